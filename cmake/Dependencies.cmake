@@ -1,0 +1,65 @@
+# Finds every library and downloads none. Those without a CMake package become weft::NAME.
+
+# weft_find(NAME HEADER file [LIBRARY name...] [HINTS prefix...]); set NAME_ROOT to say where.
+function(weft_find name)
+  cmake_parse_arguments(arg "" "HEADER" "LIBRARY;HINTS" ${ARGN})
+  set(hints ${${name}_ROOT} $ENV{${name}_ROOT} ${arg_HINTS})
+  find_path(${name}_INCLUDE_DIR ${arg_HEADER} HINTS ${hints} PATH_SUFFIXES include trilinos)
+  if(NOT ${name}_INCLUDE_DIR)
+    message(FATAL_ERROR "${arg_HEADER} was not found. Install ${name}, or set ${name}_ROOT.")
+  endif()
+  add_library(weft::${name} INTERFACE IMPORTED)
+  target_include_directories(weft::${name} INTERFACE ${${name}_INCLUDE_DIR})
+  if(arg_LIBRARY)
+    find_library(${name}_LIBRARY NAMES ${arg_LIBRARY} HINTS ${hints} PATH_SUFFIXES lib lib64
+                 REQUIRED)
+    target_link_libraries(weft::${name} INTERFACE ${${name}_LIBRARY})
+  endif()
+endfunction()
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(Boost CONFIG REQUIRED COMPONENTS program_options)
+find_package(ZLIB REQUIRED)
+
+set(HDF5_PREFER_PARALLEL ON)
+find_package(HDF5 REQUIRED COMPONENTS C)
+if(NOT HDF5_IS_PARALLEL)
+  message(FATAL_ERROR "This HDF5 is serial. Install one built with MPI, or set HDF5_ROOT.")
+endif()
+
+weft_find(CBLAS HEADER cblas.h LIBRARY openblas cblas blis mkl_rt)
+weft_find(PCRE2 HEADER pcre2.h LIBRARY pcre2-8)
+weft_find(Random123 HEADER Random123/philox.h)
+weft_find(libzip HEADER zip.h LIBRARY zip)
+weft_find(utf8proc HEADER utf8proc.h LIBRARY utf8proc)
+weft_find(zstd HEADER zstd.h LIBRARY zstd)
+
+# Kokkos's own CMake target sends whole targets through nvcc_wrapper, and Debian's names an include
+# folder that does not exist. Only kernels/portable needs it, so its headers and library will do.
+weft_find(Kokkos HEADER Kokkos_Core.hpp LIBRARY kokkoscore trilinos_kokkoscore)
+target_link_libraries(weft::Kokkos INTERFACE ${CMAKE_DL_LIBS})
+file(STRINGS ${Kokkos_INCLUDE_DIR}/KokkosCore_config.h kokkos_cuda
+     REGEX "^#define KOKKOS_ENABLE_CUDA$")
+if(WEFT_CUDA AND NOT kokkos_cuda)
+  message(FATAL_ERROR "The Kokkos in ${Kokkos_INCLUDE_DIR} has no CUDA back end. "
+                      "Set Kokkos_ROOT to one that has, in a fresh build folder.")
+elseif(kokkos_cuda AND NOT WEFT_CUDA)
+  message(FATAL_ERROR "The Kokkos in ${Kokkos_INCLUDE_DIR} is built for CUDA. "
+                      "Set WEFT_CUDA=ON, or Kokkos_ROOT to a CPU build, in a fresh build folder.")
+endif()
+
+if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
+  find_package(CUDAToolkit REQUIRED)
+  get_filename_component(cuda_prefix ${CUDAToolkit_BIN_DIR} DIRECTORY)
+  weft_find(NCCL HEADER nccl.h LIBRARY nccl HINTS ${cuda_prefix})
+  weft_find(CUDNN HEADER cudnn.h LIBRARY cudnn HINTS ${cuda_prefix})
+  weft_find(CUDNN_FRONTEND HEADER cudnn_frontend.h)
+endif()
+if(WEFT_CUDA)
+  target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart CUDA::cuda_driver)
+endif()

@@ -1,0 +1,1 @@
+weft_library(kernels SOURCES runtime/arena.cpp)

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "kernels/stream.h"
+
+namespace weft {
+
+enum class ActivationKind { gelu_tanh, gelu_erf, silu, relu };
+
+struct Activation {
+  ActivationKind kind = ActivationKind::silu;
+  /// The input is [gate | up], twice as wide as the output, which is f(gate) * up.
+  bool gated = false;
+};
+
+namespace kernels {
+
+void activation_forward(Stream& stream, Activation activation, const Tensor& x, const Tensor& out);
+
+/// Overwrites `x` with its gradient, and adds that gradient's column sums to the optional fp32
+/// `d_bias`.
+void activation_backward(Stream& stream, Activation activation, const Tensor& x,
+                         const Tensor& d_out, const Tensor& d_bias);
+
+}  // namespace kernels
+}  // namespace weft

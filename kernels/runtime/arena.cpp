@@ -1,0 +1,101 @@
+#include "kernels/arena.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+namespace weft {
+namespace {
+
+// Unplanned growth comes in steps this large, so that small requests share a slab.
+constexpr int64_t least_slab_bytes = int64_t{16} << 20;
+constexpr int64_t counting_bytes = int64_t{1} << 60;
+
+/// The tightest gap between buffers, or else the end. The slab's size never affects the choice.
+std::optional<int64_t> find_room(const std::map<int64_t, int64_t>& taken, int64_t capacity,
+                                 int64_t bytes) {
+  std::optional<int64_t> best;
+  int64_t best_gap = 0;
+  int64_t end = 0;
+  for (const auto& [offset, size] : taken) {
+    const int64_t gap = offset - end;
+    if (gap >= bytes && (!best || gap < best_gap)) {
+      best = end;
+      best_gap = gap;
+    }
+    end = offset + size;
+  }
+  if (!best && end + bytes <= capacity) best = end;
+  return best;
+}
+
+}  // namespace
+
+Buffer::Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+
+Buffer& Buffer::operator=(Buffer&& other) noexcept {
+  if (this == &other) return *this;
+  if (arena_ != nullptr) arena_->release(data);
+  arena_ = std::exchange(other.arena_, nullptr);
+  static_cast<Tensor&>(*this) = std::exchange(static_cast<Tensor&>(other), Tensor{});
+  return *this;
+}
+
+Buffer::~Buffer() {
+  if (arena_ != nullptr) arena_->release(data);
+}
+
+Arena::Arena(SlabSource source) : source_(std::move(source)) { reserve(0); }
+
+void Arena::reserve(int64_t bytes) {
+  expect(live_bytes_ == 0, "an empty arena");
+  regions_.clear();
+  if (!source_) {
+    regions_.push_back({.base = reinterpret_cast<std::byte*>(alignment), .bytes = counting_bytes});
+  } else if (bytes > 0) {
+    add_slab(bytes);
+  }
+}
+
+void Arena::add_slab(int64_t bytes) {
+  Slab slab = source_(bytes);
+  auto* base = static_cast<std::byte*>(slab.get());
+  regions_.push_back({.slab = std::move(slab), .base = base, .bytes = bytes});
+}
+
+Buffer Arena::allocate(DType dtype, int64_t rows, int64_t cols) {
+  const int64_t bytes = round_up(std::max<int64_t>(rows * cols * size_of(dtype), 1), alignment);
+  for (size_t index = 0;; ++index) {
+    if (index == regions_.size()) {
+      if (!source_) refuse("a tensor of {} x {} elements fits no machine", rows, cols);
+      add_slab(std::max(bytes, least_slab_bytes));
+    }
+    Region& region = regions_[index];
+    const std::optional<int64_t> offset = find_room(region.taken, region.bytes, bytes);
+    if (!offset) continue;
+    region.taken.emplace(*offset, bytes);
+    region.high_water = std::max(region.high_water, *offset + bytes);
+    live_bytes_ += bytes;
+    Buffer buffer;
+    static_cast<Tensor&>(buffer) = Tensor::over(region.base + *offset, dtype, rows, cols);
+    buffer.arena_ = this;
+    return buffer;
+  }
+}
+
+void Arena::release(void* data) noexcept {
+  auto* address = static_cast<std::byte*>(data);
+  for (Region& region : regions_) {
+    if (address < region.base || address - region.base >= region.bytes) continue;
+    live_bytes_ -= region.taken.extract(address - region.base).mapped();
+    return;
+  }
+}
+
+int64_t Arena::peak_bytes() const {
+  int64_t total = 0;
+  for (const Region& region : regions_) total += region.high_water;
+  return total;
+}
+
+}  // namespace weft

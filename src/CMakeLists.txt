@@ -1,0 +1,4 @@
+# Each layer includes only those before it.
+foreach(layer parallel memory model optim data hub checkpoint train cli)
+  add_subdirectory(${layer})
+endforeach()

@@ -1,0 +1,77 @@
+// One transformer serves every family. A family only fills in these fields and names the tensors.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/activation.h"
+#include "kernels/norm.h"
+
+namespace weft {
+
+/// Module names as on disk, without ".weight" or ".bias". Names inside a block follow
+/// `block` + index + ".". Empty names belong to modules that the model lacks.
+struct TensorNames {
+  std::string token_embedding;
+  std::string position_embedding;
+  std::string block;
+  std::string attention_norm;
+  /// One name if Q, K and V lie side by side in one tensor; otherwise three.
+  std::vector<std::string> qkv;
+  std::string query_norm;
+  std::string key_norm;
+  std::string attention_out;
+  std::string mlp_norm;
+  /// Gate and up, or up alone.
+  std::vector<std::string> mlp_in;
+  std::string mlp_out;
+  std::string final_norm;
+  std::string head;
+};
+
+struct RotaryConfig {
+  /// The angle per position of each pair of a head, scaling included. Empty without RoPE.
+  std::vector<float> frequencies;
+  float amplitude = 1;  ///< Multiplies cosines and sines.
+};
+
+struct LayerConfig {
+  int64_t window = 0;  ///< 0 is no sliding window.
+  float attention_scale = 1;
+};
+
+struct ModelConfig {
+  std::string family;  ///< config.json's model_type.
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t mlp_width = 0;
+  int64_t max_positions = 0;
+  std::vector<LayerConfig> layers;
+
+  NormKind norm = NormKind::rms;  ///< LayerNorm has a bias.
+  float norm_epsilon = 0;
+  Activation activation;
+  bool learned_positions = false;
+  RotaryConfig rotary;
+  bool qk_norm = false;
+  bool qkv_bias = false;
+  bool attention_out_bias = false;
+  bool mlp_bias = false;
+  bool tied_embeddings = false;
+  /// The blocks' matrices are [in, out], as GPT-2 stores them.
+  bool transposed_matrices = false;
+
+  float embedding_dropout = 0;
+  float attention_dropout = 0;
+  float residual_dropout = 0;
+
+  float initializer_range = 0.02F;
+  int64_t padding_token = -1;  ///< Its embedding gets no gradient from lookups.
+
+  TensorNames names;
+};
+
+}  // namespace weft

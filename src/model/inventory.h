@@ -1,0 +1,19 @@
+// What a model consists of, whatever the layout.
+#pragma once
+
+#include <vector>
+
+#include "memory/named_tensor.h"
+#include "model/config.h"
+
+namespace weft {
+
+/// Every trained tensor in order of use, as `save_pretrained` writes it. A tied head is left out.
+std::vector<NamedTensor> named_tensors(const ModelConfig& config);
+
+int64_t parameter_count(const ModelConfig& config);
+
+/// For training: 6 for each matrix weight, plus causal attention over `length` tokens.
+double flops_per_token(const ModelConfig& config, int64_t length);
+
+}  // namespace weft

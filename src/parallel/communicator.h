@@ -1,0 +1,46 @@
+#pragma once
+
+#include <span>
+
+#include "kernels/stream.h"
+
+namespace weft {
+
+/// One side of a transfer between two members of a group.
+struct Message {
+  int peer = 0;  ///< Its rank in the group.
+  Tensor tensor;
+};
+
+/// Collectives among a group of ranks, on contiguous device tensors, ordered on a stream. Every
+/// member makes the same calls in the same order.
+class Communicator {
+ public:
+  Communicator(int rank, int size) : rank_(rank), size_(size) {}
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  virtual ~Communicator() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  /// Sums in place.
+  virtual void all_reduce(Stream& stream, const Tensor& tensor) = 0;
+  /// Member i receives the sum of everyone's i-th part. `part` may be its own part of `whole`.
+  virtual void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& part) = 0;
+  /// `part` may be this member's own part of `whole`.
+  virtual void all_gather(Stream& stream, const Tensor& part, const Tensor& whole) = 0;
+  /// All messages travel together. They have no tags and are not buffered: those between two
+  /// members match in order, and a send ends only when it is received. A peer may be this member.
+  virtual void exchange(Stream& stream, std::span<const Message> sends,
+                        std::span<const Message> receives) = 0;
+
+  /// The i-th equal run of rows goes to member i, and comes from member i.
+  void all_to_all(Stream& stream, const Tensor& from, const Tensor& to);
+
+ private:
+  int rank_;
+  int size_;
+};
+
+}  // namespace weft

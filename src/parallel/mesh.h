@@ -1,0 +1,57 @@
+#pragma once
+
+#include <vector>
+
+namespace weft {
+
+/// How the ranks are arranged: pipeline x data x context x tensor, with tensor innermost.
+struct Layout {
+  int pipeline = 1;
+  int data = 1;
+  int context = 1;
+  int tensor = 1;
+  int virtual_stages = 1;  ///< Pieces of the model on each pipeline rank.
+
+  int ranks() const { return pipeline * data * context * tensor; }
+  int pieces() const { return pipeline * virtual_stages; }
+};
+
+/// World ranks, ascending.
+using Group = std::vector<int>;
+
+/// Which ranks hold the same slice of a parameter, and so sum its gradient. All data and context
+/// ranks of a stage always do.
+struct Replication {
+  /// How many neighbouring tensor ranks hold one slice: 1 if it is cut, all if it is not.
+  int tensor_ranks = 1;
+  /// The first and the last stage both hold it, as they do tied embeddings.
+  bool both_ends = false;
+
+  bool operator==(const Replication&) const = default;
+};
+
+/// One rank's place in a layout. Arithmetic only.
+class Mesh {
+ public:
+  Mesh(const Layout& layout, int rank) : layout_(layout), rank_(rank) {}
+
+  const Layout& layout() const { return layout_; }
+  int rank() const { return rank_; }
+
+  int tensor_rank() const { return rank_ % layout_.tensor; }
+  int context_rank() const { return rank_ / layout_.tensor % layout_.context; }
+  int data_rank() const { return rank_ / (layout_.tensor * layout_.context) % layout_.data; }
+  int stage() const { return rank_ / (layout_.tensor * layout_.context * layout_.data); }
+
+  /// The ranks that differ from this one along one axis only.
+  Group tensor_group() const;
+  Group context_group() const;
+  Group pipeline_group() const;
+  Group replica_group(const Replication& replication) const;
+
+ private:
+  Layout layout_;
+  int rank_;
+};
+
+}  // namespace weft

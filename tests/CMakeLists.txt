@@ -1,0 +1,26 @@
+find_package(Catch2 REQUIRED)
+
+add_library(weft_catch STATIC support/catch.cpp)
+target_link_libraries(weft_catch PUBLIC weft_options Catch2::Catch2)
+add_library(weft_catch_main STATIC support/main.cpp)
+target_link_libraries(weft_catch_main PUBLIC weft_catch)
+
+# weft_tests(NAME SOURCES file... LIBRARIES target... [OWN_MAIN] [RANKS n]) makes NAME_tests.
+function(weft_tests name)
+  cmake_parse_arguments(arg "OWN_MAIN" "RANKS" "SOURCES;LIBRARIES" ${ARGN})
+  add_executable(${name}_tests ${arg_SOURCES})
+  target_link_libraries(${name}_tests PRIVATE ${arg_LIBRARIES} weft_catch)
+  if(NOT arg_OWN_MAIN)
+    target_link_libraries(${name}_tests PRIVATE weft_catch_main)
+  endif()
+  if(arg_RANKS)
+    set(launcher ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} ${arg_RANKS})
+  endif()
+  add_test(NAME ${name} COMMAND ${launcher} $<TARGET_FILE:${name}_tests>)
+  file(STRINGS ${PROJECT_SOURCE_DIR}/tests/support/mpi.env environment REGEX "^[A-Z]")
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600)
+endfunction()
+
+foreach(layer kernels parallel memory model optim data hub checkpoint train cli)
+  add_subdirectory(${layer})
+endforeach()
