@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "kernels/tensor.h"
+
+namespace weft {
+
+enum class Placement { device, host, automatic };
+enum class Recompute { none, selective, full };
+
+/// The deck's memory.* keys, and parallel.reduce-dtype.
+struct MemoryOptions {
+  int zero = 1;
+  /// Bytes of fp32 in a chunk. None searches for a size; 0 gives each parameter its own chunk.
+  std::optional<int64_t> chunk_bytes;
+  Placement placement = Placement::device;
+  Recompute recompute = Recompute::none;
+  std::optional<int64_t> limit_bytes;
+  DType reduce_dtype = DType::fp32;
+};
+
+}  // namespace weft

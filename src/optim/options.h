@@ -1,0 +1,26 @@
+#pragma once
+
+#include "kernels/update.h"
+
+namespace weft {
+
+enum class LrSchedule { constant, linear, cosine, wsd };
+
+/// The deck's optimizer.* keys.
+struct OptimizerOptions {
+  kernels::UpdateRule rule = kernels::UpdateRule::adamw;
+  double lr = 3e-4;
+  double min_lr = 0;
+  int64_t warmup_steps = 0;
+  int64_t decay_steps = 0;  ///< For wsd.
+  LrSchedule schedule = LrSchedule::cosine;
+  double beta1 = 0.9;
+  double beta2 = 0.95;
+  double eps = 1e-8;
+  double momentum = 0;
+  double weight_decay = 0.1;
+  double clip_norm = 1;
+  double loss_scale = 65536;
+};
+
+}  // namespace weft
