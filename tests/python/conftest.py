@@ -1,0 +1,71 @@
+"""Fixtures of the end-to-end tests. WEFT names the executable; see harness/__init__.py."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Run, Settings, is_cuda_build, random_tokens, write_megatron  # noqa: E402
+from harness.models import VOCABULARY, write_config, write_model  # noqa: E402
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and not is_cuda_build():
+        pytest.skip("needs a CUDA build of weft")
+
+
+@pytest.fixture(scope="session")
+def tokens(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The Megatron prefix of one document of random ids that fit every tiny model."""
+    prefix = tmp_path_factory.mktemp("tokens") / "train"
+    return write_megatron(prefix, [random_tokens(4097, VOCABULARY)])
+
+
+@pytest.fixture(scope="session")
+def tiny_config(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """tiny_config(family, **changes): a bare config.json. Needs no torch. Shared: do not edit."""
+
+    @functools.cache
+    def make(family: str, **changes: object) -> Path:
+        return write_config(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """tiny_model(family, **changes): a folder saved by transformers. Shared: do not edit."""
+
+    @functools.cache
+    def make(family: str, **changes: object) -> Path:
+        return write_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def new_run(tmp_path_factory: pytest.TempPathFactory, tokens: Path) -> Callable[..., Run]:
+    """new_run(model, settings): a deck in a fresh folder, not yet trained."""
+    numbers = itertools.count()
+
+    def make(model: Path, settings: Settings | None = None) -> Run:
+        defaults: Settings = {
+            "model.path": model,
+            "data.train": tokens,
+            "data.sequence-length": 16,
+            "data.shuffle": False,
+            "train.steps": 1,
+            "train.global-batch": 4,
+            "train.precision": "fp32",
+            "optimizer.lr": 1e-3,
+            "optimizer.schedule": "constant",
+            "run.timeout": "60s",
+        }
+        folder = tmp_path_factory.mktemp(f"run{next(numbers)}", numbered=False)
+        return Run(folder, {**defaults, **(settings or {})})
+
+    return make

@@ -1,0 +1,60 @@
+"""Tiny models of each family."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+VOCABULARY = 259  # Holds the `bytes` tokenizer's ids, and divides by no small number.
+
+# A wide start, so that attention is far from uniform and a wrong mask or angle shows.
+_COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "dtype": "float32"}
+_TOKENS = {"bos_token_id": 257, "eos_token_id": 256}
+_GPT2 = {
+    "n_embd": 32,
+    "n_head": 4,
+    "n_layer": 2,
+    "n_positions": 128,
+    "embd_pdrop": 0.0,
+    "attn_pdrop": 0.0,
+    "resid_pdrop": 0.0,
+}
+_LLAMA = {
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "intermediate_size": 56,
+    "max_position_embeddings": 128,
+}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "gpt2": {"architectures": ["GPT2LMHeadModel"], **_GPT2},
+    "llama": {"architectures": ["LlamaForCausalLM"], **_LLAMA},
+    "mistral": {"architectures": ["MistralForCausalLM"], **_LLAMA},
+    "qwen2": {"architectures": ["Qwen2ForCausalLM"], **_LLAMA},
+    "qwen3": {"architectures": ["Qwen3ForCausalLM"], **_LLAMA, "head_dim": 16},
+}
+
+
+def write_config(folder: Path, family: str, **changes: Any) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"model_type": family, **_COMMON, **_TOKENS, **FAMILIES[family], **changes}
+    path = folder / "config.json"
+    path.write_text(json.dumps(config, indent=2))
+    return path
+
+
+def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **changes: Any) -> Path:
+    """Has transformers save a seeded model. Its biases are not 0, nor its norm weights 1."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(write_config(folder, family, **changes).parent)
+    torch.manual_seed(0)
+    model = getattr(transformers, config.architectures[0])(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
