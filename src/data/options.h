@@ -1,0 +1,53 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "data/tokenizer_files.h"
+#include "kernels/counts.h"
+
+namespace weft {
+
+/// What a sample's labels are: the next tokens, hidden tokens, or one class.
+enum class DataTask { causal, masked, classify };
+
+/// Steps `first` to `last`, counted from 1. The default holds none.
+struct StepRange {
+  int64_t first = 0;
+  int64_t last = -1;
+
+  bool operator==(const StepRange&) const = default;
+};
+
+/// The deck's data.* keys, and what the data needs to know of the run and the model.
+struct DataOptions {
+  /// Entries as the user wrote them, "[SHARE] PATH_OR_GLOB", after anchor_source().
+  std::vector<std::string> train;
+  std::vector<std::string> valid;
+  std::string tokenizer;        ///< A folder, a tokenizer.json or "bytes". Empty: the model's.
+  std::string eos;              ///< A token's text or id. Empty: the tokenizer's.
+  int64_t sequence_length = 0;  ///< The caller replaces 0 with the model's default.
+  bool shuffle = true;
+  std::filesystem::path continue_from;  ///< The caller reads it, for TrainingStream::take_over().
+  StepRange skip_steps;
+  double mask_rate = 0.15;
+  /// data.cache: where tokenised text is kept, for all ranks to read. The caller replaces an empty
+  /// one with run.dir/cache. It is created only if a source is text.
+  std::filesystem::path cache_folder;
+
+  uint64_t seed = 0;
+  int64_t vocabulary = 0;
+  DataTask task = DataTask::causal;
+  std::vector<std::string> class_names;  ///< For classify: config.json's id2label, by id.
+  TokenizerFiles model_tokenizer;        ///< May be empty. Parsed only if a source needs it.
+};
+
+/// Makes the path of a data.train or data.valid entry absolute, and keeps its leading share.
+std::string anchor_source(std::string_view entry, const std::filesystem::path& base);
+
+/// The tokenizer in effect, for a checkpoint to carry: data.tokenizer's files, else the model's.
+TokenizerFiles tokenizer_in_effect(const DataOptions& options);
+
+}  // namespace weft

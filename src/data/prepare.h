@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "data/options.h"
+
+namespace weft {
+
+struct PrepareOptions {
+  bool train = true;  ///< `weft eval` needs only data.valid.
+  int threads = 0;    ///< 0: as many as this process may use.
+  /// Receives a line for the log before each file is tokenised.
+  std::function<void(const std::string&)> log;
+};
+
+/// Tokenises the text sources that options.cache_folder does not hold yet, and checks all sources.
+/// One rank calls it before any opens a TrainingStream or ValidationSet. If it refuses, it removes
+/// the files and folders that it made.
+void prepare_data(const DataOptions& options, const PrepareOptions& how = {});
+
+}  // namespace weft

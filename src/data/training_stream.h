@@ -1,0 +1,61 @@
+// The batches of data.train. Which sample comes next is a function of the seed and of counters
+// that position() saves, so it is the same on any number of ranks.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "data/batch.h"
+#include "data/options.h"
+
+namespace weft {
+
+/// This rank reads samples [first, first + count) of each step's `global_batch`.
+struct BatchShare {
+  int64_t global_batch = 1;
+  int64_t first = 0;
+  int64_t count = 1;
+};
+
+struct SourceSummary {
+  std::string name;  ///< The entry's path or glob.
+  /// Of the content, wherever the files lie. For text, of the tokens that it became.
+  std::string fingerprint;
+  int64_t samples = 0;  ///< In one pass.
+  int64_t tokens = 0;
+  double share = 0;   ///< Of the samples drawn; the shares sum to 1.
+  double passes = 0;  ///< Made so far plus those of the steps asked about.
+};
+
+class TrainingStream {
+ public:
+  /// Follows prepare_data().
+  TrainingStream(const DataOptions& options, const BatchShare& share);
+  ~TrainingStream();
+
+  /// This rank's samples of the next step. A thread reads ahead from the first call on. A token
+  /// outside the vocabulary is refused only on the ranks whose share holds it.
+  Batch next();
+
+  /// JSON: the position after the batches that next() has returned. The same on all ranks.
+  std::string position() const;
+  /// Resumes a run. Sources that `position` knows go on, and new ones start at 0.
+  void restore(const std::string& position);
+  /// The same for data.continue-from: the new run counts its steps from 1.
+  void take_over(const std::string& position);
+  /// A line for each source that is new, gone or changed since `position`; none if all are alike.
+  std::vector<std::string> changes_since(const std::string& position) const;
+
+  /// The samples of all sources together.
+  int64_t samples_per_epoch() const;
+  std::vector<SourceSummary> sources(int64_t further_steps = 0) const;
+  /// Lines for the log, such as how many rows were truncated. Ask after restore().
+  std::vector<std::string> notes() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace weft
