@@ -1,0 +1,100 @@
+#!/usr/bin/env python3
+"""Trains each workload in weft and then in torch_baseline.py, and prints the ratio of their speeds.
+
+    throughput.py gpt2-124m llama-1b --weft build/cuda/bin/weft
+    OMP_NUM_THREADS=1 throughput.py cpu-llama
+    throughput.py llama-1b --no-peer --memory.zero=3
+    throughput.py llama-6b --no-peer --warmup 1 --steps 3
+
+Speed is the median over the steps after the warm-up. Memory is the peak that each program reports
+for the GPU, and the kernel's peak resident size for the cpu-* workloads. The first step is timed
+from launch, so it takes in start-up and compilation.
+"""
+
+import argparse
+import configparser
+import json
+import statistics
+import sys
+from dataclasses import dataclass
+
+from measure import BENCHMARKS, GIB, WORKLOADS, observe, parse_arguments, train_on_random_tokens
+
+ROW = "{:<16}{:<9}{:>10}{:>10}{:>10}{:>14}{:>11}"
+HEADINGS = ("workload", "program", "tokens/s", "TFLOP/s", "peak GiB", "first step s", "weft/peer")
+
+
+@dataclass(frozen=True)
+class Figures:
+    tokens_per_s: float
+    tflops: float
+    peak_gib: float
+    first_step_s: float
+
+
+def runs_on_cpu(workload: str) -> bool:
+    return workload.startswith("cpu-")
+
+
+def tokens_per_step(workload: str) -> int:
+    deck = configparser.ConfigParser()
+    deck.read(WORKLOADS / workload / "deck.ini")
+    return deck.getint("train", "global-batch") * deck.getint("data", "sequence-length")
+
+
+def measure_weft(workload: str, arguments: argparse.Namespace) -> Figures:
+    steps = {"train.steps": arguments.warmup + arguments.steps}
+    run = train_on_random_tokens(arguments, workload, steps)
+    if arguments.verbose:
+        print(run.process.output, file=sys.stderr)
+    timed = run.metrics[arguments.warmup :]
+    peak = run.process.resident_bytes if runs_on_cpu(workload) else run.peak("device_bytes")
+    return Figures(
+        statistics.median(line["tokens_per_s"] for line in timed),
+        statistics.median(line["tflops"] for line in timed),
+        peak / GIB,
+        run.process.ready_s,
+    )
+
+
+def measure_peer(workload: str, arguments: argparse.Namespace) -> Figures:
+    command = [sys.executable, BENCHMARKS / "torch_baseline.py", workload]
+    command += [f"--warmup={arguments.warmup}", f"--steps={arguments.steps}"]
+    if runs_on_cpu(workload):
+        command += ["--eager", "--device=cpu", "--precision=fp32"]
+    mark = '{"workload"'
+    process = observe(command, lambda log: mark.encode() in log.read_bytes())
+    report = json.loads(next(line for line in process.output.splitlines() if line.startswith(mark)))
+    # The peer speaks only at its end, so count back to its first step.
+    later_steps = arguments.warmup + arguments.steps - 1
+    later_s = later_steps * tokens_per_step(workload) / report["tokens_per_s"]
+    peak_gib = process.resident_bytes / GIB if runs_on_cpu(workload) else report["peak_gib"]
+    return Figures(report["tokens_per_s"], report["tflops"], peak_gib, process.ready_s - later_s)
+
+
+def print_row(workload: str, program: str, figures: Figures, ratio: str = "") -> None:
+    speed = f"{figures.tokens_per_s:,.0f}", f"{figures.tflops:.3g}"
+    costs = f"{figures.peak_gib:.2f}", f"{figures.first_step_s:.1f}"
+    print(ROW.format(workload, program, *speed, *costs, ratio).rstrip(), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="+", choices=sorted(p.name for p in WORKLOADS.iterdir()))
+    parser.add_argument("--no-peer", action="store_true", help="run weft alone")
+    parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
+    parser.add_argument("--steps", type=int, default=8, help="steps that are timed")
+    parser.add_argument("--verbose", action="store_true", help="show weft's log")
+    arguments = parse_arguments(parser)
+
+    print(ROW.format(*HEADINGS), flush=True)
+    for workload in arguments.workloads:
+        ours = measure_weft(workload, arguments)
+        print_row(workload, "weft", ours)
+        if not arguments.no_peer:
+            peer = measure_peer(workload, arguments)
+            print_row(workload, "pytorch", peer, f"{ours.tokens_per_s / peer.tokens_per_s:.3f}")
+
+
+if __name__ == "__main__":
+    main()
