@@ -26,18 +26,17 @@ std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes
 /// The offset of the first byte that is not part of valid UTF-8, or npos.
 size_t find_invalid_utf8(std::string_view text);
 
+/// Refuses text that is not UTF-8, naming the file and the line.
+void require_utf8(std::string_view text, const std::string& name, int64_t first_line);
+
 /// Reads a file of any size, a piece at a time.
 class TextReader {
  public:
-  enum class Mode {
-    text,  ///< UTF-16 becomes UTF-8, and a UTF-16 BOM goes. A UTF-8 BOM and line ends stay.
-    bytes,
-  };
-
-  explicit TextReader(const std::filesystem::path& file, Mode mode = Mode::text);
+  explicit TextReader(const std::filesystem::path& file);
   ~TextReader();
 
-  /// Appends some more to `out`, maybe half a character; false at the end. Does not validate.
+  /// Appends some more to `out`, maybe half a character; false at the end. UTF-16 becomes UTF-8.
+  /// Nothing else is changed or checked.
   bool read(std::string& out);
   /// The next line, without its \n, \r\n or \r and without a BOM; false at the end. Refuses one
   /// that is too long or not UTF-8. Do not mix with read().

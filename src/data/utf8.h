@@ -1,0 +1,43 @@
+// Stepping through UTF-8 that has been validated.
+#pragma once
+
+#include <utf8proc.h>
+
+#include <array>
+#include <string>
+#include <string_view>
+
+namespace weft {
+
+constexpr std::string_view replacement_character = "\xEF\xBF\xBD";
+
+inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+
+inline size_t character_size(char lead) {
+  const auto byte = static_cast<unsigned char>(lead);
+  return byte < 0xC0 ? 1 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : 4;
+}
+
+/// The character at `at`, which moves past it.
+inline char32_t next_character(std::string_view text, size_t& at) {
+  const size_t size = character_size(text[at]);
+  char32_t character = static_cast<unsigned char>(text[at++]);
+  if (size > 1) character &= 0xFF >> (size + 1);
+  for (size_t i = 1; i < size; ++i) character = character << 6 | (text[at++] & 0x3F);
+  return character;
+}
+
+/// The start of the character that holds byte `at`.
+inline size_t character_start(std::string_view text, size_t at) {
+  while (at > 0 && at < text.size() && is_continuation(text[at])) --at;
+  return at;
+}
+
+inline void append_character(char32_t character, std::string& out) {
+  if (character < 0x80) return out.push_back(static_cast<char>(character));
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  const auto size = utf8proc_encode_char(static_cast<utf8proc_int32_t>(character), bytes.data());
+  out.append(bytes.begin(), bytes.begin() + size);
+}
+
+}  // namespace weft
