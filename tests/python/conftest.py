@@ -7,10 +7,16 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
-
-from harness import Run, Settings, is_cuda_build, random_tokens, write_megatron  # noqa: E402
-from harness.models import VOCABULARY, write_config, write_model  # noqa: E402
+from harness import (
+    SMOOTH_EPS,
+    Run,
+    Settings,
+    assert_same_training,
+    is_cuda_build,
+    random_tokens,
+    write_megatron,
+)
+from harness.models import VOCABULARY, write_config, write_model
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -69,3 +75,35 @@ def new_run(tmp_path_factory: pytest.TempPathFactory, tokens: Path) -> Callable[
         return Run(folder, {**defaults, **(settings or {})})
 
     return make
+
+
+@pytest.fixture(scope="session")
+def one_rank(new_run: Callable[..., Run]) -> Callable[..., Run]:
+    """one_rank(model, settings): that deck, trained on one rank. Shared: do not train it on."""
+    runs: dict[str, Run] = {}
+
+    def trained(model: Path, settings: Settings | None = None) -> Run:
+        key = repr((model, settings))
+        if key not in runs:
+            run = new_run(model, settings)
+            run.train()
+            runs[key] = run
+        return runs[key]
+
+    return trained
+
+
+@pytest.fixture(scope="session")
+def assert_as_one_rank(
+    new_run: Callable[..., Run], one_rank: Callable[..., Run]
+) -> Callable[..., Run]:
+    """assert_as_one_rank(model, layout, ranks, settings): three steps agree. Returns the run."""
+
+    def check(model: Path, layout: Settings, ranks: int, settings: Settings | None = None) -> Run:
+        settings = {"train.steps": 3, "optimizer.eps": SMOOTH_EPS, **(settings or {})}
+        run = new_run(model, settings)
+        run.train(layout, ranks=ranks)
+        assert_same_training(run, one_rank(model, settings))
+        return run
+
+    return check

@@ -13,7 +13,12 @@ before it on each rank, such as one that lets ranks share a GPU.
 Nothing here imports torch until it is needed, except harness.reference.
 """
 
+import pytest
+
+pytest.register_assert_rewrite("harness.compare")
+
 from harness.compare import (
+    SMOOTH_EPS,
     assert_identical,
     assert_same_metrics,
     assert_same_training,
@@ -26,6 +31,7 @@ from harness.token_files import random_tokens, read_megatron, write_megatron
 
 __all__ = [
     "REPOSITORY",
+    "SMOOTH_EPS",
     "Result",
     "Run",
     "Settings",

@@ -8,6 +8,9 @@ from harness.runs import Run, Tensors
 
 LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-4
+# For runs whose weights are compared. With the default, Adam blows the rounding error of a zero
+# gradient (a key bias has one) up to a whole step, and hides a wrong factor on any other.
+SMOOTH_EPS = 1e-3
 
 
 def _norm(values: np.typing.ArrayLike) -> float:

@@ -1,10 +1,13 @@
 """Tiny models of each family."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 VOCABULARY = 259  # Holds the `bytes` tokenizer's ids, and divides by no small number.
+DROPOUT = {"embd_pdrop": 0.1, "attn_pdrop": 0.1, "resid_pdrop": 0.1}  # Changes for GPT-2.
 
 # A wide start, so that attention is far from uniform and a wrong mask or angle shows.
 _COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "dtype": "float32"}
@@ -58,3 +61,13 @@ def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **change
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+@contextmanager
+def edited_weights(folder: Path) -> Iterator[dict[str, Any]]:
+    """The folder's tensors as numpy arrays, saved again at the end of the block."""
+    from safetensors.numpy import load_file, save_file
+
+    weights = load_file(folder / "model.safetensors")
+    yield weights
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})

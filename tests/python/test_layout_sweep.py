@@ -1,0 +1,138 @@
+"""The layout changes speed and memory, never the result: a sweep against one rank.
+
+Each case takes a step at a learning rate of 0, whose checkpoint shows the initial weights and the
+gradients. It then resumes that checkpoint under another case's layout, and trains on.
+"""
+
+import functools
+import itertools
+
+import pytest
+
+from harness import SMOOTH_EPS, assert_identical, assert_same_training, assert_tensors_close
+from harness.models import DROPOUT
+from harness.sweep import MESH, OTHERS, covering_cases, pairs_in, possible_cases, ranks_of
+
+# Layers, MLP width, vocabulary and sequence length divide by no number of ranks.
+MODELS = {
+    "gpt2": {"n_layer": 9, "n_head": 8, "n_inner": 53, **DROPOUT},
+    "llama": {"num_hidden_layers": 9, "num_attention_heads": 8, "intermediate_size": 53},
+}
+SETTINGS = {
+    "data.sequence-length": 13,
+    "data.shuffle": True,
+    "train.steps": 3,
+    "train.global-batch": 12,
+    "optimizer.eps": SMOOTH_EPS,
+    "optimizer.clip-norm": 0.5,
+    "checkpoint.every": 3,
+}
+FIRST_STEP = {"optimizer.lr": 0, "run.stop-at": 1}
+LATER_STEPS = {"run.allow-change": "optimizer.lr"}
+CASES = covering_cases()
+
+# Every feature, in few launches of few ranks.
+SHORT_SWEEP = [
+    (
+        {
+            "family": "gpt2",
+            "parallel.tensor": 2,
+            "parallel.context": 2,
+            "memory.zero": 2,
+            "memory.recompute": "selective",
+        },
+        {
+            "data": 2,
+            "parallel.pipeline": 2,
+            "parallel.virtual-stages": 2,
+            "memory.zero": 3,
+            "memory.placement": "host",
+        },
+    ),
+    (
+        {
+            "family": "llama",
+            "parallel.tensor": 4,
+            "memory.recompute": "full",
+            "memory.placement": "auto",
+        },
+        {
+            "parallel.pipeline": 2,
+            "parallel.context": 2,
+            "memory.zero": 3,
+            "memory.chunk-size": "6KiB",
+        },
+    ),
+    (
+        {
+            "family": "gpt2",
+            "parallel.tensor": 2,
+            "parallel.pipeline": 2,
+            "parallel.virtual-stages": 2,
+            "memory.recompute": "full",
+        },
+        {
+            "data": 2,
+            "parallel.tensor": 2,
+            "memory.zero": 1,
+            "memory.chunk-size": "off",
+            "memory.placement": "host",
+        },
+    ),
+]
+
+
+def name_of(case):
+    return ",".join(
+        f"{key.split('.')[-1]}={value}"
+        for key, value in case.items()
+        if value != 1 or key == "memory.zero"
+    )
+
+
+def train(run, case, overrides):
+    layout = {key: value for key, value in case.items() if "." in key}
+    run.train({**layout, **overrides}, ranks=ranks_of(case))
+
+
+@pytest.fixture(scope="module")
+def train_under(new_run, tiny_config):
+    def trained(family, first, later):
+        run = new_run(tiny_config(family, **MODELS[family]), SETTINGS)
+        train(run, first, FIRST_STEP)
+        train(run, later, LATER_STEPS)
+        return run
+
+    return trained
+
+
+@pytest.fixture(scope="module")
+def baseline(train_under):
+    return functools.cache(lambda family: train_under(family, {}, {}))
+
+
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        *(
+            pytest.param(*pair, id=name_of(pair[0]))
+            for pair in itertools.pairwise(CASES + CASES[:1])
+        ),
+        *(pytest.param(*pair, id=name_of(pair[0]), marks=pytest.mark.nccl) for pair in SHORT_SWEEP),
+    ],
+)
+def test_as_one_rank(train_under, baseline, first, later):
+    expected = baseline(first["family"])
+    assert min(expected.column("grad_norm")) > SETTINGS["optimizer.clip-norm"]
+    run = train_under(first["family"], first, later)
+    assert_identical(run.tensors(step=1), expected.tensors(step=1))
+    assert_tensors_close(run.gradients(), expected.gradients())
+    assert_same_training(run, expected)
+
+
+def test_every_pair_of_features_meets():
+    met = set().union(*map(pairs_in, CASES))
+    assert met == set().union(*map(pairs_in, possible_cases()))
+    # The limit on ranks keeps some values apart, but no two features.
+    switched_on = {(a, b) for (a, first), (b, second) in met if first != 1 and second != 1}
+    assert switched_on == set(itertools.combinations(MESH | OTHERS, 2))

@@ -1,0 +1,25 @@
+"""weft verify, with which users prove a layout on their own machines."""
+
+import pytest
+
+from harness.models import DROPOUT
+
+
+def test_a_sound_layout_passes_and_writes_nothing(new_run, tiny_config):
+    # The deck's precision is not the one compared.
+    run = new_run(tiny_config("gpt2", **DROPOUT), {"train.precision": "bf16"})
+    layout = {"parallel.tensor": 2, "parallel.pipeline": 2, "memory.recompute": "full"}
+    result = run.command("verify", layout, ranks=4)
+    assert "transformer." in result.stdout
+    assert not run.dir.exists()
+
+
+@pytest.mark.parametrize("start", ["tiny_config", "tiny_model"])
+def test_layers_shrinks_a_model_that_does_not_fit(request, new_run, start):
+    model = request.getfixturevalue(start)("llama", num_hidden_layers=40)
+    probe = new_run(model, {"checkpoint.every": "off"})
+    probe.train()
+    run = new_run(model, {"memory.limit": probe.column("device_bytes")[0] - 2**20})
+    layout = {"parallel.pipeline": 2}
+    assert "memory.limit" in run.command("verify", layout, ranks=2, expect=2).stderr
+    run.command("verify", layout, "--layers", 2, ranks=2)

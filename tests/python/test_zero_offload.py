@@ -1,0 +1,76 @@
+"""ZeRO stages and host offload: the same result in less memory."""
+
+import pytest
+
+FOUR_MICRO_BATCHES = {"train.global-batch": 8}
+# Many thin layers and few tokens, so that the state outweighs activations and transient chunks.
+DEEP = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 48}
+UNSAVED = {"checkpoint.every": "off", "data.sequence-length": 4}
+
+
+def peak_bytes(run):
+    return max(line["device_bytes"] + line["host_bytes"] for line in run.metrics())
+
+
+@pytest.mark.parametrize("zero", [1, 2, 3])
+def test_every_micro_batch_counts_with_state_on_the_host(assert_as_one_rank, tiny_config, zero):
+    layout = {"memory.zero": zero, "memory.placement": "host"}
+    assert_as_one_rank(tiny_config("gpt2"), layout, 2, FOUR_MICRO_BATCHES)
+
+
+def test_a_parameter_smaller_than_its_group_leaves_a_shard_empty(assert_as_one_rank, tiny_model):
+    layout = {"memory.zero": 3, "memory.chunk-size": "off"}
+    run = assert_as_one_rank(tiny_model("qwen3", head_dim=2), layout, 3, {"train.global-batch": 6})
+    assert run.tensors()["model.layers.0.self_attn.q_norm.weight"].shape == (2,)
+
+
+def test_memory_follows_the_zero_formulas(new_run, tiny_config):
+    ranks, hidden, layers = 4, DEEP["hidden_size"], DEEP["num_hidden_layers"]
+    parameters = layers * hidden * (3 * hidden + 3 * DEEP["intermediate_size"])
+    weights, gradients, masters_and_moments = 2, 4, 12
+    bytes_per_parameter = {
+        0: weights + gradients + masters_and_moments,
+        1: weights + gradients + masters_and_moments / ranks,
+        2: weights + (gradients + masters_and_moments) / ranks,
+        3: (weights + gradients + masters_and_moments) / ranks,
+    }
+    peaks = {}
+    for zero in bytes_per_parameter:
+        run = new_run(tiny_config("llama", **DEEP), {**UNSAVED, "train.precision": "bf16"})
+        run.train({"memory.zero": zero}, ranks=ranks)
+        peaks[zero] = peak_bytes(run) / parameters
+    assert peaks == pytest.approx(bytes_per_parameter, rel=0.15)
+    assert peaks[3] <= 0.3 * peaks[0]
+
+
+@pytest.mark.parametrize(
+    ("zero", "ranks"), [pytest.param(1, 1, marks=pytest.mark.nccl), (2, 2), (3, 2)]
+)
+def test_auto_placement_keeps_within_the_limit(
+    assert_as_one_rank, new_run, tiny_config, zero, ranks
+):
+    model = tiny_config("llama", hidden_size=64, num_hidden_layers=12)
+    layout = {"memory.zero": zero, "memory.chunk-size": "64KiB"}
+    ends = {}
+    for placement in ("device", "host"):
+        run = new_run(model, {"checkpoint.every": "off"})
+        run.train({**layout, "memory.placement": placement}, ranks=ranks)
+        ends[placement] = run.column("device_bytes")[0]
+    assert ends["host"] < ends["device"]
+
+    limit = (ends["host"] + ends["device"]) // 2
+    run = assert_as_one_rank(
+        model, {**layout, "memory.placement": "auto", "memory.limit": limit}, ranks
+    )
+    assert (ends["host"] + limit) / 2 < max(run.column("device_bytes")) <= limit
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_that_cannot_fit_says_what_would_help(new_run, tiny_config, ranks):
+    run = new_run(tiny_config("llama", **DEEP), {**UNSAVED, "memory.limit": "40MiB"})
+    message = run.train(ranks=ranks, expect=2).stderr
+    assert not run.dir.exists()
+    for words in ("memory.limit", "MiB", "memory.placement", "memory.zero"):
+        assert words in message
+    run.train({"memory.zero": 3, "memory.placement": "host"}, ranks=ranks)
+    assert run.column("device_bytes")[0] <= 40 * 2**20
