@@ -1,0 +1,188 @@
+// Changes to a config.json. One setting can have several spellings, of which transformers reads
+// only one, so an edit first clears away those that would hide it.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "model/families/families.h"
+#include "model/families/family.h"
+#include "model/families/nearest.h"
+
+namespace weft {
+namespace {
+
+using families::Family;
+using nlohmann::json;
+
+struct Override {
+  std::string key;
+  std::string inner_key;  ///< What follows a dot.
+  json value;
+};
+
+Override parse_override(const std::string& text) {
+  constexpr int max_containers = 32;
+  const size_t equals = text.find('=');
+  if (equals == std::string::npos || equals == 0) {
+    refuse("model.set takes KEY=VALUE, not '{:.100}'.", text);
+  }
+  const std::string path = text.substr(0, equals);
+  const std::string value = text.substr(equals + 1);
+  const auto opens = [](char letter) { return letter == '[' || letter == '{'; };
+  if (std::count_if(value.begin(), value.end(), opens) > max_containers) {
+    refuse("model.set: {:.100} holds more than {} lists and objects.", path, max_containers);
+  }
+  const size_t dot = path.find('.');
+  Override result{.key = path.substr(0, dot),
+                  .inner_key = dot == std::string::npos ? "" : path.substr(dot + 1)};
+  result.value = json::parse(value, nullptr, false);
+  if (result.value.is_discarded()) result.value = value;
+  return result;
+}
+
+bool is_filled_object(const json& config, const std::string& key) {
+  return config.contains(key) && config[key].is_object() && !config[key].empty();
+}
+
+/// Leaves rope_theta at the top and the rest in rope_scaling, which is null if nothing is scaled.
+void respell_rope(json& config) {
+  json options = json::object();
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    if (is_filled_object(config, key)) options = config[key];
+  }
+  if (!options["rope_theta"].is_null()) config["rope_theta"] = options["rope_theta"];
+  if (options["rope_type"].is_null()) options["rope_type"] = options["type"];
+  if (options["rope_type"].is_null()) options["rope_type"] = "default";
+  options.erase("rope_theta");
+  options.erase("type");
+  config.erase("rope_parameters");
+  config["rope_scaling"] =
+      options.size() == 1 && options["rope_type"] == "default" ? json() : options;
+}
+
+/// transformers saves the list even where it only repeats what other keys say.
+void drop_implied_layer_types(json& config) {
+  if (!config.contains("layer_types")) return;
+  json bare = config;
+  bare.erase("layer_types");
+  try {
+    const std::vector<LayerConfig> listed = model_config(config).layers;
+    const std::vector<LayerConfig> implied = model_config(bare).layers;
+    const auto same = [](const LayerConfig& a, const LayerConfig& b) {
+      return a.window == b.window;
+    };
+    if (std::equal(listed.begin(), listed.end(), implied.begin(), same)) config = bare;
+  } catch (const Error&) {
+    // The overrides may be the cure. What they leave wrong is refused afterwards.
+  }
+}
+
+void refuse_unknown(const std::string& key, const json& known, const std::string& owner) {
+  if (known.contains(key)) return;
+  std::vector<std::string> keys;
+  for (const auto& item : known.items()) keys.push_back(item.key());
+  refuse("model.set: {} has no key '{:.100}'. The nearest is '{:.100}'.", owner, key,
+         nearest(key, keys));
+}
+
+void set_rope(json& config, const Override& change) {
+  respell_rope(config);
+  if (change.key == "rope_theta") {
+    config["rope_theta"] = change.value;
+  } else if (change.inner_key.empty()) {
+    config["rope_scaling"] = change.value;
+  } else {
+    config["rope_scaling"][change.inner_key == "type" ? "rope_type" : change.inner_key] =
+        change.value;
+  }
+}
+
+void set_key(json& config, const Override& change) {
+  const std::string& key = change.key;
+  const bool whole = change.inner_key.empty();
+  if (key == "rope_scaling" || key == "rope_parameters" || (key == "rope_theta" && whole)) {
+    set_rope(config, change);
+  } else if (!whole) {
+    if (!is_filled_object(config, key)) {
+      refuse("model.set: {} is not an object with keys, so set it whole.", key);
+    }
+    refuse_unknown(change.inner_key, config[key], key);
+    config[key][change.inner_key] = change.value;
+  } else if (key == "dtype" || key == "torch_dtype") {
+    config["dtype"] = config["torch_dtype"] = change.value;
+  } else {
+    config[key] = change.value;
+  }
+}
+
+bool decides_layer_types(const Override& change) {
+  return change.key == "num_hidden_layers" || change.key.find("window") != std::string::npos;
+}
+
+}  // namespace
+
+void apply_overrides(json& config, const std::vector<std::string>& overrides) {
+  if (!config.is_object()) refuse("config.json must hold a JSON object.");
+  std::vector<Override> changes;
+  for (const std::string& text : overrides) {
+    changes.push_back(parse_override(text));
+    if (changes.back().key == "model_type") set_key(config, changes.back());
+  }
+  const Family family = families::family_of(config);
+  json known = families::defaults_of(family);
+  known.update(config);
+  for (const families::Alias& names : family.aliases) known[std::string(names.alias)] = nullptr;
+
+  if (std::any_of(changes.begin(), changes.end(), decides_layer_types)) {
+    drop_implied_layer_types(config);
+  }
+  config = families::without_aliases(config, family);
+  for (const Override& change : changes) {
+    refuse_unknown(change.key, known, fmt::format("a {} config", family.model_type));
+    set_key(config, change);
+    config = families::without_aliases(config, family);
+  }
+}
+
+void keep_first_layers(json& config, int64_t count) {
+  if (count >= std::ssize(model_config(config).layers)) return;
+  config["num_hidden_layers"] = count;
+  config = families::without_aliases(config, families::family_of(config));
+  if (config.contains("layer_types") && config["layer_types"].is_array()) {
+    json& types = config["layer_types"];
+    while (std::ssize(types) > count) types.erase(types.size() - 1);
+  }
+}
+
+json portable_config(const json& config) {
+  const Family family = families::family_of(config);
+  json portable = families::without_aliases(config, family);
+  if (model_config(config).rotary.frequencies.empty()) return portable;
+
+  respell_rope(portable);
+  json all = families::defaults_of(family);
+  all.update(portable);
+  portable["rope_theta"] = all["rope_theta"].get<double>();
+  json& options = portable["rope_scaling"];
+  if (options.is_null()) return portable;
+
+  // Version 4 neither fills in what is missing nor takes whole numbers for these.
+  const std::string original = "original_max_position_embeddings";
+  if (options["rope_type"] == "llama3" || options["rope_type"] == "yarn") {
+    if (!all[original].is_null()) options[original] = all[original];
+    if (options[original].is_null()) options[original] = all["max_position_embeddings"];
+    if (options["factor"].is_null()) {
+      options["factor"] =
+          all["max_position_embeddings"].get<double>() / options[original].get<double>();
+    }
+  }
+  json spelt = {{"type", options["rope_type"]}};
+  for (const auto& item : options.items()) {
+    if (item.value().is_null()) continue;
+    const bool real = item.value().is_number() && item.key() != original;
+    spelt[item.key()] = real ? json(item.value().get<double>()) : item.value();
+  }
+  options = spelt;
+  return portable;
+}
+
+}  // namespace weft

@@ -1,0 +1,33 @@
+// Reads a Hugging Face config.json, with the defaults of transformers.
+#pragma once
+
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+#include <vector>
+
+#include "model/config.h"
+
+namespace weft {
+
+/// Refuses, by name, each field that is malformed or asks for arithmetic that weft lacks.
+ModelConfig model_config(const nlohmann::json& config);
+
+/// Lays each KEY=VALUE over `config`. VALUE is JSON, or else a string; a KEY such as
+/// rope_scaling.factor reaches into an object. A KEY that neither `config` nor its family knows is
+/// refused.
+void apply_overrides(nlohmann::json& config, const std::vector<std::string>& overrides);
+
+/// Keeps the first `count` layers, if there are more.
+void keep_first_layers(nlohmann::json& config, int64_t count);
+
+/// The same model, spelt so that transformers 4 and 5 read it alike.
+nlohmann::json portable_config(const nlohmann::json& config);
+
+/// What `architectures` calls a family's models.
+struct ClassNames {
+  std::string headless;
+  std::string causal;
+};
+ClassNames class_names(const ModelConfig& config);
+
+}  // namespace weft

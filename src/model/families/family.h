@@ -1,0 +1,43 @@
+// To add a family: define one of these beside its relatives, and list it in families.cpp.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "model/config.h"
+#include "model/families/fields.h"
+
+namespace weft::families {
+
+/// Another name for a key. If a file has both, the alias wins, as in transformers.
+struct Alias {
+  std::string_view alias;
+  std::string_view key;
+};
+
+struct Family {
+  std::string_view model_type;
+  std::string_view headless_class;
+  std::string_view causal_class;
+  /// A JSON object of every key that the family reads, with the default of transformers.
+  std::string defaults;
+  std::vector<Alias> aliases;
+  ModelConfig (*read)(const Fields& fields) = nullptr;
+};
+
+Family gpt2();
+Family llama();
+Family mistral();
+Family qwen2();
+Family qwen3();
+
+/// The family that `config` names in model_type.
+Family family_of(const nlohmann::json& config);
+
+/// The family's defaults, and those that all families share.
+nlohmann::json defaults_of(const Family& family);
+
+/// `config` with the value of each alias moved to its key.
+nlohmann::json without_aliases(nlohmann::json config, const Family& family);
+
+}  // namespace weft::families

@@ -1,0 +1,94 @@
+#include "model/inventory.h"
+
+namespace weft {
+namespace {
+
+class Inventory {
+ public:
+  explicit Inventory(const ModelConfig& config) : config_(config) {}
+
+  void add_table(const std::string& module, int64_t rows) {
+    tensors_.push_back({module + ".weight", {rows, config_.hidden}});
+  }
+
+  void add_norm(const std::string& module, int64_t width) {
+    tensors_.push_back({module + ".weight", {width}});
+    if (config_.norm == NormKind::layer) tensors_.push_back({module + ".bias", {width}});
+  }
+
+  void add_block(size_t layer) {
+    const std::string block = fmt::format("{}{}.", config_.names.block, layer);
+    add_attention(block);
+    add_mlp(block);
+  }
+
+  std::vector<NamedTensor> take() { return std::move(tensors_); }
+
+ private:
+  void add_linear(const std::string& module, int64_t in, int64_t out, bool bias) {
+    tensors_.push_back({module + ".weight",
+                        config_.transposed_matrices ? std::vector{in, out} : std::vector{out, in}});
+    if (bias) tensors_.push_back({module + ".bias", {out}});
+  }
+
+  void add_attention(const std::string& block) {
+    const TensorNames& names = config_.names;
+    const int64_t queries = config_.heads * config_.head_size;
+    const int64_t keys = config_.kv_heads * config_.head_size;
+    const auto widths =
+        names.qkv.size() == 1 ? std::vector{queries + 2 * keys} : std::vector{queries, keys, keys};
+    add_norm(block + names.attention_norm, config_.hidden);
+    for (size_t part = 0; part < widths.size(); ++part) {
+      add_linear(block + names.qkv.at(part), config_.hidden, widths[part], config_.qkv_bias);
+    }
+    if (config_.qk_norm) {
+      add_norm(block + names.query_norm, config_.head_size);
+      add_norm(block + names.key_norm, config_.head_size);
+    }
+    add_linear(block + names.attention_out, queries, config_.hidden, config_.attention_out_bias);
+  }
+
+  void add_mlp(const std::string& block) {
+    const TensorNames& names = config_.names;
+    add_norm(block + names.mlp_norm, config_.hidden);
+    for (const std::string& name : names.mlp_in) {
+      add_linear(block + name, config_.hidden, config_.mlp_width, config_.mlp_bias);
+    }
+    add_linear(block + names.mlp_out, config_.mlp_width, config_.hidden, config_.mlp_bias);
+  }
+
+  const ModelConfig& config_;
+  std::vector<NamedTensor> tensors_;
+};
+
+}  // namespace
+
+std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
+  Inventory inventory(config);
+  inventory.add_table(config.names.token_embedding, config.vocabulary);
+  if (config.learned_positions) {
+    inventory.add_table(config.names.position_embedding, config.max_positions);
+  }
+  for (size_t layer = 0; layer < config.layers.size(); ++layer) inventory.add_block(layer);
+  inventory.add_norm(config.names.final_norm, config.hidden);
+  if (!config.tied_embeddings) inventory.add_table(config.names.head, config.vocabulary);
+  return inventory.take();
+}
+
+int64_t parameter_count(const ModelConfig& config) {
+  int64_t count = 0;
+  for (const NamedTensor& tensor : named_tensors(config)) count += tensor.size();
+  return count;
+}
+
+double flops_per_token(const ModelConfig& config, int64_t length) {
+  const int64_t queries = config.heads * config.head_size;
+  const int64_t attention = 2 * config.hidden * (queries + config.kv_heads * config.head_size);
+  const int64_t mlp = (config.activation.gated ? 3 : 2) * config.hidden * config.mlp_width;
+  const int64_t scores = length * queries;
+  const auto layers = static_cast<double>(config.layers.size());
+  return 6 * (layers * static_cast<double>(attention + mlp + scores) +
+              static_cast<double>(config.hidden * config.vocabulary));
+}
+
+}  // namespace weft
