@@ -1,1 +1,29 @@
-weft_library(kernels SOURCES runtime/arena.cpp)
+# runtime/ is shared; host/ and cuda/ define the same few functions, and one of them is linked.
+weft_library(kernels
+  SOURCES runtime/arena.cpp runtime/attention.cpp runtime/blocked_attention.cpp runtime/device.cpp
+          runtime/gemm.cpp runtime/node.cpp runtime/profile.cpp runtime/stream.cpp runtime/tuner.cpp
+  PRIVATE weft::Kokkos OpenMP::OpenMP_CXX Threads::Threads)
+
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/portable/CMakeLists.txt)
+add_subdirectory(portable)
+target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_portable>)
+endif()
+
+if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
+  add_library(weft_cuda_bindings OBJECT
+    cuda/attender.cpp cuda/backend.cpp cuda/fused_attention.cpp cuda/multiplier.cpp)
+  set(cuda_libraries CUDA::cudart CUDA::cublasLt CUDA::nvrtc weft::CUDNN)
+  target_link_libraries(weft_cuda_bindings
+    PRIVATE weft_options fmt::fmt weft::CUDNN_FRONTEND ${cuda_libraries})
+  # Optimising cuDNN's front end takes minutes, and it only describes work.
+  set_source_files_properties(cuda/fused_attention.cpp PROPERTIES COMPILE_OPTIONS -O0)
+endif()
+
+if(WEFT_CUDA)
+  target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_cuda_bindings>)
+  target_link_libraries(weft_kernels PRIVATE ${cuda_libraries})
+else()
+  target_sources(weft_kernels PRIVATE
+    host/attender.cpp host/backend.cpp host/blas.cpp host/multiplier.cpp host/worker.cpp)
+  target_link_libraries(weft_kernels PRIVATE weft::CBLAS)
+endif()

@@ -17,6 +17,9 @@ struct Attention {
   Dropout dropout;
   int64_t first_sample = 0;
   int64_t first_head = 0;
+  /// Optional, i32 on the device: each sample's real tokens, which may be 0. The positions after
+  /// them are padding, which no query sees and whose output and gradients are 0.
+  Tensor lengths;
 };
 
 /// Each is [samples * length, its heads * head_size], usually columns of one wider matrix.

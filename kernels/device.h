@@ -39,6 +39,8 @@ class Device {
 
   /// As "NVIDIA H100 80GB HBM3" or "CPU, 2 threads".
   std::string name() const;
+  /// The GPU's PCI bus id and UUID, which are equal on ranks that share it. Empty without a GPU.
+  std::string gpu_id() const;
   int host_threads() const;
   /// What this rank could still take from the driver, or its share of the node's memory.
   int64_t free_bytes() const;

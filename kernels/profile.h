@@ -26,7 +26,7 @@ struct ProfileEntry {
 /// Totals per region and kernel, kept on a dry device and with DeviceOptions::profile.
 class Profile {
  public:
-  Profile();
+  explicit Profile(Device& device);
   ~Profile();
 
   /// Waits for the device, returns the totals since the last call and starts again.

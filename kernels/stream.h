@@ -20,6 +20,7 @@ struct Event {
 class Stream {
  public:
   enum class Role { compute, activations, state, upload, download };
+  static constexpr int role_count = 5;
 
   Stream(Device& device, Role role);
   Stream(const Stream&) = delete;

@@ -1,0 +1,51 @@
+// cuDNN's attention, behind a header that does not include its heavy front end.
+#pragma once
+
+#include <array>
+#include <compare>
+#include <memory>
+
+#include "kernels/tensor.h"
+
+namespace weft::cuda {
+
+/// What cuDNN compiles a kernel for.
+struct AttentionShape {
+  /// The matrices, which have a row for each token, and then the other operands.
+  enum Port { q, k, v, out, d_q, d_k, d_v, d_out, log_sums, lengths, key_lengths, seed, offset };
+  static constexpr int matrix_count = log_sums;
+  static constexpr int port_count = offset + 1;
+
+  DType dtype = DType::bf16;
+  int64_t samples = 0;
+  int64_t length = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t window = 0;
+  float scale = 1;
+  float dropout_rate = 0;
+  bool causal = false;
+  bool padded = false;
+  bool backward = false;
+  bool deterministic = false;
+  std::array<int64_t, matrix_count> strides{};
+
+  auto operator<=>(const AttentionShape&) const = default;
+};
+
+/// One pass of one shape.
+class FusedAttention {
+ public:
+  /// Device memory for each port; null for those that the shape does not use.
+  using Addresses = std::array<void*, AttentionShape::port_count>;
+
+  /// Null if cuDNN has no kernel for the shape. Slow, and safe in any thread that has the GPU set.
+  static std::unique_ptr<FusedAttention> compile(const AttentionShape& shape, void* stream);
+  virtual ~FusedAttention() = default;
+
+  virtual int64_t workspace_bytes() const = 0;
+  virtual void run(const Addresses& addresses, void* workspace) const = 0;
+};
+
+}  // namespace weft::cuda

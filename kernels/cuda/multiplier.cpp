@@ -1,0 +1,231 @@
+// cuBLASLt is column-major, so it computes out' = b' a', whose first factor is our `b`.
+#include "kernels/runtime/multiplier.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <compare>
+#include <map>
+
+#include "kernels/cuda/check.h"
+#include "kernels/elementwise.h"
+#include "kernels/runtime/state.h"
+#include "kernels/runtime/tuner.h"
+
+namespace weft::kernels {
+namespace {
+
+constexpr size_t workspace_bytes = size_t{32} << 20;
+constexpr int most_candidates = 8;
+// Smaller products take about as long as a launch, whichever kernel runs.
+constexpr int64_t least_tuned_flops = int64_t{1} << 31;
+// Shapes that depend on the data would otherwise fill the cache without end.
+constexpr size_t most_plans = 4096;
+
+void check(cublasStatus_t status, const char* action) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  fail("cuBLASLt could not {}: {}", action, cublasLtGetStatusString(status));
+}
+
+/// All that the choice of a kernel may depend on in one matrix.
+struct Shape {
+  DType dtype = DType::fp32;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t stride = 0;
+  int64_t step = 0;
+  uint32_t alignment = 0;
+
+  auto operator<=>(const Shape&) const = default;
+};
+
+Shape shape_of(const Tensor& matrix, int64_t step) {
+  const auto address = reinterpret_cast<uintptr_t>(matrix.data) | 16;
+  return {matrix.dtype, matrix.rows,
+          matrix.cols,  std::max(matrix.stride, matrix.cols),
+          step,         static_cast<uint32_t>(address & -address)};
+}
+
+struct Problem {
+  Shape a;
+  Shape b;
+  Shape bias;
+  Shape addend;
+  Shape out;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool adds = false;
+  int64_t count = 1;
+
+  auto operator<=>(const Problem&) const = default;
+};
+
+Problem problem_of(const Gemm& product, const Batch& batch) {
+  return {.a = shape_of(product.a, batch.a_step),
+          .b = shape_of(product.b, batch.b_step),
+          .bias = shape_of(product.bias, 0),
+          .addend = shape_of(product.addend ? product.addend : product.out, batch.out_step),
+          .out = shape_of(product.out, batch.out_step),
+          .transpose_a = product.transpose_a,
+          .transpose_b = product.transpose_b,
+          .adds = static_cast<bool>(product.addend),
+          .count = batch.count};
+}
+
+using Layout = cuda::Owned<cublasLtMatrixLayout_t, cublasLtMatrixLayoutDestroy>;
+using Operation = cuda::Owned<cublasLtMatmulDesc_t, cublasLtMatmulDescDestroy>;
+using Preference = cuda::Owned<cublasLtMatmulPreference_t, cublasLtMatmulPreferenceDestroy>;
+
+template <class Value>
+void set(const Layout& layout, cublasLtMatrixLayoutAttribute_t name, Value value) {
+  check(cublasLtMatrixLayoutSetAttribute(layout.get(), name, &value, sizeof value),
+        "describe a matrix");
+}
+
+template <class Value>
+void set(const Operation& operation, cublasLtMatmulDescAttributes_t name, Value value) {
+  check(cublasLtMatmulDescSetAttribute(operation.get(), name, &value, sizeof value),
+        "describe a product");
+}
+
+template <class Value>
+void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t name, Value value) {
+  check(cublasLtMatmulPreferenceSetAttribute(preference.get(), name, &value, sizeof value),
+        "take a preference");
+}
+
+Layout layout_of(const Shape& shape, int64_t count) {
+  const cudaDataType type = shape.dtype == DType::bf16   ? CUDA_R_16BF
+                            : shape.dtype == DType::fp16 ? CUDA_R_16F
+                                                         : CUDA_R_32F;
+  cublasLtMatrixLayout_t created = nullptr;
+  check(cublasLtMatrixLayoutCreate(&created, type, shape.cols, shape.rows, shape.stride),
+        "describe a matrix");
+  Layout layout(created);
+  if (count > 1) {
+    set(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, narrow<int32_t>(count));
+    set(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, shape.step);
+  }
+  return layout;
+}
+
+Operation operation_of(const Gemm& product) {
+  cublasLtMatmulDesc_t created = nullptr;
+  check(cublasLtMatmulDescCreate(&created, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describe a product");
+  Operation operation(created);
+  set(operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+  set(operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (product.bias) {
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+  }
+  return operation;
+}
+
+Preference preference_for(const Problem& problem) {
+  cublasLtMatmulPreference_t created = nullptr;
+  check(cublasLtMatmulPreferenceCreate(&created), "take a preference");
+  Preference preference(created);
+  set(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{workspace_bytes});
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.b.alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.a.alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.addend.alignment);
+  set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+      std::min(problem.out.alignment, problem.bias.alignment));
+  // The other schemes would round the partial sums of a split product to 16 bits.
+  if (problem.out.dtype != DType::fp32) {
+    set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+        uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  }
+  return preference;
+}
+
+struct Plan {
+  Operation operation;
+  Layout a;
+  Layout b;
+  Layout addend;
+  Layout out;
+  std::vector<cublasLtMatmulHeuristicResult_t> candidates;
+  Tuner tuner;
+};
+
+class LtMultiplier : public Multiplier {
+ public:
+  explicit LtMultiplier(Device& device)
+      : device_(device),
+        workspace_(device.state().backend->allocate(Space::device, workspace_bytes)) {
+    cublasLtHandle_t created = nullptr;
+    check(cublasLtCreate(&created), "start");
+    handle_.reset(created);
+  }
+
+  void multiply(const Gemm& product, const Batch& batch) override {
+    Plan& plan = plan_for(product, batch);
+    if (plan.candidates.empty()) return multiply_then_add_bias(product, batch);
+    if (product.bias) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+    const float alpha = 1;
+    const float beta = product.addend ? 1 : 0;
+    const void* addend = product.addend ? product.addend.data : product.out.data;
+    plan.tuner.run(*device_.state().backend, [&](int candidate) {
+      check(cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, product.b.data,
+                           plan.b.get(), product.a.data, plan.a.get(), &beta, addend,
+                           plan.addend.get(), product.out.data, plan.out.get(),
+                           &plan.candidates[candidate].algo, workspace_.get(), workspace_bytes,
+                           static_cast<cudaStream_t>(device_.compute().native())),
+            "multiply");
+    });
+  }
+
+ private:
+  /// Some types and alignments have no kernel with a bias.
+  void multiply_then_add_bias(Gemm product, const Batch& batch) {
+    const Tensor bias = std::exchange(product.bias, {});
+    if (!bias || batch.count > 1) {
+      fail("cuBLASLt has no kernel for a {} product of {} x {} x {} on {}",
+           name_of(product.a.dtype), product.out.rows, product.out.cols, depth_of(product),
+           device_.name());
+    }
+    multiply(product, batch);
+    add_branch(device_.compute(), {.branch = product.out, .bias = bias, .out = product.out});
+  }
+
+  Plan& plan_for(const Gemm& product, const Batch& batch) {
+    const Problem problem = problem_of(product, batch);
+    if (const auto found = plans_.find(problem); found != plans_.end()) return found->second;
+    if (plans_.size() == most_plans) plans_.clear();
+    Plan plan{.operation = operation_of(product),
+              .a = layout_of(problem.a, batch.count),
+              .b = layout_of(problem.b, batch.count),
+              .addend = layout_of(problem.addend, batch.count),
+              .out = layout_of(problem.out, batch.count)};
+    const int64_t flops = 2 * batch.count * product.out.size() * depth_of(product);
+    const bool tuned = !device_.options().deterministic && flops >= least_tuned_flops;
+    find_candidates(plan, preference_for(problem), tuned ? most_candidates : 1);
+    return plans_.emplace(problem, std::move(plan)).first->second;
+  }
+
+  void find_candidates(Plan& plan, const Preference& preference, int most) const {
+    plan.candidates.resize(most);
+    int found = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle_.get(), plan.operation.get(), plan.b.get(), plan.a.get(), plan.addend.get(),
+        plan.out.get(), preference.get(), most, plan.candidates.data(), &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "choose a kernel");
+    plan.candidates.resize(found);
+    plan.tuner = Tuner(found);
+  }
+
+  Device& device_;
+  Arena::Slab workspace_;
+  cuda::Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  std::map<Problem, Plan> plans_;
+};
+
+}  // namespace
+
+std::unique_ptr<Multiplier> open_multiplier(Device& device) {
+  return std::make_unique<LtMultiplier>(device);
+}
+
+}  // namespace weft::kernels

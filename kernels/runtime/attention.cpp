@@ -1,0 +1,102 @@
+#include "kernels/attention.h"
+
+#include <algorithm>
+
+#include "kernels/runtime/blocked_attention.h"
+#include "kernels/runtime/state.h"
+
+namespace weft::kernels {
+namespace {
+
+void check_shapes(const AttentionCall& call) {
+  const Attention& attention = call.attention;
+  expect(attention.kv_heads > 0 && attention.heads % attention.kv_heads == 0,
+         "each key head to serve as many query heads");
+  const auto holds = [&](const Tensor& tensor, int64_t heads) {
+    return tensor.dtype == call.out.dtype && tensor.rows == attention.samples * attention.length &&
+           tensor.cols == heads * attention.head_size;
+  };
+  const auto holds_all = [&](const Qkv& qkv, const Tensor& out) {
+    return holds(qkv.q, attention.heads) && holds(qkv.k, attention.kv_heads) &&
+           holds(qkv.v, attention.kv_heads) && holds(out, attention.heads);
+  };
+  expect(holds_all(call.in, call.out) && (!call.backward() || holds_all(call.d_in, call.d_out)),
+         "attention's tensors to be of one type, with a row for each token");
+  const auto lists = [](const Tensor& tensor, DType dtype, int64_t count) {
+    return tensor.dtype == dtype && tensor.contiguous() && tensor.size() == count;
+  };
+  expect(lists(call.log_sums, DType::fp32, call.out.rows * attention.heads),
+         "an fp32 log sum for each query");
+  expect(!attention.lengths || lists(attention.lengths, DType::i32, attention.samples),
+         "an i32 length for each sample");
+}
+
+/// The pairs of a query and a key that it sees, in one head of one sample.
+int64_t visible_pairs(const Attention& attention) {
+  const int64_t length = attention.length;
+  const int64_t past = attention.window > 0 ? std::max<int64_t>(length - attention.window, 0) : 0;
+  return length * length - past * (past + 1) / 2 -
+         (attention.causal ? length * (length - 1) / 2 : 0);
+}
+
+Cost cost_of(const AttentionCall& call) {
+  const Attention& attention = call.attention;
+  const int64_t bytes = 2 * (call.out.bytes() + call.in.k.bytes());
+  const int64_t flops =
+      4 * attention.samples * attention.heads * attention.head_size * visible_pairs(attention);
+  // Making the scores again is this method's choice, not part of the least work.
+  return call.backward() ? Cost{2 * bytes, 2 * flops} : Cost{bytes, flops};
+}
+
+void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
+  expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
+  if (call.out.size() == 0) return;
+  check_shapes(call);
+  const DeviceOptions& options = stream.device().options();
+  const Buffer workspace =
+      options.gpu ? stream.allocate(DType::u8, 1, gpu_workspace_bytes(call, options.deterministic))
+                  : Buffer();
+  const Launch launch(stream, name, cost_of(call));
+  if (!launch.dry()) stream.device().state().attender->attend(call, workspace);
+}
+
+bool on_16_bytes(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
+         tensor.stride * size_of(tensor.dtype) % 16 == 0;
+}
+
+}  // namespace
+
+bool suits_cudnn(const AttentionCall& call) {
+  const Attention& attention = call.attention;
+  const Tensor tensors[] = {call.in.q,   call.in.k,   call.in.v,   call.out,
+                            call.d_in.q, call.d_in.k, call.d_in.v, call.d_out};
+  return call.out.dtype != DType::fp32 && attention.length > 1 && attention.head_size % 8 == 0 &&
+         attention.head_size <= 256 && std::ranges::all_of(tensors, on_16_bytes);
+}
+
+int64_t gpu_workspace_bytes(const AttentionCall& call, bool deterministic) {
+  const Attention& attention = call.attention;
+  if (!suits_cudnn(call)) return size_of(DType::fp32) * scratch_size(call, gpu_blocking(attention));
+  constexpr int64_t bookkeeping_bytes = 64 << 10;
+  if (!call.backward()) return bookkeeping_bytes;
+  // For each query: an fp32 sum, and either its fp32 gradient or its 16-bit score gradients.
+  const int64_t length = round_up(attention.length, 128);
+  int64_t query_bytes = 4 + (deterministic ? 2 * length : 4 * attention.head_size);
+  // Shared keys and values first get a 16-bit gradient from each query head.
+  if (attention.kv_heads < attention.heads) query_bytes += 4 * attention.head_size;
+  return bookkeeping_bytes + attention.samples * attention.heads * length * query_bytes;
+}
+
+void attention_forward(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& out,
+                       const Tensor& log_sums) {
+  attend(stream, "attention_forward", {attention, in, out, log_sums});
+}
+
+void attention_backward(Stream& stream, const Attention& attention, const Qkv& in,
+                        const Tensor& out, const Tensor& log_sums, const Tensor& d_out,
+                        const Qkv& d_in) {
+  attend(stream, "attention_backward", {attention, in, out, log_sums, d_out, d_in});
+}
+
+}  // namespace weft::kernels

@@ -1,0 +1,186 @@
+#include "kernels/runtime/blocked_attention.h"
+
+#include <algorithm>
+
+namespace weft::kernels {
+namespace {
+
+constexpr int64_t line_floats = 16;
+
+/// Where the fp32 copies and the scores lie.
+struct Scratch {
+  /// Without memory, it only measures.
+  Scratch(const AttentionCall& call, Blocking blocking, float* memory) {
+    const Attention& attention = call.attention;
+    const auto take = [&](int64_t rows, int64_t cols) {
+      float* data = memory != nullptr ? memory + size : nullptr;
+      size += round_up(rows * cols, line_floats);
+      return Tensor::over(data, DType::fp32, rows, cols);
+    };
+    const int64_t queries = std::min(blocking.queries, attention.length);
+    const int64_t kv_cols = blocking.kv_heads * attention.head_size;
+    const int64_t q_cols = kv_cols * (attention.heads / attention.kv_heads);
+    const int64_t keys = attention.causal && attention.window > 0
+                             ? std::min(attention.length, attention.window + queries)
+                             : attention.length;
+    in = {take(queries, q_cols), take(attention.length, kv_cols), take(attention.length, kv_cols)};
+    out = take(queries, q_cols);
+    scores = take(blocking.kv_heads * queries, round_up(keys, line_floats));
+    if (!call.backward()) return;
+    d_in = {take(queries, q_cols), take(in.k.rows, kv_cols), take(in.v.rows, kv_cols)};
+    d_scores = take(scores.rows, scores.cols);
+  }
+
+  int64_t size = 0;
+  Qkv in;
+  Tensor out;  ///< Its gradient, in the backward pass.
+  Qkv d_in;
+  Tensor scores;
+  Tensor d_scores;
+};
+
+/// The first of several heads' matrices, and the elements from one to the next.
+struct Heads {
+  Tensor first;
+  int64_t step = 0;
+  bool transposed = false;
+};
+
+Heads transposed(Heads heads) { return {heads.first, heads.step, true}; }
+
+class Pass {
+ public:
+  Pass(AttentionSteps& steps, const AttentionCall& call, Blocking blocking, int64_t sample,
+       int64_t first_kv_head, float* scratch)
+      : steps_(steps),
+        call_(call),
+        attention_(call.attention),
+        blocking_(blocking),
+        group_(attention_.heads / attention_.kv_heads),
+        first_kv_head_(first_kv_head),
+        scratch_(call, blocking, scratch),
+        block_{.log_sums = call.log_sums, .sample = sample, .head_step = group_} {}
+
+  void run() {
+    steps_.convert(own_keys(call_.in.k), scratch_.in.k);
+    steps_.convert(own_keys(call_.in.v), scratch_.in.v);
+    if (call_.backward()) {
+      steps_.clear(scratch_.d_in.k);
+      steps_.clear(scratch_.d_in.v);
+    }
+    for (int64_t first = 0; first < attention_.length; first += blocking_.queries) {
+      move_to(first);
+      steps_.convert(own_queries(call_.in.q), used(scratch_.in.q));
+      call_.backward() ? backward_block() : forward_block();
+    }
+    if (call_.backward()) {
+      steps_.convert(scratch_.d_in.k, own_keys(call_.d_in.k));
+      steps_.convert(scratch_.d_in.v, own_keys(call_.d_in.v));
+    }
+  }
+
+ private:
+  void move_to(int64_t first_query) {
+    block_.first_query = first_query;
+    block_.queries = std::min(blocking_.queries, attention_.length - first_query);
+    block_.first_key =
+        attention_.window > 0 ? std::max<int64_t>(first_query - attention_.window + 1, 0) : 0;
+    const int64_t end = attention_.causal ? first_query + block_.queries : attention_.length;
+    const int64_t keys = end - block_.first_key;
+    const auto packed = [&](const Tensor& scores) {
+      return Tensor{scores.data, DType::fp32, blocking_.kv_heads * block_.queries, keys,
+                    round_up(keys, line_floats)};
+    };
+    block_.scores = packed(scratch_.scores);
+    if (call_.backward()) block_.d_scores = packed(scratch_.d_scores);
+  }
+
+  void forward_block() {
+    const Heads scores = score_heads(block_.scores);
+    for (int64_t member = 0; member < group_; ++member) {
+      multiply(query_heads(scratch_.in.q, member), transposed(key_heads(scratch_.in.k)), scores);
+      softmax(member);
+      multiply(scores, key_heads(scratch_.in.v), query_heads(scratch_.out, member));
+    }
+    steps_.convert(used(scratch_.out), own_queries(call_.out));
+  }
+
+  void backward_block() {
+    steps_.convert(own_queries(call_.d_out), used(scratch_.out));
+    const Heads scores = score_heads(block_.scores);
+    const Heads d_scores = score_heads(block_.d_scores);
+    const Heads k = key_heads(scratch_.in.k);
+    for (int64_t member = 0; member < group_; ++member) {
+      const Heads q = query_heads(scratch_.in.q, member);
+      const Heads d_out = query_heads(scratch_.out, member);
+      multiply(q, transposed(k), scores);
+      multiply(d_out, transposed(key_heads(scratch_.in.v)), d_scores);
+      softmax(member);
+      multiply(d_scores, k, query_heads(scratch_.d_in.q, member));
+      multiply(transposed(d_scores), q, key_heads(scratch_.d_in.k), /*add=*/true);
+      multiply(transposed(scores), d_out, key_heads(scratch_.d_in.v), /*add=*/true);
+    }
+    steps_.convert(used(scratch_.d_in.q), own_queries(call_.d_in.q));
+  }
+
+  void multiply(const Heads& a, const Heads& b, const Heads& out, bool add = false) {
+    steps_.multiply({.a = a.first,
+                     .transpose_a = a.transposed,
+                     .b = b.first,
+                     .transpose_b = b.transposed,
+                     .addend = add ? out.first : Tensor{},
+                     .out = out.first},
+                    {blocking_.kv_heads, a.step, b.step, out.step});
+  }
+
+  void softmax(int64_t member) {
+    block_.first_head = first_kv_head_ * group_ + member;
+    steps_.softmax(attention_, block_);
+  }
+
+  // This pass's part of the caller's tensors.
+  Tensor own_keys(const Tensor& all) const {
+    return all.row_range(block_.sample * attention_.length, attention_.length)
+        .col_range(first_kv_head_ * attention_.head_size, scratch_.in.k.cols);
+  }
+  Tensor own_queries(const Tensor& all) const {
+    return all.row_range(block_.sample * attention_.length + block_.first_query, block_.queries)
+        .col_range(first_kv_head_ * group_ * attention_.head_size, scratch_.in.q.cols);
+  }
+
+  // This block's part of the scratch. A `member` is one query head of each key head's group.
+  Tensor used(const Tensor& queries) const { return queries.row_range(0, block_.queries); }
+  Heads query_heads(const Tensor& queries, int64_t member) const {
+    const int64_t size = attention_.head_size;
+    return {used(queries).col_range(member * size, size), group_ * size};
+  }
+  Heads key_heads(const Tensor& keys) const {
+    const int64_t size = attention_.head_size;
+    return {keys.row_range(block_.first_key, block_.scores.cols).col_range(0, size), size};
+  }
+  Heads score_heads(const Tensor& scores) const {
+    return {used(scores), block_.queries * scores.stride};
+  }
+
+  AttentionSteps& steps_;
+  const AttentionCall& call_;
+  const Attention& attention_;
+  Blocking blocking_;
+  int64_t group_;
+  int64_t first_kv_head_;
+  Scratch scratch_;
+  ScoreBlock block_;
+};
+
+}  // namespace
+
+int64_t scratch_size(const AttentionCall& call, Blocking blocking) {
+  return Scratch(call, blocking, nullptr).size;
+}
+
+void attend_in_blocks(AttentionSteps& steps, const AttentionCall& call, Blocking blocking,
+                      int64_t sample, int64_t first_kv_head, float* scratch) {
+  Pass(steps, call, blocking, sample, first_kv_head, scratch).run();
+}
+
+}  // namespace weft::kernels

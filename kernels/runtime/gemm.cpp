@@ -1,0 +1,51 @@
+#include "kernels/gemm.h"
+
+#include "kernels/elementwise.h"
+#include "kernels/runtime/state.h"
+
+namespace weft::kernels {
+namespace {
+
+void check_shapes(const Gemm& product) {
+  const auto& [a, transpose_a, b, transpose_b, bias, addend, out] = product;
+  expect((transpose_a ? a.cols : a.rows) == out.rows &&
+             (transpose_b ? b.rows : b.cols) == out.cols &&
+             (transpose_b ? b.cols : b.rows) == depth_of(product),
+         "matrices whose shapes multiply");
+  expect(a.dtype == DType::fp32 || a.dtype == DType::bf16 || a.dtype == DType::fp16,
+         "matrices of floats");
+  expect(a.dtype == b.dtype && (out.dtype == a.dtype || out.dtype == DType::fp32),
+         "factors of one type, and a product of that type or fp32");
+  expect(!bias || (bias.dtype == out.dtype && bias.rows == 1 && bias.cols == out.cols),
+         "a bias like a row of the product");
+  expect(
+      !addend || (addend.dtype == out.dtype && addend.rows == out.rows && addend.cols == out.cols),
+      "an addend like the product");
+}
+
+/// A sum of no terms, as for an expert without tokens.
+void write_empty_product(Stream& stream, const Gemm& product) {
+  if (!product.addend) fill(stream, 0, product.out);
+  if (product.bias || (product.addend && product.addend.data != product.out.data)) {
+    add_branch(stream, {.branch = product.addend ? product.addend : product.out,
+                        .bias = product.bias,
+                        .out = product.out});
+  }
+}
+
+}  // namespace
+
+void gemm(Stream& stream, const Gemm& product) {
+  check_shapes(product);
+  expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
+  if (product.out.size() == 0) return;
+  const int64_t depth = depth_of(product);
+  if (depth == 0) return write_empty_product(stream, product);
+  const Launch launch(stream, "gemm",
+                      {.bytes = product.a.bytes() + product.b.bytes() + product.addend.bytes() +
+                                product.out.bytes(),
+                       .flops = 2 * product.out.size() * depth});
+  if (!launch.dry()) stream.device().state().multiplier->multiply(product, {});
+}
+
+}  // namespace weft::kernels

@@ -1,0 +1,34 @@
+// The vendor's matrix product, without the checks and counting of kernels::gemm.
+#pragma once
+
+#include "kernels/gemm.h"
+
+namespace weft::kernels {
+
+/// Repeats a product on matrices that lie a fixed number of elements apart.
+struct Batch {
+  int64_t count = 1;
+  int64_t a_step = 0;
+  int64_t b_step = 0;
+  int64_t out_step = 0;  ///< The addend's too.
+};
+
+inline int64_t depth_of(const Gemm& product) {
+  return product.transpose_a ? product.a.rows : product.a.cols;
+}
+
+class Multiplier {
+ public:
+  Multiplier() = default;
+  Multiplier(const Multiplier&) = delete;
+  Multiplier& operator=(const Multiplier&) = delete;
+  virtual ~Multiplier() = default;
+
+  /// On the compute stream. No dimension is 0.
+  virtual void multiply(const Gemm& product, const Batch& batch) = 0;
+};
+
+/// CBLAS or cuBLASLt, as the linker chose.
+std::unique_ptr<Multiplier> open_multiplier(Device& device);
+
+}  // namespace weft::kernels

@@ -1,0 +1,125 @@
+#include "kernels/profile.h"
+
+#include <deque>
+#include <map>
+
+#include "kernels/runtime/state.h"
+
+namespace weft {
+namespace {
+
+template <class Value>
+using ByName = std::map<std::string, Value, std::less<>>;
+
+/// Looks up without making a string, since a dry run of a large job does little else.
+template <class Value>
+auto& find_or_add(ByName<Value>& values, std::string_view name) {
+  const auto found = values.find(name);
+  return found != values.end() ? *found : *values.emplace(name, Value{}).first;
+}
+
+struct Totals {
+  int64_t calls = 0;
+  Cost cost;
+  double seconds = 0;
+};
+
+struct Timing {
+  Totals* totals = nullptr;
+  Event start;
+  Event stop;
+};
+
+}  // namespace
+
+struct Profile::State {
+  Device& device;
+  ByName<ByName<Totals>> regions;
+  std::vector<ByName<Totals>*> open_regions;
+  int open_launches = 0;
+  Timing open_timing;
+  /// Read once the device has passed them, so that profiling never makes the host wait.
+  std::deque<Timing> timings;
+
+  void read_timings() {
+    Backend& backend = *device.state().backend;
+    while (!timings.empty() && backend.happened(timings.front().stop)) {
+      const Timing& timing = timings.front();
+      timing.totals->seconds += backend.seconds_between(timing.start, timing.stop);
+      timings.pop_front();
+    }
+  }
+};
+
+Profile::Profile(Device& device) : state_(new State{.device = device}) {
+  state_->open_regions.push_back(&state_->regions[""]);
+}
+
+Profile::~Profile() = default;
+
+std::vector<ProfileEntry> Profile::take() {
+  if (!state_->device.dry()) {
+    state_->device.synchronize();
+    state_->read_timings();
+  }
+  std::vector<ProfileEntry> entries;
+  for (auto& [region, kernels] : state_->regions) {
+    for (auto& [kernel, totals] : kernels) {
+      if (totals.calls == 0) continue;
+      entries.push_back({region, kernel, totals.calls, totals.cost, totals.seconds});
+      totals = {};
+    }
+  }
+  return entries;
+}
+
+Region::Region(Device& device, std::string_view name) : device_(device) {
+  Profile::State& profile = device.profile().state();
+  auto& [kept_name, kernels] = find_or_add(profile.regions, name);
+  profile.open_regions.push_back(&kernels);
+  if (device.dry()) return;
+  device.state().backend->push_range(kept_name.c_str());
+  device.state().kokkos->push_region(name);
+}
+
+Region::~Region() {
+  device_.profile().state().open_regions.pop_back();
+  if (device_.dry()) return;
+  device_.state().kokkos->pop_region();
+  device_.state().backend->pop_range();
+}
+
+Launch::Launch(Stream& stream, std::string_view kernel, Cost cost) : stream_(stream) {
+  Device& device = stream.device();
+  if (!device.dry() && !device.options().profile) return;
+  Profile::State& profile = device.profile().state();
+  if (profile.open_launches == 0) {
+    Totals& totals = find_or_add(*profile.open_regions.back(), kernel).second;
+    ++totals.calls;
+    totals.cost.bytes += cost.bytes;
+    totals.cost.flops += cost.flops;
+    if (!device.dry()) {
+      profile.read_timings();
+      profile.open_timing = {&totals, device.state().backend->record_time(stream.role())};
+    }
+  }
+  ++profile.open_launches;
+}
+
+Launch::~Launch() {
+  Device& device = stream_.device();
+  if (!device.dry() && !device.options().profile) return;
+  Profile::State& profile = device.profile().state();
+  if (--profile.open_launches > 0 || device.dry()) return;
+  try {
+    profile.open_timing.stop = device.state().backend->record_time(stream_.role());
+    profile.timings.push_back(std::move(profile.open_timing));
+  } catch (const std::exception&) {
+    // A device that has failed says so again at the next wait.
+    profile.open_timing = {};
+  }
+}
+
+bool Launch::dry() const { return stream_.device().dry(); }
+
+}  // namespace weft

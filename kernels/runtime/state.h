@@ -1,0 +1,30 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "kernels/portable/runtime.h"
+#include "kernels/runtime/attender.h"
+#include "kernels/runtime/backend.h"
+#include "kernels/runtime/multiplier.h"
+
+namespace weft {
+
+/// A dry device has neither a back end nor Kokkos.
+struct Device::State {
+  explicit State(const DeviceOptions& device_options);
+
+  DeviceOptions options;
+  int host_threads;
+  WaitCheck wait_check;
+  std::unique_ptr<Backend> backend;
+  std::optional<portable::Runtime> kokkos;
+  Arena device_arena;
+  Arena host_arena;
+  std::array<std::optional<Stream>, Stream::role_count> streams;
+  std::optional<Profile> profile;
+  std::unique_ptr<kernels::Multiplier> multiplier;
+  std::unique_ptr<kernels::Attender> attender;
+};
+
+}  // namespace weft
