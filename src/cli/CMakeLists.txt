@@ -1,0 +1,19 @@
+weft_library(cli
+  SOURCES arguments.cpp deck.cpp deck_file.cpp help.cpp run_history.cpp
+  PUBLIC weft_settings weft_metrics
+  PRIVATE Boost::program_options nlohmann_json::nlohmann_json)
+
+# The report's page is compiled in, so that the executable needs no other file.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS report/page.html report/page.js)
+file(READ report/page.js report_script)
+file(READ report/page.html report_html)
+string(CONFIGURE "${report_html}" report_html @ONLY)
+configure_file(report/page.h.in report_page.h @ONLY)
+
+add_executable(weft main.cpp commands.cpp
+  completion_command.cpp
+  report_command.cpp)
+target_link_libraries(weft PRIVATE weft_cli weft_parallel weft_stopping nlohmann_json::nlohmann_json)
+target_include_directories(weft PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_compile_definitions(weft PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
+install(TARGETS weft)

@@ -1,0 +1,62 @@
+// A command describes itself once; parsing, help and completion all follow that description.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/counts.h"
+
+namespace weft {
+
+class World;
+
+/// `--name VALUE`, or a switch if `value_name` is empty.
+struct Flag {
+  std::string name;
+  std::string value_name;
+  std::string meaning;
+  std::vector<std::string> choices;  ///< If there are any, the value is one of them.
+  bool required = false;
+};
+
+/// `key = value` in a deck, or `--key=value`.
+struct Assignment {
+  std::string key;
+  std::string value;
+  std::string origin;  ///< For messages: "deck.ini, line 3" or "the command line".
+};
+
+/// A command line that has the right number of operands, and only the command's flags, once each.
+struct Arguments {
+  std::vector<std::string> operands;
+  std::map<std::string, std::string> flags;
+  std::vector<Assignment> overrides;
+
+  bool has(const std::string& flag) const { return flags.contains(flag); }
+  std::optional<std::string> text(const std::string& flag) const;
+  /// Refuses a count below `least`.
+  std::optional<int64_t> count(const std::string& flag, int64_t least = 1) const;
+  std::optional<int64_t> bytes(const std::string& flag) const;
+  std::optional<double> number(const std::string& flag) const;
+};
+
+struct Command {
+  std::string name;
+  std::vector<std::string> operands;  ///< As "MODEL". The last may end in "...": one or more.
+  std::string summary;                ///< One line.
+  std::string details;                ///< Paragraphs, one a line; help wraps them.
+  std::vector<Flag> flags;
+  bool takes_overrides = false;  ///< Every key of the deck is a flag too.
+
+  /// One of the two. Only `run_on_ranks` starts MPI.
+  std::function<ExitCode(const Arguments&)> run;
+  std::function<ExitCode(World&, const Arguments&)> run_on_ranks;
+};
+
+/// Every command, in the order of `weft --help`.
+std::vector<Command> all_commands();
+
+}  // namespace weft

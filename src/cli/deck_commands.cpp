@@ -1,0 +1,96 @@
+#include "cli/deck_commands.h"
+
+#include "cli/deck.h"
+#include "parallel/world.h"
+#include "train/evaluation.h"
+#include "train/keys.h"
+#include "train/training.h"
+#include "train/verification.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// `check` refuses what the command cannot do without. All ranks leave together if it does.
+Settings agreed_settings(World& world, const Arguments& arguments,
+                         const std::function<void(const Settings&)>& check) {
+  Settings settings;
+  world.agree([&] {
+    settings = read_deck(arguments.operands[0], arguments.overrides);
+    check(settings);
+  });
+  world.set_timeout(std::chrono::duration<double>(settings.run.timeout_s));
+  return settings;
+}
+
+ExitCode run_train(World& world, const Arguments& arguments) {
+  Settings settings = agreed_settings(world, arguments, require_training_keys);
+  if (world.rank() == 0) {
+    for (const std::string& note : idle_key_notes(settings)) fmt::print("note: {}\n", note);
+  }
+  return train(world, std::move(settings));
+}
+
+ExitCode run_eval(World& world, const Arguments& arguments) {
+  std::optional<fs::path> model;
+  Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
+    if (deck.data.valid.empty()) {
+      refuse("data.valid is not set. Add it to the deck, or give --data.valid=PATH");
+    }
+    if (const auto text = arguments.text("model")) model = anchor_path(*text, fs::current_path());
+  });
+  evaluate(world, std::move(settings), model);
+  return ExitCode::done;
+}
+
+ExitCode run_verify(World& world, const Arguments& arguments) {
+  std::optional<int64_t> layers;
+  Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
+    require_training_keys(deck);
+    layers = arguments.count("layers");
+  });
+  return verify(world, std::move(settings), layers);
+}
+
+}  // namespace
+
+Command train_command() {
+  return {
+      .name = "train",
+      .operands = {"DECK"},
+      .summary = "Train a model, or resume its training.",
+      .details =
+          "Runs under mpirun or srun, or alone as one rank. The same command again resumes from "
+          "the newest sound checkpoint in run.dir; a run that has reached its last step just "
+          "exits with 0.",
+      .takes_overrides = true,
+      .run_on_ranks = run_train};
+}
+
+Command eval_command() {
+  return {.name = "eval",
+          .operands = {"DECK"},
+          .summary = "Score a model on all of data.valid.",
+          .details =
+              "Scores MODEL, else the newest checkpoint in run.dir, else model.path. The last line "
+              "of output is JSON with model, loss, perplexity and tokens.",
+          .flags = {{"model", "MODEL", "A Hugging Face folder, a checkpoint or a run folder."}},
+          .takes_overrides = true,
+          .run_on_ranks = run_eval};
+}
+
+Command verify_command() {
+  return {
+      .name = "verify",
+      .operands = {"DECK"},
+      .summary = "Check that a layout gives the gradients of one rank.",
+      .details =
+          "Compares each parameter's fp32 gradient under the deck's layout with one rank's, and "
+          "exits with 1 if any differs by more than 1e-4 in relative L2.",
+      .flags = {{"layers", "N", "Keep N layers of a model that one rank cannot hold."}},
+      .takes_overrides = true,
+      .run_on_ranks = run_verify};
+}
+
+}  // namespace weft

@@ -1,0 +1,102 @@
+#include <algorithm>
+#include <cstdio>
+#include <new>
+
+#include "cli/arguments.h"
+#include "cli/help.h"
+#include "kernels/device.h"
+#include "model/families/nearest.h"
+#include "parallel/world.h"
+#include "train/stopping.h"
+
+namespace weft {
+namespace {
+
+using Words = std::vector<std::string>;
+
+ExitCode report(const Error& error) {
+  std::fflush(stdout);
+  std::fprintf(stderr, "weft: %s\n", error.what());
+  return error.code();
+}
+
+/// The exception that is being handled, as an Error.
+Error current_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return {ExitCode::failed, "out of host memory"};
+  } catch (const std::exception& error) {
+    return {ExitCode::failed, error.what()};
+  }
+}
+
+ExitCode run_on_ranks(const Command& command, const Words& words) {
+  if (command.name == "train") catch_stop_signals();
+  World world;
+  try {
+    Arguments arguments;
+    world.agree([&] { arguments = parse_arguments(command, words); });
+    return command.run_on_ranks(world, arguments);
+  } catch (const AgreedError& error) {
+    return world.rank() == 0 ? report(error) : error.code();
+  } catch (const std::exception&) {
+    if (world.size() == 1) throw;
+    world.abort(current_error());
+  }
+}
+
+const Command& find_command(const std::vector<Command>& commands, const std::string& name) {
+  const auto found = std::ranges::find(commands, name, &Command::name);
+  if (found != commands.end()) return *found;
+  Words names = {"--help", "--version"};
+  for (const Command& command : commands) names.push_back(command.name);
+  refuse("there is no command {:.80}. Did you mean {}? weft --help lists them all", name,
+         nearest(name, names));
+}
+
+bool is_help(const std::string& word) { return word == "--help" || word == "-h"; }
+
+ExitCode print(const std::string& text) {
+  fmt::print("{}", text);
+  return ExitCode::done;
+}
+
+ExitCode run(const Words& words) {
+  const std::vector<Command> commands = all_commands();
+  if (words.empty()) {
+    fmt::print(stderr, "{}", program_help(commands));
+    return ExitCode::bad_input;
+  }
+  if (words[0] == "--version") {
+    return print(fmt::format("weft {} ({})\n", WEFT_VERSION, built_for_gpu() ? "CUDA" : "CPU"));
+  }
+  if (words[0] == "help" || is_help(words[0])) {
+    return print(words.size() == 1 ? program_help(commands)
+                                   : command_help(find_command(commands, words[1])));
+  }
+  const Command& command = find_command(commands, words[0]);
+  const Words rest(words.begin() + 1, words.end());
+  if (std::any_of(rest.begin(), std::ranges::find(rest, "--"), is_help)) {
+    return print(command_help(command));
+  }
+  if (command.run_on_ranks) return run_on_ranks(command, rest);
+  const ExitCode code = command.run(parse_arguments(command, rest));
+  if (std::fflush(stdout) != 0) fail("cannot write to standard output");
+  return code;
+}
+
+}  // namespace
+}  // namespace weft
+
+int main(int argc, char** argv) {
+  // A job's log should show each line when it happens.
+  std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
+  try {
+    return static_cast<int>(weft::run({argv + 1, argv + argc}));
+  } catch (const std::exception&) {
+    return static_cast<int>(weft::report(weft::current_error()));
+  }
+}

@@ -1,0 +1,100 @@
+#include "cli/report_command.h"
+
+#include <nlohmann/json.hpp>
+
+#include "cli/deck.h"
+#include "cli/run_history.h"
+#include "kernels/units.h"
+#include "report_page.h"
+#include "train/keys.h"
+#include "train/output_file.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+/// More digits would not show, and would double the page.
+double rounded(double value) { return std::strtod(fmt::format("{:.6g}", value).c_str(), nullptr); }
+
+Json describe(const Curve& curve) {
+  Json points = Json::array();
+  for (const Curve::Bin& bin : curve.bins()) {
+    Json point = {std::llround(bin.step), std::llround(bin.tokens), rounded(bin.value)};
+    if (bin.least != bin.most) point.insert(point.end(), {rounded(bin.least), rounded(bin.most)});
+    points.push_back(std::move(point));
+  }
+  return {{"last", curve.last_value()}, {"points", std::move(points)}};
+}
+
+void warn(const std::string& text) { fmt::print(stderr, "note: {}\n", text); }
+
+/// The curves are worth showing without these, as for a run of a later version of weft.
+Json describe_settings(const fs::path& deck) {
+  Json settings = Json::object();
+  if (!fs::exists(deck)) return settings;
+  try {
+    for (const Assignment& line : read_deck_file(deck)) settings[line.key].push_back(line.value);
+  } catch (const Error& error) {
+    warn(fmt::format("settings are left out. {}", error.what()));
+  }
+  return settings;
+}
+
+Json describe_run(const std::string& operand) {
+  const fs::path folder = fs::absolute(operand);
+  const RunHistory history = read_history(operand);
+  if (history.damaged_lines > 0) {
+    warn(fmt::format("{}: left out {}", operand,
+                     format_count(history.damaged_lines, "damaged line")));
+  }
+  Json curves = Json::object();
+  for (const auto& [name, curve] : history.curves) curves[name] = describe(curve);
+  return {{"path", anchor_path(folder.string(), {}).string()},
+          {"steps", history.last_step},
+          {"restarts", history.restarts},
+          {"settings", describe_settings(folder / "deck.ini")},
+          {"curves", std::move(curves)}};
+}
+
+/// Without a "<", no name can end the script element that holds the data.
+std::string page_with(const Json& runs) {
+  std::string data;
+  for (const char c : runs.dump(-1, ' ', false, Json::error_handler_t::replace)) {
+    data.append(c == '<' ? std::string_view("\\u003c") : std::string_view(&c, 1));
+  }
+  constexpr std::string_view slot = "RUNS_AS_JSON";
+  std::string page = report_page;
+  return page.replace(page.find(slot), slot.size(), data);
+}
+
+ExitCode write_report(const Arguments& arguments) {
+  Json runs = Json::array();
+  for (const std::string& operand : arguments.operands) runs.push_back(describe_run(operand));
+  const fs::path output =
+      anchor_path(arguments.text("output").value_or("report.html"), fs::current_path());
+  if (fs::is_directory(output) || !fs::is_directory(output.parent_path())) {
+    refuse("cannot write {}. Give --output a file in a folder that exists", output.string());
+  }
+  OutputFile file(output, OutputFile::Mode::replace);
+  file.write(page_with(runs));
+  file.flush();
+  fmt::print("{}\n", output.string());
+  return ExitCode::done;
+}
+
+}  // namespace
+
+Command report_command() {
+  return {.name = "report",
+          .operands = {"RUN_DIR..."},
+          .summary = "Draw the curves of runs on one HTML page.",
+          .details =
+              "The page needs no network and no other file. Runs are overlaid, and may still be "
+              "going. Prints the page's path.",
+          .flags = {{"output", "FILE", "Where the page goes; report.html unless given."}},
+          .run = write_report};
+}
+
+}  // namespace weft

@@ -1,0 +1,78 @@
+#include "cli/run_history.h"
+
+#include <algorithm>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "train/metrics.h"
+
+namespace weft {
+namespace {
+
+using Json = nlohmann::json;
+
+constexpr size_t most_curves = 64;
+constexpr std::streamsize longest_line = 1 << 16;
+
+void merge(Curve::Bin& into, const Curve::Bin& next) {
+  into.count += next.count;
+  const double share = static_cast<double>(next.count) / static_cast<double>(into.count);
+  into.step += share * (next.step - into.step);
+  into.tokens += share * (next.tokens - into.tokens);
+  into.value += share * (next.value - into.value);
+  into.least = std::min(into.least, next.least);
+  into.most = std::max(into.most, next.most);
+}
+
+/// False if the line is not that of a later step.
+bool add_line(RunHistory& history, const Json& line) {
+  const auto step = line.find("step");
+  if (step == line.end() || !step->is_number_integer() || *step <= history.last_step) return false;
+  history.last_step = *step;
+  const auto tokens = line.find("tokens");
+  const double tokens_so_far =
+      tokens != line.end() && tokens->is_number() ? tokens->get<double>() : 0;
+  for (const auto& [name, value] : line.items()) {
+    if (name == "resumed" && value == true) history.restarts.push_back(history.last_step);
+    if (name == "step" || !value.is_number()) continue;
+    if (history.curves.size() == most_curves && !history.curves.contains(name)) return false;
+    history.curves[name].add(step->get<double>(), tokens_so_far, value.get<double>());
+  }
+  return true;
+}
+
+}  // namespace
+
+void Curve::add(double step, double tokens, double value) {
+  last_value_ = value;
+  const Bin single{1, step, tokens, value, value, value};
+  if (!bins_.empty() && bins_.back().count < bin_size_) return merge(bins_.back(), single);
+  if (bins_.size() == most_bins) {
+    for (size_t i = 0; i < most_bins / 2; ++i) {
+      bins_[i] = bins_[2 * i];
+      merge(bins_[i], bins_[2 * i + 1]);
+    }
+    bins_.resize(most_bins / 2);
+    bin_size_ *= 2;
+  }
+  bins_.push_back(single);
+}
+
+RunHistory read_history(const std::filesystem::path& run_dir) {
+  const std::filesystem::path path = run_dir / metrics_file_name;
+  std::ifstream file(path);
+  if (!file) refuse("cannot read {}. Name the run.dir of a run that has begun", path.string());
+  RunHistory history;
+  std::string text(longest_line, '\0');
+  while (file.getline(text.data(), longest_line)) {
+    const std::string_view line(text.data(), file.gcount() - (file.eof() ? 0 : 1));
+    if (line.find_first_not_of(" \r") == line.npos) continue;
+    const bool sound = add_line(history, Json::parse(line, nullptr, /*allow_exceptions=*/false));
+    if (!sound && !file.eof()) ++history.damaged_lines;
+  }
+  if (!file.eof()) refuse("{} is unreadable, or has a line of over 64 KiB", path.string());
+  if (history.last_step == 0) refuse("{} holds no step yet", path.string());
+  return history;
+}
+
+}  // namespace weft

@@ -1,0 +1,47 @@
+// A run's metrics.jsonl, thinned for drawing: a million steps take no more room than a thousand.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "kernels/counts.h"
+
+namespace weft {
+
+class Curve {
+ public:
+  /// Neighbouring values. It keeps their extremes, so that a spike of one step still shows.
+  struct Bin {
+    int64_t count = 0;
+    double step = 0;  ///< This and the next two are means.
+    double tokens = 0;
+    double value = 0;
+    double least = 0;
+    double most = 0;
+  };
+
+  static constexpr size_t most_bins = 2048;
+
+  void add(double step, double tokens, double value);
+  const std::vector<Bin>& bins() const { return bins_; }
+  double last_value() const { return last_value_; }
+
+ private:
+  std::vector<Bin> bins_;
+  int64_t bin_size_ = 1;
+  double last_value_ = 0;
+};
+
+struct RunHistory {
+  std::map<std::string, Curve> curves;  ///< By field.
+  std::vector<int64_t> restarts;        ///< The first step after each.
+  int64_t last_step = 0;
+  int64_t damaged_lines = 0;
+};
+
+/// The run may still be going, so a last line that is cut off does not count as damaged.
+RunHistory read_history(const std::filesystem::path& run_dir);
+
+}  // namespace weft

@@ -1,0 +1,119 @@
+#include "train/progress.h"
+
+#include <fcntl.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/units.h"
+
+namespace weft {
+namespace {
+
+constexpr std::string_view clear_line = "\r\x1b[K";
+
+int columns_of(int descriptor) {
+  winsize size{};
+  return ioctl(descriptor, TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;
+}
+
+/// mpirun gives each rank a pseudo-terminal without a size, wherever its own output goes.
+int columns_of_launcher() {
+  std::error_code error;
+  const std::string output =
+      std::filesystem::read_symlink(fmt::format("/proc/{}/fd/1", getppid()), error);
+  if (!output.starts_with("/dev/pts/") && !output.starts_with("/dev/tty")) return 0;
+  const int descriptor = open(output.c_str(), O_WRONLY | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
+  if (descriptor < 0) return 0;
+  const int columns = columns_of(descriptor);
+  close(descriptor);
+  return columns;
+}
+
+/// The width of the terminal that shows `out`, or 0 if that is a log.
+int terminal_columns(std::FILE* out) {
+  const char* kind = std::getenv("TERM");
+  if (out == nullptr || kind == nullptr || std::string_view(kind) == "dumb") return 0;
+  if (isatty(fileno(out)) == 0) return 0;
+  const int columns = columns_of(fileno(out));
+  return columns > 0 ? columns : columns_of_launcher();
+}
+
+/// A reader that has gone away must not end the run, so errors are ignored.
+void show(std::FILE* out, std::string_view text) {
+  std::fwrite(text.data(), 1, text.size(), out);
+  std::fflush(out);
+}
+
+template <class Duration>
+double in_seconds(Duration duration) {
+  return std::chrono::duration<double>(duration).count();
+}
+
+}  // namespace
+
+Progress::Progress(int64_t steps_done, int64_t last_step, std::FILE* out)
+    : out_(out),
+      terminal_(terminal_columns(out) > 0),
+      first_step_(steps_done + 1),
+      last_step_(last_step) {}
+
+Progress::~Progress() {
+  if (!bar_.empty()) show(out_, "\n");
+}
+
+void Progress::step(const StepMetrics& metrics) {
+  if (out_ == nullptr) return;
+  const Clock::time_point now = Clock::now();
+  if (metrics.step == first_step_) first_step_end_ = now;
+  const bool stays = metrics.step == first_step_ || metrics.valid_loss.has_value();
+  // A log gets a line a second at first, and one a minute once the run has settled.
+  const double pause = terminal_ ? 0.1 : std::clamp(in_seconds(now - start_) / 10, 1.0, 60.0);
+  if (!stays && metrics.step != last_step_ && in_seconds(now - last_shown_) < pause) return;
+  last_shown_ = now;
+
+  const std::string text = figures(metrics, now);
+  if (terminal_) draw_bar(metrics.step, text);
+  if (terminal_ && !stays) return;
+  note(metrics.valid_loss ? fmt::format("{}  valid loss {:.4f}", text, *metrics.valid_loss) : text);
+}
+
+void Progress::note(std::string_view text) {
+  if (out_ == nullptr) return;
+  show(out_, fmt::format("{}{}\n{}", bar_.empty() ? "" : clear_line, text, bar_));
+}
+
+std::string Progress::figures(const StepMetrics& metrics, Clock::time_point now) const {
+  std::string text = fmt::format("step {:>{}}/{}  loss {:.4f}  {} tokens/s", metrics.step,
+                                 std::to_string(last_step_).size(), last_step_, metrics.loss,
+                                 format_count(metrics.tokens_per_s));
+  if (metrics.step >= last_step_) {
+    return text + fmt::format("  took {}", format_duration(in_seconds(now - start_)));
+  }
+  // The first step also warms libraries up, so it says nothing about the others.
+  if (metrics.step > first_step_) {
+    const double pace =
+        in_seconds(now - first_step_end_) / static_cast<double>(metrics.step - first_step_);
+    const double left = pace * static_cast<double>(last_step_ - metrics.step);
+    text += fmt::format("  {} left", format_duration(left));
+  }
+  return text;
+}
+
+void Progress::draw_bar(int64_t step, const std::string& figures) {
+  // A line that wrapped could not be drawn over. The bar keeps its width as the figures change.
+  constexpr int64_t room_for_figures = 66;
+  const int64_t columns = std::max(terminal_columns(out_) - 1, 1);
+  const int64_t width = std::min<int64_t>(columns - room_for_figures, 40);
+  bar_.clear();
+  if (width >= 8) {
+    const int64_t filled = std::min(width, width * step / std::max<int64_t>(last_step_, 1));
+    bar_ = fmt::format("[{:<{}}] ", std::string(filled, '#'), width);
+  }
+  bar_ = (bar_ + figures).substr(0, columns);
+  show(out_, fmt::format("{}{}", clear_line, bar_));
+}
+
+}  // namespace weft

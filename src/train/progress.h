@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <cstdio>
+#include <string>
+#include <string_view>
+
+#include "train/metrics.h"
+
+namespace weft {
+
+/// Shows loss, speed and time left: a bar on a terminal, a line now and then in a log.
+class Progress {
+ public:
+  /// For the steps after `steps_done`, up to `last_step`. A null `out` shows nothing, for the
+  /// ranks that do not speak.
+  Progress(int64_t steps_done, int64_t last_step, std::FILE* out = stdout);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  /// Ends the bar's line.
+  ~Progress();
+
+  /// The first and the last step, and any with a validation loss, are always shown.
+  void step(const StepMetrics& metrics);
+  /// Prints a line that stays, above the bar.
+  void note(std::string_view text);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string figures(const StepMetrics& metrics, Clock::time_point now) const;
+  void draw_bar(int64_t step, const std::string& figures);
+
+  std::FILE* out_;
+  bool terminal_;
+  int64_t first_step_;
+  int64_t last_step_;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point first_step_end_ = start_;
+  Clock::time_point last_shown_ = start_;
+  std::string bar_;  ///< What the terminal's last line shows.
+};
+
+}  // namespace weft

@@ -1,0 +1,36 @@
+#include "train/settings.h"
+
+#include <fmt/format.h>
+
+#include "train/keys.h"
+#include "train/values.h"
+
+namespace weft {
+
+std::string deck_text(const Settings& settings) {
+  std::string text = "# Every value in effect. `weft train` on this file repeats the run.\n";
+  std::string section;
+  for (const Key& key : deck_keys()) {
+    if (key.section() != section) {
+      section = key.section();
+      text += fmt::format("\n[{}]\n", section);
+    }
+    for (const std::string& value : key.write(settings)) {
+      text += fmt::format("{} = {}\n", key.leaf(), quote_value(value));
+    }
+  }
+  return text;
+}
+
+std::map<std::string, std::string> result_affecting_values(const Settings& settings) {
+  // Naming the task that config.json implies changes nothing.
+  Settings named = settings;
+  named.model.task = settings.model.task.value_or(DataTask::causal);
+  std::map<std::string, std::string> values;
+  for (const Key& key : deck_keys()) {
+    if (key.affects_result) values[key.name] = fmt::format("{}", fmt::join(key.write(named), "; "));
+  }
+  return values;
+}
+
+}  // namespace weft
