@@ -4,10 +4,8 @@ weft_library(kernels
           runtime/gemm.cpp runtime/node.cpp runtime/profile.cpp runtime/stream.cpp runtime/tuner.cpp
   PRIVATE weft::Kokkos OpenMP::OpenMP_CXX Threads::Threads)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/portable/CMakeLists.txt)
 add_subdirectory(portable)
 target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_portable>)
-endif()
 
 if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   add_library(weft_cuda_bindings OBJECT
@@ -24,6 +22,9 @@ if(WEFT_CUDA)
   target_link_libraries(weft_kernels PRIVATE ${cuda_libraries})
 else()
   target_sources(weft_kernels PRIVATE
-    host/attender.cpp host/backend.cpp host/blas.cpp host/multiplier.cpp host/worker.cpp)
+    host/attender.cpp host/backend.cpp host/blas.cpp host/convert.cpp host/multiplier.cpp
+    host/worker.cpp)
   target_link_libraries(weft_kernels PRIVATE weft::CBLAS)
+  # Conversions to fp16 vectorise only so.
+  set_source_files_properties(host/convert.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()

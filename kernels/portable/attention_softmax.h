@@ -7,6 +7,9 @@ namespace weft::kernels {
 
 /// The scores of some of one sample's queries, for several heads one below the other.
 struct ScoreBlock {
+  /// Divides `first_key` and the strides, so that rows are made of whole, aligned packs.
+  static constexpr int64_t key_unit = 16;
+
   /// fp32 [heads * queries, keys]. Comes as q k', and leaves as probabilities after dropout.
   Tensor scores;
   /// Backward only. Comes as the gradient of those probabilities, and leaves as that of q k'.

@@ -5,7 +5,7 @@
 namespace weft::kernels {
 namespace {
 
-constexpr int64_t line_floats = 16;
+constexpr int64_t key_unit = ScoreBlock::key_unit;
 
 /// Where the fp32 copies and the scores lie.
 struct Scratch {
@@ -14,18 +14,19 @@ struct Scratch {
     const Attention& attention = call.attention;
     const auto take = [&](int64_t rows, int64_t cols) {
       float* data = memory != nullptr ? memory + size : nullptr;
-      size += round_up(rows * cols, line_floats);
+      size += round_up(rows * cols, key_unit);
       return Tensor::over(data, DType::fp32, rows, cols);
     };
     const int64_t queries = std::min(blocking.queries, attention.length);
     const int64_t kv_cols = blocking.kv_heads * attention.head_size;
     const int64_t q_cols = kv_cols * (attention.heads / attention.kv_heads);
-    const int64_t keys = attention.causal && attention.window > 0
-                             ? std::min(attention.length, attention.window + queries)
-                             : attention.length;
+    const int64_t keys =
+        attention.causal && attention.window > 0 && attention.window < attention.length
+            ? std::min(attention.length, attention.window + queries + key_unit)
+            : attention.length;
     in = {take(queries, q_cols), take(attention.length, kv_cols), take(attention.length, kv_cols)};
     out = take(queries, q_cols);
-    scores = take(blocking.kv_heads * queries, round_up(keys, line_floats));
+    scores = take(blocking.kv_heads * queries, round_up(keys, key_unit));
     if (!call.backward()) return;
     d_in = {take(queries, q_cols), take(in.k.rows, kv_cols), take(in.v.rows, kv_cols)};
     d_scores = take(scores.rows, scores.cols);
@@ -83,13 +84,14 @@ class Pass {
   void move_to(int64_t first_query) {
     block_.first_query = first_query;
     block_.queries = std::min(blocking_.queries, attention_.length - first_query);
-    block_.first_key =
+    const int64_t first_seen =
         attention_.window > 0 ? std::max<int64_t>(first_query - attention_.window + 1, 0) : 0;
+    block_.first_key = first_seen / key_unit * key_unit;
     const int64_t end = attention_.causal ? first_query + block_.queries : attention_.length;
     const int64_t keys = end - block_.first_key;
     const auto packed = [&](const Tensor& scores) {
       return Tensor{scores.data, DType::fp32, blocking_.kv_heads * block_.queries, keys,
-                    round_up(keys, line_floats)};
+                    round_up(keys, key_unit)};
     };
     block_.scores = packed(scratch_.scores);
     if (call_.backward()) block_.d_scores = packed(scratch_.d_scores);

@@ -11,7 +11,8 @@ namespace weft {
 /// turns among the candidates, and their times are read once the device has passed them.
 class Tuner {
  public:
-  explicit Tuner(int candidates = 1);
+  Tuner() = default;
+  explicit Tuner(int candidates);
 
   /// Calls work(candidate) once. It runs on the compute stream.
   template <class Work>

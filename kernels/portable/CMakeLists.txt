@@ -1,0 +1,14 @@
+# One source for both back ends: nvcc compiles it for a GPU, the C++ compiler for a CPU.
+set(sources
+  activation.cpp attention_softmax.cpp cross_entropy.cpp elementwise.cpp embedding.cpp norm.cpp
+  random.cpp rotary.cpp runtime.cpp sums.cpp update.cpp)
+if(WEFT_CUDA)
+  set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
+endif()
+
+add_library(weft_portable OBJECT ${sources} ../host/update.cpp)
+target_link_libraries(weft_portable
+  PRIVATE weft_options fmt::fmt weft::Kokkos weft::Random123 OpenMP::OpenMP_CXX)
+# Loops with a comparison or a square root vectorise only so. Neither flag changes a result.
+target_compile_options(weft_portable PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math;-fno-math-errno>")

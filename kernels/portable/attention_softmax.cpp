@@ -1,0 +1,185 @@
+#include "kernels/portable/attention_softmax.h"
+
+#include "kernels/portable/launch.h"
+#include "kernels/portable/philox.h"
+
+namespace weft::kernels {
+namespace {
+
+using namespace portable;
+
+constexpr int width = wide<float>;
+using Pack = Floats<width>;
+
+/// A team takes a query at a time. It also writes the ends of rows that only fill up a pack.
+class Softmax {
+ public:
+  Softmax(const Attention& attention, const ScoreBlock& block)
+      : attention_(attention),
+        block_(block),
+        by_head_(block.queries),
+        mask_(attention.dropout),
+        cols_(narrow(round_up(block.scores.cols, width))) {}
+
+  WEFT_INLINE void operator()(const Team& team) const {
+    for (int64_t turn = 0; turn < team.turns; ++turn) {
+      const Query query = query_at(team.row(turn));
+      block_.d_scores.data == nullptr ? forward(team, query) : backward(team, query);
+    }
+  }
+
+ private:
+  struct Query {
+    int cols = 0;  ///< 0 for a team without a row, which only joins the reductions.
+    int first_seen = 0;
+    int end_seen = 0;
+    float* scores = nullptr;
+    float* d_scores = nullptr;
+    float* log_sum = nullptr;
+    DropoutMask::Row place{};
+
+    WEFT_INLINE bool sees(int col) const { return (col >= first_seen) & (col < end_seen); }
+  };
+
+  WEFT_INLINE Query query_at(int64_t row) const {
+    if (row < 0) return {};
+    const Divider::Result at = by_head_(row);
+    const int64_t head = block_.first_head + at.quotient * block_.head_step;
+    const int64_t position = block_.first_query + at.remainder;
+    const auto* lengths = static_cast<const int32_t*>(attention_.lengths.data);
+    int64_t end = attention_.causal ? position + 1 : attention_.length;
+    if (lengths != nullptr && lengths[block_.sample] < end) end = lengths[block_.sample];
+    if (position >= end) end = 0;
+    const bool windowed = attention_.window > 0 && position >= attention_.window;
+    const int64_t first = windowed ? position - attention_.window + 1 : 0;
+    const auto row_of = [&](const Tensor& matrix) {
+      return static_cast<float*>(matrix.data) + row * matrix.stride;
+    };
+    return {cols_,
+            static_cast<int>(first - block_.first_key),
+            static_cast<int>(end - block_.first_key),
+            row_of(block_.scores),
+            row_of(block_.d_scores),
+            static_cast<float*>(block_.log_sums.data) +
+                (block_.sample * attention_.heads + head) * attention_.length + position,
+            {attention_.first_sample + block_.sample, position, attention_.first_head + head}};
+  }
+
+  WEFT_INLINE Pack dropped(const Query& query, int col, const Pack& pack) const {
+    if (!mask_) return pack;
+    const Pack factors = mask_.factors<width>(query.place, block_.first_key + col);
+    return generate<width>([&](int i) { return pack[i] * factors[i]; });
+  }
+
+  /// Replaces what the query does not see, which may be anything.
+  WEFT_INLINE static Pack seen(const Query& query, int col, const Pack& pack, float otherwise) {
+    return generate<width>([&](int i) {
+      const float value = pack[i];
+      return query.sees(col + i) ? value : otherwise;
+    });
+  }
+
+  WEFT_INLINE Pack logits(const Query& query, int col) const {
+    const Pack scores = load<width>(query.scores + col);
+    const float scale = attention_.scale;
+    return seen(query, col, generate<width>([&](int i) { return scores[i] * scale; }), -HUGE_VALF);
+  }
+
+  WEFT_INLINE Pack weights(const Query& query, int col, float offset) const {
+    const Pack values = logits(query, col);
+    return generate<width>([&](int i) { return exponential(values[i] - offset); });
+  }
+
+  WEFT_INLINE void forward(const Team& team, const Query& query) const {
+    Fold<width> largest(-FLT_MAX);
+    team.each_pack<width>(query.cols, [&](int, int col) { largest.raise(logits(query, col)); });
+    const float offset = team.max(largest.max());
+    Fold<width> sum;
+    team.each_pack<width>(query.cols, [&](int, int col) {
+      const Pack values = weights(query, col, offset);
+      sum.add([&](int i) { return values[i]; });
+      store(query.scores + col, values);
+    });
+    const float total = team.sum(sum.sum());
+    const bool padding = query.end_seen <= query.first_seen;
+    const float inverse = padding ? 0 : 1 / total;
+    team.each_pack<width>(query.cols, [&](int, int col) {
+      const Pack values = dropped(query, col, load<width>(query.scores + col));
+      store(query.scores + col, generate<width>([&](int i) { return values[i] * inverse; }));
+    });
+    if (query.cols > 0 && team.lane == 0) *query.log_sum = padding ? 0 : offset + logf(total);
+  }
+
+  /// With probabilities p and their gradient g, the logits' gradient is p g - p sum(p g).
+  WEFT_INLINE void backward(const Team& team, const Query& query) const {
+    const float log_sum = query.end_seen > query.first_seen ? *query.log_sum : 0;
+    Fold<width> sum;
+    team.each_pack<width>(query.cols, [&](int, int col) {
+      const Pack p = weights(query, col, log_sum);
+      const Pack g = dropped(query, col, seen(query, col, load<width>(query.d_scores + col), 0));
+      const Pack weighted = generate<width>([&](int i) { return p[i] * g[i]; });
+      sum.add([&](int i) { return weighted[i]; });
+      store(query.scores + col, p);
+      store(query.d_scores + col, weighted);
+    });
+    const float total = team.sum(sum.sum());
+    const float scale = attention_.scale;
+    team.each_pack<width>(query.cols, [&](int, int col) {
+      const Pack p = load<width>(query.scores + col);
+      const Pack weighted = load<width>(query.d_scores + col);
+      store(query.d_scores + col,
+            generate<width>([&](int i) { return (weighted[i] - p[i] * total) * scale; }));
+      if (mask_) store(query.scores + col, dropped(query, col, p));
+    });
+  }
+
+  Attention attention_;
+  ScoreBlock block_;
+  Divider by_head_;
+  DropoutMask mask_;
+  int cols_;
+};
+
+template <class T>
+struct ClearPadding {
+  Matrix<T> tokens;
+  const int32_t* lengths;
+  Divider by_sample;
+
+  template <int W>
+  WEFT_INLINE void operator()(Width<W>, int64_t row, int64_t col) const {
+    const Divider::Result at = by_sample(row);
+    if (at.remainder >= lengths[at.quotient]) store(tokens.at(row, col), repeated<W>(0));
+  }
+};
+
+}  // namespace
+
+void attention_softmax([[maybe_unused]] Stream& stream, const Attention& attention,
+                       const ScoreBlock& block) {
+  const Tensor& scores = block.scores;
+  expect(scores.stride % ScoreBlock::key_unit == 0 && block.first_key % ScoreBlock::key_unit == 0,
+         "scores in whole packs");
+  const Softmax softmax(attention, block);
+#ifdef __CUDACC__
+  constexpr int most_lanes = 256;
+  const int lanes = lanes_for(divide_up(scores.cols, width), 4, most_lanes);
+  for_each_team<most_lanes>(stream, "attention_softmax",
+                            {scores.rows, scores.cols, scores.rows, lanes}, softmax);
+#else
+  const auto loop = [=](int64_t /*first*/, int64_t rows) { softmax(Team{0, 1, rows, rows}); };
+  vectorised(loop)(0, scores.rows);
+#endif
+}
+
+void clear_padding(Stream& stream, const Attention& attention, const Tensor& tokens) {
+  const Launch launch(stream, "clear_padding", {});
+  if (launch.dry() || tokens.size() == 0) return;
+  with_float_type(tokens.dtype, [&]<class T>(T) {
+    for_each_pack<wide<T>>(
+        stream, "clear_padding", {tokens.rows, tokens.cols}, aligned<wide<T>>({tokens}),
+        ClearPadding<T>{tokens, attention.lengths.as<int32_t>(), Divider(attention.length)});
+  });
+}
+
+}  // namespace weft::kernels
