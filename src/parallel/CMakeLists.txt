@@ -1,0 +1,19 @@
+weft_library(parallel
+  SOURCES activity.cpp communicator.cpp counting_network.cpp launch_checks.cpp mesh.cpp network.cpp
+          requests.cpp roster.cpp slow_ranks.cpp traffic_check.cpp watchdog.cpp world.cpp
+  PUBLIC weft_kernels
+  PRIVATE MPI::MPI_CXX Threads::Threads)
+
+# nccl_network.cpp and mpi_network.cpp both define make_network, and one of them is linked.
+if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
+  add_library(weft_nccl_bindings OBJECT nccl_communicator.cpp nccl_network.cpp)
+  target_link_libraries(weft_nccl_bindings PRIVATE weft_options fmt::fmt weft::NCCL CUDA::cudart)
+endif()
+
+if(WEFT_CUDA)
+  target_sources(weft_parallel PRIVATE $<TARGET_OBJECTS:weft_nccl_bindings>)
+  target_link_libraries(weft_parallel PRIVATE weft::NCCL CUDA::cudart)
+else()
+  target_sources(weft_parallel PRIVATE mpi_communicator.cpp mpi_network.cpp)
+  set_source_files_properties(mpi_communicator.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+endif()

@@ -1,10 +1,19 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 
 #include "kernels/stream.h"
 
 namespace weft {
+
+enum class Operation { connect, all_reduce, reduce_scatter, all_gather, exchange };
+
+constexpr std::string_view name_of(Operation operation) {
+  constexpr std::string_view names[] = {"connect", "all-reduce", "reduce-scatter", "all-gather",
+                                        "exchange"};
+  return names[static_cast<int>(operation)];
+}
 
 /// One side of a transfer between two members of a group.
 struct Message {
@@ -25,20 +34,29 @@ class Communicator {
   int size() const { return size_; }
 
   /// Sums in place.
-  virtual void all_reduce(Stream& stream, const Tensor& tensor) = 0;
+  void all_reduce(Stream& stream, const Tensor& tensor);
   /// Member i receives the sum of everyone's i-th part. `part` may be its own part of `whole`.
-  virtual void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& part) = 0;
+  void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& part);
   /// `part` may be this member's own part of `whole`.
-  virtual void all_gather(Stream& stream, const Tensor& part, const Tensor& whole) = 0;
+  void all_gather(Stream& stream, const Tensor& part, const Tensor& whole);
   /// All messages travel together. They have no tags and are not buffered: those between two
   /// members match in order, and a send ends only when it is received. A peer may be this member.
-  virtual void exchange(Stream& stream, std::span<const Message> sends,
-                        std::span<const Message> receives) = 0;
+  void exchange(Stream& stream, std::span<const Message> sends, std::span<const Message> receives);
 
   /// The i-th equal run of rows goes to member i, and comes from member i.
   void all_to_all(Stream& stream, const Tensor& from, const Tensor& to);
 
  private:
+  /// A back end sees only checked tensors that are not empty, and only peers other than itself.
+  /// An all-reduce has no `part`.
+  virtual void run_collective(Stream& stream, Operation operation, const Tensor& whole,
+                              const Tensor& part) = 0;
+  virtual void run_exchange(Stream& stream, std::span<const Message> sends,
+                            std::span<const Message> receives) = 0;
+
+  void collective_over_parts(Stream& stream, Operation operation, const Tensor& whole,
+                             const Tensor& part);
+
   int rank_;
   int size_;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
 namespace weft {
@@ -18,6 +19,11 @@ struct Layout {
 
 /// World ranks, ascending.
 using Group = std::vector<int>;
+
+/// Where `rank`, which must be a member, stands in `group`.
+int position_in(const Group& group, int rank);
+/// As "ranks 0, 2" or "64 ranks (0, 8, ... 504)".
+std::string describe(const Group& group);
 
 /// Which ranks hold the same slice of a parameter, and so sum its gradient. All data and context
 /// ranks of a stage always do.

@@ -8,21 +8,46 @@
 
 namespace weft {
 
+class World;
+
 /// Makes and keeps one rank's communicators: NCCL on a GPU, MPI on a CPU, or ones that only count.
 class Network {
  public:
+  /// What a group is connected for. NCCL sets aside device memory for each link between two ranks.
+  enum class Links {
+    collectives,  ///< No exchanges.
+    ring,         ///< Also exchanges with the members before and after, as in a pipeline.
+    all_pairs     ///< Also exchanges between any two members, as for all_to_all.
+  };
+
   Network() = default;
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
-  virtual ~Network() = default;
+  virtual ~Network();
 
-  /// The first call for a group is collective among its members. A group of one costs nothing.
-  Communicator& connect(const Group& group);
+  /// The first call for a group is collective among its members, as is the first that asks for more
+  /// links. A link that was not asked for is made when first used. A group of one costs nothing.
+  Communicator& connect(const Group& group, Links links = Links::collectives);
+
+  /// Between these two calls, adds up the seconds spent in collectives and exchanges, waiting for
+  /// peers included. The second blocks until they are done.
+  virtual void start_timing() {}
+  virtual double stop_timing() { return 0; }
 
  private:
-  virtual std::unique_ptr<Communicator> create(const Group& group) = 0;
+  struct Connection {
+    std::unique_ptr<Communicator> communicator;
+    Links links = Links::collectives;
+  };
 
-  std::map<Group, std::unique_ptr<Communicator>> communicators_;
+  virtual std::unique_ptr<Communicator> create(const Group& group) = 0;
+  virtual void link(Communicator& /*communicator*/, Links /*links*/) {}
+
+  std::map<Group, Connection> connections_;
 };
+
+/// NCCL in a GPU build, MPI in a CPU build. Collective; refuses ranks that share a GPU. Both
+/// arguments must outlive the network.
+std::unique_ptr<Network> make_network(World& world, Device& device);
 
 }  // namespace weft

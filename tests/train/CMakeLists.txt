@@ -1,0 +1,1 @@
+weft_tests(schedule SOURCES schedule_test.cpp stopping_test.cpp LIBRARIES weft_schedule weft_stopping)

@@ -1,0 +1,56 @@
+// The network of a dry run: it moves nothing, and records what a real one would be asked to do.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "parallel/network.h"
+
+namespace weft {
+
+/// One message of an exchange.
+struct Transfer {
+  int peer = 0;  ///< A world rank.
+  DType dtype = DType::fp32;
+  int64_t bytes = 0;
+};
+
+struct Call {
+  int group = 0;  ///< An index into Traffic::groups.
+  Stream::Role role = Stream::Role::compute;
+  Operation operation = Operation::connect;
+  DType dtype = DType::fp32;  ///< Of a collective.
+  int64_t bytes = 0;          ///< A collective's whole tensor, or all that an exchange sends.
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+};
+
+/// What one rank did, in order. Groups of one and messages to itself are copies, and not here.
+struct Traffic {
+  std::vector<Group> groups;
+  std::vector<Call> calls;
+};
+
+class CountingNetwork : public Network {
+ public:
+  explicit CountingNetwork(int world_rank) : world_rank_(world_rank) {}
+
+  const Traffic& traffic() const { return traffic_; }
+  /// Forgets the calls so far, to count one step alone.
+  void clear() { traffic_.calls.clear(); }
+
+ private:
+  std::unique_ptr<Communicator> create(const Group& group) override;
+
+  int world_rank_;
+  Traffic traffic_;
+};
+
+/// Plays every rank's traffic, given by world rank, under the strictest rules that a network may
+/// apply: a rank makes one call at a time whatever the stream, and nothing is buffered. Describes
+/// the first mismatch or deadlock, or returns nothing if all ranks finish.
+std::optional<std::string> find_traffic_fault(std::span<const Traffic> ranks);
+
+}  // namespace weft

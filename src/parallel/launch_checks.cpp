@@ -1,0 +1,71 @@
+#include "parallel/launch_checks.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+
+namespace weft {
+namespace {
+
+/// The innermost launcher first: mpirun starts its daemons with srun.
+constexpr const char* process_counts[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
+                                          "SLURM_STEP_NUM_TASKS"};
+
+bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
+
+int cores_of(pid_t process) {
+  std::vector<cpu_set_t> mask(8);  // One set holds 1,024 cores.
+  const size_t bytes = mask.size() * sizeof(cpu_set_t);
+  return sched_getaffinity(process, bytes, mask.data()) == 0 ? CPU_COUNT_S(bytes, mask.data()) : 1;
+}
+
+}  // namespace
+
+bool under_launcher() { return is_set("PMIX_RANK") || std::ranges::any_of(process_counts, is_set); }
+
+void refuse_copies_of_one_rank(int world_size) {
+  const auto* const variable = std::ranges::find_if(process_counts, is_set);
+  if (world_size > 1 || variable == std::end(process_counts)) return;
+  const long started = std::strtol(std::getenv(*variable), nullptr, 10);
+  if (started <= 1) return;
+  refuse(
+      "the launcher started {} processes, but MPI sees each as a job of one rank. Use `srun "
+      "--mpi=pmix`, or the mpirun of the MPI that weft was built with. To run separate jobs on "
+      "purpose, unset {}.",
+      started, *variable);
+}
+
+std::optional<std::string> binding_warning(World& world) {
+  // The parent is the launcher or its daemon, which may use all of the job's cores on this node.
+  const bool pinched =
+      under_launcher() && cores_of(0) == 1 && cores_of(getppid()) >= 2 * world.node_size();
+  int64_t count = pinched ? 1 : 0;
+  world.sum(std::span(&count, 1));
+  if (count == 0) return std::nullopt;
+  return fmt::format(
+      "{} of {} ranks {} bound to one core while others lie idle, so computing, communication and "
+      "saving "
+      "take turns on it. Give mpirun `--bind-to none`, or srun `--cpus-per-task`.",
+      count, world.size(), count == 1 ? "is" : "are");
+}
+
+void refuse_shared_gpus(World& world, const std::string& gpu) {
+  const std::vector<std::string> gpus = world.gather(gpu);
+  world.agree([&] {
+    std::map<std::string_view, int> users;
+    for (int rank = 0; rank < world.size(); ++rank) {
+      const auto [user, is_first] = users.emplace(gpus[rank], rank);
+      if (is_first) continue;
+      refuse(
+          "ranks {} and {} on host {} would share a GPU: there are more ranks than GPUs. Start one "
+          "rank for each GPU (--ntasks-per-node), or ask for more (--gpus-per-node), and check "
+          "CUDA_VISIBLE_DEVICES.",
+          user->second, rank, world.host_of(rank));
+    }
+  });
+}
+
+}  // namespace weft

@@ -1,0 +1,92 @@
+// The network of a GPU build.
+#include <cstdlib>
+#include <exception>
+
+#include "kernels/device.h"
+#include "parallel/launch_checks.h"
+#include "parallel/nccl_communicator.h"
+#include "parallel/network.h"
+
+namespace weft {
+namespace {
+
+class NcclNetwork final : public Network {
+ public:
+  NcclNetwork(World& world, Device& device)
+      : world_(world), device_(device), calls_(world.activity()) {
+    // Or NCCL would connect, and take memory, at each algorithm's first use.
+    setenv("NCCL_RUNTIME_CONNECT", "0", 0);
+    // NCCL lets ranks share a GPU if they claim different hosts.
+    const char* const claimed_host = std::getenv("NCCL_HOSTID");
+    refuse_shared_gpus(world, (claimed_host != nullptr ? claimed_host : "") + device.gpu_id());
+    device.set_wait_check([this] { check(); });
+  }
+
+  ~NcclNetwork() override {
+    try {
+      if (std::uncaught_exceptions() == 0) device_.synchronize();
+    } catch (const Error& error) {
+      world_.abort(error);
+    }
+    device_.set_wait_check({});
+    world_.activity().device_waits_in({});
+  }
+
+  void start_timing() override { calls_.start_timing(); }
+
+  double stop_timing() override {
+    device_.synchronize();
+    return calls_.stop_timing();
+  }
+
+ private:
+  std::unique_ptr<Communicator> create(const Group& group) override {
+    device_.synchronize();
+    auto communicator = std::make_unique<NcclCommunicator>(world_, calls_, group);
+    communicators_.push_back(communicator.get());
+    return communicator;
+  }
+
+  /// The first message to a peer makes all channels to it, however small it is.
+  void link(Communicator& group, Links links) override {
+    // Not from the arena, whose history must be the same as in a dry run.
+    void* memory = nullptr;
+    cuda::check(cudaMalloc(&memory, group.size()), "allocate GPU memory");
+    const cuda::Owned<void*, cudaFree> owner(memory);
+    const Tensor bytes = Tensor::over(memory, DType::u8, group.size(), 1);
+
+    std::vector<Message> sends;
+    std::vector<Message> receives;
+    for (int distance = 1; distance < group.size(); ++distance) {
+      if (links == Links::ring && distance != 1 && distance != group.size() - 1) continue;
+      const int peer = (group.rank() + distance) % group.size();
+      sends.push_back({peer, bytes.row_range(group.rank(), 1)});
+      receives.push_back({peer, bytes.row_range(peer, 1)});
+    }
+    device_.synchronize();
+    group.exchange(device_.compute(), sends, receives);
+    device_.synchronize();
+    calls_.poll();
+  }
+
+  /// Aborts and does not throw: destructors on the way out could wait for the same collective.
+  void check() {
+    for (const NcclCommunicator* communicator : communicators_) {
+      if (const auto error = communicator->asynchronous_error()) world_.abort(*error);
+    }
+    calls_.poll();
+  }
+
+  World& world_;
+  Device& device_;
+  NcclCalls calls_;
+  std::vector<const NcclCommunicator*> communicators_;
+};
+
+}  // namespace
+
+std::unique_ptr<Network> make_network(World& world, Device& device) {
+  return std::make_unique<NcclNetwork>(world, device);
+}
+
+}  // namespace weft

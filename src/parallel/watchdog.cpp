@@ -1,0 +1,191 @@
+#include "parallel/watchdog.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "parallel/requests.h"
+
+namespace weft {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+constexpr auto tick = 50ms;
+constexpr auto longest_tick = 250ms;
+/// Of the timeout: silence is judged early enough that the job is gone when the time is up.
+constexpr double silent_share = 0.8;
+/// Of the timeout: the processor time that tells work from the stirring of idle threads.
+constexpr double working_share = 1e-3;
+constexpr int missed_pulses = 4;
+constexpr std::string_view advice = " Run the job again, or raise run.timeout if it was only slow.";
+
+enum Tag { pulse_tag, error_tag };
+
+/// Both kinds of message are a number and a text.
+std::string encode(int64_t number, const std::string& text) {
+  return std::string(reinterpret_cast<const char*>(&number), sizeof number) + text;
+}
+
+std::pair<int64_t, std::string> decode(const std::string& message) {
+  int64_t number = 0;
+  std::memcpy(&number, message.data(), sizeof number);
+  return {number, message.substr(sizeof number)};
+}
+
+bool is_done(MPI_Request& request) {
+  int done = 0;
+  return MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done != 0;
+}
+
+}  // namespace
+
+Watchdog::Watchdog(Activity& activity, MPI_Comm world, const std::vector<std::string>& hosts)
+    : activity_(activity), hosts_(hosts), roster_(hosts) {
+  if (hosts.size() == 1) return;
+  check_mpi(MPI_Comm_dup(world, &communicator_), "MPI_Comm_dup");
+  MPI_Comm_rank(communicator_, &rank_);
+  thread_ = std::thread([this] { run(); });
+}
+
+Watchdog::~Watchdog() { stop(); }
+
+void Watchdog::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  woken_.notify_all();
+  if (thread_.joinable()) thread_.join();
+}
+
+void Watchdog::run() {
+  std::unique_lock lock(mutex_);
+  Clock::time_point before = Clock::now();
+  while (!woken_.wait_for(lock, tick, [&] { return stopping_; }) && !activity_.abandoned()) {
+    const Clock::time_point time = Clock::now();
+    now_ += Seconds(std::min<Clock::duration>(time - before, longest_tick)).count();
+    before = time;
+    rank_ == 0 ? judge_all() : watch_rank_zero();
+  }
+}
+
+/// Rank 0 hears a thousand pulses a second at most.
+double Watchdog::pulse_interval() const {
+  return std::max(0.1, 1e-3 * static_cast<double>(hosts_.size()));
+}
+
+double Watchdog::patience(double share_of_timeout) const {
+  return std::max(share_of_timeout * timeout_, missed_pulses * pulse_interval());
+}
+
+void Watchdog::judge_all() {
+  roster_.hear(0, activity_.pulse(working_share * timeout_), now_);
+  receive_messages();
+  if (reported_) {
+    if (reported_->code() != ExitCode::lost) print_and_abort(*reported_);
+    // A broken link is reported by the end that survives. A moment more shows which end did not.
+    if (now_ - reported_at_ <= patience(0)) return;
+    const std::optional<std::string> silent = roster_.silence(now_, patience(0));
+    print_and_abort({ExitCode::lost, (silent ? *silent + " " : "") + reported_->what()});
+  }
+  std::optional<std::string> verdict = roster_.silence(now_, patience(silent_share));
+  if (!verdict) verdict = roster_.standstill(now_, patience(1));
+  if (verdict) print_and_abort({ExitCode::lost, verdict->append(advice)});
+}
+
+void Watchdog::receive_messages() {
+  // A probe that finds nothing may itself have fetched what the next one finds.
+  for (int misses = 0; misses < 2;) {
+    int found = 0;
+    MPI_Status status{};
+    MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, communicator_, &found, &status);
+    misses = found != 0 ? 0 : misses + 1;
+    if (found == 0) continue;
+    int bytes = 0;
+    MPI_Get_count(&status, MPI_BYTE, &bytes);
+    std::string message(bytes, '\0');
+    MPI_Recv(message.data(), bytes, MPI_BYTE, status.MPI_SOURCE, status.MPI_TAG, communicator_,
+             MPI_STATUS_IGNORE);
+    const auto [number, text] = decode(message);
+    if (status.MPI_TAG == pulse_tag) {
+      roster_.hear(status.MPI_SOURCE, {number, text}, now_);
+    } else if (!reported_) {
+      reported_.emplace(static_cast<ExitCode>(number), text);
+      reported_at_ = now_;
+    }
+  }
+}
+
+void Watchdog::watch_rank_zero() {
+  const Pulse pulse = activity_.pulse(working_share * timeout_);
+  if (is_done(sending_)) {
+    if (now_ - sent_at_ < pulse_interval()) return;
+    sent_pulse_ = encode(pulse.progress, pulse.waiting_in);
+    sent_at_ = now_;
+    MPI_Issend(sent_pulse_.data(), narrow(std::ssize(sent_pulse_)), MPI_BYTE, 0, pulse_tag,
+               communicator_, &sending_);
+    return;
+  }
+  // The last rank is the likeliest to be on another host. The rest speak only if it does not.
+  const bool deputy = rank_ + 1 == std::ssize(hosts_);
+  const double limit =
+      deputy ? patience(silent_share) : std::max(patience(0.95), patience(silent_share) + 3);
+  if (now_ - sent_at_ <= limit) return;
+  Roster own_view(hosts_);
+  for (int rank = 1; rank < std::ssize(hosts_); ++rank) {
+    own_view.hear(rank, rank == rank_ ? pulse : Pulse{}, now_);
+  }
+  print_and_abort({ExitCode::lost, own_view.silence(now_, limit)->append(advice)});
+}
+
+void Watchdog::end_job(const Error& error) {
+  if (hosts_.size() == 1) print_and_abort(error);
+  const std::string text = fmt::format("{}: {}", name_rank(rank_, hosts_), error.what());
+  const std::string message = encode(static_cast<int64_t>(error.code()), text);
+  if (!activity_.abandoned()) {
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Isend(message.data(), narrow(std::ssize(message)), MPI_BYTE, 0, error_tag, communicator_,
+              &request);
+    const Clock::time_point start = Clock::now();
+    while (Seconds(Clock::now() - start).count() < patience(0) + 5) {
+      is_done(request);
+      std::this_thread::sleep_for(tick);
+    }
+  }
+  print_and_abort({error.code(), text});
+}
+
+void Watchdog::print_and_abort(const Error& error) {
+  speaking_.lock();  // For good: a second thread has nothing to add.
+  std::fflush(stdout);
+  std::fputs(fmt::format("weft: {}\n", error.what()).c_str(), stderr);
+  const int code = static_cast<int>(error.code());
+  if (hosts_.size() > 1) MPI_Abort(MPI_COMM_WORLD, code);
+  std::_Exit(code);
+}
+
+void Watchdog::finish() {
+  stop();
+  if (communicator_ == MPI_COMM_NULL) return;
+  const Clock::time_point start = Clock::now();
+  const auto receive_until = [&](MPI_Request& request) {
+    Activity::Wait(activity_, "the end of the job").until([&] {
+      if (rank_ == 0) receive_messages();
+      if (Seconds(Clock::now() - start).count() > patience(1)) {
+        print_and_abort({ExitCode::lost, "a rank was lost as the job ended"});
+      }
+      return is_done(request);
+    });
+  };
+  receive_until(sending_);
+  MPI_Request barrier = MPI_REQUEST_NULL;
+  check_mpi(MPI_Ibarrier(communicator_, &barrier), "MPI_Ibarrier");
+  receive_until(barrier);
+  MPI_Comm_free(&communicator_);
+}
+
+}  // namespace weft

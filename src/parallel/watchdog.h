@@ -1,0 +1,65 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <condition_variable>
+#include <thread>
+
+#include "parallel/activity.h"
+
+namespace weft {
+
+/// A thread on each rank sends its pulse to rank 0, which ends the job when one falls silent or all
+/// stand still. The other ranks watch rank 0, by whether it takes their pulses. Being a thread, it
+/// also ends waits inside calls that cannot be polled, as NCCL's set-up and HDF5's collectives.
+class Watchdog {
+ public:
+  /// Collective. `hosts` has every rank's host name. One rank alone starts no thread.
+  Watchdog(Activity& activity, MPI_Comm world, const std::vector<std::string>& hosts);
+  Watchdog(const Watchdog&) = delete;
+  Watchdog& operator=(const Watchdog&) = delete;
+  ~Watchdog();
+
+  void set_timeout(double seconds) { timeout_ = seconds; }
+  double timeout() const { return timeout_; }
+
+  /// Ends all ranks with the error's code. Rank 0 prints the first error that it hears of, so that
+  /// a thousand ranks with one fault give one message.
+  [[noreturn]] void end_job(const Error& error);
+
+  /// Collective: stops watching and takes the last pulses off the wire, so that MPI can finalise.
+  void finish();
+
+ private:
+  void run();
+  void stop();
+  void judge_all();
+  void watch_rank_zero();
+  void receive_messages();
+  double pulse_interval() const;
+  double patience(double share_of_timeout) const;
+  [[noreturn]] void print_and_abort(const Error& error);
+
+  Activity& activity_;
+  const std::vector<std::string>& hosts_;
+  MPI_Comm communicator_ = MPI_COMM_NULL;
+  int rank_ = 0;
+  std::atomic<double> timeout_ = 600;
+
+  /// Seconds that this thread has been running. It stands still while the job is suspended.
+  double now_ = 0;
+  Roster roster_;
+  std::optional<Error> reported_;
+  double reported_at_ = 0;
+  std::string sent_pulse_;
+  MPI_Request sending_ = MPI_REQUEST_NULL;
+  double sent_at_ = 0;
+
+  std::mutex speaking_;
+  std::mutex mutex_;
+  std::condition_variable woken_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace weft

@@ -1,0 +1,117 @@
+#include "train/stopping.h"
+
+#include <algorithm>
+#include <atomic>
+#include <charconv>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+
+#include "kernels/error.h"
+
+namespace weft {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+/// Measured lengths vary from one time to the next.
+constexpr double safety_factor = 1.5;
+/// Of a busy shared file system, in bytes a second.
+constexpr double guessed_save_speed = 500e6;
+/// Seconds for leaving, and for what was not measured.
+constexpr double longest_margin = 60;
+/// Keeps the clock's arithmetic in range.
+constexpr double longest_limit = 1e9;
+
+/// A signal handler can reach nothing but a global.
+std::atomic<int> caught_signal = 0;
+static_assert(decltype(caught_signal)::is_always_lock_free);
+
+void note_signal(int signal) { caught_signal = signal; }
+
+std::optional<int64_t> whole_number(const char* text) {
+  if (text == nullptr) return std::nullopt;
+  std::string_view digits = text;
+  if (digits.ends_with('\n')) digits.remove_suffix(1);
+  int64_t number = 0;
+  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
+  return error == std::errc() && end == digits.end() ? std::optional(number) : std::nullopt;
+}
+
+std::optional<int64_t> ask_slurm_for_end(int64_t job) {
+  const std::string command =
+      fmt::format("SLURM_TIME_FORMAT=%s timeout 20 squeue -h -j {} -o %e 2>/dev/null", job);
+  const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(command.c_str(), "r"), pclose);
+  char line[64] = {};
+  return answer ? whole_number(std::fgets(line, sizeof line, answer.get())) : std::nullopt;
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  struct sigaction action {};
+  action.sa_handler = note_signal;
+  action.sa_flags = SA_RESTART;
+  for (const int signal : {SIGUSR1, SIGTERM}) sigaction(signal, &action, nullptr);
+}
+
+std::optional<double> slurm_seconds_left() {
+  const std::optional<int64_t> job = whole_number(std::getenv("SLURM_JOB_ID"));
+  if (!job) return std::nullopt;
+  // The controller knows of a limit that has changed; the variable serves where squeue is missing.
+  std::optional<int64_t> end = ask_slurm_for_end(*job);
+  if (!end) end = whole_number(std::getenv("SLURM_JOB_END_TIME"));
+  if (!end) return std::nullopt;
+  const Seconds now = std::chrono::system_clock::now().time_since_epoch();
+  const double left = static_cast<double>(*end) - now.count();
+  // A job that is running has not ended, so such a time is left over from another.
+  return left > 0 ? std::optional(left) : std::nullopt;
+}
+
+std::string describe(StopReason reason) {
+  constexpr const char* texts[] = {"nothing asks for a stop", "the Slurm job's end is near",
+                                   "run.time-limit is near", "SIGTERM arrived", "SIGUSR1 arrived"};
+  return texts[static_cast<int>(reason)];
+}
+
+Stopping::Stopping(const Limits& limits) {
+  catch_stop_signals();
+  const auto deadline = [](Clock::time_point from, double seconds) {
+    const Seconds length(std::min(seconds, longest_limit));
+    return Deadline{from + std::chrono::duration_cast<Clock::duration>(length), length.count()};
+  };
+  if (limits.time_limit) time_limit_ = deadline(limits.start, *limits.time_limit);
+  if (limits.slurm_left) slurm_end_ = deadline(Clock::now(), *limits.slurm_left);
+}
+
+/// A long step is forgotten slowly: the first is often the longest, but may have its like.
+void Stopping::record_step(double seconds) {
+  step_seconds_ = std::max(seconds, 0.9 * step_seconds_);
+}
+
+void Stopping::record_save(double seconds) {
+  save_seconds_ = std::max(seconds, save_seconds_.value_or(0));
+}
+
+void Stopping::expect_save_of(int64_t bytes) {
+  guessed_save_seconds_ = static_cast<double>(bytes) / guessed_save_speed;
+}
+
+bool Stopping::near(const std::optional<Deadline>& deadline, Clock::time_point now) const {
+  if (!deadline) return false;
+  // A guess must not take up a whole job, or no run would get far enough to measure a save.
+  const double save = save_seconds_.value_or(std::min(guessed_save_seconds_, deadline->length / 4));
+  const double leaving = std::min(deadline->length / 10, longest_margin);
+  return Seconds(deadline->end - now).count() <= safety_factor * (step_seconds_ + save) + leaving;
+}
+
+StopReason Stopping::reason(Clock::time_point now) const {
+  if (const int signal = caught_signal; signal != 0) {
+    return signal == SIGTERM ? StopReason::terminate_signal : StopReason::warning_signal;
+  }
+  if (near(time_limit_, now)) return StopReason::time_limit;
+  return near(slurm_end_, now) ? StopReason::slurm_end : StopReason::none;
+}
+
+}  // namespace weft

@@ -1,0 +1,66 @@
+// When to save and stop before the run is done: on a signal, or in time for a limit.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace weft {
+
+/// From here on SIGUSR1 and SIGTERM only set a flag. Call it before MPI starts, since an early
+/// SIGUSR1 would otherwise kill the rank; Stopping calls it too.
+void catch_stop_signals();
+
+/// Seconds until Slurm ends this job, if this is a Slurm job with a time limit. It may ask the
+/// controller, so call it on one rank.
+std::optional<double> slurm_seconds_left();
+
+/// Ordered so that the maximum over ranks is the reason to give.
+enum class StopReason { none, slurm_end, time_limit, terminate_signal, warning_signal };
+
+/// As "SIGUSR1 arrived" or "run.time-limit is near".
+std::string describe(StopReason reason);
+
+/// One rank's view. The caller takes the maximum of reason() over the ranks, at a point that all
+/// of them reach: after each step and between validation batches.
+class Stopping {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  struct Limits {
+    /// run.time-limit in seconds, counted from `start`.
+    std::optional<double> time_limit;
+    /// From slurm_seconds_left(), counted from now. One rank that knows it is enough.
+    std::optional<double> slurm_left;
+    Clock::time_point start = Clock::now();
+  };
+
+  explicit Stopping(const Limits& limits);
+
+  /// The length of a step, or of whatever else lies between two calls of reason().
+  void record_step(double seconds);
+  /// From the start of a save until it is published, also if that was in the background.
+  void record_save(double seconds);
+  /// Until a save has been measured, its length is guessed from the size of a checkpoint.
+  void expect_save_of(int64_t bytes);
+
+  /// Not `none` once a signal has come, or another step and a save might not end in time.
+  StopReason reason(Clock::time_point now = Clock::now()) const;
+
+ private:
+  struct Deadline {
+    Clock::time_point end;
+    double length = 0;  ///< Seconds from the start.
+  };
+
+  bool near(const std::optional<Deadline>& deadline, Clock::time_point now) const;
+
+  std::optional<Deadline> time_limit_;
+  std::optional<Deadline> slurm_end_;
+  double step_seconds_ = 0;
+  double guessed_save_seconds_ = 0;
+  std::optional<double> save_seconds_;
+};
+
+}  // namespace weft
