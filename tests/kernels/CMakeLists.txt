@@ -1,0 +1,8 @@
+weft_tests(kernels OWN_MAIN
+  SOURCES main.cpp support.cpp attention_test.cpp gemm_test.cpp runtime_test.cpp
+  LIBRARIES weft_kernels)
+
+if(WEFT_CUDA)
+  # The kernels that are free to add in any order, and to be chosen by their speed.
+  add_test(NAME kernels_nondeterministic COMMAND kernels_tests --atomics "*")
+endif()

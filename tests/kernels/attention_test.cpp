@@ -1,0 +1,216 @@
+#include "kernels/attention.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "tests/kernels/support.h"
+
+using namespace weft;
+using namespace weft::testing;
+using kernels::Attention;
+
+namespace {
+
+/// Q, K and V side by side, as one projection leaves them.
+struct Problem {
+  Problem(const Attention& shape, DType dtype, std::vector<double> lengths = {})
+      : attention(shape),
+        dtype(dtype),
+        lengths(std::move(lengths)),
+        qkv(random_matrix(dtype, shape.samples * shape.length, v_col(shape.heads), 1, 2)),
+        d_out(random_matrix(dtype, qkv.rows, q_col(shape.heads), 2)) {
+    attention.scale = 1 / std::sqrt(static_cast<float>(shape.head_size));
+  }
+
+  // The first column that a query head uses.
+  int64_t q_col(int64_t head) const { return head * attention.head_size; }
+  int64_t k_col(int64_t head) const {
+    return q_col(attention.heads + head / (attention.heads / attention.kv_heads));
+  }
+  int64_t v_col(int64_t head) const { return k_col(head) + q_col(attention.kv_heads); }
+
+  bool sees(int64_t sample, int64_t query, int64_t key) const {
+    if (!lengths.empty() && std::max(query, key) >= std::llround(lengths[sample])) return false;
+    return (!attention.causal || key <= query) &&
+           (attention.window == 0 || key > query - attention.window);
+  }
+
+  Attention attention;
+  DType dtype;
+  std::vector<double> lengths;
+  HostMatrix qkv;
+  HostMatrix d_out;
+};
+
+struct Result {
+  HostMatrix out;
+  HostMatrix d_qkv;
+};
+
+/// What dropout multiplies a probability by, given the query's row, its head and the key.
+using Mask = std::function<double(int64_t row, int64_t head, int64_t key)>;
+
+void attend_plainly(const Problem& problem, const Mask& mask, int64_t row, int64_t head,
+                    Result& result) {
+  const Attention& attention = problem.attention;
+  const HostMatrix& x = problem.qkv;
+  const int64_t first = row - row % attention.length;
+  const int64_t q = problem.q_col(head);
+  const int64_t k = problem.k_col(head);
+  const int64_t v = problem.v_col(head);
+  struct Term {
+    int64_t row;
+    double weight;
+    double factor;
+    double d_probability;
+  };
+  std::vector<Term> terms;
+  double total = 0;
+  double weighted = 0;
+  for (int64_t key = 0; key < attention.length; ++key) {
+    if (!problem.sees(row / attention.length, row - first, key)) continue;
+    double score = 0;
+    double d_dropped = 0;
+    for (int64_t i = 0; i < attention.head_size; ++i) {
+      score += x(row, q + i) * x(first + key, k + i);
+      d_dropped += problem.d_out(row, q + i) * x(first + key, v + i);
+    }
+    const double factor = mask ? mask(row, head, key) : 1;
+    terms.push_back({first + key, std::exp(attention.scale * score), factor, factor * d_dropped});
+    total += terms.back().weight;
+    weighted += terms.back().weight * terms.back().d_probability;
+  }
+  for (const Term& term : terms) {
+    const double probability = term.weight / total;
+    const double d_score = attention.scale * probability * (term.d_probability - weighted / total);
+    for (int64_t i = 0; i < attention.head_size; ++i) {
+      result.out(row, q + i) += probability * term.factor * x(term.row, v + i);
+      result.d_qkv(row, q + i) += d_score * x(term.row, k + i);
+      result.d_qkv(term.row, k + i) += d_score * x(row, q + i);
+      result.d_qkv(term.row, v + i) += probability * term.factor * problem.d_out(row, q + i);
+    }
+  }
+}
+
+Result reference(const Problem& problem, const Mask& mask) {
+  Result result{{problem.d_out.rows, problem.d_out.cols}, {problem.qkv.rows, problem.qkv.cols}};
+  for (int64_t row = 0; row < problem.qkv.rows; ++row) {
+    for (int64_t head = 0; head < problem.attention.heads; ++head) {
+      attend_plainly(problem, mask, row, head, result);
+    }
+  }
+  return result;
+}
+
+Result run(const Problem& problem, Spacing spacing = Spacing::dense) {
+  Attention attention = problem.attention;
+  HostMatrix counts(1, attention.samples);
+  std::ranges::copy(problem.lengths, counts.values.begin());
+  const DeviceMatrix lengths(DType::i32, counts);
+  if (!problem.lengths.empty()) attention.lengths = lengths;
+  const auto split = [&](const Tensor& fused) {
+    const int64_t kv_cols = problem.q_col(attention.kv_heads);
+    return kernels::Qkv{fused.col_range(0, problem.k_col(0)),
+                        fused.col_range(problem.k_col(0), kv_cols),
+                        fused.col_range(problem.v_col(0), kv_cols)};
+  };
+  const DeviceMatrix qkv(problem.dtype, problem.qkv, spacing);
+  const DeviceMatrix d_out(problem.dtype, problem.d_out, spacing);
+  const DeviceMatrix out(problem.dtype, d_out.rows, d_out.cols, spacing);
+  const DeviceMatrix d_qkv(problem.dtype, qkv.rows, qkv.cols, spacing);
+  const DeviceMatrix log_sums(DType::fp32, attention.samples * attention.heads, attention.length);
+  kernels::attention_forward(stream(), attention, split(qkv), out, log_sums);
+  kernels::attention_backward(stream(), attention, split(qkv), out, log_sums, d_out, split(d_qkv));
+  log_sums.download();
+  return {out.download(), d_qkv.download()};
+}
+
+void check_attention(const Problem& problem, Spacing spacing, const Mask& mask = {}) {
+  const Attention& a = problem.attention;
+  CAPTURE(problem.dtype, spacing, a.length, a.heads, a.kv_heads, a.head_size, a.causal, a.window);
+  const Result actual = run(problem, spacing);
+  const Result expected = reference(problem, mask);
+  // cuDNN also rounds the probabilities, the output, the scores' gradient and each head's share of
+  // a key's gradient.
+  CHECK(worst_error(actual.out, expected.out) <= 2 * tolerance(problem.dtype));
+  CHECK(worst_error(actual.d_qkv, expected.d_qkv) <= 4 * tolerance(problem.dtype));
+}
+
+/// Reads the mask from outside: with equal scores and V = I, the output is the mask over the
+/// length. The head size is the length.
+HostMatrix revealed_mask(Attention attention, DType dtype) {
+  Problem problem(attention, dtype);
+  problem.qkv = matrix_of(problem.qkv.rows, problem.qkv.cols, [&](int64_t row, int64_t col) {
+    return col >= problem.v_col(0) && col % attention.length == row % attention.length;
+  });
+  HostMatrix mask = run(problem).out;
+  for (double& value : mask.values) value = value > 0 ? 1 / (1.0 - attention.dropout.rate) : 0;
+  return mask;
+}
+
+constexpr Dropout dropout{.rate = 0.25F, .seed = 5, .step = 7, .site = 3};
+
+}  // namespace
+
+TEST_CASE("attention matches double precision at odd sizes", "[attention]") {
+  const DType dtype = GENERATE(DType::fp32, DType::bf16, DType::fp16);
+  const Spacing spacing = GENERATE(Spacing::dense, Spacing::misaligned);
+  const Attention shape = GENERATE(
+      Attention{.samples = 3, .length = 1, .heads = 2, .kv_heads = 1, .head_size = 8},
+      Attention{.samples = 2, .length = 37, .heads = 6, .kv_heads = 2, .head_size = 5},
+      Attention{.samples = 1, .length = 301, .heads = 4, .kv_heads = 2, .head_size = 4},
+      Attention{
+          .samples = 2, .length = 301, .heads = 1, .kv_heads = 1, .head_size = 3, .window = 19},
+      Attention{.samples = 1, .length = 9, .heads = 2, .kv_heads = 2, .head_size = 4, .window = 1},
+      Attention{1, 261, 2, 2, 7, 1, /*causal=*/false},
+      Attention{1, 270, 1, 1, 2, 1, /*causal=*/false, /*window=*/6});
+  check_attention({shape, dtype}, spacing);
+}
+
+TEST_CASE("attention matches double precision at cuDNN's sizes", "[attention]") {
+  check_attention({{2, 256, 2, 2, 64}, DType::bf16}, Spacing::dense);
+  check_attention({{1, 200, 4, 2, 128}, DType::bf16}, Spacing::strided);
+  check_attention({{2, 300, 4, 1, 16, 1, /*causal=*/true, /*window=*/70}, DType::fp16},
+                  Spacing::dense);
+  check_attention({{3, 17, 2, 1, 8}, DType::bf16}, Spacing::dense);
+}
+
+TEST_CASE("padding is not seen, and gets zeros", "[attention]") {
+  const DType dtype = GENERATE(DType::fp32, DType::bf16);
+  const bool causal = GENERATE(false, true);
+  check_attention({{4, 140, 2, 1, 16, 1, causal}, dtype, {140, 1, 0, 67}}, Spacing::dense);
+}
+
+TEST_CASE("both passes of attention drop the same probabilities", "[attention]") {
+  const DType dtype = GENERATE(DType::fp32, DType::bf16);
+  constexpr int64_t length = 128;
+  const Attention shape{2, length, 2, 1, length, 1, /*causal=*/false, 0, dropout};
+  const HostMatrix mask = revealed_mask(shape, dtype);
+  const auto dropped = static_cast<double>(std::ranges::count(mask.values, 0.0));
+  CHECK(dropped / static_cast<double>(mask.values.size()) == Approx(dropout.rate).margin(0.01));
+  check_attention({shape, dtype}, Spacing::dense, [&](int64_t row, int64_t head, int64_t key) {
+    return mask(row, head * length + key);
+  });
+
+  Attention later = shape;
+  ++later.dropout.step;
+  CHECK_FALSE(revealed_mask(later, dtype) == mask);
+}
+
+TEST_CASE("attention's dropout depends on no layout", "[attention]") {
+  constexpr int64_t length = 90;
+  const HostMatrix whole =
+      revealed_mask({2, length, 4, 2, length, 1, /*causal=*/false, 0, dropout}, DType::fp32);
+  // The second sample's last two heads, in a band that leaves out the first keys of a block.
+  const Attention part{1, length, 2, 1, 3, 1, /*causal=*/true, /*window=*/21, dropout, 1, 2};
+  check_attention({part, DType::fp32}, Spacing::dense, [&](int64_t row, int64_t head, int64_t key) {
+    return whole(length + row, (2 + head) * length + key);
+  });
+}
+
+TEST_CASE("attention survives scores whose exponentials overflow", "[attention]") {
+  Problem problem({1, 40, 1, 1, 4}, DType::fp32);
+  problem.attention.scale = 32;
+  // The rounding of a score grows with it.
+  CHECK(worst_error(run(problem).out, reference(problem, {}).out) <= 32 * tolerance(DType::fp32));
+}

@@ -1,0 +1,121 @@
+#include "kernels/gemm.h"
+
+#include <cmath>
+
+#include "tests/kernels/support.h"
+
+using namespace weft;
+using namespace weft::testing;
+
+namespace {
+
+enum class Addend { none, apart, in_place };
+
+struct Case {
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  DType factors;
+  DType result;
+  bool transpose_a = false;
+  bool transpose_b = false;
+  bool bias = false;
+  Addend addend = Addend::none;
+  Spacing spacing = Spacing::dense;
+};
+
+HostMatrix stored(const HostMatrix& matrix, bool transpose) {
+  if (!transpose) return matrix;
+  return matrix_of(matrix.cols, matrix.rows,
+                   [&](int64_t row, int64_t col) { return matrix(col, row); });
+}
+
+void add_product(const HostMatrix& a, const HostMatrix& b, HostMatrix& sums) {
+  for (int64_t row = 0; row < a.rows; ++row) {
+    for (int64_t term = 0; term < a.cols; ++term) {
+      for (int64_t col = 0; col < b.cols; ++col) sums(row, col) += a(row, term) * b(term, col);
+    }
+  }
+}
+
+void check_gemm(const Case& c, int calls = 1) {
+  CAPTURE(c.rows, c.cols, c.depth, c.factors, c.result, c.transpose_a, c.transpose_b, c.bias,
+          c.addend, c.spacing);
+  // The sums stay near 1 at any depth.
+  const double scale = std::pow(static_cast<double>(c.depth + 1), -0.25);
+  const HostMatrix a = random_matrix(c.factors, c.rows, c.depth, 1, scale);
+  const HostMatrix b = random_matrix(c.factors, c.depth, c.cols, 2, scale);
+  const HostMatrix bias = random_matrix(c.result, 1, c.cols, 3);
+  const HostMatrix addend = random_matrix(c.result, c.rows, c.cols, 4);
+  HostMatrix expected = matrix_of(c.rows, c.cols, [&](int64_t row, int64_t col) {
+    return (c.bias ? bias(0, col) : 0) + (c.addend != Addend::none ? addend(row, col) : 0);
+  });
+  add_product(a, b, expected);
+
+  const DeviceMatrix device_a(c.factors, stored(a, c.transpose_a), c.spacing);
+  const DeviceMatrix device_b(c.factors, stored(b, c.transpose_b), c.spacing);
+  const DeviceMatrix device_bias(c.result, bias, c.spacing);
+  const DeviceMatrix device_addend(c.result, addend);
+  for (int call = 0; call < calls; ++call) {
+    const DeviceMatrix out = c.addend == Addend::in_place
+                                 ? DeviceMatrix(c.result, addend, c.spacing)
+                                 : DeviceMatrix(c.result, c.rows, c.cols, c.spacing);
+    const Tensor addends[] = {{}, device_addend, out};
+    kernels::gemm(stream(), {.a = device_a,
+                             .transpose_a = c.transpose_a,
+                             .b = device_b,
+                             .transpose_b = c.transpose_b,
+                             .bias = c.bias ? Tensor(device_bias) : Tensor{},
+                             .addend = addends[static_cast<int>(c.addend)],
+                             .out = out});
+    CHECK(worst_error(out.download(), expected) <= tolerance(c.result));
+  }
+}
+
+const std::vector<std::pair<DType, DType>> type_pairs = {{DType::fp32, DType::fp32},
+                                                         {DType::bf16, DType::bf16},
+                                                         {DType::bf16, DType::fp32},
+                                                         {DType::fp16, DType::fp16},
+                                                         {DType::fp16, DType::fp32}};
+
+}  // namespace
+
+TEST_CASE("gemm matches double precision in every form", "[gemm]") {
+  const auto [factors, result] = GENERATE(from_range(type_pairs));
+  const Addend addend = GENERATE(Addend::none, Addend::apart, Addend::in_place);
+  for (int form = 0; form < 8; ++form) {
+    const auto check = [&, in = factors, out = result](int64_t rows, int64_t cols, int64_t depth,
+                                                       Spacing spacing) {
+      check_gemm({rows, cols, depth, in, out, (form & 1) != 0, (form & 2) != 0, (form & 4) != 0,
+                  addend, spacing});
+    };
+    check(37, 19, 23, Spacing::misaligned);
+    check(40, 24, 32, Spacing::strided);
+    check(1, 5, 1, Spacing::dense);
+    check(3, 1, 7, Spacing::dense);
+    check(4, 3, 0, Spacing::strided);
+  }
+}
+
+TEST_CASE("gemm shares large products among tiles and threads", "[gemm]") {
+  const auto [factors, result] = GENERATE(from_range(type_pairs));
+  check_gemm({1100, 24, 520, factors, result, false, true, true, Addend::apart});
+  check_gemm({17, 1101, 515, factors, result, true, false, true, Addend::in_place});
+}
+
+TEST_CASE("gemm sums a long, narrow weight gradient in fp32", "[gemm]") {
+  const DType result = GENERATE(DType::fp32, DType::bf16);
+  check_gemm({32, 48, 16384, DType::bf16, result, true, false, false, Addend::in_place});
+}
+
+// On a GPU that need not be deterministic, these calls go through all of the tuner's candidates.
+TEST_CASE("every kernel that tuning tries gives the product", "[gemm][.tuning]") {
+  check_gemm({256, 264, 16384, DType::bf16, DType::fp32, true, false, false, Addend::in_place}, 10);
+  check_gemm({2048, 768, 768, DType::bf16, DType::bf16, false, true, true, Addend::apart}, 10);
+}
+
+TEST_CASE("gemm refuses shapes that do not multiply", "[gemm]") {
+  const DeviceMatrix wide(DType::fp32, 2, 3);
+  const DeviceMatrix square(DType::fp32, 2, 2);
+  CHECK_THROWS_AS(kernels::gemm(stream(), {.a = wide, .b = wide, .out = square}), Error);
+}
