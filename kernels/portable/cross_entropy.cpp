@@ -1,0 +1,235 @@
+// A team takes one row at a time. On a GPU it keeps the row's head in registers between the sum and
+// the gradient; so few rows are under way that the rest is still in the cache.
+#include "kernels/cross_entropy.h"
+
+#include "kernels/portable/launch.h"
+
+namespace weft::kernels {
+namespace {
+
+using namespace portable;
+
+struct Summary {
+  float largest = -FLT_MAX;
+  float sum = 0;
+  float label_logit = 0;
+
+  /// Keeps the sum relative to the largest logit.
+  template <class T>
+  WEFT_INLINE void raise(float logit) {
+    const float raised = larger(largest, logit);
+    sum *= exponential<T>(largest - raised);
+    largest = raised;
+  }
+};
+
+/// What to do with the rows. Any of the pointers may be null.
+struct Job {
+  float* summary = nullptr;
+  const float* summaries = nullptr;
+  int holders = 0;
+  float* losses = nullptr;
+  float gradient_scale = 0;
+};
+
+template <class T, int W, int Slots>
+struct Score {
+  static constexpr int strip_slots = Slots > 0 ? 4 : 0;
+  using Head = HeldRow<T, W, Slots>;
+
+  Matrix<T> logits;
+  const int32_t* labels;
+  int64_t first_class;
+  // A row's columns: packs in registers, more packs, single classes, padding.
+  int head_end;
+  int packs_end;
+  int classes;
+  int cols;
+  Job job;
+
+  template <int N, int S>
+  WEFT_INLINE static void absorb(const Team& team, const HeldRow<T, N, S>& part, int size,
+                                 Summary& summary) {
+    Fold<N> largest(-FLT_MAX);
+    team.each_pack<N, S>(size, [&](int slot, int col) { largest.raise(part.get(slot, col)); });
+    summary.raise<T>(largest.max());
+    Fold<N> sum;
+    team.each_pack<N, S>(size, [&](int slot, int col) {
+      const Floats<N> pack = part.get(slot, col);
+      sum.add([&](int i) { return exponential<T>(pack[i] - summary.largest); });
+    });
+    summary.sum += sum.sum();
+  }
+
+  /// Calls `body(strip, first, size)` for the packs after the head, a few to a lane at a time.
+  template <Reuse reuse, class Body>
+  WEFT_INLINE void each_strip(const Team& team, const T* row, const Body& body) const {
+    if constexpr (Slots > 0) {
+      const int step = strip_slots * team.lanes * W;
+      for (int first = head_end; first < packs_end; first += step) {
+        const int size = packs_end - first < step ? packs_end - first : step;
+        HeldRow<T, W, strip_slots> strip;
+        strip.template fetch<reuse>(team, row + first, size);
+        body(strip, first, size);
+      }
+    }
+  }
+
+  /// The label's logit is right in lane 0 only.
+  WEFT_INLINE Summary summarize(const Team& team, const T* row, const Head& head, int label) const {
+    Summary summary;
+    if (team.lane == 0 && label >= 0) summary.label_logit = to_float(row[label]);
+    absorb(team, head, head_end, summary);
+    each_strip<Reuse::likely>(
+        team, row, [&](const auto& strip, int, int size) { absorb(team, strip, size, summary); });
+    if (packs_end < classes) {
+      absorb(team, HeldRow<T, 1, 0>{row + packs_end}, classes - packs_end, summary);
+    }
+    summary.raise<T>(team.max(summary.largest));
+    summary.sum = team.sum(summary.sum);
+    return summary;
+  }
+
+  WEFT_INLINE Summary merge_summaries(int64_t row, int64_t rows) const {
+    Summary summary;
+    for (int holder = 0; holder < job.holders; ++holder) {
+      const float* part = job.summaries + (holder * rows + row) * logit_summary_size;
+      summary.raise<float>(part[0]);
+      summary.sum += part[1] * exponential(part[0] - summary.largest);
+      summary.label_logit += part[2];
+    }
+    return summary;
+  }
+
+  /// Writes the scaled probabilities, and refills each slot of `head` from `next` once it is free.
+  WEFT_INLINE void write_probabilities(const Team& team, T* row, Head& head, const T* next,
+                                       float largest, float scale) const {
+    const auto write = [&]<int N>(T* to, const Floats<N>& pack) {
+      if (scale == 0) return store<Reuse::none>(to, repeated<N>(0));
+      store<Reuse::none>(
+          to, generate<N>([&](int i) { return exponential<T>(pack[i] - largest) * scale; }));
+    };
+    each_strip<Reuse::none>(team, row, [&](const auto& strip, int first, int size) {
+      team.each_pack<W, strip_slots>(
+          size, [&](int slot, int col) { write(row + first + col, strip.get(slot, col)); });
+    });
+    team.each_pack<1>(cols - packs_end, [&](int, int offset) {
+      T* at = row + packs_end + offset;
+      packs_end + offset < classes ? write(at, load<1>(at)) : store(at, repeated<1>(0));
+    });
+    team.each_pack<W, Slots>(head_end, [&](int slot, int col) {
+      write(row + col, head.get(slot, col));
+      if (Slots > 0 && next != nullptr) {
+        head.packs[slot] = Packed<T, W>::template read<Reuse::none>(next + col);
+      }
+    });
+    head.data = next;
+  }
+
+  WEFT_INLINE void report(int64_t row, bool labelled, const Summary& summary) const {
+    if (job.summary != nullptr) {
+      float* out = job.summary + row * logit_summary_size;
+      out[0] = summary.largest;
+      out[1] = summary.sum;
+      out[2] = summary.label_logit;
+    } else {
+      job.losses[row] = labelled ? summary.largest - summary.label_logit + logf(summary.sum) : 0;
+    }
+  }
+
+  /// A team has its block to itself, so it may stop when its rows end.
+  WEFT_INLINE void operator()(const Team& team) const {
+    int64_t row = team.row(0);
+    if (row < 0) return;
+    Head head;
+    head.template fetch<Reuse::none>(team, logits.at(row, 0), head_end);
+    int32_t label = labels[row];
+    for (int64_t turn = 1; row >= 0; ++turn) {
+      T* values = logits.at(row, 0);
+      const int64_t next_row = team.row(turn);
+      const T* next = next_row < 0 ? nullptr : logits.at(next_row, 0);
+      const int32_t next_label = next_row < 0 ? -1 : labels[next_row];
+      const bool here = label >= first_class && label < first_class + classes;
+      const int label_col = here ? static_cast<int>(label - first_class) : -1;
+
+      const Summary summary = job.holders > 0 ? merge_summaries(row, team.rows)
+                                              : summarize(team, values, head, label_col);
+      if (job.gradient_scale != 0) {
+        const float scale = label < 0 ? 0 : job.gradient_scale / summary.sum;
+        write_probabilities(team, values, head, next, summary.largest, scale);
+        team.barrier();
+        if (team.lane == 0 && here) {
+          const float probability =
+              exponential(summary.label_logit - summary.largest) / summary.sum;
+          values[label_col] = round_to<T>((probability - 1) * job.gradient_scale);
+        }
+      } else if (next != nullptr && job.holders == 0) {
+        head.template fetch<Reuse::none>(team, next, head_end);
+      }
+      if (team.lane == 0) report(row, label >= 0, summary);
+      row = next_row;
+      label = next_label;
+    }
+  }
+};
+
+template <class T, int W, int MostLanes, int Slots>
+void launch_score(Stream& stream, const char* label, const Logits& logits, const Job& job) {
+  constexpr int slots = slots_on_gpu(W > 1 ? Slots : 0);
+  const Tensor& values = logits.values;
+  const int packs_end = narrow(logits.classes / W * W);
+  const auto needed = static_cast<unsigned>(lanes_for(packs_end / W, Slots, MostLanes));
+  const int lanes = std::max(2 * warp_size, static_cast<int>(std::bit_ceil(needed)));
+  const int head_end = slots > 0 ? std::min(packs_end, slots * lanes * W) : packs_end;
+  const int64_t teams =
+      on_gpu ? std::min(values.rows, resident_teams(stream, lanes, MostLanes)) : values.rows;
+  for_each_team<MostLanes>(
+      stream, label, {values.rows, values.cols, teams, lanes},
+      Score<T, W, slots>{values, logits.labels.as<int32_t>(), logits.first_class, head_end,
+                         packs_end, narrow(logits.classes), narrow(values.cols), job});
+}
+
+void score(Stream& stream, const char* label, const Logits& logits, const Job& job) {
+  const Tensor& values = logits.values;
+  expect(logits.classes >= 0 && logits.classes <= values.cols && logits.labels &&
+             absent_or_vector(logits.labels, DType::i32, values.rows),
+         "a column for each class and an i32 label for each row");
+  const bool writes = job.gradient_scale != 0;
+  const int64_t passes = (job.holders == 0 ? 1 : 0) + (writes ? 1 : 0);
+  const Tensor read = values.col_range(0, passes > 0 ? logits.classes : 0);
+  const Launch launch(
+      stream, label,
+      {bytes_of({read, writes ? values : Tensor{}, logits.labels}), 4 * passes * read.size()});
+  if (launch.dry()) return;
+  with_float_type(values.dtype, [&]<class T>(T) {
+    with_width<wide<T>>(aligned<wide<T>>({values}), [&]<int W>(Width<W>) {
+      launch_score<T, W, 512, 16>(stream, label, logits, job);
+    });
+  });
+}
+
+}  // namespace
+
+void summarize_logits(Stream& stream, const Logits& logits, const Tensor& summary) {
+  const int64_t rows = logits.values.rows;
+  if (rows == 0) return;
+  expect(summary && absent_or_vector(summary, DType::fp32, rows * logit_summary_size),
+         "an fp32 summary for each row");
+  score(stream, "summarize_logits", logits, {.summary = summary.as<float>()});
+}
+
+void cross_entropy(Stream& stream, const Logits& logits, const CrossEntropy& result) {
+  const int64_t rows = logits.values.rows;
+  if (rows == 0) return;
+  const int64_t holders = result.summaries.size() / (rows * logit_summary_size);
+  expect(absent_or_vector(result.summaries, DType::fp32, holders * rows * logit_summary_size) &&
+             result.losses && absent_or_vector(result.losses, DType::fp32, rows),
+         "whole fp32 summaries and an fp32 loss for each row");
+  score(stream, "cross_entropy", logits,
+        {.summaries = result.summaries.as<float>(),
+         .holders = narrow(holders),
+         .losses = result.losses.as<float>(),
+         .gradient_scale = result.gradient_scale});
+}
+
+}  // namespace weft::kernels

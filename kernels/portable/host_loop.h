@@ -1,0 +1,64 @@
+// Loops on the CPU, compiled for several generations of x86-64 and chosen when they run.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+
+#include "kernels/portable/target.h"
+
+namespace weft::portable {
+
+/// Does the tasks [first, last).
+using TaskRange = std::function<void(int64_t first, int64_t last)>;
+
+/// Waking a thread costs as much as streaming some tens of thousands of elements.
+inline int threads_worth_waking(int threads, int64_t tasks, int64_t elements) {
+  return static_cast<int>(std::clamp<int64_t>(std::min(elements / 32768, tasks), 1, threads));
+}
+
+#ifndef __CUDACC__
+
+inline void spread(int threads, int64_t tasks, const TaskRange& range) {
+  if (threads == 1) return range(0, tasks);
+#pragma omp parallel for num_threads(threads) schedule(static)
+  for (int thread = 0; thread < threads; ++thread) {
+    range(tasks * thread / threads, tasks * (thread + 1) / threads);
+  }
+}
+
+// Each takes its own copy of the loop, whose fields the loop's stores then cannot alias.
+template <class Loop>
+[[gnu::flatten]] void run_baseline(Loop loop, int64_t first, int64_t last) {
+  loop(first, last);
+}
+
+#ifdef __x86_64__
+template <class Loop>
+[[gnu::flatten, gnu::target("avx2,fma")]] void run_avx2(Loop loop, int64_t first, int64_t last) {
+  loop(first, last);
+}
+
+template <class Loop>
+[[gnu::flatten, gnu::target("avx512f,avx512vl,avx512bw,avx512dq,fma")]] void run_avx512(
+    Loop loop, int64_t first, int64_t last) {
+  loop(first, last);
+}
+#endif
+
+/// `loop`, with the widest vectors that this processor has.
+template <class Loop>
+TaskRange vectorised(const Loop& loop) {
+  auto* run = &run_baseline<Loop>;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) run = &run_avx2<Loop>;
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq")) {
+    run = &run_avx512<Loop>;
+  }
+#endif
+  return [run, &loop](int64_t first, int64_t last) { run(loop, first, last); };
+}
+
+#endif
+
+}  // namespace weft::portable

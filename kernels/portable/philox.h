@@ -1,0 +1,103 @@
+// Random bits as a function of a key and a counter, and the dropout mask made of them.
+#pragma once
+
+#ifdef __CUDACC__
+#include <cuda_runtime_api.h>
+#define R123_CUDA_DEVICE __host__ __device__
+#endif
+#define R123_USE_SSE 0  // Philox needs no intrinsics, and their headers are slow to compile.
+#include <Random123/philox.h>
+
+#include <cmath>
+
+#include "kernels/portable/pack.h"
+#include "kernels/random.h"
+
+namespace weft::portable {
+
+/// One of many independent streams of random bits.
+class RandomBits {
+ public:
+  enum class Use : uint32_t { normal, dropout };
+
+  RandomBits(uint64_t seed, Use use, uint64_t number, uint32_t site = 0) {
+    const philox4x32_ctr_t mixed =
+        philox4x32_R(rounds, {{low(number), high(number), site, static_cast<uint32_t>(use)}},
+                     {{low(seed), high(seed)}});
+    key_ = {{mixed.v[0], mixed.v[1]}};
+  }
+
+  /// Four words, in `.v`.
+  WEFT_INLINE philox4x32_ctr_t operator()(uint32_t a, uint32_t b, uint32_t c, uint32_t d) const {
+    return philox4x32_R(rounds, {{a, b, c, d}}, key_);
+  }
+
+  static constexpr uint32_t low(uint64_t x) { return static_cast<uint32_t>(x); }
+  static constexpr uint32_t high(uint64_t x) { return static_cast<uint32_t>(x >> 32); }
+
+ private:
+  static constexpr unsigned rounds = 10;
+  philox4x32_key_t key_{};
+};
+
+/// Each element takes 16 bits, so one Philox call serves eight columns.
+class DropoutMask {
+ public:
+  /// What names a row of the mask, whatever the layout.
+  struct Row {
+    int64_t sample;
+    int64_t position;
+    int64_t head = 0;
+  };
+
+  DropoutMask(const Dropout& dropout)
+      : bits_(dropout.seed, RandomBits::Use::dropout, dropout.step, dropout.site),
+        threshold_(static_cast<uint32_t>(std::lround(dropout.rate * 65536))),
+        scale_(dropout.rate < 1 ? 1 / (1 - dropout.rate) : 0) {}
+
+  WEFT_INLINE explicit operator bool() const { return scale_ != 1; }
+
+  /// 0 or 1 / (1 - rate) for the W columns from `col`, which is a multiple of W.
+  template <int W>
+  WEFT_INLINE Floats<W> factors(const Row& row, int64_t col) const {
+    uint32_t draws[W];
+    WEFT_UNROLL
+    for (int first = 0; first < W; first += 8) {
+      const philox4x32_ctr_t words =
+          bits_(RandomBits::low((col + first) >> 3), RandomBits::low(row.position),
+                RandomBits::low(row.sample), RandomBits::low(row.head));
+      WEFT_UNROLL
+      for (int i = 0; i < (W < 8 ? W : 8); ++i) {
+        const int place = W < 8 ? static_cast<int>(col & 7) + i : i;
+        // Indexing with a variable would move the words out of a GPU's registers.
+        const uint32_t word = place < 4 ? (place < 2 ? words.v[0] : words.v[1])
+                                        : (place < 6 ? words.v[2] : words.v[3]);
+        draws[first + i] = place % 2 == 0 ? word & 0xffff : word >> 16;
+      }
+    }
+    const float scale = scale_;
+    return generate<W>([&](int i) { return draws[i] < threshold_ ? 0 : scale; });
+  }
+
+ private:
+  RandomBits bits_;
+  uint32_t threshold_;
+  float scale_;
+};
+
+/// TokenRows as a kernel holds them.
+class TokenPlaces {
+ public:
+  TokenPlaces(const TokenRows& rows) : rows_(rows), by_sample_(rows.sample_rows) {}
+
+  WEFT_INLINE DropoutMask::Row operator()(int64_t row) const {
+    const Divider::Result place = by_sample_(rows_.first_row + row);
+    return {rows_.first_sample + place.quotient, rows_.first_position + place.remainder};
+  }
+
+ private:
+  TokenRows rows_;
+  Divider by_sample_;
+};
+
+}  // namespace weft::portable

@@ -1,0 +1,38 @@
+// Kokkos's lifetime, behind a header that does not include it.
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+namespace weft {
+
+class Device;
+
+namespace portable {
+
+/// Initialises Kokkos and finalises it. Kokkos allows that once in a process.
+class Runtime {
+ public:
+  /// Kernels run on `compute_stream`, a cudaStream_t of GPU number `gpu` that outlives this object.
+  /// A CPU build ignores both, and spreads its kernels over `threads`.
+  Runtime(int gpu, void* compute_stream, int threads);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  ~Runtime();
+
+  /// Named regions for Kokkos Tools.
+  void push_region(std::string_view name) const;
+  void pop_region() const;
+
+  struct Backend;  ///< Defined in kernels/portable/backend.h.
+  const Backend& backend() const { return *backend_; }
+
+ private:
+  std::unique_ptr<Backend> backend_;
+};
+
+/// The runtime of a device that is not dry. Defined in kernels/runtime.
+const Runtime& runtime_of(Device& device);
+
+}  // namespace portable
+}  // namespace weft

@@ -1,0 +1,62 @@
+// Which back end a file is being compiled for. A kernel is a struct whose WEFT_INLINE members run
+// there. Back ends differ only in number.h, pack.h, math.h, team.h and the launch headers.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/counts.h"
+
+#ifdef __CUDACC__
+#define WEFT_INLINE __device__ __forceinline__
+#define WEFT_UNROLL _Pragma("unroll")
+#define WEFT_SIMD _Pragma("unroll")
+#else
+#define WEFT_INLINE __attribute__((always_inline)) inline
+#define WEFT_UNROLL
+#define WEFT_SIMD _Pragma("omp simd")
+#endif
+
+namespace weft::portable {
+
+#ifdef __CUDACC__
+constexpr bool on_gpu = true;
+#else
+constexpr bool on_gpu = false;
+#endif
+
+/// Tells a kernel how many neighbouring elements to handle at once.
+template <int W>
+using Width = std::integral_constant<int, W>;
+
+/// Elements in a full pack: 16 bytes on a GPU, the widest vector of floats on a CPU.
+template <class T>
+constexpr int wide = on_gpu ? static_cast<int>(16 / sizeof(T)) : 16;
+
+/// Divides by multiplying, since a 64-bit division costs more than most kernels' whole work.
+/// Exact while the dividend times the divisor stays below 2^63.
+class Divider {
+ public:
+  struct Result {
+    int64_t quotient;
+    int64_t remainder;
+  };
+
+  explicit Divider(int64_t divisor)
+      : divisor_(divisor), reciprocal_(~uint64_t{0} / static_cast<uint64_t>(divisor)) {}
+
+  WEFT_INLINE Result operator()(int64_t dividend) const {
+    const auto next = static_cast<uint64_t>(dividend) + 1;
+#ifdef __CUDACC__
+    const auto quotient = static_cast<int64_t>(__umul64hi(next, reciprocal_));
+#else
+    const auto quotient = static_cast<int64_t>(__uint128_t{next} * reciprocal_ >> 64);
+#endif
+    return {quotient, dividend - quotient * divisor_};
+  }
+
+ private:
+  int64_t divisor_;
+  uint64_t reciprocal_;
+};
+
+}  // namespace weft::portable

@@ -1,0 +1,178 @@
+// A team is the threads, or lanes, that share a row: up to a block on a GPU, one on a CPU.
+#pragma once
+
+#include "kernels/portable/math.h"
+#include "kernels/portable/pack.h"
+
+namespace weft::portable {
+
+constexpr int warp_size = 32;
+
+/// All lanes must take all `turns`, and reach each reduction and barrier, with a row or without.
+struct Team {
+  int64_t index;
+  int64_t count;
+  int64_t rows;
+  int64_t turns;
+#ifdef __CUDACC__
+  int lane;
+  int lanes;
+#else
+  static constexpr int lane = 0;
+  static constexpr int lanes = 1;
+#endif
+
+  /// False for the teams that only fill up a GPU's last block.
+  WEFT_INLINE bool exists() const { return index < count; }
+
+  /// The team's row in this turn, or -1. GPU teams read side by side, a CPU core straight on.
+  WEFT_INLINE int64_t row(int64_t turn) const {
+    const int64_t row = on_gpu ? turn * count + index : index * turns + turn;
+    return exists() && turn < turns && row < rows ? row : -1;
+  }
+
+  /// Calls `body(slot, col)` for this lane's packs among `cols` columns, a multiple of W. With
+  /// Slots > 0 a lane has at most that many, and `slot` can index registers.
+  template <int W, int Slots = 0, class Body>
+  WEFT_INLINE void each_pack(int cols, const Body& body) const {
+    if constexpr (Slots == 0) {
+      for (int col = lane * W; col < cols; col += lanes * W) body(0, col);
+    } else {
+      WEFT_UNROLL
+      for (int slot = 0; slot < Slots; ++slot) {
+        const int col = (slot * lanes + lane) * W;
+        if (col < cols) body(slot, col);
+      }
+    }
+  }
+
+#ifdef __CUDACC__
+  /// Gives every lane the same result, combined in a fixed order.
+  template <class Value, class Combine>
+  WEFT_INLINE Value reduce(Value value, Value neutral, const Combine& combine) const {
+    value = reduce_in_warp(value, lanes, combine);
+    if (lanes <= warp_size) return value;
+    __shared__ Value of_warp[warp_size];
+    const int place = lane & (warp_size - 1);
+    if (place == 0) of_warp[lane / warp_size] = value;
+    __syncthreads();
+    value = place * warp_size < lanes ? of_warp[place] : neutral;
+    __syncthreads();
+    return reduce_in_warp(value, warp_size, combine);
+  }
+
+  template <class Value, class Combine>
+  WEFT_INLINE static Value reduce_in_warp(Value value, int lanes, const Combine& combine) {
+    WEFT_UNROLL
+    for (int distance = 1; distance < warp_size; distance *= 2) {
+      if (distance >= lanes) break;
+      uint32_t words[sizeof(Value) / 4];
+      memcpy(words, &value, sizeof value);
+      each_element<sizeof(Value) / 4>(
+          [&](int i) { words[i] = __shfl_xor_sync(~0U, words[i], distance); });
+      Value other;
+      memcpy(&other, words, sizeof other);
+      value = combine(value, other);
+    }
+    return value;
+  }
+
+  WEFT_INLINE void barrier() const { __syncthreads(); }
+#else
+  template <class Value, class Combine>
+  WEFT_INLINE Value reduce(Value value, Value, const Combine&) const {
+    return value;
+  }
+
+  WEFT_INLINE void barrier() const {}
+#endif
+
+  template <class Value>
+  WEFT_INLINE Value sum(Value value) const {
+    return reduce(value, Value{}, [](Value a, const Value& b) {
+      a += b;
+      return a;
+    });
+  }
+
+  WEFT_INLINE float max(float value) const {
+    return reduce(value, -FLT_MAX, [](float a, float b) { return larger(a, b); });
+  }
+};
+
+/// Packs that a lane can keep in registers. A CPU has its cache for that.
+constexpr int slots_on_gpu(int slots) { return on_gpu ? slots : 0; }
+
+/// The fewest lanes that cover `packs` with `slots` each: a power of two, or whole warps.
+constexpr int lanes_for(int64_t packs, int slots, int most) {
+  const int64_t lanes = std::min<int64_t>(divide_up(packs, slots), most);
+  if (!on_gpu) return 1;
+  return static_cast<int>(lanes > warp_size ? round_up(lanes, warp_size)
+                                            : std::bit_ceil(static_cast<uint64_t>(lanes)));
+}
+
+/// A lane's share of a row. It is read once into `Slots` packs, or on every use if Slots is 0.
+template <class T, int W, int Slots>
+struct HeldRow {
+  const T* data;
+  Packed<T, W> packs[Slots > 0 ? Slots : 1];
+
+  template <Reuse reuse = Reuse::likely>
+  WEFT_INLINE void fetch(const Team& team, const T* row, int cols) {
+    data = row;
+    if constexpr (Slots > 0) {
+      team.each_pack<W, Slots>(cols, [&](int slot, int col) {
+        packs[slot] = Packed<T, W>::template read<reuse>(row + col);
+      });
+    }
+  }
+
+  WEFT_INLINE Floats<W> get(int slot, int col) const {
+    return Slots > 0 ? packs[slot].unpack() : load<W>(data + col);
+  }
+};
+
+/// One lane's running sum or maximum of packs. A CPU folds its vector only at the end.
+template <int W, class Value = float>
+class Fold {
+ public:
+  WEFT_INLINE explicit Fold(Value start = 0) {
+    each_element<size>([&](int i) { values_[i] = start; });
+  }
+
+  template <class Element>
+  WEFT_INLINE void add(const Element& element) {
+    each_element<W>([&](int i) { values_[on_gpu ? 0 : i] += element(i); });
+  }
+
+  WEFT_INLINE void raise(const Floats<W>& pack) {
+    each_element<W>(
+        [&](int i) { values_[on_gpu ? 0 : i] = larger(values_[on_gpu ? 0 : i], pack[i]); });
+  }
+
+  WEFT_INLINE Value sum() const {
+    return fold<size>(values_, [](Value a, Value b) { return a + b; });
+  }
+
+  WEFT_INLINE Value max() const {
+    return fold<size>(values_, [](Value a, Value b) { return larger(a, b); });
+  }
+
+ private:
+  static constexpr int size = on_gpu ? 1 : W;
+
+  template <int N, class Combine>
+  WEFT_INLINE static Value fold(const Value* values, [[maybe_unused]] const Combine& combine) {
+    if constexpr (N == 1) {
+      return values[0];
+    } else {
+      Value half[N / 2];
+      each_element<N / 2>([&](int i) { half[i] = combine(values[i], values[i + N / 2]); });
+      return fold<N / 2>(half, combine);
+    }
+  }
+
+  Value values_[size];
+};
+
+}  // namespace weft::portable
