@@ -15,6 +15,7 @@ include(Dependencies)
 
 add_subdirectory(kernels)
 add_subdirectory(src)
+add_subdirectory(packaging)
 if(WEFT_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -40,7 +40,7 @@ inline std::string format_count(int64_t count) { return format_count(static_cast
 inline std::string format_count(int64_t count, std::string_view noun) {
   std::string digits = std::to_string(count);
   const int first_digit = count < 0 ? 1 : 0;
-  for (auto at = std::ssize(digits) - 3; at > first_digit; at -= 3) digits.insert(at, ",");
+  for (auto at = std::ssize(digits) - 3; at > first_digit; at -= 3) digits.insert(at, 1, ',');
   return fmt::format("{} {}{}", digits, noun, count == 1 ? "" : "s");
 }
 

@@ -1,0 +1,3 @@
+# shellcheck shell=bash
+# bash-completion loads this when weft's arguments are first completed.
+eval "$(weft completion)"

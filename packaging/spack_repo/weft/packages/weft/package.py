@@ -1,0 +1,81 @@
+# ruff: noqa: F403, F405
+import os
+from pathlib import Path
+
+try:
+    from spack_repo.builtin.build_systems.cmake import CMakePackage
+    from spack_repo.builtin.build_systems.cuda import CudaPackage
+except ImportError:
+    pass  # Before Spack 1.0, they come from spack.package.
+
+from spack.package import *
+
+
+class Weft(CMakePackage, CudaPackage):
+    """A trainer for transformers on HPC clusters."""
+
+    # The clone that holds this recipe. `package_attributes` in packages.yaml can name another.
+    git = Path(__file__).resolve().parent.joinpath("../../../../..").resolve().as_uri()
+
+    version("main", branch="main")
+
+    depends_on("c", type="build")
+    depends_on("cxx", type="build")
+    depends_on("cmake@3.25:", type="build")
+    depends_on("catch2", type="test")
+
+    depends_on("blas")
+    depends_on("boost+program_options")
+    depends_on("fmt@9:")
+    depends_on("hdf5@1.10:+mpi")
+    depends_on("kokkos@3.4:+serial~cuda", when="~cuda")
+    depends_on("libzip")
+    depends_on("mpi")
+    depends_on("nlohmann-json@3.11:", type="build")
+    depends_on("pcre2+jit")
+    depends_on("random123", type="build")
+    depends_on("utf8proc")
+    depends_on("zlib-api")
+    depends_on("zstd")
+
+    conflicts("%gcc@:11", msg="weft needs the C++20 of GCC 12")
+    conflicts("cuda_arch=none", when="+cuda", msg="name the GPU, as in cuda_arch=90")
+
+    with when("+cuda"):
+        depends_on("cuda@12:")
+        depends_on("cudnn@9:")
+        depends_on("kokkos@4:+serial+cuda+wrapper")
+        for arch in CudaPackage.cuda_arch_values:
+            depends_on(f"kokkos cuda_arch={arch}", when=f"cuda_arch={arch}")
+            depends_on(f"nccl cuda_arch={arch}", when=f"cuda_arch={arch}")
+
+    # Headers only, and Spack has no package for them.
+    resource(
+        name="cudnn-frontend",
+        git="https://github.com/NVIDIA/cudnn-frontend.git",
+        tag="v1.18.0",
+        destination="build",
+        placement="cudnn-frontend",
+        when="+cuda",
+    )
+
+    def cmake_args(self):
+        spec = self.spec
+        blas = spec["blas"]
+        args = [
+            self.define_from_variant("WEFT_CUDA", "cuda"),
+            self.define("WEFT_TESTS", self.run_tests),
+            self.define("WEFT_CCACHE", False),
+            self.define("CBLAS_ROOT", blas.prefix),
+            self.define("CBLAS_LIBRARY", blas.libs),
+            self.define("Kokkos_ROOT", spec["kokkos"].prefix),
+        ]
+        if spec.satisfies("+cuda"):
+            frontend = os.path.join(self.stage.source_path, "build", "cudnn-frontend")
+            args += [
+                self.define("CMAKE_CUDA_ARCHITECTURES", spec.variants["cuda_arch"].value),
+                self.define("CUDNN_FRONTEND_ROOT", frontend),
+                self.define("CUDNN_ROOT", spec["cudnn"].prefix),
+                self.define("NCCL_ROOT", spec["nccl"].prefix),
+            ]
+        return args
