@@ -4,8 +4,7 @@
 
 namespace weft::host {
 
-/// Makes the BLAS library single-threaded, since weft's own threads share out each product, and
-/// moves an OpenBLAS that is older than the processor to kernels that suit it.
+/// Makes the BLAS library single-threaded, since weft's own threads share out each product.
 void prepare_blas();
 
 /// An fp32 product on the calling thread. It has no bias, and its addend is `out` or none.
