@@ -74,4 +74,10 @@ struct ModelConfig {
   TensorNames names;
 };
 
+/// The full name of one of a block's modules.
+inline std::string block_module(const ModelConfig& config, int64_t layer,
+                                const std::string& module) {
+  return config.names.block + std::to_string(layer) + "." + module;
+}
+
 }  // namespace weft

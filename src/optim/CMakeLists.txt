@@ -1,0 +1,1 @@
+weft_library(optim SOURCES learning_rate.cpp optimizer.cpp)

@@ -1,0 +1,1 @@
+weft_tests(memory SOURCES chunk_plan_test.cpp LIBRARIES weft_memory)

@@ -1,0 +1,1 @@
+weft_tests(optim SOURCES optimizer_test.cpp LIBRARIES weft_optim)

@@ -1,0 +1,127 @@
+#include "memory/chunk_plan.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+
+namespace weft {
+namespace {
+
+// In elements. Vendor GEMMs and 16-byte packs want every parameter and shard to start like this.
+constexpr int64_t alignment = 64;
+
+// Smaller messages are bound by latency; larger ones leave too little to overlap with.
+constexpr int64_t least_good_bytes = int64_t{32} << 20;
+constexpr int64_t most_good_bytes = int64_t{256} << 20;
+constexpr int64_t search_points = 56;
+
+struct Use {
+  Parameter* parameter = nullptr;
+  int piece = 0;
+  std::vector<int> units;
+  bool shared = false;
+};
+
+std::vector<Use> list_uses(const std::vector<UnitParameters>& units) {
+  std::vector<Use> uses;
+  std::map<Parameter*, size_t> known;
+  for (size_t unit = 0; unit < units.size(); ++unit) {
+    for (Parameter* parameter : units[unit].parameters) {
+      const auto [entry, is_new] = known.emplace(parameter, uses.size());
+      if (is_new) uses.push_back({.parameter = parameter, .piece = units[unit].piece});
+      Use& use = uses[entry->second];
+      use.units.push_back(narrow(static_cast<int64_t>(unit)));
+      use.shared = use.piece != units[unit].piece || parameter->spec.replication.both_ends;
+    }
+  }
+  // Both end stages then reach the shared chunk's collectives before those of their own.
+  std::stable_partition(uses.begin(), uses.end(), [](const Use& use) { return use.shared; });
+  return uses;
+}
+
+/// A tied parameter is needed at both ends of the pass, and would drag its neighbours along.
+bool stands_alone(const Use& use) { return use.shared || use.units.size() > 1; }
+
+bool belong_together(const Use& a, const Use& b) {
+  const ParameterSpec& x = a.parameter->spec;
+  const ParameterSpec& y = b.parameter->spec;
+  return a.piece == b.piece && x.replication == y.replication && x.decays() == y.decays() &&
+         x.stays_fp32() == y.stays_fp32();
+}
+
+ChunkPlan pack(const std::vector<Use>& uses, const Mesh& mesh, int64_t chunk_bytes) {
+  const int64_t capacity = chunk_bytes / size_of(DType::fp32);
+  ChunkPlan plan{.chunk_bytes = chunk_bytes};
+  std::vector<std::pair<const Use*, size_t>> open;  // One chunk for each kind of parameter.
+  for (const Use& use : uses) {
+    const int64_t size = use.parameter->spec.size();
+    size_t index = plan.chunks.size();
+    if (!stands_alone(use) && size <= capacity) {
+      const auto kind = std::find_if(open.begin(), open.end(), [&](const auto& entry) {
+        return belong_together(*entry.first, use);
+      });
+      if (kind == open.end()) {
+        open.emplace_back(&use, index);
+      } else if (plan.chunks[kind->second].size + size > capacity) {
+        kind->second = index;
+      } else {
+        index = kind->second;
+      }
+    }
+    if (index == plan.chunks.size()) plan.chunks.push_back({.shared = use.shared});
+    ChunkSpec& chunk = plan.chunks[index];
+    chunk.slots.push_back({use.parameter, chunk.size});
+    chunk.size += round_up(size, alignment);
+    for (const int unit : use.units) {
+      if (chunk.units.empty() || chunk.units.back() != unit) chunk.units.push_back(unit);
+    }
+    plan.padding -= size;
+  }
+  for (ChunkSpec& chunk : plan.chunks) {
+    const auto replicas = std::ssize(mesh.replica_group(chunk.traits().replication));
+    chunk.size = round_up(chunk.size, alignment * replicas);
+    plan.padding += chunk.size;
+  }
+  return plan;
+}
+
+/// Elements held for nothing: padding, and the most that any unit's chunks carry for other units.
+int64_t waste(const ChunkPlan& plan, const std::vector<int64_t>& unit_sizes) {
+  std::vector<int64_t> excess(unit_sizes.size());
+  std::transform(unit_sizes.begin(), unit_sizes.end(), excess.begin(), std::negate<>());
+  for (const ChunkSpec& chunk : plan.chunks) {
+    for (const int unit : chunk.units) excess[unit] += chunk.size;
+  }
+  return plan.padding + *std::max_element(excess.begin(), excess.end());
+}
+
+}  // namespace
+
+ChunkPlan plan_chunks(const std::vector<UnitParameters>& units, const Mesh& mesh,
+                      std::optional<int64_t> chunk_bytes) {
+  const std::vector<Use> uses = list_uses(units);
+  if (chunk_bytes) return pack(uses, mesh, *chunk_bytes);
+
+  std::vector<int64_t> unit_sizes(units.size());
+  for (const Use& use : uses) {
+    for (const int unit : use.units) unit_sizes[unit] += use.parameter->spec.size();
+  }
+  // A model whose units are all small cannot have both, and sharding it matters more.
+  const int64_t largest_unit = *std::max_element(unit_sizes.begin(), unit_sizes.end());
+  const int64_t least = std::min(least_good_bytes, largest_unit * size_of(DType::fp32));
+  const int64_t step = least * (most_good_bytes / least_good_bytes - 1) / search_points;
+
+  ChunkPlan best;
+  int64_t least_waste = std::numeric_limits<int64_t>::max();
+  for (int64_t point = 0; point <= search_points; ++point) {
+    ChunkPlan plan = pack(uses, mesh, least + point * step);
+    if (const int64_t wasted = waste(plan, unit_sizes); wasted < least_waste) {
+      least_waste = wasted;
+      best = std::move(plan);
+    }
+  }
+  return best;
+}
+
+}  // namespace weft

@@ -1,0 +1,115 @@
+#include "memory/chunk_store.h"
+
+#include <algorithm>
+
+namespace weft {
+
+ChunkStore::ChunkStore(ChunkPlan plan, const ChunkOptions& options, int64_t device_chunks,
+                       Device& device, Network& network, const Mesh& mesh)
+    : device_(device), squares_(device.compute().allocate(DType::fp64, 1, 1)) {
+  int64_t elements = 0;
+  for (ChunkSpec& spec : plan.chunks) {
+    const Space space = std::ssize(chunks_) < device_chunks ? Space::device : Space::host;
+    Communicator& replicas = network.connect(mesh.replica_group(spec.traits().replication));
+    Chunk& chunk = chunks_.emplace_back(std::move(spec), options, space, device, replicas);
+    for (const int unit : chunk.spec().units) {
+      if (unit >= std::ssize(unit_chunks_)) unit_chunks_.resize(unit + 1);
+      unit_chunks_[unit].push_back(&chunk);
+    }
+    chunk.count_bytes(summary_.device, summary_.host);
+    summary_.host_chunks += space == Space::host ? 1 : 0;
+    elements += chunk.spec().size;
+  }
+  summary_.chunks = std::ssize(chunks_);
+  summary_.chunk_bytes = plan.chunk_bytes;
+  summary_.waste = static_cast<double>(plan.padding) / static_cast<double>(elements);
+}
+
+void ChunkStore::acquire(const Visit& visit) {
+  const std::vector<Chunk*>& chunks = unit_chunks_[visit.unit];
+  for (Chunk* chunk : chunks) chunk->prefetch();
+  if (visit.next_unit) {
+    for (Chunk* chunk : unit_chunks_[*visit.next_unit]) chunk->prefetch();
+  }
+  for (Chunk* chunk : chunks) {
+    if (visit.backward) chunk->acquire_gradient();
+    chunk->acquire_weights();
+  }
+}
+
+void ChunkStore::release(const Visit& visit) {
+  std::vector<Chunk*> complete;
+  for (Chunk* chunk : unit_chunks_[visit.unit]) {
+    const std::vector<int>& users = chunk->spec().units;
+    if (!visit.next_unit || !std::binary_search(users.begin(), users.end(), *visit.next_unit)) {
+      chunk->evict();
+    }
+    if (visit.backward && visit.unit == users.front() && !chunk->spec().shared &&
+        (visit.last_micro_batch || !chunk->gradient_is_resident())) {
+      complete.push_back(chunk);
+    }
+  }
+  reduce(complete, visit.last_micro_batch);
+}
+
+void ChunkStore::reduce(const std::vector<Chunk*>& complete, bool last) {
+  if (complete.empty()) return;
+  advance_reductions();
+  for (Chunk* chunk : complete) reducing_.emplace_back(chunk, chunk->start_reduction(last));
+}
+
+// Reductions move on one stage whenever new ones start. Each so has a unit's backward pass to hide
+// behind, and the buffers in flight are bounded.
+void ChunkStore::advance_reductions() {
+  for (const Reduction& reduction : downloading_) device_.compute().wait(reduction.done);
+  downloading_.clear();
+  for (auto& [chunk, reduction] : reducing_) {
+    chunk->finish_reduction(reduction, squares_);
+    if (reduction.transient) downloading_.push_back(std::move(reduction));
+  }
+  reducing_.clear();
+}
+
+void ChunkStore::finish_gradients() {
+  std::vector<Chunk*> shared;
+  for (Chunk& chunk : chunks_) {
+    if (chunk.spec().shared) shared.push_back(&chunk);
+  }
+  reduce(shared, true);
+  while (!reducing_.empty() || !downloading_.empty()) advance_reductions();
+}
+
+void ChunkStore::update(const kernels::Update& rule) {
+  // The device works through its chunks while the host takes its own in the order they arrive.
+  // Collectives keep the order of the chunks, since replicas may place them differently.
+  const auto first_on_host = chunks_.end() - summary_.host_chunks;
+  std::for_each(chunks_.begin(), first_on_host, [&](Chunk& chunk) {
+    chunk.update(rule);
+    chunk.share_weights();
+  });
+  std::for_each(chunks_.rbegin(), std::make_reverse_iterator(first_on_host),
+                [&](Chunk& chunk) { chunk.update(rule); });
+  std::for_each(first_on_host, chunks_.end(), [](Chunk& chunk) { chunk.share_weights(); });
+}
+
+void ChunkStore::discard_gradients() {
+  for (Chunk& chunk : chunks_) chunk.clear_gradient();
+}
+
+void ChunkStore::fill(Field field, const SegmentFiller& filler) {
+  for (Chunk& chunk : chunks_) chunk.fill(field, filler);
+}
+
+void ChunkStore::share_weights() {
+  for (Chunk& chunk : chunks_) chunk.share_weights();
+}
+
+std::vector<Segment> ChunkStore::owned_segments(Field field) const {
+  std::vector<Segment> segments;
+  for (const Chunk& chunk : chunks_) {
+    for (Segment& segment : chunk.owned_segments(field)) segments.push_back(std::move(segment));
+  }
+  return segments;
+}
+
+}  // namespace weft

@@ -1,0 +1,53 @@
+#include "memory/fillers.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "kernels/elementwise.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t read_block_elements = int64_t{1} << 20;
+
+/// FNV-1a, because std::hash may differ between builds.
+uint64_t hash_name(const std::string& name) {
+  uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : name) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
+}  // namespace
+
+SegmentFiller random_filler(Stream& stream, uint64_t seed, float deviation) {
+  return [&stream, seed, deviation](const ParameterSpec& spec, const Segment& segment) {
+    if (spec.kind == ParameterKind::norm_weight) kernels::fill(stream, 1, segment.values);
+    if (spec.kind != ParameterKind::matrix) return;
+    const int64_t cols = segment.tensor.cols();
+    kernels::fill_normal(stream,
+                         {.seed = seed,
+                          .purpose = hash_name(segment.tensor.name),
+                          .deviation = deviation,
+                          .first_index = segment.box.row * cols + segment.box.col,
+                          .index_stride = cols},
+                         segment.values);
+  };
+}
+
+SegmentFiller source_filler(Stream& stream, TensorSource& source, std::string prefix) {
+  return [&stream, &source, prefix = std::move(prefix), block = std::vector<float>()](
+             const ParameterSpec&, const Segment& segment) mutable {
+    const Box& box = segment.box;
+    const int64_t block_rows = std::clamp<int64_t>(read_block_elements / box.cols, 1, box.rows);
+    block.resize(block_rows * box.cols);
+    for (int64_t row = 0; row < box.rows; row += block_rows) {
+      const int64_t rows = std::min(block_rows, box.rows - row);
+      const Tensor values = Tensor::over(block.data(), DType::fp32, rows, box.cols);
+      source.read(prefix + segment.tensor.name, {box.row + row, box.col, rows, box.cols}, values);
+      stream.transfer(values, segment.values.row_range(row, rows));
+      stream.synchronize();
+    }
+  };
+}
+
+}  // namespace weft

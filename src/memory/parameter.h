@@ -1,0 +1,88 @@
+// A parameter says once what it is. Initialisation, gradient sums, the norm, ZeRO, import and
+// checkpoints all follow from that.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "memory/named_tensor.h"
+#include "parallel/mesh.h"
+
+namespace weft {
+
+/// A box of a named tensor, lying in a parameter's matrix from (row, col) on.
+struct ParameterPart {
+  NamedTensor tensor;
+  Box box;
+  int64_t row = 0;
+  int64_t col = 0;
+};
+
+enum class ParameterKind {
+  matrix,       ///< Starts at random, and decays.
+  bias,         ///< Starts at 0.
+  norm_weight,  ///< Starts at 1, and stays fp32 in every precision.
+  norm_bias,    ///< Starts at 0, and stays fp32 too.
+};
+
+/// This rank's slice of a parameter, of one shape on all ranks of a stage. What no part covers is
+/// padding: it starts at zero and gets no gradient, so it stays zero.
+struct ParameterSpec {
+  ParameterKind kind = ParameterKind::matrix;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  std::vector<ParameterPart> parts;
+  Replication replication;
+
+  int64_t size() const { return rows * cols; }
+  bool decays() const { return kind == ParameterKind::matrix; }
+  bool stays_fp32() const {
+    return kind == ParameterKind::norm_weight || kind == ParameterKind::norm_bias;
+  }
+};
+
+/// The store points `value` and `gradient` at memory while a unit that uses them is acquired.
+struct Parameter {
+  ParameterSpec spec;
+  Tensor value;
+  Tensor gradient;  ///< fp32, and only ever added to.
+};
+
+// For optional parameters, such as biases.
+inline Tensor value_of(const Parameter* parameter) {
+  return parameter != nullptr ? parameter->value : Tensor{};
+}
+inline Tensor gradient_of(const Parameter* parameter) {
+  return parameter != nullptr ? parameter->gradient : Tensor{};
+}
+
+/// The parameters that one unit of the model (the embedding, a block, the head) needs at once.
+struct UnitParameters {
+  int piece = 0;
+  std::vector<Parameter*> parameters;
+};
+
+/// One rank's parameters, unit by unit in the order of the forward pass.
+class ParameterTable {
+ public:
+  void begin_unit(int piece) { units_.push_back({.piece = piece}); }
+
+  /// Adds to the current unit. Declaring the same tensor's same box again ties the two uses.
+  Parameter& declare(ParameterSpec spec);
+
+  const std::vector<UnitParameters>& units() const { return units_; }
+
+ private:
+  std::deque<Parameter> parameters_;
+  std::multimap<std::string, Parameter*> by_first_tensor_;
+  std::vector<UnitParameters> units_;
+};
+
+/// The boxes of named tensors that lie in elements [first, first + values.cols) of the parameter's
+/// matrix, taken row by row. `values` holds just those elements.
+std::vector<Segment> segments_of(const ParameterSpec& spec, int64_t first, const Tensor& values,
+                                 Space space);
+
+}  // namespace weft

@@ -1,0 +1,94 @@
+// What every layer needs to know: about this rank, and about the micro-batch in hand.
+#pragma once
+
+#include "kernels/device.h"
+#include "kernels/random.h"
+#include "memory/options.h"
+#include "model/config.h"
+#include "parallel/communicator.h"
+#include "parallel/mesh.h"
+
+namespace weft {
+
+/// How a micro-batch's tokens become rows. A context rank takes one stretch of every sample; its
+/// tensor ranks each own an equal run of those rows. Both cuts are padded to divide.
+struct RowLayout {
+  RowLayout(const Mesh& mesh, int64_t micro_batch, int64_t sequence_length)
+      : samples(micro_batch),
+        length(sequence_length),
+        sample_rows(divide_up(length, mesh.layout().context)),
+        first_position(sample_rows * mesh.context_rank()),
+        token_rows(samples * sample_rows),
+        own_rows(divide_up(token_rows, mesh.layout().tensor)),
+        first_own_row(own_rows * mesh.tensor_rank()),
+        all_rows(own_rows * mesh.layout().tensor) {}
+
+  /// The position in its sample of one of `all_rows`, or -1 for padding.
+  int64_t position(int64_t row) const {
+    const int64_t position = first_position + row % sample_rows;
+    return row < token_rows && position < length ? position : -1;
+  }
+
+  int64_t samples;
+  int64_t length;
+  int64_t sample_rows;
+  int64_t first_position;
+  int64_t token_rows;
+  int64_t own_rows;  ///< Between blocks, and wherever no matrix is cut.
+  int64_t first_own_row;
+  int64_t all_rows;  ///< Inside the cut matrices.
+};
+
+/// Fixed for the life of a model.
+struct ModelContext {
+  const ModelConfig& config;
+  Mesh mesh;
+  RowLayout rows;
+  DType dtype;
+  Recompute recompute;
+  uint64_t seed;
+  Stream& compute;
+  Stream& link;  ///< Carries activations between ranks.
+  Communicator& tensor_ranks;
+  Communicator& context_ranks;
+
+  Buffer allocate(int64_t row_count, int64_t cols) const {
+    return compute.allocate(dtype, row_count, cols);
+  }
+};
+
+struct MicroBatch {
+  bool training = true;
+  int64_t step = 0;
+  int64_t first_sample = 0;  ///< In the global batch.
+  Tensor tokens;             ///< i32, one for each of `all_rows`; -1 is padding.
+  Tensor labels;
+  /// The loss scale over the labelled tokens of the global batch, so that gradients are plain sums.
+  float gradient_scale = 0;
+  Tensor loss_sum;  ///< One fp64, added to.
+};
+
+/// One of the model's dropouts.
+class DropoutSite {
+ public:
+  enum class Place { embedding, attention, attention_out, mlp_out, count };
+
+  DropoutSite(float rate, int64_t layer, Place place)
+      : rate_(rate),
+        site_(narrow<uint32_t>(layer * static_cast<int>(Place::count) + static_cast<int>(place))) {}
+
+  Dropout mask(const ModelContext& context, const MicroBatch& batch) const {
+    return {batch.training ? rate_ : 0, context.seed, batch.step, site_};
+  }
+
+ private:
+  float rate_;
+  uint32_t site_;
+};
+
+inline TokenRows own_token_rows(const ModelContext& context, const MicroBatch& batch) {
+  const RowLayout& rows = context.rows;
+  return {batch.first_sample, rows.first_position, rows.sample_rows, rows.first_own_row};
+}
+
+}  // namespace weft

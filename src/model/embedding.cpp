@@ -1,0 +1,77 @@
+#include "model/embedding.h"
+
+#include <vector>
+
+#include "kernels/elementwise.h"
+#include "model/cuts.h"
+#include "model/sequence_parallel.h"
+
+namespace weft {
+
+Embedding::Embedding(const ModelContext& context, ParameterTable& table)
+    : context_(context),
+      tokens_(table.declare(
+          vocabulary_matrix(context.config, context.mesh, context.config.names.token_embedding))),
+      dropout_(context.config.embedding_dropout, 0, DropoutSite::Place::embedding) {
+  const ModelConfig& config = context.config;
+  if (!config.learned_positions) return;
+  positions_ = &table.declare(
+      uncut(ParameterKind::matrix,
+            {config.names.position_embedding + ".weight", {config.max_positions, config.hidden}},
+            context.mesh));
+
+  const RowLayout& rows = context.rows;
+  std::vector<int32_t> positions(rows.own_rows);
+  for (int64_t row = 0; row < rows.own_rows; ++row) {
+    positions[row] = narrow<int32_t>(rows.position(rows.first_own_row + row));
+  }
+  own_positions_ = context.compute.allocate(DType::i32, 1, rows.own_rows);
+  context.compute.transfer(Tensor::over(positions.data(), DType::i32, 1, rows.own_rows),
+                           own_positions_);
+  context.compute.synchronize();
+}
+
+Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const {
+  Stream& compute = context_.compute;
+  const Region region(compute.device(), "embedding");
+  Buffer partial = context_.allocate(context_.rows.all_rows, context_.config.hidden);
+  kernels::embed(compute, token_lookup(batch), real_rows(tokens_.value), {}, partial);
+  Buffer output = SummedRows(context_, std::move(partial)).take();
+  if (positions_ != nullptr) {
+    kernels::embed(compute, {own_positions_}, positions_->value, output, output);
+  }
+  drop_out(batch, output);
+  return {std::move(output)};
+}
+
+Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> /*saved*/,
+                           Buffer d_output) const {
+  Stream& compute = context_.compute;
+  const Region region(compute.device(), "embedding backward");
+  drop_out(batch, d_output);
+  GatheredRows d_all(context_, d_output);
+  if (positions_ != nullptr) {
+    kernels::embed_backward(compute, {own_positions_}, -1, d_output, positions_->gradient);
+  }
+  kernels::embed_backward(compute, token_lookup(batch), context_.config.padding_token, d_all.rows(),
+                          real_rows(tokens_.gradient));
+  return {};
+}
+
+void Embedding::drop_out(const MicroBatch& batch, const Tensor& rows) const {
+  const Dropout mask = dropout_.mask(context_, batch);
+  if (mask.rate == 0) return;
+  kernels::add_branch(
+      context_.compute,
+      {.branch = rows, .dropout = mask, .rows = own_token_rows(context_, batch), .out = rows});
+}
+
+kernels::Lookup Embedding::token_lookup(const MicroBatch& batch) const {
+  return {batch.tokens, vocabulary_share(context_.config, context_.mesh).first};
+}
+
+Tensor Embedding::real_rows(const Tensor& table) const {
+  return table.row_range(0, vocabulary_share(context_.config, context_.mesh).count);
+}
+
+}  // namespace weft

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "kernels/embedding.h"
+#include "memory/parameter.h"
+#include "model/unit.h"
+
+namespace weft {
+
+/// Tokens to hidden states. It takes no input, and has no gradient to return.
+class Embedding final : public Unit {
+ public:
+  Embedding(const ModelContext& context, ParameterTable& table);
+
+  Result forward(const MicroBatch& batch, Buffer input) const override;
+  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                  Buffer d_output) const override;
+
+ private:
+  void drop_out(const MicroBatch& batch, const Tensor& rows) const;
+  kernels::Lookup token_lookup(const MicroBatch& batch) const;
+  /// Without the padding rows, whose ids belong to the next rank.
+  Tensor real_rows(const Tensor& table) const;
+
+  const ModelContext& context_;
+  Parameter& tokens_;
+  Parameter* positions_ = nullptr;
+  Buffer own_positions_;
+  DropoutSite dropout_;
+};
+
+}  // namespace weft

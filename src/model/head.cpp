@@ -1,0 +1,97 @@
+#include "model/head.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/elementwise.h"
+#include "model/sequence_parallel.h"
+
+namespace weft {
+namespace {
+
+// Each block adds to the whole weight gradient, so it needs some thousands of rows to pay for that.
+constexpr int64_t logit_block_bytes = int64_t{2} << 30;
+
+struct SavedInput final : Unit::Saved {
+  Buffer input;
+};
+
+const std::string& head_module(const ModelConfig& config) {
+  return config.tied_embeddings ? config.names.token_embedding : config.names.head;
+}
+
+}  // namespace
+
+Head::Head(const ModelContext& context, ParameterTable& table)
+    : context_(context),
+      norm_(context, table, context.config.names.final_norm, context.config.hidden),
+      classes_(vocabulary_share(context.config, context.mesh)),
+      linear_(context.compute,
+              table.declare(
+                  vocabulary_matrix(context.config, context.mesh, head_module(context.config))),
+              false) {}
+
+Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {
+  if (!batch.training) {
+    const Region region(context_.compute.device(), "head");
+    score(batch, norm_.forward(input).out);
+    return {};
+  }
+  auto saved = std::make_unique<SavedInput>();
+  saved->input = std::move(input);
+  return {.saved = std::move(saved)};
+}
+
+Buffer Head::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                      Buffer /*d_output*/) const {
+  const Region region(context_.compute.device(), "head");
+  const Tensor& input = static_cast<SavedInput&>(*saved).input;
+  const NormLayer::Saved normed = norm_.forward(input);
+  Buffer gradient = SummedRows(context_, score(batch, normed.out)).take();
+  norm_.backward(input, normed, gradient);
+  return gradient;
+}
+
+Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
+  const RowLayout& rows = context_.rows;
+  const auto fitting_rows = static_cast<uint64_t>(
+      std::max<int64_t>(logit_block_bytes / (classes_.padded * size_of(context_.dtype)), 1));
+  const int64_t block_rows =
+      std::min(rows.all_rows, static_cast<int64_t>(std::bit_floor(fitting_rows)));
+
+  GatheredRows hidden(context_, own_hidden);
+  Buffer d_hidden;
+  if (batch.training) d_hidden = context_.allocate(rows.all_rows, own_hidden.cols);
+  const Buffer losses = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
+  const Buffer block = context_.allocate(block_rows, classes_.padded);
+
+  for (int64_t first = 0; first < rows.all_rows; first += block_rows) {
+    const int64_t count = std::min(block_rows, rows.all_rows - first);
+    const Tensor x = hidden.rows().row_range(first, count);
+    const Tensor logits = block.row_range(0, count);
+    linear_.forward(x, logits);
+    cross_entropy({logits, classes_.first, classes_.count, batch.labels.col_range(first, count)},
+                  losses.col_range(first, count), batch.gradient_scale);
+    if (!batch.training) continue;
+    linear_.input_gradient(logits, d_hidden.row_range(first, count));
+    linear_.add_weight_gradient(x, logits);
+  }
+  kernels::add_sum(context_.compute, losses.col_range(rows.first_own_row, rows.own_rows),
+                   batch.loss_sum);
+  return d_hidden;
+}
+
+void Head::cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const {
+  Stream& compute = context_.compute;
+  if (context_.tensor_ranks.size() == 1) {
+    kernels::cross_entropy(compute, logits, {.losses = losses, .gradient_scale = scale});
+    return;
+  }
+  const Buffer summary =
+      compute.allocate(DType::fp32, logits.values.rows, kernels::logit_summary_size);
+  kernels::summarize_logits(compute, logits, summary);
+  GatheredRows summaries(context_, summary);
+  kernels::cross_entropy(compute, logits, {summaries.rows(), losses, scale});
+}
+
+}  // namespace weft

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "kernels/cross_entropy.h"
+#include "model/cuts.h"
+#include "model/linear.h"
+#include "model/norm_layer.h"
+#include "model/unit.h"
+
+namespace weft {
+
+/// The final norm, the logits and the loss, which goes to the micro-batch's `loss_sum`.
+///
+/// Logits are made, scored and turned into their gradient in place, a block of rows at a time, and
+/// are never kept or gathered. So in training all the work is in `backward`.
+class Head final : public Unit {
+ public:
+  Head(const ModelContext& context, ParameterTable& table);
+
+  Result forward(const MicroBatch& batch, Buffer input) const override;
+  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                  Buffer d_output) const override;
+
+ private:
+  /// In training, returns this rank's part of the gradient of all rows of `own_hidden`.
+  Buffer score(const MicroBatch& batch, const Tensor& own_hidden) const;
+  void cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const;
+
+  const ModelContext& context_;
+  NormLayer norm_;
+  Share classes_;
+  Linear linear_;
+};
+
+}  // namespace weft

@@ -1,0 +1,59 @@
+#include "model/model.h"
+
+#include <cmath>
+
+#include "model/block.h"
+#include "model/embedding.h"
+#include "model/head.h"
+#include "model/partition.h"
+
+namespace weft {
+namespace {
+
+/// Cosines and sines for this context rank's stretch of a sample.
+Buffer make_rotary_table(const ModelContext& context) {
+  const RotaryConfig& rotary = context.config.rotary;
+  if (rotary.frequencies.empty()) return {};
+  const int64_t pairs = std::ssize(rotary.frequencies);
+  Buffer table = context.compute.allocate(DType::fp32, context.rows.sample_rows, 2 * pairs);
+  if (context.compute.device().dry()) return table;
+
+  std::vector<float> values(table.size());
+  for (int64_t row = 0; row < table.rows; ++row) {
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      // The angle is rounded to fp32, as it was when pretrained models learned it.
+      const float angle =
+          static_cast<float>(context.rows.first_position + row) * rotary.frequencies[pair];
+      values[row * table.cols + pair] = std::cos(angle) * rotary.amplitude;
+      values[row * table.cols + pairs + pair] = std::sin(angle) * rotary.amplitude;
+    }
+  }
+  context.compute.transfer(Tensor::over(values.data(), DType::fp32, table.rows, table.cols), table);
+  context.compute.synchronize();
+  return table;
+}
+
+}  // namespace
+
+template <class Kind, class... Arguments>
+void Model::add_unit(int piece, const ModelContext& context, const Arguments&... arguments) {
+  parameters_.begin_unit(piece);
+  piece_units_[piece].push_back(narrow(std::ssize(units_)));
+  units_.push_back(std::make_unique<Kind>(context, parameters_, arguments...));
+}
+
+Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(context)) {
+  const Layout& layout = context.mesh.layout();
+  const std::vector<int64_t> blocks = blocks_per_piece(context.config, layout);
+  int64_t first_layer = 0;
+  for (int piece = 0; piece < layout.pieces(); first_layer += blocks[piece++]) {
+    if (piece % layout.pipeline != context.mesh.stage()) continue;
+    if (piece == 0) add_unit<Embedding>(piece, context);
+    for (int64_t layer = first_layer; layer < first_layer + blocks[piece]; ++layer) {
+      add_unit<Block>(piece, context, layer, rotary_table_);
+    }
+    if (piece == layout.pieces() - 1) add_unit<Head>(piece, context);
+  }
+}
+
+}  // namespace weft

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "memory/parameter.h"
+#include "model/unit.h"
+
+namespace weft {
+
+/// This rank's pieces of the transformer. It declares its parameters and holds none of them.
+class Model {
+ public:
+  explicit Model(const ModelContext& context);
+
+  const ParameterTable& parameters() const { return parameters_; }
+
+  /// Units are numbered as in the parameter table.
+  const Unit& unit(int index) const { return *units_[index]; }
+  /// In the order of the forward pass.
+  const std::vector<int>& units_of(int piece) const { return piece_units_.at(piece); }
+
+ private:
+  template <class Kind, class... Arguments>
+  void add_unit(int piece, const ModelContext& context, const Arguments&... arguments);
+
+  ParameterTable parameters_;
+  Buffer rotary_table_;
+  std::vector<std::unique_ptr<Unit>> units_;
+  std::map<int, std::vector<int>> piece_units_;
+};
+
+}  // namespace weft

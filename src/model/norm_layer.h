@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+
+#include "memory/parameter.h"
+#include "model/context.h"
+
+namespace weft {
+
+/// Normalises each run of `width` columns: whole rows, or the heads of a row.
+class NormLayer {
+ public:
+  NormLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
+            int64_t width);
+
+  struct Saved {
+    Buffer out;
+    Buffer statistics;
+  };
+
+  Saved forward(const Tensor& x) const;
+
+  /// Turns `gradient` from the output's into the input's, plus the optional `d_residual`.
+  void backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
+                const Tensor& d_residual = {}) const;
+
+ private:
+  kernels::Norm norm() const;
+
+  const ModelContext& context_;
+  Parameter& weight_;
+  Parameter* bias_ = nullptr;
+};
+
+}  // namespace weft

@@ -1,0 +1,63 @@
+// The two ends of a branch of the residual stream. Between them, a tensor rank has all rows and
+// its share of the features; outside, its own rows and all features.
+#pragma once
+
+#include <vector>
+
+#include "model/context.h"
+#include "model/cuts.h"
+#include "model/linear.h"
+
+namespace weft {
+
+class InputProjection {
+ public:
+  /// Outputs that have the same replicas, and so can be one matrix.
+  struct Outputs {
+    std::vector<OutputCut> cuts;
+    Replication replication;
+  };
+
+  InputProjection(const ModelContext& context, ParameterTable& table,
+                  const std::vector<Outputs>& outputs, bool has_bias);
+
+  Buffer forward(const Tensor& own_input) const;
+  /// Leaves the bias to the caller, who can often sum it in a pass that is needed anyway.
+  Buffer backward(const Tensor& own_input, const Tensor& d_out) const;
+
+  void add_bias_gradient(const Tensor& d_out) const;
+  /// For a projection of one matrix; none without a bias.
+  Tensor bias_gradient() const;
+
+ private:
+  struct Matrix {
+    Linear linear;
+    Parameter* bias = nullptr;
+    int64_t first_col = 0;
+
+    Tensor columns(const Tensor& all) const { return all.col_range(first_col, linear.outputs()); }
+  };
+
+  const ModelContext& context_;
+  std::vector<Matrix> matrices_;
+  int64_t width_ = 0;
+};
+
+class OutputProjection {
+ public:
+  OutputProjection(const ModelContext& context, ParameterTable& table, const std::string& module,
+                   int64_t inputs, const Share& share, bool has_bias, const DropoutSite& dropout);
+
+  /// residual + dropout(projection of x)
+  Buffer forward(const MicroBatch& batch, const Tensor& x, const Tensor& residual) const;
+  /// The gradient of x. That of the residual is `d_sum` itself.
+  Buffer backward(const MicroBatch& batch, const Tensor& x, const Tensor& d_sum) const;
+
+ private:
+  const ModelContext& context_;
+  Linear linear_;
+  Parameter* bias_ = nullptr;
+  DropoutSite dropout_;
+};
+
+}  // namespace weft

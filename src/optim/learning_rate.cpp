@@ -1,0 +1,30 @@
+#include "optim/learning_rate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+namespace weft {
+
+std::optional<int64_t> last_stable_step(const OptimizerOptions& options, int64_t steps) {
+  if (options.schedule != LrSchedule::wsd) return std::nullopt;
+  return std::max(steps - options.decay_steps, options.warmup_steps);
+}
+
+double learning_rate(const OptimizerOptions& options, int64_t step, int64_t steps) {
+  const auto ratio = [](int64_t part, int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(whole);
+  };
+  if (step <= options.warmup_steps) return options.lr * ratio(step, options.warmup_steps);
+  const int64_t peak =
+      last_stable_step(options, steps).value_or(std::max<int64_t>(options.warmup_steps, 1));
+  if (options.schedule == LrSchedule::constant || step <= peak) return options.lr;
+
+  const double progress = ratio(step - peak, steps - peak);
+  const double remaining = options.schedule == LrSchedule::cosine
+                               ? (1 + std::cos(std::numbers::pi * progress)) / 2
+                               : 1 - progress;
+  return options.min_lr + (options.lr - options.min_lr) * remaining;
+}
+
+}  // namespace weft

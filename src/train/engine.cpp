@@ -1,0 +1,102 @@
+#include "train/engine.h"
+
+#include "kernels/elementwise.h"
+
+namespace weft {
+namespace {
+
+ModelContext make_context(const EngineOptions& options, const Mesh& mesh, Device& device,
+                          Network& network) {
+  return {.config = options.config,
+          .mesh = mesh,
+          .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
+          .dtype = options.precision,
+          .recompute = options.memory.recompute,
+          .seed = options.seed,
+          .compute = device.compute(),
+          .link = device.stream(Stream::Role::activations),
+          .tensor_ranks = network.connect(mesh.tensor_group()),
+          .context_ranks = network.connect(mesh.context_group(), Network::Links::all_pairs)};
+}
+
+ChunkOptions chunk_options(const EngineOptions& options) {
+  return {.zero = options.memory.zero,
+          .dtype = options.precision,
+          .reduce_dtype = options.memory.reduce_dtype,
+          .moments = options.moments,
+          .trains = options.trains};
+}
+
+/// Lays one micro-batch's tokens or labels out as this context rank's rows.
+void lay_out(const RowLayout& rows, const int32_t* samples, const Tensor& out) {
+  static_assert(padding_token == -1 && no_label == -1);
+  auto* ids = out.as<int32_t>();
+  std::fill_n(ids, rows.all_rows, -1);
+  const int64_t real = std::min(rows.sample_rows, rows.length - rows.first_position);
+  for (int64_t sample = 0; sample < rows.samples && real > 0; ++sample) {
+    std::copy_n(samples + sample * rows.length + rows.first_position, real,
+                ids + sample * rows.sample_rows);
+  }
+}
+
+}  // namespace
+
+Engine::Engine(EngineOptions options, int rank, Device& device, Network& network)
+    : options_(std::move(options)),
+      context_(make_context(options_, Mesh(options_.layout, rank), device, network)),
+      pipeline_(network.connect(mesh().pipeline_group(), Network::Links::ring)),
+      model_(context_),
+      store_(plan_chunks(model_.parameters().units(), mesh(), options_.memory.chunk_bytes),
+             chunk_options(options_), options_.device_chunks, device, network, mesh()),
+      schedule_(training_schedule(options_.layout, mesh().stage(), narrow(options_.micro_batches))),
+      staged_ids_(device.arena(Space::host)
+                      .allocate(DType::i32, 2 * options_.micro_batches, context_.rows.all_rows)),
+      ids_(device.compute().allocate(DType::i32, staged_ids_.rows, staged_ids_.cols)),
+      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, 2)),
+      loss_sum_(device.compute().allocate(DType::fp64, 1, 1)) {}
+
+PassSums Engine::compute_gradients(const Batch& batch, int64_t step, float gradient_scale) {
+  const std::vector<MicroBatch> batches =
+      upload(batch, {.training = true, .step = step, .gradient_scale = gradient_scale});
+  kernels::fill(context_.compute, 0, store_.squares());
+  execute({context_, model_, store_, pipeline_}, schedule_, batches);
+  store_.finish_gradients();
+  return download_sums();
+}
+
+double Engine::score(const Batch& batch) {
+  const std::vector<MicroBatch> batches = upload(batch, {.training = false});
+  execute({context_, model_, store_, pipeline_},
+          evaluation_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))),
+          batches);
+  return download_sums().loss;
+}
+
+std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& common) {
+  const RowLayout& rows = context_.rows;
+  std::vector<MicroBatch> batches(batch.samples / rows.samples, common);
+  for (int64_t index = 0; index < std::ssize(batches); ++index) {
+    MicroBatch& micro = batches[index];
+    micro.first_sample = mesh().data_rank() * batch.samples + index * rows.samples;
+    micro.tokens = ids_.row_range(2 * index, 1);
+    micro.labels = ids_.row_range(2 * index + 1, 1);
+    micro.loss_sum = loss_sum_;
+    if (device().dry()) continue;
+    const int64_t first_id = index * rows.samples * rows.length;
+    lay_out(rows, &batch.tokens[first_id], staged_ids_.row_range(2 * index, 1));
+    lay_out(rows, &batch.labels[first_id], staged_ids_.row_range(2 * index + 1, 1));
+  }
+  context_.compute.transfer(staged_ids_, ids_);
+  kernels::fill(context_.compute, 0, loss_sum_);
+  return batches;
+}
+
+PassSums Engine::download_sums() {
+  context_.compute.transfer(loss_sum_, staged_sums_.col_range(0, 1));
+  context_.compute.transfer(store_.squares(), staged_sums_.col_range(1, 1));
+  context_.compute.synchronize();
+  if (device().dry()) return {};
+  return {staged_sums_.as<double>()[0], staged_sums_.as<double>()[1]};
+}
+
+}  // namespace weft

@@ -1,0 +1,106 @@
+#include "train/evaluation.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/open_model.h"
+#include "train/memory_plan.h"
+#include "train/setup.h"
+#include "train/step.h"
+#include "train/summary.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Enough to keep a pipeline busy most of the time.
+constexpr int64_t micro_batches_per_stage = 4;
+
+/// Unlabels the samples from `count` on.
+void keep_first_samples(Batch& batch, int64_t count) {
+  count = std::clamp<int64_t>(count, 0, batch.samples);
+  std::fill(batch.labels.begin() + count * batch.length, batch.labels.end(), no_label);
+}
+
+ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::path>& named) {
+  const std::vector<PublishedCheckpoint> checkpoints = list_checkpoints(settings.run.dir);
+  if (!named && !checkpoints.empty()) return open_model(checkpoints.front().folder);
+  const fs::path path = named.value_or(settings.model.path);
+  if (path.empty()) {
+    refuse("there is no model to score: {} has no checkpoint. Give --model or set model.path",
+           settings.run.dir.string());
+  }
+  return open_model(path, locate_checkpoint(path) ? std::string() : settings.model.variant);
+}
+
+}  // namespace
+
+std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
+                              int64_t samples, const std::function<bool()>& interrupted) {
+  const EngineOptions& options = engine.options();
+  const int data_ranks = options.layout.data;
+  std::array loss{0.0};
+  int64_t tokens = 0;
+  for (int64_t done = 0; done < samples;) {
+    if (interrupted()) return std::nullopt;
+    const int64_t share =
+        std::min(options.samples_per_rank(),
+                 round_up(divide_up(samples - done, data_ranks), options.micro_batch));
+    const int64_t first = done + share * engine.mesh().data_rank();
+    Batch batch = agreed(world, [&] { return set.read(first, share); });
+    keep_first_samples(batch, samples - first);
+    tokens += count_tokens(world, engine.mesh(), batch).labelled;
+    loss[0] += engine.score(batch);
+    done += share * data_ranks;
+  }
+  world.sum(loss);
+  return Score{loss[0] / static_cast<double>(tokens), tokens};
+}
+
+void evaluate(World& world, Settings settings, const std::optional<fs::path>& model_path) {
+  OpenModel model = agreed(world, [&] {
+    OpenModel opened(open_scored_model(settings, model_path), settings.model);
+    // The score does not depend on the batch, so take one that every layout divides.
+    settings.train.global_batch =
+        micro_batches_per_stage * world.size() * settings.train.micro_batch;
+    complete_settings(settings, opened, world.size());
+    return opened;
+  });
+  EngineOptions options = engine_options(settings, model.config);
+  options.trains = false;
+
+  const auto device =
+      agreed(world, [&] { return std::make_unique<Device>(device_options(settings, world)); });
+  const MemoryPlan plan = reserve_memory(world, *device, options, {.validates = true});
+  prepare_sources(world, settings.data, false);
+  const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(settings.data); });
+
+  const std::unique_ptr<Network> network = make_network(world, *device);
+  Engine engine(options, world.rank(), *device, *network);
+  print_summary(world, model, engine, plan);
+  for (const std::string& note : set->notes()) say(world, note);
+  world.agree([&] { load_weights(engine, model); });
+  engine.store().share_weights();
+
+  const Score score = validate(world, engine, *set, set->count(), [] { return false; }).value();
+  device->synchronize();
+  world.agree([&] {
+    if (score.tokens == 0) {
+      refuse("data.valid has no token to score. Check its files and data.sequence-length");
+    }
+    if (!std::isfinite(score.loss)) {
+      fail("the loss is {}. Check the weights, or try a wider train.precision", score.loss);
+    }
+  });
+  const nlohmann::ordered_json line{{"model", model.files.origin.string()},
+                                    {"loss", score.loss},
+                                    {"perplexity", std::exp(score.loss)},
+                                    {"tokens", score.tokens}};
+  say(world, line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+}
+
+}  // namespace weft

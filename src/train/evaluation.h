@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+
+#include "data/validation_set.h"
+#include "parallel/world.h"
+#include "train/engine.h"
+#include "train/settings.h"
+
+namespace weft {
+
+struct Score {
+  double loss = 0;     ///< Mean per labelled token.
+  int64_t tokens = 0;  ///< Labelled ones.
+};
+
+/// Collective. Scores the first `samples` of `set`. `interrupted` is collective too, is asked
+/// between batches, and gives up the pass.
+std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
+                              int64_t samples, const std::function<bool()>& interrupted);
+
+/// `weft eval`
+void evaluate(World& world, Settings settings, const std::optional<std::filesystem::path>& model);
+
+}  // namespace weft

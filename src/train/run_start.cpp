@@ -1,0 +1,172 @@
+#include "train/run_start.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/changes.h"
+#include "checkpoint/checksum.h"
+#include "checkpoint/folders.h"
+#include "checkpoint/open_model.h"
+#include "checkpoint/resume.h"
+#include "data/json_file.h"
+#include "data/prepare.h"
+#include "optim/learning_rate.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* config_key = "model.path config.json";
+constexpr const char* rate_key = "learning rate";  // A record, and no setting.
+
+std::string fingerprint_of_config(const std::string& text) {
+  const std::string canonical = parse_json(text, "config.json").dump();
+  return fmt::format("{:08x}", checkpoint::checksum(canonical));
+}
+
+int64_t steps_of_epochs(const TrainOptions& train, const TrainingStream& stream) {
+  const double samples = train.epochs.value_or(0) * static_cast<double>(stream.samples_per_epoch());
+  const double steps = std::floor(samples / static_cast<double>(train.global_batch));
+  if (steps < 1 || steps > 1e15) {
+    refuse("train.epochs={} over {} samples makes {} steps of train.global-batch={}. Change either",
+           train.epochs.value_or(0), stream.samples_per_epoch(), steps, train.global_batch);
+  }
+  return static_cast<int64_t>(steps);
+}
+
+/// Files count by their content and last name, so that a project can be moved and then resumed.
+ResultSettings result_settings(const Settings& settings, const TrainingStream& stream) {
+  ResultSettings values = result_affecting_values(settings);
+  for (const char* key : {"model.path", "data.tokenizer", "data.continue-from"}) {
+    const fs::path path = values[key];
+    values[key] = (path.has_filename() ? path : path.parent_path()).filename();
+  }
+  values["data.train"].clear();
+  for (const SourceSummary& source : stream.sources()) {
+    const std::string name = fs::path(source.name).filename();
+    values["data.train"] +=
+        fmt::format("{}{:.6g} {}", values["data.train"].empty() ? "" : ", ", source.share, name);
+    values["data.train " + name] += source.fingerprint;
+  }
+  return values;
+}
+
+/// The model's own, with the tokenizer that this run really uses.
+SideFiles side_files_in_effect(const Settings& settings, SideFiles files) {
+  if (settings.data.tokenizer.empty()) return files;
+  std::erase_if(files, [](const auto& file) {
+    return file.first != "generation_config.json" && !file.first.ends_with(".py");
+  });
+  files.merge(tokenizer_in_effect(settings.data));
+  return files;
+}
+
+}  // namespace
+
+RunStart::RunStart(World& world, const Settings& settings)
+    : world_(world), run_dir_(settings.run.dir) {
+  std::error_code ignored;
+  if (world.any(world.rank() == 0 && fs::exists(run_dir_, ignored))) {
+    lock_ = std::make_unique<RunLock>(world, run_dir_);
+    checkpoint_ = find_resume_point(
+        world, *lock_, [&](const std::string& warning) { say(world, "warning: " + warning); });
+  }
+  if (!checkpoint_ && !settings.run.from.empty()) {
+    checkpoint_ = open_verified(world, settings.run.from);
+  }
+  world.agree([&] { model_ = std::make_unique<OpenModel>(open_files(settings), settings.model); });
+}
+
+ModelFiles RunStart::open_files(const Settings& settings) {
+  const fs::path& path = settings.model.path;
+  if (!checkpoint_) {
+    if (path.empty()) refuse("model.path is not set. Add it to the deck");
+    ModelFiles files = open_model(path, settings.model.variant);
+    config_fingerprint_ = fingerprint_of_config(files.config);
+    return files;
+  }
+  // A checkpoint holds all that a resume needs, so the model that the run began with may be gone.
+  const CheckpointState& state = checkpoint_->state();
+  ModelFiles files{checkpoint_->folder(), state.config, state.side_files,
+                   tensors_under(checkpoint_)};
+  const fs::path config = fs::is_directory(path) ? path / "config.json" : path;
+  if (fs::is_regular_file(config)) {
+    files.config = read_text_file(config);
+    config_fingerprint_ = fingerprint_of_config(files.config);
+  } else if (const auto saved = state.settings.find(config_key); saved != state.settings.end()) {
+    config_fingerprint_ = saved->second;
+  }
+  return files;
+}
+
+const RunLock& RunStart::lock() {
+  if (lock_) return *lock_;
+  lock_ = std::make_unique<RunLock>(world_, run_dir_);
+  world_.agree([&] {
+    if (list_checkpoints(run_dir_).empty()) return;
+    refuse("another job wrote to {} while this one was starting. Run the command again",
+           run_dir_.string());
+  });
+  return *lock_;
+}
+
+CheckpointState RunStart::resume(Settings& settings, TrainingStream& stream) {
+  CheckpointState state;
+  world_.agree([&] {
+    if (settings.train.epochs) settings.train.steps = steps_of_epochs(settings.train, stream);
+    if (checkpoint_) {
+      state = checkpoint_->state();
+    } else if (const fs::path& earlier = settings.data.continue_from; !earlier.empty()) {
+      const std::optional<fs::path> folder = locate_checkpoint(earlier);
+      if (!folder)
+        refuse("data.continue-from: {} is no checkpoint or run folder", earlier.string());
+      stream.take_over(Checkpoint(*folder).state().data_position);
+    }
+    state.config = model_->config_text;
+    state.side_files = side_files_in_effect(settings, model_->files.side_files);
+    state.deck = deck_text(settings);
+    state.settings = result_settings(settings, stream);
+    state.settings[config_key] = config_fingerprint_;
+    if (!checkpoint_) return;
+    print_changes(settings, state);
+    stream.restore(state.data_position);
+  });
+  return state;
+}
+
+void RunStart::print_changes(const Settings& settings, const CheckpointState& state) const {
+  ResultSettings saved = checkpoint_->state().settings;
+  ResultSettings now = state.settings;
+  const std::string rate_before = saved[rate_key];
+  saved.erase(rate_key);
+  if (settings.model.path.empty()) now["model.path"] = saved["model.path"];
+  const std::vector<std::string> changes = permitted_changes(
+      saved, now, {settings.run.allow_change.begin(), settings.run.allow_change.end()});
+  say(world_,
+      fmt::format("resume  after step {}, from {}", state.step, checkpoint_->folder().string()));
+  for (const std::string& change : changes) say(world_, "changed " + change);
+  if (changes.empty()) return;
+  const int64_t steps = settings.train.steps.value_or(0);
+  say(world_,
+      fmt::format("        the learning rate was {} at step {}, and goes on with {:.6g}",
+                  rate_before, state.step,
+                  learning_rate(settings.optimizer, std::min(state.step + 1, steps), steps)));
+}
+
+void record_learning_rate(CheckpointState& state, double lr) {
+  state.settings[rate_key] = fmt::format("{:.6g}", lr);
+}
+
+bool was_trained_in_fp16(const CheckpointState& state) {
+  const auto precision = state.settings.find("train.precision");
+  return precision != state.settings.end() && precision->second == name_of(DType::fp16);
+}
+
+void RunStart::close_files() {
+  model_->weights.reset();
+  model_->files.weights.reset();
+  checkpoint_.reset();
+}
+
+}  // namespace weft

@@ -1,0 +1,50 @@
+// Where a run starts from: a model, its own newest checkpoint or another run's.
+#pragma once
+
+#include <memory>
+
+#include "checkpoint/reader.h"
+#include "checkpoint/run_lock.h"
+#include "train/setup.h"
+
+namespace weft {
+
+/// Collective. A run folder is locked now if it exists, and otherwise only once all input has been
+/// checked, so that a refused run leaves nothing behind.
+class RunStart {
+ public:
+  RunStart(World& world, const Settings& settings);
+
+  /// Null for a fresh run.
+  Checkpoint* checkpoint() const { return checkpoint_.get(); }
+  /// With the checkpoint's weights if there is one.
+  OpenModel& model() { return *model_; }
+
+  /// Collective. Creates the folder if need be.
+  const RunLock& lock();
+
+  /// Collective. Moves the stream to where the run goes on, sets `settings.train.steps`, refuses
+  /// changes that were not allowed and prints those that were. Returns the state to go on from.
+  CheckpointState resume(Settings& settings, TrainingStream& stream);
+
+  /// Lets go of the files, once the weights and moments have been read.
+  void close_files();
+
+ private:
+  ModelFiles open_files(const Settings& settings);
+  void print_changes(const Settings& settings, const CheckpointState& state) const;
+
+  World& world_;
+  std::filesystem::path run_dir_;
+  std::unique_ptr<RunLock> lock_;
+  std::shared_ptr<Checkpoint> checkpoint_;
+  std::unique_ptr<OpenModel> model_;
+  std::string config_fingerprint_;
+};
+
+/// Keeps the rate of the state's step, which a resume with changed keys prints.
+void record_learning_rate(CheckpointState& state, double lr);
+
+bool was_trained_in_fp16(const CheckpointState& state);
+
+}  // namespace weft

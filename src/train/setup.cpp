@@ -1,0 +1,94 @@
+#include "train/setup.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "data/prepare.h"
+#include "hub/config_text.h"
+#include "memory/fillers.h"
+#include "model/partition.h"
+#include "optim/optimizer.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t longest_default_sequence = 4096;
+
+}  // namespace
+
+void say(const World& world, std::string_view line) {
+  if (world.rank() != 0) return;
+  fmt::print("{}\n", line);
+  std::fflush(stdout);
+}
+
+OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
+    : files(std::move(model_files)),
+      config_text(with_overrides(files.config, options.set)),
+      config(parse_model_config(config_text)) {
+  if (files.weights) weights.emplace(*files.weights, config, files.origin.string());
+}
+
+void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
+  const ModelConfig& config = model.config;
+  DataOptions& data = settings.data;
+  if (data.sequence_length == 0) {
+    data.sequence_length = std::min(config.max_positions, longest_default_sequence);
+  }
+  if (config.learned_positions && data.sequence_length > config.max_positions) {
+    refuse(
+        "data.sequence-length is {}, but the model has embeddings for only {} positions. Lower it, "
+        "or raise n_positions with model.set for a model that starts at random",
+        data.sequence_length, config.max_positions);
+  }
+  data.seed = settings.train.seed;
+  data.vocabulary = config.vocabulary;
+  data.model_tokenizer = model.files.side_files;
+  settings.layout = complete_layout(config, settings.layout, ranks,
+                                    {settings.train.global_batch, settings.train.micro_batch});
+}
+
+EngineOptions engine_options(const Settings& settings, const ModelConfig& config) {
+  const TrainOptions& train = settings.train;
+  return {.config = config,
+          .layout = settings.layout,
+          .precision = train.precision,
+          .sequence_length = settings.data.sequence_length,
+          .micro_batch = train.micro_batch,
+          .micro_batches = train.global_batch / settings.layout.data / train.micro_batch,
+          .seed = static_cast<uint64_t>(train.seed),
+          .memory = settings.memory,
+          .moments = moment_count(settings.optimizer)};
+}
+
+DeviceOptions device_options(const Settings& settings, const World& world) {
+  return {.node_rank = world.node_rank(),
+          .node_ranks = world.node_size(),
+          .deterministic = settings.train.deterministic,
+          .profile = settings.run.profile};
+}
+
+BatchShare batch_share(const EngineOptions& options, int rank) {
+  const int64_t count = options.samples_per_rank();
+  return {count * options.layout.data, count * Mesh(options.layout, rank).data_rank(), count};
+}
+
+void prepare_sources(World& world, const DataOptions& data, bool for_training) {
+  world.agree([&] {
+    if (world.rank() != 0) return;
+    prepare_data(
+        data, {.train = for_training, .log = [&](const std::string& line) { say(world, line); }});
+  });
+}
+
+void load_weights(Engine& engine, OpenModel& model) {
+  Stream& stream = engine.device().compute();
+  const SegmentFiller draw =
+      random_filler(stream, engine.options().seed, model.config.initializer_range);
+  const SegmentFiller read = model.weights ? source_filler(stream, *model.weights) : draw;
+  engine.store().fill(Field::master, [&](const ParameterSpec& spec, const Segment& segment) {
+    (model.weights && model.weights->has(segment.tensor.name) ? read : draw)(spec, segment);
+  });
+}
+
+}  // namespace weft

@@ -1,0 +1,53 @@
+// What train, eval and verify all do before their first batch.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "data/training_stream.h"
+#include "hub/model_files.h"
+#include "hub/strict_weights.h"
+#include "parallel/world.h"
+#include "train/engine.h"
+#include "train/settings.h"
+
+namespace weft {
+
+/// Prints a line from rank 0.
+void say(const World& world, std::string_view line);
+
+/// A model's files, checked against its config with model.set applied.
+struct OpenModel {
+  OpenModel(ModelFiles model_files, const ModelOptions& options);
+
+  ModelFiles files;
+  std::string config_text;
+  ModelConfig config;
+  std::optional<StrictWeights> weights;  ///< None for a bare config.json.
+};
+
+/// Fills in the settings that follow from the model and the number of ranks, and refuses those that
+/// do not fit them.
+void complete_settings(Settings& settings, const OpenModel& model, int ranks);
+
+/// For completed settings.
+EngineOptions engine_options(const Settings& settings, const ModelConfig& config);
+DeviceOptions device_options(const Settings& settings, const World& world);
+BatchShare batch_share(const EngineOptions& options, int rank);
+
+/// Collective. Rank 0 tokenises whatever text is not in the cache yet.
+void prepare_sources(World& world, const DataOptions& data, bool for_training);
+
+/// Reads this rank's slices, and draws those that the files lack. Not collective: the store's
+/// share_weights() follows.
+void load_weights(Engine& engine, OpenModel& model);
+
+/// Runs `work`, and returns its result. See World::agree.
+template <class Work>
+auto agreed(World& world, const Work& work) {
+  std::optional<decltype(work())> result;
+  world.agree([&] { result.emplace(work()); });
+  return std::move(result).value();
+}
+
+}  // namespace weft

@@ -1,0 +1,120 @@
+#include "train/summary.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "kernels/units.h"
+#include "model/inventory.h"
+#include "model/partition.h"
+
+namespace weft {
+namespace {
+
+std::string describe_model(const OpenModel& model) {
+  const ModelConfig& config = model.config;
+  std::string text =
+      fmt::format("model   {}, {} parameters, {}, hidden size {}; {}", config.family,
+                  format_count(parameter_count(config)),
+                  format_count(std::ssize(config.layers), "layer"), config.hidden,
+                  model.weights ? "weights from " + model.files.origin.string() : "random weights");
+  if (model.weights && !model.weights->absent().empty()) {
+    text += fmt::format("\n        the files lack {}, which starts at random",
+                        fmt::join(model.weights->absent(), ", "));
+  }
+  return text;
+}
+
+std::string describe_layout(const Engine& engine) {
+  const EngineOptions& options = engine.options();
+  const Layout& layout = options.layout;
+  std::string text = fmt::format("layout  {} ({}): data {} x tensor {} x context {} x pipeline {}",
+                                 format_count(layout.ranks(), "rank"), engine.device().name(),
+                                 layout.data, layout.tensor, layout.context, layout.pipeline);
+  if (layout.pieces() > 1) {
+    text += fmt::format("; layers by piece {}",
+                        fmt::join(blocks_per_piece(options.config, layout), " "));
+  }
+  return text + fmt::format("\nbatch   {} of {} in {}; {} x {} on each data rank",
+                            format_count(options.samples_per_rank() * layout.data, "sample"),
+                            format_count(options.sequence_length, "token"),
+                            name_of(options.precision), options.micro_batches, options.micro_batch);
+}
+
+std::string describe_state(const StateBytes& state) {
+  return fmt::format("weights {}, gradients {}, optimizer {}", format_bytes(state.weights),
+                     format_bytes(state.gradients), format_bytes(state.optimizer));
+}
+
+std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory) {
+  const ChunkStore::Summary& store = plan.store;
+  return fmt::format(
+      "chunks  ZeRO {}, {} {}, {:.2f}% waste, {} on the host\n"
+      "device  {}: {}, activations and scratch {}\n"
+      "host    {}: {}, checkpoint buffer {}",
+      memory.zero, format_count(store.chunks, "chunk"),
+      store.chunk_bytes > 0 ? "of size " + format_bytes(store.chunk_bytes) : "of one parameter",
+      100 * store.waste, store.host_chunks, format_bytes(plan.device_bytes),
+      describe_state(store.device), format_bytes(plan.working_bytes()),
+      format_bytes(plan.host_bytes), describe_state(store.host),
+      format_bytes(plan.checkpoint_buffer_bytes));
+}
+
+std::string profile_rows(std::vector<ProfileEntry> entries, double steps, double step_seconds) {
+  std::ranges::sort(entries, std::greater<>(), &ProfileEntry::seconds);
+  std::string text;
+  for (const ProfileEntry& entry : entries) {
+    if (entry.seconds <= 0) continue;
+    text += fmt::format("\n{:<20} {:<24} {:>7.0f} {:>9.3f} {:>6.1f} {:>7.0f} {:>8.1f}",
+                        entry.region, entry.kernel, static_cast<double>(entry.calls) / steps,
+                        1e3 * entry.seconds / steps, 100 * entry.seconds / steps / step_seconds,
+                        static_cast<double>(entry.cost.bytes) / entry.seconds / 1e9,
+                        static_cast<double>(entry.cost.flops) / entry.seconds / 1e12);
+  }
+  return text;
+}
+
+}  // namespace
+
+void print_summary(World& world, const OpenModel& model, const Engine& engine,
+                   const MemoryPlan& plan) {
+  std::array most{plan.device_bytes};
+  world.max(most);
+  std::array heaviest{int64_t{plan.device_bytes == most[0] ? world.rank() : 0}};
+  world.max(heaviest);
+  const std::string memory =
+      world.broadcast(describe_memory(plan, engine.options().memory), narrow(heaviest[0]));
+  say(world, fmt::format("{}\n{}\n{}", describe_model(model), describe_layout(engine), memory));
+}
+
+std::string describe_source(const SourceSummary& source) {
+  return fmt::format("data    {}: {} tokens, {:.0f}% of the samples, {} passes", source.name,
+                     format_count(source.tokens), 100 * source.share,
+                     format_three_digits(source.passes));
+}
+
+std::string profile_table(std::vector<ProfileEntry> entries, int64_t steps, double step_seconds) {
+  std::map<std::string, ProfileEntry> kinds;
+  for (const ProfileEntry& entry : entries) {
+    ProfileEntry& kind = kinds[entry.kernel];
+    kind = {"all",
+            entry.kernel,
+            kind.calls + entry.calls,
+            {kind.cost.bytes + entry.cost.bytes, kind.cost.flops + entry.cost.flops},
+            kind.seconds + entry.seconds};
+  }
+  std::vector<ProfileEntry> totals;
+  totals.reserve(kinds.size());
+  for (const auto& [name, kind] : kinds) totals.push_back(kind);
+  const auto count = static_cast<double>(steps);
+  return fmt::format(
+      "Rank 0, means over {} of {}:\n{:<20} {:<24} {:>7} {:>9} {:>6} {:>7} {:>8}{}\n{}",
+      format_count(steps, "step"), format_duration(step_seconds), "phase", "kernel", "calls", "ms",
+      "%", "GB/s", "TFLOP/s", profile_rows(std::move(entries), count, step_seconds),
+      profile_rows(std::move(totals), count, step_seconds));
+}
+
+}  // namespace weft

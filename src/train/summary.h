@@ -1,0 +1,21 @@
+// The lines that a run prints before and after its steps.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "train/memory_plan.h"
+#include "train/setup.h"
+
+namespace weft {
+
+/// Collective. The model, the layout, and the memory of the heaviest rank.
+void print_summary(World& world, const OpenModel& model, const Engine& engine,
+                   const MemoryPlan& plan);
+
+std::string describe_source(const SourceSummary& source);
+
+/// Time for each kernel of each phase, and for each kind of kernel, as means over `steps`.
+std::string profile_table(std::vector<ProfileEntry> entries, int64_t steps, double step_seconds);
+
+}  // namespace weft

@@ -1,0 +1,263 @@
+#include "train/training_loop.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+#include "checkpoint/writer.h"
+#include "kernels/units.h"
+#include "model/inventory.h"
+#include "optim/learning_rate.h"
+#include "parallel/slow_ranks.h"
+#include "train/evaluation.h"
+#include "train/metrics.h"
+#include "train/progress.h"
+#include "train/run_start.h"
+#include "train/saved_state.h"
+#include "train/setup.h"
+#include "train/summary.h"
+
+namespace weft {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// The first steps of a job choose their GEMMs, so a profile leaves them out if it can.
+constexpr int64_t tuning_steps = 3;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+class TrainingLoop {
+ public:
+  TrainingLoop(const Run& run, CheckpointState state)
+      : run_(run),
+        settings_(run.settings),
+        device_(run.engine.device()),
+        state_(std::move(state)),
+        steps_(settings_.train.steps.value_or(0)),
+        first_step_(state_.step + 1),
+        last_step_(last_step(settings_)),
+        progress_(state_.step, last_step_, run.world.rank() == 0 ? stdout : nullptr),
+        slow_ranks_(run.world, run.network, settings_.layout) {
+    run.world.agree([&] {
+      if (run.world.rank() == 0) metrics_log_.emplace(settings_.run.dir, state_.step);
+    });
+    if (settings_.checkpoint.off()) return;
+    const EngineOptions& options = run.engine.options();
+    writer_.emplace(run.world, device_, run.lock, settings_.checkpoint,
+                    checkpoint_tensors(options));
+    writer_->reserve(checkpoint_segments(run.engine));
+    run.stopping.expect_save_of(parameter_count(options.config) * (1 + options.moments) *
+                                size_of(DType::fp32));
+  }
+
+  ExitCode run() {
+    try {
+      while (state_.step < last_step_ && stop_reason_ == StopReason::none) step();
+    } catch (const AgreedError& error) {
+      // Bad data shows before its step begins, so the steps so far are sound and worth keeping.
+      if (error.code() == ExitCode::bad_input && state_.step >= first_step_) save(false);
+      finish();
+      throw;
+    }
+    finish();
+    if (settings_.run.profile) {
+      progress_.note(profile_table(device_.profile().take(), profiled_steps_,
+                                   profiled_seconds_ / static_cast<double>(profiled_steps_)));
+    }
+    if (state_.step == last_step_) return ExitCode::done;
+    progress_.note(fmt::format("Stopped after step {}: {}. {}", state_.step, describe(stop_reason_),
+                               writer_ ? "Run the same command to go on."
+                                       : "Nothing was saved, since checkpoint.every is off."));
+    return writer_ ? ExitCode::stopped_early : ExitCode::failed;
+  }
+
+ private:
+  void step() {
+    const Batch batch = agreed(run_.world, [&] { return run_.stream.next(); });
+    const int64_t step = state_.step + 1;
+    const double lr = learning_rate(settings_.optimizer, step, steps_);
+    const StepResult result = take_step(run_.world, run_.engine, run_.optimizer, batch, step, lr);
+    const double seconds = seconds_since(std::exchange(step_start_, Clock::now()));
+    advance_state(result, lr);
+    account_time(seconds);
+
+    StepMetrics metrics = measure(result, lr, seconds);
+    if (validation_is_due()) metrics.valid_loss = validation_loss();
+    if (result.labelled == 0) {
+      progress_.note(fmt::format(
+          "Step {} has no labelled token and is skipped: its prompts fill data.sequence-length.",
+          step));
+    }
+    // The line comes first, so that no checkpoint is ever ahead of the metrics.
+    run_.world.agree([&] {
+      if (metrics_log_) metrics_log_->append(metrics);
+    });
+    progress_.step(metrics);
+
+    const bool interval_is_over = agree_on_time();
+    const bool is_branch_point = step == last_stable_step(settings_.optimizer, steps_);
+    if (interval_is_over || is_branch_point || settings_.checkpoint.is_milestone(step) ||
+        step == last_step_ || stop_reason_ != StopReason::none) {
+      save(is_branch_point);
+    }
+    if (writer_) announce(writer_->poll());
+  }
+
+  void advance_state(const StepResult& result, double lr) {
+    const OptimizerCounters& counters = run_.optimizer.counters();
+    ++state_.step;
+    state_.tokens += result.tokens;
+    state_.updates = counters.updates;
+    state_.loss_scale = counters.loss_scale;
+    state_.good_steps = counters.good_steps;
+    state_.data_position = run_.stream.position();
+    record_learning_rate(state_, lr);
+  }
+
+  void account_time(double seconds) {
+    run_.stopping.record_step(seconds);
+    if (const auto warning = slow_ranks_.after_step(seconds))
+      progress_.note("warning: " + *warning);
+    ++profiled_steps_;
+    profiled_seconds_ += seconds;
+    if (settings_.run.profile && profiled_steps_ == tuning_steps &&
+        state_.step == first_step_ + tuning_steps - 1 && state_.step < last_step_) {
+      device_.profile().take();
+      profiled_steps_ = 0;
+      profiled_seconds_ = 0;
+    }
+  }
+
+  StepMetrics measure(const StepResult& result, double lr, double seconds) {
+    const EngineOptions& options = run_.engine.options();
+    std::array peaks{device_.arena(Space::device).peak_bytes(),
+                     device_.arena(Space::host).peak_bytes()};
+    run_.world.max(peaks);
+    const double rate = static_cast<double>(result.tokens) / seconds;
+    const double flops =
+        rate * flops_per_token(options.config, options.sequence_length) / run_.world.size();
+    StepMetrics metrics{.step = state_.step,
+                        .loss = result.loss,
+                        .grad_norm = result.gradient_norm,
+                        .lr = lr,
+                        .tokens = state_.tokens,
+                        .tokens_per_s = rate,
+                        .tflops = flops / 1e12,
+                        .device_bytes = peaks[0],
+                        .host_bytes = peaks[1],
+                        .checkpoint_stall_s = std::exchange(stall_seconds_, std::nullopt)};
+    if (const double peak = device_.peak_flops(options.precision); peak > 0) {
+      metrics.mfu = flops / peak;
+    }
+    if (run_.optimizer.scales_loss()) metrics.loss_scale = result.loss_scale;
+    if (run_.optimizer.scales_loss() || result.skipped) metrics.skipped = result.skipped;
+    return metrics;
+  }
+
+  /// All ranks learn whether to stop. Returns whether checkpoint.every has come round.
+  bool agree_on_time() {
+    const CheckpointOptions& options = settings_.checkpoint;
+    const bool is_due = options.every_steps > 0
+                            ? state_.step % options.every_steps == 0
+                            : seconds_since(last_save_) >= options.every_seconds;
+    std::array flags{static_cast<int64_t>(std::max(stop_reason_, run_.stopping.reason())),
+                     int64_t{is_due}};
+    run_.world.max(flags);
+    stop_reason_ = static_cast<StopReason>(flags[0]);
+    return flags[1] != 0;
+  }
+
+  /// Runs work that belongs to no step, and so to no step's speed.
+  template <class Work>
+  void between_steps(const Work& work) {
+    device_.synchronize();
+    const Clock::time_point start = Clock::now();
+    work();
+    step_start_ += Clock::now() - start;
+  }
+
+  bool validation_is_due() const {
+    const int64_t every = settings_.train.eval_every;
+    return every > 0 && run_.validation.count() > 0 &&
+           (state_.step % every == 0 || state_.step == steps_);
+  }
+
+  std::optional<double> validation_loss() {
+    const int64_t count = run_.validation.count();
+    const int64_t samples = std::min(settings_.train.eval_samples.value_or(count), count);
+    std::optional<Score> score;
+    between_steps([&] {
+      score = validate(run_.world, run_.engine, run_.validation, samples, [&] {
+        agree_on_time();
+        return stop_reason_ != StopReason::none;
+      });
+    });
+    return score ? std::optional(score->loss) : std::nullopt;
+  }
+
+  void save(bool keep_for_good) {
+    if (!writer_) return;
+    between_steps([&] {
+      stall_seconds_ = writer_->save(state_, checkpoint_segments(run_.engine), keep_for_good);
+    });
+    last_save_ = Clock::now();
+  }
+
+  void announce(const std::vector<SaveReport>& reports) {
+    for (const SaveReport& report : reports) {
+      run_.stopping.record_save(report.total_seconds);
+      progress_.note(fmt::format("saved {} ({} in {})", report.folder.string(),
+                                 format_bytes(report.bytes),
+                                 format_duration(report.total_seconds)));
+    }
+  }
+
+  void finish() {
+    device_.synchronize();
+    if (writer_) announce(writer_->finish());
+  }
+
+  const Run& run_;
+  const Settings& settings_;
+  Device& device_;
+  CheckpointState state_;
+  int64_t steps_;
+  int64_t first_step_;
+  int64_t last_step_;
+  Progress progress_;
+  SlowRanks slow_ranks_;
+  std::optional<MetricsLog> metrics_log_;  ///< On rank 0.
+  std::optional<CheckpointWriter> writer_;
+
+  StopReason stop_reason_ = StopReason::none;
+  /// Steps are timed from one's wait for the device to the next's, so each includes one update.
+  Clock::time_point step_start_ = Clock::now();
+  Clock::time_point last_save_ = step_start_;
+  std::optional<double> stall_seconds_;  ///< Of a save that the next line has yet to report.
+  int64_t profiled_steps_ = 0;
+  double profiled_seconds_ = 0;
+};
+
+}  // namespace
+
+int64_t last_step(const Settings& settings) {
+  const int64_t steps = settings.train.steps.value_or(0);
+  return std::min(steps, settings.run.stop_at.value_or(steps));
+}
+
+ExitCode run_steps(const Run& run, CheckpointState state) {
+  TrainingLoop loop(run, std::move(state));
+  try {
+    return loop.run();
+  } catch (const AgreedError&) {
+    throw;
+  } catch (const Error& error) {
+    // Unwinding would wait for streams that wait for the other ranks.
+    run.world.abort(error);
+  }
+}
+
+}  // namespace weft

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "checkpoint/run_lock.h"
+#include "checkpoint/state.h"
+#include "data/training_stream.h"
+#include "data/validation_set.h"
+#include "train/settings.h"
+#include "train/step.h"
+#include "train/stopping.h"
+
+namespace weft {
+
+/// A run that is ready for its next step.
+struct Run {
+  World& world;
+  const Settings& settings;
+  Network& network;
+  Engine& engine;
+  Optimizer& optimizer;
+  TrainingStream& stream;
+  const ValidationSet& validation;
+  Stopping& stopping;
+  const RunLock& lock;
+};
+
+/// train.steps, or run.stop-at if that comes first.
+int64_t last_step(const Settings& settings);
+
+/// Takes the steps after `state.step`, with what lies between them: metrics, validation,
+/// checkpoints, and stopping in time.
+ExitCode run_steps(const Run& run, CheckpointState state);
+
+}  // namespace weft

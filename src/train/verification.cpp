@@ -1,0 +1,213 @@
+#include "train/verification.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "checkpoint/open_model.h"
+#include "hub/config_text.h"
+#include "kernels/units.h"
+#include "model/inventory.h"
+#include "train/memory_plan.h"
+#include "train/setup.h"
+#include "train/step.h"
+#include "train/summary.h"
+
+namespace weft {
+namespace {
+
+constexpr double tolerance = 1e-4;
+// Some true gradients are zero, so no divisor is less than this share of the global norm.
+constexpr double least_divisor = 1e-3;
+
+/// Where a run of values belongs: a box of the tensor with this index in the model's inventory.
+struct Place {
+  int64_t tensor = 0;
+  Box box;
+};
+
+/// The gradient elements that one rank owns, box after box.
+struct Gradients {
+  std::vector<Place> places;
+  std::vector<float> values;
+};
+
+Gradients compute_gradients(Engine& engine, const Batch& batch, float scale) {
+  engine.store().share_weights();
+  engine.compute_gradients(batch, 1, scale);
+  engine.device().synchronize();
+
+  std::map<std::string, int64_t> indices;
+  for (const NamedTensor& tensor : named_tensors(engine.options().config)) {
+    indices.emplace(tensor.name, indices.size());
+  }
+  const std::vector<Segment> segments = engine.store().owned_segments(Field::gradient);
+  Gradients gradients;
+  int64_t size = 0;
+  for (const Segment& segment : segments) size += segment.box.size();
+  gradients.values.resize(size);
+  float* next = gradients.values.data();
+  for (const auto& [tensor, box, values, space] : segments) {
+    gradients.places.push_back({indices.at(tensor.name), box});
+    engine.device().compute().transfer(values, Tensor::over(next, DType::fp32, box.rows, box.cols));
+    next += box.size();
+  }
+  engine.device().compute().synchronize();
+  return gradients;
+}
+
+template <class T>
+void send_vector(World& world, const std::vector<T>& values) {
+  const size_t size = values.size();
+  world.send(0, std::as_bytes(std::span(&size, 1)));
+  world.send(0, std::as_bytes(std::span(values)));
+}
+
+template <class T>
+std::vector<T> receive_vector(World& world, int from) {
+  size_t size = 0;
+  world.receive(from, std::as_writable_bytes(std::span(&size, 1)));
+  std::vector<T> values(size);
+  world.receive(from, std::as_writable_bytes(std::span(values)));
+  return values;
+}
+
+/// Starts as one rank's whole gradients, from which each rank's part is then taken away. So an
+/// element that no rank owns, or that two do, shows as an error too.
+class Differences {
+ public:
+  Differences(const ModelConfig& config, const Gradients& reference)
+      : tensors_(named_tensors(config)) {
+    for (const NamedTensor& tensor : tensors_) values_.emplace_back(tensor.size());
+    add(reference, 1);
+    for (const std::vector<float>& values : values_) reference_norms_.push_back(norm(values));
+  }
+
+  void add(const Gradients& gradients, float sign) {
+    const float* next = gradients.values.data();
+    for (const auto& [tensor, box] : gradients.places) {
+      for (int64_t row = box.row; row < box.row + box.rows; ++row) {
+        float* to = &values_[tensor][row * tensors_[tensor].cols() + box.col];
+        for (int64_t col = 0; col < box.cols; ++col) to[col] += sign * *next++;
+      }
+    }
+  }
+
+  /// Prints each tensor that is too far off, and a verdict.
+  bool report(const World& world) const {
+    const double floor = least_divisor * norm(reference_norms_);
+    int64_t failures = 0;
+    std::pair<double, std::string> worst{0, tensors_.front().name};
+    for (size_t index = 0; index < tensors_.size(); ++index) {
+      const double distance = norm(values_[index]);
+      const double error = distance == 0 ? 0 : distance / std::max(reference_norms_[index], floor);
+      if (error > worst.first || std::isnan(error)) worst = {error, tensors_[index].name};
+      if (error <= tolerance) continue;
+      ++failures;
+      say(world, fmt::format("{}: relative L2 error {:.2e}", tensors_[index].name, error));
+    }
+    const std::string gradients = format_count(std::ssize(tensors_), "gradient");
+    say(world,
+        fmt::format("{} within {:.0e} of one rank's; the largest error is {:.2e}, in {}",
+                    failures == 0 ? fmt::format("Verified: all {} are", gradients)
+                                  : fmt::format("FAILED: {} of {} are not", failures, gradients),
+                    tolerance, worst.first, worst.second));
+    return failures == 0;
+  }
+
+ private:
+  template <class T>
+  static double norm(const std::vector<T>& values) {
+    double squares = 0;
+    for (const double value : values) squares += value * value;
+    return std::sqrt(squares);
+  }
+
+  std::vector<NamedTensor> tensors_;
+  std::vector<std::vector<float>> values_;
+  std::vector<double> reference_norms_;
+};
+
+/// The whole batch on this rank alone, a sample at a time and with no memory key set.
+Gradients reference_gradients(const Settings& settings, OpenModel& model, Device& device,
+                              Network& network, float scale) {
+  EngineOptions options = engine_options(settings, model.config);
+  options.layout = {};
+  options.memory = {};
+  options.moments = 0;
+  options.micro_batch = 1;
+  options.micro_batches = settings.train.global_batch;
+  for (const Space space : {Space::device, Space::host}) device.arena(space).reserve(0);
+  const int64_t free_bytes = device.free_bytes();
+  const int64_t needed = fit_memory(options, {}, 0, device.options(), free_bytes).device_bytes;
+  if (needed > free_bytes) {
+    refuse("one rank would need {} for the whole model, and has {}. Shrink the model with --layers",
+           format_bytes(needed), format_bytes(free_bytes));
+  }
+  device.arena(Space::device).reserve(needed);
+  Engine engine(options, 0, device, network);
+  load_weights(engine, model);
+  return compute_gradients(engine, TrainingStream(settings.data, batch_share(options, 0)).next(),
+                           scale);
+}
+
+}  // namespace
+
+ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) {
+  settings.train.precision = DType::fp32;
+  settings.memory.reduce_dtype = DType::fp32;
+  OpenModel model = agreed(world, [&] {
+    const auto& path = settings.model.path.empty() ? settings.run.from : settings.model.path;
+    OpenModel opened(open_model(path, settings.model.variant), settings.model);
+    if (layers) opened.config = parse_model_config(with_first_layers(opened.config_text, *layers));
+    complete_settings(settings, opened, world.size());
+    return opened;
+  });
+  EngineOptions options = engine_options(settings, model.config);
+  options.moments = 0;
+
+  const auto device =
+      agreed(world, [&] { return std::make_unique<Device>(device_options(settings, world)); });
+  const MemoryPlan plan = reserve_memory(world, *device, options, {});
+  prepare_sources(world, settings.data, true);
+  const Batch batch = agreed(world, [&] {
+    return TrainingStream(settings.data, batch_share(options, world.rank())).next();
+  });
+  const StepResult counts = count_tokens(world, Mesh(options.layout, world.rank()), batch);
+  if (counts.labelled == 0) {
+    throw AgreedError(ExitCode::bad_input,
+                      "the first batch has no labelled token, and so no gradient to compare. Raise "
+                      "data.sequence-length or change train.seed");
+  }
+
+  const std::unique_ptr<Network> network = make_network(world, *device);
+  Gradients own;
+  {
+    Engine engine(options, world.rank(), *device, *network);
+    print_summary(world, model, engine, plan);
+    world.agree([&] { load_weights(engine, model); });
+    own = compute_gradients(engine, batch, gradient_scale(counts));
+  }
+  std::optional<Differences> differences;
+  world.agree([&] {
+    if (world.rank() != 0) return;
+    differences.emplace(model.config, reference_gradients(settings, model, *device, *network,
+                                                          gradient_scale(counts)));
+    differences->add(own, -1);
+  });
+
+  bool passed = true;
+  if (differences) {
+    for (int rank = 1; rank < world.size(); ++rank) {
+      differences->add({receive_vector<Place>(world, rank), receive_vector<float>(world, rank)},
+                       -1);
+    }
+    passed = differences->report(world);
+  } else {
+    send_vector(world, own.places);
+    send_vector(world, own.values);
+  }
+  return world.any(!passed) ? ExitCode::failed : ExitCode::done;
+}
+
+}  // namespace weft

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <optional>
+
+#include "parallel/world.h"
+#include "train/settings.h"
+
+namespace weft {
+
+/// `weft verify`: the first step's fp32 gradients under the deck's layout, against one rank's.
+ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers);
+
+}  // namespace weft
