@@ -61,17 +61,16 @@ struct Score {
     summary.sum += sum.sum();
   }
 
-  /// Calls `body(strip, first, size)` for the packs after the head, a few to a lane at a time.
+  /// Calls `body(strip, first, size)` for the packs after the head, in strips that stay in
+  /// registers or in the nearest cache.
   template <Reuse reuse, class Body>
   WEFT_INLINE void each_strip(const Team& team, const T* row, const Body& body) const {
-    if constexpr (Slots > 0) {
-      const int step = strip_slots * team.lanes * W;
-      for (int first = head_end; first < packs_end; first += step) {
-        const int size = packs_end - first < step ? packs_end - first : step;
-        HeldRow<T, W, strip_slots> strip;
-        strip.template fetch<reuse>(team, row + first, size);
-        body(strip, first, size);
-      }
+    const int step = (Slots > 0 ? strip_slots : 128) * team.lanes * W;
+    for (int first = head_end; first < packs_end; first += step) {
+      const int size = packs_end - first < step ? packs_end - first : step;
+      HeldRow<T, W, strip_slots> strip;
+      strip.template fetch<reuse>(team, row + first, size);
+      body(strip, first, size);
     }
   }
 
@@ -79,7 +78,7 @@ struct Score {
   WEFT_INLINE Summary summarize(const Team& team, const T* row, const Head& head, int label) const {
     Summary summary;
     if (team.lane == 0 && label >= 0) summary.label_logit = to_float(row[label]);
-    absorb(team, head, head_end, summary);
+    if (Slots > 0) absorb(team, head, head_end, summary);
     each_strip<Reuse::likely>(
         team, row, [&](const auto& strip, int, int size) { absorb(team, strip, size, summary); });
     if (packs_end < classes) {
@@ -119,11 +118,10 @@ struct Score {
     });
     team.each_pack<W, Slots>(head_end, [&](int slot, int col) {
       write(row + col, head.get(slot, col));
-      if (Slots > 0 && next != nullptr) {
+      if (next != nullptr) {
         head.packs[slot] = Packed<T, W>::template read<Reuse::none>(next + col);
       }
     });
-    head.data = next;
   }
 
   WEFT_INLINE void report(int64_t row, bool labelled, const Summary& summary) const {
@@ -180,7 +178,7 @@ void launch_score(Stream& stream, const char* label, const Logits& logits, const
   const int packs_end = narrow(logits.classes / W * W);
   const auto needed = static_cast<unsigned>(lanes_for(packs_end / W, Slots, MostLanes));
   const int lanes = std::max(2 * warp_size, static_cast<int>(std::bit_ceil(needed)));
-  const int head_end = slots > 0 ? std::min(packs_end, slots * lanes * W) : packs_end;
+  const int head_end = std::min(packs_end, slots * lanes * W);
   const int64_t teams =
       on_gpu ? std::min(values.rows, resident_teams(stream, lanes, MostLanes)) : values.rows;
   for_each_team<MostLanes>(

@@ -11,7 +11,7 @@
 #define WEFT_UNROLL _Pragma("unroll")
 #define WEFT_SIMD _Pragma("unroll")
 #else
-#define WEFT_INLINE __attribute__((always_inline)) inline
+#define WEFT_INLINE inline  // Not always_inline, past which GCC stops flattening (host_loop.h).
 #define WEFT_UNROLL
 #define WEFT_SIMD _Pragma("omp simd")
 #endif
