@@ -1,0 +1,97 @@
+#include "hub/destination.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "data/json_file.h"
+#include "hub/reading.h"
+#include "model/families/families.h"
+#include "model/inventory.h"
+
+namespace weft::hub {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+/// From the nearest to the farthest.
+enum class Likeness { absent, same_model, same_tensors, different };
+
+json essence_of(const json& config) {
+  json essence = portable_config(config);
+  for (const char* key :
+       {"dtype", "torch_dtype", "transformers_version", "_name_or_path", "architectures"}) {
+    essence.erase(key);
+  }
+  return essence;
+}
+
+Likeness compare_config(const fs::path& file, const json& config) {
+  if (!path_exists(file)) return Likeness::absent;
+  try {
+    const json old = read_json_file(file);
+    if (essence_of(old) == essence_of(config)) return Likeness::same_model;
+    const bool fits = named_tensors(model_config(old)) == named_tensors(model_config(config));
+    return fits ? Likeness::same_tensors : Likeness::different;
+  } catch (const Error&) {
+    return Likeness::different;  // Not a model that weft reads, so not this one.
+  }
+}
+
+bool holds_other_bytes(const fs::path& path, const std::string& bytes) {
+  if (!path_exists(path)) return false;
+  const InputFile file = open_regular_file(path);
+  return file.size() != std::ssize(bytes) || read_bytes(file, 0, file.size()) != bytes;
+}
+
+void refuse_overwriting(const fs::path& folder, Likeness likeness, const SideFiles& side_files) {
+  const auto refuse_file = [&](const std::string& name) {
+    refuse("{} already holds a different {}. Choose another folder, or replace it with --force.",
+           folder.string(), name);
+  };
+  if (likeness > Likeness::same_model) refuse_file("config.json");
+  for (const auto& [name, bytes] : side_files) {
+    if (holds_other_bytes(folder / name, bytes)) refuse_file(name);
+  }
+}
+
+}  // namespace
+
+Clearance clear_for_export(const fs::path& folder, const json& config, const SideFiles& side_files,
+                           const ExportOptions& options) {
+  if (path_exists(folder / "index.h5") || path_exists(folder / "metrics.jsonl")) {
+    refuse("{} is a checkpoint or a run's folder. Export to a folder of its own.", folder.string());
+  }
+  std::vector<WeightFile> own = list_weight_files(folder);
+  std::vector<WeightFile> others = own;
+  std::erase_if(own, [&](const WeightFile& file) { return file.variant != options.variant; });
+  std::erase_if(others, [&](const WeightFile& file) { return file.variant == options.variant; });
+  std::stable_sort(own.begin(), own.end(),
+                   [](const WeightFile& a, const WeightFile& b) { return a.role < b.role; });
+  if (!own.empty() && !options.force) {
+    refuse(
+        "{} already holds a model ({}). Choose another folder or --variant, or replace it with "
+        "--force.",
+        folder.string(), own[0].name);
+  }
+
+  const Likeness likeness = compare_config(folder / "config.json", config);
+  if (!others.empty() && likeness == Likeness::different) {
+    refuse(
+        "{} holds {}, which would not fit this model's config.json. Choose another folder, or "
+        "remove that variant.",
+        folder.string(), others[0].name);
+  }
+  if (!options.force) refuse_overwriting(folder, likeness, side_files);
+
+  Clearance clearance{.keeps_config = likeness == Likeness::same_model && !others.empty() &&
+                                      !options.variant.empty()};
+  for (const WeightFile& file : own) clearance.replaced.push_back(file.name);
+  if (!own.empty() && others.empty() && likeness != Likeness::same_model) {
+    // Another model's tokenizer or chat template would be taken for this one's.
+    for (const std::string& name : list_side_files(folder)) clearance.replaced.push_back(name);
+  }
+  return clearance;
+}
+
+}  // namespace weft::hub

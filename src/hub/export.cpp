@@ -1,0 +1,151 @@
+#include "hub/export.h"
+
+#include <nlohmann/json.hpp>
+
+#include "data/json_file.h"
+#include "hub/destination.h"
+#include "hub/safetensors.h"
+#include "hub/staging.h"
+#include "hub/strict_weights.h"
+#include "hub/torch_writer.h"
+#include "model/families/families.h"
+
+namespace weft {
+namespace {
+
+using hub::Shard;
+using nlohmann::json;
+
+constexpr std::pair<const char*, DType> dtype_names[] = {
+    {"float32", DType::fp32}, {"bfloat16", DType::bf16}, {"float16", DType::fp16}};
+
+/// A model's tensors under the names that they get in the files.
+class WithoutPrefix final : public TensorSource {
+ public:
+  WithoutPrefix(TensorSource& source, std::string prefix)
+      : source_(&source), prefix_(std::move(prefix)) {}
+
+  std::vector<NamedTensor> tensors() const override {
+    std::vector<NamedTensor> tensors = source_->tensors();
+    for (NamedTensor& tensor : tensors) tensor.name.erase(0, prefix_.size());
+    return tensors;
+  }
+
+  void read(const std::string& name, const Box& box, const Tensor& out) override {
+    source_->read(prefix_ + name, box, out);
+  }
+
+ private:
+  TensorSource* source_;
+  std::string prefix_;
+};
+
+DType dtype_of(const json& config) {
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (!config.contains(key) || config[key].is_null()) continue;
+    for (const auto& [name, dtype] : dtype_names) {
+      if (config[key] == name) return dtype;
+    }
+    refuse("config.json: {} is not float32, bfloat16 or float16. Choose one with --dtype.", key);
+  }
+  return DType::fp32;
+}
+
+/// With tied embeddings the files alone do not tell: GPT-2's have no prefix and no head either.
+bool is_headless(const StrictWeights& weights, const json& config, const ClassNames& classes) {
+  return !weights.absent().empty() ||
+         (weights.headless() && config.value("architectures", json()) == json{classes.headless});
+}
+
+json exported_config(const json& source, const ExportSummary& summary) {
+  json config = portable_config(source);
+  config["architectures"] = {summary.architecture};
+  for (const auto& [name, dtype] : dtype_names) {
+    if (dtype == summary.dtype) config["dtype"] = config["torch_dtype"] = name;
+  }
+  return config;
+}
+
+std::vector<Shard> cut_into_shards(TensorSource& source, DType dtype, int64_t max_bytes) {
+  std::vector<Shard> shards;
+  int64_t room = 0;
+  for (const NamedTensor& tensor : source.tensors()) {
+    const int64_t bytes = tensor.size() * size_of(dtype);
+    if (bytes > room) {
+      shards.push_back({.source = &source, .dtype = dtype});
+      room = max_bytes;
+    }
+    shards.back().tensors.push_back(tensor);
+    room -= bytes;
+  }
+  return shards;
+}
+
+/// The file that makes the model load comes last.
+void write_weights(hub::Staging& staging, const std::vector<Shard>& shards,
+                   const ExportOptions& options, const ExportSummary& summary) {
+  const auto write =
+      options.format == WeightFormat::torch ? hub::write_torch_file : hub::write_safetensors;
+  if (shards.size() == 1) {
+    return write(staging.add(hub::single_file_name(options.format, options.variant)), shards[0]);
+  }
+  json index;
+  index["metadata"] = {{"total_parameters", summary.parameters},
+                       {"total_size", summary.parameters * size_of(summary.dtype)}};
+  int64_t number = 0;
+  for (const Shard& shard : shards) {
+    const std::string name =
+        hub::shard_file_name(options.format, options.variant, ++number, std::ssize(shards));
+    write(staging.add(name), shard);
+    for (const NamedTensor& tensor : shard.tensors) index["weight_map"][tensor.name] = name;
+  }
+  staging.write(hub::index_file_name(options.format, options.variant), index.dump(2) + "\n");
+}
+
+void check_request(const ModelFiles& model, const ExportOptions& options) {
+  if (!model.weights) {
+    refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
+           model.origin.string());
+  }
+  if (!hub::is_variant_name(options.variant)) {
+    refuse("{} cannot name a variant. Use up to 100 letters, digits, '.', '_' and '-'.",
+           hub::shown(options.variant));
+  }
+  for (const auto& [name, bytes] : model.side_files) {
+    if (!is_side_file_name(name)) {
+      refuse("{} carries {}, which is no file of a model.", model.origin.string(),
+             hub::shown(name));
+    }
+  }
+}
+
+}  // namespace
+
+ExportSummary export_model(const ModelFiles& model, const std::filesystem::path& folder,
+                           const ExportOptions& options) {
+  check_request(model, options);
+  const json source_config = parse_json(model.config, "config.json");
+  const ModelConfig shape = model_config(source_config);
+  StrictWeights strict(*model.weights, shape, model.origin.string());
+  const ClassNames classes = class_names(shape);
+  const bool headless = is_headless(strict, source_config, classes);
+  WithoutPrefix weights(strict, headless ? top_prefix(shape) : "");
+
+  ExportSummary summary{.architecture = headless ? classes.headless : classes.causal,
+                        .dtype = options.dtype ? *options.dtype : dtype_of(source_config)};
+  const std::vector<Shard> shards =
+      cut_into_shards(weights, summary.dtype, options.max_shard_bytes);
+  summary.shards = std::ssize(shards);
+  for (const NamedTensor& tensor : weights.tensors()) summary.parameters += tensor.size();
+  const json config = exported_config(source_config, summary);
+
+  hub::Staging staging(folder);
+  const hub::Clearance clearance = hub::clear_for_export(folder, config, model.side_files, options);
+  if (!clearance.keeps_config) staging.write("config.json", config.dump(2) + "\n");
+  for (const auto& [name, bytes] : model.side_files) staging.write(name, bytes);
+  write_weights(staging, shards, options, summary);
+  staging.publish(clearance.replaced);
+  return summary;
+}
+
+}  // namespace weft

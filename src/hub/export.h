@@ -1,0 +1,31 @@
+// Writes a model as a folder that transformers' from_pretrained loads.
+#pragma once
+
+#include <optional>
+
+#include "hub/model_files.h"
+#include "hub/weight_names.h"
+
+namespace weft {
+
+struct ExportOptions {
+  WeightFormat format = WeightFormat::safetensors;
+  std::optional<DType> dtype;  ///< If not given, the config's, or else fp32.
+  /// Of tensor data in one file. A larger tensor gets a file to itself.
+  int64_t max_shard_bytes = 5'000'000'000;
+  std::string variant;
+  bool force = false;  ///< Replace what the folder holds.
+};
+
+struct ExportSummary {
+  std::string architecture;
+  DType dtype = DType::fp32;
+  int64_t parameters = 0;
+  int64_t shards = 0;
+};
+
+/// Holds a few MiB of weights at a time. `folder` changes only once every file is written.
+ExportSummary export_model(const ModelFiles& model, const std::filesystem::path& folder,
+                           const ExportOptions& options);
+
+}  // namespace weft

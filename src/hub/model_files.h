@@ -1,0 +1,25 @@
+// A model as it lies on disk, before anything is checked against its config.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "hub/side_files.h"
+#include "memory/named_tensor.h"
+
+namespace weft {
+
+struct ModelFiles {
+  std::filesystem::path origin;  ///< What was opened, for messages.
+  std::string config;            ///< The text of config.json.
+  SideFiles side_files;
+  /// Under the names in the files; see StrictWeights. Null for a bare config.json.
+  std::unique_ptr<TensorSource> weights;
+};
+
+/// Opens a Hugging Face folder, which must hold weights, or a config.json, of any name, with the
+/// side files that lie next to it. `variant` may be empty unless the folder holds several.
+ModelFiles open_hub_model(const std::filesystem::path& path, const std::string& variant);
+
+}  // namespace weft

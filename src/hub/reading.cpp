@@ -1,0 +1,48 @@
+#include "hub/reading.h"
+
+namespace weft::hub {
+namespace {
+
+void require_bytes(const InputFile& file, int64_t offset, int64_t count) {
+  if (count > file.size() - offset) refuse_broken(file.path(), "it is cut off");
+}
+
+}  // namespace
+
+InputFile open_regular_file(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (std::filesystem::is_other(path, ignored)) refuse("{} is not a regular file.", path.string());
+  return InputFile(path);
+}
+
+std::string read_bytes(const InputFile& file, int64_t offset, int64_t count) {
+  require_bytes(file, offset, count);
+  std::string bytes(count, '\0');
+  file.read_at(offset, bytes.data(), count);
+  return bytes;
+}
+
+int64_t read_int64(const InputFile& file, int64_t offset) {
+  require_bytes(file, offset, sizeof(int64_t));
+  return file.read_at<int64_t>(offset);
+}
+
+bool starts_with(const InputFile& file, std::string_view start) {
+  return file.size() >= std::ssize(start) && read_bytes(file, 0, std::ssize(start)) == start;
+}
+
+void refuse_broken(const std::filesystem::path& file, const std::string& reason) {
+  refuse("{} is damaged: {}. Copy or download it again.", file.string(), reason);
+}
+
+std::string shown(std::string_view text) {
+  constexpr size_t longest = 120;
+  std::string result = "'";
+  for (const char letter : text.substr(0, longest)) {
+    const auto code = static_cast<unsigned char>(letter);
+    result += code >= ' ' && code <= '~' ? std::string(1, letter) : fmt::format("\\x{:02x}", code);
+  }
+  return result + (text.size() > longest ? "...'" : "'");
+}
+
+}  // namespace weft::hub

@@ -1,0 +1,14 @@
+// A safetensors file: the length of a JSON header, the header, then the tensors without gaps.
+#pragma once
+
+#include "hub/reading.h"
+#include "hub/stored_tensor.h"
+#include "hub/tensor_encoder.h"
+
+namespace weft::hub {
+
+std::vector<StoredTensor> list_safetensors(const InputFile& file);
+
+void write_safetensors(const std::filesystem::path& path, const Shard& shard);
+
+}  // namespace weft::hub

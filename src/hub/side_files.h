@@ -1,0 +1,25 @@
+// The files that travel with a model's weights.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace weft {
+
+/// Tokenizer files, chat templates, the generation config and `auto_map` code: name to bytes. A
+/// name is relative, and may have one folder, as in additional_chat_templates/tools.jinja.
+using SideFiles = std::map<std::string, std::string>;
+
+/// The side files in `folder`. Python files are among them if the `auto_map` of `config` or of the
+/// tokenizer leads to them; they are carried along and never run.
+SideFiles read_side_files(const std::filesystem::path& folder, const std::string& config = "{}");
+
+/// The names of the side files in `folder`, without Python files.
+std::vector<std::string> list_side_files(const std::filesystem::path& folder);
+
+/// Whether `name` may be a key of SideFiles, and so be written below a folder.
+bool is_side_file_name(const std::string& name);
+
+}  // namespace weft

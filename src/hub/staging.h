@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace weft::hub {
+
+/// A hidden folder inside `folder`, in which files wait until all are whole. It goes away with the
+/// object, and so does `folder` if it was made for this and nothing was published.
+class Staging {
+ public:
+  /// Refuses a folder that cannot be written, or that another process is exporting to.
+  explicit Staging(std::filesystem::path folder);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  /// Where to write the file that is to be `name` in the folder.
+  std::filesystem::path add(const std::string& name);
+  void write(const std::string& name, std::string_view bytes);
+
+  /// Syncs the files, removes `replaced` from the folder in order, then moves the files there in
+  /// the order in which they were added.
+  void publish(const std::vector<std::string>& replaced);
+
+ private:
+  void lock();
+
+  std::filesystem::path folder_;
+  std::filesystem::path hidden_;
+  std::vector<std::string> names_;
+  bool made_folder_ = false;
+  int descriptor_ = -1;
+};
+
+}  // namespace weft::hub

@@ -1,0 +1,39 @@
+#include "hub/stored_tensor.h"
+
+#include <algorithm>
+
+#include "hub/reading.h"
+
+namespace weft::hub {
+
+const StoredType& stored_type(DType dtype) {
+  const auto* found = std::find_if(stored_types.begin(), stored_types.end(),
+                                   [&](const StoredType& type) { return type.real == dtype; });
+  expect(found != stored_types.end(), "a floating-point type");
+  return *found;
+}
+
+void check_limits(const NamedTensor& tensor, const std::filesystem::path& file) {
+  const auto printable = [](char letter) { return letter >= ' ' && letter <= '~'; };
+  if (std::ssize(tensor.name) > max_name_bytes ||
+      !std::all_of(tensor.name.begin(), tensor.name.end(), printable)) {
+    refuse_broken(file, fmt::format("the name {} is not printable ASCII of at most {} bytes",
+                                    shown(tensor.name), max_name_bytes));
+  }
+  if (std::ssize(tensor.shape) > max_dimensions) {
+    refuse_broken(file, fmt::format("{} has more than {} dimensions", tensor.name, max_dimensions));
+  }
+  int64_t room = max_elements;
+  for (const int64_t extent : tensor.shape) {
+    if (extent < 0 || extent > room) refuse_broken(file, tensor.name + " has an impossible shape");
+    room /= std::max<int64_t>(extent, 1);
+  }
+}
+
+std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];
+  return strides;
+}
+
+}  // namespace weft::hub

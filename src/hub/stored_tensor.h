@@ -1,0 +1,58 @@
+// Where a tensor lies in a weight file, in either format.
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <optional>
+#include <string_view>
+
+#include "memory/named_tensor.h"
+
+namespace weft::hub {
+
+inline constexpr int64_t max_header_bytes = int64_t{16} << 20;
+inline constexpr int64_t max_dimensions = 8;
+inline constexpr int64_t max_elements = int64_t{1} << 48;
+inline constexpr int64_t max_name_bytes = 1024;
+
+struct StoredType {
+  std::string_view safetensors_name;
+  std::string_view torch_storage;  ///< Empty if torch has no storage class for it.
+  int64_t bytes = 0;
+  std::optional<DType> real;  ///< Set for the types that weights may have.
+};
+
+inline constexpr std::array<StoredType, 15> stored_types = {{
+    {"F32", "FloatStorage", 4, DType::fp32},
+    {"BF16", "BFloat16Storage", 2, DType::bf16},
+    {"F16", "HalfStorage", 2, DType::fp16},
+    {"F64", "DoubleStorage", 8, DType::fp64},
+    {"I64", "LongStorage", 8},
+    {"I32", "IntStorage", 4},
+    {"I16", "ShortStorage", 2},
+    {"I8", "CharStorage", 1},
+    {"U8", "ByteStorage", 1},
+    {"BOOL", "BoolStorage", 1},
+    {"U16", "", 2},
+    {"U32", "", 4},
+    {"U64", "", 8},
+    {"F8_E4M3", "", 1},
+    {"F8_E5M2", "", 1},
+}};
+
+const StoredType& stored_type(DType dtype);
+
+struct StoredTensor {
+  NamedTensor tensor;
+  StoredType type;
+  std::vector<int64_t> strides;  ///< In elements.
+  std::optional<int64_t> zip_entry;
+  int64_t offset = 0;  ///< In bytes, from the start of the zip entry or else of the file.
+};
+
+/// Refuses a name or a shape beyond the limits above, so that its size can be computed.
+void check_limits(const NamedTensor& tensor, const std::filesystem::path& file);
+
+std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape);
+
+}  // namespace weft::hub

@@ -1,0 +1,141 @@
+#include "hub/stored_weights.h"
+
+#include <algorithm>
+
+#include "hub/safetensors.h"
+#include "hub/strict_weights.h"
+#include "hub/torch_reader.h"
+#include "kernels/host/convert.h"
+
+namespace weft::hub {
+namespace {
+
+constexpr int64_t buffer_bytes = int64_t{1} << 20;
+
+/// `count` elements, `stride` apart.
+Tensor spaced(void* data, DType dtype, int64_t count, int64_t stride, bool as_row) {
+  return as_row ? Tensor::over(data, dtype, 1, count) : Tensor{data, dtype, count, 1, stride};
+}
+
+void convert_to_fp32(const Tensor& from, const Tensor& to) {
+  if (from.dtype != DType::fp64) return host::convert(from, to);
+  for (int64_t row = 0; row < from.rows; ++row) {
+    std::copy_n(from.as<double>() + row * from.stride, from.cols, to.as<float>() + row * to.stride);
+  }
+}
+
+/// The element at which a row starts, where all dimensions but the last count as rows.
+int64_t row_start(const StoredTensor& stored, int64_t row) {
+  int64_t start = 0;
+  for (int64_t axis = std::ssize(stored.strides) - 2; axis >= 0; --axis) {
+    start += row % stored.tensor.shape[axis] * stored.strides[axis];
+    row /= stored.tensor.shape[axis];
+  }
+  return start;
+}
+
+void refuse_lfs_pointer(const InputFile& file) {
+  if (starts_with(file, "version https://git-lfs")) {
+    refuse("{} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.",
+           file.path().string());
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> StoredWeights::add_file(const std::filesystem::path& file,
+                                                 WeightFormat format) {
+  const InputFile input = open_regular_file(file);
+  refuse_lfs_pointer(input);
+  files_.push_back(file);
+  std::vector<std::string> names;
+  for (const StoredTensor& stored :
+       format == WeightFormat::torch ? list_torch_file(input) : list_safetensors(input)) {
+    const std::string& name = names.emplace_back(stored.tensor.name);
+    if (is_derived_buffer(name)) continue;
+    if (!stored.type.real) {
+      refuse(
+          "{}: {} has the type {}, but weights must be F32, BF16, F16 or F64. Use a model that "
+          "is not quantised.",
+          file.string(), name, stored.type.safetensors_name);
+    }
+    const auto [entry, added] = entries_.try_emplace(name, Entry{stored, files_.size() - 1});
+    if (!added) {
+      refuse("{} is stored twice, in {} and in {}.", name, files_[entry->second.file].string(),
+             file.string());
+    }
+  }
+  return names;
+}
+
+std::vector<NamedTensor> StoredWeights::tensors() const {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) tensors.push_back(entry.stored.tensor);
+  return tensors;
+}
+
+void StoredWeights::read(const std::string& name, const Box& box, const Tensor& out) {
+  const auto found = entries_.find(name);
+  expect(found != entries_.end(), "a tensor that the files hold");
+  const Entry& entry = found->second;
+  const StoredTensor& stored = entry.stored;
+  expect(box.row >= 0 && box.col >= 0 && box.row + box.rows <= stored.tensor.rows() &&
+             box.col + box.cols <= stored.tensor.cols(),
+         "a box inside the tensor");
+  expect(out.dtype == DType::fp32 && out.rows == box.rows && out.cols == box.cols,
+         "fp32 memory in the shape of the box");
+  if (box.size() == 0) return;
+
+  auto* values = out.as<float>();
+  const int64_t step = stored.strides.empty() ? 1 : stored.strides.back();
+  const auto start = [&](int64_t row, int64_t col) {
+    return row_start(stored, box.row + row) + (box.col + col) * step;
+  };
+  if (box.cols == stored.tensor.cols() && out.contiguous() &&
+      stored.strides == dense_strides(stored.tensor.shape)) {
+    read_run(entry, {start(0, 0), box.size(), 1, values, 1});
+  } else if (stored.strides.size() == 2 && stored.strides[0] < step) {
+    // A transposed view, whose columns lie together.
+    for (int64_t col = 0; col < box.cols; ++col) {
+      read_run(entry, {start(0, col), box.rows, stored.strides[0], values + col, out.stride});
+    }
+  } else {
+    for (int64_t row = 0; row < box.rows; ++row) {
+      read_run(entry, {start(row, 0), box.cols, step, values + row * out.stride, 1});
+    }
+  }
+}
+
+void StoredWeights::read_run(const Entry& entry, Run run) {
+  const StoredType& type = entry.stored.type;
+  const int64_t most = divide_up(buffer_bytes / type.bytes, std::max<int64_t>(run.stride, 1));
+  buffer_.resize(buffer_bytes);
+  for (int64_t done = 0; done < run.count; done += most) {
+    const int64_t count = std::min(most, run.count - done);
+    const int64_t span = (count - 1) * run.stride + 1;
+    fetch(entry, entry.stored.offset + (run.first + done * run.stride) * type.bytes,
+          std::span(buffer_).first(span * type.bytes));
+    const bool dense = run.stride == 1 && run.out_stride == 1;
+    convert_to_fp32(
+        spaced(buffer_.data(), *type.real, count, run.stride, dense),
+        spaced(run.out + done * run.out_stride, DType::fp32, count, run.out_stride, dense));
+  }
+}
+
+void StoredWeights::fetch(const Entry& entry, int64_t offset, std::span<char> out) {
+  if (entry.file != open_file_) {
+    plain_.reset();
+    zip_.reset();
+    open_file_ = entry.file;
+  }
+  if (entry.stored.zip_entry) {
+    if (!zip_) zip_.emplace(files_[entry.file]);
+    zip_->read(*entry.stored.zip_entry, offset, out);
+  } else {
+    if (!plain_) plain_.emplace(files_[entry.file]);
+    plain_->read_at(offset, out.data(), std::ssize(out));
+  }
+}
+
+}  // namespace weft::hub

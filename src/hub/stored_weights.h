@@ -1,0 +1,47 @@
+#pragma once
+
+#include <map>
+
+#include "hub/reading.h"
+#include "hub/stored_tensor.h"
+#include "hub/weight_names.h"
+#include "hub/zip_reader.h"
+
+namespace weft::hub {
+
+/// The floating-point tensors of one or more weight files. A box is read through a small buffer,
+/// and only one file is open at a time.
+class StoredWeights final : public TensorSource {
+ public:
+  /// Returns the names in the file, the buffers among them.
+  std::vector<std::string> add_file(const std::filesystem::path& file, WeightFormat format);
+
+  std::vector<NamedTensor> tensors() const override;
+  void read(const std::string& name, const Box& box, const Tensor& out) override;
+
+ private:
+  struct Entry {
+    StoredTensor stored;
+    size_t file = 0;
+  };
+  /// Evenly spaced elements of a file, and evenly spaced places for them.
+  struct Run {
+    int64_t first = 0;
+    int64_t count = 0;
+    int64_t stride = 1;
+    float* out = nullptr;
+    int64_t out_stride = 1;
+  };
+
+  void read_run(const Entry& entry, Run run);
+  void fetch(const Entry& entry, int64_t offset, std::span<char> out);
+
+  std::vector<std::filesystem::path> files_;
+  std::map<std::string, Entry> entries_;
+  size_t open_file_ = 0;
+  std::optional<InputFile> plain_;
+  std::optional<ZipReader> zip_;
+  std::vector<char> buffer_;
+};
+
+}  // namespace weft::hub

@@ -1,0 +1,47 @@
+// Weights checked against a config, under the names of model/inventory.h.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "memory/named_tensor.h"
+#include "model/config.h"
+
+namespace weft {
+
+/// Files may lack the top prefix, hold buffers such as rotary_emb.inv_freq, and hold a tied matrix
+/// under either name or both. Any other missing, extra or misshapen tensor is refused by name.
+class StrictWeights final : public TensorSource {
+ public:
+  /// `files` must outlive this. `origin` names it in messages. To load only the first layers, pass
+  /// the whole model's config and read what is needed.
+  StrictWeights(TensorSource& files, const ModelConfig& config, const std::string& origin);
+
+  /// Those of named_tensors() that are not absent, in the same order.
+  std::vector<NamedTensor> tensors() const override { return present_; }
+  void read(const std::string& name, const Box& box, const Tensor& out) override;
+
+  bool has(const std::string& name) const { return stored_names_.contains(name); }
+  /// The tensors of a head that the files lack.
+  const std::vector<std::string>& absent() const { return absent_; }
+  /// The files are those of a bare LlamaModel or the like: no head and no top prefix.
+  bool headless() const { return headless_; }
+
+ private:
+  void match(const NamedTensor& wanted, const NamedTensor& stored, const std::string& origin);
+
+  TensorSource* files_;
+  std::vector<NamedTensor> present_;
+  std::map<std::string, std::string> stored_names_;
+  std::vector<std::string> absent_;
+  bool headless_ = false;
+};
+
+/// "model." or "transformer.": what the names outside the head start with.
+std::string top_prefix(const ModelConfig& config);
+
+/// Whether files of some age hold a tensor of this name that follows from the config.
+bool is_derived_buffer(const std::string& name);
+
+}  // namespace weft

@@ -1,0 +1,39 @@
+// What transformers calls its weight files.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "kernels/counts.h"
+
+namespace weft {
+
+enum class WeightFormat { safetensors, torch };
+
+namespace hub {
+
+/// In the order in which they are looked for.
+enum class FileRole { single, index, shard };
+
+struct WeightFile {
+  WeightFormat format = WeightFormat::safetensors;
+  FileRole role = FileRole::single;
+  std::string variant;  ///< Empty for the plain model.
+  std::string name;
+};
+
+std::string single_file_name(WeightFormat format, const std::string& variant);
+std::string index_file_name(WeightFormat format, const std::string& variant);
+/// `shard` counts from 1.
+std::string shard_file_name(WeightFormat format, const std::string& variant, int64_t shard,
+                            int64_t shards);
+
+/// Whether files of this variant get names that are safe, and are found again.
+bool is_variant_name(const std::string& variant);
+
+/// The weight files of all variants in `folder`, in the order in which transformers prefers them.
+std::vector<WeightFile> list_weight_files(const std::filesystem::path& folder);
+
+}  // namespace hub
+}  // namespace weft

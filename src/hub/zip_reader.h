@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "kernels/counts.h"
+
+struct zip;
+struct zip_file;
+
+namespace weft::hub {
+
+/// Reads parts of the entries of an uncompressed zip archive. Checksums go unchecked: they cover
+/// whole entries, and torch may leave them zero.
+class ZipReader {
+ public:
+  struct Entry {
+    int64_t index = 0;
+    int64_t size = 0;
+  };
+
+  explicit ZipReader(const std::filesystem::path& path);
+
+  std::string first_name() const;
+  /// Refuses an entry that is compressed or encrypted.
+  std::optional<Entry> find(const std::string& name) const;
+  void read(int64_t entry, int64_t offset, std::span<char> out);
+
+ private:
+  struct Close {
+    void operator()(zip* archive) const;
+    void operator()(zip_file* entry) const;
+  };
+
+  std::filesystem::path path_;
+  int64_t file_bytes_;
+  std::unique_ptr<zip, Close> archive_;
+  std::unique_ptr<zip_file, Close> open_entry_;
+  int64_t open_index_ = -1;
+};
+
+}  // namespace weft::hub
