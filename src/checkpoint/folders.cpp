@@ -1,0 +1,122 @@
+#include "checkpoint/folders.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "checkpoint/file.h"
+#include "checkpoint/layout.h"
+
+namespace weft {
+
+namespace fs = std::filesystem;
+using checkpoint::File;
+
+namespace {
+
+constexpr const char* checkpoints_name = "checkpoints";
+constexpr std::string_view step_prefix = "step-";
+constexpr std::string_view unpublished_prefix = ".unpublished-";
+constexpr std::string_view damaged_prefix = "damaged-";
+constexpr const char* keep_marker = "keep";
+
+bool is_present(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
+/// Only a folder that does not exist counts as empty: any other error could hide a checkpoint.
+std::vector<fs::path> entries_of(const fs::path& folder, std::string_view prefix = {}) {
+  std::vector<fs::path> entries;
+  std::error_code error;
+  fs::directory_iterator entry(folder, error);
+  for (; !error && entry != fs::directory_iterator(); entry.increment(error)) {
+    if (entry->path().filename().string().starts_with(prefix)) entries.push_back(entry->path());
+  }
+  if (error && is_present(folder)) throw checkpoint::FileError("list", folder, error.value());
+  if (error == std::errc::permission_denied) throw checkpoint::FileError("list", folder, EACCES);
+  return entries;
+}
+
+void sync_path(const fs::path& path) { File(path, File::Mode::read).sync(); }
+
+}  // namespace
+
+fs::path checkpoint_folder(const fs::path& run_dir, int64_t step) {
+  return run_dir / checkpoints_name / fmt::format("{}{:08}", step_prefix, step);
+}
+
+std::vector<PublishedCheckpoint> list_checkpoints(const fs::path& run_dir) {
+  std::vector<PublishedCheckpoint> found;
+  for (const fs::path& folder : entries_of(run_dir / checkpoints_name, step_prefix)) {
+    const std::string name = folder.filename();
+    int64_t step = 0;
+    std::from_chars(name.data() + step_prefix.size(), name.data() + name.size(), step);
+    // A user's step-00000100.copy is neither resumed from nor pruned.
+    if (step >= 0 && folder == checkpoint_folder(run_dir, step)) found.push_back({step, folder});
+  }
+  std::sort(found.begin(), found.end(), [](auto& a, auto& b) { return a.step > b.step; });
+  return found;
+}
+
+std::optional<fs::path> locate_checkpoint(const fs::path& path) {
+  if (is_present(path / checkpoint::index_name) || is_present(path / checkpoint::shard_name(0))) {
+    return path;
+  }
+  const std::vector<PublishedCheckpoint> found = list_checkpoints(path);
+  if (!found.empty()) return found.front().folder;
+  const bool is_run = is_present(path / checkpoints_name) || is_present(path / "deck.ini");
+  if (is_run && !is_present(path / "config.json")) {
+    refuse("the run in {} has no checkpoint", path.string());
+  }
+  return std::nullopt;
+}
+
+fs::path unpublished_name(const fs::path& folder) {
+  return folder.parent_path() / fmt::format("{}{}", unpublished_prefix, checkpoint::unique_token());
+}
+
+void publish(const fs::path& unpublished, const fs::path& folder) {
+  for (const fs::path& file : entries_of(unpublished)) sync_path(file);
+  sync_path(unpublished);
+  checkpoint::rename_path(unpublished, folder);
+  sync_path(folder / "..");
+}
+
+void protect_from_pruning(const fs::path& folder) {
+  File(folder / keep_marker, File::Mode::create).sync();
+}
+
+void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options) {
+  const std::vector<PublishedCheckpoint> found = list_checkpoints(run_dir);
+  for (auto age = std::max<int64_t>(options.keep, 1); age < std::ssize(found); ++age) {
+    const PublishedCheckpoint& old = found[age];
+    if (options.is_milestone(old.step) || is_present(old.folder / keep_marker)) continue;
+    // Renamed first, so that a kill cannot leave half a checkpoint under a published name.
+    checkpoint::rename_path(old.folder, unpublished_name(old.folder));
+  }
+  clear_leftovers(run_dir);
+}
+
+void clear_leftovers(const fs::path& run_dir) {
+  for (const fs::path& folder : entries_of(run_dir / checkpoints_name, unpublished_prefix)) {
+    // NFS cannot remove a file that a reader has open. The next save tries again.
+    std::error_code ignored;
+    fs::remove_all(folder, ignored);
+  }
+}
+
+fs::path set_aside(const fs::path& folder) {
+  const std::string name = fmt::format("{}{}", damaged_prefix, folder.filename().string());
+  fs::path target = folder.parent_path() / name;
+  for (int copy = 2; is_present(target); ++copy) {
+    target.replace_filename(fmt::format("{}-{}", name, copy));
+  }
+  checkpoint::rename_path(folder, target);
+  return target;
+}
+
+bool has_set_aside(const fs::path& run_dir) {
+  return !entries_of(run_dir / checkpoints_name, damaged_prefix).empty();
+}
+
+}  // namespace weft

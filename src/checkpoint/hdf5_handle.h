@@ -1,0 +1,53 @@
+// HDF5's C interface with its results checked. It is not thread-safe: main thread only.
+#pragma once
+
+#include <hdf5.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "kernels/counts.h"
+
+namespace weft::checkpoint::hdf5 {
+
+class LibraryError : public Error {
+ public:
+  explicit LibraryError(const std::string& message) : Error(ExitCode::failed, message) {}
+};
+
+/// Call first: errors then come as exceptions only, and are not printed.
+void initialise();
+
+/// Throws HDF5's own account of a negative result, and returns any other.
+int64_t check(int64_t result);
+
+/// Owns an identifier of any kind.
+class Handle {
+ public:
+  explicit Handle(hid_t id) : id_(check(id)) {}
+  Handle(Handle&& other) noexcept : id_(std::exchange(other.id_, H5I_INVALID_HID)) {}
+  ~Handle() {
+    if (id_ >= 0) H5Idec_ref(id_);
+  }
+
+  operator hid_t() const { return id_; }
+  /// For where closing writes, and so may fail.
+  void close() { check(H5Idec_ref(std::exchange(id_, H5I_INVALID_HID))); }
+
+ private:
+  hid_t id_;
+};
+
+Handle dataspace(const std::vector<int64_t>& shape);
+Handle text_type();
+/// Properties for creating a file, group or dataset whose bytes do not depend on the time.
+Handle timeless(hid_t property_class);
+
+Handle create_in_memory();
+/// The bytes of a file from create_in_memory().
+std::string image_of(const Handle& file);
+Handle open_in_memory(std::string_view image);
+
+}  // namespace weft::checkpoint::hdf5

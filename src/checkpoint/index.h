@@ -1,0 +1,34 @@
+// index.h5, as docs/checkpoints.md describes it.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "checkpoint/layout.h"
+#include "checkpoint/state.h"
+
+namespace weft::checkpoint {
+
+constexpr int64_t format_version = 1;
+
+/// What comes before the values in each shard file.
+struct ShardHeaders {
+  std::vector<int64_t> bytes;
+  std::vector<uint32_t> checksums;
+};
+
+struct Index {
+  int64_t version = format_version;
+  CheckpointState state;
+  StreamLayout layout;
+  ShardHeaders headers;
+  std::vector<uint32_t> block_checksums;
+};
+
+/// The bytes of the file.
+std::string encode_index(const Index& index);
+/// Throws DamagedCheckpoint or FileError, or refuses a newer format.
+Index read_index(const std::filesystem::path& path);
+
+}  // namespace weft::checkpoint

@@ -1,0 +1,96 @@
+// A checkpoint's tensors, one after another, are one stream of fp32 values. Shard files and
+// checksum blocks each cut that stream into equal parts, whatever ranks wrote it.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "memory/named_tensor.h"
+
+namespace weft::checkpoint {
+
+static_assert(std::endian::native == std::endian::little, "values are written as they lie");
+
+constexpr int64_t value_bytes = sizeof(float);
+/// The most that HDF5 may put before a shard's values.
+constexpr int64_t shard_header_room = 2048;
+constexpr const char* shard_dataset = "values";
+constexpr const char* index_name = "index.h5";
+
+inline std::string shard_name(int64_t shard) { return fmt::format("shard-{:05}.h5", shard + 1); }
+
+/// Consecutive values of the stream.
+struct Range {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  int64_t end() const { return first + count; }
+};
+
+/// The stream in parts of `length` values; the last may be shorter.
+struct Partition {
+  int64_t total = 0;
+  int64_t length = 1;
+
+  int64_t count() const { return divide_up(total, length); }
+  Range part(int64_t index) const {
+    return {index * length, std::min(length, total - index * length)};
+  }
+
+  /// Calls visit(index of a part, what `range` has in it) for each part that `range` meets.
+  template <class Visit>
+  void split(Range range, Visit visit) const {
+    for (int64_t first = range.first; first < range.end();) {
+      const int64_t index = first / length;
+      const int64_t end = std::min(range.end(), (index + 1) * length);
+      visit(index, Range{first, end - first});
+      first = end;
+    }
+  }
+};
+
+class StreamLayout {
+ public:
+  StreamLayout() = default;
+  StreamLayout(std::vector<NamedTensor> tensors, int64_t shard_values, int64_t block_values);
+
+  const std::vector<NamedTensor>& tensors() const { return tensors_; }
+  const Partition& shards() const { return shards_; }
+  const Partition& blocks() const { return blocks_; }
+
+  /// The tensor's place in tensors(), after checking that it has this box and `values` its shape.
+  size_t find(const std::string& name, const Box& box, const Tensor& values) const;
+  Range range_of(size_t tensor) const { return {firsts_[tensor], tensors_[tensor].size()}; }
+  const NamedTensor& tensor_at(int64_t value) const;
+
+  /// Calls visit(range, its values in memory) for each stretch that is unbroken in both.
+  template <class Visit>
+  void for_each_run(const std::string& name, const Box& box, const Tensor& values,
+                    Visit visit) const {
+    const size_t tensor = find(name, box, values);
+    const int64_t cols = tensors_[tensor].cols();
+    const int64_t first = firsts_[tensor] + box.row * cols + box.col;
+    const int64_t rows_at_once = box.cols == cols && values.contiguous() ? box.rows : 1;
+    for (int64_t row = 0; row < box.rows && box.cols > 0; row += rows_at_once) {
+      visit(Range{first + row * cols, rows_at_once * box.cols},
+            values.as<float>() + row * values.stride);
+    }
+  }
+
+ private:
+  std::vector<NamedTensor> tensors_;
+  std::vector<int64_t> firsts_;
+  std::map<std::string, size_t> places_;
+  Partition shards_;
+  Partition blocks_;
+};
+
+inline std::string_view bytes_of(const float* values, int64_t count) {
+  return {reinterpret_cast<const char*>(values), static_cast<size_t>(count * value_bytes)};
+}
+
+}  // namespace weft::checkpoint

@@ -1,0 +1,177 @@
+#include <algorithm>
+
+#include "checkpoint/hdf5_handle.h"
+#include "checkpoint/index.h"
+#include "checkpoint/reader.h"
+#include "checkpoint/seal.h"
+
+namespace weft::checkpoint {
+namespace {
+
+using hdf5::check;
+using hdf5::Handle;
+
+constexpr int64_t most_values = int64_t{1} << 50;
+constexpr int64_t most_block_values = int64_t{1} << 26;
+
+void require(bool condition, std::string_view what) {
+  if (!condition) throw hdf5::LibraryError(fmt::format("{} is not valid", what));
+}
+
+template <class Value>
+Value get_attribute(hid_t object, const std::string& name, hid_t type) {
+  const Handle attribute(H5Aopen(object, name.c_str(), H5P_DEFAULT));
+  require(H5Sget_simple_extent_npoints(Handle(H5Aget_space(attribute))) == 1, name);
+  Value value{};
+  check(H5Aread(attribute, type, &value));
+  return value;
+}
+
+int64_t get_count(hid_t object, const std::string& name) {
+  const auto count = get_attribute<int64_t>(object, name, H5T_STD_I64LE);
+  require(count >= 0, name);
+  return count;
+}
+
+template <class Array>
+Array get_array(hid_t file, const std::string& name, hid_t type, int64_t most_elements) {
+  const Handle dataset(H5Dopen2(file, name.c_str(), H5P_DEFAULT));
+  const int64_t count = check(H5Sget_simple_extent_npoints(Handle(H5Dget_space(dataset))));
+  if (count == 0) return {};
+  // Only plain data has an offset. Other kinds could name any file on this machine.
+  require(count <= most_elements && H5Dget_offset(dataset) != HADDR_UNDEF, name);
+  Array values(count, 0);
+  check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
+  return values;
+}
+
+/// The paths of all datasets. Refuses links that lead elsewhere.
+std::vector<std::string> list_datasets(hid_t file) {
+  const auto collect = [](hid_t, const char* name, const H5L_info_t* link, void* names) {
+    static_cast<std::vector<std::string>*>(names)->emplace_back(name);
+    return link->type == H5L_TYPE_HARD ? 0 : 1;
+  };
+  std::vector<std::string> names;
+  require(check(H5Lvisit(file, H5_INDEX_NAME, H5_ITER_NATIVE, collect, &names)) == 0, "a link");
+  std::erase_if(names, [&](const std::string& name) {
+    return H5Iget_type(Handle(H5Oopen(file, name.c_str(), H5P_DEFAULT))) != H5I_DATASET;
+  });
+  return names;
+}
+
+ResultSettings get_settings(hid_t file) {
+  const auto collect = [](hid_t, const char* name, const H5A_info_t*, void* settings) {
+    static_cast<ResultSettings*>(settings)->emplace(name, "");
+    return 0;
+  };
+  const Handle group(H5Gopen2(file, "settings", H5P_DEFAULT));
+  ResultSettings settings;
+  check(H5Aiterate2(group, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect, &settings));
+  for (auto& [key, value] : settings) {
+    char* text = get_attribute<char*>(group, key, hdf5::text_type());
+    if (text != nullptr) value = text;
+    H5free_memory(text);
+  }
+  return settings;
+}
+
+CheckpointState get_state(hid_t file, const std::vector<std::string>& datasets, int64_t bytes) {
+  const auto get_text = [&](const std::string& name) {
+    auto text = get_array<std::string>(file, name, H5T_STD_U8LE, bytes);
+    bytes -= std::ssize(text);
+    return text;
+  };
+  CheckpointState state{.step = get_count(file, "step"),
+                        .updates = get_count(file, "updates"),
+                        .tokens = get_count(file, "tokens"),
+                        .loss_scale = get_attribute<double>(file, "loss_scale", H5T_IEEE_F64LE),
+                        .good_steps = get_count(file, "good_steps")};
+  state.data_position = get_text("data_position.json");
+  state.config = get_text("config.json");
+  state.deck = get_text("deck.ini");
+  state.settings = get_settings(file);
+  constexpr std::string_view files = "files/";
+  for (const std::string& name : datasets) {
+    if (name.starts_with(files)) state.side_files[name.substr(files.size())] = get_text(name);
+  }
+  return state;
+}
+
+NamedTensor describe_tensor(hid_t dataset, const std::string& name) {
+  const Handle space(H5Dget_space(dataset));
+  std::vector<hsize_t> extent(check(H5Sget_simple_extent_ndims(space)));
+  check(H5Sget_simple_extent_dims(space, extent.data(), nullptr));
+  hsize_t room = most_values;
+  for (const hsize_t length : extent) {
+    require(length <= room, "the shape of " + name);
+    room /= std::max<hsize_t>(length, 1);
+  }
+  return {name, {extent.begin(), extent.end()}};
+}
+
+/// In the order of the stream, which they must fill without a gap.
+std::vector<NamedTensor> get_tensors(hid_t file, const std::vector<std::string>& datasets) {
+  std::multimap<Range, NamedTensor, bool (*)(Range, Range)> ordered(
+      [](Range a, Range b) { return std::pair(a.first, a.count) < std::pair(b.first, b.count); });
+  for (const std::string& name : datasets) {
+    if (!name.starts_with(weights_prefix) && !name.starts_with("optimizer/")) continue;
+    const Handle dataset(H5Dopen2(file, name.c_str(), H5P_DEFAULT));
+    const NamedTensor tensor = describe_tensor(dataset, name);
+    ordered.emplace(Range{get_count(dataset, "first_value"), tensor.size()}, tensor);
+  }
+  std::vector<NamedTensor> tensors;
+  int64_t end = 0;
+  for (auto& [range, tensor] : ordered) {
+    require(range.first == end && range.end() <= most_values, "the place of " + tensor.name);
+    end = range.end();
+    tensors.push_back(std::move(tensor));
+  }
+  return tensors;
+}
+
+void get_storage(hid_t file, std::vector<NamedTensor> tensors, int64_t bytes, Index& index) {
+  const Handle storage(H5Gopen2(file, "storage", H5P_DEFAULT));
+  const int64_t shard_values = get_count(storage, "shard_values");
+  const int64_t block_values = get_count(storage, "block_values");
+  require(shard_values > 0, "shard_values");
+  require(block_values > 0 && block_values <= most_block_values, "block_values");
+  index.layout = StreamLayout(std::move(tensors), shard_values, block_values);
+
+  using Checksums = std::vector<uint32_t>;
+  ShardHeaders& headers = index.headers;
+  headers.bytes = get_array<std::vector<int64_t>>(storage, "header_bytes", H5T_STD_I64LE, bytes);
+  headers.checksums = get_array<Checksums>(storage, "header_crc32", H5T_STD_U32LE, bytes);
+  index.block_checksums = get_array<Checksums>(storage, "block_crc32", H5T_STD_U32LE, bytes);
+  const int64_t shards = index.layout.shards().count();
+  require(std::ssize(headers.bytes) == shards, "header_bytes");
+  require(std::ssize(headers.checksums) == shards, "header_crc32");
+  require(std::ssize(index.block_checksums) == index.layout.blocks().count(), "block_crc32");
+  for (const int64_t size : headers.bytes) {
+    require(size >= 0 && size <= shard_header_room, "header_bytes");
+  }
+}
+
+}  // namespace
+
+Index read_index(const std::filesystem::path& path) {
+  const SealedImage sealed = read_sealed(path);
+  if (sealed.version > format_version) {
+    refuse(
+        "{} has checkpoint format version {}, and this weft reads up to version {}. "
+        "Use a newer weft.",
+        path.string(), sealed.version, format_version);
+  }
+  try {
+    hdf5::initialise();
+    const Handle file = hdf5::open_in_memory(sealed.image);
+    const std::vector<std::string> datasets = list_datasets(file);
+    Index index{.version = sealed.version};
+    index.state = get_state(file, datasets, std::ssize(sealed.image));
+    get_storage(file, get_tensors(file, datasets), std::ssize(sealed.image), index);
+    return index;
+  } catch (const hdf5::LibraryError& error) {
+    throw DamagedCheckpoint(fmt::format("{} is malformed ({})", path.string(), error.what()));
+  }
+}
+
+}  // namespace weft::checkpoint

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "checkpoint/state.h"
+#include "memory/named_tensor.h"
+
+namespace weft {
+
+/// A checkpoint's files are missing, cut short or not what was written.
+class DamagedCheckpoint : public Error {
+ public:
+  explicit DamagedCheckpoint(const std::string& message) : Error(ExitCode::bad_input, message) {}
+};
+
+/// A checkpoint folder, with tensors under their full names. It needs no MPI and takes no locks.
+/// No value is handed out before its checksum has been verified.
+class Checkpoint : public TensorSource {
+ public:
+  /// Checks the index and each shard's size and header. Refuses a newer format.
+  explicit Checkpoint(std::filesystem::path folder);
+  ~Checkpoint() override;
+
+  const std::filesystem::path& folder() const;
+  const CheckpointState& state() const;
+  int64_t format_version() const;
+  int64_t shard_count() const;
+  int64_t file_bytes() const;
+
+  std::vector<NamedTensor> tensors() const override;
+  void read(const std::string& name, const Box& box, const Tensor& out) override;
+
+  /// Verifies the checksums of one of `shares` equal parts of the data.
+  void verify(int share = 0, int shares = 1);
+  /// Other ranks have verified the other shares, so read() need not.
+  void trust();
+
+ private:
+  struct Contents;
+  std::unique_ptr<Contents> contents_;
+};
+
+/// The tensors under `prefix`, named without it.
+std::unique_ptr<TensorSource> tensors_under(std::shared_ptr<TensorSource> source,
+                                            std::string prefix = weights_prefix);
+
+}  // namespace weft

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <memory>
+
+namespace weft {
+
+class World;
+
+/// The right to write in a run folder, which one job has at a time and a killed job loses.
+class RunLock {
+ public:
+  /// Collective. Creates the folder if need be, and refuses if another job holds it for longer
+  /// than `patience`.
+  RunLock(World& world, std::filesystem::path run_dir,
+          std::chrono::milliseconds patience = std::chrono::seconds(5));
+  RunLock(const RunLock&) = delete;
+  RunLock& operator=(const RunLock&) = delete;
+  ~RunLock();
+
+  const std::filesystem::path& run_dir() const { return run_dir_; }
+
+  /// Fails on rank 0 if another job has taken over, as it may where flock does not reach across
+  /// nodes and this job was suspended.
+  void confirm() const;
+
+ private:
+  class Holder;
+  std::filesystem::path run_dir_;
+  std::unique_ptr<Holder> holder_;  ///< On rank 0.
+};
+
+}  // namespace weft

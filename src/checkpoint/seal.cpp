@@ -1,0 +1,55 @@
+#include "checkpoint/seal.h"
+
+#include <charconv>
+
+#include "checkpoint/checksum.h"
+#include "checkpoint/file.h"
+#include "checkpoint/reader.h"
+#include "kernels/units.h"
+
+namespace weft::checkpoint {
+namespace {
+
+constexpr size_t user_block_bytes = 512;
+constexpr int64_t most_bytes = int64_t{2} << 30;
+constexpr std::string_view magic = "weft-checkpoint crc32=";
+constexpr size_t checksum_digits = 8;
+constexpr size_t checked_from = magic.size() + checksum_digits;
+constexpr std::string_view version_label = " version=";
+
+std::string checksum_text(std::string_view file) {
+  return fmt::format("{:08x}", checksum(file.substr(checked_from)));
+}
+
+}  // namespace
+
+std::string seal(std::string_view image, int64_t version) {
+  std::string file = fmt::format("{}{:08}{}{}\n", magic, 0, version_label, version);
+  file.resize(user_block_bytes);
+  file += image;
+  if (std::ssize(file) > most_bytes) {
+    fail("the tokenizer and other side files pass the limit of {}", format_bytes(most_bytes));
+  }
+  return file.replace(magic.size(), checksum_digits, checksum_text(file));
+}
+
+SealedImage read_sealed(const std::filesystem::path& path) {
+  const File file(path, File::Mode::read);
+  const int64_t size = file.size();
+  if (size <= int64_t{user_block_bytes} || size > most_bytes ||
+      file.read_up_to(magic.size()) != magic) {
+    throw DamagedCheckpoint(path.string() + " is not the index of a weft checkpoint");
+  }
+  std::string bytes(size, '\0');
+  file.read(0, bytes.data(), size);
+  if (bytes.compare(magic.size(), checksum_digits, checksum_text(bytes)) != 0) {
+    throw DamagedCheckpoint(path.string() + " fails its checksum");
+  }
+  int64_t version = 0;
+  std::from_chars(&bytes[checked_from + version_label.size()], &bytes[user_block_bytes], version);
+  if (version < 1) throw DamagedCheckpoint(path.string() + " has no format version");
+  bytes.erase(0, user_block_bytes);
+  return {version, std::move(bytes)};
+}
+
+}  // namespace weft::checkpoint

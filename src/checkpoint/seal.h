@@ -1,0 +1,22 @@
+// The first line of index.h5, in the user block that HDF5 skips. It lets a reader check every byte
+// and the format version before HDF5 parses anything. Later versions must keep it as it is.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+#include "kernels/counts.h"
+
+namespace weft::checkpoint {
+
+struct SealedImage {
+  int64_t version = 0;
+  std::string image;  ///< The HDF5 file without the user block.
+};
+
+std::string seal(std::string_view image, int64_t version);
+/// Throws DamagedCheckpoint or FileError.
+SealedImage read_sealed(const std::filesystem::path& path);
+
+}  // namespace weft::checkpoint

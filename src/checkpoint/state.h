@@ -1,0 +1,35 @@
+// What a checkpoint holds besides tensors, and how it names those.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+namespace weft {
+
+/// A tensor's name in a checkpoint is one of these, then its Hugging Face name.
+inline constexpr const char* weights_prefix = "model/";
+inline constexpr const char* exp_avg_prefix = "optimizer/exp_avg/";
+inline constexpr const char* exp_avg_sq_prefix = "optimizer/exp_avg_sq/";
+inline constexpr const char* momentum_prefix = "optimizer/momentum_buffer/";
+
+/// All that affects a run's result. A key is a deck key, as `optimizer.lr`, or a deck key, a space
+/// and a detail, as `data.train web.bin` for that file's fingerprint.
+using ResultSettings = std::map<std::string, std::string>;
+
+struct CheckpointState {
+  int64_t step = 0;
+  int64_t updates = 0;  ///< Adam's count: the steps that were not skipped.
+  int64_t tokens = 0;
+  double loss_scale = 1;
+  int64_t good_steps = 0;                         ///< Since the loss scale last changed.
+  std::string data_position;                      ///< JSON that only the data layer reads.
+  std::string config;                             ///< The text of config.json.
+  std::map<std::string, std::string> side_files;  ///< File name to bytes: tokenizer and so on.
+  std::string deck;                               ///< Only a record.
+  ResultSettings settings;
+
+  bool operator==(const CheckpointState&) const = default;
+};
+
+}  // namespace weft

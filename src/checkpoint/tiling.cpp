@@ -1,0 +1,61 @@
+#include "checkpoint/tiling.h"
+
+#include "checkpoint/checksum.h"
+#include "checkpoint/reduce.h"
+
+namespace weft::checkpoint {
+namespace {
+
+uint64_t corner_hash(int64_t row, int64_t col) {
+  uint64_t hash = 0;
+  for (const uint64_t coordinate : {row, col, row}) {
+    hash = (hash + coordinate + 1) * 0x9e3779b97f4a7c15;
+    hash ^= hash >> 29;
+  }
+  return hash;
+}
+
+/// Where boxes meet edge to edge their corners cancel, so a tiling sums to the whole's signature.
+/// A gap or an overlap leaves corners over, even when the areas add up.
+uint64_t signature_of(const Box& box) {
+  const int64_t bottom = box.row + box.rows;
+  const int64_t right = box.col + box.cols;
+  return corner_hash(box.row, box.col) - corner_hash(box.row, right) -
+         corner_hash(bottom, box.col) + corner_hash(bottom, right);
+}
+
+void check_same_layout(World& world, const StreamLayout& layout) {
+  std::string listing = std::to_string(layout.shards().length);
+  for (const NamedTensor& tensor : layout.tensors()) {
+    listing += fmt::format(" {} {} {}", tensor.name, tensor.rows(), tensor.cols());
+  }
+  const std::string digest = std::to_string(checksum(listing));
+  if (world.any(world.broadcast(digest) != digest)) {
+    throw AgreedError(ExitCode::failed, "internal error: the ranks list different tensors");
+  }
+}
+
+}  // namespace
+
+void check_tiling(World& world, const StreamLayout& layout, const std::vector<Segment>& segments) {
+  check_same_layout(world, layout);
+  const std::vector<NamedTensor>& tensors = layout.tensors();
+  std::vector<uint64_t> signatures(tensors.size());
+  world.agree([&] {
+    for (const Segment& segment : segments) {
+      const size_t place = layout.find(segment.tensor.name, segment.box, segment.values);
+      expect(segment.tensor == tensors[place], "a segment's tensor to have its listed shape");
+      signatures[place] += signature_of(segment.box);
+    }
+  });
+  reduce_in_place(world, signatures, MPI_UINT64_T, MPI_SUM);
+  for (size_t place = 0; place < tensors.size(); ++place) {
+    const NamedTensor& tensor = tensors[place];
+    if (signatures[place] == signature_of({0, 0, tensor.rows(), tensor.cols()})) continue;
+    throw AgreedError(
+        ExitCode::failed,
+        fmt::format("internal error: the ranks do not hold {} exactly once", tensor.name));
+  }
+}
+
+}  // namespace weft::checkpoint

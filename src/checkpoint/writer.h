@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/options.h"
+#include "checkpoint/run_lock.h"
+#include "checkpoint/state.h"
+#include "memory/named_tensor.h"
+
+namespace weft {
+
+/// A checkpoint that has been published.
+struct SaveReport {
+  int64_t step = 0;
+  std::filesystem::path folder;
+  int64_t bytes = 0;
+  double stall_seconds = 0;  ///< How long this rank spent inside the writer.
+  double total_seconds = 0;  ///< From save() until it was published.
+};
+
+/// Saves checkpoints, one at a time. save(), poll() and finish() are collective, and a failure
+/// comes out of one of them on all ranks, with nothing published and nothing older removed.
+class CheckpointWriter {
+ public:
+  /// Into the run's checkpoints/step-N. All ranks pass the same `tensors`, with their prefixes.
+  CheckpointWriter(World& world, Device& device, const RunLock& run, CheckpointOptions options,
+                   std::vector<NamedTensor> tensors);
+  CheckpointWriter(const CheckpointWriter&) = delete;
+  CheckpointWriter& operator=(const CheckpointWriter&) = delete;
+  /// Abandons a save that finish() has not seen through.
+  ~CheckpointWriter();
+
+  /// The one buffer that a writer takes from the host arena, and holds until it is destroyed.
+  static int64_t host_bytes(const CheckpointOptions& options, const std::vector<Segment>& segments);
+  /// Takes that buffer now and not in the first save. Not collective.
+  void reserve(const std::vector<Segment>& segments);
+
+  /// Waits for the device and for the save before. Across ranks, `segments` tile each tensor once;
+  /// they may change as soon as this returns. Rank 0's `state` is saved. A step that the run
+  /// already holds is not written again. Returns the seconds that this call took.
+  double save(const CheckpointState& state, const std::vector<Segment>& segments,
+              bool keep_for_good = false);
+
+  /// For each step: moves a save along without waiting, and is free when there is none. Returns
+  /// the checkpoints published since the last poll() or finish(), synchronous ones too.
+  std::vector<SaveReport> poll();
+  /// As poll(), but waits until the save is published.
+  std::vector<SaveReport> finish();
+
+ private:
+  class Implementation;
+  std::unique_ptr<Implementation> implementation_;
+};
+
+}  // namespace weft
