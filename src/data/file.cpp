@@ -65,6 +65,24 @@ void InputFile::read_at(int64_t offset, void* out, int64_t bytes) const {
   read_exactly(descriptor_, path_, offset, out, bytes);
 }
 
+NewFolders::NewFolders(const std::filesystem::path& folder, std::string_view cure) {
+  std::filesystem::path missing = std::filesystem::absolute(folder);
+  for (; missing.has_relative_path() && !path_exists(missing); missing = missing.parent_path()) {
+    created_.push_back(missing);
+  }
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (!error && access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
+  if (!error) return;
+  remove_empty();
+  refuse("cannot write in {}: {}.{}{}", folder.string(), error.message(), cure.empty() ? "" : " ",
+         cure);
+}
+
+void NewFolders::remove_empty() const {
+  for (const std::filesystem::path& folder : created_) rmdir(folder.c_str());
+}
+
 AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
   const std::filesystem::path folder = std::filesystem::absolute(path_).parent_path();
   temporary_ = folder / fmt::format(".weft-{:08x}.partial", std::random_device()());

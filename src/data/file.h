@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernels/counts.h"
 
@@ -63,6 +64,23 @@ class AtomicFile {
   bool named_ = false;
   int64_t flushed_ = 0;
   std::string buffer_;
+};
+
+/// Creates a folder and those above it. Those that it created go with the object if they are empty.
+class NewFolders {
+ public:
+  /// `cure` ends the refusal if the folder cannot be written.
+  explicit NewFolders(const std::filesystem::path& folder, std::string_view cure = "");
+  NewFolders(const NewFolders&) = delete;
+  NewFolders& operator=(const NewFolders&) = delete;
+  ~NewFolders() { remove_empty(); }
+
+  bool created_any() const { return !created_.empty(); }
+
+ private:
+  void remove_empty() const;
+
+  std::vector<std::filesystem::path> created_;  ///< The innermost first.
 };
 
 template <class T>

@@ -1,0 +1,20 @@
+// The data's randomness, as functions of the seed and of counters.
+#pragma once
+
+#include <array>
+
+#include "kernels/counts.h"
+
+namespace weft {
+
+enum class DrawPurpose : uint64_t { order = 1, training_mask, validation_mask };
+
+/// Four independent numbers for each key and counter.
+std::array<uint64_t, 4> draw(uint64_t seed, DrawPurpose purpose,
+                             const std::array<int64_t, 4>& counter);
+
+/// The sample at `position` of a pass over `count` samples. Each pass is another permutation, and
+/// none is ever stored.
+int64_t shuffled(int64_t position, int64_t count, uint64_t seed, int64_t pass);
+
+}  // namespace weft

@@ -1,0 +1,47 @@
+#include "data/mixture.h"
+
+#include <cmath>
+
+#include "data/draws.h"
+
+namespace weft {
+
+Pick Mixture::next_pick() {
+  // A source's nth sample falls due at (n - 1/2) / weight. That keeps every source close to its
+  // share at all times, and with weights equal to sizes, all of them end a pass together.
+  size_t earliest = 0;
+  double earliest_due = INFINITY;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const MixedSource& source = sources[i];
+    if (source.weight == 0) continue;
+    const int64_t passes = source.taken_here / source.samples;
+    const double due = one_after_another
+                           ? static_cast<double>(passes)
+                           : (static_cast<double>(source.taken_here) + 0.5) / source.weight;
+    if (due < earliest_due) {
+      earliest = i;
+      earliest_due = due;
+    }
+  }
+  ++sources[earliest].taken_here;
+  return {earliest, sources[earliest].taken++};
+}
+
+std::vector<Pick> Mixture::next_step(int64_t batch, const StepRange& skip) {
+  ++steps;
+  if (steps >= skip.first && steps <= skip.last && skip != skipped) {
+    for (int64_t left = (skip.last - steps + 1) * batch; left > 0; --left) next_pick();
+    skipped = skip;
+  }
+  std::vector<Pick> picks(batch);
+  for (Pick& pick : picks) pick = next_pick();
+  return picks;
+}
+
+int64_t Mixture::sample_of(const Pick& pick) const {
+  const int64_t count = sources[pick.source].samples;
+  const int64_t position = pick.number % count;
+  return shuffle ? shuffled(position, count, seed, pick.number / count) : position;
+}
+
+}  // namespace weft

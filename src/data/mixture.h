@@ -1,0 +1,55 @@
+// Which source each sample of a run comes from, and how far each source has been read.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "data/options.h"
+
+namespace weft {
+
+struct MixedSource {
+  std::string name;
+  std::string fingerprint;
+  int64_t samples = 0;  ///< In one pass.
+  double weight = 0;
+  /// The sequence length that its stream is cut to; 0 for rows.
+  int64_t window = 0;
+  int64_t taken = 0;       ///< Over all passes and mixtures.
+  int64_t taken_here = 0;  ///< Since this mixture began.
+};
+
+struct Pick {
+  size_t source = 0;
+  int64_t number = 0;  ///< How many were taken from that source before.
+};
+
+struct Mixture {
+  std::vector<MixedSource> sources;
+  /// Sources of earlier mixtures, which go on where they were if they come back.
+  std::vector<MixedSource> resting;
+  /// Each source is read to its end before the next, instead of all in turn by weight.
+  bool one_after_another = false;
+  bool shuffle = true;
+  uint64_t seed = 0;
+  int64_t steps = 0;  ///< Batches handed out.
+  StepRange skipped;  ///< The data.skip-steps that was last carried out.
+
+  /// The picks of the next step, after passing over those that `skip` names.
+  std::vector<Pick> next_step(int64_t batch, const StepRange& skip);
+  /// The sample of its source that a pick stands for.
+  int64_t sample_of(const Pick& pick) const;
+
+ private:
+  Pick next_pick();
+};
+
+/// The counters as JSON, and back.
+std::string save_position(const Mixture& mixture);
+Mixture parse_position(const std::string& text);
+
+/// Gives the sources of `now` the counters that they had in `saved`. Returns lines for the log.
+std::vector<std::string> carry_over(const Mixture& saved, Mixture& now);
+std::vector<std::string> describe_changes(const Mixture& saved, const Mixture& now);
+
+}  // namespace weft

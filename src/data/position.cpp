@@ -1,0 +1,134 @@
+// Saving a Mixture's counters, and finding in them the sources of another run.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "data/json_file.h"
+#include "data/mixture.h"
+
+namespace weft {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StepRange, first, last)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MixedSource, name, fingerprint, samples, weight, window, taken,
+                                   taken_here)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mixture, sources, resting, one_after_another, shuffle, seed,
+                                   steps, skipped)
+
+namespace {
+
+/// Those in use first.
+std::vector<MixedSource> all_sources(const Mixture& mixture) {
+  std::vector<MixedSource> all = mixture.sources;
+  all.insert(all.end(), mixture.resting.begin(), mixture.resting.end());
+  return all;
+}
+
+/// For each source of `now`, which of `known` it is. Content counts first, since folders move.
+std::vector<std::optional<size_t>> recognise(const std::vector<MixedSource>& known,
+                                             const std::vector<MixedSource>& now) {
+  std::vector<std::optional<size_t>> found(now.size());
+  std::vector<bool> claimed(known.size());
+  const auto match_by = [&](bool content, bool name) {
+    for (size_t i = 0; i < now.size(); ++i) {
+      for (size_t k = 0; k < known.size() && !found[i]; ++k) {
+        if (claimed[k] || (content && known[k].fingerprint != now[i].fingerprint) ||
+            (name && known[k].name != now[i].name)) {
+          continue;
+        }
+        found[i] = k;
+        claimed[k] = true;
+      }
+    }
+  };
+  match_by(true, true);
+  match_by(true, false);
+  match_by(false, true);
+  return found;
+}
+
+bool has(const std::vector<std::optional<size_t>>& found, size_t index) {
+  return std::find(found.begin(), found.end(), index) != found.end();
+}
+
+/// As many tokens as were taken in windows of another length.
+int64_t taken_in_new_windows(const MixedSource& before, const MixedSource& now) {
+  if (before.window == 0 || now.window == 0 || before.window == now.window) return before.taken;
+  const int64_t into_pass = divide_up(before.taken % before.samples * before.window, now.window);
+  return before.taken / before.samples * now.samples + std::min(into_pass, now.samples);
+}
+
+}  // namespace
+
+std::string save_position(const Mixture& mixture) {
+  // A path need not be UTF-8.
+  return nlohmann::json(mixture).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+Mixture parse_position(const std::string& text) {
+  constexpr const char* name = "the checkpoint's data position";
+  Mixture mixture;
+  try {
+    parse_json(text, name).get_to(mixture);
+  } catch (const nlohmann::json::exception& error) {
+    refuse("{} cannot be read: {}", name, error.what());
+  }
+  for (const MixedSource& source : all_sources(mixture)) {
+    if (source.samples <= 0 || source.taken < 0 || source.taken_here < 0) {
+      refuse("{} has impossible counts for {}.", name, source.name);
+    }
+  }
+  return mixture;
+}
+
+std::vector<std::string> carry_over(const Mixture& saved, Mixture& now) {
+  const std::vector<MixedSource> known = all_sources(saved);
+  const auto found = recognise(known, now.sources);
+  bool same_mixture = saved.sources.size() == now.sources.size() &&
+                      saved.one_after_another == now.one_after_another;
+  for (size_t i = 0; i < now.sources.size(); ++i) {
+    same_mixture = same_mixture && found[i] == i && known[i].weight == now.sources[i].weight;
+  }
+
+  std::vector<std::string> notes;
+  for (size_t i = 0; i < now.sources.size(); ++i) {
+    MixedSource& source = now.sources[i];
+    source.taken_here = same_mixture ? known[i].taken_here : 0;
+    source.taken = found[i] ? taken_in_new_windows(known[*found[i]], source) : 0;
+    if (!found[i]) {
+      notes.push_back(fmt::format("{} is new, and starts at its first sample", source.name));
+    } else if (saved.shuffle != now.shuffle ||
+               (now.shuffle &&
+                (saved.seed != now.seed || known[*found[i]].samples != source.samples))) {
+      notes.push_back(fmt::format(
+          "{} goes on in another order, since the seed, data.shuffle or its number of samples "
+          "has changed; this pass may repeat samples",
+          source.name));
+    }
+  }
+  now.resting.clear();
+  for (size_t k = 0; k < known.size(); ++k) {
+    if (!has(found, k)) now.resting.push_back(known[k]);
+  }
+  now.steps = saved.steps;
+  now.skipped = saved.skipped;
+  return notes;
+}
+
+std::vector<std::string> describe_changes(const Mixture& saved, const Mixture& now) {
+  const auto found = recognise(saved.sources, now.sources);
+  std::vector<std::string> changes;
+  for (size_t i = 0; i < now.sources.size(); ++i) {
+    const MixedSource& source = now.sources[i];
+    if (!found[i]) {
+      changes.push_back(source.name + " is new");
+    } else if (saved.sources[*found[i]].fingerprint != source.fingerprint) {
+      changes.push_back(source.name + " has changed");
+    }
+  }
+  for (size_t k = 0; k < saved.sources.size(); ++k) {
+    if (!has(found, k)) changes.push_back(saved.sources[k].name + " is gone");
+  }
+  return changes;
+}
+
+}  // namespace weft

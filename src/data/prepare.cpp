@@ -1,0 +1,95 @@
+#include "data/prepare.h"
+
+#include "data/masking.h"
+#include "data/source.h"
+#include "kernels/units.h"
+
+namespace weft {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+/// Tokens of token files that are checked at the start. The others are checked as they are read.
+constexpr int64_t checked_tokens = int64_t{1} << 23;
+
+void check_kinds(const std::vector<SourcePaths>& sources, const DataOptions& options) {
+  for (const SourcePaths& source : sources) {
+    for (const SourceFile& file : source.files) {
+      if (options.task == DataTask::classify && file.kind != FileKind::json_lines) {
+        refuse(
+            "{} has no labels. model.task=classify needs a .jsonl file of \"text\" and \"label\" "
+            "rows; to train on text, set model.task=causal or masked.",
+            file.path.string());
+      }
+    }
+  }
+}
+
+class Preparation {
+ public:
+  Preparation(const DataOptions& options, const PrepareOptions& how)
+      : options_(options), how_(how), cache_(options) {}
+
+  void prepare(const std::vector<SourcePaths>& paths, Tail tail) {
+    if (paths.empty()) return;
+    check_kinds(paths, options_);
+    if (options_.task == DataTask::masked) {
+      [[maybe_unused]] const Masking check(options_, cache_.tokenizer(),
+                                           DrawPurpose::training_mask);
+    }
+    for (const SourcePaths& source : paths) {
+      for (const SourceFile& file : source.files) {
+        if (file.is_text() && !cache_.find(file)) tokenise(file);
+      }
+    }
+    for (const Source& source : open_sources(paths, options_, tail, cache_)) {
+      source.check_ids(checked_tokens / std::ssize(paths));
+    }
+  }
+
+  /// In a cache folder that was there before, whole files are worth keeping for the next try.
+  void undo() {
+    if (!folders_ || !folders_->created_any()) return;
+    std::error_code ignored;
+    for (const fs::path& file : made_files_) fs::remove(file, ignored);
+  }
+
+ private:
+  void tokenise(const SourceFile& file) {
+    cache_.tokenizer();
+    expect(!options_.cache_folder.empty(), "a folder for tokenised text");
+    if (!folders_) {
+      folders_.emplace(options_.cache_folder, "Set data.cache to a folder for tokenised text.");
+    }
+    if (how_.log) {
+      how_.log(fmt::format("tokenising {} ({})", file.path.string(),
+                           format_bytes(InputFile(file.path).size())));
+    }
+    made_files_.push_back(cache_.build(file, how_.threads));
+  }
+
+  const DataOptions& options_;
+  const PrepareOptions& how_;
+  TextCache cache_;
+  std::vector<fs::path> made_files_;
+  std::optional<NewFolders> folders_;
+};
+
+}  // namespace
+
+void prepare_data(const DataOptions& options, const PrepareOptions& how) {
+  std::vector<SourcePaths> train;
+  if (how.train) train = find_sources(options.train, "data.train");
+  const std::vector<SourcePaths> valid = find_sources(options.valid, "data.valid");
+  Preparation preparation(options, how);
+  try {
+    preparation.prepare(train, Tail::dropped);
+    preparation.prepare(valid, Tail::kept);
+  } catch (const Error& error) {
+    if (error.code() == ExitCode::bad_input) preparation.undo();
+    throw;
+  }
+}
+
+}  // namespace weft

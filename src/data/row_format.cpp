@@ -1,0 +1,160 @@
+#include "data/row_format.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "data/batch.h"
+#include "data/tokenizer/parts.h"
+#include "data/words.h"
+
+namespace weft {
+namespace {
+
+using Ids = std::vector<int32_t>;
+using tokenizing::Encoder;
+
+void extend(Ids& ids, const Ids& more) { ids.insert(ids.end(), more.begin(), more.end()); }
+
+/// Without the BOS that the template adds, should the text spell one out too.
+Ids encode_bare(const std::string& text, Encoder& encoder) {
+  const Ids& before = encoder.tokenizer().parts().templates.before;
+  Ids ids;
+  encoder.encode(text, ids);
+  if (!before.empty() && !ids.empty() && ids[0] == before[0]) ids.erase(ids.begin());
+  return ids;
+}
+
+void append_completion(const RowFormat& format, const JsonRow& row, Encoder& encoder, Ids& out,
+                       RowCounts& counts) {
+  Ids ids = encoder.tokenizer().parts().templates.before;
+  extend(ids, encode_bare(row.first, encoder));
+  const int64_t prompt_size = std::ssize(ids);
+  extend(ids, encode_bare(*row.second, encoder));
+  ids.push_back(*format.end_token);
+
+  // The last id is only a target.
+  const int64_t length = std::min(std::ssize(ids) - 1, format.sequence_length);
+  counts.truncated += length < std::ssize(ids) - 1 ? 1 : 0;
+  counts.unlabelled += length < std::max<int64_t>(prompt_size, 1) ? 1 : 0;
+  out.push_back(no_label);
+  out.insert(out.end(), ids.begin(), ids.begin() + length);
+  for (int64_t i = 1; i <= length; ++i) out.push_back(i < prompt_size ? no_label : ids[i]);
+}
+
+int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
+  if (!row.label) refuse("{}: the row has no \"label\", which classification needs.", row.place);
+  if (row.label_is_string) {
+    const auto same = [&](const std::string& name) { return folded(name) == folded(*row.label); };
+    auto name = std::find(names.begin(), names.end(), *row.label);
+    if (name == names.end() && std::count_if(names.begin(), names.end(), same) == 1) {
+      name = std::find_if(names.begin(), names.end(), same);
+    }
+    if (name != names.end()) return narrow<int32_t>(name - names.begin());
+  }
+  const std::string_view text = without_blanks(*row.label);
+  int32_t number = -1;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, number).ptr != end || number < 0 ||
+      number >= std::ssize(names)) {
+    refuse(
+        "{}: the label {} is none of the model's {} classes, which go by their number from 0 or "
+        "their name ({}). Set num_labels or id2label with model.set.",
+        row.place, *row.label, names.size(), fmt::join(names, ", "));
+  }
+  return number;
+}
+
+/// The template around both texts, without the second BOS that a decoder's template has.
+Encoding with_template(const Tokenizer& tokenizer, const Ids& first,
+                       const std::optional<Ids>& second) {
+  if (!second) return tokenizer.apply_template(first);
+  Encoding both = tokenizer.apply_template(first, *second);
+  const Ids& before = tokenizer.parts().templates.before;
+  const int64_t first_end = std::ssize(before) + std::ssize(first);
+  if (before.empty() || first_end >= std::ssize(both.ids)) return both;
+  const auto last = both.ids.end() - std::ssize(*second);
+  const auto again = std::find(both.ids.begin() + first_end, last, before[0]);
+  if (again != last) {
+    both.types.erase(both.types.begin() + (again - both.ids.begin()));
+    both.ids.erase(again);
+  }
+  return both;
+}
+
+/// As the tokenizers library's "longest_first" does it.
+void truncate_pair(Ids& first, Ids& second, size_t room) {
+  Ids& shorter = first.size() > second.size() ? second : first;
+  Ids& longer = first.size() > second.size() ? first : second;
+  shorter.resize(std::min(shorter.size(), room / 2));
+  longer.resize(std::min(longer.size(), room - shorter.size()));
+}
+
+void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encoder, Ids& out,
+                     RowCounts& counts) {
+  Ids first = encode_bare(row.first, encoder);
+  std::optional<Ids> second;
+  if (row.second && !row.second->empty()) second = encode_bare(*row.second, encoder);
+  Encoding sample = with_template(encoder.tokenizer(), first, second);
+  if (sample.ids.empty())
+    refuse("{}: the text is empty, so there is nothing to classify.", row.place);
+
+  if (const int64_t excess = std::ssize(sample.ids) - format.sequence_length; excess > 0) {
+    const int64_t room = std::ssize(first) + (second ? std::ssize(*second) : 0) - excess;
+    if (room <= 0) refuse("data.sequence-length leaves no room between the special tokens.");
+    if (second) {
+      truncate_pair(first, *second, room);
+    } else {
+      first.resize(room);
+    }
+    sample = with_template(encoder.tokenizer(), first, second);
+    ++counts.truncated;
+  }
+  out.push_back(class_of(row, format.class_names));
+  extend(out, sample.ids);
+  extend(out, sample.types);
+}
+
+}  // namespace
+
+TokenType RowFormat::token_type(const Tokenizer& tokenizer) const {
+  if (kind != RowKind::document) return TokenType::i32;
+  int64_t highest = std::max<int64_t>(tokenizer.size() - 1, end_token.value_or(0));
+  for (int64_t id : tokenizer.apply_template({}).ids) highest = std::max(highest, id);
+  return token_type_for(highest + 1);
+}
+
+void RowFormat::append(const JsonRow& row, Encoder& encoder, Ids& out, RowCounts& counts) const {
+  if (kind == RowKind::completion) {
+    if (!row.has_completion) {
+      refuse("{}: a \"text\" row follows \"prompt\" rows. Give each kind a file.", row.place);
+    }
+    return append_completion(*this, row, encoder, out, counts);
+  }
+  if (row.has_completion) {
+    refuse(
+        "{}: expected a \"text\" row. \"prompt\" rows need a file of their own, given straight to "
+        "data.train of a causal model.",
+        row.place);
+  }
+  if (kind == RowKind::labelled) return append_labelled(*this, row, encoder, out, counts);
+  if (row.second) {
+    refuse("{}: \"text_pair\" is for classification. Set model.task=classify, or join the texts.",
+           row.place);
+  }
+  counts.unused_labels += row.label ? 1 : 0;
+  append_text(row.first, true, true, encoder, out);
+}
+
+void RowFormat::append_text(std::string_view text, bool starts, bool ends, Encoder& encoder,
+                            Ids& out) const {
+  const tokenizing::Templates& templates = encoder.tokenizer().parts().templates;
+  if (starts) extend(out, templates.before);
+  encoder.encode(text, out, starts ? tokenizing::Place::start : tokenizing::Place::continued);
+  if (!ends) return;
+  extend(out, templates.after);
+  if (end_token) out.push_back(*end_token);
+}
+
+}  // namespace weft

@@ -1,0 +1,213 @@
+#include "data/source.h"
+
+#include <algorithm>
+
+#include "data/digest.h"
+#include "kernels/units.h"
+
+namespace weft {
+namespace {
+
+/// For data.train and data.valid each: well inside the usual limit of 1024 descriptors.
+constexpr int64_t max_open_files = 256;
+constexpr int64_t fingerprinted_whole_up_to = int64_t{8} << 20;
+
+}  // namespace
+
+Batch empty_batch(int64_t samples, const DataOptions& options) {
+  Batch batch{.samples = samples, .length = options.sequence_length};
+  batch.tokens.assign(samples * batch.length, padding_token);
+  batch.labels.assign(samples * batch.length, no_label);
+  batch.lengths.assign(samples, 0);
+  if (options.task == DataTask::classify) {
+    batch.token_types.assign(samples * batch.length, 0);
+    batch.classes.assign(samples, no_label);
+  }
+  return batch;
+}
+
+std::vector<Source> open_sources(const std::vector<SourcePaths>& paths, const DataOptions& options,
+                                 Tail tail, TextCache& cache) {
+  expect(options.sequence_length > 0 && options.vocabulary > 0, "a sequence length and vocabulary");
+  std::vector<Source> sources;
+  sources.reserve(paths.size());
+  for (const SourcePaths& entry : paths) {
+    sources.emplace_back(entry, options, tail, cache, max_open_files / std::ssize(paths));
+  }
+  return sources;
+}
+
+Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, TextCache& cache,
+               int64_t open_files)
+    : options_(options), name_(paths.name) {
+  int64_t first = 0;
+  for (const SourceFile& file : paths.files) {
+    Part part = open_part(file, cache);
+    const bool stream = !part.cached || part.cached->kind == RowKind::document;
+    if (!parts_.empty() && stream != is_stream_) {
+      refuse("{} matches files of \"prompt\" rows and files of text. Give each kind an entry.",
+             name_);
+    }
+    is_stream_ = stream;
+    if (std::ssize(parts_) < open_files) part.kept_open = part.open();
+    part.first = first;
+    part.count = stream ? part.tokens.count : part.cached->rows;
+    if (stream && part.cached) {
+      const bool has_end = part.cached->end_token >= 0;
+      const bool is_last = &file == &paths.files.back();
+      if (!has_end && !is_last && options.task == DataTask::causal) refuse_without_end_token(name_);
+      // The end token goes between documents, so none follows the source's last.
+      if (has_end && is_last) --part.count;
+    }
+    first += part.count;
+    tokens_ += stream ? part.count : (part.tokens.count - part.count) / 2;
+    parts_.push_back(std::move(part));
+  }
+  count_samples(tail);
+}
+
+Source::Part Source::open_part(const SourceFile& file, TextCache& cache) const {
+  if (file.kind == FileKind::megatron) return {open_megatron(file.path)};
+  if (file.kind == FileKind::llm_c) return {open_llm_c(file.path)};
+  std::optional<CachedText> text = cache.find(file);
+  if (!text) {
+    refuse(
+        "the tokens of {} are not in {}. The file has just changed, or not all ranks see that "
+        "folder: set data.cache to one on a shared file system.",
+        file.path.string(), options_.cache_folder.string());
+  }
+  return {std::move(text->values), text->header};
+}
+
+void Source::count_samples(Tail tail) {
+  if (!is_stream_) {
+    samples_ = parts_.back().first + parts_.back().count;
+    return;
+  }
+  const int64_t length = options_.sequence_length;
+  const int64_t lookahead = options_.task == DataTask::causal ? 1 : 0;
+  const int64_t inputs = std::max<int64_t>(tokens_ - lookahead, 0);
+  samples_ = tail == Tail::kept ? divide_up(inputs, length) : inputs / length;
+  if (inputs == 0) refuse("{} is empty: it has {}.", name_, format_count(tokens_, "token"));
+  if (samples_ == 0) {
+    refuse("{} has {}, and one sample takes {}. Add data, or lower data.sequence-length.", name_,
+           format_count(tokens_, "token"), length + lookahead);
+  }
+}
+
+std::shared_ptr<const InputFile> Source::Part::open() const {
+  return kept_open ? kept_open : std::make_shared<const InputFile>(tokens.path);
+}
+
+std::string Source::fingerprint() const {
+  Digest digest;
+  for (const Part& part : parts_) {
+    if (part.cached) {
+      digest.add(part.cached->digest);
+    } else {
+      digest.add_sample_of(*part.open(), fingerprinted_whole_up_to / std::ssize(parts_));
+    }
+  }
+  return digest.text();
+}
+
+std::vector<std::string> Source::notes() const {
+  RowCounts counts;
+  for (const Part& part : parts_) {
+    if (part.cached) counts += part.cached->counts;
+  }
+  std::vector<std::string> notes;
+  if (counts.truncated > 0) {
+    notes.push_back(fmt::format("{}: {} of {} truncated to data.sequence-length = {}", name_,
+                                counts.truncated, format_count(samples_, "row"),
+                                options_.sequence_length));
+  }
+  if (counts.unlabelled > 0) {
+    notes.push_back(fmt::format(
+        "{}: no token is scored in {}, where the prompt alone fills data.sequence-length", name_,
+        format_count(counts.unlabelled, "row")));
+  }
+  if (counts.unused_labels > 0) {
+    notes.push_back(fmt::format("{}: the \"label\" of {} is used only with model.task=classify",
+                                name_, format_count(counts.unused_labels, "row")));
+  }
+  return notes;
+}
+
+const Source::Part& Source::part_at(int64_t position) const {
+  return *std::partition_point(parts_.begin(), parts_.end(), [&](const Part& part) {
+    return part.first + part.count <= position;
+  });
+}
+
+void Source::read(int64_t sample, Batch& batch, int64_t row) const {
+  expect(sample >= 0 && sample < samples_, "a sample inside its source");
+  if (is_stream_) return read_window(sample, batch, row);
+  read_row(sample, batch, row);
+}
+
+void Source::read_window(int64_t sample, Batch& batch, int64_t row) const {
+  const int64_t lookahead = options_.task == DataTask::causal ? 1 : 0;
+  const int64_t first = sample * batch.length;
+  std::vector<int32_t> ids(std::min(batch.length + lookahead, tokens_ - first));
+  for (int64_t done = 0; done < std::ssize(ids);) {
+    const Part& part = part_at(first + done);
+    const int64_t at = first + done - part.first;
+    const int64_t count = std::min(std::ssize(ids) - done, part.count - at);
+    part.tokens.read(*part.open(), at, std::span(ids).subspan(done, count), options_.vocabulary);
+    done += count;
+  }
+  const int64_t length = std::ssize(ids) - lookahead;
+  batch.lengths[row] = narrow<int32_t>(length);
+  std::copy_n(ids.data(), length, &batch.tokens[row * batch.length]);
+  if (lookahead > 0) std::copy_n(ids.data() + 1, length, &batch.labels[row * batch.length]);
+}
+
+void Source::read_row(int64_t sample, Batch& batch, int64_t row) const {
+  const Part& part = part_at(sample);
+  const auto file = part.open();
+  const int64_t index = sample - part.first;
+  const int64_t ends = part.tokens.first_byte + 4 * part.tokens.count;
+  const int64_t begin = index == 0 ? 0 : file->read_at<int64_t>(ends + 8 * (index - 1));
+  const int64_t end = file->read_at<int64_t>(ends + 8 * index);
+  if (begin < 0 || end <= begin || end - begin > 2 * batch.length + 1) {
+    refuse("the cache {} is damaged. Remove it.", part.tokens.path.string());
+  }
+  std::vector<int32_t> values(end - begin);
+  file->read_at(part.tokens.first_byte + 4 * begin, values.data(), 4 * std::ssize(values));
+
+  const int64_t length = std::ssize(values) / 2;
+  const bool labelled = part.cached->kind == RowKind::labelled;
+  for (int64_t i = 0; i < (labelled ? length : 2 * length); ++i) {
+    if (values[1 + i] < options_.vocabulary) continue;
+    refuse_token(fmt::format("{}, row {}", part.tokens.name, index + 1),
+                 std::to_string(values[1 + i]), options_.vocabulary);
+  }
+  batch.lengths[row] = narrow<int32_t>(length);
+  std::copy_n(values.data() + 1, length, &batch.tokens[row * batch.length]);
+  std::copy_n(values.data() + 1 + length, length,
+              &(labelled ? batch.token_types : batch.labels)[row * batch.length]);
+  if (labelled) batch.classes[row] = values[0];
+}
+
+void Source::check_ids(int64_t budget) const {
+  constexpr int64_t block = 1 << 16;
+  Batch batch = empty_batch(1, options_);
+  std::vector<int32_t> ids(block);
+  for (const Part& part : parts_) {
+    if (part.cached && part.cached->highest_id < options_.vocabulary) continue;
+    if (!is_stream_) {
+      for (int64_t row = 0; row < part.count; ++row) read_row(part.first + row, batch, 0);
+      continue;
+    }
+    const int64_t count =
+        part.cached ? part.count : std::min(part.count, budget / std::ssize(parts_));
+    const auto file = part.open();
+    for (int64_t at = 0; at < count; at += block) {
+      part.tokens.read(*file, at, std::span(ids).first(std::min(block, count - at)),
+                       options_.vocabulary);
+    }
+  }
+}
+
+}  // namespace weft

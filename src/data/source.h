@@ -1,0 +1,67 @@
+// One entry of data.train or data.valid, as numbered samples.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "data/batch.h"
+#include "data/text_cache.h"
+
+namespace weft {
+
+/// What becomes of the tokens at a stream's end that do not fill a sample.
+enum class Tail { dropped, kept };
+
+/// A batch that is all padding.
+Batch empty_batch(int64_t samples, const DataOptions& options);
+
+/// Its files are either one stream of tokens, cut into windows, or hold a sample in each row.
+class Source {
+ public:
+  /// Keeps a reference to `options`. Up to `open_files` files stay open; the others are opened for
+  /// each read.
+  Source(const SourcePaths& paths, const DataOptions& options, Tail tail, TextCache& cache,
+         int64_t open_files);
+
+  const std::string& name() const { return name_; }
+  bool is_stream() const { return is_stream_; }
+  int64_t samples() const { return samples_; }
+  int64_t tokens() const { return tokens_; }
+  std::string fingerprint() const;
+  std::vector<std::string> notes() const;
+
+  /// Fills a row of an empty batch. For the masked task it gives tokens and no labels.
+  void read(int64_t sample, Batch& batch, int64_t row) const;
+  /// Refuses a token outside the vocabulary: in text, or among about `budget` tokens of token
+  /// files.
+  void check_ids(int64_t budget) const;
+
+ private:
+  struct Part {
+    TokenFile tokens;
+    std::optional<CacheHeader> cached;
+    std::shared_ptr<const InputFile> kept_open;
+    int64_t first = 0;  ///< The source's tokens, or rows, before this part.
+    int64_t count = 0;
+
+    std::shared_ptr<const InputFile> open() const;
+  };
+
+  Part open_part(const SourceFile& file, TextCache& cache) const;
+  void count_samples(Tail tail);
+  const Part& part_at(int64_t position) const;
+  void read_window(int64_t sample, Batch& batch, int64_t row) const;
+  void read_row(int64_t sample, Batch& batch, int64_t row) const;
+
+  const DataOptions& options_;
+  std::string name_;
+  std::vector<Part> parts_;
+  bool is_stream_ = true;
+  int64_t tokens_ = 0;
+  int64_t samples_ = 0;
+};
+
+std::vector<Source> open_sources(const std::vector<SourcePaths>& paths, const DataOptions& options,
+                                 Tail tail, TextCache& cache);
+
+}  // namespace weft

@@ -1,0 +1,156 @@
+#include "data/text_cache.h"
+
+#include <algorithm>
+
+#include "data/corpus_encoder.h"
+#include "data/digest.h"
+
+namespace weft {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+/// Raise it when the same text would give another cache file.
+constexpr int64_t cache_version = 1;
+/// Every rank computes every key, so a larger file goes by a sample and its time of change.
+constexpr int64_t keyed_whole_up_to = int64_t{4} << 20;
+
+class CacheWriter {
+ public:
+  CacheWriter(const fs::path& path, const RowFormat& format, TokenType type)
+      : file_(path), type_(type) {
+    header_.kind = format.kind;
+    header_.end_token = format.end_token.value_or(-1);
+    header_.token_type = static_cast<int64_t>(type);
+    file_.append(bytes_of(&header_));
+  }
+
+  void append(const EncodedChunk& chunk) {
+    const std::string packed = pack_tokens(chunk.values, type_);
+    file_.append(packed);
+    digest_.add_bytes(packed);
+    for (int64_t value : chunk.values) header_.highest_id = std::max(header_.highest_id, value);
+    if (header_.kind != RowKind::document) {
+      for (size_t end : chunk.ends) ends_.push_back(header_.values + static_cast<int64_t>(end));
+    }
+    header_.values += std::ssize(chunk.values);
+    header_.rows += std::ssize(chunk.ends);
+    header_.counts += chunk.counts;
+  }
+
+  void publish() {
+    file_.append(bytes_of(ends_.data(), ends_.size()));
+    header_.digest = digest_.value();
+    file_.overwrite(0, bytes_of(&header_));
+    file_.publish();
+  }
+
+ private:
+  AtomicFile file_;
+  TokenType type_;
+  CacheHeader header_;
+  Digest digest_;
+  std::vector<int64_t> ends_;
+};
+
+std::optional<CachedText> open_cache(const fs::path& path, const std::string& name) {
+  if (!path_exists(path)) return {};
+  const InputFile file(path);
+  constexpr int64_t header_bytes = sizeof(CacheHeader);
+  if (file.size() < header_bytes) return {};
+  const auto header = file.read_at<CacheHeader>(0);
+  if (std::max<uint64_t>(header.values, header.rows) > uint64_t{1} << 56) return {};
+  const auto type = static_cast<TokenType>(header.token_type);
+  const int64_t ends = header.kind == RowKind::document ? 0 : header.rows;
+  if (file.size() != header_bytes + header.values * size_of(type) + 8 * ends) return {};
+  return CachedText{{path, name, type, header_bytes, header.values}, header};
+}
+
+}  // namespace
+
+TokenizerFiles tokenizer_in_effect(const DataOptions& options) {
+  if (options.tokenizer.empty()) return options.model_tokenizer;
+  return read_tokenizer_files(options.tokenizer);
+}
+
+void refuse_without_end_token(const std::string& source) {
+  refuse("{} needs an end token, and the tokenizer's files name none. Set data.eos.", source);
+}
+
+const TokenizerFiles& TextCache::tokenizer_files() {
+  if (!tokenizer_files_) tokenizer_files_ = tokenizer_in_effect(options_);
+  return *tokenizer_files_;
+}
+
+const Tokenizer& TextCache::tokenizer() {
+  if (!tokenizer_) {
+    tokenizer_.emplace(tokenizer_files(),
+                       options_.tokenizer.empty() ? "the model" : options_.tokenizer);
+  }
+  return *tokenizer_;
+}
+
+std::string TextCache::key(const SourceFile& file) {
+  if (!settings_digest_) {
+    Digest settings;
+    settings.add(cache_version);
+    for (const auto& [name, content] : tokenizer_files()) settings.add(content);
+    settings.add(options_.eos);
+    settings.add(static_cast<int64_t>(options_.task));
+    for (const std::string& name : options_.class_names) settings.add(name);
+    settings_digest_ = settings.value();
+  }
+  if (std::error_code ignored; !fs::is_regular_file(file.path, ignored)) {
+    refuse("{} is not a plain file. A pipe can go through `weft tokenize`.", file.path.string());
+  }
+  Digest digest;
+  digest.add(*settings_digest_);
+  digest.add(static_cast<int64_t>(file.kind));
+  const InputFile input(file.path);
+  digest.add_sample_of(input, keyed_whole_up_to);
+  if (input.size() > keyed_whole_up_to) {
+    digest.add(fs::last_write_time(file.path).time_since_epoch().count());
+  }
+  return digest.text();
+}
+
+fs::path TextCache::path_for(const std::string& key, bool of_samples) const {
+  // Samples are stored truncated; a stream serves any length.
+  return options_.cache_folder / (of_samples
+                                      ? fmt::format("{}-{}.samples", key, options_.sequence_length)
+                                      : key + ".tokens");
+}
+
+std::optional<CachedText> TextCache::find(const SourceFile& file) {
+  const std::string name = key(file);
+  if (auto stream = open_cache(path_for(name, false), file.path)) return stream;
+  return open_cache(path_for(name, true), file.path);
+}
+
+RowFormat TextCache::format_for(const SourceFile& file) {
+  RowFormat format{.end_token = tokenizer().end_token(options_.eos),
+                   .sequence_length = options_.sequence_length,
+                   .class_names = options_.class_names};
+  if (file.kind != FileKind::json_lines) return format;
+  const JsonRow row = first_row(file.path);
+  if (options_.task == DataTask::classify) format.kind = RowKind::labelled;
+  if (options_.task == DataTask::causal && row.has_completion) format.kind = RowKind::completion;
+  if (options_.task == DataTask::causal && !format.end_token) refuse_without_end_token(file.path);
+  return format;
+}
+
+fs::path TextCache::build(const SourceFile& file, int threads) {
+  const RowFormat format = format_for(file);
+  const bool of_samples = format.kind != RowKind::document;
+  fs::path path = path_for(key(file), of_samples);
+  CacheWriter writer(path, format, format.token_type(tokenizer()));
+  CorpusEncoder encoder(tokenizer(), format, threads,
+                        [&](const EncodedChunk& chunk) { writer.append(chunk); });
+  encoder.add(file);
+  encoder.finish();
+  writer.publish();
+  return path;
+}
+
+}  // namespace weft

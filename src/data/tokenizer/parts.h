@@ -1,0 +1,51 @@
+// What a Tokenizer is made of, in the order in which text passes through it.
+#pragma once
+
+#include "data/tokenizer.h"
+#include "data/tokenizer/added_tokens.h"
+#include "data/tokenizer/decoder.h"
+#include "data/tokenizer/pre_tokenizer.h"
+#include "data/tokenizer/templates.h"
+#include "data/tokenizer/word_model.h"
+
+namespace weft {
+
+struct Tokenizer::Parts {
+  Parts(const TokenizerFiles& files, const std::string& origin);
+
+  tokenizing::AddedTokens added_as_written;
+  tokenizing::Normalizer normalizer;
+  tokenizing::AddedTokens added_when_normalized;
+  tokenizing::PreTokenizer pre_tokenizer;
+  tokenizing::Vocabulary vocabulary;
+  std::unique_ptr<tokenizing::WordModel> model;
+  tokenizing::Templates templates;
+  tokenizing::Decoder decoder;
+
+  tokenizing::Vocabulary added;
+  std::vector<std::string> spellings;  ///< By id; empty for an id without a token.
+  std::vector<int32_t> special_ids;
+  std::string end_token;  ///< Empty if the files name none.
+  std::string mask_token;
+  bool is_bytes = false;
+
+ private:
+  void read_model(const nlohmann::json& spec);
+  void read_added_tokens(const nlohmann::json& list);
+  void spell(int32_t id, std::string spelling);
+};
+
+namespace tokenizing {
+
+/// The tokenizer.json of "bytes".
+std::string bytes_tokenizer_json();
+
+/// The token that the files beside tokenizer.json give a role, such as "eos_token"; else nothing.
+std::string token_with_role(const TokenizerFiles& files, const char* role,
+                            const std::string& origin);
+
+/// The token of config.json's eos_token_id, the first if it lists several; else nothing.
+std::string model_end_token(const TokenizerFiles& files, const std::string& origin);
+
+}  // namespace tokenizing
+}  // namespace weft

@@ -1,0 +1,172 @@
+#include "data/training_stream.h"
+
+#include <future>
+
+#include "data/masking.h"
+#include "data/mixture.h"
+#include "data/source.h"
+
+namespace weft {
+namespace {
+
+/// Skipping takes time in proportion, so a slip of the finger must not look like a hang.
+constexpr double max_skipped_samples = 1e10;
+
+}  // namespace
+
+class TrainingStream::Impl {
+ public:
+  Impl(DataOptions data_options, const BatchShare& batch_share)
+      : options(std::move(data_options)), share(batch_share) {
+    expect(share.first >= 0 && share.first + share.count <= share.global_batch,
+           "a share inside the global batch");
+    if (options.train.empty()) refuse("data.train is not set. Name the data to train on.");
+    const double skipped_steps = static_cast<double>(options.skip_steps.last) -
+                                 static_cast<double>(options.skip_steps.first);
+    if (skipped_steps * static_cast<double>(share.global_batch) > max_skipped_samples) {
+      refuse("data.skip-steps passes over more than {:g} samples.", max_skipped_samples);
+    }
+    TextCache cache(options);
+    const std::vector<SourcePaths> paths = find_sources(options.train, "data.train");
+    sources = open_sources(paths, options, Tail::dropped, cache);
+    if (options.task == DataTask::masked) {
+      masking.emplace(options, cache.tokenizer(), DrawPurpose::training_mask);
+    }
+    mix(paths);
+  }
+
+  Batch next() {
+    if (!ahead_.valid()) read_ahead();
+    Step step = ahead_.get();
+    mixture = std::move(step.mixture_after);
+    read_ahead();
+    return std::move(step.batch);
+  }
+
+  void restore(const Mixture& saved) {
+    ahead_ = {};
+    restore_notes = carry_over(saved, mixture);
+  }
+
+  double total_weight() const {
+    double total = 0;
+    for (const MixedSource& source : mixture.sources) total += source.weight;
+    return total;
+  }
+
+  const DataOptions options;
+  const BatchShare share;
+  std::vector<Source> sources;
+  std::optional<Masking> masking;
+  Mixture mixture;  ///< After the batches that were handed out.
+  std::vector<std::string> restore_notes;
+
+ private:
+  struct Step {
+    Batch batch;
+    Mixture mixture_after;
+  };
+
+  void mix(const std::vector<SourcePaths>& paths) {
+    mixture.shuffle = options.shuffle;
+    mixture.seed = options.seed;
+    mixture.one_after_another = !options.shuffle && !paths[0].share;
+    for (size_t i = 0; i < sources.size(); ++i) {
+      const Source& source = sources[i];
+      mixture.sources.push_back(
+          {.name = source.name(),
+           .fingerprint = source.fingerprint(),
+           .samples = source.samples(),
+           .weight = paths[i].share.value_or(static_cast<double>(source.samples())),
+           .window = source.is_stream() ? options.sequence_length : 0});
+    }
+    if (total_weight() == 0) refuse("data.train: every share is 0. Raise one.");
+  }
+
+  void read_ahead() {
+    ahead_ = std::async(std::launch::async, [this, from = mixture] { return read_step(from); });
+  }
+
+  Step read_step(const Mixture& from) const {
+    Step step{empty_batch(share.count, options), from};
+    const std::vector<Pick> picks =
+        step.mixture_after.next_step(share.global_batch, options.skip_steps);
+    for (int64_t row = 0; row < share.count; ++row) {
+      const Pick& pick = picks[share.first + row];
+      const Source& source = sources[pick.source];
+      source.read(from.sample_of(pick), step.batch, row);
+      // A source goes by its size here, which unlike its place outlasts a change of mixture.
+      if (masking) masking->apply(source.tokens(), pick.number, step.batch, row);
+    }
+    return step;
+  }
+
+  std::future<Step> ahead_;  ///< Last, so that its thread is joined first.
+};
+
+TrainingStream::TrainingStream(const DataOptions& options, const BatchShare& share)
+    : impl_(std::make_unique<Impl>(options, share)) {}
+
+TrainingStream::~TrainingStream() = default;
+
+Batch TrainingStream::next() { return impl_->next(); }
+
+std::string TrainingStream::position() const { return save_position(impl_->mixture); }
+
+void TrainingStream::restore(const std::string& position) {
+  impl_->restore(parse_position(position));
+}
+
+void TrainingStream::take_over(const std::string& position) {
+  Mixture saved = parse_position(position);
+  saved.steps = 0;
+  saved.skipped = {};
+  impl_->restore(saved);
+}
+
+std::vector<std::string> TrainingStream::changes_since(const std::string& position) const {
+  return describe_changes(parse_position(position), impl_->mixture);
+}
+
+int64_t TrainingStream::samples_per_epoch() const {
+  int64_t samples = 0;
+  for (const MixedSource& source : impl_->mixture.sources) {
+    if (source.weight > 0) samples += source.samples;
+  }
+  return samples;
+}
+
+std::vector<SourceSummary> TrainingStream::sources(int64_t further_steps) const {
+  const double further =
+      static_cast<double>(further_steps) * static_cast<double>(impl_->share.global_batch);
+  const double total_weight = impl_->total_weight();
+  std::vector<SourceSummary> summaries;
+  for (size_t i = 0; i < impl_->sources.size(); ++i) {
+    const MixedSource& source = impl_->mixture.sources[i];
+    const double share = source.weight / total_weight;
+    const double taken = static_cast<double>(source.taken) + share * further;
+    summaries.push_back({source.name, source.fingerprint, source.samples,
+                         impl_->sources[i].tokens(), share,
+                         taken / static_cast<double>(source.samples)});
+  }
+  return summaries;
+}
+
+std::vector<std::string> TrainingStream::notes() const {
+  std::vector<std::string> notes = impl_->restore_notes;
+  for (const Source& source : impl_->sources) {
+    for (std::string& note : source.notes()) notes.push_back(std::move(note));
+  }
+  const StepRange& skip = impl_->options.skip_steps;
+  if (skip.first <= skip.last && skip != impl_->mixture.skipped) {
+    notes.push_back(skip.last > impl_->mixture.steps
+                        ? fmt::format("the batches of steps {} to {} will be passed over",
+                                      std::max(skip.first, impl_->mixture.steps + 1), skip.last)
+                        : fmt::format("data.skip-steps has no effect: step {} is past. Resume from "
+                                      "a checkpoint before step {} with run.from",
+                                      skip.last, skip.first));
+  }
+  return notes;
+}
+
+}  // namespace weft
