@@ -24,7 +24,9 @@ int cores_of(pid_t process) {
 
 }  // namespace
 
-bool under_launcher() { return is_set("PMIX_RANK") || std::ranges::any_of(process_counts, is_set); }
+bool under_launcher() {
+  return is_set("PMIX_RANK") || is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE");
+}
 
 void refuse_copies_of_one_rank(int world_size) {
   const auto* const variable = std::ranges::find_if(process_counts, is_set);

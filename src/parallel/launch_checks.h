@@ -8,7 +8,7 @@
 
 namespace weft {
 
-/// Whether mpirun, srun or their like started this process.
+/// Whether a launcher that speaks to MPI started this process, as mpirun or `srun --mpi=pmix` do.
 bool under_launcher();
 
 /// Refuses a job of one rank if its launcher started several processes.

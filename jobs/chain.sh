@@ -1,0 +1,50 @@
+#!/bin/bash
+# Submits three jobs, each to start when the one before has succeeded: tokenise, train and export.
+#
+#   jobs/chain.sh DECK TOKENIZER EXPORT_DIR FILE... [--section.key=value ...]
+#
+# The FILEs become the run's data.train. WEFT_TRAIN_JOB names the script that trains.
+#
+# ---- Edit for your site, and the lines at the top of the scripts named here.
+export WEFT=${WEFT:-weft}
+jobs=$(dirname "$(realpath "$0")")
+train_job=${WEFT_TRAIN_JOB:-$jobs/one-node.sbatch}
+command_job=$jobs/command.sbatch
+# ----
+set -euo pipefail
+
+usage() {
+  sed -n '2,6s/^# \?//p' "$0" >&2
+  exit 2
+}
+
+# submit NAME SBATCH_ARGUMENT...: the job waits for the one submitted before it.
+submit() {
+  local after=()
+  [[ -z $job ]] || after=(--dependency="afterok:$job" --kill-on-invalid-dep=yes)
+  job=$(sbatch --parsable --job-name="weft-$1" "${after[@]}" "${@:2}")
+  job=${job%%;*}
+  echo "$1: job $job"
+}
+
+(($# >= 4)) || usage
+deck=$1 tokenizer=$2 export_dir=$3
+shift 3
+files=()
+while (($# > 0)) && [[ $1 != --* ]]; do
+  [[ -r $1 ]] || { echo "chain.sh: cannot read $1" >&2 && exit 2; }
+  files+=("$1")
+  shift
+done
+((${#files[@]} > 0)) || usage
+
+# This also refuses a bad deck now, before any job has waited in the queue.
+run_dir=$("$WEFT" show-deck "$deck" "$@" --key run.dir)
+tokens=$run_dir-tokens
+mkdir -p "$(dirname "$tokens")"
+
+job=
+submit tokenize "$command_job" tokenize --tokenizer "$tokenizer" --append-eos --output "$tokens" \
+  "${files[@]}"
+submit train "$train_job" "$deck" "$@" --data.train="$tokens"
+submit export "$command_job" export "$run_dir" "$export_dir"

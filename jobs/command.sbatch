@@ -1,0 +1,18 @@
+#!/bin/bash
+# Runs a command of weft that needs no launcher and no GPU:
+#
+#   sbatch jobs/command.sbatch export runs/gpt2 gpt2-trained
+#
+# ---- Edit for your site.
+#SBATCH --ntasks=1
+#SBATCH --cpus-per-task=16
+#SBATCH --time=2:00:00
+##SBATCH --partition=cpu
+##SBATCH --account=project
+# module load openmpi cuda
+WEFT=${WEFT:-weft}
+# ----
+#SBATCH --job-name=weft
+#SBATCH --output=%x-%j.log
+
+exec "$WEFT" "$@"

@@ -1,0 +1,28 @@
+#!/bin/bash
+# Trains on many nodes, and requeues itself until the run is done:
+#
+#   sbatch --nodes=16 jobs/many-nodes.sbatch DECK [OVERRIDES]
+#
+# ---- Edit for your site. One task for each GPU.
+#SBATCH --nodes=4
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --exclusive
+#SBATCH --time=4:00:00
+##SBATCH --partition=gpu
+##SBATCH --account=project
+# module load openmpi cuda
+export WEFT=${WEFT:-weft}
+export WEFT_LAUNCHER=${WEFT_LAUNCHER:-srun} # or mpirun
+# export NCCL_SOCKET_IFNAME=ib0 # if NCCL picks the wrong network
+# ---- The warning must come early enough for one step and one save.
+#SBATCH --signal=B:USR1@600
+#SBATCH --job-name=weft
+#SBATCH --output=%x-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+
+# Slurm runs a copy of this file, and gives the path of the original with its arguments.
+command=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %o)
+exec bash "${WEFT_JOBS:-$(dirname "${command%" $*"}")}/supervise.sh" "$@"
