@@ -5,8 +5,6 @@ weft_library(kernels
   PRIVATE weft::Kokkos OpenMP::OpenMP_CXX Threads::Threads)
 
 add_subdirectory(portable)
-# Under nvcc, fmt 9 turns constexpr off but leaves its consteval checks on.
-target_compile_definitions(weft_portable PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:FMT_CONSTEVAL=>")
 target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_portable>)
 
 if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
