@@ -56,6 +56,7 @@ File& ValueWriter::file_of(int64_t shard) {
 }
 
 void ValueWriter::sync_and_close() {
+  for (auto& [shard, file] : files_) file.start_writeback(0, file.size());
   for (auto& [shard, file] : files_) file.sync();
   files_.clear();
 }

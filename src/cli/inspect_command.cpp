@@ -1,0 +1,178 @@
+#include "cli/inspect_command.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/reader.h"
+#include "hub/config_text.h"
+#include "hub/model_files.h"
+#include "hub/strict_weights.h"
+#include "kernels/units.h"
+#include "model/inventory.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+struct Inspection {
+  fs::path path;
+  std::string kind;
+  std::unique_ptr<Checkpoint> checkpoint;  ///< Null for Hugging Face files.
+  std::vector<NamedTensor> weights;
+  std::vector<std::string> side_files;
+  std::map<std::string, int64_t> optimizer_values;  ///< By kind, as exp_avg.
+  std::string verdict;                              ///< Of --check.
+
+  int64_t parameters() const {
+    int64_t count = 0;
+    for (const NamedTensor& tensor : weights) count += tensor.size();
+    return count;
+  }
+};
+
+Inspection inspect_checkpoint(const fs::path& folder, bool check) {
+  Inspection found{folder, "checkpoint", std::make_unique<Checkpoint>(folder)};
+  for (const NamedTensor& tensor : found.checkpoint->tensors()) {
+    const std::string rest = tensor.name.substr(tensor.name.find('/') + 1);
+    if (tensor.name.starts_with(weights_prefix)) {
+      found.weights.push_back({rest, tensor.shape});
+    } else {
+      found.optimizer_values[rest.substr(0, rest.find('/'))] += tensor.size();
+    }
+  }
+  for (const auto& file : found.checkpoint->state().side_files) {
+    found.side_files.push_back(file.first);
+  }
+  if (check) {
+    found.checkpoint->verify();
+    found.verdict = "every checksum matches";
+  }
+  return found;
+}
+
+void read_every_value(TensorSource& source) {
+  constexpr int64_t values_at_once = int64_t{1} << 22;
+  std::vector<float> values;
+  for (const NamedTensor& tensor : source.tensors()) {
+    const int64_t step = divide_up(values_at_once, std::max<int64_t>(tensor.cols(), 1));
+    for (int64_t row = 0; row < tensor.rows(); row += step) {
+      const Box box{row, 0, std::min(step, tensor.rows() - row), tensor.cols()};
+      values.resize(box.size());
+      source.read(tensor.name, box, Tensor::over(values.data(), DType::fp32, box.rows, box.cols));
+    }
+  }
+}
+
+Inspection inspect_hub_model(const fs::path& path, const std::string& variant, bool check) {
+  const ModelFiles files = open_hub_model(path, variant);
+  Inspection found{files.origin, files.weights ? "huggingface" : "config"};
+  found.weights =
+      files.weights ? files.weights->tensors() : named_tensors(parse_model_config(files.config));
+  for (const auto& file : files.side_files) found.side_files.push_back(file.first);
+  if (check) {
+    if (!files.weights) refuse("{} has no weights to check", path.string());
+    StrictWeights strict(*files.weights, parse_model_config(files.config), files.origin);
+    read_every_value(strict);
+    found.verdict = "the tensors fit config.json and can be read; only checkpoints have checksums";
+  }
+  return found;
+}
+
+void print_json(const Inspection& found) {
+  Json json{{"path", found.path.string()}, {"kind", found.kind}};
+  if (found.checkpoint) {
+    const CheckpointState& state = found.checkpoint->state();
+    json["format_version"] = found.checkpoint->format_version();
+    json["step"] = state.step;
+    json["updates"] = state.updates;
+    json["tokens"] = state.tokens;
+    json["loss_scale"] = state.loss_scale;
+    json["shards"] = found.checkpoint->shard_count();
+    json["bytes"] = found.checkpoint->file_bytes();
+    json["optimizer"] = found.optimizer_values;
+    json["settings"] = state.settings;
+  }
+  json["parameters"] = found.parameters();
+  json["files"] = found.side_files;
+  json["checked"] = !found.verdict.empty();
+  json["tensors"] = Json::object();
+  for (const NamedTensor& tensor : found.weights) json["tensors"][tensor.name] = tensor.shape;
+  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+}
+
+void print_tensors(const std::vector<NamedTensor>& tensors) {
+  size_t width = 0;
+  for (const NamedTensor& tensor : tensors) width = std::max(width, tensor.name.size());
+  for (const NamedTensor& tensor : tensors) {
+    fmt::print("{:{}}  {:>16}  {:>6}\n", tensor.name, width,
+               fmt::format("{}", fmt::join(tensor.shape, " x ")), format_count(tensor.size()));
+  }
+}
+
+void print_line(std::string_view label, std::string_view text) {
+  fmt::print("{:12}{}\n", label, text);
+}
+
+void print_checkpoint(const Inspection& found) {
+  const Checkpoint& checkpoint = *found.checkpoint;
+  const CheckpointState& state = checkpoint.state();
+  print_line("step",
+             fmt::format("{}, after {} and {}", state.step, format_count(state.updates, "update"),
+                         format_count(state.tokens, "token")));
+  if (state.loss_scale != 1) print_line("loss scale", fmt::format("{}", state.loss_scale));
+  std::vector<std::string> kinds;
+  for (const auto& kind : found.optimizer_values) kinds.push_back(kind.first);
+  print_line("optimizer", kinds.empty() ? "no state" : fmt::format("{}", fmt::join(kinds, ", ")));
+  print_line(
+      "size",
+      fmt::format("{} in {}, format version {}", format_bytes(checkpoint.file_bytes()),
+                  format_count(checkpoint.shard_count(), "shard"), checkpoint.format_version()));
+}
+
+/// The summary comes last, where a long list does not push it off the screen.
+void print_text(const Inspection& found) {
+  print_tensors(found.weights);
+  fmt::print("\n");
+  print_line(found.kind, found.path.string());
+  print_line("weights", fmt::format("{} in {}", format_count(found.parameters(), "parameter"),
+                                    format_count(std::ssize(found.weights), "tensor")));
+  if (found.checkpoint) print_checkpoint(found);
+  if (!found.side_files.empty()) {
+    print_line("files", fmt::format("{}", fmt::join(found.side_files, ", ")));
+  }
+  if (!found.verdict.empty()) print_line("check", found.verdict);
+}
+
+ExitCode inspect(const Arguments& arguments) {
+  const fs::path path = arguments.operands.at(0);
+  const bool check = arguments.has("check");
+  const std::string variant = arguments.text("variant").value_or("");
+  const std::optional<fs::path> folder = locate_checkpoint(path);
+  if (folder && !variant.empty()) refuse("{} is a checkpoint, and has no variants", path.string());
+  const Inspection found =
+      folder ? inspect_checkpoint(*folder, check) : inspect_hub_model(path, variant, check);
+  (arguments.has("json") ? print_json : print_text)(found);
+  return ExitCode::done;
+}
+
+}  // namespace
+
+Command inspect_command() {
+  return {.name = "inspect",
+          .operands = {"MODEL"},
+          .summary = "Show a model's step, shapes and sizes",
+          .details =
+              "MODEL is a checkpoint folder, a run folder (its newest checkpoint), a Hugging "
+              "Face folder or a config.json. Damage gives exit status 2.",
+          .flags = {{"check", "", "Read all of it and verify every checksum"},
+                    {"json", "", "Print one line of JSON"},
+                    {"variant", "NAME", "Which weights, where a folder holds several"}},
+          .run = inspect};
+}
+
+}  // namespace weft
