@@ -12,8 +12,13 @@ configure_file(report/page.h.in report_page.h @ONLY)
 
 add_executable(weft main.cpp commands.cpp
   completion_command.cpp
+  export_command.cpp
+  inspect_command.cpp
+  deck_commands.cpp
+  show_deck_command.cpp
+  tokenize_command.cpp
   report_command.cpp)
-target_link_libraries(weft PRIVATE weft_cli weft_parallel weft_stopping nlohmann_json::nlohmann_json)
+target_link_libraries(weft PRIVATE weft_checkpoint weft_cli weft_data weft_train nlohmann_json::nlohmann_json)
 target_include_directories(weft PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(weft PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 install(TARGETS weft)

@@ -1,0 +1,163 @@
+#include "cli/tokenize_command.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+#include "data/corpus_encoder.h"
+#include "data/megatron_writer.h"
+#include "kernels/units.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t max_threads = 1024;
+
+/// One line that is redrawn on a terminal; a line now and then in a log.
+class ByteProgress {
+ public:
+  explicit ByteProgress(int64_t total) : total_(total) {}
+  ByteProgress(const ByteProgress&) = delete;
+  ByteProgress& operator=(const ByteProgress&) = delete;
+  ~ByteProgress() { clear(); }
+
+  void clear() {
+    if (terminal_ && std::exchange(shown_at_, 0) > 0) std::fputs("\r\033[K", stderr);
+  }
+
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+  void advance(int64_t bytes, int64_t tokens) {
+    done_ += bytes;
+    const double now = seconds();
+    if (now - shown_at_ < (terminal_ ? 0.2 : 10)) return;
+    shown_at_ = now;
+    const double rate = static_cast<double>(done_) / now;
+    std::string line = fmt::format("{} read, {} tokens, {}/s", format_bytes(done_),
+                                   format_count(tokens), format_bytes(std::llround(rate)));
+    // The size of a pipe is not known.
+    if (done_ > 0 && done_ <= total_) {
+      line = fmt::format("{:3}%  {}, {} left", 100 * done_ / total_, line,
+                         format_duration(static_cast<double>(total_ - done_) / rate));
+    }
+    std::fputs((terminal_ ? "\r\033[K" + line : line + "\n").c_str(), stderr);
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  int64_t total_;
+  int64_t done_ = 0;
+  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  Clock::time_point start_ = Clock::now();
+  double shown_at_ = 0;
+};
+
+/// Looks at all inputs first, so that the last one's misspelt name costs no hour.
+int64_t total_bytes(const std::vector<std::string>& files) {
+  int64_t bytes = 0;
+  for (const std::string& file : files) {
+    const fs::path extension = fs::path(file).extension();
+    if (extension == ".parquet" || extension == ".arrow") {
+      refuse("{} is neither text nor JSON Lines. Convert it to JSON Lines.", file);
+    }
+    // Opening a pipe and closing it again would end its writer.
+    if (std::error_code ignored; !fs::is_fifo(file, ignored)) bytes += InputFile(file).size();
+  }
+  return bytes;
+}
+
+fs::path output_prefix(const Arguments& arguments) {
+  fs::path prefix = *arguments.text("output");
+  if (!prefix.has_filename()) {
+    refuse("--output is the start of two file names, as in {}.", (prefix / "corpus").string());
+  }
+  for (const char* suffix : {".bin", ".idx"}) {
+    for (const std::string& input : arguments.operands) {
+      if (std::error_code ignored; fs::equivalent(input, prefix.string() + suffix, ignored)) {
+        refuse("the output would replace the input {}. Choose another --output.", input);
+      }
+    }
+  }
+  return prefix;
+}
+
+std::optional<int32_t> end_token(const Arguments& arguments, const Tokenizer& tokenizer) {
+  if (!arguments.has("append-eos") && !arguments.has("eos")) return {};
+  const auto token = tokenizer.end_token(arguments.text("eos").value_or(""));
+  if (!token) {
+    refuse(
+        "neither tokenizer_config.json nor config.json of {} names an end token. Give one with "
+        "--eos TOKEN.",
+        *arguments.text("tokenizer"));
+  }
+  return token;
+}
+
+void write_chunk(const EncodedChunk& chunk, MegatronWriter& writer) {
+  const std::span<const int32_t> ids = chunk.values;
+  size_t start = 0;
+  for (size_t end : chunk.ends) {
+    writer.append(ids.subspan(start, end - start));
+    writer.end_document();
+    start = end;
+  }
+  writer.append(ids.subspan(start));
+}
+
+ExitCode tokenize(const Arguments& arguments) {
+  const int64_t threads = arguments.count("threads").value_or(0);
+  if (threads > max_threads) refuse("--threads is at most {}.", max_threads);
+  const fs::path prefix = output_prefix(arguments);
+  ByteProgress progress(total_bytes(arguments.operands));
+  const Tokenizer tokenizer = Tokenizer::load(*arguments.text("tokenizer"));
+  const RowFormat format{.end_token = end_token(arguments, tokenizer)};
+  const TokenType type = format.token_type(tokenizer);
+
+  const NewFolders folders(fs::absolute(prefix).parent_path());
+  MegatronWriter writer(prefix, type);
+  CorpusEncoder encoder(tokenizer, format, narrow(threads), [&](const EncodedChunk& chunk) {
+    write_chunk(chunk, writer);
+    progress.advance(chunk.stored_bytes, writer.tokens());
+  });
+  const bool all_json_lines = arguments.has("jsonl");
+  for (const std::string& file : arguments.operands) {
+    const FileKind named = text_kind(file).value_or(FileKind::text);
+    encoder.add({all_json_lines ? FileKind::json_lines : named, file});
+  }
+  encoder.finish();
+  if (writer.documents() == 0) refuse("{} has no rows.", arguments.operands[0]);
+  writer.publish();
+
+  progress.clear();
+  fmt::print("{0}.bin and {0}.idx: {1}, {2} as {3}, in {4}\n", prefix.string(),
+             format_count(writer.documents(), "document"), format_count(writer.tokens(), "token"),
+             type == TokenType::u16 ? "uint16" : "int32", format_duration(progress.seconds()));
+  return ExitCode::done;
+}
+
+}  // namespace
+
+Command tokenize_command() {
+  return {
+      .name = "tokenize",
+      .operands = {"FILE..."},
+      .summary = "Turn text or JSON Lines into Megatron token files",
+      .details =
+          "A file named .jsonl, .ndjson or .json has a document in each line's \"text\". Any other "
+          "file is one document. Files may be packed with gzip or zstd.\n"
+          "Ids are those of the tokenizers library's encode, with its BOS. PREFIX.bin and "
+          "PREFIX.idx appear, or are replaced, only when they are whole.",
+      .flags = {{"tokenizer", "T", "A folder with tokenizer.json, that file, or bytes", {}, true},
+                {"output", "PREFIX", "Write PREFIX.bin and PREFIX.idx", {}, true},
+                {"append-eos", "", "End each document with the tokenizer's end token"},
+                {"eos", "TOKEN", "End each document with this token, given as text or id"},
+                {"jsonl", "", "Read every FILE as JSON Lines, whatever its name"},
+                {"threads", "N", "Threads to use (default: all available cores)"}},
+      .run = tokenize,
+  };
+}
+
+}  // namespace weft
