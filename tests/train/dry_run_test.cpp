@@ -116,7 +116,8 @@ TEST_CASE("on one rank, ZeRO 3 on the device needs no more than ZeRO 0") {
 
 TEST_CASE("automatic placement fills the limit to within a chunk") {
   EngineOptions options = options_for(llama_1b, {});
-  options.memory.placement = Placement::automatic;
+  // No parameter of a block is larger than this.
+  options.memory = {.chunk_bytes = int64_t{128} << 20, .placement = Placement::automatic};
   const int64_t limit = GENERATE(12, 15, 18) * (int64_t{1} << 30);
   const MemoryPlan plan = plan_of(options, limit);
   CHECK(plan.device_bytes <= limit);
