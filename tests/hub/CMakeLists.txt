@@ -1,0 +1,1 @@
+weft_tests(hub SOURCES broken_files_test.cpp folder_test.cpp LIBRARIES weft_hub)
