@@ -6,7 +6,6 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <initializer_list>
 #include <optional>
 #include <span>
 
@@ -43,6 +42,9 @@ constexpr auto time_units = std::to_array<Unit>({{"d", 86400},
                                                  {"sec", 1},
                                                  {"second", 1},
                                                  {"seconds", 1}});
+
+/// Text that was pasted from a page brings no-break spaces along.
+constexpr auto blanks = std::to_array<std::string_view>({" ", "\t", "\r", "\n", "\xC2\xA0"});
 
 /// Above this, a double no longer holds every whole number.
 constexpr double largest_exact = 0x1p53;
@@ -120,8 +122,9 @@ bool is_quote(char c) { return c == '"' || c == '\''; }
 /// A comment's mark follows a blank, so that "run#2" stays whole.
 size_t find_comment(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
-    const bool after_blank = i == 0 || text[i - 1] == ' ' || text[i - 1] == '\t';
-    if (after_blank && (text[i] == '#' || text[i] == ';')) return i;
+    if (text[i] != '#' && text[i] != ';') continue;
+    const auto comes_before = [&](auto blank) { return text.substr(0, i).ends_with(blank); };
+    if (i == 0 || std::ranges::any_of(blanks, comes_before)) return i;
   }
   return text.size();
 }
@@ -129,10 +132,9 @@ size_t find_comment(std::string_view text) {
 }  // namespace
 
 std::string_view trim(std::string_view text) {
-  // Text that was pasted from a page brings no-break spaces along.
   for (size_t before = 0; before != text.size();) {
     before = text.size();
-    for (const std::string_view blank : {" ", "\t", "\r", "\n", "\xC2\xA0"}) {
+    for (const std::string_view blank : blanks) {
       if (text.starts_with(blank)) text.remove_prefix(blank.size());
       if (text.ends_with(blank)) text.remove_suffix(blank.size());
     }

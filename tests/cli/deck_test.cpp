@@ -203,7 +203,7 @@ TEST_CASE_METHOD(Decks, "a deck as people save it gives the clean deck's values"
       utf16, "\xEF\xBB\xBF[train]\r\nsteps=1e4\r\n\r\nprecision=bf16\r\n[run]\r\ndir=/a#b",
       "; note\n [ Train ] # note\n\tSTEPS\t=  10_000 ; note\nPrecision = BF16\n[run]\ndir='/a#b'",
       "run.dir = \"/a#b\" # it's \"here\"\ntrain.steps = +10000.0\ntrain.precision = 'bf16'\n",
-      "[train]\rsteps = 010000\xC2\xA0\r[run]\rdir = /a#b/ #\r[train]\rprecision = bf16\r"};
+      "[train]\rsteps = 010000\xC2\xA0#\r[run]\rdir = /a#b/ #\r[train]\rprecision = bf16\r"};
   for (const std::string& deck : decks) {
     CAPTURE(deck);
     CHECK(deck_text(read(deck)) == deck_text(read(clean)));

@@ -159,7 +159,7 @@ function drawSeries(svg, { run, points, second }, x, y) {
     list.map((point) => `${x(point[axis()]).toFixed(1)},${y(value(point)).toFixed(1)}`).join(" ");
   if (points.some((point) => least(point) !== most(point))) {
     const outline = line(points, most) + " " + line([...points].reverse(), least);
-    add(svg, "polygon", { class: "band", fill: run.colour, points: outline });
+    add(svg, "polygon", { class: "band", fill: run.colour, stroke: run.colour, points: outline });
   }
   add(svg, "polyline", { class: second ? "curve second" : "curve", stroke: run.colour,
                          points: line(points, (point) => point[2]) });

@@ -1,0 +1,88 @@
+"""A run's curves, as TensorBoard's reader and a browser see them."""
+
+import html
+import json
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from harness import weft
+
+needs_browser = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+
+
+@pytest.fixture(scope="module")
+def resumed_run(new_run, tiny_config, tokens):
+    """Six steps, of which 3 and 4 were lost and made again with another learning rate."""
+    settings = {"train.steps": 6, "checkpoint.every": 2, "train.eval-every": 3}
+    run = new_run(tiny_config("llama"), {**settings, "data.valid": tokens, "train.eval-samples": 4})
+    run.train({"run.stop-at": 4})
+    shutil.rmtree(run.checkpoint(4))
+    run.train({"optimizer.lr": 0.01, "run.allow-change": "optimizer.lr"})
+    return run
+
+
+def test_tensorboard_reads_each_step_once(resumed_run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(resumed_run.dir)).Reload()
+    for tag in ("loss", "lr", "grad_norm", "valid_loss"):
+        lines = [line for line in resumed_run.metrics() if tag in line]
+        assert [(event.step, event.value) for event in events.Scalars(tag)] == [
+            (line["step"], np.float32(line[tag])) for line in lines
+        ]
+
+
+def drawn_report(folder, *runs):
+    """The page's elements once its script has run, without the scripts."""
+    page = weft("report", *runs, cwd=folder).stdout.strip()
+    options = "--headless --no-sandbox --disable-gpu --disable-background-networking --dump-dom"
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND"
+    dom = subprocess.run(
+        ["chromium", *options.split(), offline, f"--user-data-dir={folder}/profile", page],
+        capture_output=True,
+        text=True,
+        check=True,
+        timeout=120,
+    ).stdout
+    assert dom.count("<script") == 2
+    return re.sub(r"<script.*?</script>", "", dom, flags=re.DOTALL)
+
+
+@needs_browser
+def test_the_report_overlays_runs_and_keeps_their_names_text(resumed_run, tmp_path):
+    other = tmp_path / "<script>"
+    shutil.copytree(resumed_run.dir, other)
+    variant = "</script><img src=x><!--"
+    (other / "deck.ini").write_text(f"model.variant = {variant}\n")
+    page = drawn_report(tmp_path, resumed_run.dir, other)
+
+    assert "&lt;script&gt;</label>" in page
+    assert html.escape(variant) in page
+    assert "<img" not in page
+    assert "NaN" not in page
+    loss = re.search(r'aria-label="Loss">(.*?)</svg>', page).group(1)
+    assert loss.count('class="restart"') == loss.count('class="curve second"') == 2
+    first, _ = re.findall(r'class="curve"[^>]* points="([^"]*)"', loss)
+    heights = [float(point.split(",")[1]) for point in first.split()]
+    assert np.corrcoef(heights, resumed_run.column("loss"))[0, 1] < -0.999
+
+
+@needs_browser
+def test_the_report_of_a_long_run_is_small_and_shows_a_spike(tmp_path):
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        for step in range(1, 200_001):
+            line = {"step": step, "loss": 50 if step == 123_457 else 2, "expert_load_max": 1.5}
+            print(json.dumps(line), file=file)
+    page = drawn_report(tmp_path, tmp_path)
+    assert (tmp_path / "report.html").stat().st_size < 200_000
+    assert ">50</text>" in re.search(r'aria-label="Loss">(.*?)</svg>', page).group(1)
+    assert "Load of the busiest expert" in page
+
+
+def test_a_folder_without_metrics_is_refused(tmp_path):
+    assert "metrics.jsonl" in weft("report", tmp_path, cwd=tmp_path, expect=2).stderr
+    assert not (tmp_path / "report.html").exists()
