@@ -103,13 +103,11 @@ struct Checkpoint::Contents {
   }
 
   std::string describe_mismatch(Range range) const {
-    const int64_t first = range.first / index.layout.shards().length;
-    const int64_t last = (range.end() - 1) / index.layout.shards().length;
+    const int64_t shard = range.first / index.layout.shards().length;
     const std::string& from = index.layout.tensor_at(range.first).name;
     const std::string& to = index.layout.tensor_at(range.end() - 1).name;
-    return fmt::format("{}{} fails its checksum in {}{}", path_of(first),
-                       first == last ? "" : " or a shard up to " + shard_name(last), from,
-                       from == to ? "" : " or a tensor up to " + to);
+    return fmt::format("{} fails its checksum {}", path_of(shard),
+                       from == to ? "in " + from : fmt::format("between {} and {}", from, to));
   }
 };
 

@@ -20,7 +20,15 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-constexpr int64_t block_values = int64_t{1} << 20;
+constexpr int64_t most_block_values = int64_t{1} << 20;
+
+/// A shard is a whole number of blocks, so that a failed checksum names the file to restore.
+StreamLayout layout_for(std::vector<NamedTensor> tensors, int64_t shard_bytes) {
+  expect(shard_bytes >= CheckpointOptions::least_shard_bytes, "room in a shard");
+  const int64_t room = (shard_bytes - shard_header_room) / value_bytes;
+  const int64_t blocks = divide_up(room, most_block_values);
+  return {std::move(tensors), room / blocks * blocks, room / blocks};
+}
 
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
@@ -38,9 +46,7 @@ class CheckpointWriter::Implementation {
   Implementation(World& world, Device& device, const RunLock& run, CheckpointOptions options,
                  std::vector<NamedTensor> tensors)
       : world_(world), device_(device), run_(run), options_(options) {
-    expect(options.shard_bytes >= CheckpointOptions::least_shard_bytes, "room in a shard");
-    const int64_t shard_values = (options.shard_bytes - shard_header_room) / value_bytes;
-    index_.layout = StreamLayout(std::move(tensors), shard_values, block_values);
+    index_.layout = layout_for(std::move(tensors), options.shard_bytes);
   }
 
   ~Implementation() { abandon(); }
