@@ -61,7 +61,7 @@ class Transcoder {
     for (size_t i = 0; i < 2 * units; ++i) zeros[i % 2] += bytes[i] == 0 ? 1 : 0;
     big_endian_ = zeros[0] > zeros[1];
     const auto [fewer, more] = std::minmax(zeros[0], zeros[1]);
-    utf16_ = units >= 2 && 2 * more > units && 16 * fewer < units;
+    utf16_ = units >= 2 && 2 * more > units && 2 * fewer < more;
   }
 
   char32_t unit(size_t at) const {

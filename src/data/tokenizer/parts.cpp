@@ -70,13 +70,11 @@ void Tokenizer::Parts::read_added_tokens(const Json& list) {
                                    .takes_spaces_after = value_or(entry, "rstrip", false)};
     next_id = std::max(next_id, token.id + 1);
     const bool special = value_or(entry, "special", false);
-    if (value_or(entry, "normalized", !special)) {
-      added_when_normalized.add(normalizer.apply(content, Place::start), token);
-    } else {
-      added_as_written.add(content, token);
-    }
+    const bool normalized = value_or(entry, "normalized", !special);
+    const std::string spelling = normalized ? normalizer.apply(content, Place::start) : content;
+    (normalized ? added_when_normalized : added_as_written).add(spelling, token);
     added.emplace(content, token.id);
-    spell(token.id, content);
+    spell(token.id, spelling);
     if (special) special_ids.push_back(token.id);
   }
 }

@@ -24,7 +24,6 @@ std::string error_text(int code) {
 /// Spells out the classes that mean something else to PCRE2, whose \s takes in U+180E.
 std::string to_pcre2(std::string_view expression) {
   constexpr std::string_view spaces = R"(\t-\r\x{85}\p{Z})";
-  constexpr std::string_view word = R"(\p{L}\p{M}\p{Nd}\p{Nl}\p{Pc})";
   std::string out;
   bool in_class = false;
   for (size_t at = 0; at < expression.size(); ++at) {
@@ -38,11 +37,13 @@ std::string to_pcre2(std::string_view expression) {
       continue;
     }
     const char escape = expression[++at];
-    if (escape == 's' || escape == 'w') {
-      const std::string_view members = escape == 's' ? spaces : word;
-      out += in_class ? std::string(members) : fmt::format("[{}]", members);
-    } else if ((escape == 'S' || escape == 'W') && !in_class) {
-      out += fmt::format("[^{}]", escape == 'S' ? spaces : word);
+    if (escape == 's') {
+      out += in_class ? std::string(spaces) : fmt::format("[{}]", spaces);
+    } else if (escape == 'S' && !in_class) {
+      out += fmt::format("[^{}]", spaces);
+    } else if (std::string_view("wWbBhH").find(escape) != std::string_view::npos) {
+      // The two dialects disagree on what these match.
+      refuse_component("regex escape", fmt::format("\\{} in `{}`", escape, expression));
     } else {
       out += {'\\', escape};
     }
@@ -121,7 +122,9 @@ Pattern Pattern::regex(const std::string& expression) {
   // Where there is no JIT, the interpreter finds the same matches.
   pcre2_jit_compile(regex->code.get(), PCRE2_JIT_COMPLETE);
   pcre2_set_match_limit(regex->limits.get(), std::numeric_limits<uint32_t>::max());
-  regex->has_categories = expression.find("\\p{") != std::string::npos;
+  for (const char* escape : {"\\p", "\\P", "\\d", "\\D"}) {
+    if (expression.find(escape) != std::string::npos) regex->has_categories = true;
+  }
   Pattern pattern;
   pattern.regex_ = std::move(regex);
   return pattern;

@@ -1,0 +1,219 @@
+// Which samples a run sees. Token ids count up, so a sample's first token tells which it is.
+#include <algorithm>
+#include <cmath>
+
+#include "data/draws.h"
+#include "tests/data/corpus.h"
+
+namespace weft::testing {
+namespace {
+
+Ids first_tokens(TrainingStream& stream, int steps) {
+  Ids firsts;
+  for (int step = 0; step < steps; ++step) {
+    const Batch batch = stream.next();
+    for (int64_t row = 0; row < batch.samples; ++row) {
+      firsts.push_back(batch.tokens[row * batch.length]);
+    }
+  }
+  return firsts;
+}
+
+Ids part(const Ids& ids, int64_t first, int64_t count) {
+  return {ids.begin() + first, ids.begin() + first + count};
+}
+
+Ids sorted(Ids ids) {
+  std::sort(ids.begin(), ids.end());
+  return ids;
+}
+
+/// Those of the source whose ids start at `base`.
+Ids from_source(Ids ids, int32_t base) {
+  std::erase_if(ids, [&](int32_t id) { return id / 1000 != base / 1000; });
+  return ids;
+}
+
+/// Sources of 30, 12 and 7 samples.
+struct ThreeSources : Corpus {
+  std::string a = megatron("a", counting(0, 123));
+  std::string b = megatron("b", counting(1000, 49));
+  std::string c = megatron("c", counting(2000, 29));
+  const BatchShare six{6, 0, 6};
+};
+
+TEST_CASE("a shuffle is a permutation, of any size, in which every place is as likely") {
+  for (int32_t count : {1, 2, 3, 64, 65, 1000}) {
+    Ids order(count);
+    for (int32_t i = 0; i < count; ++i) order[i] = narrow(shuffled(i, count, 7, 0));
+    CHECK(sorted(order) == counting(0, count));
+  }
+  std::array<int, 10> times{};
+  for (int pass = 0; pass < 10000; ++pass) ++times.at(shuffled(3, 10, 0, pass));
+  for (int count : times) CHECK(std::abs(count - 1000) < 120);
+
+  constexpr int64_t huge = int64_t{1} << 41;
+  double mean = 0;
+  for (int i = 0; i < 1000; ++i) mean += static_cast<double>(shuffled(i, huge, 0, 0)) / 1000;
+  CHECK(mean == Approx(huge / 2).epsilon(0.08));
+}
+
+TEST_CASE_METHOD(ThreeSources, "unshuffled, sample i starts at position iT, source after source") {
+  options.train = {c, b};
+  TrainingStream stream(options, {2, 0, 2});
+  const Batch batch = stream.next();
+  CHECK(batch.tokens == counting(2000, 8));
+  CHECK(batch.labels == counting(2001, 8));
+  CHECK(batch.lengths == Ids{4, 4});
+  CHECK(stream.samples_per_epoch() == 19);
+  const Ids rest = first_tokens(stream, 9);
+  CHECK(part(rest, 4, 2) == Ids{2024, 1000});
+  CHECK(part(rest, 16, 2) == Ids{1044, 2000});
+}
+
+TEST_CASE_METHOD(ThreeSources, "each epoch has every sample once, in an order of its own") {
+  options.train = {a, b};
+  TrainingStream in_order(options, six);
+  const Ids all = first_tokens(in_order, 7);
+  options.shuffle = true;
+  TrainingStream stream(options, six);
+  CHECK(stream.sources(14)[1].passes == Approx(2));
+  const Ids first = first_tokens(stream, 7);
+  const Ids second = first_tokens(stream, 7);
+  CHECK(sorted(first) == all);
+  CHECK(sorted(second) == all);
+  CHECK(from_source(first, 0) != from_source(all, 0));
+  CHECK(first != second);
+  options.seed = 1;
+  TrainingStream reseeded(options, six);
+  CHECK(first_tokens(reseeded, 7) != first);
+}
+
+TEST_CASE_METHOD(ThreeSources, "a mixture keeps its shares at every step") {
+  options.train = {"0.2 " + a, "70% " + b, "0.1 " + c, "0 " + megatron("d", counting(3000, 9))};
+  TrainingStream stream(options, {1, 0, 1});
+  const Ids ids = first_tokens(stream, 100);
+  for (int count = 1; count <= 100; ++count) {
+    const auto taken = static_cast<double>(from_source(part(ids, 0, count), 1000).size());
+    CHECK(std::abs(taken - 0.7 * count) <= 1);
+  }
+  CHECK(from_source(ids, 0).size() == 20);
+  CHECK(from_source(ids, 3000).empty());
+  options.train = {"0.5 " + a, b};
+  CHECK_THAT(refusal([&] { prepare_data(options); }), ContainsSubstring("all sources, or to none"));
+}
+
+TEST_CASE_METHOD(ThreeSources, "a resume in the second epoch on other ranks keeps the order") {
+  options.train = GENERATE(true, false) ? std::vector{a, b} : std::vector{"2 " + a, "1 " + b};
+  options.shuffle = true;
+  TrainingStream unbroken(options, six);
+  first_tokens(unbroken, 9);
+  const std::string position = unbroken.position();
+  const Ids expected = first_tokens(unbroken, 8);
+  for (int64_t rank = 0; rank < 3; ++rank) {
+    TrainingStream resumed(options, {6, 2 * rank, 2});
+    resumed.next();  // What was read ahead must not outlast the restore.
+    resumed.restore(position);
+    for (int step = 0; step < 8; ++step) {
+      CHECK(first_tokens(resumed, 1) == part(expected, 6 * step + 2 * rank, 2));
+    }
+    CHECK(resumed.position() == unbroken.position());
+    CHECK(resumed.notes().empty());
+  }
+}
+
+TEST_CASE_METHOD(ThreeSources, "after a change of mixture, no source starts over") {
+  options.shuffle = true;
+  Ids seen;
+  std::string position;
+  for (const auto& entries : {std::vector{"1 " + a, "1 " + b}, std::vector{"1 " + c, "5 " + a},
+                              std::vector{"3 " + b, "1 " + c, "2 " + a}}) {
+    options.train = entries;
+    TrainingStream stream(options, six);
+    if (!position.empty()) stream.restore(position);
+    for (int32_t id : first_tokens(stream, 2)) seen.push_back(id);
+    position = stream.position();
+  }
+  for (const auto& [entry, base, count] :
+       {std::tuple(a, 0, 20), std::tuple(b, 1000, 12), std::tuple(c, 2000, 4)}) {
+    options.train = {entry};
+    TrainingStream alone(options, {1, 0, 1});
+    CHECK(from_source(seen, base) == first_tokens(alone, count));
+  }
+}
+
+TEST_CASE_METHOD(ThreeSources, "a source is known by its content, then by its name") {
+  options.train = {a, b};
+  TrainingStream stream(options, six);
+  stream.next();
+  const auto changes = [&](const std::vector<std::string>& entries) {
+    options.train = entries;
+    return TrainingStream(options, six).changes_since(stream.position());
+  };
+  CHECK(changes({megatron("moved", counting(0, 123)), b}).empty());
+  CHECK(changes({a, c}) == std::vector{c + " is new", b + " is gone"});
+  Ids edited = counting(0, 123);
+  edited[60] = 0;
+  CHECK(changes({megatron("a", edited), b}) == std::vector{a + " has changed"});
+  CHECK_THAT(refusal([&] { stream.restore("{}"); }), ContainsSubstring("data position"));
+}
+
+TEST_CASE_METHOD(ThreeSources, "skipped steps' batches are passed over once") {
+  options.train = {a};
+  const BatchShare one{1, 0, 1};
+  TrainingStream plain(options, one);
+  first_tokens(plain, 3);
+
+  options.skip_steps = {3, 5};
+  TrainingStream stream(options, one);
+  CHECK(first_tokens(stream, 3) == Ids{0, 4, 20});
+  TrainingStream resumed(options, one);
+  resumed.restore(stream.position());
+  CHECK(first_tokens(resumed, 3) == Ids{24, 28, 32});
+  resumed.restore(plain.position());  // The key is new, and the checkpoint lies inside the range.
+  CHECK(first_tokens(resumed, 2) == Ids{20, 24});
+}
+
+TEST_CASE_METHOD(ThreeSources, "a new run takes over the position, also at another length") {
+  options.train = {a};
+  TrainingStream parent(options, six);
+  parent.next();
+  options.sequence_length = 8;
+  options.skip_steps = {2, 2};
+  TrainingStream child(options, {1, 0, 1});
+  child.take_over(parent.position());
+  CHECK(first_tokens(child, 2) == Ids{24, 40});
+}
+
+TEST_CASE_METHOD(Corpus, "masks follow BERT's recipe, and depend on the sample and not the rank") {
+  Ids ids(40000, 6);
+  for (size_t i = 0; i < ids.size(); i += 100) ids[i] = 2;
+  options.train = {megatron("a", ids)};
+  options.task = DataTask::masked;
+  options.sequence_length = 100;
+  options.mask_rate = 0.25;
+  options.model_tokenizer = tiny_bert();
+  TrainingStream stream(options, {400, 0, 400});
+  const Batch batch = stream.next();
+  std::map<int32_t, double> shown;
+  int misplaced = 0;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    const bool picked = batch.labels[i] != no_label;
+    if (picked) shown[batch.tokens[i]] += 1 / static_cast<double>(batch.labelled());
+    misplaced += (picked ? ids[i] == 2 || batch.labels[i] != ids[i] : batch.tokens[i] != ids[i]);
+  }
+  CHECK(misplaced == 0);
+  CHECK(batch.labelled() == Approx(0.25 * 39600).epsilon(0.03));
+  CHECK(shown[4] == Approx(0.8 + 0.1 / 11).margin(0.015));
+  CHECK(shown[6] == Approx(0.1 + 0.1 / 11).margin(0.015));
+  CHECK(shown.size() == 11);
+
+  CHECK(TrainingStream(options, {400, 7, 2}).next().tokens == part(batch.tokens, 700, 200));
+  CHECK((stream.next().labels != batch.labels));
+  CHECK((read_all(options.train).labels == read_all(options.train).labels));
+  options.tokenizer = "bytes";
+  CHECK_THAT(refusal([&] { prepare_data(options); }), ContainsSubstring("[MASK]"));
+}
+
+}  // namespace
+}  // namespace weft::testing

@@ -1,0 +1,233 @@
+// What the samples of each kind of file hold.
+#include "data/text_file.h"
+#include "tests/data/corpus.h"
+
+namespace weft::testing {
+namespace {
+
+namespace fs = std::filesystem;
+
+template <class T>
+std::string raw(const std::vector<T>& values) {
+  return std::string(bytes_of(values.data(), values.size()));
+}
+
+std::string megatron_index(char type, const Ids& lengths, const std::vector<int64_t>& offsets,
+                           const std::vector<int64_t>& documents) {
+  return std::string("MMIDIDX\0\0", 9) + raw<int64_t>({1}) + type +
+         raw<int64_t>({std::ssize(lengths), std::ssize(documents)}) + raw(lengths) + raw(offsets) +
+         raw(documents);
+}
+
+std::string llm_c_header(int32_t magic, int32_t version, int32_t count) {
+  Ids header = {magic, version, count};
+  header.resize(256);
+  return raw(header);
+}
+
+TEST_CASE_METHOD(Corpus, "every kind of token file gives the same samples, and the tail is kept") {
+  const std::vector<uint16_t> small = {9, 8, 7, 65000, 5, 4, 3};
+  const Ids ids(small.begin(), small.end());
+  folder.write("wide.bin", raw(std::vector<int64_t>(ids.begin(), ids.end())));
+  folder.write("wide.idx", megatron_index(5, {2, 0, 5}, {0, 16, 16}, {0, 3}));
+  megatron("part-[1]", {9, 8, 7});
+  megatron("part-[2]", {65000, 5, 4, 3}, TokenType::u16);
+  for (const std::string& entry :
+       {megatron("u16", ids, TokenType::u16), megatron("i32", ids) + ".bin", path("wide.idx"),
+        path("part-*"), path("part-???"),
+        folder.write("[g]pt2/a.bin", llm_c_header(20240520, 1, 7) + raw(small)).string(),
+        path("[g]pt2/*.bin"),
+        folder.write("llama3.bin", llm_c_header(20240801, 7, 7) + raw(ids)).string()}) {
+    INFO(entry);
+    const Batch batch = read_all({entry});
+    CHECK(batch.tokens == Ids{9, 8, 7, 65000, 5, 4, -1, -1});
+    CHECK(batch.labels == Ids{8, 7, 65000, 5, 4, 3, -1, -1});
+    CHECK(batch.lengths == Ids{4, 2});
+  }
+  options.valid = {path("u16"), path("part-[1]")};
+  const Batch past_the_end = ValidationSet(options).read(1, 3);
+  CHECK(past_the_end.lengths == Ids{2, 2, 0});
+  CHECK(past_the_end.labelled() == 4);
+  CHECK_FALSE(fs::exists(options.cache_folder));
+}
+
+TEST_CASE_METHOD(Corpus, "a document too long for one sequence becomes several") {
+  MegatronWriter writer(path("a"), TokenType::u16, 3);
+  for (int32_t size : {7, 3}) {
+    writer.append(counting(0, size));
+    writer.end_document();
+  }
+  writer.publish();
+  CHECK(read_file_bytes(path("a.idx"), 999) ==
+        megatron_index(8, {3, 3, 1, 3}, {0, 6, 12, 14}, {0, 3, 4}));
+}
+
+TEST_CASE_METHOD(Corpus, "positions past 2 and 4 GiB and past 2^32 tokens hold the right ids") {
+  constexpr int32_t gibi = 1 << 30;
+  const int64_t bytes = int64_t{2} * gibi;
+  folder.write("big.idx", megatron_index(8, Ids(5, gibi),
+                                         {0, bytes, 2 * bytes, 3 * bytes, 4 * bytes}, {0, 5}));
+  std::ofstream file(path("big.bin"), std::ios::binary);
+  for (uint16_t part : {1, 2, 4}) file.seekp(part * bytes + 8) << raw<uint16_t>({part, 7, 8, 9, 6});
+  file.close();
+  fs::resize_file(path("big.bin"), 5 * bytes);
+
+  options.train = options.valid = {path("big")};
+  options.shuffle = true;
+  prepare_data(options);
+  for (int32_t part : {1, 2, 4}) {
+    const Batch batch = ValidationSet(options).read(int64_t{part} * gibi / 4 + 1, 1);
+    CHECK(batch.tokens == Ids{part, 7, 8, 9});
+    CHECK(batch.labels == Ids{7, 8, 9, 6});
+  }
+  TrainingStream stream(options, {2, 0, 2});
+  CHECK(stream.samples_per_epoch() == int64_t{5} * gibi / 4 - 1);
+  CHECK(stream.next().labelled() == 8);
+}
+
+TEST_CASE_METHOD(Corpus, "bad token files are refused by name") {
+  options.vocabulary = 50;
+  options.train = {megatron("a", {1, 2, 3, 4, 5, 6, 50, 8, 9})};
+  const auto names_the_token = ContainsSubstring("a.bin, position 6: token id 50 is outside");
+  CHECK_THAT(refusal([&] { prepare_data(options); }), names_the_token);
+  TrainingStream unchecked(options, {1, 0, 1});
+  unchecked.next();
+  CHECK_THAT(refusal([&] { unchecked.next(); }), names_the_token);
+  options.train = {megatron("short", {1, 2, 3, 4})};
+  CHECK_THAT(refusal([&] { prepare_data(options); }), ContainsSubstring("data.sequence-length"));
+  options.train = {};
+
+  CHECK_THAT(refusal_of(megatron("minus", {1, -1})), ContainsSubstring("token id -1"));
+  CHECK_THAT(refusal_of(megatron("empty", {})), ContainsSubstring("is empty"));
+  CHECK_THAT(refusal_of(path("none*")), ContainsSubstring("no file matches"));
+  CHECK_THAT(refusal_of(folder.path()), ContainsSubstring("is a folder"));
+  CHECK_THAT(refusal_of(folder.write("a.csv", "1,2")), ContainsSubstring("a.csv is not"));
+  fs::resize_file(path("a.bin"), 20);
+  CHECK_THAT(refusal_of(path("a")), ContainsSubstring("a.bin is cut off"));
+  for (int size : {50, 20, 3}) {
+    fs::resize_file(path("a.idx"), size);
+    CHECK_THAT(refusal_of(path("a")), ContainsSubstring("a.idx is cut off"));
+  }
+  folder.write("a.idx", megatron_index(4, {2, 3}, {12, 0}, {0, 2}));
+  CHECK_THAT(refusal_of(path("a")), ContainsSubstring("a.idx is damaged"));
+  fs::remove(path("a.idx"));
+  CHECK_THAT(refusal_of(path("a")), ContainsSubstring("no Megatron index a.idx"));
+  CHECK_THAT(refusal_of(folder.write("c.bin", llm_c_header(20240520, 1, 9) + "ab")),
+             ContainsSubstring("c.bin is cut off"));
+}
+
+TEST_CASE_METHOD(Corpus, "an entry's path is anchored, and its share kept") {
+  folder.write("2024 talks.txt", "text");
+  CHECK(anchor_source("0.7  \"my web/*\"", folder.path()) == "0.7 " + path("my web/*"));
+  CHECK(anchor_source("x/../2024", folder.path()) == path("2024"));
+  CHECK(anchor_source("2024 talks.txt", folder.path()) == path("2024 talks.txt"));
+  CHECK(anchor_source("3 /web", folder.path()) == "3 /web");
+}
+
+TEST_CASE_METHOD(Corpus, "documents are packed with the end token between them") {
+  options.model_tokenizer = tiny_llama();
+  options.sequence_length = 9;
+  folder.write("1.jsonl", "{\"text\": \"a\", \"id\": 3}\r\n\r\n {\"Text\": \"b\"} // last");
+  folder.write("2.txt", "ab");
+  const Batch batch = read_all({path("[12].*")});
+  CHECK(batch.tokens == Ids{1, 4, 2, 1, 9, 2, 1, 4, -1});
+  CHECK(batch.labels == Ids{4, 2, 1, 9, 2, 1, 4, 7, -1});
+  options.eos = "<unk>";
+  CHECK(read_all({path("1.jsonl")}).tokens[2] == 0);
+
+  options.eos = "";
+  options.model_tokenizer.erase("tokenizer_config.json");
+  CHECK(read_all({path("2.txt")}).labelled() == 2);
+  CHECK_THAT(refusal_of(path("1.jsonl")), ContainsSubstring("Set data.eos"));
+  options.model_tokenizer = {};
+  CHECK_THAT(refusal_of(path("2.txt")), ContainsSubstring("Set data.tokenizer"));
+}
+
+TEST_CASE_METHOD(Corpus, "text is tokenised once, and again when it or the tokenizer changes") {
+  options.tokenizer = "bytes";
+  options.train = {folder.write("data/a.txt", "first text")};
+  const auto files_tokenised = [&] {
+    int count = 0;
+    prepare_data(options, {.log = [&](const std::string&) { ++count; }});
+    return count;
+  };
+  CHECK(files_tokenised() == 1);
+  options.sequence_length = 2;
+  CHECK(files_tokenised() == 0);
+  const std::string position = TrainingStream(options, {}).position();
+  fs::resize_file(fs::directory_iterator(options.cache_folder)->path(), 80);
+  CHECK(files_tokenised() == 1);
+  CHECK(TrainingStream(options, {}).changes_since(position).empty());
+
+  folder.write("data/a.txt", "first test");
+  CHECK(files_tokenised() == 1);
+  CHECK(TrainingStream(options, {}).changes_since(position).size() == 1);
+  options.tokenizer = "";
+  options.model_tokenizer = tiny_llama();
+  CHECK(files_tokenised() == 1);
+  CHECK(std::distance(fs::directory_iterator(path("data")), {}) == 1);
+}
+
+TEST_CASE_METHOD(Corpus, "refused text leaves nothing behind") {
+  options.tokenizer = "bytes";
+  options.vocabulary = 128;
+  options.train = {folder.write("fine.txt", "plain text")};
+  const auto rows = [&](const std::string& second) {
+    return refusal_of(folder.write("a.jsonl", "{\"text\": \"a\"}\n\n" + second));
+  };
+  CHECK_THAT(rows(R"({"messages": []})"), ContainsSubstring("a.jsonl:3: a \"messages\" row"));
+  CHECK_THAT(rows(R"({"body": "a"})"), ContainsSubstring("This one has \"body\""));
+  CHECK_THAT(rows(R"({"text": 7})"), ContainsSubstring("a.jsonl:3: \"text\" holds a JSON number"));
+  CHECK_THAT(rows(R"({"text": "a"}{"text": "b"})"), ContainsSubstring("a.jsonl:3: not valid"));
+  CHECK_THAT(rows(R"({"prompt": "a", "completion": "b"})"), ContainsSubstring("a.jsonl:3"));
+  CHECK_THAT(rows(R"({"text": "é"})"), ContainsSubstring("a.jsonl, position 2: token id 195"));
+  CHECK_THAT(refusal_of(folder.write("a.jsonl", "\n")), ContainsSubstring("has no rows"));
+  CHECK_FALSE(fs::exists(path("run")));
+}
+
+TEST_CASE_METHOD(Corpus, "only a completion and its end token are scored") {
+  options.model_tokenizer = tiny_llama();
+  options.sequence_length = 5;
+  // The first prompt's space would merge with "b" into token 9; the second spells out its BOS.
+  const Batch batch = read_all({folder.write("a.jsonl", R"({"prompt": "a ", "completion": "b"}
+    {"prompt": "<s>a", "completion": ""}
+    {"prompt": "a", "completion": "bbbbbbb"}
+    {"prompt": "aaaaa", "completion": "b"})")});
+  CHECK(batch.tokens == Ids{1, 4, 3, 9, -1, 1, 4, -1, -1, -1, 1, 4, 9, 7, 7, 1, 4, 6, 6, 6});
+  CHECK(batch.labels == Ids{-1, -1, 9, 2, -1, -1, 2,  -1, -1, -1,  //
+                            -1, 9,  7, 7, 7,  -1, -1, -1, -1, -1});
+  CHECK(batch.lengths == Ids{4, 2, 5, 5});
+  const auto notes = ValidationSet(options).notes();
+  REQUIRE(notes.size() == 2);
+  CHECK_THAT(notes[0], ContainsSubstring("2 of 4 rows truncated"));
+  CHECK_THAT(notes[1], ContainsSubstring("no token is scored in 1 row"));
+  options.sequence_length = 20;
+  CHECK(read_all({path("a.jsonl")}).lengths == Ids{4, 2, 9, 7});
+}
+
+TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep their specials") {
+  options.model_tokenizer = tiny_bert();
+  options.task = DataTask::classify;
+  options.class_names = {"no", "yes"};
+  options.sequence_length = 6;
+  const Batch batch = read_all({folder.write("a.jsonl", R"({"text": "a b", "label": 1}
+    {"text": "a", "text_pair": "c", "label": "No"}
+    {"text": "a b c d", "text_pair": "d c", "label": 1.0})")});
+  CHECK(batch.tokens == Ids{2, 5, 6, 3, -1, -1, 2, 5, 3, 7, 3, -1, 2, 5, 6, 3, 8, 3});
+  CHECK(batch.token_types == Ids{0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 1});
+  CHECK(batch.classes == Ids{1, 0, 1});
+  CHECK(ValidationSet(options).read(2, 2).labelled() == 1);
+
+  for (const char* label : {"2", "-1", "0.5", "\"maybe\"", "null", "[1]"}) {
+    const std::string row = fmt::format(R"({{"text": "a", "label": {}}})", label);
+    CHECK_THAT(refusal_of(folder.write("b.jsonl", row)), ContainsSubstring("b.jsonl:1"));
+  }
+  CHECK_THAT(refusal_of(megatron("a", {5, 6})), ContainsSubstring("has no labels"));
+
+  options.model_tokenizer = tiny_llama();
+  folder.write("b.jsonl", R"({"text": "a", "text_pair": "b", "label": 0})");
+  CHECK(read_all({path("b.jsonl")}).tokens == Ids{1, 4, 9, -1, -1, -1});
+}
+
+}  // namespace
+}  // namespace weft::testing

@@ -1,0 +1,154 @@
+"""`weft tokenize` against the tokenizers library."""
+
+import gzip
+import json
+import os
+import random
+
+import pytest
+from tokenizers import Tokenizer, models
+
+import tokenizer_kinds as kinds
+from harness import read_megatron, weft, write_megatron
+
+PUBLISHED = [
+    "openai-community/gpt2",
+    "google-bert/bert-base-uncased",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+]
+
+
+def write_rows(path, texts):
+    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path
+
+
+def tokenize(tokenizer, *arguments, folder, expect=0):
+    """The documents' ids, or what a refusal says."""
+    prefix = folder / "out" / "tokens"
+    command = ["tokenize", "--tokenizer", tokenizer, "--output", prefix, *arguments]
+    result = weft(*command, expect=expect)
+    return result.stderr if expect else [ids.tolist() for ids in read_megatron(prefix)]
+
+
+def assert_library_ids(file, texts, folder):
+    library = Tokenizer.from_file(str(file))
+    ours = tokenize(file, write_rows(folder / "rows.jsonl", texts), folder=folder)
+    for text, ids, theirs in zip(texts, ours, library.encode_batch_fast(texts), strict=True):
+        assert ids == theirs.ids, ascii(text[:300])
+
+
+def hard_texts():
+    long_word = "".join(random.Random(0).choices("etaoinsr", k=20_000))
+    return [*kinds.SAMPLES, *kinds.real_text()[::4], long_word, *kinds.random_unicode(1000)]
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_each_kind_gives_the_librarys_ids(kind, tmp_path):
+    assert_library_ids(kinds.save(kind, tmp_path) / "tokenizer.json", hard_texts(), tmp_path)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_published_tokenizers_give_the_librarys_ids(name, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        file = hf_hub_download(name, "tokenizer.json")
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+    assert_library_ids(file, hard_texts(), tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["llama3", "llama2", "tokens-across-words", "bert"])
+def test_a_long_text_file_is_one_document_whatever_the_threads(kind, tmp_path):
+    # Long enough to be cut for the threads, with a BOM and line ends that must stay.
+    piece = "\r\n".join([*kinds.SAMPLES[2:8], kinds.real_text()[0][:3000]])
+    text = "\ufeff" + piece * (1_100_000 // len(piece.encode()))
+    (tmp_path / "long.txt").write_bytes(text.encode())
+    folder = kinds.save(kind, tmp_path)
+    ours = tokenize(folder, tmp_path / "long.txt", "--threads", 3, folder=tmp_path)
+    same = ours == [kinds.make(kind).encode_batch_fast([text])[0].ids]
+    assert same
+
+
+def test_files_equal_megatrons_byte_for_byte(tmp_path):
+    texts = ["one", "", "three documents", "and a file\n"]
+    write_rows(tmp_path / "a.jsonl", texts[:3])
+    (tmp_path / "b.md").write_text(texts[3])
+    folder = kinds.save("llama3", tmp_path)
+    tokenize(folder, tmp_path / "a.jsonl", tmp_path / "b.md", "--append-eos", folder=tmp_path)
+    library = kinds.make("llama3")
+    end = library.token_to_id("<|end|>")
+    write_megatron(tmp_path / "want", [[*library.encode(text).ids, end] for text in texts])
+    for suffix in (".bin", ".idx"):
+        ours = (tmp_path / "out" / f"tokens{suffix}").read_bytes()
+        assert ours == (tmp_path / f"want{suffix}").read_bytes()
+
+
+def test_a_vocabulary_of_120_000_is_written_as_int32(tmp_path):
+    vocabulary = {chr(0x20000 + number): number for number in range(120_000)}
+    Tokenizer(models.BPE(vocabulary, [])).save(str(tmp_path / "tokenizer.json"))
+    ids = [0, 65_535, 65_536, 119_999]
+    rows = write_rows(tmp_path / "a.jsonl", ["".join(chr(0x20000 + number) for number in ids)])
+    assert tokenize(tmp_path, rows, folder=tmp_path) == [ids]
+    assert read_megatron(tmp_path / "out" / "tokens")[0].dtype == "int32"
+
+
+def test_merges_may_be_strings_or_pairs(tmp_path):
+    spec = json.loads(kinds.make("gpt2").to_str())
+    assert isinstance(spec["model"]["merges"][0], list)
+    spec["model"]["merges"] = [" ".join(pair) for pair in spec["model"]["merges"]]
+    del spec["model"]["type"]
+    spec["truncation"] = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    (tmp_path / "old.json").write_text(json.dumps(spec))
+    rows = write_rows(tmp_path / "a.jsonl", kinds.SAMPLES)
+    want = [kinds.make("gpt2").encode(text).ids for text in kinds.SAMPLES]
+    assert tokenize(tmp_path / "old.json", rows, folder=tmp_path) == want
+
+
+def test_where_the_end_token_comes_from(tmp_path):
+    rows = write_rows(tmp_path / "a.jsonl", [""])
+    folder = kinds.save("gpt2", tmp_path / "model")
+    end = kinds.make("gpt2").token_to_id("<|end|>")
+    (folder / "config.json").write_text('{"eos_token_id": [7, 8]}')
+    assert tokenize(folder, rows, "--append-eos", folder=tmp_path) == [[end]]
+    assert tokenize(folder, rows, "--append-eos", "--eos", "<s>", folder=tmp_path) == [[0]]
+    assert "<eos>" in tokenize(folder, rows, "--eos", "<eos>", folder=tmp_path, expect=2)
+    (folder / "tokenizer_config.json").unlink()
+    assert tokenize(folder, rows, "--append-eos", folder=tmp_path) == [[7]]
+    (folder / "config.json").unlink()
+    assert "--eos" in tokenize(folder, rows, "--append-eos", folder=tmp_path, expect=2)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "name"),
+    [
+        ("normalizer", {"type": "Precompiled"}, "Precompiled"),
+        ("pre_tokenizer", {"type": "UnicodeScripts"}, "UnicodeScripts"),
+        ("model", {"type": "Unigram"}, "Unigram"),
+        ("model", {"dropout": 0.1}, "dropout"),
+        ("model", {"merges": ["no such"]}, "lacks"),
+        ("model", {"vocab": 3}, "tokenizer.json"),
+        ("post_processor", {"type": "RobertaProcessing"}, "RobertaProcessing"),
+        ("decoder", {"type": "CTC"}, "CTC"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(part, change, name, tmp_path):
+    spec = json.loads(kinds.make("gpt2").to_str())
+    spec[part] = {**(spec[part] or {}), **change}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    rows = write_rows(tmp_path / "a.jsonl", ["text"])
+    assert name in tokenize(tmp_path, rows, folder=tmp_path, expect=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_late_fault_leaves_the_old_output_and_nothing_else(tmp_path):
+    good = write_rows(tmp_path / "good.jsonl", ["ab"])
+    assert tokenize("bytes", good, folder=tmp_path) == [[97, 98]]
+    rows = b'{"text": "fine"}\n' * 100_000
+    (tmp_path / "bad.jsonl.gz").write_bytes(gzip.compress(rows + b'{"text": "cut'))
+    message = tokenize("bytes", good, tmp_path / "bad.jsonl.gz", folder=tmp_path, expect=2)
+    assert "bad.jsonl.gz:100001" in message
+    assert sorted(os.listdir(tmp_path / "out")) == ["tokens.bin", "tokens.idx"]
+    assert read_megatron(tmp_path / "out" / "tokens")[0].tolist() == [97, 98]
