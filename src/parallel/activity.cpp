@@ -4,6 +4,7 @@
 #include <chrono>
 #include <ctime>
 #include <thread>
+#include <utility>
 
 namespace weft {
 namespace {
@@ -50,11 +51,14 @@ void Activity::Wait::until(const std::function<bool()>& done) const {
 void Activity::device_waits_in(const std::string& operation) {
   const std::lock_guard lock(mutex_);
   device_wait_ = operation;
+  device_wait_is_fresh_ = true;
 }
 
 Pulse Activity::pulse(double cpu_seconds) {
   const double used = cpu_seconds_of_other_threads();
   const std::lock_guard lock(mutex_);
+  // A rank that is blocked on its device keeps saying so. One at work may just not have looked.
+  if (!std::exchange(device_wait_is_fresh_, false) && works_ > 0) device_wait_.clear();
   const std::string& waiting_in = waits_.empty() ? device_wait_ : waits_.front();
   if (works_ == 0 || !waiting_in.empty()) {
     cpu_mark_ = used;

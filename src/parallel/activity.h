@@ -59,6 +59,7 @@ class Activity {
   std::mutex mutex_;
   std::list<std::string> waits_;
   std::string device_wait_;
+  bool device_wait_is_fresh_ = false;  ///< Told since the last pulse.
   double cpu_mark_ = 0;
   std::atomic<int64_t> progress_ = 0;
   std::atomic<int> works_ = 0;

@@ -29,12 +29,12 @@ NcclCalls::Mark NcclCalls::record(Stream& stream) {
 }
 
 void NcclCalls::launch(Stream& stream, const std::string& name, const std::function<void()>& call) {
+  poll();
   // A call blocks when it has a link to make, or when the GPU's queue is full.
   if (pending_.empty()) activity_.device_waits_in(name);
   Mark start = timing_ ? record(stream) : nullptr;
   call();
   pending_.push_back({&name, std::move(start), record(stream)});
-  poll();
 }
 
 void NcclCalls::poll() {

@@ -16,7 +16,7 @@ struct Task {
   int piece = 0;
   int micro_batch = 0;
 
-  auto operator<=>(const Task&) const = default;
+  auto operator<=>(const Task&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 };
 
 /// The input of `consumer`, an activation or a gradient, on its way to or from another stage.

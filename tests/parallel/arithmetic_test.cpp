@@ -1,7 +1,7 @@
 // What needs no MPI: the mesh, dry runs and the watchdog's judgement.
 #include "kernels/device.h"
+#include "parallel/activity.h"
 #include "parallel/counting_network.h"
-#include "parallel/roster.h"
 #include "tests/support/catch.h"
 
 namespace weft {
@@ -104,6 +104,26 @@ TEST_CASE("faults in traffic are found") {
     self.network.connect({0, 1}).exchange(self.stream, {&other, 1}, {&other, 1});
   };
   CHECK_THAT(fault_of(2, messages_differ), ContainsSubstring("bytes of bf16 where"));
+}
+
+TEST_CASE("only declared work counts as progress, and old news of the device does not hide it") {
+  Activity activity;
+  const auto progresses = [&] {
+    const int64_t before = activity.pulse(-1).progress;  // Any use of the processor is enough.
+    return activity.pulse(-1).progress > before;
+  };
+  activity.device_waits_in("a sum");
+  CHECK_FALSE(progresses());
+  CHECK(activity.pulse(-1).waiting_in == "a sum");
+
+  const Activity::Work work(activity);
+  CHECK(progresses());
+  activity.device_waits_in("a sum");
+  CHECK(activity.pulse(-1).waiting_in == "a sum");
+
+  const Activity::Wait wait(activity, "a barrier");
+  CHECK_FALSE(progresses());
+  CHECK(activity.pulse(-1).waiting_in == "a barrier");
 }
 
 TEST_CASE("the roster names who holds a job up") {
