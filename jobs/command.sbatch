@@ -3,16 +3,18 @@
 #
 #   sbatch jobs/command.sbatch export runs/gpt2 gpt2-trained
 #
+#SBATCH --job-name=weft
+#SBATCH --output=%x-%j.log
+#
 # ---- Edit for your site.
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=16
 #SBATCH --time=2:00:00
 ##SBATCH --partition=cpu
 ##SBATCH --account=project
+# Slurm reads no #SBATCH line after the first command.
 # module load openmpi cuda
 WEFT=${WEFT:-weft}
 # ----
-#SBATCH --job-name=weft
-#SBATCH --output=%x-%j.log
 
 exec "$WEFT" "$@"

@@ -3,6 +3,11 @@
 #
 #   sbatch --nodes=16 jobs/many-nodes.sbatch DECK [OVERRIDES]
 #
+#SBATCH --job-name=weft
+#SBATCH --output=%x-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+#
 # ---- Edit for your site. One task for each GPU.
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=8
@@ -10,18 +15,16 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --exclusive
 #SBATCH --time=4:00:00
+# Seconds of warning: enough for one step and one save.
+#SBATCH --signal=B:USR1@600
 ##SBATCH --partition=gpu
 ##SBATCH --account=project
+# Slurm reads no #SBATCH line after the first command.
 # module load openmpi cuda
 export WEFT=${WEFT:-weft}
 export WEFT_LAUNCHER=${WEFT_LAUNCHER:-srun} # or mpirun
 # export NCCL_SOCKET_IFNAME=ib0 # if NCCL picks the wrong network
-# ---- The warning must come early enough for one step and one save.
-#SBATCH --signal=B:USR1@600
-#SBATCH --job-name=weft
-#SBATCH --output=%x-%j.log
-#SBATCH --open-mode=append
-#SBATCH --requeue
+# ----
 
 # Slurm runs a copy of this file, and gives the path of the original with its arguments.
 command=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %o)

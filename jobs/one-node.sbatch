@@ -3,23 +3,26 @@
 #
 #   sbatch jobs/one-node.sbatch DECK [OVERRIDES]
 #
+#SBATCH --job-name=weft
+#SBATCH --output=%x-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+#
 # ---- Edit for your site. One task for each GPU.
 #SBATCH --nodes=1
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
 #SBATCH --time=4:00:00
+# Seconds of warning: enough for one step and one save.
+#SBATCH --signal=B:USR1@300
 ##SBATCH --partition=gpu
 ##SBATCH --account=project
+# Slurm reads no #SBATCH line after the first command.
 # module load openmpi cuda
 export WEFT=${WEFT:-weft}
 export WEFT_LAUNCHER=${WEFT_LAUNCHER:-mpirun} # or srun
-# ---- The warning must come early enough for one step and one save.
-#SBATCH --signal=B:USR1@300
-#SBATCH --job-name=weft
-#SBATCH --output=%x-%j.log
-#SBATCH --open-mode=append
-#SBATCH --requeue
+# ----
 
 # Slurm runs a copy of this file, and gives the path of the original with its arguments.
 command=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %o)

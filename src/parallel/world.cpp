@@ -41,10 +41,10 @@ void start_mpi() {
   // Alone, Open MPI would start a daemon and probe every network. The user's settings stand.
   if (!under_launcher()) {
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
-    // It would also die in a plain srun, such as an interactive shell's.
-    setenv("OMPI_MCA_schizo", "^slurm", 0);
     setenv("OMPI_MCA_pml", "ob1", 0);
     setenv("OMPI_MCA_btl", "self", 0);
+    // In a plain srun, such as an interactive shell's, it would look for peers and die.
+    unsetenv("SLURM_STEP_ID");
   }
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
