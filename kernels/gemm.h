@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/stream.h"
+#include "kernels/activation.h"
 
 namespace weft::kernels {
 
@@ -16,5 +16,9 @@ struct Gemm {
   Tensor out;
 };
 void gemm(Stream& stream, const Gemm& product);
+
+/// gemm, then activation_forward from `product.out` to `activated`; as one kernel if there is one.
+void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,
+                        const Tensor& activated);
 
 }  // namespace weft::kernels

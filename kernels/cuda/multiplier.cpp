@@ -16,6 +16,7 @@ namespace weft::kernels {
 namespace {
 
 constexpr size_t workspace_bytes = size_t{32} << 20;
+// All that the heuristic offers. On an H100 the fastest is often among its last four.
 constexpr int most_candidates = 8;
 // Smaller products take about as long as a launch, whichever kernel runs.
 constexpr int64_t least_tuned_flops = int64_t{1} << 31;
@@ -52,6 +53,7 @@ struct Problem {
   Shape bias;
   Shape addend;
   Shape out;
+  Shape before_gelu;
   bool transpose_a = false;
   bool transpose_b = false;
   bool adds = false;
@@ -60,12 +62,20 @@ struct Problem {
   auto operator<=>(const Problem&) const = default;
 };
 
-Problem problem_of(const Gemm& product, const Batch& batch) {
+struct Call {
+  Gemm product;
+  Batch batch;
+  Tensor before_gelu;  ///< Optional: this takes the product, and `product.out` its GELU.
+};
+
+Problem problem_of(const Call& call) {
+  const auto& [product, batch, before_gelu] = call;
   return {.a = shape_of(product.a, batch.a_step),
           .b = shape_of(product.b, batch.b_step),
           .bias = shape_of(product.bias, 0),
           .addend = shape_of(product.addend ? product.addend : product.out, batch.out_step),
           .out = shape_of(product.out, batch.out_step),
+          .before_gelu = shape_of(before_gelu, 0),
           .transpose_a = product.transpose_a,
           .transpose_b = product.transpose_b,
           .adds = static_cast<bool>(product.addend),
@@ -109,16 +119,27 @@ Layout layout_of(const Shape& shape, int64_t count) {
   return layout;
 }
 
-Operation operation_of(const Gemm& product) {
+void set_epilogue_addresses(const Operation& operation, const Call& call) {
+  if (call.product.bias) set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, call.product.bias.data);
+  if (call.before_gelu) {
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, call.before_gelu.data);
+  }
+}
+
+Operation operation_of(const Call& call) {
+  const Gemm& product = call.product;
   cublasLtMatmulDesc_t created = nullptr;
   check(cublasLtMatmulDescCreate(&created, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describe a product");
   Operation operation(created);
   set(operation, CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   set(operation, CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
-  if (product.bias) {
+  if (call.before_gelu) {
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_GELU_AUX_BIAS);
+    set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, shape_of(call.before_gelu, 0).stride);
+  } else if (product.bias) {
     set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
   }
+  set_epilogue_addresses(operation, call);
   return operation;
 }
 
@@ -161,9 +182,22 @@ class LtMultiplier : public Multiplier {
   }
 
   void multiply(const Gemm& product, const Batch& batch) override {
-    Plan& plan = plan_for(product, batch);
-    if (plan.candidates.empty()) return multiply_then_add_bias(product, batch);
-    if (product.bias) set(plan.operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, product.bias.data);
+    if (!run({product, batch})) multiply_then_add_bias(product, batch);
+  }
+
+  bool multiply_with_gelu(const Gemm& product, const Tensor& activated) override {
+    Call call{.product = product, .before_gelu = product.out};
+    call.product.out = activated;
+    return run(call);
+  }
+
+ private:
+  /// Returns whether there is a kernel.
+  bool run(const Call& call) {
+    const Gemm& product = call.product;
+    Plan& plan = plan_for(call);
+    if (plan.candidates.empty()) return false;
+    set_epilogue_addresses(plan.operation, call);
     const float alpha = 1;
     const float beta = product.addend ? 1 : 0;
     const void* addend = product.addend ? product.addend.data : product.out.data;
@@ -175,9 +209,9 @@ class LtMultiplier : public Multiplier {
                            static_cast<cudaStream_t>(device_.compute().native())),
             "multiply");
     });
+    return true;
   }
 
- private:
   /// Some types and alignments have no kernel with a bias.
   void multiply_then_add_bias(Gemm product, const Batch& batch) {
     const Tensor bias = std::exchange(product.bias, {});
@@ -190,11 +224,12 @@ class LtMultiplier : public Multiplier {
     add_branch(device_.compute(), {.branch = product.out, .bias = bias, .out = product.out});
   }
 
-  Plan& plan_for(const Gemm& product, const Batch& batch) {
-    const Problem problem = problem_of(product, batch);
+  Plan& plan_for(const Call& call) {
+    const auto& [product, batch, before_gelu] = call;
+    const Problem problem = problem_of(call);
     if (const auto found = plans_.find(problem); found != plans_.end()) return found->second;
     if (plans_.size() == most_plans) plans_.clear();
-    Plan plan{.operation = operation_of(product),
+    Plan plan{.operation = operation_of(call),
               .a = layout_of(problem.a, batch.count),
               .b = layout_of(problem.b, batch.count),
               .addend = layout_of(problem.addend, batch.count),

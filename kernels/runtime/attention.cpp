@@ -60,11 +60,6 @@ void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
   if (!launch.dry()) stream.device().state().attender->attend(call, workspace);
 }
 
-bool on_16_bytes(const Tensor& tensor) {
-  return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
-         tensor.stride * size_of(tensor.dtype) % 16 == 0;
-}
-
 }  // namespace
 
 bool suits_cudnn(const AttentionCall& call) {

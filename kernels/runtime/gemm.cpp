@@ -33,19 +33,45 @@ void write_empty_product(Stream& stream, const Gemm& product) {
   }
 }
 
+Cost cost_of(const Gemm& product) {
+  return {
+      .bytes = product.a.bytes() + product.b.bytes() + product.addend.bytes() + product.out.bytes(),
+      .flops = 2 * product.out.size() * depth_of(product)};
+}
+
+/// The one activation that cuBLASLt applies while it also keeps the product.
+bool suits_gelu_epilogue(const Gemm& product, Activation activation, const Tensor& activated) {
+  const Tensor& out = product.out;
+  return activation.kind == ActivationKind::gelu_tanh && !activation.gated && product.bias &&
+         !product.addend && cost_of(product).flops > 0 && out.dtype != DType::fp32 &&
+         activated.dtype == out.dtype && activated.rows == out.rows && activated.cols == out.cols &&
+         out.cols % 8 == 0 && on_16_bytes(out) && on_16_bytes(activated) &&
+         on_16_bytes(product.bias);
+}
+
 }  // namespace
 
 void gemm(Stream& stream, const Gemm& product) {
   check_shapes(product);
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
   if (product.out.size() == 0) return;
-  const int64_t depth = depth_of(product);
-  if (depth == 0) return write_empty_product(stream, product);
-  const Launch launch(stream, "gemm",
-                      {.bytes = product.a.bytes() + product.b.bytes() + product.addend.bytes() +
-                                product.out.bytes(),
-                       .flops = 2 * product.out.size() * depth});
+  if (depth_of(product) == 0) return write_empty_product(stream, product);
+  const Launch launch(stream, "gemm", cost_of(product));
   if (!launch.dry()) stream.device().state().multiplier->multiply(product, {});
+}
+
+void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,
+                        const Tensor& activated) {
+  check_shapes(product);
+  std::optional<Launch> launch;
+  if (stream.device().options().gpu && suits_gelu_epilogue(product, activation, activated)) {
+    const Cost cost = cost_of(product);
+    launch.emplace(stream, "gemm", Cost{cost.bytes + activated.bytes(), cost.flops});
+    if (launch->dry()) return;
+    if (stream.device().state().multiplier->multiply_with_gelu(product, activated)) return;
+  }
+  gemm(stream, product);
+  activation_forward(stream, activation, product.out, activated);
 }
 
 }  // namespace weft::kernels

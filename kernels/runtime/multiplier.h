@@ -17,6 +17,12 @@ inline int64_t depth_of(const Gemm& product) {
   return product.transpose_a ? product.a.rows : product.a.cols;
 }
 
+/// Vendors' fastest kernels want each row to start so.
+inline bool on_16_bytes(const Tensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
+         tensor.stride * size_of(tensor.dtype) % 16 == 0;
+}
+
 class Multiplier {
  public:
   Multiplier() = default;
@@ -26,6 +32,10 @@ class Multiplier {
 
   /// On the compute stream. No dimension is 0.
   virtual void multiply(const Gemm& product, const Batch& batch) = 0;
+  /// Also writes the product's tanh GELU, or does nothing and returns false.
+  virtual bool multiply_with_gelu(const Gemm& /*product*/, const Tensor& /*activated*/) {
+    return false;
+  }
 };
 
 /// CBLAS or cuBLASLt, as the linker chose.
