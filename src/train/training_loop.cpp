@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 
+#include "checkpoint/file.h"
 #include "checkpoint/writer.h"
 #include "kernels/units.h"
 #include "model/inventory.h"
@@ -83,19 +84,20 @@ class TrainingLoop {
     const double seconds = seconds_since(std::exchange(step_start_, Clock::now()));
     advance_state(result, lr);
     account_time(seconds);
-
-    StepMetrics metrics = measure(result, lr, seconds);
-    if (validation_is_due()) metrics.valid_loss = validation_loss();
     if (result.labelled == 0) {
       progress_.note(fmt::format(
           "Step {} has no labelled token and is skipped: its prompts fill data.sequence-length.",
           step));
     }
-    // The line comes first, so that no checkpoint is ever ahead of the metrics.
-    run_.world.agree([&] {
-      if (metrics_log_) metrics_log_->append(metrics);
-    });
-    progress_.step(metrics);
+
+    StepMetrics metrics = measure(result, lr, seconds);
+    try {
+      if (validation_is_due()) metrics.valid_loss = validation_loss();
+    } catch (const AgreedError&) {
+      record(metrics);  // The step itself is sound, and will be saved.
+      throw;
+    }
+    record(metrics);
 
     const bool interval_is_over = agree_on_time();
     const bool is_branch_point = step == last_stable_step(settings_.optimizer, steps_);
@@ -157,6 +159,13 @@ class TrainingLoop {
     return metrics;
   }
 
+  void record(const StepMetrics& metrics) {
+    run_.world.agree([&] {
+      if (metrics_log_) metrics_log_->append(metrics);
+    });
+    progress_.step(metrics);
+  }
+
   /// All ranks learn whether to stop. Returns whether checkpoint.every has come round.
   bool agree_on_time() {
     const CheckpointOptions& options = settings_.checkpoint;
@@ -201,6 +210,11 @@ class TrainingLoop {
   void save(bool keep_for_good) {
     if (!writer_) return;
     between_steps([&] {
+      run_.world.agree([&] {
+        // Or a node's crash could leave the checkpoint ahead of the metrics.
+        using checkpoint::File;
+        if (metrics_log_) File(settings_.run.dir / metrics_file_name, File::Mode::read).sync();
+      });
       stall_seconds_ = writer_->save(state_, checkpoint_segments(run_.engine), keep_for_good);
     });
     last_save_ = Clock::now();
