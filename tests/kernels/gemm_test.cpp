@@ -1,6 +1,7 @@
 #include "kernels/gemm.h"
 
 #include <cmath>
+#include <numbers>
 
 #include "tests/kernels/support.h"
 
@@ -38,13 +39,22 @@ void add_product(const HostMatrix& a, const HostMatrix& b, HostMatrix& sums) {
   }
 }
 
+/// The sums stay near 1 at any depth. fp32's rounding would add up over a long sum, by an amount
+/// that depends on the order, so those get coarse factors whose sums fp32 holds exactly and bf16
+/// does not.
+HostMatrix random_factor(const Case& c, int64_t rows, int64_t cols, uint64_t seed) {
+  const double scale = std::pow(static_cast<double>(c.depth + 1), -0.25);
+  HostMatrix factor = random_matrix(c.factors, rows, cols, seed, scale);
+  if (c.depth <= 1024) return factor;
+  for (double& value : factor.values) value = std::round(value * 256) / 256;
+  return factor;
+}
+
 void check_gemm(const Case& c, int calls = 1) {
   CAPTURE(c.rows, c.cols, c.depth, c.factors, c.result, c.transpose_a, c.transpose_b, c.bias,
           c.addend, c.spacing);
-  // The sums stay near 1 at any depth.
-  const double scale = std::pow(static_cast<double>(c.depth + 1), -0.25);
-  const HostMatrix a = random_matrix(c.factors, c.rows, c.depth, 1, scale);
-  const HostMatrix b = random_matrix(c.factors, c.depth, c.cols, 2, scale);
+  const HostMatrix a = random_factor(c, c.rows, c.depth, 1);
+  const HostMatrix b = random_factor(c, c.depth, c.cols, 2);
   const HostMatrix bias = random_matrix(c.result, 1, c.cols, 3);
   const HostMatrix addend = random_matrix(c.result, c.rows, c.cols, 4);
   HostMatrix expected = matrix_of(c.rows, c.cols, [&](int64_t row, int64_t col) {
@@ -112,6 +122,35 @@ TEST_CASE("gemm sums a long, narrow weight gradient in fp32", "[gemm]") {
 TEST_CASE("every kernel that tuning tries gives the product", "[gemm][.tuning]") {
   check_gemm({256, 264, 16384, DType::bf16, DType::fp32, true, false, false, Addend::in_place}, 10);
   check_gemm({2048, 768, 768, DType::bf16, DType::bf16, false, true, true, Addend::apart}, 10);
+}
+
+TEST_CASE("gemm_then_activate writes the product and its GELU", "[gemm]") {
+  const DType dtype = GENERATE(DType::fp32, DType::bf16, DType::fp16);
+  const int64_t cols = GENERATE(136, 19);
+  const bool transpose_b = GENERATE(false, true);
+  CAPTURE(dtype, cols, transpose_b);
+  const HostMatrix a = random_matrix(dtype, 75, 32, 1);
+  const HostMatrix b = random_matrix(dtype, 32, cols, 2, 0.5);
+  const HostMatrix bias = random_matrix(dtype, 1, cols, 3);
+  HostMatrix sums = matrix_of(a.rows, cols, [&](int64_t, int64_t col) { return bias(0, col); });
+  add_product(a, b, sums);
+  const HostMatrix gelu = matrix_of(a.rows, cols, [&](int64_t row, int64_t col) {
+    const double x = sums(row, col);
+    return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+  });
+
+  const DeviceMatrix device_a(dtype, a);
+  const DeviceMatrix device_b(dtype, stored(b, transpose_b));
+  const DeviceMatrix device_bias(dtype, bias);
+  const DeviceMatrix out(dtype, a.rows, cols, Spacing::strided);
+  const DeviceMatrix activated(dtype, a.rows, cols);
+  kernels::gemm_then_activate(
+      stream(),
+      {.a = device_a, .b = device_b, .transpose_b = transpose_b, .bias = device_bias, .out = out},
+      {ActivationKind::gelu_tanh}, activated);
+  CHECK(worst_error(out.download(), sums) <= tolerance(dtype));
+  // Rounded before the GELU, and after it.
+  CHECK(worst_error(activated.download(), gelu) <= 2 * tolerance(dtype));
 }
 
 TEST_CASE("gemm refuses shapes that do not multiply", "[gemm]") {
