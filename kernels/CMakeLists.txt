@@ -4,6 +4,10 @@ weft_library(kernels
           runtime/gemm.cpp runtime/node.cpp runtime/profile.cpp runtime/stream.cpp runtime/tuner.cpp
   PRIVATE weft::Kokkos OpenMP::OpenMP_CXX Threads::Threads)
 
+# Files are converted on the host in either build. Conversions to fp16 vectorise only with this flag.
+target_sources(weft_kernels PRIVATE host/convert.cpp)
+set_source_files_properties(host/convert.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+
 add_subdirectory(portable)
 target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_portable>)
 
@@ -22,9 +26,6 @@ if(WEFT_CUDA)
   target_link_libraries(weft_kernels PRIVATE ${cuda_libraries})
 else()
   target_sources(weft_kernels PRIVATE
-    host/attender.cpp host/backend.cpp host/blas.cpp host/convert.cpp host/multiplier.cpp
-    host/worker.cpp)
+    host/attender.cpp host/backend.cpp host/blas.cpp host/multiplier.cpp host/worker.cpp)
   target_link_libraries(weft_kernels PRIVATE weft::CBLAS)
-  # Conversions to fp16 vectorise only so.
-  set_source_files_properties(host/convert.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 endif()

@@ -66,6 +66,7 @@ struct MicroBatch {
   /// The loss scale over the labelled tokens of the global batch, so that gradients are plain sums.
   float gradient_scale = 0;
   Tensor loss_sum;  ///< One fp64, added to.
+  Tensor logits;    ///< Optional: receives `all_rows` of this tensor rank's classes.
 };
 
 /// One of the model's dropouts.

@@ -70,6 +70,10 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     const Tensor x = hidden.rows().row_range(first, count);
     const Tensor logits = block.row_range(0, count);
     linear_.forward(x, logits);
+    if (batch.logits) {
+      kernels::copy(context_.compute, logits.col_range(0, classes_.count),
+                    batch.logits.row_range(first, count));
+    }
     cross_entropy({logits, classes_.first, classes_.count, batch.labels.col_range(first, count)},
                   losses.col_range(first, count), batch.gradient_scale);
     if (!batch.training) continue;

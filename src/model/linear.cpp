@@ -1,7 +1,5 @@
 #include "model/linear.h"
 
-#include "kernels/gemm.h"
-
 namespace weft {
 
 void Linear::forward(const Tensor& x, const Tensor& out, const Tensor& bias,
@@ -12,6 +10,13 @@ void Linear::forward(const Tensor& x, const Tensor& out, const Tensor& bias,
                           .bias = bias,
                           .addend = addend,
                           .out = out});
+}
+
+void Linear::forward_then_activate(const Tensor& x, const Tensor& out, const Tensor& bias,
+                                   Activation activation, const Tensor& activated) const {
+  kernels::gemm_then_activate(
+      stream_, {.a = x, .b = weight_.value, .transpose_b = !transposed_, .bias = bias, .out = out},
+      activation, activated);
 }
 
 void Linear::input_gradient(const Tensor& d_out, const Tensor& d_x, const Tensor& addend) const {

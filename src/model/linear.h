@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/stream.h"
+#include "kernels/gemm.h"
 #include "memory/parameter.h"
 
 namespace weft {
@@ -17,6 +17,8 @@ class Linear {
 
   void forward(const Tensor& x, const Tensor& out, const Tensor& bias = {},
                const Tensor& addend = {}) const;
+  void forward_then_activate(const Tensor& x, const Tensor& out, const Tensor& bias,
+                             Activation activation, const Tensor& activated) const;
   void input_gradient(const Tensor& d_out, const Tensor& d_x, const Tensor& addend = {}) const;
   /// The GEMM itself accumulates, in fp32.
   void add_weight_gradient(const Tensor& x, const Tensor& d_out) const;

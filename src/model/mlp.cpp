@@ -21,15 +21,9 @@ Mlp::Mlp(const ModelContext& context, ParameterTable& table, int64_t layer)
            context.config.mlp_width, share_, context.config.mlp_bias,
            {context.config.residual_dropout, layer, DropoutSite::Place::mlp_out}) {}
 
-Buffer Mlp::activate(const Tensor& expanded) const {
-  Buffer activated = context_.allocate(expanded.rows, share_.padded);
-  kernels::activation_forward(context_.compute, context_.config.activation, expanded, activated);
-  return activated;
-}
-
 Mlp::Saved Mlp::forward(const Tensor& input) const {
-  Saved saved{.expanded = in_.forward(input)};
-  saved.activated = activate(saved.expanded);
+  Saved saved{.activated = context_.allocate(context_.rows.all_rows, share_.padded)};
+  saved.expanded = in_.forward_then_activate(input, saved.activated);
   return saved;
 }
 
@@ -39,7 +33,11 @@ Buffer Mlp::add_to(const MicroBatch& batch, const Saved& saved, const Tensor& re
 
 Buffer Mlp::backward(const MicroBatch& batch, Saved saved, const Tensor& input,
                      const Tensor& d_sum) const {
-  if (!saved.activated) saved.activated = activate(saved.expanded);
+  if (!saved.activated) {
+    saved.activated = context_.allocate(saved.expanded.rows, share_.padded);
+    kernels::activation_forward(context_.compute, context_.config.activation, saved.expanded,
+                                saved.activated);
+  }
   Buffer d_activated = out_.backward(batch, saved.activated, d_sum);
   saved.activated = {};
   kernels::activation_backward(context_.compute, context_.config.activation, saved.expanded,

@@ -21,8 +21,6 @@ class Mlp {
                   const Tensor& d_sum) const;
 
  private:
-  Buffer activate(const Tensor& expanded) const;
-
   const ModelContext& context_;
   Share share_;
   InputProjection in_;

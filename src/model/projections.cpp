@@ -28,6 +28,15 @@ Buffer InputProjection::forward(const Tensor& own_input) const {
   return out;
 }
 
+Buffer InputProjection::forward_then_activate(const Tensor& own_input,
+                                              const Tensor& activated) const {
+  Buffer out = context_.allocate(context_.rows.all_rows, width_);
+  only_matrix().linear.forward_then_activate(GatheredRows(context_, own_input).rows(), out,
+                                             value_of(only_matrix().bias),
+                                             context_.config.activation, activated);
+  return out;
+}
+
 Buffer InputProjection::backward(const Tensor& own_input, const Tensor& d_out) const {
   // Only the own rows were kept. Gathering them again hides behind the input's gradient, and
   // summing that hides behind the weight's.
@@ -52,9 +61,11 @@ void InputProjection::add_bias_gradient(const Tensor& d_out) const {
   }
 }
 
-Tensor InputProjection::bias_gradient() const {
+Tensor InputProjection::bias_gradient() const { return gradient_of(only_matrix().bias); }
+
+const InputProjection::Matrix& InputProjection::only_matrix() const {
   expect(matrices_.size() == 1, "a projection of one matrix");
-  return gradient_of(matrices_[0].bias);
+  return matrices_[0];
 }
 
 OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& table,

@@ -22,6 +22,8 @@ class InputProjection {
                   const std::vector<Outputs>& outputs, bool has_bias);
 
   Buffer forward(const Tensor& own_input) const;
+  /// For a projection of one matrix.
+  Buffer forward_then_activate(const Tensor& own_input, const Tensor& activated) const;
   /// Leaves the bias to the caller, who can often sum it in a pass that is needed anyway.
   Buffer backward(const Tensor& own_input, const Tensor& d_out) const;
 
@@ -37,6 +39,8 @@ class InputProjection {
 
     Tensor columns(const Tensor& all) const { return all.col_range(first_col, linear.outputs()); }
   };
+
+  const Matrix& only_matrix() const;
 
   const ModelContext& context_;
   std::vector<Matrix> matrices_;

@@ -64,8 +64,8 @@ PassSums Engine::compute_gradients(const Batch& batch, int64_t step, float gradi
   return download_sums();
 }
 
-double Engine::score(const Batch& batch) {
-  const std::vector<MicroBatch> batches = upload(batch, {.training = false});
+double Engine::score(const Batch& batch, const Tensor& logits) {
+  const std::vector<MicroBatch> batches = upload(batch, {.training = false, .logits = logits});
   execute({context_, model_, store_, pipeline_},
           evaluation_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))),
           batches);
@@ -81,6 +81,7 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
     micro.tokens = ids_.row_range(2 * index, 1);
     micro.labels = ids_.row_range(2 * index + 1, 1);
     micro.loss_sum = loss_sum_;
+    if (micro.logits) micro.logits = common.logits.row_range(index * rows.all_rows, rows.all_rows);
     if (device().dry()) continue;
     const int64_t first_id = index * rows.samples * rows.length;
     lay_out(rows, &batch.tokens[first_id], staged_ids_.row_range(2 * index, 1));

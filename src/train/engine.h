@@ -49,7 +49,8 @@ class Engine {
   PassSums compute_gradients(const Batch& batch, int64_t step, float gradient_scale);
 
   /// This rank's part of the summed loss. `batch` may have fewer micro-batches than a step.
-  double score(const Batch& batch);
+  /// The optional `logits` receives each micro-batch's in turn, as MicroBatch describes them.
+  double score(const Batch& batch, const Tensor& logits = {});
 
  private:
   std::vector<MicroBatch> upload(const Batch& batch, const MicroBatch& common);

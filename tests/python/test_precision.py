@@ -3,7 +3,14 @@
 import numpy as np
 import pytest
 
-from harness import assert_tensors_close, random_tokens, relative_errors, write_megatron
+from harness import (
+    assert_tensors_close,
+    is_cuda_build,
+    random_tokens,
+    relative_errors,
+    weft,
+    write_megatron,
+)
 from harness.models import edited_weights, write_model
 
 # Heads of 64, so that a GPU takes its tuned attention, and the usual narrow start.
@@ -15,6 +22,13 @@ SHAPES = {
         "intermediate_size": 256,
         "initializer_range": 0.02,
     },
+}
+TWELVE_LAYERS = {"gpt2": {"n_layer": 12}, "llama": {"num_hidden_layers": 12}}
+BF16 = {
+    "train.precision": "bf16",
+    "train.micro-batch": 2,
+    "data.sequence-length": 64,
+    "optimizer.clip-norm": 0,
 }
 FP16 = {
     "train.precision": "fp16",
@@ -28,11 +42,11 @@ FP16 = {
 }
 
 
-def assert_bf16_as_accurate_as_autocast(run):
+def assert_bf16_as_accurate_as_autocast(run, bf16_residual=True):
     from harness import reference
 
     exact = reference.train(run, {"train.precision": "fp32"}).gradients
-    theirs = relative_errors(reference.train(run).gradients, exact)
+    theirs = relative_errors(reference.train(run, bf16_residual=bf16_residual).gradients, exact)
     run.train()
     ours = relative_errors(run.gradients(), exact)
     ratios = {name: ours[name] / theirs[name] for name in exact}
@@ -44,24 +58,21 @@ def assert_bf16_as_accurate_as_autocast(run):
 @pytest.mark.nccl
 @pytest.mark.parametrize("family", SHAPES)
 def test_bf16_gradients(new_run, tiny_model, family):
-    settings = {
-        "train.precision": "bf16",
-        "train.micro-batch": 2,
-        "data.sequence-length": 64,
-        "optimizer.clip-norm": 0,
-    }
-    assert_bf16_as_accurate_as_autocast(new_run(tiny_model(family, **SHAPES[family]), settings))
+    assert_bf16_as_accurate_as_autocast(
+        new_run(tiny_model(family, **SHAPES[family], **TWELVE_LAYERS[family]), BF16)
+    )
+
+
+@pytest.mark.xfail(reason="weft's residual stream is bf16, and its rounding adds up", strict=True)
+def test_bf16_gradients_against_an_fp32_residual_stream(new_run, tiny_model):
+    run = new_run(tiny_model("gpt2", **SHAPES["gpt2"], **TWELVE_LAYERS["gpt2"]), BF16)
+    assert_bf16_as_accurate_as_autocast(run, bf16_residual=False)
 
 
 @pytest.mark.gpu
 def test_bf16_gradients_at_the_width_of_gpt2(new_run, tiny_model):
     shape = {"n_embd": 768, "n_head": 12, "n_layer": 4, "n_positions": 512}
-    settings = {
-        "train.precision": "bf16",
-        "train.global-batch": 2,
-        "data.sequence-length": 512,
-        "optimizer.clip-norm": 0,
-    }
+    settings = {**BF16, "data.sequence-length": 512}
     model = tiny_model("gpt2", **shape, initializer_range=0.02)
     assert_bf16_as_accurate_as_autocast(new_run(model, settings))
 
@@ -84,6 +95,27 @@ def test_fp16_follows_pytorch(new_run, tiny_model, torch_fp16, ranks, zero, chun
     assert not any(line.get("skipped") for line in run.metrics())
     np.testing.assert_allclose(run.column("loss"), torch_fp16.losses, rtol=0, atol=1e-3)
     assert_tensors_close(run.gradients(), torch_fp16.gradients, 1e-2)
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.parametrize("chunks", ["auto", "off"])
+def test_fp16_logits_follow_pytorch(new_run, tiny_model, tokens, ranks, zero, chunks):
+    import torch
+
+    from harness import reference
+
+    model = tiny_model("gpt2", **SHAPES["gpt2"])
+    run = new_run(model, {**FP16, "memory.zero": zero, "memory.chunk-size": chunks})
+    weft(run.deck, run.folder / "logits", ranks=ranks, program="first_logits")
+    ours = np.concatenate([np.fromfile(run.folder / f"logits{r}", "f4") for r in range(ranks)])
+
+    device = "cuda" if is_cuda_build() else "cpu"
+    inputs, _ = next(reference.batches_in_order(tokens, 4, 32))
+    with torch.no_grad(), torch.autocast(device, torch.float16):
+        theirs = reference.load(model, device)(inputs.to(device)).logits.float().cpu().numpy()
+    assert_tensors_close({"logits": ours.reshape(theirs.shape)}, {"logits": theirs}, 1e-2)
 
 
 @pytest.mark.nccl

@@ -52,16 +52,18 @@ def start(
     ranks: int | None = None,
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
+    program: str | None = None,
 ) -> subprocess.Popen[str]:
     """Starts weft in a process group of its own. Hand the process to finish().
 
-    One rank, like None, needs no launcher, unless it has a wrapper.
+    One rank, like None, needs no launcher, unless it has a wrapper. `program` names another
+    executable of the same build.
     """
     launcher = []
     if ranks is not None and (ranks > 1 or RANK_WRAPPER):
         launcher = ["mpirun", "-n", str(ranks), *RANK_WRAPPER]
     return subprocess.Popen(
-        [*launcher, str(EXECUTABLE), *map(str, arguments)],
+        [*launcher, str(EXECUTABLE.with_name(program or EXECUTABLE.name)), *map(str, arguments)],
         cwd=cwd,
         env={**_environment(), **(env or {})},
         stdin=subprocess.DEVNULL,
@@ -110,8 +112,10 @@ def weft(
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
     timeout: float = TIMEOUT_S,
+    program: str | None = None,
 ) -> Result:
-    return finish(start(*arguments, ranks=ranks, cwd=cwd, env=env), expect=expect, timeout=timeout)
+    process = start(*arguments, ranks=ranks, cwd=cwd, env=env, program=program)
+    return finish(process, expect=expect, timeout=timeout)
 
 
 @functools.cache
