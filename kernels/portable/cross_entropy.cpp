@@ -4,10 +4,20 @@
 
 #include "kernels/portable/launch.h"
 
+// Unrolled loops would take the registers that hold the logits.
+#ifdef __CUDACC__
+#define WEFT_ROLLED _Pragma("unroll 1")
+#else
+#define WEFT_ROLLED
+#endif
+
 namespace weft::kernels {
 namespace {
 
 using namespace portable;
+
+constexpr int block_lanes = 512;
+constexpr int head_slots = slots_on_gpu(13);
 
 struct Summary {
   float largest = -FLT_MAX;
@@ -66,9 +76,11 @@ struct Score {
   template <Reuse reuse, class Body>
   WEFT_INLINE void each_strip(const Team& team, const T* row, const Body& body) const {
     const int step = (Slots > 0 ? strip_slots : 128) * team.lanes * W;
+    WEFT_ROLLED
     for (int first = head_end; first < packs_end; first += step) {
       const int size = packs_end - first < step ? packs_end - first : step;
-      HeldRow<T, W, strip_slots> strip;
+      HeldRow<T, W, strip_slots>
+          strip{};  // Left undefined, it would hold its registers throughout.
       strip.template fetch<reuse>(team, row + first, size);
       body(strip, first, size);
     }
@@ -82,7 +94,9 @@ struct Score {
     each_strip<Reuse::likely>(
         team, row, [&](const auto& strip, int, int size) { absorb(team, strip, size, summary); });
     if (packs_end < classes) {
-      absorb(team, HeldRow<T, 1, 0>{row + packs_end}, classes - packs_end, summary);
+      HeldRow<T, 1, slots_on_gpu(1)> tail{};
+      tail.fetch(team, row + packs_end, classes - packs_end);
+      absorb(team, tail, classes - packs_end, summary);
     }
     summary.raise<T>(team.max(summary.largest));
     summary.sum = team.sum(summary.sum);
@@ -91,6 +105,7 @@ struct Score {
 
   WEFT_INLINE Summary merge_summaries(int64_t row, int64_t rows) const {
     Summary summary;
+    WEFT_ROLLED
     for (int holder = 0; holder < job.holders; ++holder) {
       const float* part = job.summaries + (holder * rows + row) * logit_summary_size;
       summary.raise<float>(part[0]);
@@ -112,10 +127,10 @@ struct Score {
       team.each_pack<W, strip_slots>(
           size, [&](int slot, int col) { write(row + first + col, strip.get(slot, col)); });
     });
-    team.each_pack<1>(cols - packs_end, [&](int, int offset) {
-      T* at = row + packs_end + offset;
-      packs_end + offset < classes ? write(at, load<1>(at)) : store(at, repeated<1>(0));
-    });
+    WEFT_ROLLED
+    for (int col = packs_end + team.lane; col < cols; col += team.lanes) {
+      col < classes ? write(row + col, load<1>(row + col)) : store(row + col, repeated<1>(0));
+    }
     team.each_pack<W, Slots>(head_end, [&](int slot, int col) {
       write(row + col, head.get(slot, col));
       if (next != nullptr) {
@@ -136,7 +151,8 @@ struct Score {
   }
 
   /// A team has its block to itself, so it may stop when its rows end.
-  WEFT_INLINE void operator()(const Team& team) const {
+  WEFT_INLINE void operator()(Team team) const {
+    if (Slots > 0) team.assume_lanes(block_lanes);
     int64_t row = team.row(0);
     if (row < 0) return;
     Head head;
@@ -171,19 +187,18 @@ struct Score {
   }
 };
 
-template <class T, int W, int MostLanes, int Slots>
+template <class T, int W, int Slots>
 void launch_score(Stream& stream, const char* label, const Logits& logits, const Job& job) {
-  constexpr int slots = slots_on_gpu(W > 1 ? Slots : 0);
   const Tensor& values = logits.values;
   const int packs_end = narrow(logits.classes / W * W);
-  const auto needed = static_cast<unsigned>(lanes_for(packs_end / W, Slots, MostLanes));
-  const int lanes = std::max(2 * warp_size, static_cast<int>(std::bit_ceil(needed)));
-  const int head_end = std::min(packs_end, slots * lanes * W);
+  const int head_end = std::min(packs_end, Slots * block_lanes * W);
+  const int lanes =
+      Slots > 0 ? block_lanes : std::max(2 * warp_size, lanes_for(packs_end / W, 4, block_lanes));
   const int64_t teams =
-      on_gpu ? std::min(values.rows, resident_teams(stream, lanes, MostLanes)) : values.rows;
-  for_each_team<MostLanes>(
+      Slots > 0 ? std::min(values.rows, resident_teams(stream, lanes, block_lanes)) : values.rows;
+  for_each_team<block_lanes>(
       stream, label, {values.rows, values.cols, teams, lanes},
-      Score<T, W, slots>{values, logits.labels.as<int32_t>(), logits.first_class, head_end,
+      Score<T, W, Slots>{values, logits.labels.as<int32_t>(), logits.first_class, head_end,
                          packs_end, narrow(logits.classes), narrow(values.cols), job});
 }
 
@@ -200,9 +215,11 @@ void score(Stream& stream, const char* label, const Logits& logits, const Job& j
       {bytes_of({read, writes ? values : Tensor{}, logits.labels}), 4 * passes * read.size()});
   if (launch.dry()) return;
   with_float_type(values.dtype, [&]<class T>(T) {
-    with_width<wide<T>>(aligned<wide<T>>({values}), [&]<int W>(Width<W>) {
-      launch_score<T, W, 512, 16>(stream, label, logits, job);
-    });
+    constexpr int width = wide<T>;
+    if (!aligned<width>({values})) return launch_score<T, 1, 0>(stream, label, logits, job);
+    const bool short_rows = logits.classes < 4 * block_lanes * width;
+    if (short_rows) return launch_score<T, width, 0>(stream, label, logits, job);
+    launch_score<T, width, head_slots>(stream, label, logits, job);
   });
 }
 

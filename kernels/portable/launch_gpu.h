@@ -15,7 +15,8 @@ void launch(const char* label, const Policy& policy, const Kernel& kernel) {
                        kernel);
 }
 
-template <int ResidentThreads = block_size, class Kernel>
+/// With no ResidentThreads the compiler weighs registers against threads itself.
+template <int ResidentThreads = 0, class Kernel>
 void launch_threads(Stream& stream, const char* label, int64_t threads, const Kernel& kernel) {
   using Bounds = Kokkos::LaunchBounds<block_size, ResidentThreads / block_size>;
   using Policy = Kokkos::RangePolicy<ExecutionSpace, Bounds, Kokkos::IndexType<int64_t>>;

@@ -116,11 +116,13 @@ requires(W > 1) struct Packed<T, W> {
     });
     Packed packed;
     memcpy(packed.accesses, words, sizeof words);
-    // The compiler may split a plain assignment into single words, but not these.
     each_element<access_count>([&](int i) {
       Access* address = reinterpret_cast<Access*>(to) + i;
-      reuse == Reuse::none ? __stcs(address, packed.accesses[i])
-                           : __stwb(address, packed.accesses[i]);
+      if constexpr (reuse == Reuse::none) {
+        __stcs(address, packed.accesses[i]);
+      } else {
+        *address = packed.accesses[i];
+      }
     });
   }
 };

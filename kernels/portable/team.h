@@ -78,6 +78,9 @@ struct Team {
   }
 
   WEFT_INLINE void barrier() const { __syncthreads(); }
+
+  /// Once the compiler knows the lanes, the slots' offsets take no registers.
+  WEFT_INLINE void assume_lanes(int known) { lanes = known; }
 #else
   template <class Value, class Combine>
   WEFT_INLINE Value reduce(Value value, Value, const Combine&) const {
@@ -85,6 +88,7 @@ struct Team {
   }
 
   WEFT_INLINE void barrier() const {}
+  WEFT_INLINE void assume_lanes(int) const {}
 #endif
 
   template <class Value>

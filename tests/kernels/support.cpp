@@ -86,6 +86,31 @@ HostMatrix matrix_of(int64_t rows, int64_t cols,
   return matrix;
 }
 
+HostMatrix operator+(HostMatrix a, const HostMatrix& b) {
+  for (size_t i = 0; i < a.values.size(); ++i) a.values[i] += b.values.at(i);
+  return a;
+}
+
+HostMatrix column_sums(const HostMatrix& x) {
+  HostMatrix sums(1, x.cols);
+  for (int64_t row = 0; row < x.rows; ++row) {
+    for (int64_t col = 0; col < x.cols; ++col) sums(0, col) += x(row, col);
+  }
+  return sums;
+}
+
+void for_each_layout(const std::vector<Shape>& shapes,
+                     const std::function<void(DType, Spacing, Shape)>& check) {
+  for (const Shape shape : shapes) {
+    for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
+      for (const Spacing spacing : {Spacing::dense, Spacing::strided, Spacing::misaligned}) {
+        CAPTURE(name_of(dtype), spacing, shape.rows, shape.cols);
+        check(dtype, spacing, shape);
+      }
+    }
+  }
+}
+
 HostMatrix random_matrix(DType dtype, int64_t rows, int64_t cols, uint64_t seed, double scale) {
   std::mt19937_64 bits(seed);
   return matrix_of(rows, cols, [&](int64_t, int64_t) {

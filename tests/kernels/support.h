@@ -29,6 +29,9 @@ struct HostMatrix {
 HostMatrix matrix_of(int64_t rows, int64_t cols,
                      const std::function<double(int64_t row, int64_t col)>& element);
 
+HostMatrix operator+(HostMatrix a, const HostMatrix& b);
+HostMatrix column_sums(const HostMatrix& x);
+
 /// Seeded values in [-scale, scale] that `dtype` holds exactly.
 HostMatrix random_matrix(DType dtype, int64_t rows, int64_t cols, uint64_t seed, double scale = 1);
 
@@ -37,6 +40,15 @@ double rounded(DType dtype, double value);
 
 /// How a tensor lies in its memory: with no gaps, with gaps that keep rows on 16 bytes, or neither.
 enum class Spacing { dense, strided, misaligned };
+
+struct Shape {
+  int64_t rows;
+  int64_t cols;
+};
+
+/// Calls `check` for every float type, spacing and shape, and names them if it fails.
+void for_each_layout(const std::vector<Shape>& shapes,
+                     const std::function<void(DType, Spacing, Shape)>& check);
 
 /// A tensor on the device. All around it lie marked bytes, and `download` checks that they stay.
 class DeviceMatrix : public Tensor {

@@ -1,0 +1,2 @@
+add_executable(kernel_bandwidth bandwidth.cpp)
+target_link_libraries(kernel_bandwidth PRIVATE weft_kernels)
