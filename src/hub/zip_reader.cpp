@@ -2,15 +2,35 @@
 
 #include <zip.h>
 
+#include <algorithm>
+
 #include "hub/reading.h"
 
 namespace weft::hub {
+namespace {
+
+/// libzip parses the whole directory anew for each end record that it sees in the last 64 KiB. Data
+/// may look like one by chance, but not many times.
+void refuse_repeated_end_records(const InputFile& file) {
+  constexpr int most_records = 8;
+  constexpr std::string_view magic = "PK\x05\x06";
+  const int64_t searched = std::min<int64_t>(file.size(), 65 << 10);
+  const std::string tail = read_bytes(file, file.size() - searched, searched);
+  int records = 0;
+  for (size_t at = tail.find(magic); at != std::string::npos; at = tail.find(magic, at + 1)) {
+    if (++records > most_records) refuse_broken(file.path(), "its zip directory has many ends");
+  }
+}
+
+}  // namespace
 
 void ZipReader::Close::operator()(zip* archive) const { zip_discard(archive); }
 void ZipReader::Close::operator()(zip_file* entry) const { zip_fclose(entry); }
 
-ZipReader::ZipReader(const std::filesystem::path& path)
-    : path_(path), file_bytes_(InputFile(path).size()) {
+ZipReader::ZipReader(const std::filesystem::path& path) : path_(path) {
+  const InputFile file(path);
+  file_bytes_ = file.size();
+  refuse_repeated_end_records(file);
   int code = 0;
   archive_.reset(zip_open(path.c_str(), ZIP_RDONLY, &code));
   if (!archive_) refuse_broken(path, "its zip directory is cut off or malformed");
@@ -37,6 +57,7 @@ std::optional<ZipReader::Entry> ZipReader::find(const std::string& name) const {
 }
 
 void ZipReader::read(int64_t entry, int64_t offset, std::span<char> out) {
+  if (out.empty()) return;  // libzip 1.7 crashes when it seeks in an empty entry.
   if (entry != open_index_) {
     open_index_ = entry;
     open_entry_.reset(zip_fopen_index(archive_.get(), entry, ZIP_FL_COMPRESSED));

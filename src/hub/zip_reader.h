@@ -36,7 +36,7 @@ class ZipReader {
   };
 
   std::filesystem::path path_;
-  int64_t file_bytes_;
+  int64_t file_bytes_ = 0;
   std::unique_ptr<zip, Close> archive_;
   std::unique_ptr<zip_file, Close> open_entry_;
   int64_t open_index_ = -1;

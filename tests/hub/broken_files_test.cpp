@@ -121,12 +121,14 @@ TEST_CASE("a broken zip archive is refused") {
   const ModelFolder folder;
   const auto refusal = [&](const Cases& contents) {
     std::vector<hub::ZipEntry> entries;
+    entries.reserve(contents.size());
     for (const auto& [name, bytes] : contents) entries.push_back(hub::ZipEntry::of(name, bytes));
     hub::write_zip(folder.path() / "pytorch_model.bin", entries);
     return refusal_to_read(folder.path());
   };
   const std::pair pickle{"m/data.pkl"s, pickle_of_six()};
   CHECK_THAT(refusal({{"m/version", "3"}}), ContainsSubstring("no data.pkl"));
+  CHECK_THAT(refusal({{"m/data.pkl", ""}}), ContainsSubstring("its pickle is cut off"));
   CHECK_THAT(refusal({pickle, {"m/byteorder", "big"}}), ContainsSubstring("little-endian"));
   CHECK_THAT(refusal({pickle}), ContainsSubstring("the data of w is missing"));
   CHECK_THAT(refusal({pickle, {"m/data/0", std::string(23, 'x')}}), ContainsSubstring("cut off"));
@@ -134,6 +136,9 @@ TEST_CASE("a broken zip archive is refused") {
   const std::string whole = content_of(folder.path() / "pytorch_model.bin");
   CHECK_THAT(folder.refusal_with("pytorch_model.bin", whole.substr(0, whole.size() - 30)),
              ContainsSubstring("zip directory"));
+  std::string many_ends = whole;
+  for (int copy = 0; copy < 2900; ++copy) many_ends += whole.substr(whole.size() - 22);
+  CHECK_THAT(folder.refusal_with("pytorch_model.bin", many_ends), ContainsSubstring("many ends"));
 }
 
 TEST_CASE("an index leads only to files in its folder, which may be links") {
