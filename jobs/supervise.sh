@@ -2,6 +2,7 @@
 # The body of the training jobs: supervise.sh DECK [OVERRIDES]. It launches the ranks, passes Slurm's
 # warning on to them, and requeues the job if another start can carry the run on.
 set -uo pipefail
+shopt -s extglob
 
 readonly stopped_early=75 lost=69
 readonly killed=137 # What a launcher returns when a rank was killed.
@@ -62,7 +63,6 @@ ended_by_slurm() {
   ((terminated)) || [[ -n $state && $state != RUNNING ]]
 }
 
-shopt -s extglob
 warned=0 terminated=0
 trap 'warned=1' USR1
 trap 'terminated=1' TERM
