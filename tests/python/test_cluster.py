@@ -23,7 +23,7 @@ from harness import (
     weft,
     write_megatron,
 )
-from harness.launch import EXECUTABLE, RANK_WRAPPER, _environment
+from harness.launch import EXECUTABLE, RANK_WRAPPER, environment
 from harness.models import VOCABULARY
 from slurm_cluster import SlurmCluster, wait_until, why_unavailable
 
@@ -113,7 +113,7 @@ def test_a_file_that_one_rank_cannot_read_is_named(new_run, tiny_config, tmp_pat
     absent = tmp_path / "not-mounted-here"
     result = subprocess.run(
         ["mpirun", "-n", "3", *rank, ":", "-n", "1", *rank, f"--data.train={absent}"],
-        env=_environment(),
+        env=environment(),
         capture_output=True,
         text=True,
         timeout=50,
@@ -138,7 +138,7 @@ def test_a_rank_bound_to_one_core_is_told_the_cure(new_run, tiny_config):
     run = new_run(tiny_config("llama"))
     command = ["mpirun", "-n", "1", "--bind-to", "hwthread", EXECUTABLE, "train", run.deck]
     output = subprocess.check_output(
-        command, env=_environment(), stderr=subprocess.STDOUT, text=True, timeout=50
+        command, env=environment(), stderr=subprocess.STDOUT, text=True, timeout=50
     )
     assert "--bind-to none" in output
 
@@ -148,7 +148,7 @@ def slurm():
     if reason := why_unavailable() or (is_cuda_build() and "needs a CPU build"):
         pytest.skip(reason)
     with tempfile.TemporaryDirectory(prefix="weft-slurm-") as folder:
-        cluster = SlurmCluster(Path(folder), {**_environment(), "WEFT": str(EXECUTABLE)})
+        cluster = SlurmCluster(Path(folder), {**environment(), "WEFT": str(EXECUTABLE)})
         with contextlib.closing(cluster):
             yield cluster
 

@@ -15,11 +15,10 @@ def test_a_sound_layout_passes_and_writes_nothing(new_run, tiny_config):
 
 
 @pytest.mark.parametrize("start", ["tiny_config", "tiny_model"])
-def test_layers_shrinks_a_model_that_does_not_fit(request, new_run, start):
+def test_layers_shrinks_a_model_that_does_not_fit(request, new_run, one_rank, tiny_config, start):
     model = request.getfixturevalue(start)("llama", num_hidden_layers=40)
-    probe = new_run(model, {"checkpoint.every": "off"})
-    probe.train()
-    run = new_run(model, {"memory.limit": probe.column("device_bytes")[0] - 2**20})
+    small = one_rank(tiny_config("llama", num_hidden_layers=4))
+    run = new_run(model, {"memory.limit": small.column("device_bytes")[0]})
     layout = {"parallel.pipeline": 2}
     assert "memory.limit" in run.command("verify", layout, ranks=2, expect=2).stderr
     run.command("verify", layout, "--layers", 2, ranks=2)

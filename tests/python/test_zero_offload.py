@@ -1,6 +1,10 @@
 """ZeRO stages and host offload: the same result in less memory."""
 
+import re
+
 import pytest
+
+from harness.models import VOCABULARY
 
 FOUR_MICRO_BATCHES = {"train.global-batch": 8}
 # Many thin layers and few tokens, so that the state outweighs activations and transient chunks.
@@ -26,7 +30,7 @@ def test_a_parameter_smaller_than_its_group_leaves_a_shard_empty(assert_as_one_r
 
 def test_memory_follows_the_zero_formulas(new_run, tiny_config):
     ranks, hidden, layers = 4, DEEP["hidden_size"], DEEP["num_hidden_layers"]
-    parameters = layers * hidden * (3 * hidden + 3 * DEEP["intermediate_size"])
+    parameters = hidden * (layers * (3 * hidden + 3 * DEEP["intermediate_size"]) + 2 * VOCABULARY)
     weights, gradients, masters_and_moments = 2, 4, 12
     bytes_per_parameter = {
         0: weights + gradients + masters_and_moments,
@@ -35,11 +39,14 @@ def test_memory_follows_the_zero_formulas(new_run, tiny_config):
         3: (weights + gradients + masters_and_moments) / ranks,
     }
     peaks = {}
-    for zero in bytes_per_parameter:
+    for zero, expected in bytes_per_parameter.items():
         run = new_run(tiny_config("llama", **DEEP), {**UNSAVED, "train.precision": "bf16"})
-        run.train({"memory.zero": zero}, ranks=ranks)
-        peaks[zero] = peak_bytes(run) / parameters
-    assert peaks == pytest.approx(bytes_per_parameter, rel=0.15)
+        summary = run.train({"memory.zero": zero}, ranks=ranks).stdout
+        state = re.search(r"weights (\S+) MiB, gradients (\S+) MiB, optimizer (\S+) MiB", summary)
+        state_bytes = sum(map(float, state.groups())) * 2**20
+        assert state_bytes == pytest.approx(expected * parameters, rel=0.02)
+        peaks[zero] = peak_bytes(run)
+        assert state_bytes < peaks[zero] < state_bytes + parameters
     assert peaks[3] <= 0.3 * peaks[0]
 
 
@@ -70,7 +77,8 @@ def test_a_run_that_cannot_fit_says_what_would_help(new_run, tiny_config, ranks)
     run = new_run(tiny_config("llama", **DEEP), {**UNSAVED, "memory.limit": "40MiB"})
     message = run.train(ranks=ranks, expect=2).stderr
     assert not run.dir.exists()
-    for words in ("memory.limit", "MiB", "memory.placement", "memory.zero"):
+    for words in ("memory.limit", "MiB", "memory.placement"):
         assert words in message
+    assert ("memory.zero" in message) == (ranks > 1)  # One rank has nobody to share with.
     run.train({"memory.zero": 3, "memory.placement": "host"}, ranks=ranks)
     assert run.column("device_bytes")[0] <= 40 * 2**20

@@ -40,7 +40,7 @@ def _mpi_session_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="weft-mpi-")
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     lines = (REPOSITORY / "tests/support/mpi.env").read_text().splitlines()
     mpi = dict(line.split("=", 1) for line in lines if line and not line.startswith("#"))
     mpi["OMPI_MCA_orte_tmpdir_base"] = _mpi_session_folder().name
@@ -65,7 +65,7 @@ def start(
     return subprocess.Popen(
         [*launcher, str(EXECUTABLE.with_name(program or EXECUTABLE.name)), *map(str, arguments)],
         cwd=cwd,
-        env={**_environment(), **(env or {})},
+        env={**environment(), **(env or {})},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -50,6 +50,18 @@ def load(folder: Path, device: str = "cpu") -> Any:
     return model.to(device).eval()
 
 
+def round_residual_stream(model: Any) -> None:
+    """Keeps the sum between blocks in bf16, as benchmarks/torch_baseline.py does.
+
+    Autocast alone leaves it in fp32, the type of the embedding. Norms still compute in fp32.
+    """
+    for module in model.modules():
+        if isinstance(module, transformers.GradientCheckpointingLayer):
+            module.register_forward_pre_hook(lambda _, x: (x[0].bfloat16(), *x[1:]))
+        elif type(module).__name__.endswith("Norm"):
+            module.register_forward_pre_hook(lambda _, x: x[0].float())
+
+
 def batches_in_order(prefix: Path, samples: int, length: int) -> Iterator[Batch]:
     """The batches of data.shuffle=false, until the stream would start again."""
     stream = torch.cat([torch.tensor(part.astype("int64")) for part in read_megatron(prefix)])
@@ -80,7 +92,7 @@ def _make_optimizer(model: Any, settings: Settings) -> Any:
 def _learning_rates(settings: Settings) -> list[float]:
     """A warm-up, a plateau, and a decay by torch's scheduler that ends on optimizer.min-lr."""
     peak, least = settings["optimizer.lr"], settings["optimizer.min-lr"]
-    steps, warmup = settings["train.steps"], settings["optimizer.warmup-steps"]
+    steps, warmup = settings["train.steps"], max(settings["optimizer.warmup-steps"], 1)
     schedule = settings["optimizer.schedule"]
     decay = {"constant": 0, "wsd": settings.get("optimizer.decay-steps")}.get(
         schedule, steps - warmup
@@ -115,13 +127,18 @@ def _checkpoint_groups(model: Any, optimizer: Any) -> dict[str, Tensors]:
 
 
 def train(
-    run: Run, overrides: Settings | None = None, batches: Iterable[Batch] | None = None
+    run: Run,
+    overrides: Settings | None = None,
+    batches: Iterable[Batch] | None = None,
+    bf16_residual: bool = False,
 ) -> Reference:
     """Does what the run's deck asks. bf16 and fp16 are autocast, on the device that weft uses."""
     settings = {**_DEFAULTS, **run.settings, **(overrides or {})}
     precision = settings["train.precision"]
     device = "cuda" if precision != "fp32" and is_cuda_build() else "cpu"
     model = load(settings["model.path"], device)
+    if bf16_residual:
+        round_residual_stream(model)
     optimizer = _make_optimizer(model, settings)
     scaler = torch.amp.GradScaler(
         device, settings["optimizer.loss-scale"], enabled=precision == "fp16"
