@@ -31,7 +31,7 @@ struct AttentionShape {
   bool deterministic = false;
   std::array<int64_t, matrix_count> strides{};
 
-  auto operator<=>(const AttentionShape&) const = default;
+  auto operator<=>(const AttentionShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// One pass of one shape.

@@ -37,7 +37,7 @@ struct Shape {
   int64_t step = 0;
   uint32_t alignment = 0;
 
-  auto operator<=>(const Shape&) const = default;
+  auto operator<=>(const Shape&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 Shape shape_of(const Tensor& matrix, int64_t step) {
@@ -59,7 +59,7 @@ struct Problem {
   bool adds = false;
   int64_t count = 1;
 
-  auto operator<=>(const Problem&) const = default;
+  auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 struct Call {

@@ -16,7 +16,7 @@ Stream::Stream(Device& device, Role role) : device_(device), role_(role) {
   if (!device.dry()) native_ = device.state().backend->native_stream(role);
 }
 
-Stream::~Stream() = default;
+Stream::~Stream() {}  // The back end owns the native stream.
 
 Buffer Stream::allocate(DType dtype, int64_t rows, int64_t cols) const {
   return device_.arena(Space::device).allocate(dtype, rows, cols);
