@@ -1,6 +1,7 @@
 #include "cli/completion_command.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "train/keys.h"
 

@@ -13,8 +13,10 @@ namespace fs = std::filesystem;
 
 /// What an assignment sets: an override replaces the deck's assignments to the same target.
 std::string target_of(const Assignment& assignment) {
-  if (assignment.key == "train.epochs") return "train.steps";
-  if (assignment.key != "model.set" || assignment.value.empty()) return assignment.key;
+  if (assignment.value.empty()) return assignment.key;
+  if (assignment.key == "train.steps" || assignment.key == "train.epochs")
+    return "the run's length";
+  if (assignment.key != "model.set") return assignment.key;
   const std::string_view value = assignment.value;
   return fmt::format("model.set {}", trim(value.substr(0, value.find('='))));
 }

@@ -1,6 +1,7 @@
 #include "train/key_types.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <cstdlib>
 

@@ -1,7 +1,5 @@
 #include "train/keys.h"
 
-#include <fmt/format.h>
-
 #include <array>
 #include <sstream>
 
@@ -274,7 +272,7 @@ std::string suggest_key(std::string_view name) {
   const std::string_view leaf = name.substr(name.rfind('.') + 1);
   Texts names;
   for (const Key& key : deck_keys()) names.push_back(key.name);
-  const std::string closest = nearest(name, names);
+  std::string closest = nearest(name, names);
   if (edit_distance(name.substr(0, 64), closest) <= 2) return closest;
   for (const Key& key : deck_keys()) {
     if (key.leaf() == leaf) return key.name;

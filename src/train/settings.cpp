@@ -1,6 +1,7 @@
 #include "train/settings.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "train/keys.h"
 #include "train/values.h"

@@ -179,6 +179,7 @@ TEST_CASE_METHOD(Decks, "overrides replace, merge by KEY or take away") {
   CHECK(settings.train.epochs == 2);
   CHECK(!settings.train.steps);
   CHECK(settings.checkpoint.off());
+  CHECK(read(every_key, {"--train.epochs="}).train.steps == 100);
   CHECK(read(every_key, {"--model.set="}).model.set.empty());
   CHECK_THAT(idle_key_notes(settings).at(0), ContainsSubstring("optimizer.beta1 has no effect"));
   CHECK(idle_key_notes(read("")).empty());

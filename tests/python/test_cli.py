@@ -15,8 +15,7 @@ from pathlib import Path
 import pytest
 
 from harness import REPOSITORY, assert_identical, read_tensors, weft, write_megatron
-from harness.launch import EXECUTABLE
-from harness.launch import _environment as environment
+from harness.launch import EXECUTABLE, environment
 
 BUILD = EXECUTABLE.parents[1]
 
@@ -104,6 +103,25 @@ def test_deck_ini_repeats_the_run_from_anywhere(tiny_config, tmp_path):
     deck = (first / "deck.ini").read_text()
     assert "sequence-length = 128\n" in deck
     assert (second / "deck.ini").read_text() == deck.replace(f'"{first}"', str(second))
+
+
+def test_the_commands_of_the_readme_run(new_run, tiny_config, tmp_path):
+    source = new_run(tiny_config("gpt2"), {"data.tokenizer": "bytes"})
+    source.train()
+    weft("export", source.dir, tmp_path / "gpt2")
+    readme = (REPOSITORY / "README.md").read_text()
+    deck, commands = re.search(r"```ini\n(.*?)```\s+```sh\n(.*?)```", readme, re.DOTALL).groups()
+    (tmp_path / "my.ini").write_text(re.sub(r"steps = \d+", "steps = 2", deck))
+    for text in ("notes/a.txt", "held-out.txt"):
+        (tmp_path / text).parent.mkdir(exist_ok=True)
+        (tmp_path / text).write_text(readme * 3)
+    (tmp_path / "build/cpu").mkdir(parents=True)
+    (tmp_path / "build/cpu/bin").symlink_to(EXECUTABLE.parent)
+    subprocess.run(
+        ["bash", "-ec", commands], cwd=tmp_path, env=environment(), check=True, timeout=120
+    )
+    assert (tmp_path / "report.html").exists()
+    assert (tmp_path / "my-model/model.safetensors").exists()
 
 
 def test_the_manual_lists_the_keys_of_help():
