@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from measure import parse_arguments
@@ -23,12 +24,17 @@ from measure import parse_arguments
 DOCUMENT_CHARACTERS = 4000
 
 
-def time_weft(arguments: argparse.Namespace, file: Path) -> float:
+def clocks() -> NDArray[np.float64]:
+    """Seconds on the wall, and of processor time, which other jobs on the machine disturb less."""
+    return np.array([time.perf_counter(), sum(os.times()[:4])])
+
+
+def time_weft(arguments: argparse.Namespace, file: Path) -> NDArray[np.float64]:
     command = [arguments.weft, "tokenize", "--tokenizer", arguments.tokenizer]
     command += ["--threads", str(arguments.threads), "--output", file.with_name("out"), file]
-    started = time.perf_counter()
+    started = clocks()
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - started
+    return clocks() - started
 
 
 def compare(arguments: argparse.Namespace, folder: Path) -> None:
@@ -41,16 +47,17 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
     library = Tokenizer.from_file(arguments.tokenizer)
     library.no_truncation()
     library.no_padding()
-    started = time.perf_counter()
+    started = clocks()
     encodings = library.encode_batch_fast(texts)
-    theirs = time.perf_counter() - started
+    theirs = clocks() - started
 
     written = np.fromfile(folder / "out.bin", "<u2" if library.get_vocab_size() < 65500 else "<i4")
     if not np.array_equal(written, np.concatenate([encoding.ids for encoding in encodings])):
         sys.exit("The ids differ.")
     size = len(text.encode()) / 1e6
-    print(f"{size:.1f} MB, {arguments.threads} threads, equal ids: weft {size / ours:.1f} MB/s,")
-    print(f"tokenizers {size / theirs:.1f} MB/s, ratio {theirs / ours:.1f}")
+    print(f"{size:.1f} MB on {arguments.threads} threads; the ids are equal")
+    for clock, weft, peer in zip(("wall", "processor"), ours, theirs, strict=True):
+        print(f"{clock}: weft {weft:.2f} s, tokenizers {peer:.2f} s, ratio {peer / weft:.1f}")
 
 
 def main() -> None:
@@ -66,7 +73,8 @@ def main() -> None:
         for size in (2.5, 5, 10):
             file = Path(folder, "line.txt")
             file.write_text(line[: int(size * 1e6)])
-            print(f"one line of {size} MB without spaces: {time_weft(arguments, file):.2f} s")
+            wall, processor = time_weft(arguments, file)
+            print(f"a line of {size} MB without spaces: {wall:.2f} s, processor {processor:.2f} s")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class ViewBuffer : public std::streambuf {
 /// Builds the value as nlohmann's own parser would, but minds depth and repeated keys.
 class Builder {
  public:
-  json root;
+  json root = json::object();
   std::string fault;
 
   bool null() { return add(nullptr); }

@@ -45,7 +45,7 @@ struct DataOptions {
 };
 
 /// Makes the path of a data.train or data.valid entry absolute, and keeps its leading share.
-std::string anchor_source(std::string_view entry, const std::filesystem::path& base);
+std::string anchor_source(std::string_view text, const std::filesystem::path& base);
 
 /// The tokenizer in effect, for a checkpoint to carry: data.tokenizer's files, else the model's.
 TokenizerFiles tokenizer_in_effect(const DataOptions& options);

@@ -100,7 +100,11 @@ struct JoinWordPieces {
   void operator()(Tokens& tokens) const {
     for (size_t i = 1; i < tokens.size(); ++i) {
       std::string& token = tokens[i];
-      token = token.starts_with(prefix) ? token.substr(prefix.size()) : " " + token;
+      if (token.starts_with(prefix)) {
+        token.erase(0, prefix.size());
+      } else {
+        token.insert(0, 1, ' ');
+      }
       if (!tidy) continue;
       for (const char* tail : {" .", " ?", " !", " ,", " n't", " 'm", " 's", " 've", " 're"}) {
         if (token.starts_with(tail)) token.erase(0, 1);
