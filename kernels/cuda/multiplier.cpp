@@ -4,6 +4,7 @@
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <array>
 #include <compare>
 #include <map>
 
@@ -161,6 +162,16 @@ Preference preference_for(const Problem& problem) {
   return preference;
 }
 
+/// With odd sizes or addresses, cuBLASLt may round the product to 16 bits and then add the bias.
+/// Starting from the bias avoids that, unless there is an addend to round with it.
+bool rounds_before_bias(const Gemm& product) {
+  const auto regular = [](const Tensor& matrix) {
+    return on_16_bytes(matrix) && matrix.cols % 8 == 0;
+  };
+  return product.bias && !product.addend && product.out.dtype != DType::fp32 &&
+         !std::ranges::all_of(std::array{product.a, product.b, product.bias, product.out}, regular);
+}
+
 struct Plan {
   Operation operation;
   Layout a;
@@ -182,7 +193,10 @@ class LtMultiplier : public Multiplier {
   }
 
   void multiply(const Gemm& product, const Batch& batch) override {
-    if (!run({product, batch})) multiply_then_add_bias(product, batch);
+    if (!rounds_before_bias(product) && run({product, batch})) return;
+    if (product.bias && batch.count == 1 && run({start_from_bias(product), batch})) return;
+    fail("cuBLASLt has no kernel for a {} product of {} x {} x {} on {}", name_of(product.a.dtype),
+         product.out.rows, product.out.cols, depth_of(product), device_.name());
   }
 
   bool multiply_with_gelu(const Gemm& product, const Tensor& activated) override {
@@ -212,16 +226,14 @@ class LtMultiplier : public Multiplier {
     return true;
   }
 
-  /// Some types and alignments have no kernel with a bias.
-  void multiply_then_add_bias(Gemm product, const Batch& batch) {
-    const Tensor bias = std::exchange(product.bias, {});
-    if (!bias || batch.count > 1) {
-      fail("cuBLASLt has no kernel for a {} product of {} x {} x {} on {}",
-           name_of(product.a.dtype), product.out.rows, product.out.cols, depth_of(product),
-           device_.name());
-    }
-    multiply(product, batch);
-    add_branch(device_.compute(), {.branch = product.out, .bias = bias, .out = product.out});
+  /// Writes the bias to the output, and returns the product that is then left to add.
+  Gemm start_from_bias(Gemm product) {
+    if (!product.addend) fill(device_.compute(), 0, product.out);
+    add_branch(device_.compute(), {.branch = product.addend ? product.addend : product.out,
+                                   .bias = std::exchange(product.bias, {}),
+                                   .out = product.out});
+    product.addend = product.out;
+    return product;
   }
 
   Plan& plan_for(const Call& call) {
