@@ -139,6 +139,10 @@ void loss(Bench& b, int64_t rows, int classes) {
   b.report("cross_entropy", logits.values, [&](Stream& s) {
     kernels::cross_entropy(s, logits, {{}, losses, 1});
   });
+  kernels::summarize_logits(b.device().compute(), logits, summary);
+  const kernels::CrossEntropy summarized{summary, losses, 1};
+  b.report("summarized cross_entropy", logits.values,
+           [&](Stream& s) { kernels::cross_entropy(s, logits, summarized); });
   b.clear();
 }
 
@@ -190,7 +194,8 @@ void parameters(Bench& b, int64_t size) {
     const Work work = [&](Stream& s) {
       kernels::update_on_host(s.device(), adamw, {row(0), row(1), row(2), row(3)});
     };
-    b.report("adamw update_on_host", t.master, work, 7 * row(0).bytes());
+    b.report(fmt::format("adamw update_on_host, {} threads", b.device().host_threads()), t.master,
+             work, 7 * row(0).bytes());
   }
   b.clear();
 }

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.models import DROPOUT
+from harness.models import DROPOUT, edited_weights, write_model
 
 
 def test_a_sound_layout_passes_and_writes_nothing(new_run, tiny_config):
@@ -22,3 +22,11 @@ def test_layers_shrinks_a_model_that_does_not_fit(request, new_run, one_rank, ti
     layout = {"parallel.pipeline": 2}
     assert "memory.limit" in run.command("verify", layout, ranks=2, expect=2).stderr
     run.command("verify", layout, "--layers", 2, ranks=2)
+
+
+def test_gradients_that_cannot_be_shown_equal_fail(new_run, tmp_path):
+    with edited_weights(write_model(tmp_path, "llama")) as weights:
+        weights["model.norm.weight"][0] = float("inf")
+    result = new_run(tmp_path).command("verify", {"parallel.tensor": 2}, ranks=2, expect=1)
+    assert "FAILED" in result.stdout
+    assert "lm_head.weight: relative L2 error" in result.stdout
