@@ -3,13 +3,7 @@
 #include "kernels/cross_entropy.h"
 
 #include "kernels/portable/launch.h"
-
-// Unrolled loops would take the registers that hold the logits.
-#ifdef __CUDACC__
-#define WEFT_ROLLED _Pragma("unroll 1")
-#else
-#define WEFT_ROLLED
-#endif
+#include "kernels/portable/long_rows.h"
 
 namespace weft::kernels {
 namespace {
@@ -17,7 +11,7 @@ namespace {
 using namespace portable;
 
 constexpr int block_lanes = 512;
-constexpr int head_slots = slots_on_gpu(13);
+constexpr int head_slots = slots_on_gpu(16);
 
 struct Summary {
   float largest = -FLT_MAX;
@@ -40,6 +34,8 @@ struct Job {
   int holders = 0;
   float* losses = nullptr;
   float gradient_scale = 0;
+
+  int passes() const { return (holders == 0 ? 1 : 0) + (gradient_scale != 0 ? 1 : 0); }
 };
 
 template <class T, int W, int Slots>
@@ -56,13 +52,12 @@ struct Score {
   int classes;
   int cols;
   Job job;
+  bool reads_ahead;
 
   template <int N, int S>
   WEFT_INLINE static void absorb(const Team& team, const HeldRow<T, N, S>& part, int size,
                                  Summary& summary) {
-    Fold<N> largest(-FLT_MAX);
-    team.each_pack<N, S>(size, [&](int slot, int col) { largest.raise(part.get(slot, col)); });
-    summary.raise<T>(largest.max());
+    summary.raise<T>(largest_of(team, part, size));
     Fold<N> sum;
     team.each_pack<N, S>(size, [&](int slot, int col) {
       const Floats<N> pack = part.get(slot, col);
@@ -79,20 +74,35 @@ struct Score {
     WEFT_ROLLED
     for (int first = head_end; first < packs_end; first += step) {
       const int size = packs_end - first < step ? packs_end - first : step;
-      HeldRow<T, W, strip_slots>
-          strip{};  // Left undefined, it would hold its registers throughout.
+      // Left undefined, it would hold its registers throughout.
+      HeldRow<T, W, strip_slots> strip{};
       strip.template fetch<reuse>(team, row + first, size);
       body(strip, first, size);
     }
   }
 
-  /// The label's logit is right in lane 0 only.
-  WEFT_INLINE Summary summarize(const Team& team, const T* row, const Head& head, int label) const {
+  /// Asks for the columns that lie a head's length after [first, first + size), in this row and
+  /// then in the next, so that memory is busy while the team computes.
+  WEFT_INLINE void read_ahead(const Team& team, const T* row, const T* next, int first,
+                              int size) const {
+    if (Slots == 0 || !reads_ahead || team.lane != team.lanes - 1) return;
+    const int begin = head_end + first;
+    const int left = packs_end - begin;
+    const int here = left < 0 ? 0 : (left < size ? left : size);
+    prefetch(row + begin, here);
+    if (next != nullptr) prefetch(next + (begin + here - packs_end), size - here);
+  }
+
+  WEFT_INLINE Summary summarize(const Team& team, const T* row, const T* next, const Head& head,
+                                int label) const {
+    // Behind a branch, this read would be waited for at once.
+    const T label_logit = row[label < 0 ? 0 : label];
     Summary summary;
-    if (team.lane == 0 && label >= 0) summary.label_logit = to_float(row[label]);
     if (Slots > 0) absorb(team, head, head_end, summary);
-    each_strip<Reuse::likely>(
-        team, row, [&](const auto& strip, int, int size) { absorb(team, strip, size, summary); });
+    each_strip<Reuse::likely>(team, row, [&](const auto& strip, int first, int size) {
+      read_ahead(team, row, next, first, size);
+      absorb(team, strip, size, summary);
+    });
     if (packs_end < classes) {
       HeldRow<T, 1, slots_on_gpu(1)> tail{};
       tail.fetch(team, row + packs_end, classes - packs_end);
@@ -100,6 +110,7 @@ struct Score {
     }
     summary.raise<T>(team.max(summary.largest));
     summary.sum = team.sum(summary.sum);
+    summary.label_logit = label < 0 ? 0 : to_float(label_logit);
     return summary;
   }
 
@@ -124,6 +135,7 @@ struct Score {
           to, generate<N>([&](int i) { return exponential<T>(pack[i] - largest) * scale; }));
     };
     each_strip<Reuse::none>(team, row, [&](const auto& strip, int first, int size) {
+      if (job.holders > 0) read_ahead(team, row, next, first, size);
       team.each_pack<W, strip_slots>(
           size, [&](int slot, int col) { write(row + first + col, strip.get(slot, col)); });
     });
@@ -137,6 +149,11 @@ struct Score {
         head.packs[slot] = Packed<T, W>::template read<Reuse::none>(next + col);
       }
     });
+  }
+
+  /// The lane that writes a column.
+  WEFT_INLINE int lane_of(const Team& team, int col) const {
+    return (col < packs_end ? col / W : col - packs_end) % team.lanes;
   }
 
   WEFT_INLINE void report(int64_t row, bool labelled, const Summary& summary) const {
@@ -166,13 +183,13 @@ struct Score {
       const bool here = label >= first_class && label < first_class + classes;
       const int label_col = here ? static_cast<int>(label - first_class) : -1;
 
+      read_ahead(team, values, next, 0, head_end);
       const Summary summary = job.holders > 0 ? merge_summaries(row, team.rows)
-                                              : summarize(team, values, head, label_col);
+                                              : summarize(team, values, next, head, label_col);
       if (job.gradient_scale != 0) {
         const float scale = label < 0 ? 0 : job.gradient_scale / summary.sum;
         write_probabilities(team, values, head, next, summary.largest, scale);
-        team.barrier();
-        if (team.lane == 0 && here) {
+        if (here && team.lane == lane_of(team, label_col)) {
           const float probability =
               exponential(summary.label_logit - summary.largest) / summary.sum;
           values[label_col] = round_to<T>((probability - 1) * job.gradient_scale);
@@ -196,23 +213,24 @@ void launch_score(Stream& stream, const char* label, const Logits& logits, const
       Slots > 0 ? block_lanes : std::max(2 * warp_size, lanes_for(packs_end / W, 4, block_lanes));
   const int64_t teams =
       Slots > 0 ? std::min(values.rows, resident_teams(stream, lanes, block_lanes)) : values.rows;
+  // Strips that are read twice need all of the cache.
+  const bool reads_ahead = job.passes() == 1 || (job.passes() == 2 && head_end == packs_end);
   for_each_team<block_lanes>(
       stream, label, {values.rows, values.cols, teams, lanes},
       Score<T, W, Slots>{values, logits.labels.as<int32_t>(), logits.first_class, head_end,
-                         packs_end, narrow(logits.classes), narrow(values.cols), job});
+                         packs_end, narrow(logits.classes), narrow(values.cols), job, reads_ahead});
 }
 
 void score(Stream& stream, const char* label, const Logits& logits, const Job& job) {
   const Tensor& values = logits.values;
-  expect(logits.classes >= 0 && logits.classes <= values.cols && logits.labels &&
+  expect(logits.classes >= 0 && logits.classes <= values.cols && values.cols > 0 && logits.labels &&
              absent_or_vector(logits.labels, DType::i32, values.rows),
          "a column for each class and an i32 label for each row");
   const bool writes = job.gradient_scale != 0;
-  const int64_t passes = (job.holders == 0 ? 1 : 0) + (writes ? 1 : 0);
-  const Tensor read = values.col_range(0, passes > 0 ? logits.classes : 0);
-  const Launch launch(
-      stream, label,
-      {bytes_of({read, writes ? values : Tensor{}, logits.labels}), 4 * passes * read.size()});
+  const Tensor read = values.col_range(0, job.passes() > 0 ? logits.classes : 0);
+  const Launch launch(stream, label,
+                      {bytes_of({read, writes ? values : Tensor{}, logits.labels}),
+                       read.size() * 4 * job.passes()});
   if (launch.dry()) return;
   with_float_type(values.dtype, [&]<class T>(T) {
     constexpr int width = wide<T>;

@@ -8,6 +8,8 @@ namespace {
 /// A team for each pack of columns, with its lanes down the rows.
 template <int W>
 struct AddPartials {
+  static constexpr int batch = on_gpu ? 8 : 1;  ///< Reads that a lane has under way.
+
   Matrix<float> partials;
   int64_t rows;
   int64_t split;
@@ -17,10 +19,15 @@ struct AddPartials {
   WEFT_INLINE void operator()(const Team& team) const {
     const int64_t col = team.index * W;
     Floats<W> sum{};
-    if (team.exists()) {
-      for (int64_t row = team.lane; row < rows; row += team.lanes) {
-        sum += load<W>(partials.at(row, col));
+    for (int64_t first = 0; team.exists() && first < rows; first += batch * team.lanes) {
+      Floats<W> terms[batch];
+      WEFT_UNROLL
+      for (int i = 0; i < batch; ++i) {
+        const int64_t row = first + i * team.lanes + team.lane;
+        terms[i] = row < rows ? load<W>(partials.at(row, col)) : Floats<W>{};
       }
+      WEFT_UNROLL
+      for (int i = 0; i < batch; ++i) sum += terms[i];
     }
     sum = team.sum(sum);
     if (!team.exists() || team.lane > 0) return;
@@ -139,10 +146,11 @@ void add_partial_sums(Stream& stream, const Tensor& partials, const Tensor& sums
   const bool packs_fit = sums.size() % width == 0 && aligned<width>({partials, sums, more_sums});
   with_width<width>(packs_fit, [&]<int W>(Width<W>) {
     const int64_t packs = partials.cols / W;
-    for_each_team<1024>(stream, "add_partial_sums",
-                        {packs, partials.rows * W, packs, lanes_for(partials.rows, 8, 1024)},
-                        AddPartials<W>{partials, partials.rows, sums.size(), sums.as<float>(),
-                                       more_sums.as<float>()});
+    for_each_team<1024>(
+        stream, "add_partial_sums",
+        {packs, partials.rows * W, packs, lanes_for(partials.rows, AddPartials<W>::batch, 1024)},
+        AddPartials<W>{partials, partials.rows, sums.size(), sums.as<float>(),
+                       more_sums.as<float>()});
   });
 }
 

@@ -200,13 +200,17 @@ TEST_CASE("cross-entropy of whole rows and of parts") {
 }
 
 TEST_CASE("cross-entropy of more than a GPU holds in its registers") {
-  for (const DType dtype : {DType::fp32, DType::bf16}) {
-    for (const Shape shape : {Shape{5, 151'933}, Shape{2500, 100}, Shape{140, 17'001}}) {
-      CAPTURE(name_of(dtype), shape.cols);
-      const HostMatrix x = random_matrix(dtype, shape.rows, shape.cols, 1, 8);
-      check_loss(dtype, Spacing::dense, x, {0, x.cols});
-    }
+  const auto check = [](DType dtype, int64_t rows, const std::vector<int64_t>& cuts) {
+    CAPTURE(name_of(dtype), rows, cuts);
+    check_loss(dtype, Spacing::dense, random_matrix(dtype, rows, cuts.back(), 1, 8), cuts);
+  };
+  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
+    check(dtype, 5, {0, 151'933});
+    check(dtype, 5, {0, 100'003, 151'933});
   }
+  // More rows than multiprocessors, so that a team goes on to its next.
+  check(DType::fp32, 140, {0, 34'001});
+  check(DType::bf16, 140, {0, 17'001, 17'100});
 }
 
 TEST_CASE("cross-entropy bears huge logits and passes on those that are not numbers") {
