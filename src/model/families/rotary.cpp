@@ -2,7 +2,7 @@
 // long contexts a frequency's last bit shows in the loss.
 #include "model/families/rotary.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
