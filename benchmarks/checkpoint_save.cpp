@@ -28,9 +28,8 @@ double seconds_of(World& world, const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
+double best(const std::vector<double>& times) {
+  return *std::min_element(times.begin(), times.end());
 }
 
 void write_plainly(const fs::path& path, const Tensor& values) {
@@ -64,29 +63,35 @@ void measure(World& world, const fs::path& folder, int64_t count, int rounds) {
     return seconds;
   };
   std::vector<double> plain, synchronous, asynchronous, stall;
-  for (int round = 0; round < rounds; ++round) {
-    const fs::path file = folder / fmt::format("plain-{}", world.rank());
-    plain.push_back(seconds_of(world, [&] { write_plainly(file, host); }));
-    fs::remove(file);
-    synchronous.push_back(measure_save([&] { waiting.save({}, segments); }));
-    asynchronous.push_back(measure_save([&] {
-      stall.push_back(background.save({}, segments));
-      background.finish();
-    }));
+  const fs::path file = folder / fmt::format("plain-{}", world.rank());
+  // The order turns each round, since a disk is faster after a rest.
+  for (int turn = 0; turn < 3 * rounds; ++turn) {
+    const int kind = (turn + turn / 3) % 3;
+    if (kind == 0) {
+      plain.push_back(seconds_of(world, [&] { write_plainly(file, host); }));
+      fs::remove(file);
+    } else if (kind == 1) {
+      synchronous.push_back(measure_save([&] { waiting.save({}, segments); }));
+    } else {
+      asynchronous.push_back(measure_save([&] {
+        stall.push_back(background.save({}, segments));
+        background.finish();
+      }));
+    }
   }
 
   if (world.rank() != 0) return;
   const int64_t bytes = values.bytes() * world.size();
-  fmt::print("{} from {} on {}, median of {}\n", format_bytes(bytes),
+  fmt::print("{} from {} on {}, best of {}\n", format_bytes(bytes),
              format_count(world.size(), "rank"), device.name(), format_count(rounds, "round"));
   const auto print = [&](std::string_view name, const std::vector<double>& times) {
-    fmt::print("{:22}{:7.2f} s {:6.2f} GB/s {:6.2f} of plain\n", name, median(times),
-               static_cast<double>(bytes) / median(times) / 1e9, median(plain) / median(times));
+    fmt::print("{:22}{:7.2f} s {:6.2f} GB/s {:6.2f} of plain\n", name, best(times),
+               static_cast<double>(bytes) / best(times) / 1e9, best(plain) / best(times));
   };
   print("plain write and sync", plain);
   print("synchronous save", synchronous);
   print("asynchronous save", asynchronous);
-  fmt::print("{:22}{:7.2f} s\n", "  of which a stall", median(stall));
+  fmt::print("{:22}{:7.2f} s\n", "  of which a stall", best(stall));
 }
 
 }  // namespace

@@ -49,8 +49,13 @@ void reserve_shards(const fs::path& folder, const Partition& shards) {
 
 Handle shared_access(World& world) {
   Handle access(H5Pcreate(H5P_FILE_ACCESS));
-  check(H5Pset_fapl_mpio(access, mpi_communicator(world), MPI_INFO_NULL));
-  check(H5Pset_all_coll_metadata_ops(access, true));
+  check(H5Pset_file_locking(access, false, true));
+  // Open MPI's MPI-IO needs a session folder, which processes without a launcher all share and the
+  // first to end removes.
+  if (world.size() > 1) {
+    check(H5Pset_fapl_mpio(access, mpi_communicator(world), MPI_INFO_NULL));
+    check(H5Pset_all_coll_metadata_ops(access, true));
+  }
   check(H5Pset_alignment(access, 1, alignment));
   check(H5Pset_meta_block_size(access, metadata_bytes));
   check(H5Pset_small_data_block_size(access, 0));

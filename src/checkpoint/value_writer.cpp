@@ -1,13 +1,16 @@
 #include "checkpoint/value_writer.h"
 
+#include <future>
+
 #include "checkpoint/checksum.h"
 
 namespace weft::checkpoint {
 namespace {
 
 constexpr size_t most_open_files = 64;
-// Shorter pieces may share their pages with another rank's, which would be written twice.
-constexpr size_t least_writeback_bytes = size_t{512} << 10;
+// Shorter pieces are not worth a thread, and may share their pages with another rank's, which an
+// early writeback would send twice.
+constexpr size_t long_piece_bytes = size_t{512} << 10;
 
 }  // namespace
 
@@ -25,8 +28,13 @@ void ValueWriter::write(const Segment& segment) {
       if (cancelled_) fail("the save was abandoned");
       const float* values = run_values + (piece.first - run.first);
       const int64_t bytes_after = (blocks.part(block).end() - piece.end()) * value_bytes;
-      checksum_terms_[block] ^= checksum_term(bytes_of(values, piece.count), bytes_after);
+      const std::string_view bytes = bytes_of(values, piece.count);
+      // On a fast disk the checksum takes half as long as the write, so the two overlap.
+      const auto when =
+          bytes.size() >= long_piece_bytes ? std::launch::async : std::launch::deferred;
+      std::future<uint32_t> term = std::async(when, checksum_term, bytes, bytes_after);
       store(piece, values);
+      checksum_terms_[block] ^= term.get();
     });
   };
   index_.layout.for_each_run(segment.tensor.name, segment.box, segment.values, write_run);
@@ -45,7 +53,7 @@ void ValueWriter::store(Range range, const float* values) {
         index_.headers.bytes[shard] + (piece.first - shards.part(shard).first) * value_bytes;
     File& file = file_of(shard);
     file.write(offset, bytes);
-    if (bytes.size() >= least_writeback_bytes) file.start_writeback(offset, std::ssize(bytes));
+    if (bytes.size() >= long_piece_bytes) file.start_writeback(offset, std::ssize(bytes));
   });
 }
 

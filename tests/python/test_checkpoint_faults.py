@@ -221,5 +221,6 @@ def test_one_job_writes_and_a_killed_one_blocks_nobody(
         wait_for_a_save(run, job)
     run.train({"run.stop-at": newest_step(run) + 1}, ranks=2, env=env)
     assert_unbroken(run)
+    run.train({"run.stop-at": newest_step(run) + 1}, env=env)
     weft("inspect", run.dir, "--check", env=env)
     weft("export", run.dir, tmp_path / "hub", env=env)
