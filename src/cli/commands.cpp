@@ -11,15 +11,9 @@ namespace weft {
 
 std::vector<Command> all_commands() {
   return {
-      train_command(),
-      eval_command(),
-      verify_command(),
-      tokenize_command(),
-      export_command(),
-      inspect_command(),
-      report_command(),
-      show_deck_command(),
-      completion_command(),
+      train_command(),    eval_command(),      verify_command(),
+      tokenize_command(), export_command(),    inspect_command(),
+      report_command(),   show_deck_command(), completion_command(),
   };
 }
 
