@@ -52,12 +52,6 @@ int64_t cores_in_quota() {
   return cores;
 }
 
-int64_t cores_of(pid_t process) {
-  std::vector<cpu_set_t> mask(8);  // One set holds 1,024 cores.
-  const size_t bytes = mask.size() * sizeof(cpu_set_t);
-  return sched_getaffinity(process, bytes, mask.data()) == 0 ? CPU_COUNT_S(bytes, mask.data()) : 1;
-}
-
 int64_t room_in(const Path& group, const char* limit, const char* usage,
                 const std::string& prefix) {
   const std::optional<int64_t> most = read_number(group / limit);
@@ -69,6 +63,12 @@ int64_t room_in(const Path& group, const char* limit, const char* usage,
 }
 
 }  // namespace
+
+int64_t cores_of(pid_t process) {
+  std::vector<cpu_set_t> mask(8);  // One set holds 1,024 cores.
+  const size_t bytes = mask.size() * sizeof(cpu_set_t);
+  return sched_getaffinity(process, bytes, mask.data()) == 0 ? CPU_COUNT_S(bytes, mask.data()) : 1;
+}
 
 int threads_for_rank(int node_ranks) {
   constexpr long most_threads = 4096;

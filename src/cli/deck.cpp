@@ -125,6 +125,8 @@ std::vector<std::string> idle_key_notes(const Settings& settings) {
   idle_if(settings.train.precision != DType::fp16, {"optimizer.loss-scale"}, "outside fp16");
   idle_if(settings.data.valid.empty(), {"train.eval-every", "train.eval-samples"},
           "without data.valid");
+  idle_if(settings.train.eval_every == 0, {"data.valid"},
+          "on training while train.eval-every is 0");
   idle_if(settings.checkpoint.off(), {"checkpoint.keep", "checkpoint.keep-every"},
           "while checkpoint.every is off");
   return notes;

@@ -16,4 +16,7 @@ std::string with_first_layers(const std::string& config, int64_t count);
 
 ModelConfig parse_model_config(const std::string& config);
 
+/// Refuses a config whose `architectures` asks for another task than predicting the next token.
+void require_causal_task(const std::string& config);
+
 }  // namespace weft

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <optional>
+#include <utility>
 
 #include "kernels/elementwise.h"
 #include "model/sequence_parallel.h"
@@ -47,7 +49,7 @@ Buffer Head::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
   const Region region(context_.compute.device(), "head");
   const Tensor& input = static_cast<SavedInput&>(*saved).input;
   const NormLayer::Saved normed = norm_.forward(input);
-  Buffer gradient = SummedRows(context_, score(batch, normed.out)).take();
+  Buffer gradient = score(batch, normed.out);
   norm_.backward(input, normed, gradient);
   return gradient;
 }
@@ -61,6 +63,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
 
   GatheredRows hidden(context_, own_hidden);
   Buffer d_hidden;
+  std::optional<SummedRows> d_own;
   if (batch.training) d_hidden = context_.allocate(rows.all_rows, own_hidden.cols);
   const Buffer losses = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
   const Buffer block = context_.allocate(block_rows, classes_.padded);
@@ -78,11 +81,12 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
                   losses.col_range(first, count), batch.gradient_scale);
     if (!batch.training) continue;
     linear_.input_gradient(logits, d_hidden.row_range(first, count));
+    if (first + count == rows.all_rows) d_own.emplace(context_, std::exchange(d_hidden, {}));
     linear_.add_weight_gradient(x, logits);
   }
   kernels::add_sum(context_.compute, losses.col_range(rows.first_own_row, rows.own_rows),
                    batch.loss_sum);
-  return d_hidden;
+  return d_own ? d_own->take() : Buffer();
 }
 
 void Head::cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const {

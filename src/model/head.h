@@ -21,7 +21,7 @@ class Head final : public Unit {
                   Buffer d_output) const override;
 
  private:
-  /// In training, returns this rank's part of the gradient of all rows of `own_hidden`.
+  /// In training, returns the gradient of `own_hidden`.
   Buffer score(const MicroBatch& batch, const Tensor& own_hidden) const;
   void cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const;
 

@@ -1,11 +1,12 @@
 #include "parallel/launch_checks.h"
 
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <map>
+
+#include "kernels/runtime/node.h"
 
 namespace weft {
 namespace {
@@ -15,12 +16,6 @@ constexpr const char* process_counts[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
                                           "SLURM_STEP_NUM_TASKS"};
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
-
-int cores_of(pid_t process) {
-  std::vector<cpu_set_t> mask(8);  // One set holds 1,024 cores.
-  const size_t bytes = mask.size() * sizeof(cpu_set_t);
-  return sched_getaffinity(process, bytes, mask.data()) == 0 ? CPU_COUNT_S(bytes, mask.data()) : 1;
-}
 
 }  // namespace
 
@@ -49,8 +44,7 @@ std::optional<std::string> binding_warning(World& world) {
   if (count == 0) return std::nullopt;
   return fmt::format(
       "{} of {} ranks {} bound to one core while others lie idle, so computing, communication and "
-      "saving "
-      "take turns on it. Give mpirun `--bind-to none`, or srun `--cpus-per-task`.",
+      "saving take turns on it. Give mpirun `--bind-to none`, or srun `--cpus-per-task`.",
       count, world.size(), count == 1 ? "is" : "are");
 }
 

@@ -13,8 +13,8 @@ weft_library(engine
   PUBLIC weft_model weft_schedule)
 
 weft_library(train
-  SOURCES evaluation.cpp memory_plan.cpp run_start.cpp saved_state.cpp setup.cpp step.cpp
-          summary.cpp training.cpp training_loop.cpp verification.cpp
+  SOURCES evaluation.cpp memory_limits.cpp memory_plan.cpp run_start.cpp saved_state.cpp setup.cpp
+          step.cpp summary.cpp training.cpp training_loop.cpp verification.cpp
   PUBLIC weft_checkpoint weft_data weft_engine weft_hub weft_metrics weft_optim weft_settings
          weft_stopping
   PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)

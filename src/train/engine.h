@@ -48,7 +48,7 @@ class Engine {
   /// data-parallel rank's samples. The one place where a step waits for the device.
   PassSums compute_gradients(const Batch& batch, int64_t step, float gradient_scale);
 
-  /// This rank's part of the summed loss. `batch` may have fewer micro-batches than a step.
+  /// This rank's part of the summed loss.
   /// The optional `logits` receives each micro-batch's in turn, as MicroBatch describes them.
   double score(const Batch& batch, const Tensor& logits = {});
 

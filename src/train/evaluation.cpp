@@ -41,21 +41,17 @@ ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::p
 
 std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
                               int64_t samples, const std::function<bool()>& interrupted) {
-  const EngineOptions& options = engine.options();
-  const int data_ranks = options.layout.data;
+  // The last batch is padded too: the memory plan holds for that one size only.
+  const int64_t share = engine.options().samples_per_rank();
   std::array loss{0.0};
   int64_t tokens = 0;
-  for (int64_t done = 0; done < samples;) {
+  for (int64_t done = 0; done < samples; done += share * engine.options().layout.data) {
     if (interrupted()) return std::nullopt;
-    const int64_t share =
-        std::min(options.samples_per_rank(),
-                 round_up(divide_up(samples - done, data_ranks), options.micro_batch));
     const int64_t first = done + share * engine.mesh().data_rank();
     Batch batch = agreed(world, [&] { return set.read(first, share); });
     keep_first_samples(batch, samples - first);
     tokens += count_tokens(world, engine.mesh(), batch).labelled;
     loss[0] += engine.score(batch);
-    done += share * data_ranks;
   }
   world.sum(loss);
   return Score{loss[0] / static_cast<double>(tokens), tokens};
@@ -65,8 +61,8 @@ void evaluate(World& world, Settings settings, const std::optional<fs::path>& mo
   OpenModel model = agreed(world, [&] {
     OpenModel opened(open_scored_model(settings, model_path), settings.model);
     // The score does not depend on the batch, so take one that every layout divides.
-    settings.train.global_batch =
-        micro_batches_per_stage * world.size() * settings.train.micro_batch;
+    const int64_t rounds = settings.layout.pipeline > 1 ? micro_batches_per_stage : 1;
+    settings.train.global_batch = rounds * world.size() * settings.train.micro_batch;
     complete_settings(settings, opened, world.size());
     return opened;
   });

@@ -1,49 +1,13 @@
 #include "train/memory_plan.h"
 
-#include <fmt/format.h>
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 
 #include "checkpoint/writer.h"
-#include "kernels/units.h"
+#include "train/memory_limits.h"
 #include "train/saved_state.h"
 
 namespace weft {
-namespace {
-
-std::vector<std::string> keys_that_save_memory(const EngineOptions& options) {
-  const MemoryOptions& memory = options.memory;
-  const bool has_replicas = options.layout.data * options.layout.context > 1;
-  std::vector<std::string> keys;
-  if (options.micro_batch > 1) keys.emplace_back("a smaller train.micro-batch");
-  if (options.trains && memory.recompute != Recompute::full) {
-    keys.emplace_back(memory.recompute == Recompute::none ? "memory.recompute=selective or full"
-                                                          : "memory.recompute=full");
-  }
-  if (memory.placement == Placement::device) keys.emplace_back("memory.placement=auto");
-  if (memory.zero < 3 && (has_replicas || memory.placement != Placement::device)) {
-    keys.emplace_back("a higher memory.zero");
-  }
-  if (memory.limit_bytes) keys.emplace_back("a higher memory.limit");
-  keys.emplace_back("more ranks with parallel.tensor or parallel.pipeline");
-  return keys;
-}
-
-void refuse_unless_it_fits(const MemoryPlan& plan, const EngineOptions& options, int64_t limit,
-                           const char* limit_name) {
-  if (plan.device_bytes <= limit) return;
-  const StateBytes& state = plan.store.device;
-  refuse(
-      "a rank needs {} of device memory (weights {}, gradients {}, optimizer {}, activations and "
-      "scratch {}), but {} is {}. These would help: {}",
-      format_bytes(plan.device_bytes), format_bytes(state.weights), format_bytes(state.gradients),
-      format_bytes(state.optimizer), format_bytes(plan.working_bytes()), limit_name,
-      format_bytes(limit), fmt::join(keys_that_save_memory(options), "; "));
-}
-
-}  // namespace
 
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network) {
@@ -101,24 +65,25 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
 
 MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
                           const Duties& duties) {
-  std::array least_free{device.free_bytes()};
-  world.min(least_free);
-  const int64_t reserve = device.options().gpu ? library_reserve_bytes : 0;
-  const std::optional<int64_t> wanted = options.memory.limit_bytes;
-  const bool is_set = wanted && *wanted <= least_free[0];
-  const int64_t limit = is_set ? *wanted : std::max<int64_t>(least_free[0] - reserve, 0);
-
+  const DeviceLimit limit = device_limit(world, device, options.memory);
   MemoryPlan plan;
-  world.agree([&] {
-    plan = fit_memory(options, duties, world.rank(), device.options(), limit);
-    refuse_unless_it_fits(plan, options, limit, is_set ? "memory.limit" : "the free memory");
-  });
+  world.agree(
+      [&] { plan = fit_memory(options, duties, world.rank(), device.options(), limit.bytes); });
+  refuse_unless_it_fits(world, device, plan, options, limit);
   options.device_chunks = plan.device_chunks;
   world.agree([&] {
     device.arena(Space::device).reserve(plan.device_bytes);
     device.arena(Space::host).reserve(plan.host_bytes);
   });
   return plan;
+}
+
+int heaviest_rank(World& world, const MemoryPlan& plan) {
+  std::array most{plan.device_bytes};
+  world.max(most);
+  std::array rank{int64_t{plan.device_bytes == most[0] ? world.rank() : 0}};
+  world.max(rank);
+  return narrow(rank[0]);
 }
 
 }  // namespace weft

@@ -10,9 +10,6 @@
 
 namespace weft {
 
-/// Left free on a GPU, unless memory.limit is set, for the libraries' code and NCCL's buffers.
-constexpr int64_t library_reserve_bytes = int64_t{2} << 30;
-
 struct MemoryPlan {
   int64_t device_chunks = 0;
   int64_t device_bytes = 0;  ///< Peaks.
@@ -43,5 +40,8 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
 /// step asks the driver for more. Refuses a run that some rank cannot hold.
 MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
                           const Duties& duties);
+
+/// Collective. The one that needs most device memory.
+int heaviest_rank(World& world, const MemoryPlan& plan);
 
 }  // namespace weft

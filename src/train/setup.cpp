@@ -26,6 +26,7 @@ OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
     : files(std::move(model_files)),
       config_text(with_overrides(files.config, options.set)),
       config(parse_model_config(config_text)) {
+  if (!options.task) require_causal_task(config_text);
   if (files.weights) weights.emplace(*files.weights, config, files.origin.string());
 }
 

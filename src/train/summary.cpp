@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <map>
 
 #include "kernels/units.h"
@@ -56,7 +55,8 @@ std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory)
       "device  {}: {}, activations and scratch {}\n"
       "host    {}: {}, checkpoint buffer {}",
       memory.zero, format_count(store.chunks, "chunk"),
-      store.chunk_bytes > 0 ? "of size " + format_bytes(store.chunk_bytes) : "of one parameter",
+      store.chunk_bytes > 0 ? "packed to a size of " + format_bytes(store.chunk_bytes)
+                            : "of one parameter",
       100 * store.waste, store.host_chunks, format_bytes(plan.device_bytes),
       describe_state(store.device), format_bytes(plan.working_bytes()),
       format_bytes(plan.host_bytes), describe_state(store.host),
@@ -81,12 +81,8 @@ std::string profile_rows(std::vector<ProfileEntry> entries, double steps, double
 
 void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan) {
-  std::array most{plan.device_bytes};
-  world.max(most);
-  std::array heaviest{int64_t{plan.device_bytes == most[0] ? world.rank() : 0}};
-  world.max(heaviest);
   const std::string memory =
-      world.broadcast(describe_memory(plan, engine.options().memory), narrow(heaviest[0]));
+      world.broadcast(describe_memory(plan, engine.options().memory), heaviest_rank(world, plan));
   say(world, fmt::format("{}\n{}\n{}", describe_model(model), describe_layout(engine), memory));
 }
 

@@ -8,7 +8,7 @@
 #include "hub/config_text.h"
 #include "kernels/units.h"
 #include "model/inventory.h"
-#include "train/memory_plan.h"
+#include "train/memory_limits.h"
 #include "train/setup.h"
 #include "train/step.h"
 #include "train/summary.h"
@@ -128,23 +128,29 @@ class Differences {
   std::vector<double> reference_norms_;
 };
 
-/// The whole batch on this rank alone, a sample at a time and with no memory key set.
-Gradients reference_gradients(const Settings& settings, OpenModel& model, Device& device,
-                              Network& network, float scale) {
-  EngineOptions options = engine_options(settings, model.config);
+/// The whole batch on one rank, a sample at a time and with no memory key set.
+EngineOptions one_rank_options(EngineOptions options) {
+  options.micro_batches = options.samples_per_rank() * options.layout.data;
+  options.micro_batch = 1;
   options.layout = {};
   options.memory = {};
-  options.moments = 0;
-  options.micro_batch = 1;
-  options.micro_batches = settings.train.global_batch;
-  for (const Space space : {Space::device, Space::host}) device.arena(space).reserve(0);
-  const int64_t free_bytes = device.free_bytes();
-  const int64_t needed = fit_memory(options, {}, 0, device.options(), free_bytes).device_bytes;
-  if (needed > free_bytes) {
-    refuse("one rank would need {} for the whole model, and has {}. Shrink the model with --layers",
-           format_bytes(needed), format_bytes(free_bytes));
-  }
-  device.arena(Space::device).reserve(needed);
+  return options;
+}
+
+/// Collective. The device bytes that the reference needs, which must be within the layout's limit.
+int64_t plan_reference(World& world, const Device& device, const EngineOptions& options,
+                       const MemoryOptions& memory) {
+  const DeviceLimit limit = device_limit(world, device, memory);
+  return agreed(world, [&] {
+    const int64_t bytes = fit_memory(options, {}, 0, device.options(), limit.bytes).device_bytes;
+    if (bytes <= limit.bytes) return bytes;
+    refuse("one rank would need {} for the whole model, but {} is {}. Shrink it with --layers",
+           format_bytes(bytes), limit.name(), format_bytes(limit.bytes));
+  });
+}
+
+Gradients reference_gradients(const EngineOptions& options, const Settings& settings,
+                              OpenModel& model, Device& device, Network& network, float scale) {
   Engine engine(options, 0, device, network);
   load_weights(engine, model);
   return compute_gradients(engine, TrainingStream(settings.data, batch_share(options, 0)).next(),
@@ -165,9 +171,11 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
   });
   EngineOptions options = engine_options(settings, model.config);
   options.moments = 0;
+  const EngineOptions reference = one_rank_options(options);
 
   const auto device =
       agreed(world, [&] { return std::make_unique<Device>(device_options(settings, world)); });
+  const int64_t reference_bytes = plan_reference(world, *device, reference, options.memory);
   const MemoryPlan plan = reserve_memory(world, *device, options, {});
   prepare_sources(world, settings.data, true);
   const Batch batch = agreed(world, [&] {
@@ -191,8 +199,9 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
   std::optional<Differences> differences;
   world.agree([&] {
     if (world.rank() != 0) return;
-    differences.emplace(model.config, reference_gradients(settings, model, *device, *network,
-                                                          gradient_scale(counts)));
+    device->arena(Space::device).reserve(reference_bytes);
+    differences.emplace(model.config, reference_gradients(reference, settings, model, *device,
+                                                          *network, gradient_scale(counts)));
     differences->add(own, -1);
   });
 

@@ -92,7 +92,11 @@ def name_of(case):
 
 def train(run, case, overrides):
     layout = {key: value for key, value in case.items() if "." in key}
+    if layout.get("memory.placement") == "auto":
+        # Just above the least that will do, so that some chunks rest in each place.
+        layout["memory.limit"] = int(1.03 * run.least_device_bytes(layout, ranks=ranks_of(case)))
     run.train({**layout, **overrides}, ranks=ranks_of(case))
+    assert run.column("device_bytes")[-1] <= layout.get("memory.limit", float("inf"))
 
 
 @pytest.fixture(scope="module")

@@ -185,6 +185,7 @@ def test_one_infinite_gradient_element_in_bf16_stops_the_run(new_run, tmp_path, 
     assert run.checkpoints() == []
 
 
+@pytest.mark.nccl
 def test_gradients_may_travel_in_bf16(new_run, one_rank, tiny_config):
     exact = one_rank(tiny_config("llama")).gradients()
     for zero in (0, 2):

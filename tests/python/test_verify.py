@@ -20,7 +20,7 @@ def test_layers_shrinks_a_model_that_does_not_fit(request, new_run, one_rank, ti
     small = one_rank(tiny_config("llama", num_hidden_layers=4))
     run = new_run(model, {"memory.limit": small.column("device_bytes")[0]})
     layout = {"parallel.pipeline": 2}
-    assert "memory.limit" in run.command("verify", layout, ranks=2, expect=2).stderr
+    assert "--layers" in run.command("verify", layout, ranks=2, expect=2).stderr
     run.command("verify", layout, "--layers", 2, ranks=2)
 
 

@@ -1,9 +1,11 @@
 """ZeRO stages and host offload: the same result in less memory."""
 
+import os
 import re
 
 import pytest
 
+from harness import SMOOTH_EPS, assert_same_training
 from harness.models import VOCABULARY
 
 FOUR_MICRO_BATCHES = {"train.global-batch": 8}
@@ -82,3 +84,43 @@ def test_a_run_that_cannot_fit_says_what_would_help(new_run, tiny_config, ranks)
     assert ("memory.zero" in message) == (ranks > 1)  # One rank has nobody to share with.
     run.train({"memory.zero": 3, "memory.placement": "host"}, ranks=ranks)
     assert run.column("device_bytes")[0] <= 40 * 2**20
+
+
+def test_the_refusal_names_the_heaviest_rank(new_run, tiny_config):
+    run = new_run(tiny_config("llama", vocab_size=4096), {"parallel.pipeline": 2})
+    need = run.least_device_bytes({}, ranks=2)
+    run.train({"memory.limit": int(1.01 * need)}, ranks=2)
+    assert run.column("device_bytes")[0] == pytest.approx(need, rel=0.01)
+
+
+def test_state_that_the_host_cannot_hold_is_refused(new_run, tiny_config):
+    # A block's state and checkpoint buffer take 1.3 GiB, so these outgrow any machine.
+    layers = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**30
+    model = tiny_config(
+        "llama", hidden_size=1024, intermediate_size=16384, num_hidden_layers=layers
+    )
+    run = new_run(model, {"memory.zero": 3, "memory.placement": "host", "train.global-batch": 1})
+    message = run.train({"memory.recompute": "full"}, expect=2).stderr
+    assert "host memory" in message
+    assert "checkpoint.async=false" in message
+    assert not run.dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("precision", "zero"), [pytest.param("bf16", 3, marks=pytest.mark.nccl), ("fp16", 1)]
+)
+def test_offload_in_16_bits_follows_the_device(new_run, tiny_config, precision, zero):
+    settings = {
+        **FOUR_MICRO_BATCHES,
+        "train.steps": 3,
+        "train.precision": precision,
+        "train.deterministic": True,
+        "memory.zero": zero,
+        "optimizer.eps": SMOOTH_EPS,
+    }
+    if precision == "fp16":
+        settings["optimizer.loss-scale"] = 32
+    on_device, on_host = (new_run(tiny_config("gpt2"), settings) for _ in range(2))
+    on_device.train(ranks=2)
+    on_host.train({"memory.placement": "host"}, ranks=2)
+    assert_same_training(on_host, on_device)

@@ -1,6 +1,7 @@
 """Decks, and the metrics and checkpoints of a run."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -64,6 +65,13 @@ class Run:
 
     def train(self, overrides: Settings | None = None, **launch: Any) -> Result:
         return self.command("train", overrides, **launch)
+
+    def least_device_bytes(self, overrides: Settings, **launch: Any) -> float:
+        """What a refused run says that it needs, to three digits."""
+        message = self.train({**overrides, "memory.limit": 1}, expect=2, **launch).stderr
+        need = re.search(r"needs (\S+) ([KM])iB", message)
+        assert need, message
+        return float(need[1]) * {"K": 2**10, "M": 2**20}[need[2]]
 
     def evaluate(self, overrides: Settings | None = None, *arguments: object, **launch: Any) -> Any:
         """The JSON line of `weft eval`."""
