@@ -27,7 +27,7 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("blas")
     depends_on("boost+program_options")
     depends_on("fmt@9:")
-    depends_on("hdf5@1.10:+mpi")
+    depends_on("hdf5@1.10.7:+mpi")
     depends_on("kokkos@3.4:+serial~cuda", when="~cuda")
     depends_on("libzip")
     depends_on("mpi")
