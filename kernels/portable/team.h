@@ -163,7 +163,7 @@ class Fold {
   }
 
  private:
-  static constexpr int size = on_gpu ? 1 : W;
+  static constexpr int size = on_gpu ? 1 : W;  // NOLINT(bugprone-branch-clone): W may be 1.
 
   template <int N, class Combine>
   WEFT_INLINE static Value fold(const Value* values, [[maybe_unused]] const Combine& combine) {
