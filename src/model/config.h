@@ -25,6 +25,13 @@ struct TensorNames {
   /// Gate and up, or up alone.
   std::vector<std::string> mlp_in;
   std::string mlp_out;
+  /// In a block with experts, these take the place of `mlp_in` and `mlp_out`.
+  std::string router;
+  std::string expert;  ///< An expert's modules follow this + its index + ".".
+  std::vector<std::string> expert_in;
+  std::string expert_out;
+  std::vector<std::string> shared_in;
+  std::string shared_out;
   std::string final_norm;
   std::string head;
 };
@@ -38,6 +45,18 @@ struct RotaryConfig {
 struct LayerConfig {
   int64_t window = 0;  ///< 0 is no sliding window.
   float attention_scale = 1;
+  bool has_experts = false;
+};
+
+/// Experts have the model's activation and `mlp_bias`. Their matrices and the router's are always
+/// [out, in], and the router has no bias.
+struct MoeConfig {
+  int64_t experts = 0;  ///< 0 if no layer has any.
+  int64_t top_k = 0;
+  int64_t expert_width = 0;
+  int64_t shared_width = 0;     ///< Of the one MLP that serves every token; 0 is none.
+  bool renormalizes = false;    ///< The chosen gates are scaled to sum to 1.
+  double balance_loss = 0.001;  ///< The default of moe.balance-loss.
 };
 
 struct ModelConfig {
@@ -50,6 +69,7 @@ struct ModelConfig {
   int64_t mlp_width = 0;
   int64_t max_positions = 0;
   std::vector<LayerConfig> layers;
+  MoeConfig moe;
 
   NormKind norm = NormKind::rms;  ///< LayerNorm has a bias.
   float norm_epsilon = 0;
@@ -78,6 +98,11 @@ struct ModelConfig {
 inline std::string block_module(const ModelConfig& config, int64_t layer,
                                 const std::string& module) {
   return config.names.block + std::to_string(layer) + "." + module;
+}
+
+inline std::string expert_module(const ModelConfig& config, int64_t layer, int64_t expert,
+                                 const std::string& module) {
+  return block_module(config, layer, config.names.expert + std::to_string(expert) + "." + module);
 }
 
 }  // namespace weft
