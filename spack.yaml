@@ -2,7 +2,7 @@
 # docs/install.md shows how to use a site's own MPI, Slurm and CUDA.
 spack:
   specs:
-    # For GPUs:  weft@main +cuda cuda_arch=90
+    # For GPUs:  weft@main +cuda cuda_arch=90, which also fetches CUTLASS
     - weft@main
   develop:
     weft:

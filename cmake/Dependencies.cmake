@@ -1,11 +1,13 @@
 # Finds every library and downloads none. Those without a CMake package become weft::NAME.
 
-# weft_find(NAME HEADER file [LIBRARY name...] [HINTS prefix...]); set NAME_ROOT to say where.
+# weft_find(NAME [OPTIONAL] HEADER file [LIBRARY name...] [HINTS prefix...]); NAME_ROOT says where.
 function(weft_find name)
-  cmake_parse_arguments(arg "" "HEADER" "LIBRARY;HINTS" ${ARGN})
+  cmake_parse_arguments(arg "OPTIONAL" "HEADER" "LIBRARY;HINTS" ${ARGN})
   set(hints ${${name}_ROOT} $ENV{${name}_ROOT} ${arg_HINTS})
   find_path(${name}_INCLUDE_DIR ${arg_HEADER} HINTS ${hints} PATH_SUFFIXES include trilinos)
-  if(NOT ${name}_INCLUDE_DIR)
+  if(NOT ${name}_INCLUDE_DIR AND arg_OPTIONAL)
+    return()
+  elseif(NOT ${name}_INCLUDE_DIR)
     message(FATAL_ERROR "${arg_HEADER} was not found. Install ${name}, or set ${name}_ROOT.")
   endif()
   add_library(weft::${name} INTERFACE IMPORTED)
@@ -62,4 +64,11 @@ if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
 endif()
 if(WEFT_CUDA)
   target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart CUDA::cuda_driver)
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all)")
+    weft_find(CUTLASS OPTIONAL HEADER cutlass/gemm/group_array_problem_shape.hpp)
+  endif()
+  if(NOT TARGET weft::CUTLASS)
+    message(NOTICE "Experts will be multiplied one by one, which is slower. The grouped GEMM needs "
+                   "CUTLASS (set CUTLASS_ROOT) and 90 in CMAKE_CUDA_ARCHITECTURES.")
+  endif()
 endif()

@@ -1,7 +1,8 @@
 # runtime/ is shared; host/ and cuda/ define the same few functions, and one of them is linked.
 weft_library(kernels
   SOURCES runtime/arena.cpp runtime/attention.cpp runtime/blocked_attention.cpp runtime/device.cpp
-          runtime/gemm.cpp runtime/node.cpp runtime/profile.cpp runtime/stream.cpp runtime/tuner.cpp
+          runtime/gemm.cpp runtime/grouped_gemm.cpp runtime/node.cpp runtime/profile.cpp
+          runtime/stream.cpp runtime/tuner.cpp
   PRIVATE weft::Kokkos OpenMP::OpenMP_CXX Threads::Threads)
 
 # Files are converted on the host in either build. Conversions to fp16 vectorise only with this flag.
@@ -19,6 +20,12 @@ if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
     PRIVATE weft_options fmt::fmt weft::CUDNN_FRONTEND ${cuda_libraries})
   # Optimising cuDNN's front end takes minutes, and it only describes work.
   set_source_files_properties(cuda/fused_attention.cpp PROPERTIES COMPILE_OPTIONS -O0)
+endif()
+
+set_source_files_properties(runtime/grouped_gemm.cpp PROPERTIES
+  COMPILE_DEFINITIONS WEFT_GROUPED_GEMM=$<TARGET_EXISTS:weft::CUTLASS>)
+if(TARGET weft::CUTLASS)
+  add_subdirectory(cuda/grouped)
 endif()
 
 if(WEFT_CUDA)

@@ -21,7 +21,7 @@ struct Router {
 };
 
 /// Takes the K largest logits, of equal ones the lower index. `tokens` is optional: one i32 for
-/// each row, negative for padding. Logits that are not finite give valid choices and NaN gates.
+/// each row, negative for padding. Whatever the logits hold, the choices are valid.
 void choose_experts(Stream& stream, const Router& router, const Tensor& tokens,
                     const Tensor& choices, const Tensor& gates);
 

@@ -59,6 +59,16 @@ class Weft(CMakePackage, CudaPackage):
         when="+cuda",
     )
 
+    # Headers only too, and Spack's package is too old for the grouped GEMM.
+    resource(
+        name="cutlass",
+        git="https://github.com/NVIDIA/cutlass.git",
+        tag="v4.3.5",
+        destination="build",
+        placement="cutlass",
+        when="+cuda cuda_arch=90",
+    )
+
     def cmake_args(self):
         spec = self.spec
         blas = spec["blas"]
@@ -72,10 +82,12 @@ class Weft(CMakePackage, CudaPackage):
         ]
         if spec.satisfies("+cuda"):
             frontend = os.path.join(self.stage.source_path, "build", "cudnn-frontend")
+            cutlass = os.path.join(self.stage.source_path, "build", "cutlass")
             args += [
                 self.define("CMAKE_CUDA_ARCHITECTURES", spec.variants["cuda_arch"].value),
                 self.define("CUDNN_FRONTEND_ROOT", frontend),
                 self.define("CUDNN_ROOT", spec["cudnn"].prefix),
+                self.define("CUTLASS_ROOT", cutlass),
                 self.define("NCCL_ROOT", spec["nccl"].prefix),
             ]
         return args

@@ -1,0 +1,16 @@
+target_sources(weft_kernels PRIVATE runs_on.cpp)
+
+# An object for each kernel, so that they compile side by side.
+foreach(product forward input_gradient weight_gradient)
+  foreach(format bf16 fp16)
+    set(target weft_grouped_${product}_${format})
+    add_library(${target} OBJECT instance.cu)
+    target_link_libraries(${target} PRIVATE weft_options weft::CUTLASS)
+    # An assertion in the main loop would make each matrix instruction wait for the last.
+    target_compile_definitions(${target} PRIVATE
+      NDEBUG WEFT_PRODUCT=${product} WEFT_FORMAT=${format})
+    set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF)
+    target_compile_options(${target} PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+    target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:${target}>)
+  endforeach()
+endforeach()

@@ -1,0 +1,143 @@
+// CUTLASS's grouped GEMM for Hopper, with each expert's problem written on the device.
+#pragma once
+
+#include <cutlass/cutlass.h>
+
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/gemm/group_array_problem_shape.hpp>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+
+// This one needs those above.
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
+
+#include "kernels/cuda/grouped/adding_store.cuh"
+#include "kernels/cuda/grouped/problem.h"
+
+namespace weft::grouped {
+
+using Extents = cute::Shape<int, int, int>;
+
+/// Two warp groups share each tile, or with `pingpong` take turns, so that one multiplies while the
+/// other stores.
+template <int rows, int cols, int cluster_rows, int cluster_cols, bool pingpong>
+struct Tiling {
+  using Tile = cute::Shape<cute::Int<rows>, cute::Int<cols>, cute::_64>;
+  using Cluster = cute::Shape<cute::Int<cluster_rows>, cute::Int<cluster_cols>, cute::_1>;
+  using Schedule =
+      std::conditional_t<pingpong, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
+                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>;
+  using EpilogueSchedule =
+      std::conditional_t<pingpong, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
+                         cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>;
+};
+
+template <Product product, Format format, class Tiles>
+struct Types {
+  static constexpr bool accumulates = product == Product::weight_gradient;
+  using Factor = std::conditional_t<format == Format::bf16, cutlass::bfloat16_t, cutlass::half_t>;
+  using Result = std::conditional_t<accumulates, float, Factor>;
+  using ByRow = cutlass::layout::RowMajor;
+  using ByColumn = cutlass::layout::ColumnMajor;
+  using LayoutA = std::conditional_t<accumulates, ByColumn, ByRow>;
+  using LayoutB = std::conditional_t<product == Product::forward, ByColumn, ByRow>;
+  static constexpr int factor_pack = 16 / sizeof(Factor);
+  static constexpr int result_pack = 16 / sizeof(Result);
+
+  using Storing = typename cutlass::epilogue::collective::CollectiveBuilder<
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename Tiles::Tile,
+      typename Tiles::Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
+      ByRow*, result_pack, Result, ByRow*, result_pack, typename Tiles::EpilogueSchedule,
+      cutlass::epilogue::fusion::Sm90EVT<
+          cutlass::epilogue::fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Result, float,
+                                                 cutlass::FloatRoundStyle::round_to_nearest>,
+          cutlass::epilogue::fusion::Sm90AccFetch>>::CollectiveOp;
+  using Epilogue =
+      std::conditional_t<accumulates, typename WithAddingStore<Storing>::Type, Storing>;
+  using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Factor, LayoutA*, factor_pack, Factor,
+      LayoutB*, factor_pack, float, typename Tiles::Tile, typename Tiles::Cluster,
+      cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
+      typename Tiles::Schedule>::CollectiveOp;
+  using Kernel = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Extents>,
+                                                      MainLoop, Epilogue>;
+};
+
+/// One operand's address and stride for each expert.
+template <class Element, class Stride>
+struct Column {
+  Element** addresses;
+  Stride* strides;
+
+  Column(void* memory, int experts)
+      : addresses(static_cast<Element**>(memory)),
+        strides(reinterpret_cast<Stride*>(addresses + experts)) {
+    static_assert(sizeof(Stride) == sizeof(std::int64_t), "only the row stride may vary");
+  }
+
+  __device__ void set(int expert, Operand operand, std::int64_t first_row) const {
+    addresses[expert] = static_cast<Element*>(operand.data) + first_row * operand.stride;
+    constexpr int varying = cute::is_static_v<decltype(cute::get<0>(Stride{}))> ? 1 : 0;
+    cute::get<varying>(strides[expert]) = operand.stride;
+  }
+};
+
+template <class Kernel>
+struct Table {
+  Column<const typename Kernel::ElementA, typename Kernel::InternalStrideA> a;
+  Column<const typename Kernel::ElementB, typename Kernel::InternalStrideB> b;
+  Column<typename Kernel::ElementD, typename Kernel::InternalStrideD> d;
+  Extents* extents;
+
+  Table(void* memory, int experts)
+      : a(memory, experts),
+        b(a.strides + experts, experts),
+        d(b.strides + experts, experts),
+        extents(reinterpret_cast<Extents*>(d.strides + experts)) {}
+};
+
+template <Product product, class Kernel>
+__global__ void describe_experts(Problem problem, Table<Kernel> table) {
+  for (int expert = threadIdx.x; expert < problem.experts; expert += blockDim.x) {
+    const int first = problem.offsets[expert];
+    const int rows = problem.offsets[expert + 1] - first;
+    const std::int64_t stacked = std::int64_t{expert} * problem.out;
+    table.a.set(expert, problem.a, first);
+    table.b.set(expert, problem.b, product == Product::weight_gradient ? first : stacked);
+    table.d.set(expert, problem.d, product == Product::weight_gradient ? stacked : first);
+    if constexpr (product == Product::forward) {
+      table.extents[expert] = {rows, problem.out, problem.in};
+    } else if constexpr (product == Product::input_gradient) {
+      table.extents[expert] = {rows, problem.in, problem.out};
+    } else {
+      // A tile without terms would store accumulators that nothing wrote, so there is no tile.
+      table.extents[expert] = {rows > 0 ? problem.out : 0, problem.in, rows};
+    }
+  }
+}
+
+template <Product product, Format format, class Tiles>
+const char* launch_tiled(const Problem& problem, bool along_rows = false, int swizzle = 1) {
+  using Kernel = typename Types<product, format, Tiles>::Kernel;
+  using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
+  using Order = typename Kernel::TileScheduler::RasterOrderOptions;
+  const auto stream = static_cast<cudaStream_t>(problem.stream);
+  const Table<Kernel> table(problem.scratch, problem.experts);
+
+  typename Gemm::Arguments arguments{
+      cutlass::gemm::GemmUniversalMode::kGrouped,
+      {problem.experts, table.extents, nullptr},
+      {table.a.addresses, table.a.strides, table.b.addresses, table.b.strides},
+      {{}, nullptr, nullptr, table.d.addresses, table.d.strides},
+      {problem.gpu, cutlass::KernelHardwareInfo::query_device_multiprocessor_count(problem.gpu)}};
+  arguments.scheduler.raster_order = along_rows ? Order::AlongN : Order::AlongM;
+  arguments.scheduler.max_swizzle_size = swizzle;
+  if (Gemm::get_workspace_size(arguments) > tensor_map_bytes) return "too many multiprocessors";
+
+  describe_experts<product><<<1, 256, 0, stream>>>(problem, table);
+  void* tensor_maps = static_cast<char*>(problem.scratch) + table_bytes(problem.experts);
+  const cutlass::Status status = Gemm().run(arguments, tensor_maps, stream);
+  return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
+}
+
+}  // namespace weft::grouped

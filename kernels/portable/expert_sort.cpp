@@ -1,0 +1,146 @@
+// Counting and sorting choices. Each thread looks for one expert, so none needs an atomic.
+#include "kernels/portable/launch.h"
+#include "kernels/portable/routing_shapes.h"
+#include "kernels/routing.h"
+
+namespace weft::kernels {
+namespace {
+
+using namespace portable;
+
+WEFT_INLINE int64_t clamped(int64_t value, int64_t most) {
+  return value < 0 ? 0 : (value < most ? value : most);
+}
+
+/// A team for each sample and expert.
+struct CountInSamples {
+  const int32_t* choices;
+  int64_t size;
+  int64_t per_sample;
+  int64_t before_first;  ///< The choices of the first sample that other ranks hold.
+  Divider by_sample;
+  Matrix<int32_t> counts;
+
+  WEFT_INLINE void operator()(const Team& team) const {
+    const Divider::Result at = by_sample(team.index);
+    const int64_t start = at.quotient * per_sample - before_first;
+    const int64_t first = clamped(start, size);
+    const int length =
+        team.exists() ? static_cast<int>(clamped(start + per_sample, size) - first) : 0;
+    int32_t count = 0;
+    team.each_pack<1>(length, [&](int, int i) { count += choices[first + i] == at.remainder; });
+    count = team.sum(count);
+    if (team.exists() && team.lane == 0) *counts.at(at.quotient, at.remainder) += count;
+  }
+};
+
+/// The sort cuts the choices into runs. Its kernels have a row for each, and a column per expert.
+struct Runs {
+  static constexpr int batch = 16;
+
+  const int32_t* choices;
+  int64_t size;
+  int64_t length;
+
+  /// Calls `body(index, expert)` in order. Reading ahead keeps a GPU thread from waiting for each.
+  template <class Body>
+  WEFT_INLINE void each_choice(int64_t run, const Body& body) const {
+    const int64_t end = clamped((run + 1) * length, size);
+    int64_t index = run * length;
+    for (; index + batch <= end; index += batch) {
+      int32_t experts[batch];
+      each_element<batch>([&](int i) { experts[i] = choices[index + i]; });
+      WEFT_UNROLL
+      for (int i = 0; i < batch; ++i) body(index + i, experts[i]);
+    }
+    for (; index < end; ++index) body(index, choices[index]);
+  }
+};
+
+struct CountInRuns {
+  Runs runs;
+  Matrix<int32_t> counts;
+
+  WEFT_INLINE void operator()(Width<1>, int64_t run, int64_t expert) const {
+    int32_t count = 0;
+    runs.each_choice(run, [&](int64_t, int32_t chosen) { count += chosen == expert; });
+    *counts.at(run, expert) = count;
+  }
+};
+
+struct SumEarlierRuns {
+  Matrix<int32_t> counts;
+  Matrix<int32_t> earlier;
+
+  WEFT_INLINE void operator()(Width<1>, int64_t run, int64_t expert) const {
+    int32_t sum = 0;
+    for (int64_t other = 0; other < run; ++other) sum += *counts.at(other, expert);
+    *earlier.at(run, expert) = sum;
+  }
+};
+
+struct GiveSlots {
+  Runs runs;
+  Matrix<int32_t> earlier;
+  const int32_t* totals;
+  int32_t* slots;
+  int32_t* offsets;
+
+  WEFT_INLINE void operator()(Width<1>, int64_t run, int64_t expert) const {
+    int32_t slot = 0;
+    for (int64_t other = 0; other < expert; ++other) slot += totals[other];
+    if (run == 0) offsets[expert + 1] = slot + totals[expert];
+    if (run == 0 && expert == 0) offsets[0] = 0;
+    slot += *earlier.at(run, expert);
+    runs.each_choice(run, [&](int64_t index, int32_t chosen) {
+      if (chosen == expert) slots[index] = slot++;
+      if (chosen < 0 && expert == 0) slots[index] = -1;
+    });
+  }
+};
+
+}  // namespace
+
+void add_choice_counts(Stream& stream, const Tensor& choices, const TokenRows& rows,
+                       const Tensor& counts) {
+  expect(indexes_rows(choices, choices.rows) && counts.dtype == DType::i32,
+         "i32 choices and counts");
+  if (choices.size() == 0 || counts.size() == 0) return;
+  const Launch launch(stream, "add_choice_counts", {bytes_of({choices, counts, counts})});
+  if (launch.dry()) return;
+  const bool pooled = counts.rows == 1;
+  const int64_t size = narrow(choices.size());
+  const int64_t per_sample = pooled ? size : rows.sample_rows * choices.cols;
+  const int64_t longest = std::min(per_sample, size);
+  for_each_team<1024>(
+      stream, "add_choice_counts",
+      {counts.size(), longest, counts.size(), lanes_for(longest, 16, 1024)},
+      CountInSamples{choices.as<int32_t>(), size, per_sample,
+                     pooled ? 0 : rows.first_row * choices.cols, Divider(counts.cols), counts});
+}
+
+void sort_by_expert(Stream& stream, const Tensor& choices, const Tensor& slots,
+                    const Tensor& offsets) {
+  expect(indexes_rows(choices, choices.rows) && one_for_each(slots, DType::i32, choices),
+         "an i32 slot for each choice");
+  // A thread reads one run and a count of every run, so about as many runs as each is long.
+  constexpr int64_t most_runs = 512;
+  constexpr int64_t shortest_run = 128;
+  const int64_t experts = experts_of(offsets);
+  const int64_t size = narrow(choices.size());
+  const Runs runs{choices.as<int32_t>(), size,
+                  round_up(std::max(shortest_run, divide_up(size, most_runs)), Runs::batch)};
+  const int64_t count = std::max<int64_t>(divide_up(size, runs.length), 1);
+  const Buffer counts = stream.allocate(DType::i32, count, experts);
+  const Buffer earlier = stream.allocate(DType::i32, count + 1, experts);
+  const Launch launch(stream, "sort_by_expert", {bytes_of({choices, slots, offsets})});
+  if (launch.dry()) return;
+  launch_packs<1>(stream, "count_in_runs", {count, experts}, CountInRuns{runs, counts});
+  launch_packs<1>(stream, "sum_earlier_runs", {count + 1, experts},
+                  SumEarlierRuns{counts, earlier});
+  launch_packs<1>(stream, "give_slots", {count, experts},
+                  GiveSlots{runs, earlier, earlier.row_range(count, 1).as<int32_t>(),
+                            slots.as<int32_t>(), offsets.as<int32_t>()});
+}
+
+}  // namespace weft::kernels

@@ -1,0 +1,126 @@
+#include "kernels/grouped_gemm.h"
+
+#include <cmath>
+
+#include "tests/kernels/support.h"
+
+using namespace weft;
+using namespace weft::testing;
+
+namespace {
+
+/// Three unused rows of NaN follow the experts' rows.
+struct Layer {
+  Layer(DType dtype, const std::vector<int64_t>& counts, int64_t out, int64_t in)
+      : dtype(dtype), experts(std::ssize(counts)), offsets(1, experts + 1) {
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      owners.insert(owners.end(), counts[expert], expert);
+      offsets(0, expert + 1) = static_cast<double>(owners.size());
+    }
+    const int64_t used = std::ssize(owners);
+    x = coarse(used + 3, in, 1);
+    d_out = coarse(used + 3, out, 2);
+    weights = coarse(experts * out, in, 3);
+    std::fill_n(&x(used, 0), 3 * in, NAN);
+    std::fill_n(&d_out(used, 0), 3 * out, NAN);
+  }
+
+  /// fp32 sums these values' products exactly in any order, so the results can be judged exactly.
+  static HostMatrix coarse(int64_t rows, int64_t cols, uint64_t seed) {
+    HostMatrix matrix = random_matrix(DType::fp32, rows, cols, seed, 32);
+    for (double& value : matrix.values) value = std::round(value) / 32;
+    return matrix;
+  }
+
+  DType dtype;
+  int64_t experts;
+  HostMatrix offsets;
+  std::vector<int64_t> owners;
+  HostMatrix x{0, 0};
+  HostMatrix d_out{0, 0};
+  HostMatrix weights{0, 0};
+};
+
+struct Products {
+  HostMatrix out;
+  HostMatrix d_x;
+  HostMatrix d_weights;  ///< Added to the weights.
+};
+
+Products by_definition(const Layer& layer) {
+  const int64_t width = layer.d_out.cols;
+  const auto zeros = [](const HostMatrix& like) {
+    return matrix_of(like.rows, like.cols, [&](int64_t r, int64_t c) { return like(r, c) * 0; });
+  };
+  Products sums{zeros(layer.d_out), zeros(layer.x), layer.weights};
+  for (int64_t row = 0; row < std::ssize(layer.owners); ++row) {
+    for (int64_t o = 0; o < width; ++o) {
+      const int64_t stacked = layer.owners[row] * width + o;
+      for (int64_t i = 0; i < layer.x.cols; ++i) {
+        sums.out(row, o) += layer.x(row, i) * layer.weights(stacked, i);
+        sums.d_x(row, i) += layer.d_out(row, o) * layer.weights(stacked, i);
+        sums.d_weights(stacked, i) += layer.d_out(row, o) * layer.x(row, i);
+      }
+    }
+  }
+  for (double& value : sums.out.values) value = rounded(layer.dtype, value);
+  for (double& value : sums.d_x.values) value = rounded(layer.dtype, value);
+  return sums;
+}
+
+Products on_device(const Layer& layer, Spacing spacing) {
+  const DeviceMatrix offsets(DType::i32, layer.offsets);
+  const DeviceMatrix x(layer.dtype, layer.x, spacing);
+  const DeviceMatrix d_out(layer.dtype, layer.d_out, spacing);
+  const DeviceMatrix weights(layer.dtype, layer.weights, spacing);
+  const DeviceMatrix out(layer.dtype, d_out.rows, d_out.cols, spacing);
+  const DeviceMatrix d_x(layer.dtype, x.rows, x.cols, spacing);
+  const DeviceMatrix d_weights(DType::fp32, layer.weights, spacing);
+  kernels::grouped_forward(stream(), offsets, x, weights, out);
+  kernels::grouped_input_gradient(stream(), offsets, d_out, weights, d_x);
+  kernels::add_grouped_weight_gradient(stream(), offsets, x, d_out, d_weights);
+  return {out.download(), d_x.download(), d_weights.download()};
+}
+
+void check_equal(const Products& actual, const Products& expected) {
+  CHECK(worst_error(actual.out, expected.out) == 0);
+  CHECK(worst_error(actual.d_x, expected.d_x) == 0);
+  CHECK(worst_error(actual.d_weights, expected.d_weights) == 0);
+}
+
+}  // namespace
+
+TEST_CASE("Each expert multiplies its own rows, be they none or all", "[experts]") {
+  const std::vector<std::vector<int64_t>> routings{
+      {5}, {0, 0}, {0, 1, 0, 70, 9, 0}, {0, 0, 131, 0}};
+  for_each_layout({{1, 1}, {7, 13}, {8, 8}, {40, 72}},
+                  [&](DType dtype, Spacing spacing, Shape shape) {
+                    for (const std::vector<int64_t>& counts : routings) {
+                      CAPTURE(counts);
+                      const Layer layer(dtype, counts, shape.rows, shape.cols);
+                      check_equal(on_device(layer, spacing), by_definition(layer));
+                    }
+                  });
+}
+
+TEST_CASE("The grouped kernel and the loop agree over many tiles and experts", "[experts]") {
+  std::vector<int64_t> counts(70);
+  for (int64_t expert = 2; expert < 69; ++expert) counts[expert] = expert % 4 * (expert % 13);
+  counts[33] = 601;
+  const Layer layer(DType::bf16, counts, 264, 280);
+  const Products looped = on_device(layer, Spacing::misaligned);
+  check_equal(on_device(layer, Spacing::dense), looped);
+  check_equal(looped, by_definition(layer));
+}
+
+TEST_CASE("A dry device counts a grouped product without reading its offsets", "[experts]") {
+  Device dry({.dry = true, .gpu = true});
+  Stream& compute = dry.compute();
+  const Buffer offsets = compute.allocate(DType::i32, 1, 5);
+  const Buffer x = compute.allocate(DType::bf16, 100, 16);
+  const Buffer weights = compute.allocate(DType::bf16, 96, 16);
+  kernels::grouped_forward(compute, offsets, x, weights, compute.allocate(DType::bf16, 100, 24));
+  const std::vector<ProfileEntry> entries = dry.profile().take();
+  REQUIRE(entries.size() == 1);
+  CHECK(entries[0].cost.flops == int64_t{2} * 100 * 24 * 16);
+}
