@@ -30,6 +30,7 @@ ExitCode run_export(const Arguments& arguments) {
              folder, summary.architecture, format_count(summary.parameters), name_of(summary.dtype),
              format_bytes(summary.parameters * size_of(summary.dtype)),
              format_count(summary.shards, "weight file"));
+  if (!summary.warning.empty()) fmt::print(stderr, "warning: {}\n", summary.warning);
   return ExitCode::done;
 }
 

@@ -66,6 +66,13 @@ json exported_config(const json& source, const ExportSummary& summary) {
   return config;
 }
 
+std::string loading_warning(const json& config, const ModelConfig& shape) {
+  return fmt::format(
+      "transformers cannot load this folder by itself, since it has no model_type '{}'. {}",
+      shape.family,
+      config.contains("auto_map") ? "It needs the code that auto_map names." : "weft loads it.");
+}
+
 std::vector<Shard> cut_into_shards(TensorSource& source, DType dtype, int64_t max_bytes) {
   std::vector<Shard> shards;
   int64_t room = 0;
@@ -136,6 +143,7 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
   const std::vector<Shard> shards =
       cut_into_shards(weights, summary.dtype, options.max_shard_bytes);
   summary.shards = std::ssize(shards);
+  if (!classes.in_transformers) summary.warning = loading_warning(source_config, shape);
   for (const NamedTensor& tensor : weights.tensors()) summary.parameters += tensor.size();
   const json config = exported_config(source_config, summary);
 

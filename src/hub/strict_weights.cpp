@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "hub/fused_experts.h"
 #include "model/inventory.h"
 
 namespace weft {
@@ -56,13 +57,13 @@ void refuse_differences(const std::vector<std::string>& missing, const Stored& l
 
 StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
                              const std::string& origin)
-    : files_(&files) {
+    : files_(hub::with_unfused_experts(files, config, origin)) {
   const std::string prefix = top_prefix(config);
   const std::string embedding = config.names.token_embedding + ".weight";
   const std::string head = config.names.head + ".weight";
   Stored stored;
   bool prefixed = false;
-  for (const NamedTensor& tensor : files.tensors()) {
+  for (const NamedTensor& tensor : files_->tensors()) {
     if (!is_derived_buffer(tensor.name)) stored[tensor.name] = tensor;
     prefixed = prefixed || tensor.name.starts_with(prefix);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,8 @@
 namespace weft {
 
 /// Files may lack the top prefix, hold buffers such as rotary_emb.inv_freq, and hold a tied matrix
-/// under either name or both. Any other missing, extra or misshapen tensor is refused by name.
+/// under either name or both. Experts may be fused. Any other missing, extra or misshapen tensor is
+/// refused by name.
 class StrictWeights final : public TensorSource {
  public:
   /// `files` must outlive this. `origin` names it in messages. To load only the first layers, pass
@@ -31,7 +33,7 @@ class StrictWeights final : public TensorSource {
  private:
   void match(const NamedTensor& wanted, const NamedTensor& stored, const std::string& origin);
 
-  TensorSource* files_;
+  std::unique_ptr<TensorSource> files_;
   std::vector<NamedTensor> present_;
   std::map<std::string, std::string> stored_names_;
   std::vector<std::string> absent_;

@@ -19,15 +19,18 @@ class Inventory {
   void add_block(size_t layer) {
     const std::string block = fmt::format("{}{}.", config_.names.block, layer);
     add_attention(block);
-    add_mlp(block);
+    add_norm(block + config_.names.mlp_norm, config_.hidden);
+    if (config_.layers[layer].has_experts) return add_experts(block);
+    add_mlp(block, config_.names.mlp_in, config_.names.mlp_out, config_.mlp_width,
+            config_.transposed_matrices);
   }
 
   std::vector<NamedTensor> take() { return std::move(tensors_); }
 
  private:
-  void add_linear(const std::string& module, int64_t in, int64_t out, bool bias) {
-    tensors_.push_back({module + ".weight",
-                        config_.transposed_matrices ? std::vector{in, out} : std::vector{out, in}});
+  void add_linear(const std::string& module, int64_t in, int64_t out, bool bias, bool transposed) {
+    tensors_.push_back(
+        {module + ".weight", transposed ? std::vector{in, out} : std::vector{out, in}});
     if (bias) tensors_.push_back({module + ".bias", {out}});
   }
 
@@ -39,22 +42,34 @@ class Inventory {
         names.qkv.size() == 1 ? std::vector{queries + 2 * keys} : std::vector{queries, keys, keys};
     add_norm(block + names.attention_norm, config_.hidden);
     for (size_t part = 0; part < widths.size(); ++part) {
-      add_linear(block + names.qkv.at(part), config_.hidden, widths[part], config_.qkv_bias);
+      add_linear(block + names.qkv.at(part), config_.hidden, widths[part], config_.qkv_bias,
+                 config_.transposed_matrices);
     }
     if (config_.qk_norm) {
       add_norm(block + names.query_norm, config_.head_size);
       add_norm(block + names.key_norm, config_.head_size);
     }
-    add_linear(block + names.attention_out, queries, config_.hidden, config_.attention_out_bias);
+    add_linear(block + names.attention_out, queries, config_.hidden, config_.attention_out_bias,
+               config_.transposed_matrices);
   }
 
-  void add_mlp(const std::string& block) {
-    const TensorNames& names = config_.names;
-    add_norm(block + names.mlp_norm, config_.hidden);
-    for (const std::string& name : names.mlp_in) {
-      add_linear(block + name, config_.hidden, config_.mlp_width, config_.mlp_bias);
+  void add_mlp(const std::string& prefix, const std::vector<std::string>& in,
+               const std::string& out, int64_t width, bool transposed = false) {
+    for (const std::string& name : in) {
+      add_linear(prefix + name, config_.hidden, width, config_.mlp_bias, transposed);
     }
-    add_linear(block + names.mlp_out, config_.mlp_width, config_.hidden, config_.mlp_bias);
+    add_linear(prefix + out, width, config_.hidden, config_.mlp_bias, transposed);
+  }
+
+  void add_experts(const std::string& block) {
+    const TensorNames& names = config_.names;
+    const MoeConfig& moe = config_.moe;
+    add_table(block + names.router, moe.experts);
+    for (int64_t expert = 0; expert < moe.experts; ++expert) {
+      add_mlp(fmt::format("{}{}{}.", block, names.expert, expert), names.expert_in,
+              names.expert_out, moe.expert_width);
+    }
+    if (moe.shared_width > 0) add_mlp(block, names.shared_in, names.shared_out, moe.shared_width);
   }
 
   const ModelConfig& config_;
@@ -84,11 +99,17 @@ int64_t parameter_count(const ModelConfig& config) {
 double flops_per_token(const ModelConfig& config, int64_t length) {
   const int64_t queries = config.heads * config.head_size;
   const int64_t attention = 2 * config.hidden * (queries + config.kv_heads * config.head_size);
-  const int64_t mlp = (config.activation.gated ? 3 : 2) * config.hidden * config.mlp_width;
   const int64_t scores = length * queries;
-  const auto layers = static_cast<double>(config.layers.size());
-  return 6 * (layers * static_cast<double>(attention + mlp + scores) +
-              static_cast<double>(config.hidden * config.vocabulary));
+  const int64_t matrices = config.activation.gated ? 3 : 2;
+  const MoeConfig& moe = config.moe;
+  const int64_t dense = matrices * config.mlp_width;
+  const int64_t sparse = matrices * (moe.top_k * moe.expert_width + moe.shared_width) + moe.experts;
+  auto weights = static_cast<double>(config.hidden * config.vocabulary);
+  for (const LayerConfig& layer : config.layers) {
+    weights += static_cast<double>(attention + scores +
+                                   config.hidden * (layer.has_experts ? sparse : dense));
+  }
+  return 6 * weights;
 }
 
 }  // namespace weft

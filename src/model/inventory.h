@@ -13,7 +13,8 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config);
 
 int64_t parameter_count(const ModelConfig& config);
 
-/// For training: 6 for each matrix weight, plus causal attention over `length` tokens.
+/// For training: 6 for each matrix weight that a token meets, plus causal attention over `length`
+/// tokens.
 double flops_per_token(const ModelConfig& config, int64_t length);
 
 }  // namespace weft

@@ -15,12 +15,15 @@ Family family_of(const json& config) {
   if (!config.is_object()) refuse("config.json must hold a JSON object.");
   const Fields fields(config, nullptr);
   const std::string wanted = fields.text("model_type");
+  if (wanted == extended_type) return extended(fields);
   std::vector<std::string_view> known;
-  for (const Family& family : {gpt2(), llama(), mistral(), qwen2(), qwen3()}) {
+  for (const Family& family :
+       {gpt2(), llama(), mistral(), qwen2(), qwen3(), mixtral(), qwen3_moe(), deepseek()}) {
     if (family.model_type == wanted) return family;
     known.push_back(family.model_type);
   }
-  fields.reject("model_type", fmt::format("weft has only {}", fmt::join(known, ", ")));
+  fields.reject("model_type", fmt::format("weft has only {} and its own, {}",
+                                          fmt::join(known, ", "), extended_type));
 }
 
 json defaults_of(const Family& family) {
@@ -80,7 +83,8 @@ ModelConfig model_config(const nlohmann::json& config) {
 ClassNames class_names(const ModelConfig& config) {
   const families::Family family = families::family_of({{"model_type", config.family}});
   return {.headless = std::string(family.headless_class),
-          .causal = std::string(family.causal_class)};
+          .causal = std::string(family.causal_class),
+          .in_transformers = family.in_transformers};
 }
 
 }  // namespace weft

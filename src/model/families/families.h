@@ -23,10 +23,15 @@ void keep_first_layers(nlohmann::json& config, int64_t count);
 /// The same model, spelt so that transformers 4 and 5 read it alike.
 nlohmann::json portable_config(const nlohmann::json& config);
 
+/// The model `dense` with `moe.experts` experts in place of each MLP, and renormalised gates: a
+/// Mixtral or a Qwen3-MoE if one can express it, or else of weft's own type.
+nlohmann::json config_with_experts(const nlohmann::json& dense, const MoeConfig& moe);
+
 /// What `architectures` calls a family's models.
 struct ClassNames {
   std::string headless;
   std::string causal;
+  bool in_transformers = true;
 };
 ClassNames class_names(const ModelConfig& config);
 

@@ -23,6 +23,7 @@ struct Family {
   std::string defaults;
   std::vector<Alias> aliases;
   ModelConfig (*read)(const Fields& fields) = nullptr;
+  bool in_transformers = true;
 };
 
 Family gpt2();
@@ -30,6 +31,13 @@ Family llama();
 Family mistral();
 Family qwen2();
 Family qwen3();
+Family mixtral();
+Family qwen3_moe();
+Family deepseek();
+/// weft's own: the dense family that base_model_type names, with a few more keys.
+Family extended(const Fields& fields);
+
+inline constexpr const char* extended_type = "weft";
 
 /// The family that `config` names in model_type.
 Family family_of(const nlohmann::json& config);

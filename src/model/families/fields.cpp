@@ -115,6 +115,15 @@ std::vector<std::string> Fields::texts(const std::string& key) const {
   return list.get<std::vector<std::string>>();
 }
 
+std::vector<int64_t> Fields::indices(const std::string& key) const {
+  const json& list = at(key);
+  const auto is_index = [](const json& item) { return item.is_number_integer() && item >= 0; };
+  if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_index)) {
+    reject(key, "must be a list of whole numbers from 0");
+  }
+  return list.get<std::vector<int64_t>>();
+}
+
 ActivationKind Fields::activation(const std::string& key) const {
   using enum ActivationKind;
   constexpr std::pair<std::string_view, ActivationKind> kinds[] = {{"silu", silu},

@@ -14,6 +14,8 @@ namespace weft::families {
 inline constexpr int64_t max_layers = 4096;
 inline constexpr int64_t max_heads = 4096;
 inline constexpr int64_t max_head_size = 4096;
+inline constexpr int64_t max_experts = 1024;
+inline constexpr int64_t max_experts_in_model = int64_t{1} << 16;
 inline constexpr int64_t max_width = int64_t{1} << 20;
 inline constexpr int64_t max_vocabulary = int64_t{1} << 24;
 inline constexpr int64_t max_positions = int64_t{1} << 30;
@@ -40,6 +42,7 @@ class Fields {
   bool flag(const std::string& key) const;
   std::string text(const std::string& key) const;
   std::vector<std::string> texts(const std::string& key) const;
+  std::vector<int64_t> indices(const std::string& key) const;
   ActivationKind activation(const std::string& key) const;
 
   /// Refuses unless the count under `key` divides the one under `whole`.

@@ -1,4 +1,6 @@
 // LLaMA and the dense families that differ from it in a few fields.
+#include "model/families/llama.h"
+
 #include <cmath>
 
 #include "model/families/family.h"
@@ -6,15 +8,6 @@
 
 namespace weft::families {
 namespace {
-
-std::string llama_defaults(std::string_view own) {
-  return fmt::format(R"({{
-    "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
-    "rms_norm_eps": 1e-6, "attention_dropout": 0, "tie_word_embeddings": false,
-    "rope_theta": 10000, "rope_scaling": null, "rope_parameters": null,
-    "partial_rotary_factor": null, "original_max_position_embeddings": null, {}}})",
-                     own);
-}
 
 std::string qwen_defaults(std::string_view own) {
   return llama_defaults(fmt::format(R"(
@@ -55,37 +48,6 @@ TensorNames llama_names() {
           .mlp_out = "mlp.down_proj",
           .final_norm = "model.norm",
           .head = "lm_head"};
-}
-
-ModelConfig read_llama(const Fields& fields) {
-  ModelConfig config;
-  config.hidden = fields.count("hidden_size", max_width);
-  read_heads(fields, config);
-  config.mlp_width = fields.count("intermediate_size", max_width);
-  config.max_positions = fields.count("max_position_embeddings", max_positions);
-  config.layers.assign(fields.count("num_hidden_layers", max_layers),
-                       {.attention_scale = static_cast<float>(1 / std::sqrt(config.head_size))});
-
-  config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps"));
-  config.activation = {.kind = fields.activation("hidden_act"), .gated = true};
-  config.rotary = read_rotary(fields, config.head_size);
-  config.qkv_bias = config.attention_out_bias =
-      fields.declares("attention_bias") && fields.flag("attention_bias");
-  config.mlp_bias = fields.declares("mlp_bias") && fields.flag("mlp_bias");
-  if (fields.has("attention_dropout")) {
-    config.attention_dropout = fields.dropout("attention_dropout");
-  }
-  if (fields.has("pad_token_id")) {
-    // As in PyTorch, a negative index counts from the end.
-    const int64_t rows = fields.count("vocab_size", max_vocabulary);
-    config.padding_token = (fields.integer("pad_token_id", -rows, rows - 1) + rows) % rows;
-  }
-  config.names = llama_names();
-  return config;
-}
-
-int64_t window_of(const Fields& fields) {
-  return fields.has("sliding_window") ? fields.count("sliding_window", max_positions) : 0;
 }
 
 ModelConfig read_mistral(const Fields& fields) {
@@ -137,13 +99,57 @@ ModelConfig read_qwen2(const Fields& fields) {
 
 ModelConfig read_qwen3(const Fields& fields) {
   ModelConfig config = read_qwen(fields);
-  config.qk_norm = true;
-  config.names.query_norm = "self_attn.q_norm";
-  config.names.key_norm = "self_attn.k_norm";
+  add_qk_norms(config);
   return config;
 }
 
 }  // namespace
+
+std::string llama_defaults(std::string_view own) {
+  return fmt::format(R"({{
+    "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
+    "rms_norm_eps": 1e-6, "attention_dropout": 0, "tie_word_embeddings": false,
+    "rope_theta": 10000, "rope_scaling": null, "rope_parameters": null,
+    "partial_rotary_factor": null, "original_max_position_embeddings": null, {}}})",
+                     own);
+}
+
+ModelConfig read_llama(const Fields& fields) {
+  ModelConfig config;
+  config.hidden = fields.count("hidden_size", max_width);
+  read_heads(fields, config);
+  config.mlp_width = fields.count("intermediate_size", max_width);
+  config.max_positions = fields.count("max_position_embeddings", max_positions);
+  config.layers.assign(fields.count("num_hidden_layers", max_layers),
+                       {.attention_scale = static_cast<float>(1 / std::sqrt(config.head_size))});
+
+  config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps"));
+  config.activation = {.kind = fields.activation("hidden_act"), .gated = true};
+  config.rotary = read_rotary(fields, config.head_size);
+  config.qkv_bias = config.attention_out_bias =
+      fields.declares("attention_bias") && fields.flag("attention_bias");
+  config.mlp_bias = fields.declares("mlp_bias") && fields.flag("mlp_bias");
+  if (fields.has("attention_dropout")) {
+    config.attention_dropout = fields.dropout("attention_dropout");
+  }
+  if (fields.has("pad_token_id")) {
+    // As in PyTorch, a negative index counts from the end.
+    const int64_t rows = fields.count("vocab_size", max_vocabulary);
+    config.padding_token = (fields.integer("pad_token_id", -rows, rows - 1) + rows) % rows;
+  }
+  config.names = llama_names();
+  return config;
+}
+
+int64_t window_of(const Fields& fields) {
+  return fields.has("sliding_window") ? fields.count("sliding_window", max_positions) : 0;
+}
+
+void add_qk_norms(ModelConfig& config) {
+  config.qk_norm = true;
+  config.names.query_norm = "self_attn.q_norm";
+  config.names.key_norm = "self_attn.k_norm";
+}
 
 Family llama() {
   return {.model_type = "llama",

@@ -36,11 +36,23 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen2": {"architectures": ["Qwen2ForCausalLM"], **_LLAMA},
     "qwen3": {"architectures": ["Qwen3ForCausalLM"], **_LLAMA, "head_dim": 16},
 }
+_EXPERTS = {**_LLAMA, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+MOE_FAMILIES: dict[str, dict[str, Any]] = {
+    "mixtral": {"architectures": ["MixtralForCausalLM"], **_LLAMA, "num_local_experts": 4},
+    "qwen3_moe": {"architectures": ["Qwen3MoeForCausalLM"], **_EXPERTS, "num_experts": 4},
+    "deepseek": {
+        "architectures": ["DeepseekForCausalLM"],
+        **_EXPERTS,
+        "n_routed_experts": 4,
+        "n_shared_experts": 2,
+    },
+}
 
 
 def write_config(folder: Path, family: str, **changes: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"model_type": family, **_COMMON, **_TOKENS, **FAMILIES[family], **changes}
+    shape = (FAMILIES | MOE_FAMILIES)[family]
+    config = {"model_type": family, **_COMMON, **_TOKENS, **shape, **changes}
     path = folder / "config.json"
     path.write_text(json.dumps(config, indent=2))
     return path
@@ -52,8 +64,13 @@ def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **change
     import transformers
 
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(write_config(folder, family, **changes).parent)
+    write_config(folder, family, **changes)
     torch.manual_seed(0)
+    if family == "deepseek":
+        from harness import deepseek
+
+        return deepseek.write_random_weights(folder)
+    config = transformers.AutoConfig.from_pretrained(folder)
     model = getattr(transformers, config.architectures[0])(config)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -1,0 +1,21 @@
+// What LLaMA's relatives share with it.
+#pragma once
+
+#include <string_view>
+
+#include "model/config.h"
+#include "model/families/fields.h"
+
+namespace weft::families {
+
+/// A JSON object of the common defaults, then the members in `own`, which win.
+std::string llama_defaults(std::string_view own);
+
+ModelConfig read_llama(const Fields& fields);
+
+/// sliding_window, or 0 if it is null.
+int64_t window_of(const Fields& fields);
+
+void add_qk_norms(ModelConfig& config);
+
+}  // namespace weft::families
