@@ -291,7 +291,7 @@ TEST_CASE("Each expert has its own bias and column sums", "[experts]") {
 
     const DeviceMatrix offsets(DType::i32, sorting.offsets);
     const DeviceMatrix sorted(dtype, x, spacing);
-    const DeviceMatrix device_sums(DType::fp32, bias);
+    const DeviceMatrix device_sums(DType::fp32, bias, spacing);
     kernels::add_expert_column_sums(stream(), offsets, sorted, device_sums);
     CHECK(worst_error(device_sums.download(), sums, std::sqrt(shape.rows)) < 2e-6);
     kernels::add_expert_bias(stream(), offsets, DeviceMatrix(bias_type, bias, spacing), sorted);

@@ -32,9 +32,12 @@ struct Tiling {
                          cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>;
 };
 
-template <Product product, Format format, class Tiles>
+template <Product product, Format format>
 struct Types {
   static constexpr bool accumulates = product == Product::weight_gradient;
+  // A weight gradient's sums are short and its tiles fp32, so storing them must not hold it up.
+  using Tiles =
+      std::conditional_t<accumulates, Tiling<128, 128, 2, 1, true>, Tiling<128, 256, 2, 1, false>>;
   using Factor = std::conditional_t<format == Format::bf16, cutlass::bfloat16_t, cutlass::half_t>;
   using Result = std::conditional_t<accumulates, float, Factor>;
   using ByRow = cutlass::layout::RowMajor;
@@ -116,9 +119,9 @@ __global__ void describe_experts(Problem problem, Table<Kernel> table) {
   }
 }
 
-template <Product product, Format format, class Tiles>
-const char* launch_tiled(const Problem& problem, bool along_rows = false, int swizzle = 1) {
-  using Kernel = typename Types<product, format, Tiles>::Kernel;
+template <Product product, Format format>
+const char* launch(const Problem& problem) {
+  using Kernel = typename Types<product, format>::Kernel;
   using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
   using Order = typename Kernel::TileScheduler::RasterOrderOptions;
   const auto stream = static_cast<cudaStream_t>(problem.stream);
@@ -130,8 +133,8 @@ const char* launch_tiled(const Problem& problem, bool along_rows = false, int sw
       {table.a.addresses, table.a.strides, table.b.addresses, table.b.strides},
       {{}, nullptr, nullptr, table.d.addresses, table.d.strides},
       {problem.gpu, cutlass::KernelHardwareInfo::query_device_multiprocessor_count(problem.gpu)}};
-  arguments.scheduler.raster_order = along_rows ? Order::AlongN : Order::AlongM;
-  arguments.scheduler.max_swizzle_size = swizzle;
+  // An expert's weights then stay in the cache, however many rows pass by.
+  arguments.scheduler.raster_order = Order::AlongN;
   if (Gemm::get_workspace_size(arguments) > tensor_map_bytes) return "too many multiprocessors";
 
   describe_experts<product><<<1, 256, 0, stream>>>(problem, table);
