@@ -1,5 +1,7 @@
 #include "checkpoint/layout.h"
 
+#include "checkpoint/options.h"
+
 namespace weft::checkpoint {
 
 StreamLayout::StreamLayout(std::vector<NamedTensor> tensors, int64_t shard_values,
@@ -31,6 +33,14 @@ size_t StreamLayout::find(const std::string& name, const Box& box, const Tensor&
 
 const NamedTensor& StreamLayout::tensor_at(int64_t value) const {
   return tensors_[std::upper_bound(firsts_.begin(), firsts_.end(), value) - firsts_.begin() - 1];
+}
+
+StreamLayout layout_for(std::vector<NamedTensor> tensors, int64_t shard_bytes) {
+  constexpr int64_t most_block_values = int64_t{1} << 20;
+  expect(shard_bytes >= CheckpointOptions::least_shard_bytes, "room in a shard");
+  const int64_t room = (shard_bytes - shard_header_room) / value_bytes;
+  const int64_t blocks = divide_up(room, most_block_values);
+  return {std::move(tensors), room / blocks * blocks, room / blocks};
 }
 
 }  // namespace weft::checkpoint

@@ -89,6 +89,9 @@ class StreamLayout {
   Partition blocks_;
 };
 
+/// A shard is a whole number of blocks, so that a failed checksum names the file to restore.
+StreamLayout layout_for(std::vector<NamedTensor> tensors, int64_t shard_bytes);
+
 inline std::string_view bytes_of(const float* values, int64_t count) {
   return {reinterpret_cast<const char*>(values), static_cast<size_t>(count * value_bytes)};
 }

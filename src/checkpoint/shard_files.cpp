@@ -47,13 +47,18 @@ void reserve_shards(const fs::path& folder, const Partition& shards) {
   }
 }
 
-Handle shared_access(World& world) {
+Handle shard_access() {
   Handle access(H5Pcreate(H5P_FILE_ACCESS));
-  check(H5Pset_fapl_mpio(access, mpi_communicator(world), MPI_INFO_NULL));
-  check(H5Pset_all_coll_metadata_ops(access, true));
   check(H5Pset_alignment(access, 1, alignment));
   check(H5Pset_meta_block_size(access, metadata_bytes));
   check(H5Pset_small_data_block_size(access, 0));
+  return access;
+}
+
+Handle shared_access(World& world) {
+  Handle access = shard_access();
+  check(H5Pset_fapl_mpio(access, mpi_communicator(world), MPI_INFO_NULL));
+  check(H5Pset_all_coll_metadata_ops(access, true));
   H5AC_cache_config_t cache{.version = H5AC__CURR_CACHE_CONFIG_VERSION};
   check(H5Pget_mdc_config(access, &cache));
   cache.metadata_write_strategy = H5AC_METADATA_WRITE_STRATEGY__PROCESS_0_ONLY;
@@ -129,6 +134,20 @@ ShardHeaders create_shards(World& world, const fs::path& folder, const Partition
           finish_header(folder, shard, headers.bytes[shard], shards.part(shard).count));
     }
   });
+  return headers;
+}
+
+ShardHeaders create_shards_alone(const fs::path& folder, const Partition& shards) {
+  hdf5::initialise();
+  reserve_shards(folder, shards);
+  const Handle access = shard_access();
+  check(H5Pset_file_locking(access, false, true));  // Some cluster file systems have no locks.
+  ShardHeaders headers;
+  for (int64_t shard = 0; shard < shards.count(); ++shard) {
+    const int64_t values = shards.part(shard).count;
+    headers.bytes.push_back(lay_out(folder / draft_name(folder, shard), access, values));
+    headers.checksums.push_back(finish_header(folder, shard, headers.bytes.back(), values));
+  }
   return headers;
 }
 

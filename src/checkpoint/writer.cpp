@@ -20,16 +20,6 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-constexpr int64_t most_block_values = int64_t{1} << 20;
-
-/// A shard is a whole number of blocks, so that a failed checksum names the file to restore.
-StreamLayout layout_for(std::vector<NamedTensor> tensors, int64_t shard_bytes) {
-  expect(shard_bytes >= CheckpointOptions::least_shard_bytes, "room in a shard");
-  const int64_t room = (shard_bytes - shard_header_room) / value_bytes;
-  const int64_t blocks = divide_up(room, most_block_values);
-  return {std::move(tensors), room / blocks * blocks, room / blocks};
-}
-
 double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }

@@ -17,6 +17,7 @@ add_executable(weft main.cpp commands.cpp
   deck_commands.cpp
   show_deck_command.cpp
   tokenize_command.cpp
+  upcycle_command.cpp
   report_command.cpp)
 target_link_libraries(weft PRIVATE weft_checkpoint weft_cli weft_data weft_train nlohmann_json::nlohmann_json)
 target_include_directories(weft PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

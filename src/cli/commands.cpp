@@ -6,6 +6,7 @@
 #include "cli/report_command.h"
 #include "cli/show_deck_command.h"
 #include "cli/tokenize_command.h"
+#include "cli/upcycle_command.h"
 
 namespace weft {
 
@@ -16,6 +17,7 @@ std::vector<Command> all_commands() {
       verify_command(),
       tokenize_command(),
       export_command(),
+      upcycle_command(),
       inspect_command(),
       report_command(),
       show_deck_command(),

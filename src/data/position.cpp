@@ -66,6 +66,11 @@ std::string save_position(const Mixture& mixture) {
 
 Mixture parse_position(const std::string& text) {
   constexpr const char* name = "the checkpoint's data position";
+  if (text.empty()) {
+    refuse(
+        "the checkpoint has no data position, since no run of weft led to it. Name it only in "
+        "model.path.");
+  }
   Mixture mixture;
   try {
     parse_json(text, name).get_to(mixture);

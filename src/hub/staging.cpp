@@ -52,7 +52,8 @@ void Staging::lock() {
   descriptor_ = open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     close(descriptor_);
-    refuse("another export is writing to {}. Run this one when it has ended.", folder_.string());
+    refuse("another export or upcycle is writing to {}. Run this one when it has ended.",
+           folder_.string());
   }
 }
 

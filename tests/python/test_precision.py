@@ -109,7 +109,7 @@ def test_fp16_logits_follow_pytorch(new_run, tiny_model, tokens, ranks, zero, ch
     model = tiny_model("gpt2", **SHAPES["gpt2"])
     run = new_run(model, {**FP16, "memory.zero": zero, "memory.chunk-size": chunks})
     weft(run.deck, run.folder / "logits", ranks=ranks, program="first_logits")
-    ours = np.concatenate([np.fromfile(run.folder / f"logits{r}", "f4") for r in range(ranks)])
+    ours = np.fromfile(run.folder / "logits", "f4")
 
     device = "cuda" if is_cuda_build() else "cpu"
     inputs, _ = next(reference.batches_in_order(tokens, 4, 32))

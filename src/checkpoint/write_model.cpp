@@ -1,0 +1,90 @@
+#include "checkpoint/write_model.h"
+
+#include "checkpoint/options.h"
+#include "checkpoint/shard_files.h"
+#include "checkpoint/value_writer.h"
+#include "data/file.h"
+#include "hub/staging.h"
+#include "hub/weight_names.h"
+
+namespace weft {
+
+using namespace checkpoint;
+
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The files of a checkpoint or a Hugging Face model, first those that make it load.
+std::vector<std::string> model_files_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const char* name : {index_name, "config.json"}) {
+    if (path_exists(folder / name)) names.emplace_back(name);
+  }
+  for (const hub::WeightFile& file : hub::list_weight_files(folder)) names.push_back(file.name);
+  for (int64_t shard = 0; path_exists(folder / shard_name(shard)); ++shard) {
+    names.push_back(shard_name(shard));
+  }
+  return names;
+}
+
+std::vector<std::string> clear_folder(const fs::path& folder, const fs::path& origin, bool force) {
+  std::error_code ignored;
+  if (fs::equivalent(folder, origin, ignored)) {
+    refuse("{} is the model that is being read. Choose another folder.", folder.string());
+  }
+  if (path_exists(folder / "checkpoints") || path_exists(folder / "metrics.jsonl")) {
+    refuse("{} is a run's folder. Choose another.", folder.string());
+  }
+  std::vector<std::string> names = model_files_in(folder);
+  if (!names.empty() && !force) {
+    refuse("{} already holds a model ({}). Choose another folder, or replace it with --force.",
+           folder.string(), names[0]);
+  }
+  return names;
+}
+
+/// Returns the blocks' checksums.
+std::vector<uint32_t> write_values(TensorSource& weights, const Index& index,
+                                   const fs::path& folder) {
+  constexpr int64_t band_values = int64_t{1} << 20;
+  const std::atomic<bool> cancelled = false;
+  ValueWriter writer(folder, index, cancelled);
+  std::vector<float> band;
+  for (const NamedTensor& tensor : weights.tensors()) {
+    const int64_t band_rows = divide_up(band_values, tensor.cols());
+    for (int64_t row = 0; row < tensor.rows(); row += band_rows) {
+      const Box box{row, 0, std::min(band_rows, tensor.rows() - row), tensor.cols()};
+      band.resize(box.size());
+      const Tensor values = Tensor::over(band.data(), DType::fp32, box.rows, box.cols);
+      weights.read(tensor.name, box, values);
+      writer.write({{weights_prefix + tensor.name, tensor.shape}, box, values, Space::host});
+    }
+  }
+  return writer.finish();
+}
+
+}  // namespace
+
+void write_model(const ModelFiles& model, const std::string& data_position, const fs::path& folder,
+                 bool force) {
+  std::vector<NamedTensor> tensors = model.weights->tensors();
+  for (NamedTensor& tensor : tensors) tensor.name.insert(0, weights_prefix);
+  Index index{.state = {.data_position = data_position,
+                        .config = model.config,
+                        .side_files = model.side_files},
+              .layout = layout_for(std::move(tensors), CheckpointOptions().shard_bytes)};
+
+  hub::Staging staging(folder);
+  const std::vector<std::string> replaced = clear_folder(folder, model.origin, force);
+  fs::path hidden;
+  for (int64_t shard = 0; shard < index.layout.shards().count(); ++shard) {
+    hidden = staging.add(shard_name(shard)).parent_path();
+  }
+  index.headers = create_shards_alone(hidden, index.layout.shards());
+  index.block_checksums = write_values(*model.weights, index, hidden);
+  staging.write(index_name, encode_index(index));
+  staging.publish(replaced);
+}
+
+}  // namespace weft

@@ -1,0 +1,166 @@
+// A group's experts share one router row, so a token picks whole groups and gives each of a group's
+// G slices the same gate. The gates sum to 1, so a gain of G on the slices' outputs restores the
+// dense MLP. It must come after the activation, which is not linear.
+#include "hub/upcycle.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <numbers>
+
+#include "data/draws.h"
+#include "data/json_file.h"
+#include "hub/strict_weights.h"
+#include "model/families/families.h"
+#include "model/families/fields.h"
+#include "model/inventory.h"
+
+namespace weft {
+namespace {
+
+/// By Box and Muller's method.
+double standard_normal(const std::array<uint64_t, 4>& bits) {
+  const auto uniform = [](uint64_t word) {
+    return std::ldexp(static_cast<double>(word >> 11), -53);
+  };
+  return std::sqrt(-2 * std::log(1 - uniform(bits[0]))) *
+         std::cos(2 * std::numbers::pi * uniform(bits[1]));
+}
+
+class UpcycledWeights final : public TensorSource {
+ public:
+  UpcycledWeights(const ModelFiles& files, const ModelConfig& dense, const ModelConfig& sparse,
+                  const UpcycleOptions& options)
+      : dense_(*files.weights, dense, files.origin.string()),
+        options_(options),
+        deviation_(dense.initializer_range),
+        tensors_(named_tensors(sparse)) {
+    for (int64_t layer = 0; layer < std::ssize(sparse.layers); ++layer) {
+      routers_[block_module(sparse, layer, sparse.names.router) + ".weight"] = layer;
+      for (int64_t expert = 0; expert < options.experts; ++expert) {
+        add_expert(dense, sparse, layer, expert);
+      }
+    }
+    for (const std::string& name : dense_.absent()) {
+      std::erase_if(tensors_, [&](const NamedTensor& tensor) { return tensor.name == name; });
+    }
+  }
+
+  std::vector<NamedTensor> tensors() const override { return tensors_; }
+
+  void read(const std::string& name, const Box& box, const Tensor& out) override {
+    if (const auto router = routers_.find(name); router != routers_.end()) {
+      draw_router(router->second, box, out);
+    } else if (const auto slice = slices_.find(name); slice != slices_.end()) {
+      read_slice(slice->second, box, out);
+    } else {
+      dense_.read(name, box, out);
+    }
+  }
+
+ private:
+  /// Where an expert's tensor starts in a dense one, with both seen as [out, in].
+  struct Slice {
+    std::string name;
+    int64_t row = 0;
+    int64_t col = 0;
+    bool transposed = false;
+    float gain = 1;
+  };
+
+  void add_expert(const ModelConfig& dense, const ModelConfig& sparse, int64_t layer,
+                  int64_t expert) {
+    const int64_t first = expert % options_.granularity * sparse.moe.expert_width;
+    const bool transposed = dense.transposed_matrices;
+    for (size_t part = 0; part < dense.names.mlp_in.size(); ++part) {
+      const std::string from = block_module(dense, layer, dense.names.mlp_in[part]);
+      const std::string to = expert_module(sparse, layer, expert, sparse.names.expert_in[part]);
+      slices_[to + ".weight"] = {.name = from + ".weight", .row = first, .transposed = transposed};
+      slices_[to + ".bias"] = {.name = from + ".bias", .col = first};
+    }
+    const std::string from = block_module(dense, layer, dense.names.mlp_out);
+    const std::string to = expert_module(sparse, layer, expert, sparse.names.expert_out);
+    slices_[to + ".weight"] = {.name = from + ".weight",
+                               .col = first,
+                               .transposed = transposed,
+                               .gain = static_cast<float>(options_.granularity)};
+    slices_[to + ".bias"] = {.name = from + ".bias"};
+  }
+
+  void read_slice(const Slice& slice, const Box& box, const Tensor& out) {
+    Box from{slice.row + box.row, slice.col + box.col, box.rows, box.cols};
+    if (slice.transposed) from = {from.col, from.row, from.cols, from.rows};
+    buffer_.resize(box.size());
+    dense_.read(slice.name, from, Tensor::over(buffer_.data(), DType::fp32, from.rows, from.cols));
+    for (int64_t row = 0; row < box.rows; ++row) {
+      for (int64_t col = 0; col < box.cols; ++col) {
+        const int64_t index = slice.transposed ? col * box.rows + row : row * box.cols + col;
+        out.as<float>()[row * out.stride + col] = slice.gain * buffer_[index];
+      }
+    }
+  }
+
+  void draw_router(int64_t layer, const Box& box, const Tensor& out) const {
+    for (int64_t row = 0; row < box.rows; ++row) {
+      const int64_t group = (box.row + row) / options_.granularity;
+      for (int64_t col = 0; col < box.cols; ++col) {
+        const auto bits =
+            draw(options_.seed, DrawPurpose::router, {layer, group, box.col + col, 0});
+        out.as<float>()[row * out.stride + col] =
+            deviation_ * static_cast<float>(standard_normal(bits));
+      }
+    }
+  }
+
+  StrictWeights dense_;
+  UpcycleOptions options_;
+  float deviation_;
+  std::vector<NamedTensor> tensors_;
+  std::map<std::string, int64_t> routers_;  ///< To the layer.
+  std::map<std::string, Slice> slices_;
+  std::vector<float> buffer_;
+};
+
+void check_options(const ModelConfig& dense, const UpcycleOptions& options) {
+  const int64_t most =
+      std::min(families::max_experts, families::max_experts_in_model / std::ssize(dense.layers));
+  if (options.experts > most) {
+    refuse("--experts is {}, but this model can have at most {}.", options.experts, most);
+  }
+  if (options.top_k > options.experts) {
+    refuse("--top-k is {}, but must not exceed --experts, which is {}.", options.top_k,
+           options.experts);
+  }
+  if (options.experts % options.granularity != 0 || options.top_k % options.granularity != 0) {
+    refuse(
+        "--experts and --top-k count slices of an MLP, so both must be multiples of "
+        "--granularity, which is {}.",
+        options.granularity);
+  }
+  if (dense.mlp_width % options.granularity != 0) {
+    refuse("--granularity is {}, but must divide the MLP's width, which is {}.",
+           options.granularity, dense.mlp_width);
+  }
+}
+
+}  // namespace
+
+ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options) {
+  if (!dense.weights) {
+    refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
+           dense.origin.string());
+  }
+  const nlohmann::json dense_config = parse_json(dense.config, "config.json");
+  const ModelConfig shape = model_config(dense_config);
+  if (!shape.names.router.empty()) {
+    refuse("{} already has experts. Name a dense model.", dense.origin.string());
+  }
+  check_options(shape, options);
+  const nlohmann::json config =
+      config_with_experts(dense_config, {.experts = options.experts,
+                                         .top_k = options.top_k,
+                                         .expert_width = shape.mlp_width / options.granularity});
+  return {dense.origin, config.dump(2) + "\n", dense.side_files,
+          std::make_unique<UpcycledWeights>(dense, shape, model_config(config), options)};
+}
+
+}  // namespace weft

@@ -1,0 +1,22 @@
+// A dense model seen as a mixture of experts that computes the same function.
+#pragma once
+
+#include "hub/model_files.h"
+
+namespace weft {
+
+struct UpcycleOptions {
+  int64_t experts = 0;
+  int64_t top_k = 0;
+  /// Each MLP is cut into this many slices. Neighbouring experts, one for each slice, are a group.
+  int64_t granularity = 1;
+  uint64_t seed = 0;  ///< Of the routers.
+
+  /// One group is chosen, and its gates sum to 1 whatever the router says.
+  bool starves_router() const { return top_k == granularity; }
+};
+
+/// The result's weights hold nothing: each box is read from `dense`, which must outlive them.
+ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options);
+
+}  // namespace weft
