@@ -22,7 +22,7 @@ uint64_t hash_name(const std::string& name) {
 SegmentFiller random_filler(Stream& stream, uint64_t seed, float deviation) {
   return [&stream, seed, deviation](const ParameterSpec& spec, const Segment& segment) {
     if (spec.kind == ParameterKind::norm_weight) kernels::fill(stream, 1, segment.values);
-    if (spec.kind != ParameterKind::matrix) return;
+    if (!spec.is_matrix()) return;
     const int64_t cols = segment.tensor.cols();
     kernels::fill_normal(stream,
                          {.seed = seed,

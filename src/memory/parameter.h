@@ -22,8 +22,9 @@ struct ParameterPart {
 
 enum class ParameterKind {
   matrix,       ///< Starts at random, and decays.
+  router,       ///< A matrix that stays fp32 in every precision.
   bias,         ///< Starts at 0.
-  norm_weight,  ///< Starts at 1, and stays fp32 in every precision.
+  norm_weight,  ///< Starts at 1, and stays fp32 too.
   norm_bias,    ///< Starts at 0, and stays fp32 too.
 };
 
@@ -37,10 +38,9 @@ struct ParameterSpec {
   Replication replication;
 
   int64_t size() const { return rows * cols; }
-  bool decays() const { return kind == ParameterKind::matrix; }
-  bool stays_fp32() const {
-    return kind == ParameterKind::norm_weight || kind == ParameterKind::norm_bias;
-  }
+  bool is_matrix() const { return kind == ParameterKind::matrix || kind == ParameterKind::router; }
+  bool decays() const { return is_matrix(); }
+  bool stays_fp32() const { return kind != ParameterKind::matrix && kind != ParameterKind::bias; }
 };
 
 /// The store points `value` and `gradient` at memory while a unit that uses them is acquired.

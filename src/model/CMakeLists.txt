@@ -1,7 +1,8 @@
 add_subdirectory(families)
 
 weft_library(model
-  SOURCES block.cpp context_attention.cpp cuts.cpp embedding.cpp head.cpp linear.cpp mlp.cpp
-          model.cpp norm_layer.cpp partition.cpp projections.cpp self_attention.cpp
+  SOURCES block.cpp context_attention.cpp cuts.cpp dispatch.cpp embedding.cpp expert_pool.cpp
+          experts.cpp head.cpp linear.cpp mixture_of_experts.cpp mlp.cpp model.cpp norm_layer.cpp
+          partition.cpp projections.cpp router.cpp self_attention.cpp
           sequence_parallel.cpp
   PUBLIC weft_families weft_memory)

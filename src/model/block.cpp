@@ -1,6 +1,23 @@
 #include "model/block.h"
 
+#include "model/mixture_of_experts.h"
+#include "model/mlp.h"
+
 namespace weft {
+namespace {
+
+std::unique_ptr<FeedForward> make_feed_forward(const ModelContext& context, ParameterTable& table,
+                                               int64_t layer) {
+  const ModelConfig& config = context.config;
+  if (config.layers[layer].has_experts) {
+    return std::make_unique<MixtureOfExperts>(context, table, layer);
+  }
+  return std::make_unique<Mlp>(context, table, layer,
+                               Mlp::Shape{config.names.mlp_in, config.names.mlp_out,
+                                          config.mlp_width, config.residual_dropout});
+}
+
+}  // namespace
 
 struct Block::Activations final : Saved {
   Buffer input;
@@ -8,7 +25,7 @@ struct Block::Activations final : Saved {
   SelfAttention::Saved attention;
   Buffer middle;
   NormLayer::Saved mlp_norm;
-  Mlp::Saved mlp;
+  std::unique_ptr<FeedForward::Saved> mlp;
 };
 
 Block::Block(const ModelContext& context, ParameterTable& table, int64_t layer,
@@ -20,10 +37,10 @@ Block::Block(const ModelContext& context, ParameterTable& table, int64_t layer,
       attention_(context, table, layer, rotary_table),
       mlp_norm_(context, table, block_module(context.config, layer, context.config.names.mlp_norm),
                 context.config.hidden),
-      mlp_(context, table, layer) {}
+      mlp_(make_feed_forward(context, table, layer)) {}
 
-std::unique_ptr<Block::Activations> Block::activations(const MicroBatch& batch,
-                                                       Buffer input) const {
+std::unique_ptr<Block::Activations> Block::activations(
+    const MicroBatch& batch, Buffer input, std::unique_ptr<FeedForward::Saved> replayed) const {
   auto kept = std::make_unique<Activations>();
   kept->input = std::move(input);
   {
@@ -34,24 +51,25 @@ std::unique_ptr<Block::Activations> Block::activations(const MicroBatch& batch,
   }
   const Region region(context_.compute.device(), "mlp");
   kept->mlp_norm = mlp_norm_.forward(kept->middle);
-  kept->mlp = mlp_.forward(kept->mlp_norm.out);
+  kept->mlp = mlp_->forward(batch, kept->mlp_norm.out, std::move(replayed));
   return kept;
 }
 
 Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
-  std::unique_ptr<Activations> kept = activations(batch, std::move(input));
+  std::unique_ptr<Activations> kept = activations(batch, std::move(input), nullptr);
   const Region region(context_.compute.device(), "mlp");
-  Buffer output = mlp_.add_to(batch, kept->mlp, kept->middle);
+  Buffer output = mlp_->add_to(batch, *kept->mlp, kept->middle);
 
   if (context_.recompute == Recompute::full) {
-    auto input_only = std::make_unique<Activations>();
-    input_only->input = std::move(kept->input);
-    kept = std::move(input_only);
+    auto least = std::make_unique<Activations>();
+    least->input = std::move(kept->input);
+    least->mlp = kept->mlp->take_for_replay();
+    kept = std::move(least);
   } else if (context_.recompute == Recompute::selective) {
     // What comes back without a matrix product or a collective.
     kept->attention_norm = {};
     kept->mlp_norm = {};
-    kept->mlp.activated = {};
+    kept->mlp->drop_what_is_cheap();
   }
   return {std::move(output), std::move(kept)};
 }
@@ -59,7 +77,8 @@ Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
 Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                        Buffer d_output) const {
   if (context_.recompute == Recompute::full) {
-    saved = activations(batch, std::move(static_cast<Activations&>(*saved).input));
+    auto& least = static_cast<Activations&>(*saved);
+    saved = activations(batch, std::move(least.input), std::move(least.mlp));
   }
   auto& kept = static_cast<Activations&>(*saved);
 
@@ -67,7 +86,7 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
   {
     const Region region(context_.compute.device(), "mlp backward");
     if (!kept.mlp_norm.out) kept.mlp_norm = mlp_norm_.forward(kept.middle);
-    d_middle = mlp_.backward(batch, std::move(kept.mlp), kept.mlp_norm.out, d_output);
+    d_middle = mlp_->backward(batch, std::move(kept.mlp), kept.mlp_norm.out, d_output);
     mlp_norm_.backward(kept.middle, kept.mlp_norm, d_middle, d_output);
   }
   const Region region(context_.compute.device(), "attention backward");

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/mlp.h"
+#include "model/feed_forward.h"
 #include "model/self_attention.h"
 #include "model/unit.h"
 
@@ -18,13 +18,14 @@ class Block final : public Unit {
  private:
   struct Activations;
 
-  std::unique_ptr<Activations> activations(const MicroBatch& batch, Buffer input) const;
+  std::unique_ptr<Activations> activations(const MicroBatch& batch, Buffer input,
+                                           std::unique_ptr<FeedForward::Saved> replayed) const;
 
   const ModelContext& context_;
   NormLayer attention_norm_;
   SelfAttention attention_;
   NormLayer mlp_norm_;
-  Mlp mlp_;
+  std::unique_ptr<FeedForward> mlp_;
 };
 
 }  // namespace weft

@@ -39,6 +39,8 @@ struct RowLayout {
   int64_t all_rows;  ///< Inside the cut matrices.
 };
 
+class ExpertPool;
+
 /// Fixed for the life of a model.
 struct ModelContext {
   const ModelConfig& config;
@@ -51,10 +53,22 @@ struct ModelContext {
   Stream& link;  ///< Carries activations between ranks.
   Communicator& tensor_ranks;
   Communicator& context_ranks;
+  Communicator& sample_ranks;  ///< This rank alone in a model without experts.
+  Communicator& dispatch_ranks;
+  /// Without one, rows that travel to this rank's experts get room for the worst routing.
+  ExpertPool* expert_pool = nullptr;
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);
   }
+};
+
+/// What backward starts from: for each loss, the loss scale and its coefficient over the number of
+/// its terms in the global batch. Gradients are so plain sums.
+struct GradientScales {
+  float task = 0;
+  float balance = 0;
+  float z = 0;
 };
 
 struct MicroBatch {
@@ -63,10 +77,13 @@ struct MicroBatch {
   int64_t first_sample = 0;  ///< In the global batch.
   Tensor tokens;             ///< i32, one for each of `all_rows`; -1 is padding.
   Tensor labels;
-  /// The loss scale over the labelled tokens of the global batch, so that gradients are plain sums.
-  float gradient_scale = 0;
+  GradientScales scales;
   Tensor loss_sum;  ///< One fp64, added to.
   Tensor logits;    ///< Optional: receives `all_rows` of this tensor rank's classes.
+  /// Optional, and added to: one fp64 for the samples' balance terms, and i32 [layers, experts] for
+  /// the rows that chose each expert.
+  Tensor balance_sum;
+  Tensor expert_loads;
 };
 
 /// One of the model's dropouts.

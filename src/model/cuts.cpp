@@ -21,6 +21,25 @@ ParameterSpec as_stored(const ModelConfig& config, ParameterSpec spec) {
   return spec;
 }
 
+}  // namespace
+
+Share share_of(int64_t total, int ranks, int rank, int64_t alignment) {
+  const int64_t most = divide_up(total, ranks);
+  const int64_t first = std::min(most * rank, total);
+  return {first, std::min(most, total - first), round_up(most, alignment)};
+}
+
+Share share_of(int64_t total, const Mesh& mesh, int64_t alignment) {
+  return share_of(total, mesh.layout().tensor, mesh.tensor_rank(), alignment);
+}
+
+HeadShare::HeadShare(int64_t all_heads, int64_t all_kv_heads, int ranks, int rank)
+    : heads(all_heads / ranks),
+      first_head(heads * rank),
+      kv_heads(divide_up(all_kv_heads, ranks)),
+      kv_replicas(narrow(divide_up(ranks, all_kv_heads))),
+      first_kv_head(kv_heads * (rank / kv_replicas)) {}
+
 ParameterSpec stacked_rows(const std::vector<OutputCut>& cuts, int64_t cols,
                            const Replication& replication) {
   ParameterSpec spec{.cols = cols, .replication = replication};
@@ -33,20 +52,12 @@ ParameterSpec stacked_rows(const std::vector<OutputCut>& cuts, int64_t cols,
   return spec;
 }
 
-}  // namespace
-
-Share share_of(int64_t total, const Mesh& mesh, int64_t alignment) {
-  const int64_t most = divide_up(total, mesh.layout().tensor);
-  const int64_t first = std::min(most * mesh.tensor_rank(), total);
-  return {first, std::min(most, total - first), round_up(most, alignment)};
+ParameterSpec cut_columns(const std::string& module, int64_t rows, int64_t cols,
+                          const Share& share) {
+  const ParameterPart part{.tensor = {module + ".weight", {rows, cols}},
+                           .box = {0, share.first, rows, share.count}};
+  return {.rows = rows, .cols = share.padded, .parts = {part}};
 }
-
-HeadShare::HeadShare(int64_t all_heads, int64_t all_kv_heads, int ranks, int rank)
-    : heads(all_heads / ranks),
-      first_head(heads * rank),
-      kv_heads(divide_up(all_kv_heads, ranks)),
-      kv_replicas(narrow(divide_up(ranks, all_kv_heads))),
-      first_kv_head(kv_heads * (rank / kv_replicas)) {}
 
 ParameterSpec output_cut_matrix(const ModelConfig& config, const std::vector<OutputCut>& cuts,
                                 const Replication& replication) {
@@ -66,9 +77,7 @@ ParameterSpec output_cut_bias(const std::vector<OutputCut>& cuts, const Replicat
 
 ParameterSpec input_cut_matrix(const ModelConfig& config, const std::string& module, int64_t inputs,
                                const Share& share) {
-  const ParameterPart part{.tensor = {module + ".weight", {config.hidden, inputs}},
-                           .box = {0, share.first, config.hidden, share.count}};
-  return as_stored(config, {.rows = config.hidden, .cols = share.padded, .parts = {part}});
+  return as_stored(config, cut_columns(module, config.hidden, inputs, share));
 }
 
 Share vocabulary_share(const ModelConfig& config, const Mesh& mesh) {

@@ -16,6 +16,8 @@ struct Share {
   int64_t padded = 0;
 };
 
+Share share_of(int64_t total, int ranks, int rank, int64_t alignment = 1);
+/// Among the tensor ranks.
 Share share_of(int64_t total, const Mesh& mesh, int64_t alignment = 1);
 
 /// This rank's attention heads. With fewer KV heads than ranks, neighbours hold the same one.
@@ -35,6 +37,12 @@ struct OutputCut {
   int64_t outputs = 0;
   Share share;
 };
+
+/// Cuts of matrices that are [out, in] whatever the family: by their outputs, or by their inputs.
+ParameterSpec stacked_rows(const std::vector<OutputCut>& cuts, int64_t cols,
+                           const Replication& replication);
+ParameterSpec cut_columns(const std::string& module, int64_t rows, int64_t cols,
+                          const Share& share);
 
 /// The cuts one after another, as one matrix or one bias.
 ParameterSpec output_cut_matrix(const ModelConfig& config, const std::vector<OutputCut>& cuts,

@@ -75,7 +75,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
                     batch.logits.row_range(first, count));
     }
     cross_entropy({logits, classes_.first, classes_.count, batch.labels.col_range(first, count)},
-                  losses.col_range(first, count), batch.gradient_scale);
+                  losses.col_range(first, count), batch.scales.task);
     if (!batch.training) continue;
     linear_.input_gradient(logits, d_hidden.row_range(first, count));
     linear_.add_weight_gradient(x, logits);

@@ -1,24 +1,32 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
+#include "model/feed_forward.h"
 #include "model/projections.h"
 
 namespace weft {
 
-class Mlp {
+class Mlp final : public FeedForward {
  public:
-  Mlp(const ModelContext& context, ParameterTable& table, int64_t layer);
-
-  struct Saved {
-    Buffer expanded;
-    Buffer activated;  ///< May be dropped after `add_to`; backward then computes it again.
+  struct Shape {
+    std::vector<std::string> in_modules;
+    std::string out_module;
+    int64_t width = 0;
+    float dropout = 0;
   };
 
-  /// Everything but the last projection, which a replay does not need.
-  Saved forward(const Tensor& input) const;
-  Buffer add_to(const MicroBatch& batch, const Saved& saved, const Tensor& residual) const;
+  Mlp(const ModelContext& context, ParameterTable& table, int64_t layer, const Shape& shape);
 
-  Buffer backward(const MicroBatch& batch, Saved saved, const Tensor& input,
-                  const Tensor& d_sum) const;
+  /// Everything but the last projection, which a replay does not need.
+  std::unique_ptr<Saved> forward(const MicroBatch& batch, const Tensor& input,
+                                 std::unique_ptr<Saved> replayed) const override;
+  /// The residual is optional.
+  Buffer add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const override;
+
+  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved, const Tensor& input,
+                  const Tensor& d_sum) const override;
 
  private:
   const ModelContext& context_;

@@ -8,9 +8,7 @@
 #include "model/partition.h"
 
 namespace weft {
-namespace {
 
-/// Cosines and sines for this context rank's stretch of a sample.
 Buffer make_rotary_table(const ModelContext& context) {
   const RotaryConfig& rotary = context.config.rotary;
   if (rotary.frequencies.empty()) return {};
@@ -32,8 +30,6 @@ Buffer make_rotary_table(const ModelContext& context) {
   context.compute.synchronize();
   return table;
 }
-
-}  // namespace
 
 template <class Kind, class... Arguments>
 void Model::add_unit(int piece, const ModelContext& context, const Arguments&... arguments) {

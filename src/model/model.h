@@ -9,6 +9,9 @@
 
 namespace weft {
 
+/// Cosines and sines for this context rank's stretch of a sample.
+Buffer make_rotary_table(const ModelContext& context);
+
 /// This rank's pieces of the transformer. It declares its parameters and holds none of them.
 class Model {
  public:

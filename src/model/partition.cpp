@@ -20,6 +20,23 @@ struct Candidate {
 
 bool either_divides(int64_t a, int64_t b) { return a % b == 0 || b % a == 0; }
 
+std::optional<std::string> expert_obstacle(const MoeConfig& moe, int ranks, const Layout& layout) {
+  if (moe.experts == 0 && layout.dispatch_ranks() > 1) {
+    return "parallel.expert and parallel.expert-tensor share out experts, and this model has none";
+  }
+  if (moe.experts % layout.expert != 0) {
+    return fmt::format("parallel.expert is {}, which does not divide {} experts", layout.expert,
+                       moe.experts);
+  }
+  if (const int stage_ranks = ranks / layout.pipeline; stage_ranks % layout.dispatch_ranks() != 0) {
+    return fmt::format(
+        "parallel.expert x parallel.expert-tensor is {} x {}, which does not divide the {} rank{} "
+        "of a pipeline stage",
+        layout.expert, layout.expert_tensor, stage_ranks, stage_ranks == 1 ? "" : "s");
+  }
+  return std::nullopt;
+}
+
 std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const Candidate& choice) {
   const Layout& layout = choice.layout;
   const int64_t head_ranks = int64_t{layout.tensor} * layout.context;
@@ -53,7 +70,7 @@ std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const 
         "data-parallel rank{}",
         choice.batch.global, choice.batch.micro, data, data == 1 ? "" : "s");
   }
-  return std::nullopt;
+  return expert_obstacle(config.moe, ranks, layout);
 }
 
 std::vector<int> divisors(int count) {
@@ -92,6 +109,22 @@ std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
   return found;
 }
 
+/// Each of `meshes`, with each way to share out the experts among the ranks of its stages.
+std::vector<Candidate> with_expert_layouts(const MoeConfig& moe, int ranks,
+                                           const std::vector<Candidate>& meshes) {
+  std::vector<Candidate> found;
+  for (Candidate next : meshes) {
+    for (const int expert : divisors(next.layout.stage_ranks())) {
+      for (const int expert_tensor : divisors(next.layout.stage_ranks() / expert)) {
+        next.layout.expert = expert;
+        next.layout.expert_tensor = expert_tensor;
+        if (!expert_obstacle(moe, ranks, next.layout)) found.push_back(next);
+      }
+    }
+  }
+  return found;
+}
+
 struct Change {
   double distance = 0;
   std::string overrides;
@@ -108,19 +141,31 @@ Change change_between(const Candidate& from, const Candidate& to) {
   compare("parallel.context", from.layout.context, to.layout.context);
   compare("parallel.pipeline", from.layout.pipeline, to.layout.pipeline);
   compare("parallel.virtual-stages", from.layout.virtual_stages, to.layout.virtual_stages);
+  compare("parallel.expert", from.layout.expert, to.layout.expert);
+  compare("parallel.expert-tensor", from.layout.expert_tensor, to.layout.expert_tensor);
   compare("train.micro-batch", from.batch.micro, to.batch.micro);
   compare("train.global-batch", from.batch.global, to.batch.global);
   return change;
 }
 
+/// Costs are the matrix weights that a token meets, and so its multiplications.
+int64_t block_cost(const ModelConfig& config, const LayerConfig& layer) {
+  const MoeConfig& moe = config.moe;
+  const int64_t mlp_matrices = config.activation.gated ? 3 : 2;
+  const int64_t feed_forward =
+      layer.has_experts
+          ? moe.experts + mlp_matrices * (moe.top_k * moe.expert_width + moe.shared_width)
+          : mlp_matrices * config.mlp_width;
+  return config.hidden * (2 * (config.heads + config.kv_heads) * config.head_size + feed_forward);
+}
+
 }  // namespace
 
 std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& layout) {
-  // Costs are matrix weights, and so multiplications for each token.
-  const int64_t mlp_matrices = config.activation.gated ? 3 : 2;
-  const int64_t block_cost =
-      config.hidden *
-      (2 * (config.heads + config.kv_heads) * config.head_size + mlp_matrices * config.mlp_width);
+  std::vector<int64_t> cost_before{0};
+  for (const LayerConfig& layer : config.layers) {
+    cost_before.push_back(cost_before.back() + block_cost(config, layer));
+  }
   const int last = layout.pieces() - 1;
   std::vector<int64_t> blocks(layout.pieces());
   std::vector<int64_t> piece_costs(layout.pieces());
@@ -142,7 +187,16 @@ std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& l
       if (load(piece) < load(lightest)) lightest = piece;
     }
     ++blocks[lightest];
-    charge(lightest, block_cost);
+    // That piece takes the next one's first block, and so on, which may differ in cost.
+    int64_t end = 0;
+    for (int piece = 0; piece <= last; ++piece) {
+      end += blocks[piece];
+      if (piece >= lightest) charge(piece, cost_before[end] - cost_before[end - 1]);
+      if (piece > lightest) {
+        const int64_t first = end - blocks[piece];
+        charge(piece, cost_before[first - 1] - cost_before[first]);
+      }
+    }
   }
   return blocks;
 }
@@ -156,7 +210,8 @@ Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks,
     return wanted;
   }
   std::vector<Change> changes;
-  for (const Candidate& candidate : working_candidates(config, ranks, choice)) {
+  for (const Candidate& candidate :
+       with_expert_layouts(config.moe, ranks, working_candidates(config, ranks, choice))) {
     changes.push_back(change_between(choice, candidate));
   }
   if (changes.empty())

@@ -5,6 +5,17 @@
 
 namespace weft {
 
+Buffer dropout_backward(const ModelContext& context, const MicroBatch& batch,
+                        const DropoutSite& dropout, const Tensor& d_sum) {
+  const Dropout mask = dropout.mask(context, batch);
+  if (mask.rate == 0) return {};
+  Buffer masked = context.allocate(d_sum.rows, d_sum.cols);
+  kernels::add_branch(
+      context.compute,
+      {.branch = d_sum, .dropout = mask, .rows = own_token_rows(context, batch), .out = masked});
+  return masked;
+}
+
 InputProjection::InputProjection(const ModelContext& context, ParameterTable& table,
                                  const std::vector<Outputs>& outputs, bool has_bias)
     : context_(context) {
@@ -84,7 +95,7 @@ OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& 
 Buffer OutputProjection::forward(const MicroBatch& batch, const Tensor& x,
                                  const Tensor& residual) const {
   const Dropout mask = dropout_.mask(context_, batch);
-  Buffer out = context_.allocate(x.rows, residual.cols);
+  Buffer out = context_.allocate(x.rows, linear_.outputs());
   if (context_.tensor_ranks.size() == 1 && mask.rate == 0) {
     linear_.forward(x, out, value_of(bias_), residual);
     return out;
@@ -102,13 +113,7 @@ Buffer OutputProjection::forward(const MicroBatch& batch, const Tensor& x,
 
 Buffer OutputProjection::backward(const MicroBatch& batch, const Tensor& x,
                                   const Tensor& d_sum) const {
-  Buffer masked;
-  if (const Dropout mask = dropout_.mask(context_, batch); mask.rate > 0) {
-    masked = context_.allocate(d_sum.rows, d_sum.cols);
-    kernels::add_branch(
-        context_.compute,
-        {.branch = d_sum, .dropout = mask, .rows = own_token_rows(context_, batch), .out = masked});
-  }
+  const Buffer masked = dropout_backward(context_, batch, dropout_, d_sum);
   const Tensor& d_own = masked ? masked : d_sum;
   GatheredRows d_out(context_, d_own);
   if (bias_ != nullptr) kernels::add_column_sums(context_.compute, d_own, bias_->gradient);

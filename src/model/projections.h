@@ -10,6 +10,11 @@
 
 namespace weft {
 
+/// The gradient of a branch, given that of residual + dropout(branch). None without dropout, where
+/// the two are the same.
+Buffer dropout_backward(const ModelContext& context, const MicroBatch& batch,
+                        const DropoutSite& dropout, const Tensor& d_sum);
+
 class InputProjection {
  public:
   /// Outputs that have the same replicas, and so can be one matrix.
@@ -52,7 +57,7 @@ class OutputProjection {
   OutputProjection(const ModelContext& context, ParameterTable& table, const std::string& module,
                    int64_t inputs, const Share& share, bool has_bias, const DropoutSite& dropout);
 
-  /// residual + dropout(projection of x)
+  /// dropout(projection of x), plus the optional residual.
   Buffer forward(const MicroBatch& batch, const Tensor& x, const Tensor& residual) const;
   /// The gradient of x. That of the residual is `d_sum` itself.
   Buffer backward(const MicroBatch& batch, const Tensor& x, const Tensor& d_sum) const;

@@ -42,7 +42,22 @@ Group Mesh::pipeline_group() const {
   return axis(rank_, stage(), layout_.pipeline, layout_.ranks() / layout_.pipeline);
 }
 
+Group Mesh::sample_group() const {
+  const int count = layout_.context * layout_.tensor;
+  return axis(rank_, rank_ % count, count, 1);
+}
+
+Group Mesh::dispatch_group() const {
+  return axis(rank_, rank_ % layout_.dispatch_ranks(), layout_.dispatch_ranks(), 1);
+}
+
 Group Mesh::replica_group(const Replication& replication) const {
+  if (replication.of_experts) {
+    const int stride = layout_.dispatch_ranks();
+    expect(layout_.stage_ranks() % stride == 0, "the experts' ranks to divide a stage");
+    return axis(rank_, rank_ % layout_.stage_ranks() / stride, layout_.stage_ranks() / stride,
+                stride);
+  }
   const int holders = replication.tensor_ranks;
   expect(holders > 0 && layout_.tensor % holders == 0, "a slice's holders to divide the ranks");
   std::vector<int> stages{stage()};

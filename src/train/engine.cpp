@@ -5,18 +5,9 @@
 namespace weft {
 namespace {
 
-ModelContext make_context(const EngineOptions& options, const Mesh& mesh, Device& device,
-                          Network& network) {
-  return {.config = options.config,
-          .mesh = mesh,
-          .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
-          .dtype = options.precision,
-          .recompute = options.memory.recompute,
-          .seed = options.seed,
-          .compute = device.compute(),
-          .link = device.stream(Stream::Role::activations),
-          .tensor_ranks = network.connect(mesh.tensor_group()),
-          .context_ranks = network.connect(mesh.context_group(), Network::Links::all_pairs)};
+std::unique_ptr<ExpertPool> make_expert_pool(const EngineOptions& options, Device& device) {
+  if (!options.expert_pool_bytes) return nullptr;
+  return std::make_unique<ExpertPool>(device, *options.expert_pool_bytes);
 }
 
 ChunkOptions chunk_options(const EngineOptions& options) {
@@ -41,9 +32,29 @@ void lay_out(const RowLayout& rows, const int32_t* samples, const Tensor& out) {
 
 }  // namespace
 
+ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
+                          ExpertPool* expert_pool) {
+  const Mesh mesh(options.layout, rank);
+  const bool has_experts = options.config.moe.experts > 0;
+  return {.config = options.config,
+          .mesh = mesh,
+          .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
+          .dtype = options.precision,
+          .recompute = options.memory.recompute,
+          .seed = options.seed,
+          .compute = device.compute(),
+          .link = device.stream(Stream::Role::activations),
+          .tensor_ranks = network.connect(mesh.tensor_group()),
+          .context_ranks = network.connect(mesh.context_group(), Network::Links::all_pairs),
+          .sample_ranks = network.connect(has_experts ? mesh.sample_group() : Group{rank}),
+          .dispatch_ranks = network.connect(mesh.dispatch_group(), Network::Links::all_pairs),
+          .expert_pool = expert_pool};
+}
+
 Engine::Engine(EngineOptions options, int rank, Device& device, Network& network)
     : options_(std::move(options)),
-      context_(make_context(options_, Mesh(options_.layout, rank), device, network)),
+      expert_pool_(make_expert_pool(options_, device)),
+      context_(make_context(options_, rank, device, network, expert_pool_.get())),
       pipeline_(network.connect(mesh().pipeline_group(), Network::Links::ring)),
       model_(context_),
       store_(plan_chunks(model_.parameters().units(), mesh(), options_.memory.chunk_bytes),
@@ -52,12 +63,22 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
       staged_ids_(device.arena(Space::host)
                       .allocate(DType::i32, 2 * options_.micro_batches, context_.rows.all_rows)),
       ids_(device.compute().allocate(DType::i32, staged_ids_.rows, staged_ids_.cols)),
-      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, 2)),
-      loss_sum_(device.compute().allocate(DType::fp64, 1, 1)) {}
+      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, 3)),
+      loss_sum_(device.compute().allocate(DType::fp64, 1, 1)) {
+  const int64_t experts = options_.config.moe.experts;
+  if (experts == 0 || !options_.trains) return;
+  const int64_t layers = std::ssize(options_.config.layers);
+  balance_sum_ = device.compute().allocate(DType::fp64, 1, 1);
+  expert_loads_ = device.compute().allocate(DType::i32, layers, experts);
+  staged_loads_ = device.arena(Space::host).allocate(DType::i32, layers, experts);
+}
 
-PassSums Engine::compute_gradients(const Batch& batch, int64_t step, float gradient_scale) {
-  const std::vector<MicroBatch> batches =
-      upload(batch, {.training = true, .step = step, .gradient_scale = gradient_scale});
+PassSums Engine::compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales) {
+  const std::vector<MicroBatch> batches = upload(batch, {.training = true,
+                                                         .step = step,
+                                                         .scales = scales,
+                                                         .balance_sum = balance_sum_,
+                                                         .expert_loads = expert_loads_});
   kernels::fill(context_.compute, 0, store_.squares());
   execute({context_, model_, store_, pipeline_}, schedule_, batches);
   store_.finish_gradients();
@@ -89,15 +110,26 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
   }
   context_.compute.transfer(staged_ids_, ids_);
   kernels::fill(context_.compute, 0, loss_sum_);
+  if (expert_loads_) {
+    kernels::fill(context_.compute, 0, balance_sum_);
+    kernels::fill(context_.compute, 0, expert_loads_);
+  }
   return batches;
 }
 
 PassSums Engine::download_sums() {
   context_.compute.transfer(loss_sum_, staged_sums_.col_range(0, 1));
   context_.compute.transfer(store_.squares(), staged_sums_.col_range(1, 1));
+  if (expert_loads_) {
+    context_.compute.transfer(balance_sum_, staged_sums_.col_range(2, 1));
+    context_.compute.transfer(expert_loads_, staged_loads_);
+  }
   context_.compute.synchronize();
   if (device().dry()) return {};
-  return {staged_sums_.as<double>()[0], staged_sums_.as<double>()[1]};
+  const auto* sums = staged_sums_.as<double>();
+  if (!expert_loads_) return {sums[0], sums[1]};
+  const auto* loads = staged_loads_.as<int32_t>();
+  return {sums[0], sums[1], sums[2], {loads, loads + staged_loads_.size()}};
 }
 
 }  // namespace weft

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "data/batch.h"
+#include "model/expert_pool.h"
 #include "train/executor.h"
 
 namespace weft {
@@ -20,14 +21,25 @@ struct EngineOptions {
   bool trains = true;
   /// How many chunks rest on the device; see fit_memory().
   int64_t device_chunks = std::numeric_limits<int64_t>::max();
+  /// The size of the ExpertPool, where the worst routing does not fit; see fit_memory().
+  std::optional<int64_t> expert_pool_bytes;
+  /// Coefficients of the routers' losses.
+  double balance_loss = 0;
+  double z_loss = 0;
 
   int64_t samples_per_rank() const { return micro_batch * micro_batches; }
 };
+
+/// Collective. `options` must outlive the result.
+ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
+                          ExpertPool* expert_pool = nullptr);
 
 /// One rank's part of a sum over all ranks.
 struct PassSums {
   double loss = 0;
   double gradient_squares = 0;
+  double balance = 0;                 ///< Over samples and layers, without its coefficient.
+  std::vector<int64_t> expert_loads;  ///< [layers, experts]: the rows that chose each.
 };
 
 /// One rank's share of the model and its state, which turns batches into losses and gradients.
@@ -43,10 +55,12 @@ class Engine {
   const Mesh& mesh() const { return context_.mesh; }
   Device& device() const { return context_.compute.device(); }
   ChunkStore& store() { return store_; }
+  const ExpertPool* expert_pool() const { return expert_pool_.get(); }
 
-  /// Leaves the gradient of `gradient_scale` times the summed loss in the store. `batch` is this
-  /// data-parallel rank's samples. The one place where a step waits for the device.
-  PassSums compute_gradients(const Batch& batch, int64_t step, float gradient_scale);
+  /// Leaves the gradient of the summed losses, times their scales, in the store. `batch` is this
+  /// data-parallel rank's samples. Unless rows travel to experts, the one place where a step waits
+  /// for the device.
+  PassSums compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales);
 
   /// This rank's part of the summed loss. `batch` may have fewer micro-batches than a step.
   /// The optional `logits` receives each micro-batch's in turn, as MicroBatch describes them.
@@ -57,6 +71,7 @@ class Engine {
   PassSums download_sums();
 
   EngineOptions options_;
+  std::unique_ptr<ExpertPool> expert_pool_;
   ModelContext context_;
   Communicator& pipeline_;
   Model model_;
@@ -66,6 +81,9 @@ class Engine {
   Buffer ids_;
   Buffer staged_sums_;
   Buffer loss_sum_;
+  Buffer balance_sum_;  ///< These three only to train a model with experts.
+  Buffer expert_loads_;
+  Buffer staged_loads_;
 };
 
 }  // namespace weft

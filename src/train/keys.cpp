@@ -16,9 +16,7 @@ namespace fs = std::filesystem;
 using namespace key_types;
 using Texts = std::vector<std::string>;
 
-constexpr auto keys_not_built =
-    std::to_array<std::string_view>({"data.mask-rate", "parallel.expert", "parallel.expert-tensor",
-                                     "moe.balance-loss", "moe.z-loss"});
+constexpr auto keys_not_built = std::to_array<std::string_view>({"data.mask-rate"});
 
 /// What other trainers call some keys. These are only suggestions, never accepted.
 constexpr auto other_names =
@@ -183,6 +181,10 @@ void add_layout_keys(std::vector<Key>& keys) {
                "Ranks that share each sequence.");
   parallel.add("parallel.virtual-stages", &Layout::virtual_stages, ways, free_to_change,
                "Model pieces per pipeline rank; above 1 is the interleaved schedule.");
+  parallel.add("parallel.expert", &Layout::expert, ways, free_to_change,
+               "Ranks of a stage that share out each layer's experts.");
+  parallel.add("parallel.expert-tensor", &Layout::expert_tensor, ways, free_to_change,
+               "Ranks of a stage that share each expert's matrices.");
 
   using O = MemoryOptions;
   const Section<O> memory{keys, &Settings::memory};
@@ -203,6 +205,15 @@ void add_layout_keys(std::vector<Key>& keys) {
              free_to_change, "Which activations backward computes again, to save memory.");
   memory.add("memory.limit", &O::limit_bytes, optional(byte_size(1)), free_to_change,
              "Device bytes per rank that weft may use.", "the least free on any rank");
+}
+
+void add_moe_keys(std::vector<Key>& keys) {
+  const Section<MoeOptions> moe{keys, &Settings::moe};
+  moe.add("moe.balance-loss", &MoeOptions::balance_loss, optional(non_negative()), shapes_result,
+          "The weight of the loss that spreads each sample over the experts; 0 is off.",
+          "aux_loss_alpha, or else 0.001");
+  moe.add("moe.z-loss", &MoeOptions::z_loss, optional(non_negative()), shapes_result,
+          "The weight of the loss that keeps the router's logits small.", "0, which is off");
 }
 
 Key checkpoint_interval() {
@@ -291,7 +302,7 @@ const std::vector<Key>& deck_keys() {
   static const std::vector<Key> table = [] {
     std::vector<Key> keys;
     for (const auto add : {add_model_keys, add_data_keys, add_train_keys, add_optimizer_keys,
-                           add_layout_keys, add_checkpoint_keys, add_run_keys}) {
+                           add_layout_keys, add_moe_keys, add_checkpoint_keys, add_run_keys}) {
       add(keys);
     }
     return keys;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "checkpoint/writer.h"
 #include "kernels/units.h"
@@ -27,7 +28,9 @@ std::vector<std::string> keys_that_save_memory(const EngineOptions& options) {
     keys.emplace_back("a higher memory.zero");
   }
   if (memory.limit_bytes) keys.emplace_back("a higher memory.limit");
-  keys.emplace_back("more ranks with parallel.tensor or parallel.pipeline");
+  keys.emplace_back(options.config.moe.experts > 0
+                        ? "more ranks with parallel.expert, parallel.tensor or parallel.pipeline"
+                        : "more ranks with parallel.tensor or parallel.pipeline");
   return keys;
 }
 
@@ -43,45 +46,8 @@ void refuse_unless_it_fits(const MemoryPlan& plan, const EngineOptions& options,
       format_bytes(limit), fmt::join(keys_that_save_memory(options), "; "));
 }
 
-}  // namespace
-
-MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
-                   CountingNetwork& network) {
-  Engine engine(options, rank, dry_device, network);
-  ChunkStore& store = engine.store();
-  store.fill(Field::master, {});
-  store.share_weights();
-
-  const Batch batch{.samples = options.samples_per_rank(), .length = options.sequence_length};
-  if (options.trains) {
-    engine.compute_gradients(batch, 1, 1);
-    store.update(
-        {.rule = options.moments == 2 ? kernels::UpdateRule::adamw : kernels::UpdateRule::sgd});
-  }
-  if (duties.validates) engine.score(batch);
-
-  MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),
-                  .store = store.summary()};
-  Arena& host = dry_device.arena(Space::host);
-  if (duties.checkpoints) {
-    plan.checkpoint_buffer_bytes =
-        CheckpointWriter::host_bytes(*duties.checkpoints, checkpoint_segments(engine));
-    host.allocate(DType::u8, 1, plan.checkpoint_buffer_bytes);
-  }
-  plan.device_bytes = dry_device.arena(Space::device).peak_bytes();
-  plan.host_bytes = host.peak_bytes();
-  return plan;
-}
-
-MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
-                      const DeviceOptions& device, int64_t limit) {
-  const auto plan_with = [&](int64_t device_chunks) {
-    Device dry_device({.deterministic = device.deterministic, .dry = true, .gpu = device.gpu});
-    CountingNetwork network(rank);
-    options.device_chunks = device_chunks;
-    return dry_run(options, duties, rank, dry_device, network);
-  };
-  const Placement placement = options.memory.placement;
+MemoryPlan place_chunks(Placement placement, int64_t limit,
+                        const std::function<MemoryPlan(int64_t device_chunks)>& plan_with) {
   if (placement == Placement::host) return plan_with(0);
   const MemoryPlan all = plan_with(std::numeric_limits<int64_t>::max());
   if (placement == Placement::device || all.device_bytes <= limit) return all;
@@ -99,6 +65,69 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
   return fitting;
 }
 
+}  // namespace
+
+MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
+                   CountingNetwork& network) {
+  Engine engine(options, rank, dry_device, network);
+  ChunkStore& store = engine.store();
+  store.fill(Field::master, {});
+  store.share_weights();
+
+  const Batch batch{.samples = options.samples_per_rank(), .length = options.sequence_length};
+  if (options.trains) {
+    engine.compute_gradients(
+        batch, 1,
+        {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)});
+    store.update(
+        {.rule = options.moments == 2 ? kernels::UpdateRule::adamw : kernels::UpdateRule::sgd});
+  }
+  if (duties.validates) engine.score(batch);
+
+  MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),
+                  .store = store.summary()};
+  Arena& host = dry_device.arena(Space::host);
+  if (duties.checkpoints) {
+    plan.checkpoint_buffer_bytes =
+        CheckpointWriter::host_bytes(*duties.checkpoints, checkpoint_segments(engine));
+    host.allocate(DType::u8, 1, plan.checkpoint_buffer_bytes);
+  }
+  plan.device_bytes = dry_device.arena(Space::device).peak_bytes();
+  if (const ExpertPool* pool = engine.expert_pool()) {
+    plan.expert_pool_bytes = pool->peak_bytes();
+    plan.device_bytes += pool->peak_bytes();
+  }
+  plan.host_bytes = host.peak_bytes();
+  return plan;
+}
+
+MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
+                      const DeviceOptions& device, int64_t limit) {
+  const auto plan_with = [&](int64_t device_chunks) {
+    Device dry_device({.deterministic = device.deterministic, .dry = true, .gpu = device.gpu});
+    CountingNetwork network(rank);
+    options.device_chunks = device_chunks;
+    return dry_run(options, duties, rank, dry_device, network);
+  };
+  options.expert_pool_bytes.reset();
+  MemoryPlan worst = place_chunks(options.memory.placement, limit, plan_with);
+  if (options.layout.dispatch_ranks() == 1) return worst;
+
+  options.expert_pool_bytes = 0;
+  const MemoryPlan even = plan_with(worst.device_chunks);
+  // A pool shares no memory with other buffers, so with few ranks it may save nothing.
+  const bool has_pool = worst.device_bytes > limit && even.device_bytes < worst.device_bytes;
+  MemoryPlan plan = has_pool ? even : worst;
+  plan.even_routing_bytes = std::min(even.device_bytes, worst.device_bytes);
+  plan.worst_routing_bytes = worst.device_bytes;
+  if (has_pool && plan.device_bytes < limit) {
+    const int64_t spare = (limit - plan.device_bytes) / Arena::alignment * Arena::alignment;
+    plan.expert_pool_bytes = plan.expert_pool_bytes.value_or(0) + spare;
+    plan.device_bytes += spare;
+  }
+  return plan;
+}
+
 MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
                           const Duties& duties) {
   std::array least_free{device.free_bytes()};
@@ -114,6 +143,7 @@ MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
     refuse_unless_it_fits(plan, options, limit, is_set ? "memory.limit" : "the free memory");
   });
   options.device_chunks = plan.device_chunks;
+  options.expert_pool_bytes = plan.expert_pool_bytes;
   world.agree([&] {
     device.arena(Space::device).reserve(plan.device_bytes);
     device.arena(Space::host).reserve(plan.host_bytes);

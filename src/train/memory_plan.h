@@ -19,6 +19,10 @@ struct MemoryPlan {
   int64_t host_bytes = 0;
   int64_t checkpoint_buffer_bytes = 0;  ///< Part of `host_bytes`.
   ChunkStore::Summary store;
+  /// Where rows travel to experts, what the device needs depends on the routing. Otherwise 0.
+  int64_t even_routing_bytes = 0;
+  int64_t worst_routing_bytes = 0;
+  std::optional<int64_t> expert_pool_bytes;  ///< Part of `device_bytes`.
 
   /// Activations, gathered chunks and scratch.
   int64_t working_bytes() const { return device_bytes - store.device.total(); }
@@ -30,17 +34,19 @@ struct Duties {
   std::optional<CheckpointOptions> checkpoints;
 };
 
-/// Starts an engine and takes one step, all dry. Needs neither MPI nor a GPU.
+/// Starts an engine and takes one step, all dry. Needs neither MPI nor a GPU. Rows are routed
+/// evenly; an expert pool, if the options ask for one of no size, gets the size that they need.
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network);
 
 /// Settles memory.placement for one rank: as many chunks on the device as it allows and `limit`
-/// holds. The result may still exceed the limit.
+/// holds. Experts get room for the worst routing, or else all that the limit leaves. The result
+/// may still exceed the limit.
 MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
                       const DeviceOptions& device, int64_t limit);
 
-/// Collective. Plans this rank, sets `options.device_chunks` and reserves the memory, so that no
-/// step asks the driver for more. Refuses a run that some rank cannot hold.
+/// Collective. Plans this rank, sets the options' chunks and expert pool, and reserves the memory,
+/// so that no step asks the driver for more. Refuses a run that some rank cannot hold.
 MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
                           const Duties& duties);
 

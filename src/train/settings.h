@@ -38,6 +38,12 @@ struct TrainOptions {
   bool deterministic = !built_for_gpu();
 };
 
+/// The deck's moe.* keys. Completed settings have both for a model with experts, and else neither.
+struct MoeOptions {
+  std::optional<double> balance_loss;
+  std::optional<double> z_loss;
+};
+
 /// The deck's run.* keys.
 struct RunOptions {
   std::filesystem::path dir;
@@ -60,6 +66,7 @@ struct Settings {
   OptimizerOptions optimizer;
   Layout layout;  ///< Its `data` is no key: it takes the ranks that remain.
   MemoryOptions memory;
+  MoeOptions moe;
   CheckpointOptions checkpoint;
   RunOptions run;
 };

@@ -14,6 +14,15 @@ namespace {
 
 constexpr int64_t longest_default_sequence = 4096;
 
+void complete_moe_options(MoeOptions& options, const MoeConfig& moe) {
+  if (moe.experts > 0) {
+    options = {options.balance_loss.value_or(moe.balance_loss), options.z_loss.value_or(0)};
+  } else if (options.balance_loss || options.z_loss) {
+    refuse("{} is set, but the model has no experts. Leave it out, or make some with weft upcycle",
+           options.balance_loss ? "moe.balance-loss" : "moe.z-loss");
+  }
+}
+
 }  // namespace
 
 void say(const World& world, std::string_view line) {
@@ -44,6 +53,7 @@ void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
   data.seed = settings.train.seed;
   data.vocabulary = config.vocabulary;
   data.model_tokenizer = model.files.side_files;
+  complete_moe_options(settings.moe, config.moe);
   settings.layout = complete_layout(config, settings.layout, ranks,
                                     {settings.train.global_batch, settings.train.micro_batch});
 }
@@ -58,7 +68,9 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
           .micro_batches = train.global_batch / settings.layout.data / train.micro_batch,
           .seed = static_cast<uint64_t>(train.seed),
           .memory = settings.memory,
-          .moments = moment_count(settings.optimizer)};
+          .moments = moment_count(settings.optimizer),
+          .balance_loss = settings.moe.balance_loss.value_or(0),
+          .z_loss = settings.moe.z_loss.value_or(0)};
 }
 
 DeviceOptions device_options(const Settings& settings, const World& world) {

@@ -6,18 +6,37 @@
 #include <numeric>
 
 namespace weft {
+namespace {
 
-StepResult count_tokens(World& world, const Mesh& mesh, const Batch& batch) {
-  std::array counts{std::accumulate(batch.lengths.begin(), batch.lengths.end(), int64_t{0}),
-                    batch.labelled()};
-  world.sum(counts);
-  const int readers = mesh.layout().ranks() / mesh.layout().data;  // Of each sample.
-  return {.tokens = counts[0] / readers, .labelled = counts[1] / readers};
+/// Collective.
+double heaviest_expert_load(World& world, std::vector<int64_t> loads, const MoeConfig& moe,
+                            int64_t tokens) {
+  world.sum(loads);
+  return static_cast<double>(std::ranges::max(loads) * moe.experts) /
+         static_cast<double>(tokens * moe.top_k);
 }
 
-float gradient_scale(const StepResult& counts) {
-  return static_cast<float>(counts.loss_scale /
-                            static_cast<double>(std::max<int64_t>(counts.labelled, 1)));
+}  // namespace
+
+StepResult count_tokens(World& world, const Mesh& mesh, const Batch& batch) {
+  std::array counts{
+      std::accumulate(batch.lengths.begin(), batch.lengths.end(), int64_t{0}), batch.labelled(),
+      int64_t{std::ranges::count_if(batch.lengths, [](int32_t length) { return length > 0; })}};
+  world.sum(counts);
+  const int readers = mesh.layout().ranks() / mesh.layout().data;  // Of each sample.
+  return {.tokens = counts[0] / readers,
+          .labelled = counts[1] / readers,
+          .samples = counts[2] / readers};
+}
+
+GradientScales gradient_scales(const StepResult& counts, const EngineOptions& options) {
+  const auto mean = [&](double coefficient, int64_t terms) {
+    return static_cast<float>(coefficient * counts.loss_scale /
+                              static_cast<double>(std::max<int64_t>(terms, 1)));
+  };
+  return {.task = mean(1, counts.labelled),
+          .balance = mean(options.balance_loss, counts.samples),
+          .z = mean(options.z_loss, counts.tokens)};
 }
 
 StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const Batch& batch,
@@ -29,11 +48,16 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
     return result;
   }
 
-  const PassSums own = engine.compute_gradients(batch, step, gradient_scale(result));
-  std::array sums{own.loss, own.gradient_squares};
+  const EngineOptions& options = engine.options();
+  const PassSums own = engine.compute_gradients(batch, step, gradient_scales(result, options));
+  std::array sums{own.loss, own.gradient_squares, own.balance};
   world.sum(sums);
   result.loss = sums[0] / static_cast<double>(result.labelled);
   result.gradient_norm = std::sqrt(sums[1]) / result.loss_scale;
+  if (const MoeConfig& moe = options.config.moe; moe.experts > 0) {
+    result.balance_loss = options.balance_loss * sums[2] / static_cast<double>(result.samples);
+    result.expert_load_max = heaviest_expert_load(world, own.expert_loads, moe, result.tokens);
+  }
 
   const Region region(engine.device(), "update");
   if (std::isfinite(result.loss) && std::isfinite(result.gradient_norm)) {

@@ -21,6 +21,12 @@ std::string describe_model(const OpenModel& model) {
                   format_count(parameter_count(config)),
                   format_count(std::ssize(config.layers), "layer"), config.hidden,
                   model.weights ? "weights from " + model.files.origin.string() : "random weights");
+  if (const MoeConfig& moe = config.moe; moe.experts > 0) {
+    text += fmt::format(
+        "\n        top {} of {} in {}{}", moe.top_k, format_count(moe.experts, "expert"),
+        format_count(std::ranges::count(config.layers, true, &LayerConfig::has_experts), "layer"),
+        moe.shared_width > 0 ? ", beside shared ones" : "");
+  }
   if (model.weights && !model.weights->absent().empty()) {
     text += fmt::format("\n        the files lack {}, which starts at random",
                         fmt::join(model.weights->absent(), ", "));
@@ -34,6 +40,11 @@ std::string describe_layout(const Engine& engine) {
   std::string text = fmt::format("layout  {} ({}): data {} x tensor {} x context {} x pipeline {}",
                                  format_count(layout.ranks(), "rank"), engine.device().name(),
                                  layout.data, layout.tensor, layout.context, layout.pipeline);
+  if (options.config.moe.experts > 0) {
+    text += fmt::format("; expert-data {} x expert {} x expert-tensor {}",
+                        layout.stage_ranks() / layout.dispatch_ranks(), layout.expert,
+                        layout.expert_tensor);
+  }
   if (layout.pieces() > 1) {
     text += fmt::format("; layers by piece {}",
                         fmt::join(blocks_per_piece(options.config, layout), " "));
@@ -49,16 +60,24 @@ std::string describe_state(const StateBytes& state) {
                      format_bytes(state.gradients), format_bytes(state.optimizer));
 }
 
+std::string describe_routing(const MemoryPlan& plan) {
+  if (plan.worst_routing_bytes == 0) return {};
+  return fmt::format(
+      "        even routing needs {}, and the worst {}{}\n", format_bytes(plan.even_routing_bytes),
+      format_bytes(plan.worst_routing_bytes),
+      plan.expert_pool_bytes ? ", so a step that is routed too unevenly will fail" : "");
+}
+
 std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory) {
   const ChunkStore::Summary& store = plan.store;
   return fmt::format(
       "chunks  ZeRO {}, {} {}, {:.2f}% waste, {} on the host\n"
-      "device  {}: {}, activations and scratch {}\n"
+      "device  {}: {}, activations and scratch {}\n{}"
       "host    {}: {}, checkpoint buffer {}",
       memory.zero, format_count(store.chunks, "chunk"),
       store.chunk_bytes > 0 ? "of size " + format_bytes(store.chunk_bytes) : "of one parameter",
       100 * store.waste, store.host_chunks, format_bytes(plan.device_bytes),
-      describe_state(store.device), format_bytes(plan.working_bytes()),
+      describe_state(store.device), format_bytes(plan.working_bytes()), describe_routing(plan),
       format_bytes(plan.host_bytes), describe_state(store.host),
       format_bytes(plan.checkpoint_buffer_bytes));
 }

@@ -154,6 +154,10 @@ class TrainingLoop {
     if (const double peak = device_.peak_flops(options.precision); peak > 0) {
       metrics.mfu = flops / peak;
     }
+    if (options.config.moe.experts > 0 && result.labelled > 0) {
+      metrics.balance_loss = result.balance_loss;
+      metrics.expert_load_max = result.expert_load_max;
+    }
     if (run_.optimizer.scales_loss()) metrics.loss_scale = result.loss_scale;
     if (run_.optimizer.scales_loss() || result.skipped) metrics.skipped = result.skipped;
     return metrics;

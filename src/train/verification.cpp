@@ -32,9 +32,9 @@ struct Gradients {
   std::vector<float> values;
 };
 
-Gradients compute_gradients(Engine& engine, const Batch& batch, float scale) {
+Gradients compute_gradients(Engine& engine, const Batch& batch, const StepResult& counts) {
   engine.store().share_weights();
-  engine.compute_gradients(batch, 1, scale);
+  engine.compute_gradients(batch, 1, gradient_scales(counts, engine.options()));
   engine.device().synchronize();
 
   std::map<std::string, int64_t> indices;
@@ -130,7 +130,7 @@ class Differences {
 
 /// The whole batch on this rank alone, a sample at a time and with no memory key set.
 Gradients reference_gradients(const Settings& settings, OpenModel& model, Device& device,
-                              Network& network, float scale) {
+                              Network& network, const StepResult& counts) {
   EngineOptions options = engine_options(settings, model.config);
   options.layout = {};
   options.memory = {};
@@ -148,7 +148,7 @@ Gradients reference_gradients(const Settings& settings, OpenModel& model, Device
   Engine engine(options, 0, device, network);
   load_weights(engine, model);
   return compute_gradients(engine, TrainingStream(settings.data, batch_share(options, 0)).next(),
-                           scale);
+                           counts);
 }
 
 }  // namespace
@@ -186,13 +186,13 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
     Engine engine(options, world.rank(), *device, *network);
     print_summary(world, model, engine, plan);
     world.agree([&] { load_weights(engine, model); });
-    own = compute_gradients(engine, batch, gradient_scale(counts));
+    own = compute_gradients(engine, batch, counts);
   }
   std::optional<Differences> differences;
   world.agree([&] {
     if (world.rank() != 0) return;
-    differences.emplace(model.config, reference_gradients(settings, model, *device, *network,
-                                                          gradient_scale(counts)));
+    differences.emplace(model.config,
+                        reference_gradients(settings, model, *device, *network, counts));
     differences->add(own, -1);
   });
 

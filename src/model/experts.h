@@ -1,0 +1,38 @@
+#pragma once
+
+#include "model/cuts.h"
+#include "model/dispatch.h"
+
+namespace weft {
+
+/// This rank's slice of some of a layer's experts, stacked. Its results are partial: those of the
+/// expert-tensor ranks add up.
+class Experts {
+ public:
+  Experts(const ModelContext& context, ParameterTable& table, int64_t layer);
+
+  struct Saved {
+    Buffer input;
+    Buffer expanded;
+    Buffer activated;  ///< May be dropped; backward then computes it again.
+  };
+
+  /// From `saved.input`. Both passes return their result on its way back to the rows' owners.
+  Shipment forward(const Dispatch& dispatch, Saved& saved) const;
+  Shipment backward(const Dispatch& dispatch, Saved saved, Buffer d_output) const;
+
+ private:
+  Buffer activate(const Dispatch& dispatch, const Tensor& expanded) const;
+  Buffer backward_to_activated(const Dispatch& dispatch, Buffer activated, Buffer d_output) const;
+
+  const ModelContext& context_;
+  Share width_;
+  /// Each expert-tensor rank adds its own columns of the output bias, which so counts once.
+  Share bias_columns_;
+  Parameter* in_;
+  Parameter* in_bias_ = nullptr;
+  Parameter* out_;
+  Parameter* out_bias_ = nullptr;
+};
+
+}  // namespace weft

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+
+#include "model/experts.h"
+#include "model/mlp.h"
+#include "model/router.h"
+
+namespace weft {
+
+/// Each row's chosen experts, weighed by their gates, plus the shared experts. No row is dropped.
+class MixtureOfExperts final : public FeedForward {
+ public:
+  MixtureOfExperts(const ModelContext& context, ParameterTable& table, int64_t layer);
+
+  std::unique_ptr<Saved> forward(const MicroBatch& batch, const Tensor& input,
+                                 std::unique_ptr<Saved> replayed) const override;
+  Buffer add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const override;
+  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved, const Tensor& input,
+                  const Tensor& d_sum) const override;
+
+ private:
+  const ModelContext& context_;
+  Router router_;
+  Experts experts_;
+  std::optional<Mlp> shared_;  ///< Computes while rows travel.
+  DropoutSite dropout_;
+};
+
+}  // namespace weft

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "memory/parameter.h"
+#include "model/context.h"
+
+namespace weft {
+
+/// Chooses experts for this rank's own rows, in fp32, and bears the balance loss and the z-loss.
+class Router {
+ public:
+  Router(const ModelContext& context, ParameterTable& table, int64_t layer);
+
+  /// As in kernels/routing.h.
+  struct Saved {
+    Buffer logits;  ///< May be dropped; backward then computes them again.
+    Buffer choices;
+    Buffer gates;
+  };
+
+  Saved forward(const MicroBatch& batch, const Tensor& input) const;
+  /// Returns the input's gradient, added to `d_input` if there is one. Collective.
+  Buffer backward(const MicroBatch& batch, const Saved& saved, const Tensor& input,
+                  const Tensor& d_gates, Buffer d_input) const;
+
+ private:
+  Buffer logits(const Tensor& input) const;
+  Buffer converted(const Tensor& tensor, DType dtype) const;
+  Buffer count_by_sample(const MicroBatch& batch, const Tensor& choices) const;
+
+  const ModelContext& context_;
+  int64_t layer_;
+  Parameter& weight_;
+};
+
+}  // namespace weft
