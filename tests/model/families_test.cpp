@@ -199,5 +199,33 @@ TEST_CASE("a malformed or unsupported field is refused by name") {
   }
 }
 
+TEST_CASE("mixtures of experts have their published sizes") {
+  CHECK(parameter_count(read("mixtral")) == 46'702'792'704);
+  CHECK(parameter_count(read("qwen3_moe", R"({"num_hidden_layers": 48, "head_dim": 128})")) ==
+        30'532'122'624);
+  const std::string deepseek = R"({
+    "num_hidden_layers": 28, "hidden_size": 2048, "num_attention_heads": 16,
+    "num_key_value_heads": 16, "intermediate_size": 10944, "moe_intermediate_size": 1408,
+    "n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6,
+    "first_k_dense_replace": 1})";
+  CHECK(parameter_count(read("deepseek", deepseek)) == 16'375'728'128);
+  // As benchmarks/torch_baseline.py counts deepseek-moe-2b.
+  CHECK(flops_per_token(read("deepseek", deepseek, {"num_hidden_layers=4"}), 4096) ==
+        3'513'778'176.0);
+}
+
+TEST_CASE("experts' fields are refused by name") {
+  const std::pair<std::string, std::string> cases[] = {
+      {"mixtral", "router_jitter_noise=0.1"}, {"mixtral", "num_local_experts=0"},
+      {"mixtral", "num_experts_per_tok=9"},   {"qwen3_moe", "mlp_only_layers=[-1]"},
+      {"qwen3_moe", "decoder_sparse_step=0"}, {"qwen3_moe", "num_experts=1025"},
+      {"deepseek", "scoring_func=sigmoid"},   {"deepseek", "seq_aux=false"},
+      {"weft", "base_model_type=weft"}};
+  for (const auto& one : cases) {
+    CHECK_THAT(refusal_of([&] { read(one.first, "{}", {one.second}); }),
+               ContainsSubstring(one.second.substr(0, one.second.find('=')) + " is "));
+  }
+}
+
 }  // namespace
 }  // namespace weft

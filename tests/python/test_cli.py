@@ -45,7 +45,7 @@ def assert_one_refusal(run, overrides, *phrases):
         ("--data.train=/no/such/tokens", ["/no/such/tokens"]),
         ("--model.path=/no/such/model", ["/no/such/model"]),
         ("--train.global-batch=3", ["train.global-batch", "3"]),
-        ("--parallel.expert=2", ["not built yet"]),
+        ("--data.mask-rate=0.1", ["not built yet"]),
     ],
 )
 def test_a_bad_override_is_refused_once(new_run, tiny_config, override, phrases):
@@ -175,6 +175,14 @@ def test_each_example_deck_trains_when_shrunk(deck, tokens, tmp_path):
         "--parallel.tensor=1 --parallel.pipeline=1 --parallel.virtual-stages=1 --run.stop-at=1"
     )
     overrides = [f"--model.set={key}={value}" for key, value in shape.items()]
+    overrides.append("--parallel.expert=1")
+    if "moe" in deck.stem:
+        overrides.append("--model.set=moe_intermediate_size=8")
+    if deck.stem == "upcycled":
+        dense = REPOSITORY / "input/quickstart.ini"
+        weft("train", dense, f"--data.train={tokens}", *small.split(), *overrides, cwd=tmp_path)
+        weft("upcycle", "runs/quickstart", "moe", "--experts=4", "--top-k=2", cwd=tmp_path)
+        overrides = ["--parallel.expert=1", "--model.path=moe", "--data.continue-from=moe"]
     weft("train", deck, f"--data.train={tokens}", *small.split(), *overrides, cwd=tmp_path)
     assert (tmp_path / "runs" / deck.stem / "checkpoints/step-00000001").is_dir()
 

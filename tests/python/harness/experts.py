@@ -1,0 +1,70 @@
+"""The judge for mixtures of experts. Importing this imports torch."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import deepseek, reference
+from harness.runs import Tensors
+
+
+@dataclass
+class Expected:
+    loss: float
+    balance_loss: float
+    gradients: Tensors
+
+
+def load(folder: Path) -> Any:
+    family = json.loads((folder / "config.json").read_text())["model_type"]
+    return deepseek.load(folder) if family == "deepseek" else reference.load(folder)
+
+
+def as_on_disk(model: Any, tensors: dict[str, torch.Tensor]) -> Tensors:
+    """transformers keeps experts fused, under other names than it saves."""
+    mixtral = model.config.model_type == "mixtral"
+    gate, up, down = ("w1", "w3", "w2") if mixtral else ("gate_proj", "up_proj", "down_proj")
+    result = {}
+    for name, tensor in tensors.items():
+        name = name.replace(".mlp.", ".block_sparse_moe.") if mixtral else name
+        fused = re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", name)
+        if not fused:
+            result[name] = tensor
+            continue
+        modules = [gate, up] if fused[2] == "gate_up" else [down]
+        for index, expert in enumerate(tensor):
+            for module, part in zip(modules, expert.chunk(len(modules)), strict=True):
+                result[f"{fused[1]}.{index}.{module}.weight"] = part
+    return {name: tensor.detach().numpy() for name, tensor in result.items()}
+
+
+def _imbalance(logits: torch.Tensor, top_k: int) -> torch.Tensor:
+    """Of one layer's router logits, [sample, position, expert]."""
+    _, length, experts = logits.shape
+    counts = torch.nn.functional.one_hot(logits.topk(top_k).indices, experts).sum((1, 2))
+    shares = counts * experts / (top_k * length)
+    return (shares * logits.softmax(-1).mean(1)).sum(-1).mean()
+
+
+def first_step(folder: Path, batch: reference.Batch, balance: float, z: float) -> Expected:
+    """The gradients are those of the task loss plus both of the routers' losses."""
+    model = load(folder)
+    layers: list[torch.Tensor] = []
+
+    def record(router: Any, inputs: tuple[torch.Tensor]) -> None:
+        layers.append((inputs[0] @ router.weight.T).view(*batch[0].shape, -1))
+
+    for name, module in model.named_modules():
+        if name.endswith(".mlp.gate"):
+            module.register_forward_pre_hook(record)
+    loss = reference.loss_of(model, batch)
+    top_k = model.config.num_experts_per_tok
+    balance_loss = balance * torch.stack([_imbalance(logits, top_k) for logits in layers]).sum()
+    z_loss = z * sum(logits.logsumexp(-1).square().mean() for logits in layers)
+    (loss + balance_loss + z_loss).backward()
+    gradients = as_on_disk(model, {name: p.grad for name, p in model.named_parameters()})
+    return Expected(loss.item(), balance_loss.item(), gradients)
