@@ -6,14 +6,15 @@
 #include "cli/report_command.h"
 #include "cli/show_deck_command.h"
 #include "cli/tokenize_command.h"
+#include "cli/upcycle_command.h"
 
 namespace weft {
 
 std::vector<Command> all_commands() {
   return {
-      train_command(),    eval_command(),      verify_command(),
-      tokenize_command(), export_command(),    inspect_command(),
-      report_command(),   show_deck_command(), completion_command(),
+      train_command(),     eval_command(),       verify_command(),  tokenize_command(),
+      export_command(),    upcycle_command(),    inspect_command(), report_command(),
+      show_deck_command(), completion_command(),
   };
 }
 

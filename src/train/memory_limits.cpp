@@ -30,7 +30,9 @@ std::vector<std::string> keys_that_save_device_memory(const EngineOptions& optio
     keys.emplace_back("a higher memory.zero");
   }
   if (limit.is_set) keys.emplace_back("a higher memory.limit");
-  keys.emplace_back("more ranks with parallel.tensor or parallel.pipeline");
+  keys.emplace_back(options.config.moe.experts > 0
+                        ? "more ranks with parallel.expert, parallel.tensor or parallel.pipeline"
+                        : "more ranks with parallel.tensor or parallel.pipeline");
   return keys;
 }
 

@@ -32,9 +32,9 @@ struct Gradients {
   std::vector<float> values;
 };
 
-Gradients compute_gradients(Engine& engine, const Batch& batch, float scale) {
+Gradients compute_gradients(Engine& engine, const Batch& batch, const StepResult& counts) {
   engine.store().share_weights();
-  engine.compute_gradients(batch, 1, scale);
+  engine.compute_gradients(batch, 1, gradient_scales(counts, engine.options()));
   engine.device().synchronize();
 
   std::map<std::string, int64_t> indices;
@@ -150,11 +150,12 @@ int64_t plan_reference(World& world, const Device& device, const EngineOptions& 
 }
 
 Gradients reference_gradients(const EngineOptions& options, const Settings& settings,
-                              OpenModel& model, Device& device, Network& network, float scale) {
+                              OpenModel& model, Device& device, Network& network,
+                              const StepResult& counts) {
   Engine engine(options, 0, device, network);
   load_weights(engine, model);
   return compute_gradients(engine, TrainingStream(settings.data, batch_share(options, 0)).next(),
-                           scale);
+                           counts);
 }
 
 }  // namespace
@@ -194,14 +195,14 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
     Engine engine(options, world.rank(), *device, *network);
     print_summary(world, model, engine, plan);
     world.agree([&] { load_weights(engine, model); });
-    own = compute_gradients(engine, batch, gradient_scale(counts));
+    own = compute_gradients(engine, batch, counts);
   }
   std::optional<Differences> differences;
   world.agree([&] {
     if (world.rank() != 0) return;
     device->arena(Space::device).reserve(reference_bytes);
-    differences.emplace(model.config, reference_gradients(reference, settings, model, *device,
-                                                          *network, gradient_scale(counts)));
+    differences.emplace(model.config,
+                        reference_gradients(reference, settings, model, *device, *network, counts));
     differences->add(own, -1);
   });
 

@@ -1,0 +1,8 @@
+// Compiled once for each product and format.
+#include "kernels/cuda/grouped/kernel.cuh"
+
+namespace weft::grouped {
+
+template const char* launch<Product::WEFT_PRODUCT, Format::WEFT_FORMAT>(const Problem&);
+
+}  // namespace weft::grouped
