@@ -149,7 +149,7 @@ Change change_between(const Candidate& from, const Candidate& to) {
 }
 
 /// Costs are the matrix weights that a token meets, and so its multiplications.
-int64_t block_cost(const ModelConfig& config, const LayerConfig& layer) {
+int64_t cost_of_block(const ModelConfig& config, const LayerConfig& layer) {
   const MoeConfig& moe = config.moe;
   const int64_t mlp_matrices = config.activation.gated ? 3 : 2;
   const int64_t feed_forward =
@@ -159,13 +159,9 @@ int64_t block_cost(const ModelConfig& config, const LayerConfig& layer) {
   return config.hidden * (2 * (config.heads + config.kv_heads) * config.head_size + feed_forward);
 }
 
-}  // namespace
-
-std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& layout) {
-  std::vector<int64_t> cost_before{0};
-  for (const LayerConfig& layer : config.layers) {
-    cost_before.push_back(cost_before.back() + block_cost(config, layer));
-  }
+/// As if all blocks cost the same.
+std::vector<int64_t> deal_blocks(const ModelConfig& config, const Layout& layout,
+                                 int64_t block_cost) {
   const int last = layout.pieces() - 1;
   std::vector<int64_t> blocks(layout.pieces());
   std::vector<int64_t> piece_costs(layout.pieces());
@@ -187,14 +183,50 @@ std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& l
       if (load(piece) < load(lightest)) lightest = piece;
     }
     ++blocks[lightest];
-    // That piece takes the next one's first block, and so on, which may differ in cost.
-    int64_t end = 0;
-    for (int piece = 0; piece <= last; ++piece) {
-      end += blocks[piece];
-      if (piece >= lightest) charge(piece, cost_before[end] - cost_before[end - 1]);
-      if (piece > lightest) {
-        const int64_t first = end - blocks[piece];
-        charge(piece, cost_before[first - 1] - cost_before[first]);
+    charge(lightest, block_cost);
+  }
+  return blocks;
+}
+
+/// `cost_before[n]` is the cost of the first n blocks.
+int64_t heaviest_stage(const ModelConfig& config, const Layout& layout,
+                       const std::vector<int64_t>& cost_before,
+                       const std::vector<int64_t>& blocks) {
+  std::vector<int64_t> stage_costs(layout.pipeline);
+  stage_costs.back() = config.hidden * config.vocabulary;
+  int64_t first = 0;
+  for (int piece = 0; piece < layout.pieces(); first += blocks[piece++]) {
+    stage_costs[piece % layout.pipeline] += cost_before[first + blocks[piece]] - cost_before[first];
+  }
+  return std::ranges::max(stage_costs);
+}
+
+}  // namespace
+
+std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& layout) {
+  std::vector<int64_t> cost_before{0};
+  for (const LayerConfig& layer : config.layers) {
+    cost_before.push_back(cost_before.back() + cost_of_block(config, layer));
+  }
+  const int64_t layers = std::ssize(config.layers);
+  std::vector<int64_t> blocks = deal_blocks(config, layout, cost_before.back() / layers);
+  if (std::ranges::count(config.layers, true, &LayerConfig::has_experts) % layers == 0)
+    return blocks;
+
+  // Blocks of two kinds: pieces pass one on for as long as that lightens the heaviest stage.
+  int64_t heaviest = heaviest_stage(config, layout, cost_before, blocks);
+  for (int64_t before = 0; before != heaviest;) {
+    before = heaviest;
+    for (int from = 0; from < layout.pieces(); ++from) {
+      for (int to = 0; to < layout.pieces() && blocks[from] > 1; ++to) {
+        std::vector<int64_t> moved = blocks;
+        --moved[from];
+        ++moved[to];
+        if (const int64_t cost = heaviest_stage(config, layout, cost_before, moved);
+            cost < heaviest) {
+          heaviest = cost;
+          blocks = std::move(moved);
+        }
       }
     }
   }

@@ -242,7 +242,7 @@ TEST_CASE_METHOD(Decks, "a bad deck is refused with file, line and cause") {
       {"data.train = \"a\" \"b\"", "one value a line"},
       {"data.skip-steps = 7-5", "ends before"},
       {"run.allow-change = optimizer.lr, train.step", "Did you mean train.steps?"},
-      {"moe.z-loss = 0.1", "moe.z-loss is not built yet"},
+      {"data.mask-rate = 0.1", "data.mask-rate is not built yet"},
       {"train.precision = fp8", "fp8 is not built yet"},
       {"model.task = masked", "masked is not built yet"}};
   for (const auto& bad : cases) check_refused(bad.first, {}, bad.second);

@@ -11,13 +11,42 @@ import pytest
 
 from harness import SMOOTH_EPS, assert_identical, assert_same_training, assert_tensors_close
 from harness.models import DROPOUT
-from harness.sweep import MESH, OTHERS, covering_cases, pairs_in, possible_cases, ranks_of
+from harness.sweep import (
+    EXPERTS,
+    MESH,
+    OTHERS,
+    covering_cases,
+    expert_pairs_in,
+    pairs_in,
+    possible_cases,
+    possible_expert_cases,
+    ranks_of,
+)
 
 # Layers, MLP width, vocabulary and sequence length divide by no number of ranks.
 MODELS = {
     "gpt2": {"n_layer": 9, "n_head": 8, "n_inner": 53, **DROPOUT},
     "llama": {"num_hidden_layers": 9, "num_attention_heads": 8, "intermediate_size": 53},
 }
+# Ungated experts with biases and dropout; gated ones beside shared experts, after a dense layer.
+MODELS["gpt2-moe"] = MODELS["gpt2"] | {
+    "model_type": "weft",
+    "base_model_type": "gpt2",
+    "architectures": ("WeftForCausalLM",),
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 21,
+}
+MODELS["llama-moe"] = MODELS["llama"] | {
+    "model_type": "deepseek",
+    "architectures": ("DeepseekForCausalLM",),
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 11,
+}
+ROUTER_LOSSES = {"moe.balance-loss": 0.1, "moe.z-loss": 0.01}
 SETTINGS = {
     "data.sequence-length": 13,
     "data.shuffle": True,
@@ -29,7 +58,8 @@ SETTINGS = {
 }
 FIRST_STEP = {"optimizer.lr": 0, "run.stop-at": 1}
 LATER_STEPS = {"run.allow-change": "optimizer.lr"}
-CASES = covering_cases()
+CASES = covering_cases(possible_cases())
+EXPERT_CASES = covering_cases(possible_expert_cases(), expert_pairs_in)
 
 # Every feature, in few launches of few ranks.
 SHORT_SWEEP = [
@@ -79,6 +109,23 @@ SHORT_SWEEP = [
             "memory.placement": "host",
         },
     ),
+    (
+        {
+            "family": "llama-moe",
+            "parallel.context": 2,
+            "parallel.pipeline": 2,
+            "parallel.virtual-stages": 2,
+            "parallel.expert": 2,
+            "memory.recompute": "full",
+        },
+        {
+            "data": 2,
+            "parallel.tensor": 2,
+            "parallel.expert-tensor": 2,
+            "memory.zero": 3,
+            "memory.placement": "host",
+        },
+    ),
 ]
 
 
@@ -98,7 +145,9 @@ def train(run, case, overrides):
 @pytest.fixture(scope="module")
 def train_under(new_run, tiny_config):
     def trained(family, first, later):
-        run = new_run(tiny_config(family, **MODELS[family]), SETTINGS)
+        dense = family.removesuffix("-moe")
+        settings = SETTINGS if family == dense else SETTINGS | ROUTER_LOSSES
+        run = new_run(tiny_config(dense, **MODELS[family]), settings)
         train(run, first, FIRST_STEP)
         train(run, later, LATER_STEPS)
         return run
@@ -116,7 +165,8 @@ def baseline(train_under):
     [
         *(
             pytest.param(*pair, id=name_of(pair[0]))
-            for pair in itertools.pairwise(CASES + CASES[:1])
+            for cases in (CASES, EXPERT_CASES)
+            for pair in itertools.pairwise(cases + cases[:1])
         ),
         *(pytest.param(*pair, id=name_of(pair[0]), marks=pytest.mark.nccl) for pair in SHORT_SWEEP),
     ],
@@ -136,3 +186,10 @@ def test_every_pair_of_features_meets():
     # The limit on ranks keeps some values apart, but no two features.
     switched_on = {(a, b) for (a, first), (b, second) in met if first != 1 and second != 1}
     assert switched_on == set(itertools.combinations(MESH | OTHERS, 2))
+
+
+def test_each_expert_key_meets_every_value_of_every_feature():
+    for key in EXPERTS:
+        for feature, values in (MESH | OTHERS | EXPERTS).items():
+            met = {case[feature] for case in EXPERT_CASES if case[key] > 1}
+            assert feature == key or len(met) == len(values), (key, feature)

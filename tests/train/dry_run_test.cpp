@@ -1,5 +1,6 @@
 // The real engine on a device that only counts, so that any rank of any job runs in this process.
 #include <map>
+#include <numeric>
 #include <random>
 
 #include "hub/config_text.h"
@@ -16,6 +17,14 @@ const char* const odd_gpt2 = R"({"model_type": "gpt2", "n_embd": 32, "n_head": 8
 const char* const odd_qwen3 = R"({"model_type": "qwen3", "hidden_size": 24, "head_dim": 4,
     "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 9,
     "intermediate_size": 3, "vocab_size": 5})";
+const char* const odd_deepseek = R"({"model_type": "deepseek", "hidden_size": 32,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 9,
+    "intermediate_size": 37, "moe_intermediate_size": 3, "n_routed_experts": 12,
+    "n_shared_experts": 1, "num_experts_per_tok": 3, "first_k_dense_replace": 3, "vocab_size": 5})";
+const char* const odd_gpt2_moe = R"({"model_type": "weft", "base_model_type": "gpt2", "n_embd": 32,
+    "n_head": 8, "n_layer": 9, "n_positions": 16, "vocab_size": 259, "num_experts": 12,
+    "num_experts_per_tok": 1, "moe_intermediate_size": 37})";
+const char* const mixtral = R"({"model_type": "mixtral", "num_hidden_layers": 4})";
 const char* const llama_1b = R"({"model_type": "llama", "hidden_size": 2048,
     "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 16,
     "intermediate_size": 8192, "vocab_size": 128256, "tie_word_embeddings": true})";
@@ -28,6 +37,8 @@ EngineOptions options_for(const char* config, const Layout& layout) {
           .micro_batches = 3,
           .moments = 2};
 }
+
+constexpr unsigned first_seed_with_experts = 100;
 
 EngineOptions random_options(unsigned seed) {
   std::mt19937 random(seed);
@@ -43,6 +54,14 @@ EngineOptions random_options(unsigned seed) {
                     .chunk_bytes = pick({0, 4096, 1 << 20}),
                     .recompute = static_cast<Recompute>(pick({0, 1, 2})),
                     .reduce_dtype = static_cast<DType>(pick({0, 1}))};
+  if (seed < first_seed_with_experts) return options;
+
+  options.config = parse_model_config(seed % 2 == 0 ? odd_gpt2_moe : odd_deepseek);
+  options.balance_loss = pick({0, 1});
+  Layout& layout = options.layout;
+  layout.expert = std::gcd(layout.stage_ranks(), pick({1, 2, 3, 12}));
+  layout.expert_tensor = std::gcd(layout.stage_ranks() / layout.expert, pick({1, 2, 12}));
+  if (pick({0, 1}) == 1) options.expert_pool_bytes = 0;
   return options;
 }
 
@@ -53,7 +72,7 @@ MemoryPlan plan_of(const EngineOptions& options, int64_t limit = int64_t{1} << 5
 }  // namespace
 
 TEST_CASE("in any layout, each element of each named tensor has exactly one owner") {
-  const EngineOptions options = random_options(GENERATE(range(0U, 24U)));
+  const EngineOptions options = random_options(GENERATE(range(0U, 24U), range(100U, 116U)));
   std::map<std::string, std::vector<int>> owners;
   for (const NamedTensor& tensor : named_tensors(options.config)) {
     owners[tensor.name].resize(tensor.size());
@@ -76,7 +95,7 @@ TEST_CASE("in any layout, each element of each named tensor has exactly one owne
 }
 
 TEST_CASE("in any layout, all ranks' collectives match, wherever each places its chunks") {
-  const unsigned seed = GENERATE(range(0U, 60U));
+  const unsigned seed = GENERATE(range(0U, 60U), range(100U, 130U));
   EngineOptions options = random_options(seed);
   std::vector<Traffic> traffic;
   for (int rank = 0; rank < options.layout.ranks(); ++rank) {
@@ -137,6 +156,41 @@ TEST_CASE("each level of recomputation saves memory") {
   CHECK(bytes[2] < bytes[0] * 3 / 10);
 }
 
+TEST_CASE("experts get room for the worst routing, or else all that the limit leaves") {
+  EngineOptions options = options_for(mixtral, {.data = 8, .expert = 8});
+  options.sequence_length = 4096;
+  const MemoryPlan roomy = plan_of(options);
+  CHECK(roomy.device_bytes == roomy.worst_routing_bytes);
+  CHECK(!roomy.expert_pool_bytes);
+  // At worst one expert gets each of eight ranks' rows, and evenly a quarter of them.
+  const int64_t kept = 4 * (4096 + 3 * 14336) * size_of(DType::bf16) * (8 - 2) * 4096;
+  CHECK(static_cast<double>(roomy.worst_routing_bytes - roomy.even_routing_bytes) ==
+        Approx(kept).epsilon(0.15));
+
+  const int64_t limit = roomy.even_routing_bytes + (int64_t{1} << 30);
+  const MemoryPlan tight = plan_of(options, limit);
+  CHECK(tight.device_bytes == limit);
+  options.expert_pool_bytes = tight.expert_pool_bytes.value();
+  Device device({.dry = true, .gpu = true});
+  CountingNetwork network(0);
+  dry_run(options, {}, 0, device, network);
+  CHECK(device.arena(Space::device).peak_bytes() <= limit);
+
+  CHECK(plan_of(options, 1).device_bytes == roomy.even_routing_bytes);
+}
+
+TEST_CASE("rows make one exchange each way, and none when the experts are local") {
+  const auto exchanges = [](const Layout& layout) {
+    Device device({.dry = true});
+    CountingNetwork network(0);
+    dry_run(options_for(mixtral, layout), {}, 0, device, network);
+    return std::ranges::count(network.traffic().calls, Operation::exchange, &Call::operation);
+  };
+  CHECK(exchanges({.data = 4}) == 0);
+  // Three micro-batches through four layers, forward and backward.
+  CHECK(exchanges({.data = 4, .expert = 2, .expert_tensor = 2}) == 3 * 4 * 2 * 2);
+}
+
 TEST_CASE("stages are balanced by cost, the head included") {
   // This head costs as much as 4.3 blocks.
   const ModelConfig config = parse_model_config(llama_1b);
@@ -145,6 +199,9 @@ TEST_CASE("stages are balanced by cost, the head included") {
   CHECK(blocks_per_piece(config, {.pipeline = 4}) == Counts{5, 5, 5, 1});
   CHECK(blocks_per_piece(config, {.pipeline = 2, .virtual_stages = 2}) == Counts{5, 5, 5, 1});
   CHECK(blocks_per_piece(config, {.pipeline = 5}) == Counts{4, 4, 4, 4, 0});
+
+  // Each of the three dense blocks costs about 1.5 times what one with experts does.
+  CHECK(blocks_per_piece(parse_model_config(odd_deepseek), {.pipeline = 3}) == Counts{2, 3, 4});
 }
 
 TEST_CASE("an impossible layout is refused with the nearest that work") {
@@ -157,6 +214,14 @@ TEST_CASE("an impossible layout is refused with the nearest that work") {
                     ContainsSubstring("work:\n  --parallel.virtual-stages=8\n"));
   CHECK_THROWS_WITH(complete_layout(config, {}, 4, {7, 1}),
                     ContainsSubstring("work:\n  --train.global-batch=8\n"));
+
+  const ModelConfig experts = parse_model_config(mixtral);
+  CHECK_THROWS_WITH(complete_layout(experts, {.expert = 3}, 6, {6, 1}),
+                    ContainsSubstring("does not divide 8 experts") &&
+                        ContainsSubstring("work:\n  --parallel.expert=2\n"));
+  CHECK_THROWS_WITH(complete_layout(experts, {.pipeline = 2, .expert = 4}, 4, {4, 1}),
+                    ContainsSubstring("the 2 ranks of a pipeline stage") &&
+                        ContainsSubstring("\n  --parallel.expert=2\n"));
 }
 
 }  // namespace weft

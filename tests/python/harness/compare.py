@@ -56,6 +56,8 @@ def assert_same_metrics(actual: Run, expected: Run) -> None:
     np.testing.assert_allclose(
         actual.column("grad_norm"), expected.column("grad_norm"), LOSS_TOLERANCE
     )
+    for key in {"balance_loss", "expert_load_max"} & expected.metrics()[0].keys():
+        np.testing.assert_allclose(actual.column(key), expected.column(key), LOSS_TOLERANCE)
 
 
 def assert_same_training(actual: Run, expected: Run) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 MOST_RANKS = 8
@@ -21,6 +21,10 @@ OTHERS: dict[str, tuple[Any, ...]] = {
     "memory.zero": (0, 1, 2, 3),
     "memory.chunk-size": ("auto", "off", "6KiB"),
     "memory.placement": ("device", "host", "auto"),
+}
+EXPERTS: dict[str, tuple[Any, ...]] = {
+    "parallel.expert": (1, 2, 4),
+    "parallel.expert-tensor": (1, 2),
 }
 
 Case = dict[str, Any]
@@ -47,6 +51,16 @@ def possible_cases() -> list[Case]:
     return [mesh | others for others in _combinations(OTHERS) for mesh in meshes]
 
 
+def possible_expert_cases() -> list[Case]:
+    """The families are those with experts added."""
+    return [
+        case | experts | {"family": case["family"] + "-moe"}
+        for experts in _combinations(EXPERTS)
+        for case in possible_cases()
+        if ranks_of(case) // case["parallel.pipeline"] % math.prod(experts.values()) == 0
+    ]
+
+
 def pairs_in(case: Case) -> set[Pair]:
     """A ZeRO stage meets nothing where there are no replicas to shard over."""
     has_replicas = case["data"] * case["parallel.context"] > 1
@@ -54,10 +68,18 @@ def pairs_in(case: Case) -> set[Pair]:
     return set(itertools.combinations(features, 2))
 
 
-def covering_cases(seed: int = 0) -> list[Case]:
+def expert_pairs_in(case: Case) -> set[Pair]:
+    """Each feature's value, with each of the experts' keys that is above 1."""
+    keys = [(key, "on") for key in EXPERTS if case[key] > 1]
+    return {(item, key) for item in case.items() for key in keys if item[0] != key[0]}
+
+
+def covering_cases(
+    cases: list[Case], pairs_of: Callable[[Case], set[Pair]] = pairs_in, seed: int = 0
+) -> list[Case]:
     """Picks greedily from a sample, and prefers fewer ranks, which start sooner."""
-    sample = random.Random(seed).sample(possible_cases(), 1500)
-    candidates = [(case, pairs_in(case)) for case in sorted(sample, key=ranks_of)]
+    sample = random.Random(seed).sample(cases, 1500)
+    candidates = [(case, pairs_of(case)) for case in sorted(sample, key=ranks_of)]
     unmet: set[Pair] = set().union(*(pairs for _, pairs in candidates))
     chosen = []
     while unmet:

@@ -1,0 +1,162 @@
+"""Expert parallelism, where trainers tend to go wrong. The layout sweep has more."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from harness import SMOOTH_EPS, assert_same_training, assert_tensors_close, write_megatron
+from harness.models import edited_weights, write_model
+
+SMALLEST = {
+    "hidden_size": 16,
+    "num_key_value_heads": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 1,
+}
+# Adam would hide a wrong factor on the experts' gradients, and so would clipping.
+TWO_SGD_STEPS = {
+    "data.sequence-length": 7,
+    "train.steps": 2,
+    "train.global-batch": 16,
+    "train.micro-batch": 4,
+    "optimizer.name": "sgd",
+    "optimizer.lr": 1,
+    "optimizer.clip-norm": 0,
+    "optimizer.weight-decay": 0,
+    "memory.zero": 1,
+}
+EXPERT_4 = {"parallel.expert": 4}
+CUT_EXPERTS = {"parallel.tensor": 2, "parallel.expert": 2, "parallel.expert-tensor": 2}
+ROUTER_LOSSES = {"moe.balance-loss": 0.1, "moe.z-loss": 0.01}
+
+
+def with_tied_routers(folder, **changes):
+    """Every logit is 0, so every token takes the first of eight experts."""
+    model = write_model(folder, "deepseek", n_routed_experts=8, num_experts_per_tok=1, **changes)
+    with edited_weights(model) as weights:
+        for name in weights:
+            if name.endswith(".gate.weight"):
+                weights[name] = np.zeros_like(weights[name])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("precision", "layout"),
+    [
+        *(
+            pytest.param(precision, layout, id=f"{precision}-{name}", marks=marks)
+            for name, layout, over_nccl in [
+                ("expert-1", {}, None),
+                ("expert-2", {"parallel.expert": 2}, None),
+                ("expert-4", EXPERT_4, "fp16"),
+                ("tensor-2", {"parallel.tensor": 2, "parallel.expert-tensor": 2}, None),
+                ("tensor-2-expert-2", CUT_EXPERTS, "fp32"),
+            ]
+            for precision in ("fp32", "fp16")
+            for marks in [[pytest.mark.nccl] if precision == over_nccl else []]
+        ),
+        pytest.param("fp32", {"parallel.tensor": 2, "parallel.expert": 2}, id="whole-experts"),
+    ],
+)
+def test_two_sgd_steps_equal_one_ranks(new_run, one_rank, tiny_config, precision, layout):
+    model = tiny_config("deepseek", **SMALLEST)
+    settings = {**TWO_SGD_STEPS, "train.precision": precision}
+    start = one_rank(model, {"optimizer.lr": 0}).tensors()
+    one, four = one_rank(model, settings), new_run(model, settings)
+    four.train(layout, ranks=4)
+    updates = [
+        {name: new - start[name] for name, new in run.tensors().items()} for run in (four, one)
+    ]
+    assert_tensors_close(*updates, 1e-4 if precision == "fp32" else 1e-2)
+    if precision == "fp32":
+        assert_same_training(four, one)
+    else:
+        assert four.column("skipped") == one.column("skipped") == [False, False]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(EXPERT_4, marks=pytest.mark.nccl), {**CUT_EXPERTS, "memory.zero": 3}],
+)
+def test_one_expert_gets_every_token_and_whole_ranks_none(assert_as_one_rank, tmp_path, layout):
+    run = assert_as_one_rank(with_tied_routers(tmp_path), layout, 4, {"train.steps": 1})
+    assert run.column("expert_load_max") == [8]
+    # With equal probabilities, each of the two layers has a balance term of 1.
+    assert run.column("balance_loss") == [pytest.approx(2 * 0.001)]
+    for name, gradient in run.gradients().items():
+        assert gradient.any() == (re.search(r"\.experts\.[1-7]\.", name) is None), name
+
+
+def test_router_losses_span_whole_sequences(assert_as_one_rank, one_rank, tiny_config):
+    model = tiny_config("qwen3_moe", head_dim=8)
+    settings = {**ROUTER_LOSSES, "data.sequence-length": 13, "train.micro-batch": 2}
+    run = assert_as_one_rank(model, {"parallel.tensor": 2, "parallel.context": 2}, 4, settings)
+    assert min(run.column("balance_loss")) > 0.15
+    run.command("verify", {**CUT_EXPERTS, "parallel.context": 2}, ranks=4)
+
+
+def test_router_losses_are_under_the_loss_scale(one_rank, tiny_config):
+    model = tiny_config("mixtral", num_experts_per_tok=1)  # Its task gives the router no gradient.
+    routers = [
+        {name: g for name, g in one_rank(model, settings).gradients().items() if ".gate." in name}
+        for settings in (ROUTER_LOSSES, {**ROUTER_LOSSES, "train.precision": "fp16"})
+    ]
+    assert_tensors_close(*routers, 1e-2)
+
+
+def test_padding_takes_no_part(new_run, tiny_config, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    texts = [{"prompt": "ab" * n, "completion": "weft"[:n]} for n in range(1, 5)]
+    rows.write_text("".join(json.dumps(text) + "\n" for text in texts))
+    settings = {
+        **ROUTER_LOSSES,
+        "data.train": rows,
+        "data.tokenizer": "bytes",
+        "optimizer.eps": SMOOTH_EPS,
+    }
+    snug, roomy = (new_run(tiny_config("deepseek"), settings) for _ in range(2))
+    snug.train()
+    # The second context rank has nothing but padding.
+    roomy.train({"data.sequence-length": 41, "parallel.context": 2, "parallel.expert": 2}, ranks=2)
+    assert_same_training(roomy, snug)
+
+
+def test_eval_with_experts_on_several_ranks(new_run, tiny_config, tmp_path):
+    # Ten samples, the last one short, which do not fill the ranks' micro-batches.
+    valid = write_megatron(tmp_path / "valid", [np.arange(150)])
+    run = new_run(tiny_config("deepseek"), {"data.valid": valid, "train.micro-batch": 2})
+    score = run.evaluate({"parallel.expert": 2, "parallel.expert-tensor": 2}, ranks=4)
+    assert score["loss"] == pytest.approx(run.evaluate()["loss"], abs=1e-5)
+
+
+def test_a_limit_below_the_worst_routing_is_kept(new_run, tiny_model, tmp_path):
+    wide = {"moe_intermediate_size": 256, "n_shared_experts": None}
+    model = tiny_model("deepseek", n_routed_experts=8, num_experts_per_tok=1, **wide)
+    settings = {**EXPERT_4, "data.sequence-length": 128, "train.global-batch": 8}
+    settings |= {"train.micro-batch": 2, "optimizer.eps": SMOOTH_EPS}
+    roomy, tight = new_run(model, settings), new_run(model, settings)
+    assert "will fail" not in roomy.train(ranks=4).stdout
+    limit = {"memory.limit": roomy.column("device_bytes")[0] * 4 // 5}
+    assert "will fail" in tight.train(limit, ranks=4).stdout
+    assert tight.column("device_bytes")[0] <= limit["memory.limit"]
+    assert_same_training(tight, roomy)
+
+    lopsided = new_run(with_tied_routers(tmp_path, **wide), settings)
+    assert "more tokens than fit" in lopsided.train(limit, ranks=4, expect=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "phrases"),
+    [
+        ("llama", {"parallel.expert-tensor": 2}, ["has none", "--parallel.expert-tensor=1"]),
+        ("llama", {"moe.z-loss": 0.1}, ["moe.z-loss", "no experts"]),
+        ("mixtral", {"parallel.expert": 3}, ["4 experts", "--parallel.expert=1"]),
+    ],
+)
+def test_keys_that_do_not_fit_the_model_are_refused(
+    new_run, tiny_config, family, settings, phrases
+):
+    message = new_run(tiny_config(family), settings).train(expect=2).stderr
+    assert all(phrase in message for phrase in phrases), message
