@@ -96,6 +96,8 @@ tensor = 2
 pipeline = 3
 context = 4
 virtual-stages = 5
+expert = 6
+expert-tensor = 7
 reduce-dtype = bf16
 
 [memory]
@@ -104,6 +106,10 @@ chunk-size = off
 placement = auto
 recompute = selective
 limit = 70GB
+
+[moe]
+balance-loss = 0.01
+z-loss = 0.002
 
 [checkpoint]
 every = 50

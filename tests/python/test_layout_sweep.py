@@ -28,7 +28,7 @@ MODELS = {
     "gpt2": {"n_layer": 9, "n_head": 8, "n_inner": 53, **DROPOUT},
     "llama": {"num_hidden_layers": 9, "num_attention_heads": 8, "intermediate_size": 53},
 }
-# Ungated experts with biases and dropout; gated ones beside shared experts, after a dense layer.
+# Ungated experts with biases and dropout; gated ones beside shared experts, between dense layers.
 MODELS["gpt2-moe"] = MODELS["gpt2"] | {
     "model_type": "weft",
     "base_model_type": "gpt2",
@@ -40,13 +40,13 @@ MODELS["gpt2-moe"] = MODELS["gpt2"] | {
 MODELS["llama-moe"] = MODELS["llama"] | {
     "model_type": "deepseek",
     "architectures": ("DeepseekForCausalLM",),
-    "first_k_dense_replace": 1,
+    "moe_layer_freq": 2,
     "n_routed_experts": 12,
     "n_shared_experts": 1,
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 11,
 }
-ROUTER_LOSSES = {"moe.balance-loss": 0.1, "moe.z-loss": 0.01}
+WITH_EXPERTS = {"train.steps": 2, "moe.balance-loss": 0.1, "moe.z-loss": 0.01}
 SETTINGS = {
     "data.sequence-length": 13,
     "data.shuffle": True,
@@ -146,7 +146,7 @@ def train(run, case, overrides):
 def train_under(new_run, tiny_config):
     def trained(family, first, later):
         dense = family.removesuffix("-moe")
-        settings = SETTINGS if family == dense else SETTINGS | ROUTER_LOSSES
+        settings = SETTINGS if family == dense else SETTINGS | WITH_EXPERTS
         run = new_run(tiny_config(dense, **MODELS[family]), settings)
         train(run, first, FIRST_STEP)
         train(run, later, LATER_STEPS)
