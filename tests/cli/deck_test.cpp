@@ -96,6 +96,8 @@ tensor = 2
 pipeline = 3
 context = 4
 virtual-stages = 5
+expert = 6
+expert-tensor = 7
 reduce-dtype = bf16
 
 [memory]
@@ -104,6 +106,10 @@ chunk-size = off
 placement = auto
 recompute = selective
 limit = 70GB
+
+[moe]
+balance-loss = 0.01
+z-loss = 0.002
 
 [checkpoint]
 every = 50
@@ -243,7 +249,7 @@ TEST_CASE_METHOD(Decks, "a bad deck is refused with file, line and cause") {
       {"data.train = \"a\" \"b\"", "one value a line"},
       {"data.skip-steps = 7-5", "ends before"},
       {"run.allow-change = optimizer.lr, train.step", "Did you mean train.steps?"},
-      {"moe.z-loss = 0.1", "moe.z-loss is not built yet"},
+      {"data.mask-rate = 0.1", "data.mask-rate is not built yet"},
       {"train.precision = fp8", "fp8 is not built yet"},
       {"model.task = masked", "masked is not built yet"}};
   for (const auto& bad : cases) check_refused(bad.first, {}, bad.second);
