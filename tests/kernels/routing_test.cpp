@@ -1,6 +1,7 @@
 #include "kernels/routing.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -23,7 +24,7 @@ HostMatrix tokens_of(int64_t rows) {
   return matrix_of(1, rows, [](int64_t, int64_t row) { return is_padding(row) ? -1 : 0; });
 }
 
-/// Coarse, so that there are ties, some between the two zeros. Padding holds NaN.
+/// Coarse, so that there are ties. Padding holds NaN.
 HostMatrix logits_of(Size size) {
   const HostMatrix fine = random_matrix(DType::fp32, size.rows, size.experts, 1, 12);
   return matrix_of(size.rows, size.experts, [&](int64_t row, int64_t expert) {
@@ -146,15 +147,16 @@ TEST_CASE("Rows choose their best experts, and of equal ones the first", "[exper
   }
 }
 
-TEST_CASE("Logits that are not finite still choose different experts", "[experts]") {
-  HostMatrix logits(3, 3, NAN);
+TEST_CASE("Ties hold between the two zeros, and between logits that are not finite", "[experts]") {
+  HostMatrix logits(4, 3, NAN);
+  std::copy_n(std::array{-0.0, 0.0, 0.0}.begin(), 3, &logits(3, 0));
   std::fill_n(&logits(1, 0), 3, -HUGE_VAL);
   std::fill_n(&logits(2, 0), 3, HUGE_VAL);
-  const DeviceMatrix choices(DType::i32, 3, 2);
-  const DeviceMatrix gates(DType::fp32, 3, 2);
+  const DeviceMatrix choices(DType::i32, 4, 2);
+  const DeviceMatrix gates(DType::fp32, 4, 2);
   kernels::choose_experts(stream(), {DeviceMatrix(DType::fp32, logits)}, {}, choices, gates);
-  CHECK(choices.download().values == std::vector<double>{0, 1, 0, 1, 0, 1});
-  CHECK(worst_error(gates.download(), HostMatrix(3, 2, NAN)) == 0);
+  CHECK(choices.download().values == std::vector<double>{0, 1, 0, 1, 0, 1, 0, 1});
+  CHECK(worst_error(download(gates.row_range(0, 3)), HostMatrix(3, 2, NAN)) == 0);
 }
 
 TEST_CASE("Choices are counted by sample and sorted stably", "[experts]") {
