@@ -36,6 +36,11 @@ std::vector<std::string> clear_folder(const fs::path& folder, const fs::path& or
   if (path_exists(folder / "checkpoints") || path_exists(folder / "metrics.jsonl")) {
     refuse("{} is a run's folder. Choose another.", folder.string());
   }
+  const fs::path run_dir = folder / ".." / "..";
+  for (const PublishedCheckpoint& published : list_checkpoints(run_dir)) {
+    if (!fs::equivalent(folder, published.folder, ignored)) continue;
+    refuse("{} is a run's checkpoint. Choose another folder.", folder.string());
+  }
   std::vector<std::string> names = model_files_in(folder);
   if (!names.empty() && !force) {
     refuse("{} already holds a model ({}). Choose another folder, or replace it with --force.",

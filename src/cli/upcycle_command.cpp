@@ -36,8 +36,9 @@ ExitCode run_upcycle(const Arguments& arguments) {
     fmt::print(
         stderr,
         "warning: with --top-k {} each token goes to one copy of the MLP, at full weight, so "
-        "the task loss gives the router no gradient for that choice. Use --top-k {} or more.\n",
-        options.top_k, 2 * options.granularity);
+        "the task loss gives the router no gradient for that choice. Use --top-k {} or more{}.\n",
+        options.top_k, 2 * options.granularity,
+        options.experts < 2 * options.granularity ? ", with as many --experts" : "");
   }
   return ExitCode::done;
 }

@@ -6,6 +6,7 @@
 #include "checkpoint/changes.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/layout.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
 #include "data/json_file.h"
@@ -67,6 +68,11 @@ SideFiles side_files_in_effect(const Settings& settings, SideFiles files) {
 RunStart::RunStart(World& world, const Settings& settings)
     : world_(world), run_dir_(settings.run.dir) {
   std::error_code ignored;
+  world.agree([&] {
+    // Whatever opened the folder later would find that model, and not the run's checkpoints.
+    if (!fs::exists(run_dir_ / checkpoint::index_name, ignored)) return;
+    refuse("run.dir is {}, which is itself a checkpoint. Choose another folder", run_dir_.string());
+  });
   if (world.any(world.rank() == 0 && fs::exists(run_dir_, ignored))) {
     lock_ = std::make_unique<RunLock>(world, run_dir_);
     checkpoint_ = find_resume_point(
@@ -88,6 +94,12 @@ ModelFiles RunStart::open_files(const Settings& settings) {
   }
   // A checkpoint holds all that a resume needs, so the model that the run began with may be gone.
   const CheckpointState& state = checkpoint_->state();
+  if (state.step == 0) {
+    refuse(
+        "run.from: {} holds a model that no run has trained. Name it in model.path, and in "
+        "data.continue-from to go on with unseen data",
+        checkpoint_->folder().string());
+  }
   ModelFiles files{checkpoint_->folder(), state.config, state.side_files,
                    tensors_under(checkpoint_)};
   const fs::path config = fs::is_directory(path) ? path / "config.json" : path;

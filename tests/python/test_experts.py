@@ -42,22 +42,17 @@ def with_tied_routers(folder, **changes):
     return model
 
 
+@pytest.mark.nccl
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize(
-    ("precision", "layout"),
+    "layout",
     [
-        *(
-            pytest.param(precision, layout, id=f"{precision}-{name}", marks=marks)
-            for name, layout, over_nccl in [
-                ("expert-1", {}, None),
-                ("expert-2", {"parallel.expert": 2}, None),
-                ("expert-4", EXPERT_4, "fp16"),
-                ("tensor-2", {"parallel.tensor": 2, "parallel.expert-tensor": 2}, None),
-                ("tensor-2-expert-2", CUT_EXPERTS, "fp32"),
-            ]
-            for precision in ("fp32", "fp16")
-            for marks in [[pytest.mark.nccl] if precision == over_nccl else []]
-        ),
-        pytest.param("fp32", {"parallel.tensor": 2, "parallel.expert": 2}, id="whole-experts"),
+        pytest.param({}, id="expert-1"),
+        pytest.param({"parallel.expert": 2}, id="expert-2"),
+        pytest.param(EXPERT_4, id="expert-4"),
+        pytest.param({"parallel.tensor": 2, "parallel.expert-tensor": 2}, id="tensor-2"),
+        pytest.param(CUT_EXPERTS, id="tensor-2-expert-2"),
+        pytest.param({"parallel.tensor": 2, "parallel.expert": 2}, id="whole-experts"),
     ],
 )
 def test_two_sgd_steps_equal_one_ranks(new_run, one_rank, tiny_config, precision, layout):

@@ -243,3 +243,14 @@ def test_a_real_model_keeps_its_loss_then_improves(new_run, first_layers_of_smol
 
     assert distinct_experts(read_tensors(tmp_path / "moe")) == 1
     assert distinct_experts(run.tensors()) == 4
+
+
+def test_an_upcycled_folder_and_a_run_are_kept_apart(new_run, tiny_model, tmp_path):
+    dense, moe = tiny_model("llama"), tmp_path / "moe"
+    upcycle(dense, moe, 4, 2)
+    run = new_run(moe)
+    assert "itself a checkpoint" in run.train({"run.dir": moe}, expect=2).stderr
+    assert "model.path" in run.train({"run.from": moe}, expect=2).stderr
+    run.train()
+    assert "run's checkpoint" in upcycle(dense, run.checkpoint(), 4, 2, "--force", expect=2).stderr
+    run.train()
