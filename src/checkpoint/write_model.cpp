@@ -1,5 +1,6 @@
 #include "checkpoint/write_model.h"
 
+#include "checkpoint/folders.h"
 #include "checkpoint/options.h"
 #include "checkpoint/shard_files.h"
 #include "checkpoint/value_writer.h"
