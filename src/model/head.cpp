@@ -12,7 +12,7 @@ namespace weft {
 namespace {
 
 // Each block adds to the whole weight gradient, so it needs some thousands of rows to pay for that.
-constexpr int64_t logit_block_bytes = int64_t{2} << 30;
+constexpr int64_t logit_block_bytes = int64_t{1} << 30;
 
 struct SavedInput final : Unit::Saved {
   Buffer input;
