@@ -4,6 +4,8 @@ add_library(weft_catch STATIC support/catch.cpp)
 target_link_libraries(weft_catch PUBLIC weft_options Catch2::Catch2)
 add_library(weft_catch_main STATIC support/main.cpp)
 target_link_libraries(weft_catch_main PUBLIC weft_catch)
+add_library(weft_four_ranks STATIC support/four_ranks.cpp)
+target_link_libraries(weft_four_ranks PUBLIC weft_catch weft_parallel)
 
 # weft_tests(NAME SOURCES file... LIBRARIES target... [OWN_MAIN] [RANKS n]) makes NAME_tests.
 function(weft_tests name)

@@ -1,5 +1,5 @@
 weft_tests(mesh SOURCES arithmetic_test.cpp LIBRARIES weft_parallel)
-weft_tests(parallel SOURCES ranks_test.cpp LIBRARIES weft_parallel OWN_MAIN RANKS 4)
+weft_tests(parallel SOURCES ranks_test.cpp LIBRARIES weft_four_ranks OWN_MAIN RANKS 4)
 
 add_executable(mishap mishap.cpp)
 target_link_libraries(mishap PRIVATE weft_parallel)

@@ -8,8 +8,8 @@
 #include "parallel/launch_checks.h"
 #include "parallel/network.h"
 #include "parallel/slow_ranks.h"
-#include "parallel/world.h"
 #include "tests/support/catch.h"
+#include "tests/support/four_ranks.h"
 
 namespace weft {
 namespace {
@@ -17,10 +17,7 @@ namespace {
 using Floats = std::vector<float>;
 using Role = Stream::Role;
 
-constexpr int ranks = 4;
-World* world = nullptr;
-Device* device = nullptr;
-Network* network = nullptr;
+using namespace four_ranks;
 
 Buffer upload(Floats values, DType dtype = DType::fp32) {
   const int64_t count = std::ssize(values);
@@ -269,19 +266,3 @@ TEST_CASE("the network times its calls") {
 
 }  // namespace
 }  // namespace weft
-
-int main(int argc, char** argv) {
-  weft::World world;
-  try {
-    if (world.size() != weft::ranks) weft::refuse("start these tests on {} ranks", weft::ranks);
-    world.set_timeout(std::chrono::minutes(2));
-    weft::Device device({.node_rank = world.node_rank(), .node_ranks = world.node_size()});
-    const auto network = weft::make_network(world, device);
-    weft::world = &world;
-    weft::device = &device;
-    weft::network = network.get();
-    return run_test_cases(argc, argv);
-  } catch (const weft::Error& error) {
-    world.abort(error);
-  }
-}

@@ -8,20 +8,18 @@
 #include "memory/fillers.h"
 #include "model/block.h"
 #include "parallel/counting_network.h"
-#include "parallel/world.h"
 #include "tests/support/catch.h"
+#include "tests/support/four_ranks.h"
 #include "train/engine.h"
 
 namespace weft {
 namespace {
 
-constexpr int ranks = 4;
+using namespace four_ranks;
+
 constexpr int64_t samples = 16;
 constexpr int64_t length = 7;
 constexpr float loss_scale = 1024;
-World* world = nullptr;
-Device* device = nullptr;
-Network* network = nullptr;
 
 const char* const deepseek = R"({"model_type": "deepseek", "num_hidden_layers": 2,
     "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 32,
@@ -166,19 +164,3 @@ TEST_CASE("two steps of a bare trunk equal one rank's") {
 
 }  // namespace
 }  // namespace weft
-
-int main(int argc, char** argv) {
-  weft::World world;
-  try {
-    if (world.size() != weft::ranks) weft::refuse("start these tests on {} ranks", weft::ranks);
-    world.set_timeout(std::chrono::minutes(2));
-    weft::Device device({.node_rank = world.node_rank(), .node_ranks = world.node_size()});
-    const auto network = weft::make_network(world, device);
-    weft::world = &world;
-    weft::device = &device;
-    weft::network = network.get();
-    return run_test_cases(argc, argv);
-  } catch (const weft::Error& error) {
-    world.abort(error);
-  }
-}
