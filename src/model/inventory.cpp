@@ -17,7 +17,7 @@ class Inventory {
   }
 
   void add_block(size_t layer) {
-    const std::string block = fmt::format("{}{}.", config_.names.block, layer);
+    const std::string block = block_module(config_, static_cast<int64_t>(layer), "");
     add_attention(block);
     add_norm(block + config_.names.mlp_norm, config_.hidden);
     if (config_.layers[layer].has_experts) return add_experts(block);
