@@ -7,15 +7,17 @@
 
 namespace weft {
 
-enum class DType { fp32, bf16, fp16, fp64, i32, u8 };
+/// fp8 is E4M3. fp8_wide is E5M2, which trades a bit of precision for range.
+enum class DType { fp32, bf16, fp16, fp64, i32, u8, fp8, fp8_wide };
 
 constexpr int64_t size_of(DType dtype) {
-  constexpr int64_t sizes[] = {4, 2, 2, 8, 4, 1};
+  constexpr int64_t sizes[] = {4, 2, 2, 8, 4, 1, 1, 1};
   return sizes[static_cast<int>(dtype)];
 }
 
 constexpr std::string_view name_of(DType dtype) {
-  constexpr std::string_view names[] = {"fp32", "bf16", "fp16", "fp64", "i32", "u8"};
+  constexpr std::string_view names[] = {"fp32", "bf16", "fp16", "fp64",
+                                        "i32",  "u8",   "fp8",  "fp8 (E5M2)"};
   return names[static_cast<int>(dtype)];
 }
 

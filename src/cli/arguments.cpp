@@ -8,8 +8,8 @@
 
 #include "cli/help.h"
 #include "model/families/nearest.h"
-#include "train/key_types.h"
-#include "train/values.h"
+#include "train/deck/key_types.h"
+#include "train/deck/values.h"
 
 namespace weft {
 namespace {

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "train/keys.h"
+#include "train/deck/keys.h"
 
 namespace weft {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "train/keys.h"
-#include "train/values.h"
+#include "train/deck/keys.h"
+#include "train/deck/values.h"
 
 namespace weft {
 namespace {

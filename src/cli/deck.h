@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "train/settings.h"
+#include "train/deck/settings.h"
 
 namespace weft {
 

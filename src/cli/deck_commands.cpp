@@ -2,8 +2,8 @@
 
 #include "cli/deck.h"
 #include "parallel/world.h"
+#include "train/deck/keys.h"
 #include "train/evaluation.h"
-#include "train/keys.h"
 #include "train/training.h"
 #include "train/verification.h"
 

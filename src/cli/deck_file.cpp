@@ -8,8 +8,8 @@
 
 #include "cli/deck.h"
 #include "data/text_file.h"
-#include "train/keys.h"
-#include "train/values.h"
+#include "train/deck/keys.h"
+#include "train/deck/values.h"
 
 namespace weft {
 namespace {

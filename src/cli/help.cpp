@@ -5,7 +5,7 @@
 
 #include <sstream>
 
-#include "train/keys.h"
+#include "train/deck/keys.h"
 
 namespace weft {
 namespace {

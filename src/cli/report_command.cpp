@@ -6,8 +6,8 @@
 #include "cli/run_history.h"
 #include "kernels/units.h"
 #include "report_page.h"
-#include "train/keys.h"
-#include "train/output_file.h"
+#include "train/deck/keys.h"
+#include "train/output/output_file.h"
 
 namespace weft {
 namespace {

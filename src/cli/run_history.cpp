@@ -4,7 +4,7 @@
 #include <fstream>
 #include <nlohmann/json.hpp>
 
-#include "train/metrics.h"
+#include "train/output/metrics.h"
 
 namespace weft {
 namespace {

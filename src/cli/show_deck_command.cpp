@@ -1,7 +1,7 @@
 #include "cli/show_deck_command.h"
 
 #include "cli/deck.h"
-#include "train/keys.h"
+#include "train/deck/keys.h"
 
 namespace weft {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
-#include "train/memory_plan.h"
+#include "train/output/summary.h"
+#include "train/plan/memory_plan.h"
 #include "train/setup.h"
 #include "train/step.h"
-#include "train/summary.h"
 
 namespace weft {
 namespace {

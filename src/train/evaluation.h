@@ -6,8 +6,8 @@
 
 #include "data/validation_set.h"
 #include "parallel/world.h"
+#include "train/deck/settings.h"
 #include "train/engine.h"
-#include "train/settings.h"
 
 namespace weft {
 

@@ -8,8 +8,8 @@
 #include "hub/model_files.h"
 #include "hub/strict_weights.h"
 #include "parallel/world.h"
+#include "train/deck/settings.h"
 #include "train/engine.h"
-#include "train/settings.h"
 
 namespace weft {
 

@@ -1,11 +1,11 @@
 #include "train/training.h"
 
 #include "parallel/launch_checks.h"
-#include "train/memory_plan.h"
-#include "train/output_file.h"
+#include "train/output/output_file.h"
+#include "train/output/summary.h"
+#include "train/plan/memory_plan.h"
 #include "train/run_start.h"
 #include "train/saved_state.h"
-#include "train/summary.h"
 #include "train/training_loop.h"
 
 namespace weft {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "parallel/world.h"
-#include "train/settings.h"
+#include "train/deck/settings.h"
 
 namespace weft {
 

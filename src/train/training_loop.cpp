@@ -11,12 +11,12 @@
 #include "optim/learning_rate.h"
 #include "parallel/slow_ranks.h"
 #include "train/evaluation.h"
-#include "train/metrics.h"
-#include "train/progress.h"
+#include "train/output/metrics.h"
+#include "train/output/progress.h"
+#include "train/output/summary.h"
 #include "train/run_start.h"
 #include "train/saved_state.h"
 #include "train/setup.h"
-#include "train/summary.h"
 
 namespace weft {
 namespace {

@@ -4,7 +4,7 @@
 #include "checkpoint/state.h"
 #include "data/training_stream.h"
 #include "data/validation_set.h"
-#include "train/settings.h"
+#include "train/deck/settings.h"
 #include "train/step.h"
 #include "train/stopping.h"
 

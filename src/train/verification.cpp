@@ -8,10 +8,10 @@
 #include "hub/config_text.h"
 #include "kernels/units.h"
 #include "model/inventory.h"
-#include "train/memory_limits.h"
+#include "train/output/summary.h"
+#include "train/plan/memory_limits.h"
 #include "train/setup.h"
 #include "train/step.h"
-#include "train/summary.h"
 
 namespace weft {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "parallel/world.h"
-#include "train/settings.h"
+#include "train/deck/settings.h"
 
 namespace weft {
 

@@ -4,8 +4,8 @@
 #include "cli/help.h"
 #include "tests/support/catch.h"
 #include "tests/support/temporary_folder.h"
-#include "train/keys.h"
-#include "train/values.h"
+#include "train/deck/keys.h"
+#include "train/deck/values.h"
 
 namespace weft {
 namespace {

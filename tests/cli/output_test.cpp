@@ -5,8 +5,8 @@
 #include "kernels/units.h"
 #include "tests/support/catch.h"
 #include "tests/support/temporary_folder.h"
-#include "train/output_file.h"
-#include "train/progress.h"
+#include "train/output/output_file.h"
+#include "train/output/progress.h"
 
 namespace weft {
 namespace {

@@ -7,7 +7,7 @@
 #include "model/inventory.h"
 #include "model/partition.h"
 #include "tests/support/catch.h"
-#include "train/memory_plan.h"
+#include "train/plan/memory_plan.h"
 
 namespace weft {
 namespace {

@@ -1,4 +1,4 @@
-#include "train/memory_limits.h"
+#include "train/plan/memory_limits.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

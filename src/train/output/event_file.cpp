@@ -1,6 +1,6 @@
 // An event file is a row of TFRecords, each holding a tensorflow.Event. So few fields are needed
 // that they are encoded here, which spares every site a protobuf library.
-#include "train/event_file.h"
+#include "train/output/event_file.h"
 
 #include <bit>
 #include <chrono>

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "train/memory_plan.h"
+#include "train/plan/memory_plan.h"
 #include "train/setup.h"
 
 namespace weft {

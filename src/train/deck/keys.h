@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "train/settings.h"
+#include "train/deck/settings.h"
 
 namespace weft {
 

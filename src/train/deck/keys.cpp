@@ -1,11 +1,11 @@
-#include "train/keys.h"
+#include "train/deck/keys.h"
 
 #include <array>
 #include <sstream>
 
 #include "model/families/nearest.h"
-#include "train/key_types.h"
-#include "train/values.h"
+#include "train/deck/key_types.h"
+#include "train/deck/values.h"
 
 namespace weft {
 namespace {

@@ -1,10 +1,10 @@
-#include "train/settings.h"
+#include "train/deck/settings.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "train/keys.h"
-#include "train/values.h"
+#include "train/deck/keys.h"
+#include "train/deck/values.h"
 
 namespace weft {
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "train/keys.h"
+#include "train/deck/keys.h"
 
 namespace weft::key_types {
 

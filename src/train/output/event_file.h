@@ -4,7 +4,7 @@
 #include <string>
 
 #include "kernels/counts.h"
-#include "train/output_file.h"
+#include "train/output/output_file.h"
 
 namespace weft {
 

@@ -1,7 +1,7 @@
 // What memory a rank may use, and the refusals when a plan needs more.
 #pragma once
 
-#include "train/memory_plan.h"
+#include "train/plan/memory_plan.h"
 
 namespace weft {
 

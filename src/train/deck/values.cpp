@@ -1,4 +1,4 @@
-#include "train/values.h"
+#include "train/deck/values.h"
 
 #include <fmt/format.h>
 

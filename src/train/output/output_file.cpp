@@ -1,4 +1,4 @@
-#include "train/output_file.h"
+#include "train/output/output_file.h"
 
 #include <unistd.h>
 

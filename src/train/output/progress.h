@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "train/metrics.h"
+#include "train/output/metrics.h"
 
 namespace weft {
 

@@ -1,11 +1,11 @@
-#include "train/metrics.h"
+#include "train/output/metrics.h"
 
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "train/event_file.h"
-#include "train/output_file.h"
+#include "train/output/event_file.h"
+#include "train/output/output_file.h"
 
 namespace weft {
 namespace {

@@ -1,11 +1,11 @@
-#include "train/memory_plan.h"
+#include "train/plan/memory_plan.h"
 
 #include <algorithm>
 #include <array>
 #include <functional>
 
 #include "checkpoint/writer.h"
-#include "train/memory_limits.h"
+#include "train/plan/memory_limits.h"
 #include "train/saved_state.h"
 
 namespace weft {

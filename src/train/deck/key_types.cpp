@@ -1,11 +1,11 @@
-#include "train/key_types.h"
+#include "train/deck/key_types.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <cstdlib>
 
-#include "train/values.h"
+#include "train/deck/values.h"
 
 namespace weft {
 
