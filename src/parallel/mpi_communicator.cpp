@@ -45,8 +45,7 @@ void add_rows(const Tensor& terms, const Tensor& sum) {
       return add_rows_as<uint32_t>(terms, sum);
     case DType::u8:
       return add_rows_as<std::uint8_t>(terms, sum);
-    case DType::bf16:
-    case DType::fp16:
+    default:
       const auto floats = std::make_unique_for_overwrite<float[]>(terms.size());
       const Tensor wide = Tensor::over(floats.get(), DType::fp32, terms.rows, terms.cols);
       host::convert(terms, wide);
