@@ -69,15 +69,16 @@ Command train_command() {
 }
 
 Command eval_command() {
-  return {.name = "eval",
-          .operands = {"DECK"},
-          .summary = "Score a model on all of data.valid.",
-          .details =
-              "Scores MODEL, else the newest checkpoint in run.dir, else model.path. The last line "
-              "of output is JSON with model, loss, perplexity and tokens.",
-          .flags = {{"model", "MODEL", "A Hugging Face folder, a checkpoint or a run folder."}},
-          .takes_overrides = true,
-          .run_on_ranks = run_eval};
+  return {
+      .name = "eval",
+      .operands = {"DECK"},
+      .summary = "Score a model on all of data.valid.",
+      .details =
+          "Scores MODEL, else the newest checkpoint in run.dir, else model.path. The last line "
+          "of output is JSON with model, loss, perplexity (for a classifier, accuracy) and tokens.",
+      .flags = {{"model", "MODEL", "A Hugging Face folder, a checkpoint or a run folder."}},
+      .takes_overrides = true,
+      .run_on_ranks = run_eval};
 }
 
 Command verify_command() {

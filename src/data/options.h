@@ -7,11 +7,12 @@
 
 #include "data/tokenizer_files.h"
 #include "kernels/counts.h"
+#include "model/task.h"
 
 namespace weft {
 
-/// What a sample's labels are: the next tokens, hidden tokens, or one class.
-enum class DataTask { causal, masked, classify };
+/// A sample's labels are what the model predicts.
+using DataTask = ModelTask;
 
 /// Steps `first` to `last`, counted from 1. The default holds none.
 struct StepRange {

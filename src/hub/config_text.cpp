@@ -33,17 +33,16 @@ std::string with_first_layers(const std::string& config, int64_t count) {
 
 ModelConfig parse_model_config(const std::string& config) { return model_config(parse(config)); }
 
-void require_causal_task(const std::string& config) {
-  const json values = parse(config);
-  for (const json& entry : values.value("architectures", json())) {
-    const std::string name = entry.is_string() ? entry.get<std::string>() : entry.dump();
-    if (name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel")) continue;
-    if (name == class_names(model_config(values)).headless) continue;
-    refuse(
-        "config.json: architectures names {:.80}, but only causal language models are built. Set "
-        "model.task=causal to train it as one",
-        name);
-  }
+std::string with_task(const std::string& config, std::optional<ModelTask> task) {
+  const json before = parse(config);
+  json values = before;
+  if (task) set_task(values, *task);
+  require_trainable_head(values);
+  return differ_in_head(before, values) ? text_of(values) : config;
+}
+
+bool changes_head(const std::string& config, const std::string& edited) {
+  return differ_in_head(parse(config), parse(edited));
 }
 
 }  // namespace weft

@@ -1,6 +1,7 @@
 // config.json as text, which is how runs and checkpoints carry it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,11 @@ std::string with_first_layers(const std::string& config, int64_t count);
 
 ModelConfig parse_model_config(const std::string& config);
 
-/// Refuses a config whose `architectures` asks for another task than predicting the next token.
-void require_causal_task(const std::string& config);
+/// The text with `model.task` in its `architectures`; unchanged if that says the same, or if there
+/// is no task. Refuses a head that weft cannot train.
+std::string with_task(const std::string& config, std::optional<ModelTask> task);
+
+/// Whether `edited` asks for another task or other classes than `config`.
+bool changes_head(const std::string& config, const std::string& edited);
 
 }  // namespace weft

@@ -132,13 +132,13 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
                            const ExportOptions& options) {
   check_request(model, options);
   const json source_config = parse_json(model.config, "config.json");
-  const ModelConfig shape = model_config(source_config);
+  const ModelConfig shape = model_config(with_task_of_weights(source_config, *model.weights));
   StrictWeights strict(*model.weights, shape, model.origin.string());
   const ClassNames classes = class_names(shape);
   const bool headless = is_headless(strict, source_config, classes);
   WithoutPrefix weights(strict, headless ? top_prefix(shape) : "");
 
-  ExportSummary summary{.architecture = headless ? classes.headless : classes.causal,
+  ExportSummary summary{.architecture = headless ? classes.headless : classes.with_head,
                         .dtype = options.dtype ? *options.dtype : dtype_of(source_config)};
   const std::vector<Shard> shards =
       cut_into_shards(weights, summary.dtype, options.max_shard_bytes);

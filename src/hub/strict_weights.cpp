@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <nlohmann/json.hpp>
 #include <optional>
 
 #include "hub/fused_experts.h"
+#include "model/families/families.h"
 #include "model/inventory.h"
 
 namespace weft {
@@ -47,41 +49,113 @@ void refuse_differences(const std::vector<std::string>& missing, const Stored& l
                         const std::string& origin) {
   if (missing.empty() && left_over.empty()) return;
   std::vector<std::string> extra;
-  for (const auto& [name, tensor] : left_over) extra.push_back(name);
+  for (const auto& [name, tensor] : left_over) extra.push_back(tensor.name);
   refuse("the weights of {} do not fit the config.{}{}", origin,
          missing.empty() ? "" : " Missing: " + first_few(missing) + ".",
          extra.empty() ? "" : " Unexpected: " + first_few(extra) + ".");
 }
 
+/// The first BERT files have TensorFlow's names for a norm's tensors.
+std::string modern_name(const std::string& name) {
+  const std::string module = name.substr(0, name.rfind('.'));
+  if (name.ends_with("LayerNorm.gamma")) return module + ".weight";
+  return name.ends_with("LayerNorm.beta") ? module + ".bias" : name;
+}
+
+bool is_in(const std::string& name, const std::string& module) {
+  return !module.empty() && name.starts_with(module + ".");
+}
+
+/// By the name that the inventory would give each.
+Stored list_stored(const TensorSource& files, const ModelConfig& config, bool prefixed) {
+  Stored stored;
+  for (const NamedTensor& tensor : files.tensors()) {
+    if (is_derived_buffer(tensor.name)) continue;
+    const bool in_head = is_in(tensor.name, config.names.head) ||
+                         is_in(tensor.name, config.names.classifier) ||
+                         is_in(tensor.name, config.names.head_bias) ||
+                         is_in(tensor.name, config.names.next_sentence);
+    const std::string name =
+        (prefixed || in_head ? "" : top_prefix(config)) + modern_name(tensor.name);
+    // A second spelling of one tensor is then left over, and so refused.
+    stored.emplace(stored.contains(name) ? name + " again" : name, tensor);
+  }
+  return stored;
+}
+
+/// Takes out the tensors of heads that the config does not use, and returns their names.
+std::vector<std::string> take_other_heads(Stored& stored, const ModelConfig& config,
+                                          StoredHead stored_head) {
+  Stored wanted;
+  for (const NamedTensor& tensor : named_tensors(config)) wanted[tensor.name] = tensor;
+  const TensorNames& names = config.names;
+  const auto is_unused = [&](const std::string& name, const NamedTensor& tensor) {
+    if (const auto entry = wanted.find(name); entry != wanted.end()) {
+      return stored_head == StoredHead::other && is_in(name, names.classifier) &&
+             entry->second.shape != tensor.shape;
+    }
+    // Pre-training leaves these two behind.
+    return is_in(name, names.pooler) || is_in(name, names.next_sentence) ||
+           (stored_head == StoredHead::other && !name.starts_with(top_prefix(config)));
+  };
+  std::vector<std::string> unused;
+  std::erase_if(stored, [&](const auto& entry) {
+    if (!is_unused(entry.first, entry.second)) return false;
+    unused.push_back(entry.second.name);
+    return true;
+  });
+  return unused;
+}
+
+/// Whether the tensor belongs to a head of which the files have nothing. A classifier that was
+/// trained cannot do without its pooler.
+bool may_be_absent(const std::string& name, const Stored& stored, const ModelConfig& config,
+                   StoredHead stored_head) {
+  const std::string prefix = top_prefix(config);
+  const bool in_pooler = is_in(name, config.names.pooler);
+  if (name.starts_with(prefix) && !in_pooler) return false;
+  return std::none_of(stored.begin(), stored.end(), [&](const auto& entry) {
+    if (in_pooler && is_in(entry.first, config.names.pooler)) return true;
+    return !entry.first.starts_with(prefix) && (!in_pooler || stored_head == StoredHead::same);
+  });
+}
+
+bool has_top_prefix(const TensorSource& files, const ModelConfig& config) {
+  return std::ranges::any_of(files.tensors(), [&](const NamedTensor& tensor) {
+    return tensor.name.starts_with(top_prefix(config));
+  });
+}
+
 }  // namespace
 
 StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
-                             const std::string& origin)
+                             const std::string& origin, StoredHead stored_head)
     : files_(hub::with_unfused_experts(files, config, origin)) {
-  const std::string prefix = top_prefix(config);
   const std::string embedding = config.names.token_embedding + ".weight";
   const std::string head = config.names.head + ".weight";
-  Stored stored;
-  bool prefixed = false;
-  for (const NamedTensor& tensor : files_->tensors()) {
-    if (!is_derived_buffer(tensor.name)) stored[tensor.name] = tensor;
-    prefixed = prefixed || tensor.name.starts_with(prefix);
-  }
+  const bool prefixed = has_top_prefix(*files_, config);
+  Stored stored = list_stored(*files_, config, prefixed);
   headless_ = !prefixed && !stored.contains(head);
+
   const auto tied_head = config.tied_embeddings ? take(stored, head) : std::nullopt;
+  if (tied_head) stored.emplace(embedding, *tied_head);
+  if (config.task == ModelTask::masked) {
+    const auto tied_bias = take(stored, config.names.head + ".bias");
+    if (tied_bias) stored.emplace(config.names.head_bias + ".bias", *tied_bias);
+  }
+  unused_ = take_other_heads(stored, config, stored_head);
 
   std::vector<std::string> missing;
+  Stored left_over = stored;
   for (const NamedTensor& wanted : named_tensors(config)) {
-    const bool in_head = !wanted.name.starts_with(prefix);
-    auto found = take(stored, wanted.name.substr(prefixed || in_head ? 0 : prefix.size()));
-    if (!found && wanted.name == embedding) found = tied_head;
-    if (found) {
+    if (const auto found = take(left_over, wanted.name)) {
       match(wanted, *found, origin);
     } else {
-      (in_head ? absent_ : missing).push_back(wanted.name);
+      (may_be_absent(wanted.name, stored, config, stored_head) ? absent_ : missing)
+          .push_back(wanted.name);
     }
   }
-  refuse_differences(missing, stored, origin);
+  refuse_differences(missing, left_over, origin);
 
   if (tied_head && stored_names_.at(embedding) != head &&
       !same_values(files, {stored_names_.at(embedding), {config.vocabulary, config.hidden}},
@@ -106,6 +180,20 @@ void StrictWeights::match(const NamedTensor& wanted, const NamedTensor& stored,
 void StrictWeights::read(const std::string& name, const Box& box, const Tensor& out) {
   expect(has(name), "a tensor that is not absent");
   files_->read(stored_names_.at(name), box, out);
+}
+
+nlohmann::json with_task_of_weights(nlohmann::json config, const TensorSource& files) {
+  const ModelConfig model = model_config(config);
+  const bool has_classifier = std::ranges::any_of(files.tensors(), [&](const NamedTensor& tensor) {
+    return is_in(tensor.name, model.names.classifier);
+  });
+  if (model.bidirectional) {
+    // A bare BertModel has a pooler, for which only a classifier has a place.
+    if (!has_top_prefix(files, model)) set_task(config, ModelTask::classify);
+  } else if (model.task == ModelTask::classify && !has_classifier) {
+    set_task(config, ModelTask::causal);
+  }
+  return config;
 }
 
 std::string top_prefix(const ModelConfig& config) {

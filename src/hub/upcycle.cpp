@@ -149,10 +149,15 @@ ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options) {
     refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
            dense.origin.string());
   }
-  const nlohmann::json dense_config = parse_json(dense.config, "config.json");
+  const nlohmann::json dense_config =
+      with_task_of_weights(parse_json(dense.config, "config.json"), *dense.weights);
   const ModelConfig shape = model_config(dense_config);
   if (!shape.names.router.empty()) {
     refuse("{} already has experts. Name a dense model.", dense.origin.string());
+  }
+  if (shape.bidirectional) {
+    refuse("{} is a {} model, and only decoders can have experts. Name a causal model.",
+           dense.origin.string(), shape.family);
   }
   check_options(shape, options);
   const nlohmann::json config =

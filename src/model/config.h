@@ -6,6 +6,7 @@
 
 #include "kernels/activation.h"
 #include "kernels/norm.h"
+#include "model/task.h"
 
 namespace weft {
 
@@ -14,6 +15,8 @@ namespace weft {
 struct TensorNames {
   std::string token_embedding;
   std::string position_embedding;
+  std::string token_type_embedding;
+  std::string embedding_norm;
   std::string block;
   std::string attention_norm;
   /// One name if Q, K and V lie side by side in one tensor; otherwise three.
@@ -34,6 +37,14 @@ struct TensorNames {
   std::string shared_out;
   std::string final_norm;
   std::string head;
+  /// For the masked task: a dense layer and a norm before `head`, and the owner of its bias.
+  std::string head_dense;
+  std::string head_norm;
+  std::string head_bias;
+  /// For classification. The classifier has a bias if there is a pooler before it.
+  std::string pooler;
+  std::string classifier;
+  std::string next_sentence;  ///< A head that pre-trained files carry, and no task uses.
 };
 
 struct RotaryConfig {
@@ -71,6 +82,14 @@ struct ModelConfig {
   std::vector<LayerConfig> layers;
   MoeConfig moe;
 
+  ModelTask task = ModelTask::causal;
+  std::vector<std::string> classes;  ///< For classification: their names, by number.
+  /// Every token sees its whole sample, which is then classified by its first token, not its last.
+  bool bidirectional = false;
+  /// Norms follow the embeddings and each residual sum, and there is no final one.
+  bool post_norm = false;
+  int64_t token_types = 0;  ///< 0 if the model has no embeddings for them.
+
   NormKind norm = NormKind::rms;  ///< LayerNorm has a bias.
   float norm_epsilon = 0;
   Activation activation;
@@ -87,6 +106,7 @@ struct ModelConfig {
   float embedding_dropout = 0;
   float attention_dropout = 0;
   float residual_dropout = 0;
+  float classifier_dropout = 0;
 
   float initializer_range = 0.02F;
   int64_t padding_token = -1;  ///< Its embedding gets no gradient from lookups.

@@ -37,16 +37,20 @@ struct RowLayout {
   int64_t own_rows;  ///< Between blocks, and wherever no matrix is cut.
   int64_t first_own_row;
   int64_t all_rows;  ///< Inside the cut matrices.
+  /// In generation: the tokens before these rows, whose keys and values are in the KvCache.
+  int64_t cached = 0;
 };
 
 class ExpertPool;
+class KvCache;
 
-/// Fixed for the life of a model.
+/// Fixed for the life of a model, except that generation moves `rows` along its one sample.
 struct ModelContext {
   const ModelConfig& config;
   Mesh mesh;
   RowLayout rows;
   DType dtype;
+  bool fp8 = false;  ///< The blocks' matrix products take fp8 factors.
   Recompute recompute;
   uint64_t seed;
   Stream& compute;
@@ -57,6 +61,7 @@ struct ModelContext {
   Communicator& dispatch_ranks;
   /// Without one, rows that travel to this rank's experts get room for the worst routing.
   ExpertPool* expert_pool = nullptr;
+  KvCache* kv_cache = nullptr;  ///< Only in generation.
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);
@@ -71,15 +76,26 @@ struct GradientScales {
   float z = 0;
 };
 
+/// The one token by which each sample is classified. All three are i32, with -1 for none.
+struct PooledTokens {
+  Tensor rows;     ///< For each sample: which of this rank's own rows it is, if any.
+  Tensor classes;  ///< For each sample that has such a row: its label.
+  Tensor samples;  ///< For each own row: the sample that it stands for, if any.
+};
+
 struct MicroBatch {
   bool training = true;
   int64_t step = 0;
   int64_t first_sample = 0;  ///< In the global batch.
   Tensor tokens;             ///< i32, one for each of `all_rows`; -1 is padding.
-  Tensor labels;
+  Tensor labels;             ///< Likewise. For classification, `pooled` has them instead.
+  Tensor token_types;        ///< i32, one for each own row, if the model has any.
+  Tensor lengths;            ///< i32, each sample's real tokens, if the model is bidirectional.
+  PooledTokens pooled;
   GradientScales scales;
-  Tensor loss_sum;  ///< One fp64, added to.
-  Tensor logits;    ///< Optional: receives `all_rows` of this tensor rank's classes.
+  Tensor loss_sum;     ///< One fp64, added to.
+  Tensor correct_sum;  ///< Optional, and likewise: the samples whose class is the likeliest.
+  Tensor logits;  ///< Optional: receives `all_rows` of this tensor rank's share of the vocabulary.
   /// Optional, and added to: one fp64 for the samples' balance terms, and i32 [layers, experts] for
   /// the rows that chose each expert.
   Tensor balance_sum;

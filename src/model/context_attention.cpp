@@ -28,10 +28,12 @@ kernels::Attention ContextAttention::shape(const MicroBatch& batch) const {
           .kv_heads = own_heads_.kv_heads,
           .head_size = context_.config.head_size,
           .scale = layer_.attention_scale,
+          .causal = !context_.config.bidirectional,
           .window = layer_.window,
           .dropout = dropout_.mask(context_, batch),
           .first_sample = batch.first_sample,
-          .first_head = tensor_heads_.first_head + own_heads_.first_head};
+          .first_head = tensor_heads_.first_head + own_heads_.first_head,
+          .lengths = batch.lengths};
 }
 
 ContextAttention::Saved ContextAttention::forward(const MicroBatch& batch, const Qkv& in,

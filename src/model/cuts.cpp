@@ -86,8 +86,9 @@ Share vocabulary_share(const ModelConfig& config, const Mesh& mesh) {
 
 ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh,
                                 const std::string& module) {
+  const bool is_used_twice = config.tied_embeddings && config.task != ModelTask::classify;
   return stacked_rows({{module, config.vocabulary, vocabulary_share(config, mesh)}}, config.hidden,
-                      {.both_ends = config.tied_embeddings && mesh.layout().pipeline > 1});
+                      {.both_ends = is_used_twice && mesh.layout().pipeline > 1});
 }
 
 ParameterSpec uncut(ParameterKind kind, const NamedTensor& tensor, const Mesh& mesh) {

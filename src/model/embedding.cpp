@@ -1,5 +1,6 @@
 #include "model/embedding.h"
 
+#include <utility>
 #include <vector>
 
 #include "kernels/elementwise.h"
@@ -7,18 +8,34 @@
 #include "model/sequence_parallel.h"
 
 namespace weft {
+namespace {
+
+struct SavedForNorm final : Unit::Saved {
+  Buffer sum;
+  NormLayer::Saved norm;
+};
+
+Parameter* declare_table(const ModelContext& context, ParameterTable& table,
+                         const std::string& module, int64_t rows) {
+  if (module.empty()) return nullptr;
+  return &table.declare(uncut(ParameterKind::matrix,
+                              {module + ".weight", {rows, context.config.hidden}}, context.mesh));
+}
+
+}  // namespace
 
 Embedding::Embedding(const ModelContext& context, ParameterTable& table)
     : context_(context),
       tokens_(table.declare(
           vocabulary_matrix(context.config, context.mesh, context.config.names.token_embedding))),
+      positions_(declare_table(context, table, context.config.names.position_embedding,
+                               context.config.max_positions)),
+      token_types_(declare_table(context, table, context.config.names.token_type_embedding,
+                                 context.config.token_types)),
       dropout_(context.config.embedding_dropout, 0, DropoutSite::Place::embedding) {
   const ModelConfig& config = context.config;
-  if (!config.learned_positions) return;
-  positions_ = &table.declare(
-      uncut(ParameterKind::matrix,
-            {config.names.position_embedding + ".weight", {config.max_positions, config.hidden}},
-            context.mesh));
+  if (config.post_norm) norm_.emplace(context, table, config.names.embedding_norm, config.hidden);
+  if (positions_ == nullptr) return;
 
   const RowLayout& rows = context.rows;
   std::vector<int32_t> positions(rows.own_rows);
@@ -38,20 +55,36 @@ Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const
   kernels::embed(compute, token_lookup(batch), real_rows(tokens_.value), {}, partial);
   Buffer output = SummedRows(context_, std::move(partial)).take();
   if (positions_ != nullptr) {
-    kernels::embed(compute, {own_positions_}, positions_->value, output, output);
+    kernels::embed(compute, position_lookup(), positions_->value, output, output);
+  }
+  if (token_types_ != nullptr) {
+    kernels::embed(compute, {batch.token_types}, token_types_->value, output, output);
+  }
+  std::unique_ptr<SavedForNorm> kept;
+  if (norm_) {
+    kept = std::make_unique<SavedForNorm>();
+    kept->norm = norm_->forward(output);
+    kept->sum = std::exchange(output, std::exchange(kept->norm.out, {}));
   }
   drop_out(batch, output);
-  return {std::move(output)};
+  return {std::move(output), std::move(kept)};
 }
 
-Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> /*saved*/,
+Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                            Buffer d_output) const {
   Stream& compute = context_.compute;
   const Region region(compute.device(), "embedding backward");
   drop_out(batch, d_output);
+  if (norm_) {
+    const auto& kept = static_cast<SavedForNorm&>(*saved);
+    norm_->backward(kept.sum, kept.norm, d_output);
+  }
   GatheredRows d_all(context_, d_output);
   if (positions_ != nullptr) {
-    kernels::embed_backward(compute, {own_positions_}, -1, d_output, positions_->gradient);
+    kernels::embed_backward(compute, position_lookup(), -1, d_output, positions_->gradient);
+  }
+  if (token_types_ != nullptr) {
+    kernels::embed_backward(compute, {batch.token_types}, -1, d_output, token_types_->gradient);
   }
   kernels::embed_backward(compute, token_lookup(batch), context_.config.padding_token, d_all.rows(),
                           real_rows(tokens_.gradient));
@@ -68,6 +101,10 @@ void Embedding::drop_out(const MicroBatch& batch, const Tensor& rows) const {
 
 kernels::Lookup Embedding::token_lookup(const MicroBatch& batch) const {
   return {batch.tokens, vocabulary_share(context_.config, context_.mesh).first};
+}
+
+kernels::Lookup Embedding::position_lookup() const {
+  return {own_positions_.col_range(context_.rows.cached, context_.rows.own_rows)};
 }
 
 Tensor Embedding::real_rows(const Tensor& table) const {

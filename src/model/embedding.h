@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "kernels/embedding.h"
-#include "memory/parameter.h"
+#include "model/norm_layer.h"
 #include "model/unit.h"
 
 namespace weft {
@@ -18,13 +20,16 @@ class Embedding final : public Unit {
  private:
   void drop_out(const MicroBatch& batch, const Tensor& rows) const;
   kernels::Lookup token_lookup(const MicroBatch& batch) const;
+  kernels::Lookup position_lookup() const;
   /// Without the padding rows, whose ids belong to the next rank.
   Tensor real_rows(const Tensor& table) const;
 
   const ModelContext& context_;
   Parameter& tokens_;
-  Parameter* positions_ = nullptr;
+  Parameter* positions_;
   Buffer own_positions_;
+  Parameter* token_types_;
+  std::optional<NormLayer> norm_;
   DropoutSite dropout_;
 };
 

@@ -22,21 +22,35 @@ const std::string& head_module(const ModelConfig& config) {
   return config.tied_embeddings ? config.names.token_embedding : config.names.head;
 }
 
+std::optional<DenseLayer> dense_layer(const ModelContext& context, ParameterTable& table) {
+  const ModelConfig& config = context.config;
+  if (config.task != ModelTask::masked) return std::nullopt;
+  return DenseLayer(context, table, config.names.head_dense, config.hidden, true);
+}
+
 }  // namespace
 
 Head::Head(const ModelContext& context, ParameterTable& table)
     : context_(context),
-      norm_(context, table, context.config.names.final_norm, context.config.hidden),
+      dense_(dense_layer(context, table)),
+      norm_(context, table,
+            dense_ ? context.config.names.head_norm : context.config.names.final_norm,
+            context.config.hidden),
       classes_(vocabulary_share(context.config, context.mesh)),
       linear_(context.compute,
               table.declare(
                   vocabulary_matrix(context.config, context.mesh, head_module(context.config))),
-              false) {}
+              false) {
+  const ModelConfig& config = context.config;
+  if (config.task != ModelTask::masked) return;
+  bias_ =
+      &table.declare(output_cut_bias({{config.names.head_bias, config.vocabulary, classes_}}, {}));
+}
 
 Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {
   if (!batch.training) {
     const Region region(context_.compute.device(), "head");
-    score(batch, norm_.forward(input).out);
+    transform_and_score(batch, input);
     return {};
   }
   auto saved = std::make_unique<SavedInput>();
@@ -47,10 +61,26 @@ Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {
 Buffer Head::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                       Buffer /*d_output*/) const {
   const Region region(context_.compute.device(), "head");
-  const Tensor& input = static_cast<SavedInput&>(*saved).input;
-  const NormLayer::Saved normed = norm_.forward(input);
+  return transform_and_score(batch, static_cast<SavedInput&>(*saved).input);
+}
+
+Buffer Head::transform_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {
+  if (!dense_) return normalise_and_score(batch, own_hidden);
+  const Activation activation = context_.config.activation;
+  const Buffer projected = dense_->forward(own_hidden);
+  const Buffer activated = context_.allocate(projected.rows, projected.cols);
+  kernels::activation_forward(context_.compute, activation, projected, activated);
+  const Buffer d_activated = normalise_and_score(batch, activated);
+  if (!d_activated) return {};
+  kernels::activation_backward(context_.compute, activation, projected, d_activated, {});
+  const Tensor& d_projected = projected;
+  return dense_->backward(own_hidden, d_projected);
+}
+
+Buffer Head::normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {
+  const NormLayer::Saved normed = norm_.forward(own_hidden);
   Buffer gradient = score(batch, normed.out);
-  norm_.backward(input, normed, gradient);
+  if (gradient) norm_.backward(own_hidden, normed, gradient);
   return gradient;
 }
 
@@ -72,7 +102,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     const int64_t count = std::min(block_rows, rows.all_rows - first);
     const Tensor x = hidden.rows().row_range(first, count);
     const Tensor logits = block.row_range(0, count);
-    linear_.forward(x, logits);
+    linear_.forward(x, logits, value_of(bias_));
     if (batch.logits) {
       kernels::copy(context_.compute, logits.col_range(0, classes_.count),
                     batch.logits.row_range(first, count));
@@ -83,6 +113,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     linear_.input_gradient(logits, d_hidden.row_range(first, count));
     if (first + count == rows.all_rows) d_own.emplace(context_, std::exchange(d_hidden, {}));
     linear_.add_weight_gradient(x, logits);
+    if (bias_ != nullptr) kernels::add_column_sums(context_.compute, logits, bias_->gradient);
   }
   kernels::add_sum(context_.compute, losses.col_range(rows.first_own_row, rows.own_rows),
                    batch.loss_sum);

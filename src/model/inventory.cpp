@@ -18,11 +18,34 @@ class Inventory {
 
   void add_block(size_t layer) {
     const std::string block = block_module(config_, static_cast<int64_t>(layer), "");
+    const TensorNames& names = config_.names;
+    if (!config_.post_norm) add_norm(block + names.attention_norm, config_.hidden);
     add_attention(block);
-    add_norm(block + config_.names.mlp_norm, config_.hidden);
-    if (config_.layers[layer].has_experts) return add_experts(block);
-    add_mlp(block, config_.names.mlp_in, config_.names.mlp_out, config_.mlp_width,
-            config_.transposed_matrices);
+    add_norm(block + (config_.post_norm ? names.attention_norm : names.mlp_norm), config_.hidden);
+    if (config_.layers[layer].has_experts) {
+      add_experts(block);
+    } else {
+      add_mlp(block, names.mlp_in, names.mlp_out, config_.mlp_width, config_.transposed_matrices);
+    }
+    if (config_.post_norm) add_norm(block + names.mlp_norm, config_.hidden);
+  }
+
+  void add_language_head() {
+    const TensorNames& names = config_.names;
+    const bool masked = config_.task == ModelTask::masked;
+    if (masked) {
+      add_linear(names.head_dense, config_.hidden, config_.hidden, true, false);
+      add_norm(names.head_norm, config_.hidden);
+    }
+    if (!config_.tied_embeddings) add_table(names.head, config_.vocabulary);
+    if (masked) tensors_.push_back({names.head_bias + ".bias", {config_.vocabulary}});
+  }
+
+  void add_classifier() {
+    const TensorNames& names = config_.names;
+    const bool pools = !names.pooler.empty();
+    if (pools) add_linear(names.pooler, config_.hidden, config_.hidden, true, false);
+    add_linear(names.classifier, config_.hidden, std::ssize(config_.classes), pools, false);
   }
 
   std::vector<NamedTensor> take() { return std::move(tensors_); }
@@ -40,7 +63,6 @@ class Inventory {
     const int64_t keys = config_.kv_heads * config_.head_size;
     const auto widths =
         names.qkv.size() == 1 ? std::vector{queries + 2 * keys} : std::vector{queries, keys, keys};
-    add_norm(block + names.attention_norm, config_.hidden);
     for (size_t part = 0; part < widths.size(); ++part) {
       add_linear(block + names.qkv.at(part), config_.hidden, widths[part], config_.qkv_bias,
                  config_.transposed_matrices);
@@ -84,9 +106,17 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
   if (config.learned_positions) {
     inventory.add_table(config.names.position_embedding, config.max_positions);
   }
+  if (config.token_types > 0) {
+    inventory.add_table(config.names.token_type_embedding, config.token_types);
+  }
+  if (config.post_norm) inventory.add_norm(config.names.embedding_norm, config.hidden);
   for (size_t layer = 0; layer < config.layers.size(); ++layer) inventory.add_block(layer);
-  inventory.add_norm(config.names.final_norm, config.hidden);
-  if (!config.tied_embeddings) inventory.add_table(config.names.head, config.vocabulary);
+  if (!config.post_norm) inventory.add_norm(config.names.final_norm, config.hidden);
+  if (config.task == ModelTask::classify) {
+    inventory.add_classifier();
+  } else {
+    inventory.add_language_head();
+  }
   return inventory.take();
 }
 
@@ -96,15 +126,21 @@ int64_t parameter_count(const ModelConfig& config) {
   return count;
 }
 
+int64_t head_weights_per_token(const ModelConfig& config) {
+  if (config.task == ModelTask::classify) return 0;
+  return config.hidden *
+         (config.vocabulary + (config.task == ModelTask::masked ? config.hidden : 0));
+}
+
 double flops_per_token(const ModelConfig& config, int64_t length) {
   const int64_t queries = config.heads * config.head_size;
   const int64_t attention = 2 * config.hidden * (queries + config.kv_heads * config.head_size);
-  const int64_t scores = length * queries;
+  const int64_t scores = (config.bidirectional ? 2 : 1) * length * queries;
   const int64_t matrices = config.activation.gated ? 3 : 2;
   const MoeConfig& moe = config.moe;
   const int64_t dense = matrices * config.mlp_width;
   const int64_t sparse = matrices * (moe.top_k * moe.expert_width + moe.shared_width) + moe.experts;
-  auto weights = static_cast<double>(config.hidden * config.vocabulary);
+  auto weights = static_cast<double>(head_weights_per_token(config));
   for (const LayerConfig& layer : config.layers) {
     weights += static_cast<double>(attention + scores +
                                    config.hidden * (layer.has_experts ? sparse : dense));

@@ -13,8 +13,10 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config);
 
 int64_t parameter_count(const ModelConfig& config);
 
-/// For training: 6 for each matrix weight that a token meets, plus causal attention over `length`
-/// tokens.
+/// The matrix weights of the head that every token meets. A classifier's meet only one in a sample.
+int64_t head_weights_per_token(const ModelConfig& config);
+
+/// For training: 6 for each matrix weight that a token meets, plus attention over `length` tokens.
 double flops_per_token(const ModelConfig& config, int64_t length);
 
 }  // namespace weft

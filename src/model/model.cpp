@@ -3,9 +3,11 @@
 #include <cmath>
 
 #include "model/block.h"
+#include "model/classifier.h"
 #include "model/embedding.h"
 #include "model/head.h"
 #include "model/partition.h"
+#include "model/post_norm_block.h"
 
 namespace weft {
 
@@ -46,9 +48,18 @@ Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(cont
     if (piece % layout.pipeline != context.mesh.stage()) continue;
     if (piece == 0) add_unit<Embedding>(piece, context);
     for (int64_t layer = first_layer; layer < first_layer + blocks[piece]; ++layer) {
-      add_unit<Block>(piece, context, layer, rotary_table_);
+      if (context.config.post_norm) {
+        add_unit<PostNormBlock>(piece, context, layer, rotary_table_);
+      } else {
+        add_unit<Block>(piece, context, layer, rotary_table_);
+      }
     }
-    if (piece == layout.pieces() - 1) add_unit<Head>(piece, context);
+    if (piece < layout.pieces() - 1) continue;
+    if (context.config.task == ModelTask::classify) {
+      add_unit<Classifier>(piece, context);
+    } else {
+      add_unit<Head>(piece, context);
+    }
   }
 }
 

@@ -8,6 +8,8 @@
 #include <string>
 #include <tuple>
 
+#include "model/inventory.h"
+
 namespace weft {
 namespace {
 
@@ -176,7 +178,7 @@ std::vector<int64_t> deal_blocks(const ModelConfig& config, const Layout& layout
                       piece_costs[piece], -piece);
   };
 
-  charge(last, config.hidden * config.vocabulary);
+  charge(last, head_weights_per_token(config));
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
     int lightest = 0;
     for (int piece = 1; piece <= last; ++piece) {
@@ -193,7 +195,7 @@ int64_t heaviest_stage(const ModelConfig& config, const Layout& layout,
                        const std::vector<int64_t>& cost_before,
                        const std::vector<int64_t>& blocks) {
   std::vector<int64_t> stage_costs(layout.pipeline);
-  stage_costs.back() = config.hidden * config.vocabulary;
+  stage_costs.back() = head_weights_per_token(config);
   int64_t first = 0;
   for (int piece = 0; piece < layout.pieces(); first += blocks[piece++]) {
     stage_costs[piece % layout.pipeline] += cost_before[first + blocks[piece]] - cost_before[first];

@@ -9,7 +9,7 @@ weft_library(schedule SOURCES schedule.cpp schedule_simulator.cpp)
 weft_library(stopping SOURCES stopping.cpp)
 
 weft_library(engine
-  SOURCES engine.cpp executor.cpp
+  SOURCES batch_ids.cpp engine.cpp executor.cpp
   PUBLIC weft_model weft_schedule)
 
 weft_library(train

@@ -18,18 +18,6 @@ ChunkOptions chunk_options(const EngineOptions& options) {
           .trains = options.trains};
 }
 
-/// Lays one micro-batch's tokens or labels out as this context rank's rows.
-void lay_out(const RowLayout& rows, const int32_t* samples, const Tensor& out) {
-  static_assert(padding_token == -1 && no_label == -1);
-  auto* ids = out.as<int32_t>();
-  std::fill_n(ids, rows.all_rows, -1);
-  const int64_t real = std::min(rows.sample_rows, rows.length - rows.first_position);
-  for (int64_t sample = 0; sample < rows.samples && real > 0; ++sample) {
-    std::copy_n(samples + sample * rows.length + rows.first_position, real,
-                ids + sample * rows.sample_rows);
-  }
-}
-
 }  // namespace
 
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
@@ -40,6 +28,7 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .mesh = mesh,
           .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
           .dtype = options.precision,
+          .fp8 = options.fp8,
           .recompute = options.memory.recompute,
           .seed = options.seed,
           .compute = device.compute(),
@@ -60,11 +49,12 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
       store_(plan_chunks(model_.parameters().units(), mesh(), options_.memory.chunk_bytes),
              chunk_options(options_), options_.device_chunks, device, network, mesh()),
       schedule_(training_schedule(options_.layout, mesh().stage(), narrow(options_.micro_batches))),
-      staged_ids_(device.arena(Space::host)
-                      .allocate(DType::i32, 2 * options_.micro_batches, context_.rows.all_rows)),
-      ids_(device.compute().allocate(DType::i32, staged_ids_.rows, staged_ids_.cols)),
-      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, 3)),
+      ids_(context_, options_.micro_batches),
+      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, 4)),
       loss_sum_(device.compute().allocate(DType::fp64, 1, 1)) {
+  if (options_.config.task == ModelTask::classify) {
+    correct_sum_ = device.compute().allocate(DType::fp64, 1, 1);
+  }
   const int64_t experts = options_.config.moe.experts;
   if (experts == 0 || !options_.trains) return;
   const int64_t layers = std::ssize(options_.config.layers);
@@ -85,12 +75,13 @@ PassSums Engine::compute_gradients(const Batch& batch, int64_t step, const Gradi
   return download_sums();
 }
 
-double Engine::score(const Batch& batch, const Tensor& logits) {
-  const std::vector<MicroBatch> batches = upload(batch, {.training = false, .logits = logits});
+PassSums Engine::score(const Batch& batch, const Tensor& logits) {
+  const std::vector<MicroBatch> batches =
+      upload(batch, {.training = false, .correct_sum = correct_sum_, .logits = logits});
   execute({context_, model_, store_, pipeline_},
           evaluation_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))),
           batches);
-  return download_sums().loss;
+  return download_sums();
 }
 
 std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& common) {
@@ -99,17 +90,12 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
   for (int64_t index = 0; index < std::ssize(batches); ++index) {
     MicroBatch& micro = batches[index];
     micro.first_sample = mesh().data_rank() * batch.samples + index * rows.samples;
-    micro.tokens = ids_.row_range(2 * index, 1);
-    micro.labels = ids_.row_range(2 * index + 1, 1);
     micro.loss_sum = loss_sum_;
     if (micro.logits) micro.logits = common.logits.row_range(index * rows.all_rows, rows.all_rows);
-    if (device().dry()) continue;
-    const int64_t first_id = index * rows.samples * rows.length;
-    lay_out(rows, &batch.tokens[first_id], staged_ids_.row_range(2 * index, 1));
-    lay_out(rows, &batch.labels[first_id], staged_ids_.row_range(2 * index + 1, 1));
   }
-  context_.compute.transfer(staged_ids_, ids_);
+  ids_.upload(batch, batches);
   kernels::fill(context_.compute, 0, loss_sum_);
+  kernels::fill(context_.compute, 0, correct_sum_);
   if (expert_loads_) {
     kernels::fill(context_.compute, 0, balance_sum_);
     kernels::fill(context_.compute, 0, expert_loads_);
@@ -120,16 +106,18 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
 PassSums Engine::download_sums() {
   context_.compute.transfer(loss_sum_, staged_sums_.col_range(0, 1));
   context_.compute.transfer(store_.squares(), staged_sums_.col_range(1, 1));
+  if (correct_sum_) context_.compute.transfer(correct_sum_, staged_sums_.col_range(2, 1));
   if (expert_loads_) {
-    context_.compute.transfer(balance_sum_, staged_sums_.col_range(2, 1));
+    context_.compute.transfer(balance_sum_, staged_sums_.col_range(3, 1));
     context_.compute.transfer(expert_loads_, staged_loads_);
   }
   context_.compute.synchronize();
   if (device().dry()) return {};
   const auto* sums = staged_sums_.as<double>();
-  if (!expert_loads_) return {sums[0], sums[1]};
+  const double correct = correct_sum_ ? sums[2] : 0;
+  if (!expert_loads_) return {sums[0], sums[1], correct};
   const auto* loads = staged_loads_.as<int32_t>();
-  return {sums[0], sums[1], sums[2], {loads, loads + staged_loads_.size()}};
+  return {sums[0], sums[1], correct, sums[3], {loads, loads + staged_loads_.size()}};
 }
 
 }  // namespace weft

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "data/batch.h"
 #include "model/expert_pool.h"
+#include "train/batch_ids.h"
 #include "train/executor.h"
 
 namespace weft {
@@ -12,6 +12,7 @@ struct EngineOptions {
   ModelConfig config;
   Layout layout;
   DType precision = DType::fp32;
+  bool fp8 = false;  ///< For the blocks' matrix products; `precision` is then bf16.
   int64_t sequence_length = 0;
   int64_t micro_batch = 1;
   int64_t micro_batches = 1;  ///< In one step, on each data-parallel rank.
@@ -38,7 +39,8 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
 struct PassSums {
   double loss = 0;
   double gradient_squares = 0;
-  double balance = 0;                 ///< Over samples and layers, without its coefficient.
+  double correct = 0;  ///< In scoring a classifier: the samples whose class is the likeliest.
+  double balance = 0;  ///< Over samples and layers, without its coefficient.
   std::vector<int64_t> expert_loads;  ///< [layers, experts]: the rows that chose each.
 };
 
@@ -62,9 +64,9 @@ class Engine {
   /// for the device.
   PassSums compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales);
 
-  /// This rank's part of the summed loss.
+  /// The forward pass alone, without dropout.
   /// The optional `logits` receives each micro-batch's in turn, as MicroBatch describes them.
-  double score(const Batch& batch, const Tensor& logits = {});
+  PassSums score(const Batch& batch, const Tensor& logits = {});
 
  private:
   std::vector<MicroBatch> upload(const Batch& batch, const MicroBatch& common);
@@ -77,10 +79,10 @@ class Engine {
   Model model_;
   ChunkStore store_;
   Schedule schedule_;
-  Buffer staged_ids_;  ///< On the host: a row of tokens, then one of labels, for each micro-batch.
-  Buffer ids_;
+  BatchIds ids_;
   Buffer staged_sums_;
   Buffer loss_sum_;
+  Buffer correct_sum_;  ///< Only for a classifier.
   Buffer balance_sum_;  ///< These three only to train a model with experts.
   Buffer expert_loads_;
   Buffer staged_loads_;

@@ -24,6 +24,8 @@ constexpr int64_t micro_batches_per_stage = 4;
 void keep_first_samples(Batch& batch, int64_t count) {
   count = std::clamp<int64_t>(count, 0, batch.samples);
   std::fill(batch.labels.begin() + count * batch.length, batch.labels.end(), no_label);
+  if (!batch.classes.empty())
+    std::fill(batch.classes.begin() + count, batch.classes.end(), no_label);
 }
 
 ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::path>& named) {
@@ -43,18 +45,25 @@ std::optional<Score> validate(World& world, Engine& engine, const ValidationSet&
                               int64_t samples, const std::function<bool()>& interrupted) {
   // The last batch is padded too: the memory plan holds for that one size only.
   const int64_t share = engine.options().samples_per_rank();
-  std::array loss{0.0};
+  const ModelConfig& config = engine.options().config;
+  PassSums own;
   int64_t tokens = 0;
   for (int64_t done = 0; done < samples; done += share * engine.options().layout.data) {
     if (interrupted()) return std::nullopt;
     const int64_t first = done + share * engine.mesh().data_rank();
     Batch batch = agreed(world, [&] { return set.read(first, share); });
     keep_first_samples(batch, samples - first);
+    check_token_types(world, config, batch);
     tokens += count_tokens(world, engine.mesh(), batch).labelled;
-    loss[0] += engine.score(batch);
+    const PassSums pass = engine.score(batch);
+    own.loss += pass.loss;
+    own.correct += pass.correct;
   }
-  world.sum(loss);
-  return Score{loss[0] / static_cast<double>(tokens), tokens};
+  std::array sums{own.loss, own.correct};
+  world.sum(sums);
+  Score score{sums[0] / static_cast<double>(tokens), tokens};
+  if (config.task == ModelTask::classify) score.accuracy = sums[1] / static_cast<double>(tokens);
+  return score;
 }
 
 void evaluate(World& world, Settings settings, const std::optional<fs::path>& model_path) {
@@ -92,10 +101,11 @@ void evaluate(World& world, Settings settings, const std::optional<fs::path>& mo
       fail("the loss is {}. Check the weights, or try a wider train.precision", score.loss);
     }
   });
-  const nlohmann::ordered_json line{{"model", model.files.origin.string()},
-                                    {"loss", score.loss},
-                                    {"perplexity", std::exp(score.loss)},
-                                    {"tokens", score.tokens}};
+  const nlohmann::ordered_json line{
+      {"model", model.files.origin.string()},
+      {"loss", score.loss},
+      {score.accuracy ? "accuracy" : "perplexity", score.accuracy.value_or(std::exp(score.loss))},
+      {"tokens", score.tokens}};
   say(world, line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 

@@ -12,8 +12,9 @@
 namespace weft {
 
 struct Score {
-  double loss = 0;     ///< Mean per labelled token.
-  int64_t tokens = 0;  ///< Labelled ones.
+  double loss = 0;                 ///< Mean per labelled token.
+  int64_t tokens = 0;              ///< Labelled ones, of which a classified sample has one.
+  std::optional<double> accuracy;  ///< Only for a classifier.
 };
 
 /// Collective. Scores the first `samples` of `set`. `interrupted` is collective too, is asked

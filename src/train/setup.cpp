@@ -33,10 +33,11 @@ void say(const World& world, std::string_view line) {
 
 OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
     : files(std::move(model_files)),
-      config_text(with_overrides(files.config, options.set)),
+      config_text(with_task(with_overrides(files.config, options.set), options.task)),
       config(parse_model_config(config_text)) {
-  if (!options.task) require_causal_task(config_text);
-  if (files.weights) weights.emplace(*files.weights, config, files.origin.string());
+  if (!files.weights) return;
+  weights.emplace(*files.weights, config, files.origin.string(),
+                  changes_head(files.config, config_text) ? StoredHead::other : StoredHead::same);
 }
 
 void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
@@ -48,9 +49,15 @@ void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
   if (config.learned_positions && data.sequence_length > config.max_positions) {
     refuse(
         "data.sequence-length is {}, but the model has embeddings for only {} positions. Lower it, "
-        "or raise n_positions with model.set for a model that starts at random",
-        data.sequence_length, config.max_positions);
+        "or raise {} with model.set for a model that starts at random",
+        data.sequence_length, config.max_positions,
+        config.bidirectional ? "max_position_embeddings" : "n_positions");
   }
+  if (config.task != ModelTask::masked && data.mask_rate != DataOptions{}.mask_rate) {
+    refuse("data.mask-rate is set, but only model.task=masked hides tokens. Leave it out");
+  }
+  settings.model.task = data.task = config.task;
+  data.class_names = config.classes;
   data.seed = settings.train.seed;
   data.vocabulary = config.vocabulary;
   data.model_tokenizer = model.files.side_files;
@@ -61,9 +68,11 @@ void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
 
 EngineOptions engine_options(const Settings& settings, const ModelConfig& config) {
   const TrainOptions& train = settings.train;
+  const bool fp8 = train.precision == DType::fp8;
   return {.config = config,
           .layout = settings.layout,
-          .precision = train.precision,
+          .precision = fp8 ? DType::bf16 : train.precision,
+          .fp8 = fp8,
           .sequence_length = settings.data.sequence_length,
           .micro_batch = train.micro_batch,
           .micro_batches = train.global_batch / settings.layout.data / train.micro_batch,

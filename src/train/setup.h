@@ -16,7 +16,7 @@ namespace weft {
 /// Prints a line from rank 0.
 void say(const World& world, std::string_view line);
 
-/// A model's files, checked against its config with model.set applied.
+/// A model's files, checked against its config with model.set and model.task applied.
 struct OpenModel {
   OpenModel(ModelFiles model_files, const ModelOptions& options);
 

@@ -29,6 +29,18 @@ StepResult count_tokens(World& world, const Mesh& mesh, const Batch& batch) {
           .samples = counts[2] / readers};
 }
 
+void check_token_types(World& world, const ModelConfig& config, const Batch& batch) {
+  if (config.token_types == 0 || batch.token_types.empty()) return;
+  world.agree([&] {
+    const int32_t highest = std::ranges::max(batch.token_types);
+    if (highest < config.token_types) return;
+    refuse(
+        "the tokenizer gives a text_pair the token type {}, but the model's type_vocab_size is {}. "
+        "Join each pair into one text, or use the model's own tokenizer",
+        highest, config.token_types);
+  });
+}
+
 GradientScales gradient_scales(const StepResult& counts, const EngineOptions& options) {
   const auto mean = [&](double coefficient, int64_t terms) {
     return static_cast<float>(coefficient * counts.loss_scale /
@@ -41,6 +53,7 @@ GradientScales gradient_scales(const StepResult& counts, const EngineOptions& op
 
 StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const Batch& batch,
                      int64_t step, double lr) {
+  check_token_types(world, engine.options().config, batch);
   StepResult result = count_tokens(world, engine.mesh(), batch);
   result.loss_scale = optimizer.counters().loss_scale;
   if (result.labelled == 0) {

@@ -24,6 +24,9 @@ struct StepResult {
 /// Counts a global batch, of which `batch` is this data-parallel rank's share. Collective.
 StepResult count_tokens(World& world, const Mesh& mesh, const Batch& batch);
 
+/// Collective. Refuses a batch with a token type for which the model has no embedding.
+void check_token_types(World& world, const ModelConfig& config, const Batch& batch);
+
 /// What backward starts from. Every term of a loss weighs the same, wherever it lies.
 GradientScales gradient_scales(const StepResult& counts, const EngineOptions& options);
 

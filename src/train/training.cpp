@@ -31,6 +31,12 @@ Optimizer load_state(World& world, Engine& engine, RunStart& start, const Settin
   Optimizer optimizer(settings.optimizer, settings.train.precision);
   world.agree([&] {
     Checkpoint* checkpoint = start.checkpoint();
+    if (const auto& weights = start.model().weights;
+        checkpoint != nullptr && weights && !weights->absent().empty()) {
+      refuse(
+          "{} has no {}, and a resume cannot add a head. Name it in model.path, with a new run.dir",
+          checkpoint->folder().string(), weights->absent().front());
+    }
     load_weights(engine, start.model());
     const bool has_moments = restore_moments(engine, checkpoint);
     if (checkpoint == nullptr) return;

@@ -85,14 +85,15 @@ class TrainingLoop {
     advance_state(result, lr);
     account_time(seconds);
     if (result.labelled == 0) {
-      progress_.note(fmt::format(
-          "Step {} has no labelled token and is skipped: its prompts fill data.sequence-length.",
-          step));
+      progress_.note(fmt::format("Step {} has no labelled token and is skipped: {}.", step,
+                                 settings_.model.task == ModelTask::masked
+                                     ? "data.mask-rate picked none"
+                                     : "its prompts fill data.sequence-length"));
     }
 
     StepMetrics metrics = measure(result, lr, seconds);
     try {
-      if (validation_is_due()) metrics.valid_loss = validation_loss();
+      if (validation_is_due()) add_validation(metrics);
     } catch (const AgreedError&) {
       record(metrics);  // The step itself is sound, and will be saved.
       throw;
@@ -198,7 +199,7 @@ class TrainingLoop {
            (state_.step % every == 0 || state_.step == steps_);
   }
 
-  std::optional<double> validation_loss() {
+  void add_validation(StepMetrics& metrics) {
     const int64_t count = run_.validation.count();
     const int64_t samples = std::min(settings_.train.eval_samples.value_or(count), count);
     std::optional<Score> score;
@@ -208,7 +209,9 @@ class TrainingLoop {
         return stop_reason_ != StopReason::none;
       });
     });
-    return score ? std::optional(score->loss) : std::nullopt;
+    if (!score) return;
+    metrics.valid_loss = score->loss;
+    metrics.valid_accuracy = score->accuracy;
   }
 
   void save(bool keep_for_good) {

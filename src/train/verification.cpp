@@ -182,6 +182,7 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
   const Batch batch = agreed(world, [&] {
     return TrainingStream(settings.data, batch_share(options, world.rank())).next();
   });
+  check_token_types(world, options.config, batch);
   const StepResult counts = count_tokens(world, Mesh(options.layout, world.rank()), batch);
   if (counts.labelled == 0) {
     throw AgreedError(ExitCode::bad_input,

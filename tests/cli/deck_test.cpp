@@ -50,7 +50,7 @@ constexpr const char* every_key = R"(
 [model]
 path = /models/my llama
 variant = fp16
-task = causal
+task = masked
 set = n_layer=2
 set = rope_scaling={"factor": 2}
 
@@ -64,6 +64,7 @@ sequence-length = 128
 shuffle = false
 continue-from = /runs/dense
 skip-steps = 5-7
+mask-rate = 0.4
 cache = /scratch/cache
 
 [train]
@@ -138,6 +139,8 @@ TEST_CASE_METHOD(Decks, "every key reaches its field, and deck.ini spells it bac
   }
   CHECK(settings.data.eos == "\"# end\" ");
   CHECK(settings.data.skip_steps == StepRange{5, 7});
+  CHECK(settings.model.task == ModelTask::masked);
+  CHECK(settings.data.mask_rate == 0.4);
   CHECK(settings.train.seed == 9007199254740993);
   CHECK(settings.train.precision == DType::fp16);
   CHECK(settings.optimizer.lr == 0.1 + 0.2);
@@ -169,7 +172,7 @@ TEST_CASE_METHOD(Decks, "a resume compares values, not spellings, and never the 
     return result_affecting_values(read("optimizer.lr = 1e-3\nmodel.set = b=1", overrides));
   };
   CHECK(values({"--optimizer.lr=0.001", "--parallel.tensor=2", "--train.micro-batch=2",
-                "--memory.zero=3", "--run.stop-at=4", "--model.task=causal"}) == values({}));
+                "--memory.zero=3", "--run.stop-at=4"}) == values({}));
   CHECK(values({"--model.set=a=2"}) == values({"--model.set=a=2", "--model.set", "b = 1"}));
   CHECK(values({"--optimizer.lr=0.002"}).at("optimizer.lr") == "0.002");
   CHECK(values({"--train.seed=1"}) != values({}));
@@ -249,9 +252,8 @@ TEST_CASE_METHOD(Decks, "a bad deck is refused with file, line and cause") {
       {"data.train = \"a\" \"b\"", "one value a line"},
       {"data.skip-steps = 7-5", "ends before"},
       {"run.allow-change = optimizer.lr, train.step", "Did you mean train.steps?"},
-      {"data.mask-rate = 0.1", "data.mask-rate is not built yet"},
-      {"train.precision = fp8", "fp8 is not built yet"},
-      {"model.task = masked", "masked is not built yet"}};
+      {"data.mask-rate = 15", "above 0, and at most 1"},
+      {"model.task = mlm", "one of: causal, masked, classify"}};
   for (const auto& bad : cases) check_refused(bad.first, {}, bad.second);
   CHECK_THAT(refusal([&] { require_training_keys(read("model.path = a")); }),
              ContainsSubstring("data.train is not set"));

@@ -149,6 +149,33 @@ TEST_CASE("an override wins over every other spelling of its setting") {
   CHECK(config_of("llama", R"({"note": 1})", {"note=any text"})["note"] == "any text");
 }
 
+TEST_CASE("BERT has its published sizes") {
+  CHECK(parameter_count(read("bert")) == 109'514'298);
+  CHECK(parameter_count(read("bert", R"({"architectures": ["BertForSequenceClassification"]})")) ==
+        109'483'778);
+}
+
+TEST_CASE("classes follow id2label or num_labels, whichever was set last") {
+  using Names = std::vector<std::string>;
+  const auto classes = [](const std::vector<std::string>& set) {
+    return read("llama", R"({"architectures": ["LlamaForSequenceClassification"],
+                             "id2label": {"1": "b", "0": "a"}})",
+                set)
+        .classes;
+  };
+  CHECK(classes({}) == Names{"a", "b"});
+  CHECK(classes({"num_labels=2"}) == Names{"a", "b"});
+  CHECK(classes({"num_labels=3"}) == Names{"LABEL_0", "LABEL_1", "LABEL_2"});
+  CHECK(classes({"id2label.1=c"}) == Names{"a", "c"});
+  CHECK(classes({R"(id2label=["x", "y", "z"])", "num_labels=3"}) == Names{"x", "y", "z"});
+  CHECK_THAT(refusal_of([&] {
+               classes({R"(id2label=["x", "y"])", "num_labels=3"});
+             }),
+             ContainsSubstring("num_labels disagrees"));
+  CHECK_THAT(refusal_of([&] { classes({R"(id2label={"1": "x", "2": "y"})"}); }),
+             ContainsSubstring("count from 0"));
+}
+
 TEST_CASE("a bad override is refused") {
   const std::pair<std::string, std::string> cases[] = {
       {"hiden_size=8", "nearest is 'hidden_size'"},
@@ -168,6 +195,9 @@ TEST_CASE("a bad override is refused") {
 TEST_CASE("a malformed or unsupported field is refused by name") {
   const std::array<std::string, 3> cases[] = {
       {"falcon", "{}", "model_type"},
+      {"bert", R"({"is_decoder": true})", "is_decoder"},
+      {"bert", R"({"position_embedding_type": "relative_key"})", "position_embedding_type"},
+      {"bert", R"({"tie_word_embeddings": false})", "tie_word_embeddings"},
       {"gpt2", R"({"n_head": 7})", "n_head is 7"},
       {"gpt2", R"({"n_layer": 0})", "n_layer"},
       {"gpt2", R"({"n_layer": 1e9})", "n_layer"},

@@ -44,7 +44,7 @@ def assert_one_refusal(run, overrides, *phrases):
         ("--data.train=/no/such/tokens", ["/no/such/tokens"]),
         ("--model.path=/no/such/model", ["/no/such/model"]),
         ("--train.global-batch=3", ["train.global-batch", "3"]),
-        ("--data.mask-rate=0.1", ["not built yet"]),
+        ("--data.mask-rate=0.1", ["only model.task=masked"]),
     ],
 )
 def test_a_bad_override_is_refused_once(new_run, tiny_config, override, phrases):
@@ -184,7 +184,7 @@ def test_bash_completes_commands_keys_values_and_files(tmp_path):
 
 
 @pytest.mark.parametrize("deck", sorted((REPOSITORY / "input").glob("*.ini")), ids=lambda p: p.stem)
-def test_each_example_deck_trains_when_shrunk(deck, tokens, tmp_path):
+def test_each_example_deck_trains_when_shrunk(deck, tokens, tiny_config, tmp_path):
     llama = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
     llama |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 264}
     shape = {"n_embd": 24, "n_layer": 1} if "gpt2" in deck.stem else llama
@@ -201,6 +201,10 @@ def test_each_example_deck_trains_when_shrunk(deck, tokens, tmp_path):
         weft("train", dense, f"--data.train={tokens}", *small.split(), *overrides, cwd=tmp_path)
         weft("upcycle", "runs/quickstart", "moe", "--experts=4", "--top-k=2", cwd=tmp_path)
         overrides = ["--parallel.expert=1", "--model.path=moe", "--data.continue-from=moe"]
+    if "bert" in deck.stem:
+        overrides = [f"--model.path={tiny_config('bert')}", "--data.tokenizer=bytes"]
+        tokens = tmp_path / "rows.jsonl"
+        tokens.write_text('{"text": "good", "label": "positive"}\n{"text": "bad", "label": 0}\n')
     weft("train", deck, f"--data.train={tokens}", *small.split(), *overrides, cwd=tmp_path)
     assert (tmp_path / "runs" / deck.stem / "checkpoints/step-00000001").is_dir()
 

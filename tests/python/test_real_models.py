@@ -1,11 +1,12 @@
 """Published weights give the loss that transformers gives, and can be fine-tuned."""
 
-from pathlib import Path
+import itertools
 from pydoc_data.topics import topics
 
 import pytest
 
-from harness import write_megatron
+from harness import tasks, write_megatron
+from harness.hub import download
 
 pytestmark = pytest.mark.hub
 
@@ -16,15 +17,7 @@ SAMPLES, LENGTH = 2, 48
     scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 )
 def model(request):
-    import httpx
-    from huggingface_hub import hf_hub_download
-
-    try:
-        for name in ("config.json", "tokenizer.json", "model.safetensors"):
-            path = hf_hub_download(request.param, name)
-    except (OSError, httpx.HTTPError) as error:
-        pytest.skip(f"cannot download {request.param}: {error}")
-    return Path(path).parent
+    return download(request.param)
 
 
 def test_loss_equals_transformers_and_fine_tuning_lowers_it(new_run, model, tmp_path):
@@ -55,3 +48,46 @@ def test_loss_equals_transformers_and_fine_tuning_lowers_it(new_run, model, tmp_
     assert score["loss"] == pytest.approx(expected, abs=1e-4)
     run.train()
     assert run.metrics()[-1]["valid_loss"] < expected - 0.1
+
+
+def test_bert_base_gives_the_masked_loss_of_transformers(new_run, tmp_path):
+    import transformers
+
+    bert = download("google-bert/bert-base-uncased")
+    ids = tasks.read_tokenizer(bert).encode(topics["execmodel"]).ids[: LENGTH + 20]
+    batch = tasks.masked_batch(bert, ids, range(2), LENGTH, 0.15, training=False)
+    expected = tasks.forward(transformers.BertForMaskedLM.from_pretrained(bert), batch).loss.item()
+    prose = write_megatron(tmp_path / "prose", [ids])
+    score = new_run(bert, {"data.valid": prose, "data.sequence-length": LENGTH}).evaluate()
+    assert score["loss"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_bert_base_learns_to_classify_words_that_it_was_not_shown(new_run, tmp_path):
+    kinds = {
+        "animal": "dog cat horse lion wolf bear tiger fox deer goat monkey snake eagle elephant",
+        "city": "paris london berlin tokyo rome madrid moscow cairo vienna boston sydney dublin "
+        "oslo lisbon",
+    }
+    pairs = zip(
+        *(itertools.product(words.split(), [kind]) for kind, words in kinds.items()), strict=True
+    )
+    rows = [{"text": word, "label": kind} for pair in pairs for word, kind in pair]
+    run = new_run(
+        download("google-bert/bert-base-uncased"),
+        {
+            "model.task": "classify",
+            "model.set": 'id2label=["animal", "city"]',
+            "data.train": tasks.write_rows(tmp_path / "train.jsonl", rows[:16]),
+            "data.valid": tasks.write_rows(tmp_path / "valid.jsonl", rows[16:]),
+            "data.sequence-length": 3,
+            "train.global-batch": 16,
+            "train.micro-batch": 16,
+            "train.steps": 8,
+            "train.eval-every": 8,
+            "optimizer.lr": 5e-5,
+            "checkpoint.every": "off",
+        },
+    )
+    assert "lack classifier.weight, classifier.bias, which start at random" in run.train().stdout
+    assert run.metrics()[-1]["valid_accuracy"] > 0.9
+    assert run.metrics()[-1]["valid_loss"] < 0.5 < run.column("loss")[0]

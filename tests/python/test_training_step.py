@@ -103,7 +103,7 @@ def test_dropout_acts_and_draws_new_masks_each_step(one_rank, tiny_config, tmp_p
 
 
 def test_a_config_for_another_task_is_refused_unless_the_deck_names_the_task(new_run, tiny_config):
-    run = new_run(tiny_config("llama", architectures=("LlamaForSequenceClassification",)))
-    assert "LlamaForSequenceClassification" in run.train(expect=2).stderr
+    run = new_run(tiny_config("llama", architectures=("LlamaForTokenClassification",)))
+    assert "LlamaForTokenClassification" in run.train(expect=2).stderr
     run.train({"model.task": "causal"})
     assert run.column("step") == [1]

@@ -107,6 +107,8 @@ void set_key(json& config, const Override& change) {
     }
     refuse_unknown(change.inner_key, config[key], key);
     config[key][change.inner_key] = change.value;
+  } else if (key == "num_labels" || key == "id2label") {
+    families::set_classes(config, key, change.value);
   } else if (key == "dtype" || key == "torch_dtype") {
     config["dtype"] = config["torch_dtype"] = change.value;
   } else {
@@ -118,6 +120,16 @@ bool decides_layer_types(const Override& change) {
   return change.key == "num_hidden_layers" || change.key.find("window") != std::string::npos;
 }
 
+/// Either would clear the other away.
+void refuse_two_class_counts(const std::vector<Override>& changes) {
+  const auto count = std::ranges::find(changes, "num_labels", &Override::key);
+  const auto names = std::ranges::find(changes, "id2label", &Override::key);
+  if (count == changes.end() || names == changes.end() || !names->inner_key.empty()) return;
+  if (count->value == json(names->value.size())) return;
+  refuse("model.set: id2label names {} classes, and num_labels disagrees. Leave it out.",
+         names->value.size());
+}
+
 }  // namespace
 
 void apply_overrides(json& config, const std::vector<std::string>& overrides) {
@@ -127,6 +139,7 @@ void apply_overrides(json& config, const std::vector<std::string>& overrides) {
     changes.push_back(parse_override(text));
     if (changes.back().key == "model_type") set_key(config, changes.back());
   }
+  refuse_two_class_counts(changes);
   const Family family = families::family_of(config);
   json known = families::defaults_of(family);
   known.update(config);
@@ -156,7 +169,9 @@ void keep_first_layers(json& config, int64_t count) {
 json portable_config(const json& config) {
   const Family family = families::family_of(config);
   json portable = families::without_aliases(config, family);
-  if (model_config(config).rotary.frequencies.empty()) return portable;
+  const ModelConfig model = model_config(config);
+  if (model.task == ModelTask::classify) families::respell_classes(portable, model.classes);
+  if (model.rotary.frequencies.empty()) return portable;
 
   respell_rope(portable);
   json all = families::defaults_of(family);

@@ -127,7 +127,7 @@ ModelConfig read_extended(const Fields& fields) {
 Family mixtral() {
   return {.model_type = "mixtral",
           .headless_class = "MixtralModel",
-          .causal_class = "MixtralForCausalLM",
+          .language_class = "MixtralForCausalLM",
           .defaults = llama_defaults(R"(
             "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
             "head_dim": null, "max_position_embeddings": 131072, "sliding_window": null,
@@ -140,7 +140,7 @@ Family mixtral() {
 Family qwen3_moe() {
   return {.model_type = "qwen3_moe",
           .headless_class = "Qwen3MoeModel",
-          .causal_class = "Qwen3MoeForCausalLM",
+          .language_class = "Qwen3MoeForCausalLM",
           .defaults = llama_defaults(R"(
             "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
             "num_hidden_layers": 24, "num_key_value_heads": 4, "head_dim": null,
@@ -155,7 +155,7 @@ Family qwen3_moe() {
 Family deepseek() {
   return {.model_type = "deepseek",
           .headless_class = "DeepseekModel",
-          .causal_class = "DeepseekForCausalLM",
+          .language_class = "DeepseekForCausalLM",
           .defaults = llama_defaults(R"(
             "vocab_size": 102400, "intermediate_size": 11008, "num_hidden_layers": 30,
             "num_key_value_heads": 32, "max_position_embeddings": 2048, "attention_bias": false,
@@ -171,7 +171,7 @@ Family extended(const Fields& fields) {
   Family family = base_of(fields);
   family.model_type = extended_type;
   family.headless_class = "WeftModel";
-  family.causal_class = "WeftForCausalLM";
+  family.language_class = "WeftForCausalLM";
   family.defaults.insert(family.defaults.rfind('}'), R"(,
     "base_model_type": "llama", "linear_bias": null, "num_experts": 0, "num_experts_per_tok": null,
     "moe_intermediate_size": null, "norm_topk_prob": true, "aux_loss_alpha": 0.001)");

@@ -18,7 +18,7 @@ Family family_of(const json& config) {
   if (wanted == extended_type) return extended(fields);
   std::vector<std::string_view> known;
   for (const Family& family :
-       {gpt2(), llama(), mistral(), qwen2(), qwen3(), mixtral(), qwen3_moe(), deepseek()}) {
+       {gpt2(), llama(), mistral(), qwen2(), qwen3(), mixtral(), qwen3_moe(), deepseek(), bert()}) {
     if (family.model_type == wanted) return family;
     known.push_back(family.model_type);
   }
@@ -30,6 +30,7 @@ json defaults_of(const Family& family) {
   json defaults = json::parse(R"({
     "initializer_range": 0.02, "architectures": null, "dtype": null, "torch_dtype": null,
     "pad_token_id": null, "bos_token_id": null, "eos_token_id": null, "use_cache": true,
+    "num_labels": null, "id2label": null, "label2id": null, "problem_type": null,
     "is_causal": true, "is_encoder_decoder": false, "add_cross_attention": false})");
   defaults.update(json::parse(family.defaults));
   return defaults;
@@ -59,7 +60,6 @@ void refuse_general_features(const Fields& fields) {
   for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {
     if (fields.flag(key)) fields.reject(key, "weft has no cross-attention");
   }
-  if (!fields.flag("is_causal")) fields.reject("is_causal", "weft's decoders are always causal");
 }
 
 }  // namespace
@@ -73,18 +73,15 @@ ModelConfig model_config(const nlohmann::json& config) {
   families::refuse_general_features(fields);
 
   ModelConfig model = family.read(fields);
+  if (!model.bidirectional && !fields.flag("is_causal")) {
+    fields.reject("is_causal", "weft's decoders are always causal");
+  }
   model.family = family.model_type;
   model.vocabulary = fields.count("vocab_size", families::max_vocabulary);
   model.tied_embeddings = fields.flag("tie_word_embeddings");
   model.initializer_range = static_cast<float>(fields.number("initializer_range", 0, 1));
+  families::read_task(values, fields, model);
   return model;
-}
-
-ClassNames class_names(const ModelConfig& config) {
-  const families::Family family = families::family_of({{"model_type", config.family}});
-  return {.headless = std::string(family.headless_class),
-          .causal = std::string(family.causal_class),
-          .in_transformers = family.in_transformers};
 }
 
 }  // namespace weft

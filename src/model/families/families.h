@@ -30,9 +30,21 @@ nlohmann::json config_with_experts(const nlohmann::json& dense, const MoeConfig&
 /// What `architectures` calls a family's models.
 struct ClassNames {
   std::string headless;
-  std::string causal;
+  std::string with_head;  ///< For the config's task.
   bool in_transformers = true;
 };
 ClassNames class_names(const ModelConfig& config);
+
+/// The task of the model's head over the vocabulary: causal or masked.
+ModelTask language_task(const ModelConfig& config);
+
+/// Makes `architectures` say `task`, unless it does. Refuses a task that the family cannot learn.
+void set_task(nlohmann::json& config, ModelTask task);
+
+/// Refuses a config that asks for a head or a loss that weft lacks.
+void require_trainable_head(const nlohmann::json& config);
+
+/// Whether two configs of one model name different tasks or classes.
+bool differ_in_head(const nlohmann::json& config, const nlohmann::json& other);
 
 }  // namespace weft

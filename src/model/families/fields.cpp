@@ -124,6 +124,13 @@ std::vector<int64_t> Fields::indices(const std::string& key) const {
   return list.get<std::vector<int64_t>>();
 }
 
+int64_t Fields::token(const std::string& key) const {
+  if (!has(key)) return -1;
+  // As in PyTorch, a negative index counts from the end.
+  const int64_t rows = count("vocab_size", max_vocabulary);
+  return (integer(key, -rows, rows - 1) + rows) % rows;
+}
+
 ActivationKind Fields::activation(const std::string& key) const {
   using enum ActivationKind;
   constexpr std::pair<std::string_view, ActivationKind> kinds[] = {{"silu", silu},

@@ -16,6 +16,7 @@ inline constexpr int64_t max_heads = 4096;
 inline constexpr int64_t max_head_size = 4096;
 inline constexpr int64_t max_experts = 1024;
 inline constexpr int64_t max_experts_in_model = int64_t{1} << 16;
+inline constexpr int64_t max_classes = int64_t{1} << 16;
 inline constexpr int64_t max_width = int64_t{1} << 20;
 inline constexpr int64_t max_vocabulary = int64_t{1} << 24;
 inline constexpr int64_t max_positions = int64_t{1} << 30;
@@ -43,6 +44,8 @@ class Fields {
   std::string text(const std::string& key) const;
   std::vector<std::string> texts(const std::string& key) const;
   std::vector<int64_t> indices(const std::string& key) const;
+  /// The row of the embedding that the key names, or -1 if it is null.
+  int64_t token(const std::string& key) const;
   ActivationKind activation(const std::string& key) const;
 
   /// Refuses unless the count under `key` divides the one under `whole`.

@@ -47,7 +47,8 @@ ModelConfig read_gpt2(const Fields& fields) {
                   .mlp_in = {"mlp.c_fc"},
                   .mlp_out = "mlp.c_proj",
                   .final_norm = "transformer.ln_f",
-                  .head = "lm_head"};
+                  .head = "lm_head",
+                  .classifier = "score"};
   return config;
 }
 
@@ -56,7 +57,7 @@ ModelConfig read_gpt2(const Fields& fields) {
 Family gpt2() {
   return {.model_type = "gpt2",
           .headless_class = "GPT2Model",
-          .causal_class = "GPT2LMHeadModel",
+          .language_class = "GPT2LMHeadModel",
           .defaults = R"({
             "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
             "n_inner": null, "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5,

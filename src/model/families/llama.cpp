@@ -47,7 +47,8 @@ TensorNames llama_names() {
           .mlp_in = {"mlp.gate_proj", "mlp.up_proj"},
           .mlp_out = "mlp.down_proj",
           .final_norm = "model.norm",
-          .head = "lm_head"};
+          .head = "lm_head",
+          .classifier = "score"};
 }
 
 ModelConfig read_mistral(const Fields& fields) {
@@ -132,11 +133,7 @@ ModelConfig read_llama(const Fields& fields) {
   if (fields.has("attention_dropout")) {
     config.attention_dropout = fields.dropout("attention_dropout");
   }
-  if (fields.has("pad_token_id")) {
-    // As in PyTorch, a negative index counts from the end.
-    const int64_t rows = fields.count("vocab_size", max_vocabulary);
-    config.padding_token = (fields.integer("pad_token_id", -rows, rows - 1) + rows) % rows;
-  }
+  config.padding_token = fields.token("pad_token_id");
   config.names = llama_names();
   return config;
 }
@@ -154,7 +151,7 @@ void add_qk_norms(ModelConfig& config) {
 Family llama() {
   return {.model_type = "llama",
           .headless_class = "LlamaModel",
-          .causal_class = "LlamaForCausalLM",
+          .language_class = "LlamaForCausalLM",
           .defaults = llama_defaults(R"(
             "vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": null,
             "head_dim": null, "max_position_embeddings": 2048, "attention_bias": false,
@@ -165,7 +162,7 @@ Family llama() {
 Family mistral() {
   return {.model_type = "mistral",
           .headless_class = "MistralModel",
-          .causal_class = "MistralForCausalLM",
+          .language_class = "MistralForCausalLM",
           .defaults = llama_defaults(R"(
             "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
             "head_dim": null, "max_position_embeddings": 131072, "sliding_window": 4096)"),
@@ -175,7 +172,7 @@ Family mistral() {
 Family qwen2() {
   return {.model_type = "qwen2",
           .headless_class = "Qwen2Model",
-          .causal_class = "Qwen2ForCausalLM",
+          .language_class = "Qwen2ForCausalLM",
           .defaults = qwen_defaults(R"("head_dim": null)"),
           .read = read_qwen2};
 }
@@ -183,7 +180,7 @@ Family qwen2() {
 Family qwen3() {
   return {.model_type = "qwen3",
           .headless_class = "Qwen3Model",
-          .causal_class = "Qwen3ForCausalLM",
+          .language_class = "Qwen3ForCausalLM",
           .defaults = qwen_defaults(R"("head_dim": 128, "attention_bias": false)"),
           .read = read_qwen3};
 }

@@ -77,7 +77,9 @@ json config_with_experts(const json& dense_config, const MoeConfig& moe) {
     make_extended(config, dense, moe);
   }
   config["num_experts_per_tok"] = moe.top_k;
-  config["architectures"] = {families::family_of(config).causal_class};
+  config["architectures"] = {
+      class_names({.family = config["model_type"].get<std::string>(), .task = dense.task})
+          .with_head};
   config.erase("auto_map");  // That code builds the dense model.
   return config;
 }

@@ -91,6 +91,10 @@ Type<double> below_one() {
   return number([](double value) { return value >= 0 && value < 1; }, "0 or more, and below 1");
 }
 
+Type<double> share() {
+  return number([](double value) { return value > 0 && value <= 1; }, "above 0, and at most 1");
+}
+
 Type<bool> on_or_off() {
   return {"WORD",
           [](std::string_view text, const fs::path&) { return parse_switch(text); },
@@ -176,16 +180,11 @@ Type<std::optional<int64_t>> chunk_size() {
           {"auto", "off"}};
 }
 
-size_t choose(std::string_view word, const std::vector<std::string>& choices,
-              const std::vector<std::string>& not_built) {
+size_t choose(std::string_view word, const std::vector<std::string>& choices) {
   const std::string lower = lower_case(word);
   const auto found = std::ranges::find(choices, lower);
   if (found != choices.end()) return found - choices.begin();
-  const std::string list = fmt::format("{}", fmt::join(choices, ", "));
-  if (std::ranges::count(not_built, lower) > 0) {
-    refuse("{} is not built yet. This version has: {}", lower, list);
-  }
-  refuse("expected one of: {}", list);
+  refuse("expected one of: {}", fmt::join(choices, ", "));
 }
 
 bool equals_word(std::string_view text, std::string_view word) { return lower_case(text) == word; }

@@ -22,6 +22,7 @@ Type<double> non_negative();
 Type<double> positive();
 Type<double> at_least_one();
 Type<double> below_one();
+Type<double> share();
 Type<bool> on_or_off();
 Type<int64_t> byte_size(int64_t least);
 Type<double> duration();
@@ -35,16 +36,13 @@ Type<StepRange> step_range();
 Type<std::optional<int64_t>> chunk_size();
 
 /// The index of `word` among `choices`, in any letter case.
-size_t choose(std::string_view word, const std::vector<std::string>& choices,
-              const std::vector<std::string>& not_built = {});
+size_t choose(std::string_view word, const std::vector<std::string>& choices);
 
 template <class T>
-Type<T> one_of(const std::vector<std::string>& names, const std::vector<T>& values,
-               const std::vector<std::string>& not_built = {}) {
-  return {
-      "WORD",
-      [=](std::string_view word, const auto&) { return values[choose(word, names, not_built)]; },
-      [=](T value) { return names.at(std::ranges::find(values, value) - values.begin()); }, names};
+Type<T> one_of(const std::vector<std::string>& names, const std::vector<T>& values) {
+  return {"WORD", [=](std::string_view word, const auto&) { return values[choose(word, names)]; },
+          [=](T value) { return names.at(std::ranges::find(values, value) - values.begin()); },
+          names};
 }
 
 bool equals_word(std::string_view text, std::string_view word);

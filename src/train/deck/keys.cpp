@@ -14,8 +14,6 @@ namespace fs = std::filesystem;
 using namespace key_types;
 using Texts = std::vector<std::string>;
 
-constexpr auto keys_not_built = std::to_array<std::string_view>({"data.mask-rate"});
-
 /// What other trainers call some keys. These are only suggestions, never accepted.
 constexpr auto other_names =
     std::to_array<std::array<std::string_view, 2>>({{"learning-rate", "optimizer.lr"},
@@ -70,9 +68,13 @@ void add_model_keys(std::vector<Key>& keys) {
             "config.json, to start at random.");
   model.add("model.variant", &O::variant, text(), shapes_result,
             "Which weights to read, where a folder holds several.");
-  model.add("model.task", &O::task,
-            optional(one_of<DataTask>({"causal"}, {DataTask::causal}, {"masked", "classify"})),
-            shapes_result, "What the model learns to predict.", "from config.json");
+  model.add(
+      "model.task", &O::task,
+      optional(one_of<ModelTask>({"causal", "masked", "classify"},
+                                 {ModelTask::causal, ModelTask::masked, ModelTask::classify})),
+      shapes_result,
+      "What the model learns to predict: next tokens, hidden tokens, or a class for each sample.",
+      "from config.json");
   model.add_repeatable("model.set", &O::set, config_override(), shapes_result,
                        "Laid over config.json. The command line's merge with the deck's by KEY.");
 }
@@ -96,6 +98,8 @@ void add_data_keys(std::vector<Key>& keys) {
            "A checkpoint whose data position a new run takes over.");
   data.add("data.skip-steps", &O::skip_steps, step_range(), shapes_result,
            "Passes over these steps' batches, to get past a loss spike.");
+  data.add("data.mask-rate", &O::mask_rate, share(), shapes_result,
+           "The share of tokens that model.task=masked picks to predict.");
   // The default stays unwritten, so that deck.ini with another run.dir leaves the first one alone.
   data.add("data.cache", &O::cache_folder, path(), free_to_change,
            "Where tokenised text is kept. All ranks must see it.", "cache, in run.dir")
@@ -120,12 +124,12 @@ void add_train_keys(std::vector<Key>& keys) {
             "Samples per step, whatever the layout.");
   train.add("train.micro-batch", &O::micro_batch, count(1, 1 << 30), free_to_change,
             "Samples per forward pass on one data-parallel rank.");
-  train.add(
-      "train.precision", &O::precision,
-      one_of<DType>({"fp32", "bf16", "fp16"}, {DType::fp32, DType::bf16, DType::fp16}, {"fp8"}),
-      shapes_result,
-      "Of weights in use and activations; bf16 unless set on a GPU, fp32 on a CPU. Master "
-      "weights, moments and gradient sums are fp32.");
+  train.add("train.precision", &O::precision,
+            one_of<DType>({"fp32", "bf16", "fp16", "fp8"},
+                          {DType::fp32, DType::bf16, DType::fp16, DType::fp8}),
+            shapes_result,
+            "Of weights in use and activations; bf16 unless set on a GPU, fp32 on a CPU. Master "
+            "weights, moments and gradient sums are fp32.");
   train.add("train.seed", &O::seed, count(0, INT64_MAX), shapes_result,
             "For initial weights, sample order and dropout.");
   train.add("train.eval-every", &O::eval_every, count(0), free_to_change,
@@ -311,8 +315,6 @@ const std::vector<Key>& deck_keys() {
 const Key& find_key(std::string_view name) {
   const auto found = std::ranges::find(deck_keys(), name, &Key::name);
   if (found != deck_keys().end()) return *found;
-  if (std::ranges::count(keys_not_built, name) > 0)
-    refuse("{} is not built yet. Leave it out", name);
   refuse("there is no key {:.80}. Did you mean {}?", name, suggest_key(name));
 }
 

@@ -24,13 +24,12 @@ std::string deck_text(const Settings& settings) {
 }
 
 std::map<std::string, std::string> result_affecting_values(const Settings& settings) {
-  // Naming the task that config.json implies changes nothing.
-  Settings named = settings;
-  named.model.task = settings.model.task.value_or(DataTask::causal);
   std::map<std::string, std::string> values;
   for (const Key& key : deck_keys()) {
-    if (key.affects_result) values[key.name] = fmt::format("{}", fmt::join(key.write(named), "; "));
+    if (key.affects_result)
+      values[key.name] = fmt::format("{}", fmt::join(key.write(settings), "; "));
   }
+  if (settings.model.task != ModelTask::masked) values.erase("data.mask-rate");
   return values;
 }
 

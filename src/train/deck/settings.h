@@ -20,8 +20,8 @@ namespace weft {
 struct ModelOptions {
   std::filesystem::path path;  ///< Empty if the deck has none.
   std::string variant;
-  std::optional<DataTask> task;  ///< None follows config.json.
-  std::vector<std::string> set;  ///< KEY=VALUE, laid over config.json; each KEY once.
+  std::optional<ModelTask> task;  ///< None follows config.json, until the settings are completed.
+  std::vector<std::string> set;   ///< KEY=VALUE, laid over config.json; each KEY once.
 };
 
 /// The deck's train.* keys.

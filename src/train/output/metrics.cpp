@@ -32,6 +32,7 @@ Json to_json(const StepMetrics& metrics) {
   add("loss_scale", metrics.loss_scale);
   add("skipped", metrics.skipped);
   add("valid_loss", metrics.valid_loss);
+  add("valid_accuracy", metrics.valid_accuracy);
   add("checkpoint_stall_s", metrics.checkpoint_stall_s);
   return line;
 }

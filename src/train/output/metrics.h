@@ -28,6 +28,7 @@ struct StepMetrics {
   std::optional<double> loss_scale;
   std::optional<bool> skipped;
   std::optional<double> valid_loss;
+  std::optional<double> valid_accuracy;
   std::optional<double> checkpoint_stall_s;
 };
 

@@ -74,10 +74,12 @@ void Progress::step(const StepMetrics& metrics) {
   if (!stays && metrics.step != last_step_ && in_seconds(now - last_shown_) < pause) return;
   last_shown_ = now;
 
-  const std::string text = figures(metrics, now);
+  std::string text = figures(metrics, now);
   if (terminal_) draw_bar(metrics.step, text);
   if (terminal_ && !stays) return;
-  note(metrics.valid_loss ? fmt::format("{}  valid loss {:.4f}", text, *metrics.valid_loss) : text);
+  if (metrics.valid_loss) text += fmt::format("  valid loss {:.4f}", *metrics.valid_loss);
+  if (metrics.valid_accuracy) text += fmt::format("  accuracy {:.4f}", *metrics.valid_accuracy);
+  note(text);
 }
 
 void Progress::note(std::string_view text) {

@@ -26,9 +26,17 @@ std::string describe_model(const OpenModel& model) {
         format_count(std::ranges::count(config.layers, true, &LayerConfig::has_experts), "layer"),
         moe.shared_width > 0 ? ", beside shared ones" : "");
   }
-  if (model.weights && !model.weights->absent().empty()) {
-    text += fmt::format("\n        the files lack {}, which starts at random",
-                        fmt::join(model.weights->absent(), ", "));
+  if (config.task == ModelTask::classify) {
+    text += fmt::format("\n        classifies into {} classes, by each sample's {} token",
+                        config.classes.size(), config.bidirectional ? "first" : "last");
+  }
+  if (!model.weights) return text;
+  if (const auto& absent = model.weights->absent(); !absent.empty()) {
+    text += fmt::format("\n        the files lack {}, which start{} at random",
+                        fmt::join(absent, ", "), absent.size() == 1 ? "s" : "");
+  }
+  if (const auto& unused = model.weights->unused(); !unused.empty()) {
+    text += fmt::format("\n        this task leaves out the files' {}", fmt::join(unused, ", "));
   }
   return text;
 }
@@ -51,7 +59,8 @@ std::string describe_layout(const Engine& engine) {
   return text + fmt::format("\nbatch   {} of {} in {}; {} x {} on each data rank",
                             format_count(options.samples_per_rank() * layout.data, "sample"),
                             format_count(options.sequence_length, "token"),
-                            name_of(options.precision), options.micro_batches, options.micro_batch);
+                            name_of(options.fp8 ? DType::fp8 : options.precision),
+                            options.micro_batches, options.micro_batch);
 }
 
 std::string describe_state(const StateBytes& state) {

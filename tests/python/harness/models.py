@@ -47,11 +47,25 @@ MOE_FAMILIES: dict[str, dict[str, Any]] = {
         "n_shared_experts": 2,
     },
 }
+ENCODERS: dict[str, dict[str, Any]] = {
+    "bert": {
+        "architectures": ["BertForMaskedLM"],
+        "hidden_size": 32,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 2,
+        "intermediate_size": 37,
+        "max_position_embeddings": 128,
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    },
+}
 
 
 def write_config(folder: Path, family: str, **changes: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    shape = (FAMILIES | MOE_FAMILIES)[family]
+    shape = (FAMILIES | MOE_FAMILIES | ENCODERS)[family]
     config = {"model_type": family, **_COMMON, **_TOKENS, **shape, **changes}
     path = folder / "config.json"
     path.write_text(json.dumps(config, indent=2))
