@@ -50,6 +50,5 @@ Mixture parse_position(const std::string& text);
 
 /// Gives the sources of `now` the counters that they had in `saved`. Returns lines for the log.
 std::vector<std::string> carry_over(const Mixture& saved, Mixture& now);
-std::vector<std::string> describe_changes(const Mixture& saved, const Mixture& now);
 
 }  // namespace weft

@@ -119,21 +119,4 @@ std::vector<std::string> carry_over(const Mixture& saved, Mixture& now) {
   return notes;
 }
 
-std::vector<std::string> describe_changes(const Mixture& saved, const Mixture& now) {
-  const auto found = recognise(saved.sources, now.sources);
-  std::vector<std::string> changes;
-  for (size_t i = 0; i < now.sources.size(); ++i) {
-    const MixedSource& source = now.sources[i];
-    if (!found[i]) {
-      changes.push_back(source.name + " is new");
-    } else if (saved.sources[*found[i]].fingerprint != source.fingerprint) {
-      changes.push_back(source.name + " has changed");
-    }
-  }
-  for (size_t k = 0; k < saved.sources.size(); ++k) {
-    if (!has(found, k)) changes.push_back(saved.sources[k].name + " is gone");
-  }
-  return changes;
-}
-
 }  // namespace weft

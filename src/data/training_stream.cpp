@@ -124,10 +124,6 @@ void TrainingStream::take_over(const std::string& position) {
   impl_->restore(saved);
 }
 
-std::vector<std::string> TrainingStream::changes_since(const std::string& position) const {
-  return describe_changes(parse_position(position), impl_->mixture);
-}
-
 int64_t TrainingStream::samples_per_epoch() const {
   int64_t samples = 0;
   for (const MixedSource& source : impl_->mixture.sources) {

@@ -44,8 +44,6 @@ class TrainingStream {
   void restore(const std::string& position);
   /// The same for data.continue-from: the new run counts its steps from 1.
   void take_over(const std::string& position);
-  /// A line for each source that is new, gone or changed since `position`; none if all are alike.
-  std::vector<std::string> changes_since(const std::string& position) const;
 
   /// The samples of all sources together.
   int64_t samples_per_epoch() const;

@@ -146,15 +146,23 @@ TEST_CASE_METHOD(ThreeSources, "a source is known by its content, then by its na
   options.train = {a, b};
   TrainingStream stream(options, six);
   stream.next();
-  const auto changes = [&](const std::vector<std::string>& entries) {
-    options.train = entries;
-    return TrainingStream(options, six).changes_since(stream.position());
+  const SourceSummary before = stream.sources()[0];
+  REQUIRE(before.passes > 0);
+  const auto in_place_of_a = [&](const std::string& entry) {
+    options.train = {entry, b};
+    TrainingStream resumed(options, six);
+    resumed.restore(stream.position());
+    return resumed.sources()[0];
   };
-  CHECK(changes({megatron("moved", counting(0, 123)), b}).empty());
-  CHECK(changes({a, c}) == std::vector{c + " is new", b + " is gone"});
-  Ids edited = counting(0, 123);
-  edited[60] = 0;
-  CHECK(changes({megatron("a", edited), b}) == std::vector{a + " has changed"});
+  const SourceSummary moved = in_place_of_a(megatron("moved", counting(0, 123)));
+  CHECK(moved.passes == before.passes);
+  CHECK(moved.fingerprint == before.fingerprint);
+  CHECK(in_place_of_a(c).passes == 0);
+  Ids ids = counting(0, 123);
+  ids[60] = 0;
+  const SourceSummary edited = in_place_of_a(megatron("a", ids));
+  CHECK(edited.passes == before.passes);
+  CHECK(edited.fingerprint != before.fingerprint);
   CHECK_THAT(refusal([&] { stream.restore("{}"); }), ContainsSubstring("data position"));
 }
 

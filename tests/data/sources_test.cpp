@@ -154,14 +154,15 @@ TEST_CASE_METHOD(Corpus, "text is tokenised once, and again when it or the token
   CHECK(files_tokenised() == 1);
   options.sequence_length = 2;
   CHECK(files_tokenised() == 0);
-  const std::string position = TrainingStream(options, {}).position();
+  const auto fingerprint = [&] { return TrainingStream(options, {}).sources()[0].fingerprint; };
+  const std::string first = fingerprint();
   fs::resize_file(fs::directory_iterator(options.cache_folder)->path(), 80);
   CHECK(files_tokenised() == 1);
-  CHECK(TrainingStream(options, {}).changes_since(position).empty());
+  CHECK(fingerprint() == first);
 
   folder.write("data/a.txt", "first test");
   CHECK(files_tokenised() == 1);
-  CHECK(TrainingStream(options, {}).changes_since(position).size() == 1);
+  CHECK(fingerprint() != first);
   options.tokenizer = "";
   options.model_tokenizer = tiny_llama();
   CHECK(files_tokenised() == 1);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 
 import h5py
@@ -110,6 +111,14 @@ def test_a_changed_data_file_must_be_allowed(new_run, tiny_config, tmp_path):
     prefix = write_megatron(tmp_path / "web", [tokens])
     run = new_run(tiny_config("llama"), {**SETTINGS, "data.train": prefix})
     run.train({"run.stop-at": 2})
+    other = write_megatron(tmp_path / "code", [tokens[:999]])
+    refusal = run.train({"data.train": other}, expect=2).stderr
+    assert re.search(r"data.train code: \(none\) -> \w+\n  data.train web: \w+ -> \(none", refusal)
+
+    (tmp_path / "moved").mkdir()
+    moved = write_megatron(tmp_path / "moved/web", [tokens])
+    run.train({"data.train": moved, "run.stop-at": 3})
+
     write_megatron(prefix, [tokens[::-1]])
     assert "data.train web" in run.train(expect=2).stderr
     run.train({"run.allow-change": "data.train"})
