@@ -79,7 +79,7 @@ Inspection inspect_hub_model(const fs::path& path, const std::string& variant, b
     if (!files.weights) refuse("{} has no weights to check", path.string());
     StrictWeights strict(*files.weights, parse_model_config(files.config), files.origin);
     read_every_value(strict);
-    found.verdict = "the tensors fit config.json and can be read; only checkpoints have checksums";
+    found.verdict = "the tensors fit config.json and can be read; any zip checksums match";
   }
   return found;
 }

@@ -4,4 +4,4 @@ weft_library(hub
           strict_weights.cpp tensor_encoder.cpp torch_reader.cpp torch_writer.cpp weight_names.cpp
           fused_experts.cpp upcycle.cpp zip_reader.cpp zip_writer.cpp
   PUBLIC weft_data weft_families weft_kernels
-  PRIVATE weft::libzip)
+  PRIVATE ZLIB::ZLIB weft::libzip)

@@ -71,7 +71,8 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& index) {
       refuse("{} names {}, which is not a file inside its folder.", index.string(),
              hub::shown(shard));
     }
-    shards[shard].insert(item.key());
+    // One file must not be parsed anew for each way to spell its name.
+    shards[fs::path(shard).lexically_normal()].insert(item.key());
   }
   return shards;
 }

@@ -86,6 +86,8 @@ void StoredWeights::read(const std::string& name, const Box& box, const Tensor& 
   expect(out.dtype == DType::fp32 && out.rows == box.rows && out.cols == box.cols,
          "fp32 memory in the shape of the box");
   if (box.size() == 0) return;
+  open(entry);
+  if (box.row == 0 && box.col == 0) verify(entry);
 
   auto* values = out.as<float>();
   const int64_t step = stored.strides.empty() ? 1 : stored.strides.back();
@@ -123,19 +125,30 @@ void StoredWeights::read_run(const Entry& entry, Run run) {
   }
 }
 
-void StoredWeights::fetch(const Entry& entry, int64_t offset, std::span<char> out) {
-  if (entry.file != open_file_) {
-    plain_.reset();
-    zip_.reset();
-    open_file_ = entry.file;
+void StoredWeights::verify(const Entry& entry) {
+  const std::optional<int64_t>& index = entry.stored.zip_entry;
+  if (!index || verified_.contains({entry.file, *index})) return;
+  if (!zip_->matches_checksum(*index)) {
+    refuse_broken(files_[entry.file], entry.stored.tensor.name + " does not match its checksum");
   }
+  verified_.emplace(entry.file, *index);
+}
+
+void StoredWeights::open(const Entry& entry) {
+  if (entry.file == open_file_ && (plain_ || zip_)) return;
+  plain_.reset();
+  zip_.reset();
+  open_file_ = entry.file;
   if (entry.stored.zip_entry) {
-    if (!zip_) zip_.emplace(files_[entry.file]);
-    zip_->read(*entry.stored.zip_entry, offset, out);
+    zip_ = std::make_unique<ZipReader>(files_[entry.file]);
   } else {
-    if (!plain_) plain_.emplace(files_[entry.file]);
-    plain_->read_at(offset, out.data(), std::ssize(out));
+    plain_ = std::make_unique<InputFile>(files_[entry.file]);
   }
+}
+
+void StoredWeights::fetch(const Entry& entry, int64_t offset, std::span<char> out) {
+  if (entry.stored.zip_entry) return zip_->read(*entry.stored.zip_entry, offset, out);
+  plain_->read_at(offset, out.data(), std::ssize(out));
 }
 
 }  // namespace weft::hub

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <map>
+#include <memory>
+#include <set>
 
 #include "hub/reading.h"
 #include "hub/stored_tensor.h"
@@ -10,7 +12,8 @@
 namespace weft::hub {
 
 /// The floating-point tensors of one or more weight files. A box is read through a small buffer,
-/// and only one file is open at a time.
+/// and only one file is open at a time. A zip checksum covers a whole tensor, so only the reader of
+/// the first element verifies it: ranks that share a tensor then read it once more between them.
 class StoredWeights final : public TensorSource {
  public:
   /// Returns the names in the file, the buffers among them.
@@ -34,13 +37,16 @@ class StoredWeights final : public TensorSource {
   };
 
   void read_run(const Entry& entry, Run run);
+  void verify(const Entry& entry);
+  void open(const Entry& entry);
   void fetch(const Entry& entry, int64_t offset, std::span<char> out);
 
   std::vector<std::filesystem::path> files_;
   std::map<std::string, Entry> entries_;
+  std::set<std::pair<size_t, int64_t>> verified_;  ///< Files and zip entries, which views share.
   size_t open_file_ = 0;
-  std::optional<InputFile> plain_;
-  std::optional<ZipReader> zip_;
+  std::unique_ptr<InputFile> plain_;
+  std::unique_ptr<ZipReader> zip_;
   std::vector<char> buffer_;
 };
 

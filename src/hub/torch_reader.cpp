@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "hub/pickle.h"
 #include "hub/zip_reader.h"
@@ -31,8 +32,13 @@ class StateDict {
  public:
   StateDict(const Pickled& root, const path& file) : file_(file) {
     if (root.kind != Kind::dict) refuse("{} does not hold a dict of tensors.", file.string());
+    // Two bytes of a pickle repeat a name of any length, so repeats must not pile up.
+    std::set<std::string_view> names;
     for (size_t at = 0; at < root.items.size(); at += 2) {
       name_ = text_of(*root.items[at]);
+      if (!names.insert(root.items[at]->text).second) {
+        refuse_broken(file, "its pickle names " + shown(name_) + " twice");
+      }
       add(*root.items[at + 1]);
     }
   }
@@ -129,6 +135,9 @@ std::optional<std::string> read_record(ZipReader& zip, const std::string& name, 
   if (entry->size > max_header_bytes) {
     refuse("{}: {} has {}; weft reads at most {}. Save the model in more shards.", file.string(),
            shown(name), format_bytes(entry->size), format_bytes(max_header_bytes));
+  }
+  if (!zip.matches_checksum(entry->index)) {
+    refuse_broken(file, shown(name) + " does not match its checksum");
   }
   std::string bytes(entry->size, '\0');
   zip.read(entry->index, 0, bytes);

@@ -1,24 +1,55 @@
 #include "hub/zip_reader.h"
 
 #include <zip.h>
+#include <zlib.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "hub/reading.h"
+#include "hub/stored_tensor.h"
+#include "kernels/units.h"
 
 namespace weft::hub {
 namespace {
 
-/// libzip parses the whole directory anew for each end record that it sees in the last 64 KiB. Data
-/// may look like one by chance, but not many times.
-void refuse_repeated_end_records(const InputFile& file) {
+constexpr std::string_view end_magic("PK\5\6", 4);
+constexpr int64_t end_record_bytes = 22;
+
+/// The size that the end record at `end` gives the directory, or else the zip64 record that a
+/// locator before it leads to. 0 if libzip would not take these bytes for an end record.
+uint64_t directory_bytes(const InputFile& file, int64_t end) {
+  constexpr std::string_view locator_magic("PK\6\7", 4);
+  constexpr int64_t locator_bytes = 20;
+  constexpr int64_t zip64_record_bytes = 56;
+  if (file.size() - end < end_record_bytes) return 0;
+  const int64_t locator = end - locator_bytes;
+  if (locator >= 0 && read_bytes(file, locator, std::ssize(locator_magic)) == locator_magic) {
+    const auto record = file.read_at<int64_t>(locator + 8);
+    if (record < 0 || record > file.size() - zip64_record_bytes) return 0;
+    return file.read_at<uint64_t>(record + 40);
+  }
+  const bool has_one_disk = file.read_at<uint32_t>(end + 4) == 0;
+  return has_one_disk ? file.read_at<uint32_t>(end + 12) : 0;
+}
+
+/// libzip sets no limit on a directory, and parses it anew for each end record that it sees in the
+/// last 64 KiB. Data may look like one by chance, but not many times.
+void refuse_costly_directory(const InputFile& file) {
   constexpr int most_records = 8;
-  constexpr std::string_view magic = "PK\x05\x06";
-  const int64_t searched = std::min<int64_t>(file.size(), 65 << 10);
-  const std::string tail = read_bytes(file, file.size() - searched, searched);
+  const int64_t start = std::max<int64_t>(file.size() - (65 << 10), 0);
+  const std::string tail = read_bytes(file, start, file.size() - start);
   int records = 0;
-  for (size_t at = tail.find(magic); at != std::string::npos; at = tail.find(magic, at + 1)) {
+  for (size_t at = tail.find(end_magic); at != tail.npos; at = tail.find(end_magic, at + 1)) {
     if (++records > most_records) refuse_broken(file.path(), "its zip directory has many ends");
+    const uint64_t bytes = directory_bytes(file, start + static_cast<int64_t>(at));
+    if (std::cmp_less_equal(bytes, max_header_bytes)) continue;
+    if (std::cmp_greater(bytes, file.size())) {
+      refuse_broken(file.path(), "its zip directory has an impossible size");
+    }
+    refuse("{} has a zip directory of {}; weft reads at most {}. Save the model in more shards.",
+           file.path().string(), format_bytes(static_cast<int64_t>(bytes)),
+           format_bytes(max_header_bytes));
   }
 }
 
@@ -30,7 +61,7 @@ void ZipReader::Close::operator()(zip_file* entry) const { zip_fclose(entry); }
 ZipReader::ZipReader(const std::filesystem::path& path) : path_(path) {
   const InputFile file(path);
   file_bytes_ = file.size();
-  refuse_repeated_end_records(file);
+  refuse_costly_directory(file);
   int code = 0;
   archive_.reset(zip_open(path.c_str(), ZIP_RDONLY, &code));
   if (!archive_) refuse_broken(path, "its zip directory is cut off or malformed");
@@ -67,6 +98,21 @@ void ZipReader::read(int64_t entry, int64_t offset, std::span<char> out) {
       zip_fread(open_entry_.get(), out.data(), out.size()) != std::ssize(out)) {
     refuse_broken(path_, fmt::format("zip entry {} cannot be read to its end", entry));
   }
+}
+
+bool ZipReader::matches_checksum(int64_t entry) {
+  zip_stat_t status;
+  expect(zip_stat_index(archive_.get(), entry, 0, &status) == 0, "an entry that find() gave");
+  if (status.crc == 0) return true;
+  const auto size = static_cast<int64_t>(status.size);
+  std::vector<char> piece(std::min<int64_t>(size, 1 << 20));
+  uLong checksum = 0;
+  for (int64_t done = 0; done < size; done += std::ssize(piece)) {
+    piece.resize(std::min(std::ssize(piece), size - done));
+    read(entry, done, piece);
+    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(piece.data()), piece.size());
+  }
+  return checksum == status.crc;
 }
 
 }  // namespace weft::hub

@@ -13,8 +13,7 @@ struct zip_file;
 
 namespace weft::hub {
 
-/// Reads parts of the entries of an uncompressed zip archive. Checksums go unchecked: they cover
-/// whole entries, and torch may leave them zero.
+/// Reads parts of the entries of an uncompressed zip archive.
 class ZipReader {
  public:
   struct Entry {
@@ -28,6 +27,8 @@ class ZipReader {
   /// Refuses an entry that is compressed or encrypted.
   std::optional<Entry> find(const std::string& name) const;
   void read(int64_t entry, int64_t offset, std::span<char> out);
+  /// Reads the whole entry. True also where torch has left the checksum zero.
+  bool matches_checksum(int64_t entry);
 
  private:
   struct Close {

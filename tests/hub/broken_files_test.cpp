@@ -4,6 +4,7 @@
 
 #include "hub/torch_writer.h"
 #include "hub/zip_writer.h"
+#include "tests/hub/read_corners.h"
 #include "tests/hub/tiny_model.h"
 #include "tests/support/catch.h"
 #include "tests/support/refusal.h"
@@ -16,17 +17,9 @@ namespace fs = std::filesystem;
 using namespace std::string_literals;
 using Cases = std::vector<std::pair<std::string, std::string>>;
 
-/// Opens a folder and reads a corner of each tensor. Anything but a refusal fails the test.
+/// Anything but a refusal fails the test.
 std::string refusal_to_read(const fs::path& folder) {
-  return refusal_of([&] {
-    const ModelFiles model = open_hub_model(folder, "");
-    for (const NamedTensor& tensor : model.weights->tensors()) {
-      const int64_t rows = std::min<int64_t>(tensor.rows(), 3);
-      const int64_t cols = std::min<int64_t>(tensor.cols(), 3);
-      values_of(*model.weights, tensor.name,
-                {tensor.rows() - rows, tensor.cols() - cols, rows, cols});
-    }
-  });
+  return refusal_of([&] { read_corners(folder); });
 }
 
 struct ModelFolder : TemporaryFolder {
@@ -110,6 +103,7 @@ TEST_CASE("a pickle that is not a plain dict of tensors is refused") {
       {replaced(good, "QJ\0\0\0\0"s, "QJ\1\0\0\0"s), "w reaches beyond its storage"},
       {replaced(good, "QJ\0\0\0\0"s, "QJ\xff\xff\xff\xff"), "malformed"},
       {replaced(good, "J\6\0\0\0"s, "J\7\0\0\0"s), "storages differ"},
+      {good.substr(0, good.size() - 1) + good.substr(good.find('(')), "names 'w' twice"},
       {replaced(good, "FloatStorage", "QInt8Storage"), "'QInt8Storage'"}};
   for (const auto& [pickle, expected] : cases) {
     CHECK_THAT(folder.refusal_with("pytorch_model.bin", legacy_of(pickle)),
@@ -139,6 +133,31 @@ TEST_CASE("a broken zip archive is refused") {
   std::string many_ends = whole;
   for (int copy = 0; copy < 2900; ++copy) many_ends += whole.substr(whole.size() - 22);
   CHECK_THAT(folder.refusal_with("pytorch_model.bin", many_ends), ContainsSubstring("many ends"));
+
+  const auto refusal_with = [&](const std::string& old_part, const std::string& new_part) {
+    return folder.refusal_with("pytorch_model.bin", replaced(whole, old_part, new_part));
+  };
+  CHECK_THAT(refusal_with("xxxx", "xxxy"), ContainsSubstring("w does not match its checksum"));
+  CHECK_THAT(refusal_with("cpu", "gpu"), ContainsSubstring("data.pkl' does not match"));
+}
+
+TEST_CASE("a zip directory beyond the limit is refused unread") {
+  const auto bytes = [](auto number) { return std::string(bytes_of(&number)); };
+  const std::string body = "PK\3\4" + std::string(17 << 20, '\0');
+  const auto end_record = [&](uint32_t size) {
+    return "PK\5\6" + std::string(8, '\0') + bytes(size) + std::string(6, '\0');
+  };
+  const auto zip64_records = [&](int64_t size) {
+    return "PK\6\6" + std::string(36, '\0') + bytes(size) + bytes(int64_t{0}) + "PK\6\7" +
+           bytes(0) + bytes(std::ssize(body)) + bytes(1) + end_record(0);
+  };
+  const ModelFolder folder;
+  const Cases cases = {{end_record(17 << 20), "zip directory of 17.0 MiB; weft reads at most 16"},
+                       {zip64_records(17 << 20), "zip directory of 17.0 MiB"},
+                       {zip64_records(-1), "impossible size"}};
+  for (const auto& [end, expected] : cases) {
+    CHECK_THAT(folder.refusal_with("pytorch_model.bin", body + end), ContainsSubstring(expected));
+  }
 }
 
 TEST_CASE("an index leads only to files in its folder, which may be links") {
@@ -147,6 +166,7 @@ TEST_CASE("an index leads only to files in its folder, which may be links") {
   const fs::path outside = cache.path() / "model.safetensors";
   const ModelFolder folder;
   fs::create_symlink(outside, folder.path() / "linked");
+  fs::create_symlink(outside, folder.path() / "again");
   REQUIRE(mkfifo((folder.path() / "pipe").c_str(), 0600) == 0);
   const auto refusal = [&](const std::string& map) {
     return folder.refusal_with("model.safetensors.index.json", R"({"weight_map": )" + map + "}");
@@ -154,7 +174,7 @@ TEST_CASE("an index leads only to files in its folder, which may be links") {
   const auto head_in = [](const std::string& file) {
     return R"({"lm_head.weight": ")" + file + "\"}";
   };
-  CHECK(refusal(head_in("linked")).empty());
+  CHECK(refusal(R"({"lm_head.weight": "linked", "model.norm.weight": ".//linked"})").empty());
   const Cases cases = {
       {head_in(outside), "not a file inside its folder"},
       {head_in(fs::relative(outside, folder.path())), "not a file inside its folder"},
@@ -162,7 +182,7 @@ TEST_CASE("an index leads only to files in its folder, which may be links") {
       {head_in("pipe"), "not a regular file"},
       {head_in("absent"), "No such file"},
       {R"({"other": "linked"})", "puts 'other' in linked, which lacks it"},
-      {R"({"lm_head.weight": "linked", "model.norm.weight": "./linked"})", "stored twice"},
+      {R"({"lm_head.weight": "linked", "model.norm.weight": "again"})", "stored twice"},
       {R"({"w": 1})", "names no file"},
       {"[]", "no weight_map"}};
   for (const auto& [map, expected] : cases) CHECK_THAT(refusal(map), ContainsSubstring(expected));
