@@ -1,6 +1,5 @@
 """`weft export`, and the files that weft imports, against transformers and torch."""
 
-import json
 import os
 import resource
 import shutil
@@ -10,14 +9,13 @@ import zipfile
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
-from harness import reference, weft
+from exported import FORMATS, assert_equal, config_in, load_strictly, through_weft
+from harness import weft
 from harness.launch import EXECUTABLE
 from harness.models import FAMILIES, write_config
 
-FORMATS = ["safetensors", "torch"]
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 32,
@@ -25,27 +23,6 @@ LLAMA3 = {
     "high_freq_factor": 4,
     "original_max_position_embeddings": 32,
 }
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def load_strictly(folder, **options):
-    """The class that the config names, with no tensor missing, unexpected or misshapen."""
-    model_class = getattr(transformers, config_in(folder)["architectures"][0])
-    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
-    assert not any(report.values()), report
-    return model.eval()
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
-
-
-def through_weft(source, folder, *options):
-    weft("export", source, folder, "--dtype", "fp32", *options)
-    return load_file(folder / "model.safetensors")
 
 
 def folder_with_config(source, folder):
@@ -63,27 +40,6 @@ def test_each_family_goes_out_and_comes_back(tiny_model, tmp_path, family, file_
     assert type(exported) is type(original)
     assert_equal(exported.state_dict(), original.state_dict())
     assert_equal(through_weft(tmp_path / "out", tmp_path / "back"), original.named_parameters())
-
-
-@pytest.mark.parametrize("variant", [None, "epoch"])
-@pytest.mark.parametrize("file_format", FORMATS)
-def test_shards_of_a_third(tiny_model, tmp_path, file_format, variant):
-    original = load_strictly(tiny_model("gpt2"))
-    total = 4 * original.num_parameters()
-    out = tmp_path / "out"
-    options = ["--format", file_format, "--max-shard-size", total // 3]
-    weft("export", tiny_model("gpt2"), out, *options, *(["--variant", variant] if variant else []))
-
-    (index_file,) = out.glob("*.index*.json")
-    index = json.loads(index_file.read_text())
-    assert index["metadata"]["total_size"] == total
-    shards = set(index["weight_map"].values())
-    assert len(shards) in (3, 4)
-    for shard in shards:
-        tensors = (torch.load if file_format == "torch" else load_file)(out / shard)
-        assert sum(tensor.nbytes for tensor in tensors.values()) <= total // 3
-    assert_equal(load_strictly(out, variant=variant).state_dict(), original.state_dict())
-    assert_equal(through_weft(out, tmp_path / "back"), original.named_parameters())
 
 
 @pytest.mark.parametrize("file_format", FORMATS)
@@ -135,6 +91,24 @@ def test_imports_a_zip_without_checksums(tiny_model, tmp_path):
     finally:
         torch.serialization.set_crc32_options(True)
     assert_equal(through_weft(source, tmp_path / "out"), weights)
+
+
+def test_a_flipped_byte_in_a_bin_ends_all_ranks(new_run, tiny_model, tmp_path):
+    name = "model.layers.1.mlp.up_proj.weight"
+    weights = load_file(tiny_model("llama") / "model.safetensors")
+    file = folder_with_config(tiny_model("llama"), tmp_path / "source") / "pytorch_model.bin"
+    torch.save(weights, file)
+    content = bytearray(file.read_bytes())
+    content[content.index(weights[name][-1].numpy().tobytes())] ^= 1  # In the second rank's half.
+    file.write_bytes(content)
+
+    message = f"{name} does not match its checksum"
+    run = new_run(file.parent)
+    assert run.train({"parallel.tensor": 2}, ranks=2, expect=2).stderr.count(message) == 1
+    assert not run.dir.exists()
+    assert message in weft("inspect", file.parent, "--check", expect=2).stderr
+    assert message in weft("export", file.parent, tmp_path / "out", expect=2).stderr
+    assert not (tmp_path / "out").exists()
 
 
 def test_runs_no_pickled_code(tiny_model, tmp_path):
@@ -251,57 +225,3 @@ def test_memory_does_not_grow_with_the_model(tiny_model, tmp_path, file_format):
         timeout=60,
     )
     assert load_strictly(tmp_path / "out").transformer.wte.weight.eq(1).all()
-
-
-def assert_exports_what_it_trained(run, tokens, folder, *options):
-    """from_pretrained gives the checkpoint's tensors and `weft eval`'s loss. Returns the model."""
-    weft("export", run.dir, folder, *options)
-    model = load_strictly(folder)
-    trained = {name: torch.from_numpy(array) for name, array in run.tensors().items()}
-    assert_equal(model.named_parameters(), trained)
-
-    score = run.evaluate({"data.valid": tokens}, "--model", folder)
-    batch = next(reference.batches_in_order(tokens, score["tokens"] // 16, 16))
-    assert score["loss"] == pytest.approx(reference.loss_of(model, batch).item(), abs=1e-5)
-    return model
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_run_from_a_bare_config_exports(new_run, tiny_config, tokens, tmp_path, family):
-    run = new_run(tiny_config(family), {"model.set": "vocab_size=300"})
-    run.train()
-    assert assert_exports_what_it_trained(run, tokens, tmp_path).config.vocab_size == 300
-
-
-def test_tied_embeddings_stay_tied_after_a_pipeline(new_run, tiny_model, tokens, tmp_path):
-    run = new_run(tiny_model("llama", tie_word_embeddings=True), {"train.steps": 2})
-    run.train({"parallel.pipeline": 2}, ranks=2)
-    model = assert_exports_what_it_trained(run, tokens, tmp_path)
-    assert model.lm_head.weight is model.model.embed_tokens.weight
-
-
-@pytest.mark.parametrize(
-    ("placement", "file_format"), [("device", "torch"), ("host", "safetensors")]
-)
-def test_zero_3_on_four_ranks_exports(
-    new_run, tiny_model, tokens, tmp_path, placement, file_format
-):
-    run = new_run(tiny_model("gpt2"))
-    run.train({"memory.zero": 3, "memory.placement": placement}, ranks=4)
-    options = ["--format", file_format, "--max-shard-size", "50KB"]
-    assert_exports_what_it_trained(run, tokens, tmp_path, *options)
-
-
-def test_a_trained_headless_model_gains_a_head_and_keeps_its_files(
-    new_run, tiny_model, tokens, tmp_path
-):
-    source = tmp_path / "source"
-    load_strictly(tiny_model("llama")).base_model.save_pretrained(source)
-    template = b"{{ messages }}\r\n\xe2\x96\x81"
-    (source / "chat_template.jinja").write_bytes(template)
-    run = new_run(source)
-    assert "lm_head" in run.train().output
-    shutil.rmtree(source)
-    model = assert_exports_what_it_trained(run, tokens, tmp_path / "out")
-    assert isinstance(model, transformers.LlamaForCausalLM)
-    assert (tmp_path / "out/chat_template.jinja").read_bytes() == template
