@@ -58,6 +58,39 @@ def test_published_tokenizers_give_the_librarys_ids(name, tmp_path):
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
     assert_library_ids(file, hard_texts(), tmp_path)
+    if "bert" in name:
+        assert_library_pairs(file, 24, tmp_path)
+
+
+def assert_library_pairs(file, length, folder):
+    draw = random.Random(0)
+    words = " ".join([*kinds.SAMPLES[2:9], kinds.real_text()[0][:2000]]).split(" ")
+    texts = [" ".join(draw.choices(words, k=draw.randrange(1, 12))) + "." for _ in range(600)]
+    pairs = [*zip(texts[:300], texts[300:], strict=True), *((text, text) for text in texts[:50])]
+    pairs += [(text, None) for text in texts[:50]] + [("", "second"), ("first", " ")]
+    rows = (json.dumps({"text": a, "text_pair": b, "label": 0}) + "\n" for a, b in pairs)
+    (folder / "pairs.jsonl").write_text("".join(rows))
+    result = weft(file, folder / "pairs.jsonl", length, folder, program="labelled_samples")
+
+    library = Tokenizer.from_file(str(file))
+    bos = library.token_to_id("<s>")
+    for pair, line in zip(pairs, result.stdout.splitlines(), strict=True):
+        # A decoder's template has a BOS before each text, and weft keeps only the first.
+        library.no_truncation()
+        spare = library.encode(*pair).ids.count(bos) == 2
+        library.enable_truncation(length + spare, strategy="longest_first")
+        theirs = library.encode(*pair)
+        ids, types = theirs.ids, theirs.type_ids
+        if spare:
+            at = ids.index(bos, 1)
+            del ids[at], types[at]
+        assert json.loads(line) == [ids, types], ascii(pair)
+
+
+@pytest.mark.parametrize("length", [17, 32])
+@pytest.mark.parametrize("kind", ["bert", "bert-cased", "gpt2", "llama2", "llama3"])
+def test_pairs_get_the_librarys_template_types_and_truncation(kind, length, tmp_path):
+    assert_library_pairs(kinds.save(kind, tmp_path) / "tokenizer.json", length, tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["llama3", "llama2", "tokens-across-words", "bert"])

@@ -46,13 +46,16 @@ def as_batch(rows):
         ({"train.micro-batch": 2}, 1),
         ({}, 2),
         ({"parallel.context": 2, "parallel.pipeline": 2}, 4),
+        ({"parallel.tensor": 2, "train.micro-batch": 2, "memory.recompute": "full"}, 2),
+        ({"parallel.tensor": 2, "memory.zero": 3, "memory.placement": "host"}, 4),
     ],
 )
 def test_every_labelled_token_weighs_the_same(new_run, tiny_model, tmp_path, layout, ranks):
     from harness import reference
 
     rows = [SHORT, LONG]
-    run = new_run(tiny_model("llama"), {**COMPLETIONS, "data.train": write_rows(tmp_path, rows)})
+    model = tiny_model("llama", pad_token_id=END)  # Yet the end token is scored.
+    run = new_run(model, {**COMPLETIONS, "data.train": write_rows(tmp_path, rows)})
     expected = reference.train(run, batches=[as_batch(rows)])
     run.train(layout, ranks=ranks)
     assert run.column("loss") == pytest.approx(expected.losses, abs=1e-5)

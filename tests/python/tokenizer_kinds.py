@@ -183,5 +183,6 @@ def make(kind: str) -> Tokenizer:
 def save(kind: str, folder: Path) -> Path:
     folder.mkdir(exist_ok=True)
     make(kind).save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"eos_token": {"content": "<|end|>"}}')
+    config = {"eos_token": {"__type": "AddedToken", "content": "<|end|>"}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
