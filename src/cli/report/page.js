@@ -6,10 +6,10 @@ const byId = (id) => document.getElementById(id);
 const runs = JSON.parse(byId("data").textContent);
 const COLOURS = ["#2f7ed8", "#e8710a", "#1a9e77", "#d6457f", "#8a63d2", "#b59a00", "#17a2b8", "#8c6d5c"];
 
+const exponential = (value) => (value === 0 ? "0" : Number(value.toPrecision(4)).toExponential());
 const plain = (value) => {
   const size = Math.abs(value);
-  const extreme = size !== 0 && (size < 1e-3 || size >= 1e6);
-  return extreme ? Number(value.toPrecision(4)).toExponential() : String(Number(value.toPrecision(5)));
+  return size < 1e-3 || size >= 1e6 ? exponential(value) : String(Number(value.toPrecision(5)));
 };
 const unitOf = (value, base, units) =>
   Math.max(0, Math.min(units.length - 1, Math.floor(Math.log(Math.abs(value)) / Math.log(base) + 1e-9)));
@@ -25,8 +25,9 @@ const whole = (value) => value.toLocaleString("en-US");
 
 const CHARTS = [
   { title: "Loss", fields: ["loss", "valid_loss"], second: "validation", mayBeLog: true },
+  { title: "Validation accuracy", fields: ["valid_accuracy"], format: percent },
   { title: "Gradient norm", fields: ["grad_norm"], mayBeLog: true },
-  { title: "Learning rate", fields: ["lr"], fromZero: true },
+  { title: "Learning rate", fields: ["lr"], format: exponential, fromZero: true },
   { title: "Tokens per second", fields: ["tokens_per_s"], format: count, fromZero: true },
   { title: "TFLOP/s per rank", fields: ["tflops"], fromZero: true },
   { title: "Model FLOPs utilisation", fields: ["mfu"], format: percent, fromZero: true },
@@ -129,10 +130,17 @@ function logTicks(low, high, wanted) {
     .filter((tick) => tick >= low && tick <= high);
 }
 
+// Without the highest twentieth, where the first steps and spikes lie, and with some room above.
+function usualMost(points) {
+  const values = points.map(most).sort((a, b) => a - b);
+  const usual = values[Math.floor(0.95 * values.length)];
+  return Math.min(values.at(-1), usual + 0.2 * (usual - values[0]));
+}
+
 function valueRange(chart, points, log) {
   const lows = points.map(least).filter((value) => !log || value > 0);
   const low = chart.fromZero ? 0 : smallest(lows);
-  const high = largest(points.map(most));
+  const high = !chart.fromZero && byId("usual").checked ? usualMost(points) : largest(points.map(most));
   if (!(low <= high)) return [0.1, 1];
   if (log) return [low / 1.05, high * 1.05];
   const margin = 0.05 * (high - low > 1e-9 * Math.abs(high) ? high - low : Math.abs(high) || 1);
@@ -163,9 +171,27 @@ function drawSeries(svg, { run, points, second }, x, y) {
   }
   add(svg, "polyline", { class: second ? "curve second" : "curve", stroke: run.colour,
                          points: line(points, (point) => point[2]) });
-  for (const point of points.length <= 40 ? points : []) {
+  const length = x(points.at(-1)[axis()]) - x(points[0][axis()]);
+  const dotsStandApart = points.length <= 40 && length >= 8 * (points.length - 1);
+  for (const point of dotsStandApart ? points : []) {
     add(svg, "circle", { cx: x(point[axis()]), cy: y(point[2]), r: 2.5, stroke: run.colour,
                          fill: second ? "var(--card)" : run.colour });
+  }
+}
+
+// Lines across the chart, or short marks on its axis where so many would hide the curves.
+function drawRestarts(svg, shown, frame, x) {
+  const marks = shown.flatMap((run) => {
+    const inTokens = (step) => {
+      const point = nearest(run.curves.tokens?.points ?? [[1, 0]], 0, step);
+      return point[1] * (step / point[0]);
+    };
+    return (axis() ? run.restarts.map(inTokens) : run.restarts).map((at) => [x(at), run.colour]);
+  }).filter(([at]) => at >= frame.left && at <= frame.right);
+  const crowded = marks.length > (frame.right - frame.left) / 60;
+  for (const [at, stroke] of marks) {
+    add(svg, "line", { class: crowded ? "restart crowded" : "restart", stroke, x1: at, x2: at,
+                       y1: crowded ? frame.bottom + 5 : frame.top, y2: frame.bottom });
   }
 }
 
@@ -242,15 +268,7 @@ function drawChart(chart, shown, [first, last]) {
     const label = (last - first > last / 50 ? count : whole)(tick);
     add(svg, "text", { x: x(tick), y: frame.bottom + 16, "text-anchor": "middle" }, label);
   }
-  for (const run of shown) {
-    const inTokens = (step) => {
-      const point = nearest(run.curves.tokens?.points ?? [[1, 0]], 0, step);
-      return point[1] * (step / point[0]);
-    };
-    for (const at of (axis() ? run.restarts.map(inTokens) : run.restarts).filter(inView)) {
-      add(svg, "line", { class: "restart", stroke: run.colour, x1: x(at), x2: x(at), y1: frame.top, y2: frame.bottom });
-    }
-  }
+  drawRestarts(svg, shown, frame, x);
   for (const one of series) drawSeries(svg, one, x, y);
   followPointer(chart, series, frame, (pixel) => first + ((pixel - frame.left) / width) * (last - first));
 }
@@ -281,6 +299,6 @@ for (const chart of CHARTS) {
   chart.svg = add(section, "svg", { role: "img", "aria-label": chart.title });
 }
 byId("across").onchange = () => setZoom(null);
-byId("logarithmic").onchange = drawCharts;
+byId("logarithmic").onchange = byId("usual").onchange = drawCharts;
 addEventListener("resize", drawCharts);
 drawCharts();
