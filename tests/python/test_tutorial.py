@@ -1,0 +1,44 @@
+"""The blocks of docs/tutorial.md run as they stand, on a tiny model."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import transformers
+
+import tokenizer_kinds as kinds
+from exported import load_strictly
+from harness import REPOSITORY
+from harness.launch import EXECUTABLE, TIMEOUT_S, environment
+
+
+def blocks(language):
+    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    return "".join(re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
+
+
+def test_the_tutorial_trains_scores_and_exports(tiny_model, tmp_path):
+    tokenizer = kinds.make("smollm2")
+    model = tiny_model("llama", vocab_size=tokenizer.get_vocab_size())
+    kinds.save("smollm2", shutil.copytree(model, tmp_path / "base"))
+    (tmp_path / "tickets.ini").write_text(blocks("ini"))
+    result = subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", blocks("sh")],
+        cwd=tmp_path,
+        env={**environment(), "PATH": f"{EXECUTABLE.parent}:{os.environ['PATH']}"},
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT_S,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+    before, after = map(json.loads, re.findall(r'^\{"model".*', result.stdout, re.MULTILINE))
+    assert after["loss"] < before["loss"]
+    assert "resume  after step 5" in result.stdout
+    assert "tickets" in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "runs/text/checkpoints/step-00000002").is_dir()
+    load_strictly(tmp_path / "tuned")
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")
+    assert exported.encode("Ticket 5") == tokenizer.encode("Ticket 5").ids
