@@ -11,22 +11,40 @@ namespace {
 constexpr int64_t least_slab_bytes = int64_t{16} << 20;
 constexpr int64_t counting_bytes = int64_t{1} << 60;
 
-/// The tightest gap between buffers, or else the end. The slab's size never affects the choice.
-std::optional<int64_t> find_room(const std::map<int64_t, int64_t>& taken, int64_t capacity,
-                                 int64_t bytes) {
-  std::optional<int64_t> best;
-  int64_t best_gap = 0;
-  int64_t end = 0;
-  for (const auto& [offset, size] : taken) {
-    const int64_t gap = offset - end;
-    if (gap >= bytes && (!best || gap < best_gap)) {
-      best = end;
-      best_gap = gap;
-    }
-    end = offset + size;
+/// A slab's buffers, each under its offset. Before them, under minus the offset of the buffer that
+/// follows, come the gaps, so that a search passes these few and not thousands of buffers.
+using Extents = std::map<int64_t, int64_t>;
+
+/// Takes the first of the tightest gaps, or else the end. The slab's size never affects the choice.
+std::optional<int64_t> take_room(Extents& extents, int64_t capacity, int64_t bytes) {
+  auto best = extents.end();
+  for (auto gap = extents.begin(); gap != extents.end() && gap->first < 0; ++gap) {
+    if (gap->second >= bytes && (best == extents.end() || gap->second <= best->second)) best = gap;
   }
-  if (!best && end + bytes <= capacity) best = end;
-  return best;
+  int64_t offset = extents.empty() ? 0 : extents.rbegin()->first + extents.rbegin()->second;
+  if (best != extents.end()) {
+    offset = -best->first - best->second;
+    best->second -= bytes;
+    if (best->second == 0) extents.erase(best);
+  } else if (offset + bytes > capacity) {
+    return std::nullopt;
+  }
+  extents.emplace(offset, bytes);
+  return offset;
+}
+
+/// Returns the buffer's size. Allocates nothing: its entry becomes the gap's.
+int64_t give_back(Extents& extents, int64_t offset) {
+  const auto buffer = extents.find(offset);
+  const auto next = std::next(buffer);
+  auto entry = extents.extract(buffer);
+  const int64_t bytes = entry.mapped();
+  if (const auto before = extents.extract(-offset)) entry.mapped() += before.mapped();
+  if (next == extents.end()) return bytes;
+  entry.key() = -next->first;
+  const auto after = extents.insert(std::move(entry));
+  if (!after.inserted) after.position->second += after.node.mapped();
+  return bytes;
 }
 
 }  // namespace
@@ -71,9 +89,8 @@ Buffer Arena::allocate(DType dtype, int64_t rows, int64_t cols) {
       add_slab(std::max(bytes, least_slab_bytes));
     }
     Region& region = regions_[index];
-    const std::optional<int64_t> offset = find_room(region.taken, region.bytes, bytes);
+    const std::optional<int64_t> offset = take_room(region.taken, region.bytes, bytes);
     if (!offset) continue;
-    region.taken.emplace(*offset, bytes);
     region.high_water = std::max(region.high_water, *offset + bytes);
     live_bytes_ += bytes;
     Buffer buffer;
@@ -87,7 +104,7 @@ void Arena::release(void* data) noexcept {
   auto* address = static_cast<std::byte*>(data);
   for (Region& region : regions_) {
     if (address < region.base || address - region.base >= region.bytes) continue;
-    live_bytes_ -= region.taken.extract(address - region.base).mapped();
+    live_bytes_ -= give_back(region.taken, address - region.base);
     return;
   }
 }

@@ -1,5 +1,6 @@
 #include "kernels/device.h"
 
+#include "kernels/dry_listener.h"
 #include "kernels/runtime/node.h"
 #include "kernels/runtime/state.h"
 
@@ -73,7 +74,9 @@ Stream& Device::stream(Stream::Role role) { return *state_->streams[static_cast<
 Profile& Device::profile() { return *state_->profile; }
 
 void Device::synchronize(const Event& event) {
-  if (!dry() && event.handle) state_->backend->synchronize(event, state_->wait_check);
+  if (!event.handle) return;
+  if (DryListener* listener = listener_of(*this)) listener->synchronize(event);
+  if (!dry()) state_->backend->synchronize(event, state_->wait_check);
 }
 
 void Device::synchronize() {

@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 
+#include "kernels/dry_listener.h"
 #include "kernels/runtime/state.h"
 
 namespace weft {
@@ -34,6 +35,7 @@ struct Timing {
 
 struct Profile::State {
   Device& device;
+  DryListener* listener = nullptr;
   ByName<ByName<Totals>> regions;
   std::vector<ByName<Totals>*> open_regions;
   int open_launches = 0;
@@ -73,10 +75,18 @@ std::vector<ProfileEntry> Profile::take() {
   return entries;
 }
 
+void listen_to(Device& device, DryListener& listener) {
+  expect(device.dry(), "a dry device to listen to");
+  device.profile().state().listener = &listener;
+}
+
+DryListener* listener_of(Device& device) { return device.profile().state().listener; }
+
 Region::Region(Device& device, std::string_view name) : device_(device) {
   Profile::State& profile = device.profile().state();
   auto& [kept_name, kernels] = find_or_add(profile.regions, name);
   profile.open_regions.push_back(&kernels);
+  if (profile.listener != nullptr) profile.listener->open_region(kept_name);
   if (device.dry()) return;
   device.state().backend->push_range(kept_name.c_str());
   device.state().kokkos->push_region(name);
@@ -84,6 +94,7 @@ Region::Region(Device& device, std::string_view name) : device_(device) {
 
 Region::~Region() {
   device_.profile().state().open_regions.pop_back();
+  if (DryListener* listener = listener_of(device_)) listener->close_region();
   if (device_.dry()) return;
   device_.state().kokkos->pop_region();
   device_.state().backend->pop_range();
@@ -98,6 +109,7 @@ Launch::Launch(Stream& stream, std::string_view kernel, Cost cost) : stream_(str
     ++totals.calls;
     totals.cost.bytes += cost.bytes;
     totals.cost.flops += cost.flops;
+    if (profile.listener != nullptr) profile.listener->launch(stream.role(), kernel, cost);
     if (!device.dry()) {
       profile.read_timings();
       profile.open_timing = {&totals, device.state().backend->record_time(stream.role())};

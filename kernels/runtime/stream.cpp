@@ -1,5 +1,6 @@
 #include "kernels/stream.h"
 
+#include "kernels/dry_listener.h"
 #include "kernels/runtime/state.h"
 
 namespace weft {
@@ -22,11 +23,17 @@ Buffer Stream::allocate(DType dtype, int64_t rows, int64_t cols) const {
   return device_.arena(Space::device).allocate(dtype, rows, cols);
 }
 
-Event Stream::record() { return device_.dry() ? Event{} : device_.state().backend->record(role_); }
+Event Stream::record() {
+  if (!device_.dry()) return device_.state().backend->record(role_);
+  DryListener* listener = listener_of(device_);
+  return listener != nullptr ? listener->record(role_) : Event{};
+}
 
 void Stream::wait(const Event& event) {
+  if (!event.handle) return;
+  if (DryListener* listener = listener_of(device_)) listener->wait(role_, event);
   Device::State& state = device_.state();
-  if (state.backend && event.handle) state.backend->wait(role_, event, state.wait_check);
+  if (state.backend) state.backend->wait(role_, event, state.wait_check);
 }
 
 void Stream::synchronize() { device_.synchronize(record()); }

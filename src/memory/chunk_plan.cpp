@@ -78,9 +78,15 @@ ChunkPlan pack(const std::vector<Use>& uses, const Mesh& mesh, int64_t chunk_byt
     }
     plan.padding -= size;
   }
+  // Listing a large group is slow, and there are few kinds.
+  std::vector<std::pair<Replication, int64_t>> replica_counts;
   for (ChunkSpec& chunk : plan.chunks) {
-    const auto replicas = std::ssize(mesh.replica_group(chunk.traits().replication));
-    chunk.size = round_up(chunk.size, alignment * replicas);
+    const Replication& kind = chunk.traits().replication;
+    auto known = std::ranges::find(replica_counts, kind, &std::pair<Replication, int64_t>::first);
+    if (known == replica_counts.end()) {
+      known = replica_counts.emplace(known, kind, std::ssize(mesh.replica_group(kind)));
+    }
+    chunk.size = round_up(chunk.size, alignment * known->second);
     plan.padding += chunk.size;
   }
   return plan;

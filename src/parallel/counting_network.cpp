@@ -5,15 +5,18 @@ namespace {
 
 class CountingCommunicator final : public Communicator {
  public:
-  CountingCommunicator(Traffic& traffic, int group, int rank)
+  CountingCommunicator(const Traffic& traffic, const CountingNetwork::Listener& listener, int group,
+                       int rank)
       : Communicator(rank, narrow(std::ssize(traffic.groups[group]))),
         traffic_(traffic),
+        listener_(listener),
         group_(group) {}
 
  private:
   void run_collective(Stream& stream, Operation operation, const Tensor& whole,
                       const Tensor& /*part*/) override {
-    traffic_.calls.push_back({group_, stream.role(), operation, whole.dtype, whole.bytes()});
+    listener_(traffic_.groups[group_],
+              {group_, stream.role(), operation, whole.dtype, whole.bytes()});
   }
 
   void run_exchange(Stream& stream, std::span<const Message> sends,
@@ -24,7 +27,7 @@ class CountingCommunicator final : public Communicator {
               .sends = transfers(sends),
               .receives = transfers(receives)};
     for (const Transfer& send : call.sends) call.bytes += send.bytes;
-    traffic_.calls.push_back(std::move(call));
+    listener_(traffic_.groups[group_], std::move(call));
   }
 
   std::vector<Transfer> transfers(std::span<const Message> messages) const {
@@ -36,17 +39,27 @@ class CountingCommunicator final : public Communicator {
     return list;
   }
 
-  Traffic& traffic_;
+  const Traffic& traffic_;
+  const CountingNetwork::Listener& listener_;
   int group_;
 };
 
 }  // namespace
 
+CountingNetwork::CountingNetwork(int world_rank)
+    : CountingNetwork(world_rank, [this](const Group&, Call call) {
+        traffic_.calls.push_back(std::move(call));
+      }) {}
+
+CountingNetwork::CountingNetwork(int world_rank, Listener listener)
+    : world_rank_(world_rank), listener_(std::move(listener)) {}
+
 std::unique_ptr<Communicator> CountingNetwork::create(const Group& group) {
   const int index = narrow(std::ssize(traffic_.groups));
   traffic_.groups.push_back(group);
   traffic_.calls.push_back({.group = index, .operation = Operation::connect});
-  return std::make_unique<CountingCommunicator>(traffic_, index, position_in(group, world_rank_));
+  return std::make_unique<CountingCommunicator>(traffic_, listener_, index,
+                                                position_in(group, world_rank_));
 }
 
 }  // namespace weft

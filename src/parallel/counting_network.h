@@ -1,6 +1,7 @@
 // The network of a dry run: it moves nothing, and records what a real one would be asked to do.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -35,7 +36,12 @@ struct Traffic {
 
 class CountingNetwork : public Network {
  public:
-  explicit CountingNetwork(int world_rank) : world_rank_(world_rank) {}
+  using Listener = std::function<void(const Group&, Call)>;
+
+  /// Keeps every call in `traffic`.
+  explicit CountingNetwork(int world_rank);
+  /// Keeps none, and hands each collective and exchange to `listener`.
+  CountingNetwork(int world_rank, Listener listener);
 
   const Traffic& traffic() const { return traffic_; }
   /// Forgets the calls so far, to count one step alone.
@@ -46,6 +52,7 @@ class CountingNetwork : public Network {
 
   int world_rank_;
   Traffic traffic_;
+  Listener listener_;
 };
 
 /// Plays every rank's traffic, given by world rank, under the strictest rules that a network may

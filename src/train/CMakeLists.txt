@@ -20,3 +20,10 @@ weft_library(train
   PUBLIC weft_checkpoint weft_data weft_engine weft_hub weft_metrics weft_optim weft_settings
          weft_stopping
   PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
+weft_library(plan
+  SOURCES plan/choices.cpp plan/job.cpp plan/job_plan.cpp plan/machine.cpp
+          plan/plan_json.cpp plan/plan_text.cpp plan/rates.cpp plan/screening.cpp plan/search.cpp
+          plan/speed.cpp plan/timeline.cpp
+  PUBLIC weft_train
+  PRIVATE nlohmann_json::nlohmann_json)

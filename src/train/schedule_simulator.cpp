@@ -48,6 +48,7 @@ class Simulator {
       if (stage.blocked()) fail("deadlock: stage {} waits in action {}", index, stage.next - 1);
       if (!stage.inputs.empty()) fail("{} never runs", describe(*stage.inputs.begin()));
       result.time = std::max(result.time, stage.time);
+      result.ends.push_back(stage.time);
       result.live.push_back(stage.live);
     }
     return result;
@@ -81,7 +82,8 @@ class Simulator {
     } else {
       take(stage.saved, task);
     }
-    stage.time += (forward ? times_.forward : times_.backward).at(task.piece);
+    if (!times_.starts.empty()) stage.time = std::max(stage.time, times_.starts.at(index));
+    stage.time += times_.of(task);
   }
 
   void open(int index, const Action& exchange) {
@@ -108,8 +110,9 @@ class Simulator {
            describe(send->consumer));
     }
     receiver.inputs.insert(send->consumer);
-    sender.time = std::max(sender.time, receiver.opened);
-    receiver.time = std::max(receiver.time, sender.opened);
+    const double arrival = std::max(sender.opened, receiver.opened) + times_.message;
+    sender.time = std::max(sender.time, arrival);
+    receiver.time = std::max(receiver.time, arrival);
     sender.sends.erase(send);
     receiver.receives.erase(receive);
   }

@@ -1,19 +1,22 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "train/schedule.h"
 
 namespace weft {
 
-/// What one pass of one micro-batch through each piece takes, in any unit. Messages take nothing.
+/// In any unit.
 struct PassTimes {
-  std::vector<double> forward;
-  std::vector<double> backward;
+  std::function<double(const Task&)> of;
+  double message = 0;          ///< From when both ends are ready.
+  std::vector<double> starts;  ///< By stage: no pass begins earlier. Empty is 0 for all.
 };
 
 struct Simulation {
-  double time = 0;  ///< Until the last stage is done.
+  double time = 0;           ///< Until the last stage is done.
+  std::vector<double> ends;  ///< By stage.
   /// By stage: the most forward passes that were waiting for their backward pass at once.
   std::vector<int> live;
 };

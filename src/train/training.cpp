@@ -11,12 +11,6 @@
 namespace weft {
 namespace {
 
-Duties duties_of(const Settings& settings) {
-  Duties duties{.validates = settings.train.eval_every > 0};
-  if (!settings.checkpoint.off()) duties.checkpoints = settings.checkpoint;
-  return duties;
-}
-
 void print_data(World& world, const TrainingStream& stream, const ValidationSet& validation,
                 int64_t further_steps) {
   for (const SourceSummary& source : stream.sources(further_steps)) {

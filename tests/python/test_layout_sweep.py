@@ -2,6 +2,7 @@
 
 Each case takes a step at a learning rate of 0, whose checkpoint shows the initial weights and the
 gradients. It then resumes that checkpoint under another case's layout, and trains on.
+Every run's peak memory is also compared with what `weft plan` says.
 """
 
 import functools
@@ -9,7 +10,13 @@ import itertools
 
 import pytest
 
-from harness import SMOOTH_EPS, assert_identical, assert_same_training, assert_tensors_close
+from harness import (
+    SMOOTH_EPS,
+    assert_identical,
+    assert_same_training,
+    assert_tensors_close,
+    is_cuda_build,
+)
 from harness.models import DROPOUT
 from harness.sweep import (
     EXPERTS,
@@ -137,6 +144,11 @@ def name_of(case):
     )
 
 
+def plan(run, layout, ranks):
+    gpu = "h100" if is_cuda_build() else "none"
+    return run.command("plan", layout, f"--ranks={ranks}", f"--gpu={gpu}", "--json", ranks=None)
+
+
 def train(run, case, overrides):
     layout = {key: value for key, value in case.items() if "." in key}
     if layout.get("memory.placement") == "auto":
@@ -144,6 +156,9 @@ def train(run, case, overrides):
         layout["memory.limit"] = int(1.03 * run.least_device_bytes(layout, ranks=ranks_of(case)))
     run.train({**layout, **overrides}, ranks=ranks_of(case))
     assert run.column("device_bytes")[-1] <= layout.get("memory.limit", float("inf"))
+    planned = plan(run, layout, ranks_of(case)).last_json()
+    for key in ("device_bytes", "host_bytes"):
+        assert planned[key] == pytest.approx(run.column(key)[-1], rel=0.03), key
 
 
 @pytest.fixture(scope="module")

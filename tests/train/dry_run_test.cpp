@@ -7,7 +7,7 @@
 #include "model/inventory.h"
 #include "model/partition.h"
 #include "tests/support/catch.h"
-#include "train/plan/memory_plan.h"
+#include "train/plan/job_plan.h"
 
 namespace weft {
 namespace {
@@ -108,6 +108,23 @@ TEST_CASE("in any layout, all ranks' collectives match, wherever each places its
   }
   INFO("seed " << seed);
   CHECK(find_traffic_fault(traffic).value_or("none") == "none");
+}
+
+TEST_CASE("in any layout, a plan has the memory of each stage's heaviest rank") {
+  const unsigned seed = GENERATE(range(0U, 12U), range(100U, 124U));
+  const Job job{.options = random_options(seed),
+                .duties = {.checkpoints = CheckpointOptions{}},
+                .machine = make_machine("h100", "ib-ndr", DType::bf16, 8)};
+  const Layout& layout = job.options.layout;
+  const JobPlan plan = plan_job(job);
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    const MemoryPlan own =
+        fit_memory(job.options, job.duties, rank, {.gpu = true}, job.limit().bytes);
+    const MemoryPlan& planned = plan.memory[Mesh(layout, rank).stage()];
+    INFO("seed " << seed << ", rank " << rank);
+    CHECK(own.device_bytes <= planned.device_bytes * 103 / 100);
+    CHECK(own.host_bytes <= planned.host_bytes * 103 / 100);
+  }
 }
 
 TEST_CASE("state follows the ZeRO formulas") {

@@ -17,8 +17,9 @@ std::vector<Schedule> all_stages(Scheduler scheduler, const Layout& layout, int 
 
 /// A backward pass takes twice as long as a forward pass.
 Simulation play(const Layout& layout, const std::vector<Schedule>& stages) {
-  return simulate(layout, stages,
-                  {std::vector(layout.pieces(), 1.0), std::vector(layout.pieces(), 2.0)});
+  return simulate(layout, stages, {[](const Task& task) {
+                    return task.direction == Direction::forward ? 1.0 : 2.0;
+                  }});
 }
 
 /// Whether each of `passes` (pieces times directions) takes micro-batches 0, 1, ... and no others.

@@ -12,30 +12,6 @@
 namespace weft {
 namespace {
 
-// Left free on a GPU, unless memory.limit is set, for the libraries' code and NCCL's buffers.
-constexpr int64_t library_reserve_bytes = int64_t{2} << 30;
-
-std::vector<std::string> keys_that_save_device_memory(const EngineOptions& options,
-                                                      const DeviceLimit& limit) {
-  const MemoryOptions& memory = options.memory;
-  const bool has_replicas = options.layout.data * options.layout.context > 1;
-  std::vector<std::string> keys;
-  if (options.micro_batch > 1) keys.emplace_back("a smaller train.micro-batch");
-  if (options.trains && memory.recompute != Recompute::full) {
-    keys.emplace_back(memory.recompute == Recompute::none ? "memory.recompute=selective or full"
-                                                          : "memory.recompute=full");
-  }
-  if (memory.placement == Placement::device) keys.emplace_back("memory.placement=auto");
-  if (memory.zero < 3 && (has_replicas || memory.placement != Placement::device)) {
-    keys.emplace_back("a higher memory.zero");
-  }
-  if (limit.is_set) keys.emplace_back("a higher memory.limit");
-  keys.emplace_back(options.config.moe.experts > 0
-                        ? "more ranks with parallel.expert, parallel.tensor or parallel.pipeline"
-                        : "more ranks with parallel.tensor or parallel.pipeline");
-  return keys;
-}
-
 void check_device(World& world, const MemoryPlan& plan, const EngineOptions& options,
                   const DeviceLimit& limit) {
   if (!world.any(plan.device_bytes > limit.bytes)) return;
@@ -75,13 +51,36 @@ void check_host(World& world, const Device& device, const MemoryPlan& plan,
 
 }  // namespace
 
+std::vector<std::string> keys_that_save_device_memory(const EngineOptions& options,
+                                                      const DeviceLimit& limit) {
+  const MemoryOptions& memory = options.memory;
+  const bool has_replicas = options.layout.data * options.layout.context > 1;
+  std::vector<std::string> keys;
+  if (options.micro_batch > 1) keys.emplace_back("a smaller train.micro-batch");
+  if (options.trains && memory.recompute != Recompute::full) {
+    keys.emplace_back(memory.recompute == Recompute::none ? "memory.recompute=selective or full"
+                                                          : "memory.recompute=full");
+  }
+  if (memory.placement == Placement::device) keys.emplace_back("memory.placement=auto");
+  if (memory.zero < 3 && (has_replicas || memory.placement != Placement::device)) {
+    keys.emplace_back("a higher memory.zero");
+  }
+  if (limit.is_set) keys.emplace_back("a higher memory.limit");
+  keys.emplace_back(options.config.moe.experts > 0
+                        ? "more ranks with parallel.expert, parallel.tensor or parallel.pipeline"
+                        : "more ranks with parallel.tensor or parallel.pipeline");
+  return keys;
+}
+
+DeviceLimit device_limit(int64_t free_bytes, bool gpu, const MemoryOptions& memory) {
+  if (memory.limit_bytes && *memory.limit_bytes <= free_bytes) return {*memory.limit_bytes, true};
+  return {std::max<int64_t>(free_bytes - (gpu ? library_reserve_bytes : 0), 0), false};
+}
+
 DeviceLimit device_limit(World& world, const Device& device, const MemoryOptions& memory) {
   std::array least_free{device.free_bytes()};
   world.min(least_free);
-  if (memory.limit_bytes && *memory.limit_bytes <= least_free[0])
-    return {*memory.limit_bytes, true};
-  const int64_t reserve = device.options().gpu ? library_reserve_bytes : 0;
-  return {std::max<int64_t>(least_free[0] - reserve, 0), false};
+  return device_limit(least_free[0], device.options().gpu, memory);
 }
 
 void refuse_unless_it_fits(World& world, const Device& device, const MemoryPlan& plan,

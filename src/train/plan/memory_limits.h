@@ -5,6 +5,9 @@
 
 namespace weft {
 
+/// Left free on a GPU, unless memory.limit is set, for the libraries' code and NCCL's buffers.
+constexpr int64_t library_reserve_bytes = int64_t{2} << 30;
+
 struct DeviceLimit {
   int64_t bytes = 0;
   bool is_set = false;  ///< By memory.limit, and not by what is free.
@@ -12,8 +15,13 @@ struct DeviceLimit {
   const char* name() const { return is_set ? "memory.limit" : "the free memory"; }
 };
 
-/// Collective. memory.limit, or what is free on every rank if that is less.
+/// memory.limit, or what `free_bytes` leaves if that is less.
+DeviceLimit device_limit(int64_t free_bytes, bool gpu, const MemoryOptions& memory);
+/// Collective. The same, for the least that is free on any rank.
 DeviceLimit device_limit(World& world, const Device& device, const MemoryOptions& memory);
+
+std::vector<std::string> keys_that_save_device_memory(const EngineOptions& options,
+                                                      const DeviceLimit& limit);
 
 /// Collective. Refuses, with the keys that would help, if the heaviest rank passes the limit or if
 /// a node's ranks together need more host memory than it has.

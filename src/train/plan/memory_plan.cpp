@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "checkpoint/writer.h"
+#include "train/deck/settings.h"
 #include "train/plan/memory_limits.h"
 #include "train/saved_state.h"
 
@@ -30,7 +31,35 @@ MemoryPlan place_chunks(Placement placement, int64_t limit,
   return fitting;
 }
 
+Batch dry_batch(const EngineOptions& options) {
+  return {.samples = options.samples_per_rank(), .length = options.sequence_length};
+}
+
 }  // namespace
+
+Duties duties_of(const Settings& settings) {
+  Duties duties{.validates = settings.train.eval_every > 0};
+  if (!settings.checkpoint.off()) duties.checkpoints = settings.checkpoint;
+  return duties;
+}
+
+std::optional<double> MemoryPlan::routing_room() const {
+  if (!expert_pool_bytes) return std::nullopt;
+  const int64_t even_pool_bytes = *expert_pool_bytes - (device_bytes - even_routing_bytes);
+  return static_cast<double>(*expert_pool_bytes) / static_cast<double>(even_pool_bytes);
+}
+
+void compute_dry_gradients(Engine& engine) {
+  const EngineOptions& options = engine.options();
+  engine.compute_gradients(
+      dry_batch(options), 1,
+      {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)});
+}
+
+void update_dry(Engine& engine) {
+  const bool is_adam = engine.options().moments == 2;
+  engine.store().update({.rule = is_adam ? kernels::UpdateRule::adamw : kernels::UpdateRule::sgd});
+}
 
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network) {
@@ -39,15 +68,11 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
   store.fill(Field::master, {});
   store.share_weights();
 
-  const Batch batch{.samples = options.samples_per_rank(), .length = options.sequence_length};
   if (options.trains) {
-    engine.compute_gradients(
-        batch, 1,
-        {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)});
-    store.update(
-        {.rule = options.moments == 2 ? kernels::UpdateRule::adamw : kernels::UpdateRule::sgd});
+    compute_dry_gradients(engine);
+    update_dry(engine);
   }
-  if (duties.validates) engine.score(batch);
+  if (duties.validates) engine.score(dry_batch(options));
 
   MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),
                   .store = store.summary()};
@@ -70,7 +95,7 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
                       const DeviceOptions& device, int64_t limit) {
   const auto plan_with = [&](int64_t device_chunks) {
     Device dry_device({.deterministic = device.deterministic, .dry = true, .gpu = device.gpu});
-    CountingNetwork network(rank);
+    CountingNetwork network(rank, [](const Group&, const Call&) {});
     options.device_chunks = device_chunks;
     return dry_run(options, duties, rank, dry_device, network);
   };

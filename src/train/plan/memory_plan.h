@@ -23,6 +23,8 @@ struct MemoryPlan {
 
   /// Activations, gathered chunks and scratch.
   int64_t working_bytes() const { return device_bytes - store.device.total(); }
+  /// How many times their even load the experts' buffers can take. None if any routing fits.
+  std::optional<double> routing_room() const;
 };
 
 /// What a run does besides training, as far as that needs memory.
@@ -30,6 +32,13 @@ struct Duties {
   bool validates = false;
   std::optional<CheckpointOptions> checkpoints;
 };
+
+struct Settings;
+Duties duties_of(const Settings& settings);
+
+/// The two halves of a step, on a dry engine.
+void compute_dry_gradients(Engine& engine);
+void update_dry(Engine& engine);
 
 /// Starts an engine and takes one step, all dry. Needs neither MPI nor a GPU. Rows are routed
 /// evenly; an expert pool, if the options ask for one of no size, gets the size that they need.

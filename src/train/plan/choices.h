@@ -1,0 +1,36 @@
+// The layouts that a search chooses among. None of their keys changes the result.
+#pragma once
+
+#include <set>
+
+#include "train/plan/job.h"
+
+namespace weft {
+
+/// The values of the keys that the search sets.
+struct Choice {
+  Layout layout;
+  int64_t micro_batch = 1;
+  int zero = 1;
+  Recompute recompute = Recompute::none;
+  Placement placement = Placement::device;
+};
+
+void apply(const Choice& choice, int64_t global_batch, EngineOptions& options);
+
+/// As "--parallel.tensor=8". Every key that the search sets for this model, whatever the deck says.
+std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& config);
+
+struct SearchSpace {
+  int ranks = 1;
+  int64_t global_batch = 1;
+  std::set<std::string> fixed_keys;  ///< These keep the job's values.
+};
+
+/// Whether the search sets this key, unless it is fixed.
+bool is_searched(const std::string& key);
+
+/// All that divide as they must, with the job's placement; those that save less memory come first.
+std::vector<Choice> list_choices(const Job& job, const SearchSpace& space);
+
+}  // namespace weft

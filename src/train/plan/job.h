@@ -1,0 +1,33 @@
+#pragma once
+
+#include "train/plan/machine.h"
+#include "train/plan/memory_limits.h"
+
+namespace weft {
+
+/// What the driver shows above `device_bytes` on one H100: the CUDA context and the libraries.
+constexpr int64_t gpu_context_bytes = int64_t{600} << 20;
+
+/// A training run that has yet to start, and where it would run.
+struct Job {
+  EngineOptions options;
+  Duties duties;
+  bool deterministic = false;
+  std::optional<int64_t> steps;
+  Machine machine;
+
+  DeviceOptions dry_device() const {
+    return {.deterministic = deterministic, .dry = true, .gpu = machine.gpu};
+  }
+  /// The ranks of a stage pad their slices to one size, so the first stands for all.
+  int rank_of_stage(int stage) const { return stage * options.layout.stage_ranks(); }
+  int64_t global_batch() const { return options.samples_per_rank() * options.layout.data; }
+
+  /// What the run would find when it starts on an empty device.
+  DeviceLimit limit() const;
+  MemoryPlan memory_of_stage(int stage) const;
+  /// What the heaviest node's ranks need of its memory.
+  int64_t node_bytes(std::span<const MemoryPlan> stages) const;
+};
+
+}  // namespace weft
