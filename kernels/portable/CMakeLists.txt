@@ -3,7 +3,7 @@ set(sources
   activation.cpp attention_softmax.cpp cross_entropy.cpp elementwise.cpp embedding.cpp norm.cpp
   random.cpp rotary.cpp runtime.cpp sums.cpp update.cpp)
 list(APPEND sources expert_bias.cpp expert_rows.cpp expert_sort.cpp router.cpp)
-list(APPEND sources classification.cpp)
+list(APPEND sources cached_attention.cpp classification.cpp)
 if(WEFT_CUDA)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
 endif()

@@ -13,6 +13,7 @@ configure_file(report/page.h.in report_page.h @ONLY)
 add_executable(weft main.cpp commands.cpp
   completion_command.cpp
   export_command.cpp
+  generate_command.cpp
   inspect_command.cpp
   deck_commands.cpp
   plan_command.cpp
@@ -20,7 +21,9 @@ add_executable(weft main.cpp commands.cpp
   tokenize_command.cpp
   upcycle_command.cpp
   report_command.cpp)
-target_link_libraries(weft PRIVATE weft_checkpoint weft_cli weft_data weft_plan weft_train nlohmann_json::nlohmann_json)
+target_link_libraries(weft
+  PRIVATE weft_checkpoint weft_cli weft_data weft_generate weft_plan weft_train
+          nlohmann_json::nlohmann_json)
 target_include_directories(weft PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_definitions(weft PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 install(TARGETS weft)

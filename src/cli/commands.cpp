@@ -2,6 +2,7 @@
 #include "cli/completion_command.h"
 #include "cli/deck_commands.h"
 #include "cli/export_command.h"
+#include "cli/generate_command.h"
 #include "cli/inspect_command.h"
 #include "cli/plan_command.h"
 #include "cli/report_command.h"
@@ -13,9 +14,9 @@ namespace weft {
 
 std::vector<Command> all_commands() {
   return {
-      train_command(),    eval_command(),      verify_command(),     plan_command(),
-      tokenize_command(), export_command(),    upcycle_command(),    inspect_command(),
-      report_command(),   show_deck_command(), completion_command(),
+      train_command(),    eval_command(),   verify_command(),    plan_command(),
+      tokenize_command(), export_command(), upcycle_command(),   inspect_command(),
+      generate_command(), report_command(), show_deck_command(), completion_command(),
   };
 }
 

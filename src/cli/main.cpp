@@ -51,7 +51,6 @@ ExitCode run_on_ranks(const Command& command, const Words& words) {
 const Command& find_command(const std::vector<Command>& commands, const std::string& name) {
   const auto found = std::ranges::find(commands, name, &Command::name);
   if (found != commands.end()) return *found;
-  if (name == "generate") refuse("weft {} is not built yet", name);
   Words names = {"--help", "--version"};
   for (const Command& command : commands) names.push_back(command.name);
   refuse("there is no command {:.80}. Did you mean {}? weft --help lists them all", name,

@@ -7,7 +7,7 @@
 
 namespace weft {
 
-enum class DrawPurpose : uint64_t { order = 1, training_mask, validation_mask, router };
+enum class DrawPurpose : uint64_t { order = 1, training_mask, validation_mask, router, generation };
 
 /// Four independent numbers for each key and counter.
 std::array<uint64_t, 4> draw(uint64_t seed, DrawPurpose purpose,

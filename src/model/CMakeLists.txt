@@ -5,5 +5,5 @@ weft_library(model
           experts.cpp head.cpp linear.cpp mixture_of_experts.cpp mlp.cpp model.cpp norm_layer.cpp
           partition.cpp projections.cpp router.cpp self_attention.cpp
           sequence_parallel.cpp
-          classifier.cpp dense_layer.cpp post_norm_block.cpp
+          classifier.cpp dense_layer.cpp kv_cache.cpp post_norm_block.cpp
   PUBLIC weft_families weft_memory)

@@ -1,6 +1,8 @@
 #include "model/context_attention.h"
 
+#include "kernels/cached_attention.h"
 #include "kernels/elementwise.h"
+#include "model/kv_cache.h"
 
 namespace weft {
 
@@ -18,18 +20,19 @@ ContextAttention::ContextAttention(const ModelContext& context, const HeadShare&
       peers_(context.context_ranks.size()),
       tensor_heads_(heads),
       own_heads_(share_of_peer(context.context_ranks.rank())),
-      layer_(context.config.layers[layer]),
+      layer_(layer),
       dropout_(context.config.attention_dropout, layer, DropoutSite::Place::attention) {}
 
 kernels::Attention ContextAttention::shape(const MicroBatch& batch) const {
+  const LayerConfig& layer = context_.config.layers[layer_];
   return {.samples = context_.rows.samples,
           .length = context_.rows.sample_rows * peers_,
           .heads = own_heads_.heads,
           .kv_heads = own_heads_.kv_heads,
           .head_size = context_.config.head_size,
-          .scale = layer_.attention_scale,
+          .scale = layer.attention_scale,
           .causal = !context_.config.bidirectional,
-          .window = layer_.window,
+          .window = layer.window,
           .dropout = dropout_.mask(context_, batch),
           .first_sample = batch.first_sample,
           .first_head = tensor_heads_.first_head + own_heads_.first_head,
@@ -40,6 +43,14 @@ ContextAttention::Saved ContextAttention::forward(const MicroBatch& batch, const
                                                   const Tensor& out) const {
   Stream& compute = context_.compute;
   const kernels::Attention attention = shape(batch);
+  if (context_.kv_cache != nullptr) {
+    const Qkv so_far = context_.kv_cache->extend(layer_, context_.rows.cached, in);
+    // The prompt has no token before it, and attends as in training.
+    if (context_.rows.cached > 0) {
+      kernels::attend_to_cache(compute, attention, so_far, out);
+      return {};
+    }
+  }
   Saved saved{.log_sums = compute.allocate(DType::fp32, attention.samples * attention.heads,
                                            attention.length)};
   if (peers_ == 1) {

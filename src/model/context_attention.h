@@ -40,7 +40,7 @@ class ContextAttention {
   int peers_;
   HeadShare tensor_heads_;
   HeadShare own_heads_;  ///< Counted within `tensor_heads_`.
-  LayerConfig layer_;
+  int64_t layer_;
   DropoutSite dropout_;
 };
 

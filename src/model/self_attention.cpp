@@ -111,8 +111,9 @@ Tensor SelfAttention::queries_and_keys(const Tensor& qkv) const {
 
 void SelfAttention::rotate(Rotation direction, const Tensor& heads) const {
   if (!rotary_table_) return;
-  kernels::rotate(context_.compute, direction, rotary_table_,
-                  {.sample_rows = context_.rows.sample_rows}, heads);
+  kernels::rotate(
+      context_.compute, direction, rotary_table_,
+      {.first_position = context_.rows.cached, .sample_rows = context_.rows.sample_rows}, heads);
 }
 
 // Attention writes no padding row, but the matrices on either side read them all.

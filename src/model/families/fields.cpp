@@ -17,8 +17,8 @@ bool is_within(const json& value, double least, double most) {
 
 }  // namespace
 
-Fields::Fields(const json& values, const json* defaults, std::string prefix)
-    : values_(&values), defaults_(defaults), prefix_(std::move(prefix)) {}
+Fields::Fields(const json& values, const json* defaults, std::string prefix, std::string file)
+    : values_(&values), defaults_(defaults), prefix_(std::move(prefix)), file_(std::move(file)) {}
 
 const json* Fields::find(const std::string& key) const {
   for (const json* object : {values_, defaults_}) {
@@ -39,7 +39,7 @@ void Fields::reject(const std::string& key, const std::string& reason) const {
   constexpr size_t longest = 80;
   std::string value = at(key).dump(-1, ' ', true, json::error_handler_t::replace);
   if (value.size() > longest) value = value.substr(0, longest) + "...";
-  refuse("config.json: {}{:.100} is {}, but {}.", prefix_, key, value, reason);
+  refuse("{}: {}{:.100} is {}, but {}.", file_, prefix_, key, value, reason);
 }
 
 bool Fields::declares(const std::string& key) const {
@@ -63,7 +63,7 @@ std::optional<Fields> Fields::object(const std::string& key) const {
   if (!has(key)) return std::nullopt;
   if (!at(key).is_object()) reject(key, "must be an object or null");
   if (at(key).empty()) return std::nullopt;
-  return Fields(at(key), nullptr, prefix_ + key + ".");
+  return Fields(at(key), nullptr, prefix_ + key + ".", file_);
 }
 
 int64_t Fields::integer(const std::string& key, int64_t least, int64_t most) const {

@@ -24,7 +24,8 @@ inline constexpr int64_t max_positions = int64_t{1} << 30;
 class Fields {
  public:
   /// `values` and the optional `defaults` are objects that outlive this.
-  Fields(const nlohmann::json& values, const nlohmann::json* defaults, std::string prefix = "");
+  Fields(const nlohmann::json& values, const nlohmann::json* defaults, std::string prefix = "",
+         std::string file = "config.json");
 
   /// Whether the key has a default, which is how a family says that it has the feature.
   bool declares(const std::string& key) const;
@@ -60,6 +61,7 @@ class Fields {
   const nlohmann::json* values_;
   const nlohmann::json* defaults_;
   std::string prefix_;
+  std::string file_;  ///< For messages.
 };
 
 }  // namespace weft::families

@@ -1,0 +1,119 @@
+// One query reads each key and value once, so this is bound by memory and needs no matrix product.
+#include "kernels/cached_attention.h"
+
+#include "kernels/portable/launch.h"
+
+namespace weft::kernels {
+namespace {
+
+using namespace portable;
+
+constexpr int block_lanes = 256;
+
+struct Heads {
+  int64_t size;
+  int64_t group;  ///< The query heads that share a key head.
+
+  WEFT_INLINE int64_t key_col(int64_t head) const { return head / group * size; }
+};
+
+template <class T, int W>
+struct Score {
+  Heads heads;
+  float scale;
+  Matrix<T> query;
+  Matrix<T> keys;
+  Matrix<float> scores;
+
+  WEFT_INLINE void operator()(Width<1>, int64_t key, int64_t head) const {
+    Fold<W> product;
+    for (int64_t col = 0; col < heads.size; col += W) {
+      const Floats<W> q = load<W>(query.at(0, head * heads.size + col));
+      const Floats<W> k = load<W>(keys.at(key, heads.key_col(head) + col));
+      product.add([&](int i) { return q[i] * k[i]; });
+    }
+    *scores.at(head, key) = scale * product.sum();
+  }
+};
+
+/// A team for each head.
+struct Softmax {
+  Matrix<float> scores;
+  int keys;
+
+  WEFT_INLINE void operator()(const Team& team) const {
+    const int count = team.exists() ? keys : 0;
+    float* row = scores.at(team.exists() ? team.index : 0, 0);
+    float largest = -FLT_MAX;
+    team.each_pack<1>(count, [&](int, int key) { largest = larger(largest, row[key]); });
+    largest = team.max(largest);
+    float sum = 0;
+    team.each_pack<1>(count, [&](int, int key) {
+      row[key] = exponential(row[key] - largest);
+      sum += row[key];
+    });
+    sum = team.sum(sum);
+    team.each_pack<1>(count, [&](int, int key) { row[key] /= sum; });
+  }
+};
+
+template <class T>
+struct WeighValues {
+  Heads heads;
+  int64_t keys;
+  Matrix<float> weights;
+  Matrix<T> values;
+  Matrix<T> out;
+
+  template <int W>
+  WEFT_INLINE void operator()(Width<W>, int64_t head, int64_t col) const {
+    Floats<W> sum = repeated<W>(0);
+    const int64_t value_col = heads.key_col(head) + col;
+    for (int64_t key = 0; key < keys; ++key) {
+      const float weight = *weights.at(head, key);
+      const Floats<W> value = load<W>(values.at(key, value_col));
+      each_element<W>([&](int i) { sum[i] += weight * value[i]; });
+    }
+    store(out.at(0, head * heads.size + col), sum);
+  }
+};
+
+template <class T, int W>
+void attend(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& scores,
+            const Tensor& out) {
+  const Heads heads{attention.head_size, attention.heads / attention.kv_heads};
+  const int64_t keys = in.k.rows;
+  launch_packs<1>(stream, "cache_scores", {keys, attention.heads},
+                  Score<T, W>{heads, attention.scale, in.q, in.k, scores});
+  for_each_team<block_lanes>(
+      stream, "cache_softmax",
+      {attention.heads, keys, attention.heads, lanes_for(keys, 4, block_lanes)},
+      Softmax{scores, narrow(keys)});
+  // A GPU needs the threads more than the packs.
+  launch_packs<on_gpu ? 1 : W>(stream, "cache_values", {attention.heads, heads.size},
+                               WeighValues<T>{heads, keys, scores, in.v, out});
+}
+
+}  // namespace
+
+void attend_to_cache(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& out) {
+  expect(out.rows == 1 && out.cols == attention.heads * attention.head_size &&
+             absent_or_like(in.q, out) && absent_or_like(in.v, in.k) && in.k.rows > 0 &&
+             in.k.dtype == out.dtype && in.k.cols == attention.kv_heads * attention.head_size,
+         "one query, and a key and a value of its type for each token");
+  const int64_t keys = attention.window > 0 ? std::min(attention.window, in.k.rows) : in.k.rows;
+  const int64_t first = in.k.rows - keys;
+  const Qkv seen{in.q, in.k.row_range(first, keys), in.v.row_range(first, keys)};
+  const Buffer scores = stream.allocate(DType::fp32, attention.heads, keys);
+  const Launch launch(stream, "attend_to_cache",
+                      {bytes_of({seen.q, seen.k, seen.v, out}), 4 * keys * out.cols});
+  if (launch.dry()) return;
+  with_float_type(out.dtype, [&]<class T>(T) {
+    if (attention.head_size % wide<T> == 0 && aligned<wide<T>>({seen.q, seen.k})) {
+      return attend<T, wide<T>>(stream, attention, seen, scores, out);
+    }
+    attend<T, 1>(stream, attention, seen, scores, out);
+  });
+}
+
+}  // namespace weft::kernels

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "cli/command.h"
+
+namespace weft {
+
+Command generate_command();
+
+}  // namespace weft

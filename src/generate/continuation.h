@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "model/kv_cache.h"
+#include "train/engine.h"
+
+namespace weft {
+
+/// One sample that grows, run through the units that training uses, on one rank.
+class Continuation {
+ public:
+  /// `weights` has every tensor of the causal model. There is room to feed it `tokens` in all.
+  Continuation(const ModelConfig& config, TensorSource& weights, DType precision, int64_t tokens,
+               Device& device);
+  Continuation(const Continuation&) = delete;
+  Continuation& operator=(const Continuation&) = delete;
+
+  /// Takes the whole prompt, and from then on one token. Returns the logits of the next.
+  std::vector<float> feed(std::span<const int32_t> tokens);
+
+ private:
+  void move_to(int64_t first_token, int64_t tokens);
+  Buffer upload(std::vector<int32_t> ids) const;
+  Buffer run(int unit, const MicroBatch& batch, Buffer input);
+
+  EngineOptions options_;
+  std::unique_ptr<Network> network_;
+  ModelContext context_;
+  Model model_;
+  ChunkStore store_;
+  KvCache cache_;
+  int64_t fed_ = 0;
+};
+
+}  // namespace weft

@@ -1,0 +1,186 @@
+#include "generate/generation.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/reader.h"
+#include "data/json_file.h"
+#include "data/tokenizer/parts.h"
+#include "generate/continuation.h"
+#include "generate/generation_config.h"
+#include "generate/sampler.h"
+#include "hub/strict_weights.h"
+#include "kernels/units.h"
+#include "model/families/families.h"
+#include "model/inventory.h"
+
+namespace weft {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Ids = std::vector<int32_t>;
+using Stop = GenerationSummary::Stop;
+
+constexpr int64_t default_max_tokens = 256;
+
+ModelConfig causal_config(const ModelFiles& model) {
+  if (!model.weights) {
+    refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
+           model.origin.string());
+  }
+  const nlohmann::json values = parse_json(model.config, "config.json");
+  ModelConfig config = model_config(with_task_of_weights(values, *model.weights));
+  if (config.task != ModelTask::causal) {
+    refuse("{} does not predict next tokens, since it is {}. Score it with weft eval.",
+           model.origin.string(), config.bidirectional ? "an encoder" : "a classifier");
+  }
+  return config;
+}
+
+Tokenizer open_tokenizer(const ModelFiles& model, const std::string& location) {
+  if (!location.empty()) return Tokenizer::load(location);
+  if (!model.side_files.contains("tokenizer.json")) {
+    refuse("{} has no tokenizer.json. Name the tokenizer that it was trained with in --tokenizer.",
+           model.origin.string());
+  }
+  return Tokenizer(model.side_files, model.origin.string());
+}
+
+/// As a `prompt` row in training: one BOS at most, and nothing that would end the text.
+Ids encode_prompt(const Tokenizer& tokenizer, const std::string& prompt,
+                  const ModelConfig& config) {
+  Ids ids = tokenizer.parts().templates.before;
+  const Ids own = tokenizer.encode(prompt, Specials::omit);
+  const bool repeats_bos = !ids.empty() && !own.empty() && own[0] == ids[0];
+  ids.insert(ids.end(), own.begin() + (repeats_bos ? 1 : 0), own.end());
+  if (ids.empty()) refuse("--prompt gives no token to start from. Write a longer one.");
+  if (const int32_t highest = std::ranges::max(ids); highest >= config.vocabulary) {
+    refuse("--prompt has the token {}, but the model has only {}. Name its own tokenizer.", highest,
+           config.vocabulary);
+  }
+  if (config.learned_positions && std::ssize(ids) > config.max_positions) {
+    refuse(
+        "--prompt has {} tokens, but the model has embeddings for only {} positions. Shorten it.",
+        ids.size(), config.max_positions);
+  }
+  return ids;
+}
+
+/// The data.eos of the run that wrote a checkpoint, or nothing.
+std::string eos_of_training(const ModelFiles& model) {
+  if (!locate_checkpoint(model.origin)) return {};
+  const auto settings = Checkpoint(model.origin).state().settings;
+  const auto eos = settings.find("data.eos");
+  return eos == settings.end() ? std::string() : eos->second;
+}
+
+std::set<int64_t> end_tokens(const ModelFiles& model, const Tokenizer& tokenizer,
+                             const GenerationConfig& asked, const std::string& eos) {
+  std::set<int64_t> ids;
+  if (const auto id = tokenizer.end_token(eos.empty() ? eos_of_training(model) : eos)) {
+    ids.insert(*id);
+  }
+  if (!eos.empty()) return ids;
+  ids.insert(asked.end_tokens.begin(), asked.end_tokens.end());
+  if (!asked.end_tokens.empty()) return ids;
+  // A config that was trained with another tokenizer still has the ids of its first.
+  const Ids specials = tokenizer.special_tokens();
+  for (const int64_t id : end_tokens_of_config(model)) {
+    if (std::ranges::count(specials, id) > 0) ids.insert(id);
+  }
+  return ids;
+}
+
+Sampling sampling_of(const GenerationOptions& options, const GenerationConfig& asked) {
+  const bool samples = asked.samples || options.top_k || options.top_p;
+  return {.repetition_penalty = options.repetition_penalty.value_or(asked.repetition_penalty),
+          .temperature = options.temperature.value_or(samples ? asked.temperature : 0),
+          .top_k = options.top_k.value_or(asked.top_k),
+          .top_p = options.top_p.value_or(asked.top_p),
+          .seed = options.seed};
+}
+
+int64_t token_limit(const GenerationOptions& options, const GenerationConfig& asked,
+                    int64_t prompt_tokens) {
+  const int64_t room = asked.max_length.value_or(0) - prompt_tokens;
+  return options.max_tokens.value_or(
+      asked.max_new_tokens.value_or(room > 0 ? room : default_max_tokens));
+}
+
+void refuse_unless_it_fits(const Device& device, const ModelConfig& config, DType precision,
+                           int64_t tokens) {
+  const int64_t weights = parameter_count(config) * size_of(precision);
+  const int64_t free = device.free_bytes();
+  if (weights > free) {
+    refuse("the weights need {} in {}, but only {} is free. {}", format_bytes(weights),
+           name_of(precision), format_bytes(free),
+           precision == DType::fp32 ? "Try --precision bf16." : "Use a larger machine.");
+  }
+  const int64_t most = (free - weights) / KvCache::bytes_per_token(config, precision);
+  if (tokens > most) {
+    refuse("free memory holds the keys and values of {} tokens, not {}. Lower --max-tokens.", most,
+           tokens);
+  }
+}
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+}  // namespace
+
+GenerationSummary generate(const ModelFiles& model, const GenerationOptions& options,
+                           const GenerationListener& listener) {
+  const ModelConfig config = causal_config(model);
+  StrictWeights weights(*model.weights, config, model.origin.string());
+  if (!weights.absent().empty()) {
+    refuse("{} has no head: it lacks {}. Train one with weft train.", model.origin.string(),
+           weights.absent().front());
+  }
+  const Tokenizer tokenizer = open_tokenizer(model, options.tokenizer);
+  Ids ids = encode_prompt(tokenizer, options.prompt, config);
+  const GenerationConfig asked = read_generation_config(model);
+  const std::set<int64_t> ends = end_tokens(model, tokenizer, asked, options.eos);
+  const Sampling sampling = sampling_of(options, asked);
+
+  // The last token is only written, and so needs no position.
+  GenerationSummary summary{.stop = Stop::token_limit, .prompt_tokens = std::ssize(ids)};
+  int64_t capacity = summary.prompt_tokens + token_limit(options, asked, summary.prompt_tokens) - 1;
+  if (config.learned_positions && capacity > config.max_positions) {
+    capacity = config.max_positions;
+    summary.stop = Stop::position_limit;
+  }
+  Device device({.deterministic = true});
+  refuse_unless_it_fits(device, config, options.precision, capacity);
+  if (!asked.ignored_fields.empty()) {
+    listener.note(fmt::format("weft passes over {} of generation_config.json.",
+                              fmt::join(asked.ignored_fields, ", ")));
+  }
+  Continuation continuation(config, weights, options.precision, capacity, device);
+
+  listener.text(options.prompt);
+  TextStream text(tokenizer, ids);
+  const Clock::time_point start = Clock::now();
+  while (std::ssize(ids) <= capacity) {
+    const std::span<const int32_t> unseen =
+        std::span(ids).last(summary.new_tokens == 0 ? ids.size() : 1);
+    const int32_t id = choose_token(continuation.feed(unseen), ids, sampling);
+    if (++summary.new_tokens == 1) summary.prompt_seconds = seconds_since(start);
+    if (ends.contains(id)) {
+      summary.stop = Stop::end_token;
+      break;
+    }
+    ids.push_back(id);
+    listener.text(text.push(id));
+  }
+  listener.text(text.finish());
+  summary.later_seconds = seconds_since(start) - summary.prompt_seconds;
+  return summary;
+}
+
+}  // namespace weft
