@@ -176,6 +176,27 @@ TEST_CASE("classes follow id2label or num_labels, whichever was set last") {
              ContainsSubstring("count from 0"));
 }
 
+TEST_CASE("a config typed by hand is read and exported as the clean one, or refused") {
+  const auto exported = [](const std::string& fields) {
+    return portable_config(config_of("llama", fields)).dump();
+  };
+  const std::string typed = R"({"vocab_size": 1e4, "hidden_size": "64", "head_dim": 8.0,
+    "rms_norm_eps": "1e-3", "attention_dropout": 0.0, "mlp_bias": "true", "note": "16"})";
+  CHECK(read("llama", typed).vocabulary == 10000);
+  CHECK(exported(typed) == exported(R"({"vocab_size": 10000, "hidden_size": 64, "head_dim": 8,
+    "rms_norm_eps": 0.001, "attention_dropout": 0.0, "mlp_bias": true, "note": "16"})"));
+  CHECK_THAT(exported(typed), ContainsSubstring(R"("attention_dropout":0.0)"));
+  CHECK(read("llama", "{}", {"vocab_size=1e3"}).vocabulary == 1000);
+  const std::array<std::string, 3> cases[] = {
+      {"llama", R"({"hidden_size": 64.5})", "whole number"},
+      {"llama", R"({"vocab_size": 1e300})", "whole number"},
+      {"llama", R"({"Rope_Theta": 5e5})", "Spell it rope_theta"},
+      {"gpt2", R"({"hidden_size ": 24})", "Spell it hidden_size"}};
+  for (const auto& test : cases) {
+    CHECK_THAT(refusal_of([&] { read(test[0], test[1]); }), ContainsSubstring(test[2]));
+  }
+}
+
 TEST_CASE("a bad override is refused") {
   const std::pair<std::string, std::string> cases[] = {
       {"hiden_size=8", "nearest is 'hidden_size'"},

@@ -6,6 +6,7 @@
 #include "model/families/families.h"
 #include "model/families/family.h"
 #include "model/families/nearest.h"
+#include "model/families/spelling.h"
 
 namespace weft {
 namespace {
@@ -168,7 +169,7 @@ void keep_first_layers(json& config, int64_t count) {
 
 json portable_config(const json& config) {
   const Family family = families::family_of(config);
-  json portable = families::without_aliases(config, family);
+  json portable = families::respelt(config, family);
   const ModelConfig model = model_config(config);
   if (model.task == ModelTask::classify) families::respell_classes(portable, model.classes);
   if (model.rotary.frequencies.empty()) return portable;

@@ -132,7 +132,7 @@ Family mixtral() {
             "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
             "head_dim": null, "max_position_embeddings": 131072, "sliding_window": null,
             "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8,
-            "num_experts_per_tok": 2, "router_jitter_noise": 0)"),
+            "num_experts_per_tok": 2, "router_jitter_noise": 0.0)"),
           .aliases = {{"num_experts", "num_local_experts"}},
           .read = read_mixtral};
 }

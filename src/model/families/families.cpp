@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model/families/family.h"
+#include "model/families/spelling.h"
 
 namespace weft {
 namespace families {
@@ -67,7 +68,7 @@ void refuse_general_features(const Fields& fields) {
 
 ModelConfig model_config(const nlohmann::json& config) {
   const families::Family family = families::family_of(config);
-  const nlohmann::json values = families::without_aliases(config, family);
+  const nlohmann::json values = families::respelt(config, family);
   const nlohmann::json defaults = families::defaults_of(family);
   const families::Fields fields(values, &defaults);
   families::refuse_general_features(fields);

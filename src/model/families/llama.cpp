@@ -109,8 +109,8 @@ ModelConfig read_qwen3(const Fields& fields) {
 std::string llama_defaults(std::string_view own) {
   return fmt::format(R"({{
     "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
-    "rms_norm_eps": 1e-6, "attention_dropout": 0, "tie_word_embeddings": false,
-    "rope_theta": 10000, "rope_scaling": null, "rope_parameters": null,
+    "rms_norm_eps": 1e-6, "attention_dropout": 0.0, "tie_word_embeddings": false,
+    "rope_theta": 1e4, "rope_scaling": null, "rope_parameters": null,
     "partial_rotary_factor": null, "original_max_position_embeddings": null, {}}})",
                      own);
 }
