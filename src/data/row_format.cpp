@@ -95,7 +95,7 @@ void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encod
                      RowCounts& counts) {
   Ids first = encode_bare(row.first, encoder);
   std::optional<Ids> second;
-  if (row.second && !row.second->empty()) second = encode_bare(*row.second, encoder);
+  if (row.second) second = encode_bare(*row.second, encoder);
   Encoding sample = with_template(encoder.tokenizer(), first, second);
   if (sample.ids.empty())
     refuse("{}: the text is empty, so there is nothing to classify.", row.place);

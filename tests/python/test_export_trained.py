@@ -10,11 +10,11 @@ import transformers
 from safetensors.torch import load_file
 
 from exported import FORMATS, assert_equal, config_in, load_strictly, through_weft
-from harness import assert_identical, deepseek, experts, reference, weft
+from harness import assert_identical, deepseek, experts, reference, tasks, weft
 from harness.models import FAMILIES, MOE_FAMILIES
 
 ZERO_3 = {"memory.zero": 3, "memory.chunk-size": "auto"}
-IN_EVERY_WAY = ["gpt2", "mixtral"]
+IN_EVERY_WAY = ["gpt2", "bert", "mixtral"]
 ONCE = [
     ("llama", "device", "safetensors", None),
     ("mistral", "host", "torch", None),
@@ -26,7 +26,14 @@ ONCE = [
 
 
 @pytest.fixture(scope="module")
-def on_four_ranks(new_run, tiny_config):
+def on_four_ranks(new_run, tiny_config, tmp_path_factory):
+    folder = tasks.write_word_tokenizer(tmp_path_factory.mktemp("words"))
+    classify = {
+        "model.task": "classify",
+        "model.set": "num_labels=3",
+        "data.tokenizer": folder,
+        "data.train": tasks.write_rows(folder / "rows.jsonl", tasks.labelled_rows(8)),
+    }
     runs = {}
 
     def trained(family, placement):
@@ -34,7 +41,8 @@ def on_four_ranks(new_run, tiny_config):
             layout = {**ZERO_3, "memory.placement": placement}
             if family in MOE_FAMILIES:
                 layout["parallel.expert"] = 2
-            run = new_run(tiny_config(family), {"train.steps": 2})
+            task = classify if family == "bert" else {}
+            run = new_run(tiny_config(family), {"train.steps": 2, **task})
             run.train(layout, ranks=4)
             runs[family, placement] = run
         return runs[family, placement]
@@ -78,6 +86,7 @@ def test_zero_3_goes_out_in_thirds_and_comes_back(
         model.load_state_dict(shards, strict=True)
     else:
         model = load_strictly(out, variant=variant)
+    assert isinstance(model, transformers.BertForSequenceClassification) == (family == "bert")
     assert_identical(experts.as_on_disk(model, dict(model.named_parameters())), trained)
 
     back = through_weft(out, tmp_path / "back", *(["--from-variant", variant] if variant else []))

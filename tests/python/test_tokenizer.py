@@ -67,7 +67,7 @@ def assert_library_pairs(file, length, folder):
     words = " ".join([*kinds.SAMPLES[2:9], kinds.real_text()[0][:2000]]).split(" ")
     texts = [" ".join(draw.choices(words, k=draw.randrange(1, 12))) + "." for _ in range(600)]
     pairs = [*zip(texts[:300], texts[300:], strict=True), *((text, text) for text in texts[:50])]
-    pairs += [(text, None) for text in texts[:50]] + [("", "second"), ("first", " ")]
+    pairs += [(text, None) for text in texts[:50]] + [("", "second"), ("first", "")]
     rows = (json.dumps({"text": a, "text_pair": b, "label": 0}) + "\n" for a, b in pairs)
     (folder / "pairs.jsonl").write_text("".join(rows))
     result = weft(file, folder / "pairs.jsonl", length, folder, program="labelled_samples")
