@@ -30,6 +30,7 @@ def test_the_tutorial_trains_scores_and_exports(tiny_model, tmp_path):
         env={**environment(), "PATH": f"{EXECUTABLE.parent}:{os.environ['PATH']}"},
         capture_output=True,
         text=True,
+        errors="replace",
         timeout=TIMEOUT_S,
     )
     assert result.returncode == 0, result.stdout + result.stderr
@@ -37,6 +38,7 @@ def test_the_tutorial_trains_scores_and_exports(tiny_model, tmp_path):
     before, after = map(json.loads, re.findall(r'^\{"model".*', result.stdout, re.MULTILINE))
     assert after["loss"] < before["loss"]
     assert "resume  after step 5" in result.stdout
+    assert re.search(r"^Ticket 731 is.", result.stdout, re.MULTILINE | re.DOTALL)
     assert "tickets" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "runs/text/checkpoints/step-00000002").is_dir()
     load_strictly(tmp_path / "tuned")
