@@ -1,10 +1,13 @@
 # Finds every library and downloads none. Those without a CMake package become weft::NAME.
 
-# weft_find(NAME [OPTIONAL] HEADER file [LIBRARY name...] [HINTS prefix...]); NAME_ROOT says where.
+# weft_find(NAME [OPTIONAL] HEADER file [FOLDERS name...] [LIBRARY name...] [HINTS prefix...]).
+# NAME_ROOT says where. FOLDERS are those below include/ in which some systems keep the header.
 function(weft_find name)
-  cmake_parse_arguments(arg "OPTIONAL" "HEADER" "LIBRARY;HINTS" ${ARGN})
+  cmake_parse_arguments(arg "OPTIONAL" "HEADER" "FOLDERS;LIBRARY;HINTS" ${ARGN})
   set(hints ${${name}_ROOT} $ENV{${name}_ROOT} ${arg_HINTS})
-  find_path(${name}_INCLUDE_DIR ${arg_HEADER} HINTS ${hints} PATH_SUFFIXES include trilinos)
+  list(TRANSFORM arg_FOLDERS PREPEND include/ OUTPUT_VARIABLE below_prefix)
+  find_path(${name}_INCLUDE_DIR ${arg_HEADER} HINTS ${hints}
+            PATH_SUFFIXES include ${below_prefix} ${arg_FOLDERS})
   if(NOT ${name}_INCLUDE_DIR AND arg_OPTIONAL)
     return()
   elseif(NOT ${name}_INCLUDE_DIR)
@@ -34,7 +37,9 @@ if(NOT HDF5_IS_PARALLEL)
   message(FATAL_ERROR "This HDF5 is serial. Install one built with MPI, or set HDF5_ROOT.")
 endif()
 
-weft_find(CBLAS HEADER cblas.h LIBRARY openblas cblas blis mkl_rt)
+if(NOT WEFT_CUDA)
+  weft_find(CBLAS HEADER cblas.h FOLDERS openblas blis LIBRARY openblas cblas blis mkl_rt)
+endif()
 weft_find(PCRE2 HEADER pcre2.h LIBRARY pcre2-8)
 weft_find(Random123 HEADER Random123/philox.h)
 weft_find(libzip HEADER zip.h LIBRARY zip)
@@ -43,7 +48,7 @@ weft_find(zstd HEADER zstd.h LIBRARY zstd)
 
 # Kokkos's own CMake target sends whole targets through nvcc_wrapper, and Debian's names an include
 # folder that does not exist. Only kernels/portable needs it, so its headers and library will do.
-weft_find(Kokkos HEADER Kokkos_Core.hpp LIBRARY kokkoscore trilinos_kokkoscore)
+weft_find(Kokkos HEADER Kokkos_Core.hpp FOLDERS trilinos LIBRARY kokkoscore trilinos_kokkoscore)
 target_link_libraries(weft::Kokkos INTERFACE ${CMAKE_DL_LIBS})
 file(STRINGS ${Kokkos_INCLUDE_DIR}/KokkosCore_config.h kokkos_cuda
      REGEX "^#define KOKKOS_ENABLE_CUDA$")

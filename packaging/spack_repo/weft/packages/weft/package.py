@@ -24,7 +24,7 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("cmake@3.25:", type="build")
     depends_on("catch2", type="test")
 
-    depends_on("blas")
+    depends_on("blas", when="~cuda")
     depends_on("boost+program_options")
     depends_on("fmt@9:")
     depends_on("hdf5@1.10.7:+mpi")
@@ -39,6 +39,7 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("zstd")
 
     conflicts("%gcc@:11", msg="weft needs the C++20 of GCC 12")
+    conflicts("^[virtuals=blas] intel-oneapi-mkl", msg="weft needs a cblas.h, which MKL lacks")
     conflicts("cuda_arch=none", when="+cuda", msg="name the GPU, as in cuda_arch=90")
 
     with when("+cuda"):
@@ -71,13 +72,10 @@ class Weft(CMakePackage, CudaPackage):
 
     def cmake_args(self):
         spec = self.spec
-        blas = spec["blas"]
         args = [
             self.define_from_variant("WEFT_CUDA", "cuda"),
             self.define("WEFT_TESTS", self.run_tests),
             self.define("WEFT_CCACHE", False),
-            self.define("CBLAS_ROOT", blas.prefix),
-            self.define("CBLAS_LIBRARY", blas.libs),
             self.define("Kokkos_ROOT", spec["kokkos"].prefix),
         ]
         if spec.satisfies("+cuda"):
@@ -90,4 +88,23 @@ class Weft(CMakePackage, CudaPackage):
                 self.define("CUTLASS_ROOT", cutlass),
                 self.define("NCCL_ROOT", spec["nccl"].prefix),
             ]
+        else:
+            blas = spec["blas"]
+            args += [
+                self.define("CBLAS_ROOT", blas.prefix),
+                self.define("CBLAS_LIBRARY", blas.libs),
+            ]
         return args
+
+    def test_train(self):
+        """train the example model on the README for a few steps"""
+        share = self.prefix.share
+        copy(os.path.join(share, "doc", "weft", "README.md"), "text.txt")
+        Executable(self.prefix.bin.weft)(
+            "train",
+            os.path.join(share, "weft", "input", "quickstart.ini"),
+            "--data.train=text.txt",
+            "--data.valid=",
+            "--train.steps=40",
+            "--run.dir=run",
+        )
