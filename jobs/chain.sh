@@ -3,7 +3,7 @@
 #
 #   jobs/chain.sh DECK TOKENIZER EXPORT_DIR FILE... [--section.key=value ...]
 #
-# The FILEs become the run's data.train. WEFT_TRAIN_JOB names the script that trains.
+# The FILEs become data.train, and TOKENIZER is exported too. WEFT_TRAIN_JOB is the training script.
 #
 # ---- Edit for your site, and the lines at the top of the scripts named here.
 export WEFT=${WEFT:-weft}
@@ -15,6 +15,11 @@ set -euo pipefail
 
 usage() {
   sed -n '2,6s/^# \?//p' "$0" >&2
+  exit 2
+}
+
+cannot_read() {
+  echo "chain.sh: cannot read $1" >&2
   exit 2
 }
 
@@ -30,13 +35,15 @@ submit() {
 (($# >= 4)) || usage
 deck=$1 tokenizer=$2 export_dir=$3
 shift 3
+[[ $tokenizer == bytes || -r $tokenizer ]] || cannot_read "$tokenizer"
 files=()
 while (($# > 0)) && [[ $1 != --* ]]; do
-  [[ -r $1 ]] || { echo "chain.sh: cannot read $1" >&2 && exit 2; }
+  [[ -r $1 ]] || cannot_read "$1"
   files+=("$1")
   shift
 done
 ((${#files[@]} > 0)) || usage
+[[ " $*" == *" --data.tokenizer"[=\ ]* ]] || set -- "$@" --data.tokenizer="$tokenizer"
 
 # This also refuses a bad deck now, before any job has waited in the queue.
 run_dir=$("$WEFT" show-deck "$deck" "$@" --key run.dir)

@@ -27,5 +27,7 @@ export WEFT_LAUNCHER=${WEFT_LAUNCHER:-srun} # or mpirun
 # ----
 
 # Slurm runs a copy of this file, and gives the path of the original with its arguments.
-command=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %o)
-exec bash "${WEFT_JOBS:-$(dirname "${command%" $*"}")}/supervise.sh" "$@"
+command=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %o | head -n 1)
+body=${WEFT_JOBS:-$(dirname "${command%" $*"}")}/supervise.sh
+[[ -f $body ]] || { echo "There is no $body. Copy it there, or set WEFT_JOBS." >&2 && exit 2; }
+exec bash "$body" "$@"

@@ -5,14 +5,22 @@ set -uo pipefail
 shopt -s extglob
 
 readonly stopped_early=75 lost=69
-readonly killed=137 # What a launcher returns when a rank was killed.
 readonly most_idle_starts=${WEFT_IDLE_STARTS:-3}
 readonly history=$PWD/.weft-job-$SLURM_JOB_ID
+# One element of an array has the array's own number, which would stand for them all.
+readonly job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 
-say() { echo "weft job $SLURM_JOB_ID: $*" >&2; }
+say() { echo "weft job $job: $*" >&2; }
+
+ask_slurm() { squeue --noheader --jobs "$job" --format "$1"; }
+
+requeue() {
+  say "$1; requeueing"
+  scontrol requeue "$job" || say "Slurm would not requeue. Submit the job again to go on."
+}
 
 leave() {
-  rm -f "$history"
+  ((terminated)) || rm -f "$history"
   exit "$1"
 }
 
@@ -26,7 +34,9 @@ give_up_without_progress() {
     say "giving up: $idle starts in a row saved no checkpoint in $1. See the errors above."
     leave 1
   fi
-  echo "$newest $idle" >"$history"
+  echo "$newest $idle" >"$history" && return
+  say "cannot count its starts in $history. Submit it from a folder that it can write to."
+  leave 2
 }
 
 choose_launcher() {
@@ -45,27 +55,42 @@ choose_launcher() {
 train() {
   "${launcher[@]}" "$WEFT" train "$@" &
   local pid=$!
-  trap 'warned=1; kill -USR1 $pid 2>/dev/null' USR1
+  trap 'kill -USR1 $pid 2>/dev/null' USR1
   # A trap ends a wait early; once the launcher is gone, wait gives its status.
   while kill -0 $pid 2>/dev/null; do wait $pid; done
   wait $pid
 }
 
-worth_another_start() {
-  # A warning that comes during the launch kills what has no handler yet.
-  (($1 == stopped_early || $1 == lost || $1 == killed || (warned && $1 > 128)))
+# Prints nothing if another start would end the same way.
+why_start_again() {
+  if (($1 == stopped_early)); then
+    echo "weft exited with $1, to be run again"
+  elif (($1 == lost)); then
+    echo "weft exited with $1: a rank, device or link was lost"
+  elif (($1 > 128)); then
+    # The launcher was quicker than the watchdog. 128 and a signal's number is a rank that died,
+    # also of a warning that came before its handler; mpirun has others for a node that it lost.
+    echo "${launcher[0]} exited with $1: it lost a rank or node, the first that it names above"
+  fi
+}
+
+# Slurm requeues nothing at the time limit, and may kill this script before the ranks have ended.
+on_sigterm() {
+  ((terminated++ == 0)) || return 0
+  [[ $(ask_slurm %r) != TimeLimit ]] || requeue "the time limit came before weft had stopped"
 }
 
 # scancel signals the ranks before this script, so only the job's state tells in time.
 ended_by_slurm() {
   local state
-  state=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %T)
-  ((terminated)) || [[ -n $state && $state != RUNNING ]]
+  state=$(ask_slurm %T)
+  [[ -z $state || $state == RUNNING ]] || on_sigterm
+  ((terminated))
 }
 
-warned=0 terminated=0
-trap 'warned=1' USR1
-trap 'terminated=1' TERM
+terminated=0
+trap : USR1
+trap on_sigterm TERM
 
 run_dir=$("$WEFT" show-deck "$@" --key run.dir) || leave $?
 choose_launcher
@@ -76,7 +101,7 @@ status=$?
 
 # After a pre-emption or a node failure Slurm requeues the job itself, so the history stays.
 if ended_by_slurm; then exit $status; fi
-worth_another_start $status || leave $status
-say "weft exited with $status; requeueing"
-scontrol requeue "$SLURM_JOB_ID"
+reason=$(why_start_again $status)
+[[ -n $reason ]] || leave $status
+requeue "$reason"
 exit $status

@@ -39,7 +39,16 @@ std::optional<int64_t> whole_number(const char* text) {
   return error == std::errc() && end == digits.end() ? std::optional(number) : std::nullopt;
 }
 
-std::optional<int64_t> ask_slurm_for_end(int64_t job) {
+/// One element of a job array has the array's own number, and squeue would list them all for it.
+std::optional<std::string> slurm_job() {
+  const std::optional<int64_t> array = whole_number(std::getenv("SLURM_ARRAY_JOB_ID"));
+  const std::optional<int64_t> element = whole_number(std::getenv("SLURM_ARRAY_TASK_ID"));
+  if (array && element) return fmt::format("{}_{}", *array, *element);
+  const std::optional<int64_t> job = whole_number(std::getenv("SLURM_JOB_ID"));
+  return job ? std::optional(std::to_string(*job)) : std::nullopt;
+}
+
+std::optional<int64_t> ask_slurm_for_end(const std::string& job) {
   const std::string command =
       fmt::format("SLURM_TIME_FORMAT=%s timeout 20 squeue -h -j {} -o %e 2>/dev/null", job);
   const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(command.c_str(), "r"), pclose);
@@ -57,7 +66,7 @@ void catch_stop_signals() {
 }
 
 std::optional<double> slurm_seconds_left() {
-  const std::optional<int64_t> job = whole_number(std::getenv("SLURM_JOB_ID"));
+  const std::optional<std::string> job = slurm_job();
   if (!job) return std::nullopt;
   // The controller knows of a limit that has changed; the variable serves where squeue is missing.
   std::optional<int64_t> end = ask_slurm_for_end(*job);

@@ -7,9 +7,10 @@ open to anyone else or taken by anyone else, and every process ends with the fir
 import os
 import shutil
 import subprocess
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+
+from endless_runs import wait_until
 
 SEARCH_PATH = os.environ["PATH"] + ":/usr/sbin:/sbin"
 PROGRAMS = ["slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare", "nsenter"]
@@ -52,9 +53,16 @@ def _configuration(folder: Path) -> str:
         "SlurmdSpoolDir": folder / "%n",
         "TmpFS": folder / "%n",
         "NodeName": "n[1-2] NodeHostname=localhost,localhost Port=7001-7002 CPUs=64",
-        "PartitionName": "all Nodes=ALL Default=YES",
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "REQUEUE",
     }
-    return "".join(f"{key}={value}\n" for key, value in settings.items())
+    lines = [f"{key}={value}" for key, value in settings.items()]
+    lines += [
+        "PartitionName=all Nodes=ALL Default=YES PriorityTier=1 PreemptMode=OFF",
+        "PartitionName=scavenger Nodes=ALL PriorityTier=1",
+        "PartitionName=urgent Nodes=ALL PriorityTier=2",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def why_unavailable() -> str | None:
@@ -63,13 +71,6 @@ def why_unavailable() -> str | None:
     if os.geteuid() != 0 or subprocess.run([*ISOLATE, "true"], check=False).returncode != 0:
         return "needs root, and the right to make namespaces"
     return None
-
-
-def wait_until(done: Callable[[], object], what: str, seconds: float = 120) -> None:
-    deadline = time.monotonic() + seconds
-    while not done():
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.2)
 
 
 class SlurmCluster:

@@ -78,6 +78,12 @@ TEST_CASE("Slurm's end time comes from squeue, or else from the environment") {
   CHECK(left_if_squeue_says("") == Approx(9000).margin(100));
   unsetenv("SLURM_JOB_END_TIME");
   CHECK(left_if_squeue_says("NONE") == -1);
+  setenv("SLURM_ARRAY_JOB_ID", "12", 1);
+  setenv("SLURM_ARRAY_TASK_ID", "3", 1);
+  const std::string only_of_the_element = "$([ $3 = 12_3 ] && echo " + in_seconds(700) + ")";
+  CHECK(left_if_squeue_says(only_of_the_element) == Approx(700).margin(100));
+  unsetenv("SLURM_ARRAY_JOB_ID");
+  unsetenv("SLURM_ARRAY_TASK_ID");
   setenv("SLURM_JOB_ID", "12; true", 1);
   CHECK(left_if_squeue_says(in_seconds(5000)) == -1);
   unsetenv("SLURM_JOB_ID");
