@@ -1,6 +1,6 @@
 #include "hub/fused_experts.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <map>
 

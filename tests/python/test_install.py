@@ -1,0 +1,54 @@
+"""What is installed or packaged works away from the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from harness import REPOSITORY
+from harness.launch import EXECUTABLE, environment
+
+BUILD = EXECUTABLE.parents[1]
+
+
+def run(*command, cwd):
+    result = subprocess.run(
+        command, cwd=cwd, env=environment(), capture_output=True, text=True, timeout=180
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.skipif(
+    not (BUILD / "CPackConfig.cmake").exists() or not shutil.which("cpack"),
+    reason="needs weft's build folder, and cpack",
+)
+def test_the_archive_trains_and_reports_where_it_is_unpacked(tmp_path):
+    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", "packed", cwd=tmp_path)
+    [archive] = tmp_path.glob("packed/weft-*.tar.gz")
+    prefix = tmp_path / "my prefix"
+    prefix.mkdir()
+    run("tar", "--extract", "--strip-components=1", "--file", archive, cwd=prefix)
+
+    weft, share = prefix / "bin/weft", prefix / "share"
+    assert os.fsencode(BUILD) not in weft.read_bytes()
+    for script in (REPOSITORY / "jobs").iterdir():
+        assert (share / "weft/jobs" / script.name).stat().st_mode == script.stat().st_mode
+
+    shutil.copy(share / "doc/weft/README.md", tmp_path / "text.txt")
+    data = ["--data.train=text.txt", "--data.valid="]
+    deck = share / "weft/input/quickstart.ini"
+    run(weft, "train", deck, *data, "--train.steps=40", "--run.stop-at=8", cwd=tmp_path)
+    lines = (tmp_path / "runs/quickstart/metrics.jsonl").read_text().splitlines()
+    losses = [json.loads(line)["loss"] for line in lines]
+    assert losses[-1] < losses[0] - 0.3
+    run(weft, "report", "runs/quickstart", cwd=tmp_path)
+
+
+def test_fmt_join_is_used_with_its_header():
+    """Spack builds fmt 11 or later, where no other header declares it."""
+    sources = [*REPOSITORY.glob("src/**/*.cpp"), *REPOSITORY.glob("kernels/**/*.cpp")]
+    users = [path for path in sources if "fmt::join" in path.read_text()]
+    assert users
+    assert [path for path in users if "<fmt/ranges.h>" not in path.read_text()] == []
