@@ -224,3 +224,11 @@ def test_one_job_writes_and_a_killed_one_blocks_nobody(
     run.train({"run.stop-at": newest_step(run) + 1}, env=env)
     weft("inspect", run.dir, "--check", env=env)
     weft("export", run.dir, tmp_path / "hub", env=env)
+
+
+def test_reads_and_writes_that_stop_short_go_on(new_run, model, assert_unbroken, faulty_disk):
+    env = {**faulty_disk, "FAULTY_SHORT": "1"}
+    run = new_run(model, SETTINGS)
+    run.train({"run.stop-at": 2}, ranks=2, env=env)
+    assert "damaged" not in run.train(ranks=2, env=env).output
+    assert_unbroken(run)

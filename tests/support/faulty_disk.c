@@ -1,6 +1,7 @@
 // Preloaded into weft, this stands in for file systems that a test machine does not have.
 //
 //   FAULTY_NO_LOCKS=1     flock is refused.
+//   FAULTY_SHORT=1        pread and pwrite move 1,000 bytes at most, as Linux does 2 GiB.
 //   FAULTY_CALL=NAME      fallocate, pwrite or fsync finds the disk full, in a checkpoint's files,
 //   FAULTY_RANKS=13       on these ranks (a digit each),
 //   FAULTY_AFTER=PATH     once this path exists.
@@ -34,8 +35,17 @@ int fallocate(int descriptor, int mode, off_t offset, off_t bytes) {
   return is_full("fallocate", descriptor) ? -1 : REAL(fallocate)(descriptor, mode, offset, bytes);
 }
 
+static size_t at_most(size_t bytes) {
+  return getenv("FAULTY_SHORT") && bytes > 1000 ? 1000 : bytes;
+}
+
+ssize_t pread(int descriptor, void* data, size_t bytes, off_t offset) {
+  return REAL(pread)(descriptor, data, at_most(bytes), offset);
+}
+
 ssize_t pwrite(int descriptor, const void* data, size_t bytes, off_t offset) {
-  return is_full("pwrite", descriptor) ? -1 : REAL(pwrite)(descriptor, data, bytes, offset);
+  if (is_full("pwrite", descriptor)) return -1;
+  return REAL(pwrite)(descriptor, data, at_most(bytes), offset);
 }
 
 int fsync(int descriptor) { return is_full("fsync", descriptor) ? -1 : REAL(fsync)(descriptor); }
