@@ -24,6 +24,9 @@ const char* const odd_deepseek = R"({"model_type": "deepseek", "hidden_size": 32
 const char* const odd_gpt2_moe = R"({"model_type": "weft", "base_model_type": "gpt2", "n_embd": 32,
     "n_head": 8, "n_layer": 9, "n_positions": 16, "vocab_size": 259, "num_experts": 12,
     "num_experts_per_tok": 1, "moe_intermediate_size": 37})";
+const char* const odd_bert = R"({"model_type": "bert", "hidden_size": 32, "num_attention_heads": 8,
+    "num_hidden_layers": 9, "intermediate_size": 37, "max_position_embeddings": 16,
+    "vocab_size": 5})";
 const char* const mixtral = R"({"model_type": "mixtral", "num_hidden_layers": 4})";
 const char* const llama_1b = R"({"model_type": "llama", "hidden_size": 2048,
     "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 16,
@@ -38,6 +41,7 @@ EngineOptions options_for(const char* config, const Layout& layout) {
           .moments = 2};
 }
 
+constexpr unsigned first_seed_with_other_heads = 80;
 constexpr unsigned first_seed_with_experts = 100;
 
 EngineOptions random_options(unsigned seed) {
@@ -54,7 +58,12 @@ EngineOptions random_options(unsigned seed) {
                     .chunk_bytes = pick({0, 4096, 1 << 20}),
                     .recompute = static_cast<Recompute>(pick({0, 1, 2})),
                     .reduce_dtype = static_cast<DType>(pick({0, 1}))};
-  if (seed < first_seed_with_experts) return options;
+  if (seed < first_seed_with_other_heads) return options;
+  if (seed < first_seed_with_experts) {
+    const ModelTask task = seed % 3 == 0 ? ModelTask::masked : ModelTask::classify;
+    options.config = parse_model_config(with_task(seed % 3 == 1 ? odd_gpt2 : odd_bert, task));
+    return options;
+  }
 
   options.config = parse_model_config(seed % 2 == 0 ? odd_gpt2_moe : odd_deepseek);
   options.balance_loss = pick({0, 1});
@@ -72,7 +81,7 @@ MemoryPlan plan_of(const EngineOptions& options, int64_t limit = int64_t{1} << 5
 }  // namespace
 
 TEST_CASE("in any layout, each element of each named tensor has exactly one owner") {
-  const EngineOptions options = random_options(GENERATE(range(0U, 24U), range(100U, 116U)));
+  const EngineOptions options = random_options(GENERATE(range(0U, 24U), range(88U, 116U)));
   std::map<std::string, std::vector<int>> owners;
   for (const NamedTensor& tensor : named_tensors(options.config)) {
     owners[tensor.name].resize(tensor.size());
@@ -95,7 +104,7 @@ TEST_CASE("in any layout, each element of each named tensor has exactly one owne
 }
 
 TEST_CASE("in any layout, all ranks' collectives match, wherever each places its chunks") {
-  const unsigned seed = GENERATE(range(0U, 60U), range(100U, 130U));
+  const unsigned seed = GENERATE(range(0U, 60U), range(80U, 130U));
   EngineOptions options = random_options(seed);
   std::vector<Traffic> traffic;
   for (int rank = 0; rank < options.layout.ranks(); ++rank) {
