@@ -90,8 +90,9 @@ void attend(Stream& stream, const Attention& attention, const Qkv& in, const Ten
       {attention.heads, keys, attention.heads, lanes_for(keys, 4, block_lanes)},
       Softmax{scores, narrow(keys)});
   // A GPU needs the threads more than the packs.
-  launch_packs<on_gpu ? 1 : W>(stream, "cache_values", {attention.heads, heads.size},
-                               WeighValues<T>{heads, keys, scores, in.v, out});
+  constexpr int width = on_gpu ? 1 : W;  // NOLINT(bugprone-branch-clone): W may be 1.
+  launch_packs<width>(stream, "cache_values", {attention.heads, heads.size},
+                      WeighValues<T>{heads, keys, scores, in.v, out});
 }
 
 }  // namespace
