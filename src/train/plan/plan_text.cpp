@@ -183,7 +183,7 @@ std::string describe_speed(const JobPlan& plan) {
       rate(machine.network_bandwidth), rate(machine.pcie_bandwidth));
   return text + (machine.gpu ? "  Kernel rates are scaled from one H100. No time between GPUs has "
                                "been checked by measurement.\n"
-                             : "  On a CPU these are rough: the rates are a GPU's, scaled down.\n");
+                             : "  On a CPU these are only guesses.\n");
 }
 
 std::string describe_ranking(const SearchResult& search) {

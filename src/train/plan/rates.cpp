@@ -26,6 +26,7 @@ constexpr double attention_overhead_keys = 512;
 constexpr double deterministic_backward_share = 0.8;
 
 // Assumed, and not measured.
+constexpr double cpu_attention_share = 0.3;
 constexpr double node_link_share = 0.8;
 constexpr double network_share = 0.9;
 constexpr double call_seconds = 10e-6;
@@ -33,6 +34,9 @@ constexpr double node_hop_seconds = 1e-6;
 constexpr double network_hop_seconds = 4e-6;
 
 double attention_seconds(const Job& job, bool backward, Cost cost) {
+  if (!job.machine.gpu) {
+    return static_cast<double>(cost.flops) / (cpu_attention_share * job.machine.flops);
+  }
   const ModelConfig& config = job.options.config;
   const Layout& layout = job.options.layout;
   // The cost's bytes are two rows for each query head and two for each key head of a token, and its
