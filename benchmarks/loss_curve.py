@@ -24,7 +24,7 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
-from measure import WORKLOADS, parse_arguments, train, write_tokens
+from measure import WORKLOADS, parse_arguments, read_corpus, train, write_tokens
 
 WORKLOAD = "gpt2-124m"
 TINY = {"n_layer": 2, "n_embd": 64, "n_head": 2, "n_inner": 256, "n_positions": 64}
@@ -50,12 +50,9 @@ class Recipe:
         return self.min_lr + (self.lr - self.min_lr) * (1 + math.cos(math.pi * progress)) / 2
 
 
-def read_corpus(path: Path, tokenizer: Path | None) -> NDArray[Any]:
-    index = Path(f"{path}.idx")
-    if index.exists():
-        if index.read_bytes()[17] != 8:
-            sys.exit(f"{index}: GPT-2's ids are 16-bit, and these are not")
-        return np.fromfile(f"{path}.bin", "<u2")
+def read_tokens(path: Path, tokenizer: Path | None) -> NDArray[Any]:
+    if Path(f"{path}.idx").exists():
+        return read_corpus(path)
     if tokenizer is None:
         return np.fromfile(path, np.uint8)
     return np.array(tokenizers.Tokenizer.from_file(str(tokenizer)).encode(path.read_text()).ids)
@@ -148,7 +145,7 @@ def main() -> None:
     if arguments.steps < 2 * Recipe.warmup_steps:
         parser.error(f"--steps must be at least {2 * Recipe.warmup_steps}")
 
-    corpus = read_corpus(arguments.corpus, arguments.tokenizer)
+    corpus = read_tokens(arguments.corpus, arguments.tokenizer)
     config = json.loads((WORKLOADS / WORKLOAD / "config.json").read_text())
     if arguments.tiny:
         config |= TINY | {"vocab_size": int(corpus.max()) + 1}

@@ -76,6 +76,13 @@ def _environment() -> dict[str, str]:
     return dict(line.split("=", 1) for line in lines if line.startswith("OMPI_")) | dict(os.environ)
 
 
+def read_corpus(prefix: Path) -> NDArray[Any]:
+    """All the ids of a Megatron prefix."""
+    if Path(f"{prefix}.idx").read_bytes()[17] != 8:
+        sys.exit(f"{prefix}.idx: the ids must be 16-bit, as GPT-2's are")
+    return np.fromfile(f"{prefix}.bin", "<u2")
+
+
 def write_tokens(path: Path, tokens: NDArray[Any]) -> Path:
     """Writes an llm.c token file with 32-bit ids."""
     header = np.zeros(256, "<i4")

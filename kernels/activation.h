@@ -17,9 +17,9 @@ namespace kernels {
 void activation_forward(Stream& stream, Activation activation, const Tensor& x, const Tensor& out);
 
 /// Overwrites `x` with its gradient, and adds that gradient's column sums to the optional fp32
-/// `d_bias`.
+/// `d_bias`. The optional `out`, which may be `d_out`, receives the forward pass's output again.
 void activation_backward(Stream& stream, Activation activation, const Tensor& x,
-                         const Tensor& d_out, const Tensor& d_bias);
+                         const Tensor& d_out, const Tensor& d_bias, const Tensor& out = {});
 
 }  // namespace kernels
 }  // namespace weft

@@ -17,6 +17,7 @@ struct Norm {
 };
 
 /// `statistics` is fp32 [runs, 2]: each run's mean (0 for RMS) and reciprocal deviation.
+/// `out` is optional.
 void norm_forward(Stream& stream, const Norm& norm, const Tensor& x, const Tensor& out,
                   const Tensor& statistics);
 

@@ -69,9 +69,8 @@ struct RouterLosses {
   /// What multiplies each term in the loss whose gradient is taken.
   float balance_scale = 0;
   float z_scale = 0;
-  /// Optional, one fp64 each. The terms are added without their scales.
+  /// Optional, one fp64. The balance terms are added without their scale.
   Tensor balance_sum;
-  Tensor z_sum;
 };
 
 /// `d_logits` is of any float type, and 0 in padding rows.

@@ -12,6 +12,7 @@
 #include "kernels/cross_entropy.h"
 #include "kernels/elementwise.h"
 #include "kernels/embedding.h"
+#include "kernels/fp8.h"
 #include "kernels/norm.h"
 #include "kernels/rotary.h"
 #include "kernels/update.h"
@@ -129,6 +130,34 @@ void activations(Bench& b, const std::string& name, Activation kind, int64_t row
   b.clear();
 }
 
+void casts(Bench& b, int64_t rows, int64_t hidden, int64_t width) {
+  const auto cast = [&](std::string_view name, const kernels::Values& values, DType format,
+                        bool both) {
+    const Tensor shape = kernels::shape_of(values);
+    Stream& stream = b.device().compute();
+    const Buffer bytes = stream.allocate(format, 2, shape.size());
+    const Tensor guess = b.random(1, 1, DType::fp32);
+    kernels::Factor out;
+    if (both) out.rows = bytes.row_range(0, 1).reshaped(shape.rows, shape.cols);
+    out.columns = bytes.row_range(1, 1).reshaped(shape.cols, shape.rows);
+    out.scale = b.random(1, 1, DType::fp32);
+    b.report(name, shape, [&](Stream& s) { kernels::cast_to_fp8(s, values, guess, out); });
+  };
+  const Tensor x = b.random(rows, hidden, DType::bf16);
+  const Tensor expanded = b.random(rows, 2 * width, DType::bf16);
+  const kernels::Norm norm{NormKind::rms, 1e-5F, b.random(1, hidden, DType::fp32)};
+  const Activation swiglu{ActivationKind::silu, true};
+  cast("cast_to_fp8", x, DType::fp8_wide, true);
+  cast("transposing cast_to_fp8", x, DType::fp8, false);
+  cast("norm_to_fp8", kernels::Normalized{norm, x, b.random(rows, 2, DType::fp32)}, DType::fp8,
+       false);
+  cast("activation_to_fp8", kernels::Activated{swiglu, expanded}, DType::fp8, true);
+  cast("activation_backward_to_fp8",
+       kernels::ActivationGradient{swiglu, expanded, b.random(rows, width, DType::bf16)},
+       DType::fp8_wide, true);
+  b.clear();
+}
+
 void loss(Bench& b, int64_t rows, int classes) {
   const kernels::Logits logits{b.random(rows, round_up(classes, 128)), 0, classes,
                                b.ids(rows, classes)};
@@ -212,6 +241,7 @@ void run(Bench& b) {
   for (const int64_t cols : {5632, 14336}) {
     activations(b, "swiglu", {ActivationKind::silu, true}, some, cols);
   }
+  casts(b, some, 2048, 8192);
   for (const int classes : {32000, 50257, 128256, 151936}) loss(b, Bench::rows(4096), classes);
   token_rows(b, many, 768, 64);
   if (built_for_gpu()) token_rows(b, some, 4096, 128);

@@ -67,16 +67,19 @@ struct Call {
   Gemm product;
   Batch batch;
   Tensor before_gelu;  ///< Optional: this takes the product, and `product.out` its GELU.
+  Tensor a_scale;      ///< These two for fp8.
+  Tensor b_scale;
 };
 
 Problem problem_of(const Call& call) {
-  const auto& [product, batch, before_gelu] = call;
+  const Gemm& product = call.product;
+  const Batch& batch = call.batch;
   return {.a = shape_of(product.a, batch.a_step),
           .b = shape_of(product.b, batch.b_step),
           .bias = shape_of(product.bias, 0),
           .addend = shape_of(product.addend ? product.addend : product.out, batch.out_step),
           .out = shape_of(product.out, batch.out_step),
-          .before_gelu = shape_of(before_gelu, 0),
+          .before_gelu = shape_of(call.before_gelu, 0),
           .transpose_a = product.transpose_a,
           .transpose_b = product.transpose_b,
           .adds = static_cast<bool>(product.addend),
@@ -105,12 +108,25 @@ void set(const Preference& preference, cublasLtMatmulPreferenceAttributes_t name
         "take a preference");
 }
 
+cudaDataType cuda_type(DType dtype) {
+  switch (dtype) {
+    case DType::bf16:
+      return CUDA_R_16BF;
+    case DType::fp16:
+      return CUDA_R_16F;
+    case DType::fp8:
+      return CUDA_R_8F_E4M3;
+    case DType::fp8_wide:
+      return CUDA_R_8F_E5M2;
+    default:
+      return CUDA_R_32F;
+  }
+}
+
 Layout layout_of(const Shape& shape, int64_t count) {
-  const cudaDataType type = shape.dtype == DType::bf16   ? CUDA_R_16BF
-                            : shape.dtype == DType::fp16 ? CUDA_R_16F
-                                                         : CUDA_R_32F;
   cublasLtMatrixLayout_t created = nullptr;
-  check(cublasLtMatrixLayoutCreate(&created, type, shape.cols, shape.rows, shape.stride),
+  check(cublasLtMatrixLayoutCreate(&created, cuda_type(shape.dtype), shape.cols, shape.rows,
+                                   shape.stride),
         "describe a matrix");
   Layout layout(created);
   if (count > 1) {
@@ -120,10 +136,14 @@ Layout layout_of(const Shape& shape, int64_t count) {
   return layout;
 }
 
-void set_epilogue_addresses(const Operation& operation, const Call& call) {
+void set_addresses(const Operation& operation, const Call& call) {
   if (call.product.bias) set(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, call.product.bias.data);
   if (call.before_gelu) {
     set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, call.before_gelu.data);
+  }
+  if (call.a_scale) {
+    set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, call.b_scale.data);
+    set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, call.a_scale.data);
   }
 }
 
@@ -140,7 +160,11 @@ Operation operation_of(const Call& call) {
   } else if (product.bias) {
     set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
   }
-  set_epilogue_addresses(operation, call);
+  // Fast sums keep fewer bits than fp32, though more than a bf16 activation. Gradients do without.
+  if (product.a.dtype == DType::fp8 && product.b.dtype == DType::fp8) {
+    set(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
+  }
+  set_addresses(operation, call);
   return operation;
 }
 
@@ -195,8 +219,7 @@ class LtMultiplier : public Multiplier {
   void multiply(const Gemm& product, const Batch& batch) override {
     if (!rounds_before_bias(product) && run({product, batch})) return;
     if (product.bias && batch.count == 1 && run({start_from_bias(product), batch})) return;
-    fail("cuBLASLt has no kernel for a {} product of {} x {} x {} on {}", name_of(product.a.dtype),
-         product.out.rows, product.out.cols, depth_of(product), device_.name());
+    fail_for(product);
   }
 
   bool multiply_with_gelu(const Gemm& product, const Tensor& activated) override {
@@ -205,13 +228,35 @@ class LtMultiplier : public Multiplier {
     return run(call);
   }
 
+  bool takes_fp8() const override {
+    const auto attribute = [&](cudaDeviceAttr name) {
+      int value = 0;
+      cuda::check(cudaDeviceGetAttribute(&value, name, device_.state().backend->gpu_number()),
+                  "describe the GPU");
+      return value;
+    };
+    return std::pair(attribute(cudaDevAttrComputeCapabilityMajor),
+                     attribute(cudaDevAttrComputeCapabilityMinor)) >= std::pair(8, 9);
+  }
+
+  void multiply_fp8(const Fp8Gemm& product) override {
+    const Call call{
+        .product = without_scales(product), .a_scale = product.a_scale, .b_scale = product.b_scale};
+    if (!run(call)) fail_for(call.product);
+  }
+
  private:
+  [[noreturn]] void fail_for(const Gemm& product) const {
+    fail("cuBLASLt has no kernel for a {} product of {} x {} x {} on {}", name_of(product.a.dtype),
+         product.out.rows, product.out.cols, depth_of(product), device_.name());
+  }
+
   /// Returns whether there is a kernel.
   bool run(const Call& call) {
     const Gemm& product = call.product;
     Plan& plan = plan_for(call);
     if (plan.candidates.empty()) return false;
-    set_epilogue_addresses(plan.operation, call);
+    set_addresses(plan.operation, call);
     const float alpha = 1;
     const float beta = product.addend ? 1 : 0;
     const void* addend = product.addend ? product.addend.data : product.out.data;
@@ -237,7 +282,8 @@ class LtMultiplier : public Multiplier {
   }
 
   Plan& plan_for(const Call& call) {
-    const auto& [product, batch, before_gelu] = call;
+    const Gemm& product = call.product;
+    const Batch& batch = call.batch;
     const Problem problem = problem_of(call);
     if (const auto found = plans_.find(problem); found != plans_.end()) return found->second;
     if (plans_.size() == most_plans) plans_.clear();

@@ -2,14 +2,21 @@
 #include "kernels/runtime/multiplier.h"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/device.h"
 #include "kernels/host/blas.h"
 #include "kernels/host/convert.h"
 #include "kernels/host/threads.h"
+#include "kernels/portable/fp8_number.h"
 
 namespace weft::kernels {
 namespace {
+
+using portable::Bf16;
+using portable::E4M3;
+using portable::E5M2;
+using portable::to_bf16;
 
 // 16-bit matrices become fp32 in blocks of this edge, which repay the conversion 512 times.
 constexpr int64_t block_edge = 512;
@@ -56,6 +63,22 @@ Gemm member_of(Gemm product, const Batch& batch, int64_t index) {
   advance(product.addend, batch.out_step);
   advance(product.out, batch.out_step);
   return product;
+}
+
+/// bf16 holds an fp8 number times a power of two exactly.
+Tensor unscaled(const Tensor& matrix, const Tensor& scale, std::vector<Bf16>& storage) {
+  std::array<Bf16, 256> values{};
+  for (uint32_t byte = 0; byte < values.size(); ++byte) {
+    const float value = matrix.dtype == DType::fp8 ? E4M3::decode(byte) : E5M2::decode(byte);
+    values[byte] = to_bf16(value * *scale.as<float>());
+  }
+  storage.resize(matrix.size());
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    const uint8_t* bytes = matrix.row_range(row, 1).as<uint8_t>();
+    std::transform(bytes, bytes + matrix.cols, &storage[row * matrix.cols],
+                   [&](uint8_t byte) { return values[byte]; });
+  }
+  return Tensor::over(storage.data(), DType::bf16, matrix.rows, matrix.cols);
 }
 
 /// One thread's work and memory.
@@ -136,8 +159,19 @@ class BlasMultiplier : public Multiplier {
     });
   }
 
+  bool takes_fp8() const override { return true; }
+
+  void multiply_fp8(const Fp8Gemm& scaled) override {
+    Gemm product = without_scales(scaled);
+    product.a = unscaled(scaled.a, scaled.a_scale, unscaled_a_);
+    product.b = unscaled(scaled.b, scaled.b_scale, unscaled_b_);
+    multiply(product, {});
+  }
+
  private:
   std::vector<TileMultiplier> threads_;
+  std::vector<Bf16> unscaled_a_;
+  std::vector<Bf16> unscaled_b_;
 };
 
 }  // namespace

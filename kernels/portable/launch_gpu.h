@@ -109,7 +109,9 @@ void for_each_team(Stream& stream, const char* label, TeamWork work, const Kerne
 /// Keeps to one pack of columns, in every `groups`-th row.
 template <int W, class Kernel>
 struct SummingThread {
-  static constexpr int batch = batch_for<W, Kernel>(64);
+  /// Each thread leaves a partial sum to write and read again, so the lightest kernels have few.
+  static constexpr int resident = sizeof(typename Kernel::template Input<W>) == 16 ? 512 : 1024;
+  static constexpr int batch = batch_for<W, Kernel>(65536 / resident);
 
   Kernel kernel;
   Divider by_group;
@@ -143,7 +145,7 @@ struct SummingThread {
 template <int W, class Kernel>
 Tensor sum_over_rows(Stream& stream, const char* label, Area area, const Tensor& partials,
                      const Kernel& kernel) {
-  constexpr int resident = 1024;
+  constexpr int resident = SummingThread<W, Kernel>::resident;
   const int64_t packs = area.cols / W;
   const int64_t groups =
       std::clamp<int64_t>(resident_teams(stream, 1, resident) / packs, 1, partials.rows);

@@ -66,8 +66,8 @@ struct Forward {
     const float variance = mean_of([&](float value) { return (value - mean) * (value - mean); });
     const float scale = 1 / sqrtf(variance + runs.epsilon);
 
-    T* result = runs.start(out, run);
-    team.each_pack<W, Slots>(cols, [&](int slot, int col) {
+    T* result = out ? runs.start(out, run) : nullptr;
+    team.each_pack<W, Slots>(out ? cols : 0, [&](int slot, int col) {
       Floats<W> pack = row.get(slot, col);
       const Floats<W> weight = load<W>(runs.weight + col);
       each_element<W>([&](int i) { pack[i] = (pack[i] - mean) * scale * weight[i]; });

@@ -132,7 +132,7 @@ struct RouterBackward {
   Divider by_sample;
   float balance_scale;
   float z_scale;
-  Matrix<float> terms;  ///< A row of balance terms, and one of z terms.
+  float* balance_terms;
   Matrix<T> d_logits;
 
   WEFT_INLINE BalanceWeights balance_weights(const Team& team, const RoutedRow& row) const {
@@ -178,9 +178,7 @@ struct RouterBackward {
     team.each_pack<1>(rows.experts, [&](int, int expert) {
       *d_logits.at(row.index, expert) = round_to<T>(row.top_k > 0 ? gradient(expert) : 0);
     });
-    if (team.lane > 0) return;
-    *terms.at(0, row.index) = balance;
-    *terms.at(1, row.index) = log_total * log_total;
+    if (team.lane == 0) balance_terms[row.index] = balance;
   }
 };
 
@@ -226,7 +224,7 @@ void router_backward(Stream& stream, const Router& router, const Tensor& choices
          "an i32 count for each expert");
   if (choices.rows == 0) return;
   if (counts.rows == 1) counts.stride = 0;
-  const Buffer terms = stream.allocate(DType::fp32, 2, choices.rows);
+  const Buffer terms = stream.allocate(DType::fp32, 1, choices.rows);
   const Launch launch(stream, "router_backward",
                       {bytes_of({router.logits, choices, d_gates, d_logits})});
   if (!launch.dry()) {
@@ -234,11 +232,10 @@ void router_backward(Stream& stream, const Router& router, const Tensor& choices
       for_each_row(stream, "router_backward", router.logits,
                    RouterBackward<T>{rows, d_gates.as<float>(), counts, losses.rows.first_row,
                                      Divider(losses.rows.sample_rows), losses.balance_scale,
-                                     losses.z_scale, terms, d_logits});
+                                     losses.z_scale, terms.as<float>(), d_logits});
     });
   }
-  if (losses.balance_sum) add_sum(stream, terms.row_range(0, 1), losses.balance_sum);
-  if (losses.z_sum) add_sum(stream, terms.row_range(1, 1), losses.z_sum);
+  if (losses.balance_sum) add_sum(stream, terms, losses.balance_sum);
 }
 
 }  // namespace weft::kernels

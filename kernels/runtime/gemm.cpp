@@ -1,5 +1,7 @@
 #include "kernels/gemm.h"
 
+#include <algorithm>
+
 #include "kernels/elementwise.h"
 #include "kernels/runtime/state.h"
 
@@ -12,15 +14,27 @@ void check_shapes(const Gemm& product) {
              (transpose_b ? b.rows : b.cols) == out.cols &&
              (transpose_b ? b.cols : b.rows) == depth_of(product),
          "matrices whose shapes multiply");
-  expect(a.dtype == DType::fp32 || a.dtype == DType::bf16 || a.dtype == DType::fp16,
-         "matrices of floats");
-  expect(a.dtype == b.dtype && (out.dtype == a.dtype || out.dtype == DType::fp32),
-         "factors of one type, and a product of that type or fp32");
   expect(!bias || (bias.dtype == out.dtype && bias.rows == 1 && bias.cols == out.cols),
          "a bias like a row of the product");
   expect(
       !addend || (addend.dtype == out.dtype && addend.rows == out.rows && addend.cols == out.cols),
       "an addend like the product");
+}
+
+void check_types(const Gemm& product) {
+  const DType type = product.a.dtype;
+  expect(type == DType::fp32 || type == DType::bf16 || type == DType::fp16, "matrices of floats");
+  expect(product.b.dtype == type && (product.out.dtype == type || product.out.dtype == DType::fp32),
+         "factors of one type, and a product of that type or fp32");
+}
+
+void check_types(const Fp8Gemm& product) {
+  const auto [narrower, wider] = std::minmax(product.a.dtype, product.b.dtype);
+  expect(narrower == DType::fp8 && (wider == DType::fp8 || wider == DType::fp8_wide) &&
+             product.a_scale && product.b_scale,
+         "scaled fp8 factors, of which at most one is wide");
+  expect(product.out.dtype == DType::bf16 || (product.out.dtype == DType::fp32 && !product.bias),
+         "an fp8 product in bf16, or in fp32 without a bias");
 }
 
 /// A sum of no terms, as for an expert without tokens.
@@ -53,6 +67,7 @@ bool suits_gelu_epilogue(const Gemm& product, Activation activation, const Tenso
 
 void gemm(Stream& stream, const Gemm& product) {
   check_shapes(product);
+  check_types(product);
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
   if (product.out.size() == 0) return;
   if (depth_of(product) == 0) return write_empty_product(stream, product);
@@ -63,6 +78,7 @@ void gemm(Stream& stream, const Gemm& product) {
 void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,
                         const Tensor& activated) {
   check_shapes(product);
+  check_types(product);
   std::optional<Launch> launch;
   if (stream.device().options().gpu && suits_gelu_epilogue(product, activation, activated)) {
     const Cost cost = cost_of(product);
@@ -72,6 +88,17 @@ void gemm_then_activate(Stream& stream, const Gemm& product, Activation activati
   }
   gemm(stream, product);
   activation_forward(stream, activation, product.out, activated);
+}
+
+bool can_multiply_fp8(Device& device) {
+  return device.dry() || device.state().multiplier->takes_fp8();
+}
+
+void gemm_fp8(Stream& stream, const Fp8Gemm& product) {
+  check_shapes(without_scales(product));
+  check_types(product);
+  const Launch launch(stream, "gemm_fp8", cost_of(without_scales(product)));
+  if (!launch.dry()) stream.device().state().multiplier->multiply_fp8(product);
 }
 
 }  // namespace weft::kernels

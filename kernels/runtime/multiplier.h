@@ -1,6 +1,7 @@
 // The vendor's matrix product, without the checks and counting of kernels::gemm.
 #pragma once
 
+#include "kernels/fp8.h"
 #include "kernels/gemm.h"
 
 namespace weft::kernels {
@@ -15,6 +16,15 @@ struct Batch {
 
 inline int64_t depth_of(const Gemm& product) {
   return product.transpose_a ? product.a.rows : product.a.cols;
+}
+
+inline Gemm without_scales(const Fp8Gemm& product) {
+  return {.a = product.a,
+          .b = product.b,
+          .transpose_b = true,
+          .bias = product.bias,
+          .addend = product.addend,
+          .out = product.out};
 }
 
 /// Vendors' fastest kernels want each row to start so.
@@ -36,6 +46,9 @@ class Multiplier {
   virtual bool multiply_with_gelu(const Gemm& /*product*/, const Tensor& /*activated*/) {
     return false;
   }
+
+  virtual bool takes_fp8() const = 0;
+  virtual void multiply_fp8(const Fp8Gemm& product) = 0;
 };
 
 /// CBLAS or cuBLASLt, as the linker chose.

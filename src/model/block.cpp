@@ -17,6 +17,11 @@ std::unique_ptr<FeedForward> make_feed_forward(const ModelContext& context, Para
                                           config.mlp_width, config.residual_dropout});
 }
 
+/// In fp8 a norm's output is only ever cast, unless its rows must first be gathered.
+bool casts_own_rows(const ModelContext& context) {
+  return context.fp8 && context.tensor_ranks.size() == 1;
+}
+
 }  // namespace
 
 struct Block::Activations final : Saved {
@@ -31,6 +36,7 @@ struct Block::Activations final : Saved {
 Block::Block(const ModelContext& context, ParameterTable& table, int64_t layer,
              const Tensor& rotary_table)
     : context_(context),
+      has_experts_(context.config.layers[layer].has_experts),
       attention_norm_(context, table,
                       block_module(context.config, layer, context.config.names.attention_norm),
                       context.config.hidden),
@@ -39,19 +45,30 @@ Block::Block(const ModelContext& context, ParameterTable& table, int64_t layer,
                 context.config.hidden),
       mlp_(make_feed_forward(context, table, layer)) {}
 
+NormLayer::Saved Block::normalize_for_attention(const Tensor& input) const {
+  return casts_own_rows(context_) ? attention_norm_.measure(input) : attention_norm_.forward(input);
+}
+
+NormLayer::Saved Block::normalize_for_mlp(const Tensor& middle) const {
+  return casts_own_rows(context_) && !has_experts_ ? mlp_norm_.measure(middle)
+                                                   : mlp_norm_.forward(middle);
+}
+
 std::unique_ptr<Block::Activations> Block::activations(
     const MicroBatch& batch, Buffer input, std::unique_ptr<FeedForward::Saved> replayed) const {
   auto kept = std::make_unique<Activations>();
   kept->input = std::move(input);
   {
     const Region region(context_.compute.device(), "attention");
-    kept->attention_norm = attention_norm_.forward(kept->input);
-    kept->attention = attention_.forward(batch, kept->attention_norm.out);
+    kept->attention_norm = normalize_for_attention(kept->input);
+    kept->attention =
+        attention_.forward(batch, attention_norm_.output(kept->input, kept->attention_norm));
     kept->middle = attention_.add_to(batch, kept->attention, kept->input);
   }
   const Region region(context_.compute.device(), "mlp");
-  kept->mlp_norm = mlp_norm_.forward(kept->middle);
-  kept->mlp = mlp_->forward(batch, kept->mlp_norm.out, std::move(replayed));
+  kept->mlp_norm = normalize_for_mlp(kept->middle);
+  kept->mlp =
+      mlp_->forward(batch, mlp_norm_.output(kept->middle, kept->mlp_norm), std::move(replayed));
   return kept;
 }
 
@@ -85,14 +102,16 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
   Buffer d_middle;
   {
     const Region region(context_.compute.device(), "mlp backward");
-    if (!kept.mlp_norm.out) kept.mlp_norm = mlp_norm_.forward(kept.middle);
-    d_middle = mlp_->backward(batch, std::move(kept.mlp), kept.mlp_norm.out, d_output);
+    if (!kept.mlp_norm.statistics) kept.mlp_norm = normalize_for_mlp(kept.middle);
+    d_middle = mlp_->backward(batch, std::move(kept.mlp),
+                              mlp_norm_.output(kept.middle, kept.mlp_norm), d_output);
     mlp_norm_.backward(kept.middle, kept.mlp_norm, d_middle, d_output);
   }
   const Region region(context_.compute.device(), "attention backward");
-  if (!kept.attention_norm.out) kept.attention_norm = attention_norm_.forward(kept.input);
+  if (!kept.attention_norm.statistics) kept.attention_norm = normalize_for_attention(kept.input);
   Buffer d_input =
-      attention_.backward(batch, std::move(kept.attention), kept.attention_norm.out, d_middle);
+      attention_.backward(batch, std::move(kept.attention),
+                          attention_norm_.output(kept.input, kept.attention_norm), d_middle);
   attention_norm_.backward(kept.input, kept.attention_norm, d_input, d_middle);
   return d_input;
 }

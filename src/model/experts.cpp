@@ -52,13 +52,6 @@ Experts::Experts(const ModelContext& context, ParameterTable& table, int64_t lay
   out_bias_ = declare(output_cut_bias({{out, config.hidden, bias_columns_}}, {}));
 }
 
-Buffer Experts::activate(const Dispatch& dispatch, const Tensor& expanded) const {
-  Buffer activated = dispatch.allocate(width_.padded);
-  kernels::activation_forward(context_.compute, context_.config.activation,
-                              dispatch.in_use(expanded), dispatch.in_use(activated));
-  return activated;
-}
-
 Shipment Experts::forward(const Dispatch& dispatch, Saved& saved) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
@@ -67,9 +60,12 @@ Shipment Experts::forward(const Dispatch& dispatch, Saved& saved) const {
   if (in_bias_ != nullptr) {
     kernels::add_expert_bias(compute, offsets, in_bias_->value, saved.expanded);
   }
-  saved.activated = activate(dispatch, saved.expanded);
+  Buffer activated = dispatch.allocate(width_.padded);
+  kernels::activation_forward(compute, context_.config.activation, dispatch.in_use(saved.expanded),
+                              dispatch.in_use(activated));
   Buffer output = dispatch.allocate(saved.input.cols);
-  kernels::grouped_forward(compute, offsets, saved.activated, out_->value, output);
+  kernels::grouped_forward(compute, offsets, activated, out_->value, output);
+  activated = {};
   if (out_bias_ != nullptr) {
     kernels::add_expert_bias(compute, offsets, out_bias_->value.col_range(0, bias_columns_.count),
                              output.col_range(bias_columns_.first, bias_columns_.count));
@@ -77,8 +73,8 @@ Shipment Experts::forward(const Dispatch& dispatch, Saved& saved) const {
   return dispatch.send_back(std::move(output));
 }
 
-Buffer Experts::backward_to_activated(const Dispatch& dispatch, Buffer activated,
-                                      Buffer d_output) const {
+void Experts::backward_to_expanded(const Dispatch& dispatch, const Tensor& expanded,
+                                   Buffer d_output) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
   if (out_bias_ != nullptr) {
@@ -86,21 +82,18 @@ Buffer Experts::backward_to_activated(const Dispatch& dispatch, Buffer activated
                                     d_output.col_range(bias_columns_.first, bias_columns_.count),
                                     out_bias_->gradient.col_range(0, bias_columns_.count));
   }
+  // The activation's output was not kept: its backward pass writes that again, over its gradient.
+  const Buffer activated = dispatch.allocate(width_.padded);
+  kernels::grouped_input_gradient(compute, offsets, d_output, out_->value, activated);
+  kernels::activation_backward(compute, context_.config.activation, dispatch.in_use(expanded),
+                               dispatch.in_use(activated), {}, dispatch.in_use(activated));
   kernels::add_grouped_weight_gradient(compute, offsets, activated, d_output, out_->gradient);
-  Buffer d_activated = std::move(activated);
-  kernels::grouped_input_gradient(compute, offsets, d_output, out_->value, d_activated);
-  return d_activated;
 }
 
 Shipment Experts::backward(const Dispatch& dispatch, Saved saved, Buffer d_output) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
-  if (!saved.activated) saved.activated = activate(dispatch, saved.expanded);
-  Buffer d_activated =
-      backward_to_activated(dispatch, std::move(saved.activated), std::move(d_output));
-  kernels::activation_backward(compute, context_.config.activation, dispatch.in_use(saved.expanded),
-                               dispatch.in_use(d_activated), {});
-  d_activated = {};
+  backward_to_expanded(dispatch, saved.expanded, std::move(d_output));
 
   // The input's gradient travels while the weight's is computed.
   const Tensor& d_expanded = saved.expanded;

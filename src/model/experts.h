@@ -14,7 +14,6 @@ class Experts {
   struct Saved {
     Buffer input;
     Buffer expanded;
-    Buffer activated;  ///< May be dropped; backward then computes it again.
   };
 
   /// From `saved.input`. Both passes return their result on its way back to the rows' owners.
@@ -22,8 +21,8 @@ class Experts {
   Shipment backward(const Dispatch& dispatch, Saved saved, Buffer d_output) const;
 
  private:
-  Buffer activate(const Dispatch& dispatch, const Tensor& expanded) const;
-  Buffer backward_to_activated(const Dispatch& dispatch, Buffer activated, Buffer d_output) const;
+  void backward_to_expanded(const Dispatch& dispatch, const Tensor& expanded,
+                            Buffer d_output) const;
 
   const ModelContext& context_;
   Share width_;

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "kernels/fp8.h"
 #include "model/context.h"
 
 namespace weft {
@@ -21,14 +22,14 @@ class FeedForward {
   virtual ~FeedForward() = default;
 
   /// All that backward needs, and no more. A replay passes what `take_for_replay` gave.
-  virtual std::unique_ptr<Saved> forward(const MicroBatch& batch, const Tensor& input,
+  virtual std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& input,
                                          std::unique_ptr<Saved> replayed) const = 0;
   /// residual + dropout(the branch)
   virtual Buffer add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const = 0;
 
   /// The gradient of the input. That of the residual is `d_sum` itself.
   virtual Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
-                          const Tensor& input, const Tensor& d_sum) const = 0;
+                          const kernels::Values& input, const Tensor& d_sum) const = 0;
 };
 
 }  // namespace weft

@@ -1,15 +1,18 @@
 #include "model/linear.h"
 
+#include "kernels/gemm.h"
+
 namespace weft {
 
-void Linear::forward(const Tensor& x, const Tensor& out, const Tensor& bias,
+Linear::Linear(Stream& stream, Parameter& weight, bool transposed, bool fp8)
+    : stream_(stream),
+      weight_(weight),
+      transposed_(transposed),
+      weights_(stream, fp8 ? std::optional(DType::fp8) : std::nullopt) {}
+
+void Linear::forward(const Factor& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {
-  kernels::gemm(stream_, {.a = x,
-                          .b = weight_.value,
-                          .transpose_b = !transposed_,
-                          .bias = bias,
-                          .addend = addend,
-                          .out = out});
+  multiply_by_weight(x, !transposed_, bias, addend, out);
 }
 
 void Linear::forward_then_activate(const Tensor& x, const Tensor& out, const Tensor& bias,
@@ -19,18 +22,36 @@ void Linear::forward_then_activate(const Tensor& x, const Tensor& out, const Ten
       activation, activated);
 }
 
-void Linear::input_gradient(const Tensor& d_out, const Tensor& d_x, const Tensor& addend) const {
-  kernels::gemm(
-      stream_,
-      {.a = d_out, .b = weight_.value, .transpose_b = transposed_, .addend = addend, .out = d_x});
+void Linear::input_gradient(const Factor& d_out, const Tensor& d_x, const Tensor& addend) const {
+  multiply_by_weight(d_out, transposed_, {}, addend, d_x);
 }
 
-void Linear::add_weight_gradient(const Tensor& x, const Tensor& d_out) const {
-  kernels::gemm(stream_, {.a = transposed_ ? x : d_out,
-                          .transpose_a = true,
-                          .b = transposed_ ? d_out : x,
-                          .addend = weight_.gradient,
-                          .out = weight_.gradient});
+void Linear::add_weight_gradient(const Factor& x, const Factor& d_out) const {
+  const Factor& a = transposed_ ? x : d_out;
+  const Factor& b = transposed_ ? d_out : x;
+  const Tensor& sums = weight_.gradient;
+  if (weights_.casts()) {
+    kernels::gemm_fp8(stream_, {a.columns, a.scale, b.columns, b.scale, {}, sums, sums});
+  } else {
+    kernels::gemm(stream_,
+                  {.a = a.rows, .transpose_a = true, .b = b.rows, .addend = sums, .out = sums});
+  }
+}
+
+void Linear::multiply_by_weight(const Factor& x, bool transpose_weight, const Tensor& bias,
+                                const Tensor& addend, const Tensor& out) const {
+  if (weights_.casts()) {
+    const Operand w = weights_.make(weight_.value, transpose_weight ? Along::rows : Along::columns);
+    kernels::gemm_fp8(stream_, {x.rows, x.scale, transpose_weight ? w.rows : w.columns, w.scale,
+                                bias, addend, out});
+  } else {
+    kernels::gemm(stream_, {.a = x.rows,
+                            .b = weight_.value,
+                            .transpose_b = transpose_weight,
+                            .bias = bias,
+                            .addend = addend,
+                            .out = out});
+  }
 }
 
 }  // namespace weft

@@ -12,8 +12,6 @@ struct Activations final : FeedForward::Saved {
       : routing(std::move(chosen)), dispatch(std::move(ways)) {}
 
   void drop_what_is_cheap() override {
-    if (!dispatch.travels()) experts.input = {};
-    experts.activated = {};
     if (shared) shared->drop_what_is_cheap();
   }
 
@@ -46,7 +44,8 @@ MixtureOfExperts::MixtureOfExperts(const ModelContext& context, ParameterTable& 
 }
 
 std::unique_ptr<FeedForward::Saved> MixtureOfExperts::forward(
-    const MicroBatch& batch, const Tensor& input, std::unique_ptr<Saved> replayed) const {
+    const MicroBatch& batch, const kernels::Values& values, std::unique_ptr<Saved> replayed) const {
+  const auto& input = std::get<Tensor>(values);
   std::unique_ptr<Saved> saved = std::move(replayed);
   if (!saved) saved = std::make_unique<Activations>(context_, router_.forward(batch, input));
   auto& kept = static_cast<Activations&>(*saved);
@@ -54,6 +53,8 @@ std::unique_ptr<FeedForward::Saved> MixtureOfExperts::forward(
   if (shared_) kept.shared = shared_->forward(batch, input, nullptr);
   kept.experts.input = arriving.take();
   kept.results = experts_.forward(kept.dispatch, kept.experts);
+  // Each row is there once for every expert that it chose, and sorting again takes one pass.
+  if (!kept.dispatch.travels()) kept.experts.input = {};
   return saved;
 }
 
@@ -77,7 +78,8 @@ Buffer MixtureOfExperts::add_to(const MicroBatch& batch, Saved& saved,
 }
 
 Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
-                                  const Tensor& input, const Tensor& d_sum) const {
+                                  const kernels::Values& values, const Tensor& d_sum) const {
+  const auto& input = std::get<Tensor>(values);
   Stream& compute = context_.compute;
   auto& kept = static_cast<Activations&>(*saved);
   const Dispatch& dispatch = kept.dispatch;

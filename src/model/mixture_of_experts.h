@@ -13,11 +13,11 @@ class MixtureOfExperts final : public FeedForward {
  public:
   MixtureOfExperts(const ModelContext& context, ParameterTable& table, int64_t layer);
 
-  std::unique_ptr<Saved> forward(const MicroBatch& batch, const Tensor& input,
+  std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& values,
                                  std::unique_ptr<Saved> replayed) const override;
   Buffer add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const override;
-  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved, const Tensor& input,
-                  const Tensor& d_sum) const override;
+  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                  const kernels::Values& values, const Tensor& d_sum) const override;
 
  private:
   const ModelContext& context_;

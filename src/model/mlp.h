@@ -20,15 +20,17 @@ class Mlp final : public FeedForward {
   Mlp(const ModelContext& context, ParameterTable& table, int64_t layer, const Shape& shape);
 
   /// Everything but the last projection, which a replay does not need.
-  std::unique_ptr<Saved> forward(const MicroBatch& batch, const Tensor& input,
+  std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& input,
                                  std::unique_ptr<Saved> replayed) const override;
   /// The residual is optional.
   Buffer add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const override;
 
-  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved, const Tensor& input,
-                  const Tensor& d_sum) const override;
+  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                  const kernels::Values& input, const Tensor& d_sum) const override;
 
  private:
+  Operand activate(const Tensor& expanded, Along along) const;
+
   const ModelContext& context_;
   Share share_;
   InputProjection in_;

@@ -19,8 +19,19 @@ kernels::Norm NormLayer::norm() const {
 }
 
 NormLayer::Saved NormLayer::forward(const Tensor& x) const {
+  return run(x, context_.allocate(x.rows, x.cols));
+}
+
+NormLayer::Saved NormLayer::measure(const Tensor& x) const { return run(x, {}); }
+
+kernels::Values NormLayer::output(const Tensor& x, const Saved& saved) const {
+  if (saved.out) return saved.out;
+  return kernels::Normalized{norm(), x, saved.statistics};
+}
+
+NormLayer::Saved NormLayer::run(const Tensor& x, Buffer out) const {
   Saved saved{
-      .out = context_.allocate(x.rows, x.cols),
+      .out = std::move(out),
       .statistics = context_.compute.allocate(DType::fp32, x.size() / weight_.spec.cols, 2)};
   kernels::norm_forward(context_.compute, norm(), x, saved.out, saved.statistics);
   return saved;

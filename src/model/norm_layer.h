@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "kernels/fp8.h"
 #include "memory/parameter.h"
 #include "model/context.h"
 
@@ -19,6 +20,10 @@ class NormLayer {
   };
 
   Saved forward(const Tensor& x) const;
+  /// Leaves out the output, for a cast to fp8 to compute.
+  Saved measure(const Tensor& x) const;
+  /// After either.
+  kernels::Values output(const Tensor& x, const Saved& saved) const;
 
   /// Turns `gradient` from the output's into the input's, plus the optional `d_residual`.
   void backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
@@ -26,6 +31,7 @@ class NormLayer {
 
  private:
   kernels::Norm norm() const;
+  Saved run(const Tensor& x, Buffer out) const;
 
   const ModelContext& context_;
   Parameter& weight_;

@@ -4,6 +4,52 @@
 #include "model/sequence_parallel.h"
 
 namespace weft {
+namespace {
+
+using kernels::Values;
+
+OperandSource operand_source(const ModelContext& context, DType fp8_format) {
+  return {context.compute, context.fp8 ? std::optional(fp8_format) : std::nullopt};
+}
+
+void require_fp8_shapes(const ModelContext& context, const ParameterSpec& weight) {
+  constexpr int64_t unit = kernels::fp8_unit;
+  if (weight.rows % unit != 0 || weight.cols % unit != 0) {
+    refuse(
+        "train.precision = fp8 needs matrices whose sides are multiples of {}, but a rank's matrix "
+        "for {} is {} x {}. Use bf16{}",
+        unit, weight.parts.empty() ? "a layer" : weight.parts.front().tensor.name, weight.rows,
+        weight.cols, context.tensor_ranks.size() > 1 ? ", or a lower parallel.tensor" : "");
+  }
+  if (context.rows.all_rows % unit != 0) {
+    refuse(
+        "train.precision = fp8 needs a rank's micro-batch to be a multiple of {} tokens, but it "
+        "has "
+        "{}. Change data.sequence-length or train.micro-batch, or use bf16",
+        unit, context.rows.all_rows);
+  }
+}
+
+Linear block_linear(const ModelContext& context, Parameter& weight) {
+  if (context.fp8) require_fp8_shapes(context, weight.spec);
+  return {context.compute, weight, context.config.transposed_matrices, context.fp8};
+}
+
+/// GatheredRows for values that may not have been computed yet. Those are all the rows there are.
+class GatheredValues {
+ public:
+  GatheredValues(const ModelContext& context, const Values& own) : own_(own) {
+    if (context.tensor_ranks.size() > 1) gathered_.emplace(context, std::get<Tensor>(own));
+  }
+
+  Values rows() { return gathered_ ? gathered_->rows() : own_; }
+
+ private:
+  const Values& own_;
+  std::optional<GatheredRows> gathered_;
+};
+
+}  // namespace
 
 Buffer dropout_backward(const ModelContext& context, const MicroBatch& batch,
                         const DropoutSite& dropout, const Tensor& d_sum) {
@@ -18,11 +64,13 @@ Buffer dropout_backward(const ModelContext& context, const MicroBatch& batch,
 
 InputProjection::InputProjection(const ModelContext& context, ParameterTable& table,
                                  const std::vector<Outputs>& outputs, bool has_bias)
-    : context_(context) {
+    : context_(context),
+      inputs_(operand_source(context, DType::fp8)),
+      gradients_(operand_source(context, DType::fp8_wide)) {
   for (const auto& [cuts, replication] : outputs) {
     Parameter& weight = table.declare(output_cut_matrix(context.config, cuts, replication));
     matrices_.push_back({
-        .linear = Linear(context.compute, weight, context.config.transposed_matrices),
+        .linear = block_linear(context, weight),
         .bias = has_bias ? &table.declare(output_cut_bias(cuts, replication)) : nullptr,
         .first_col = width_,
     });
@@ -30,11 +78,12 @@ InputProjection::InputProjection(const ModelContext& context, ParameterTable& ta
   }
 }
 
-Buffer InputProjection::forward(const Tensor& own_input) const {
+Buffer InputProjection::forward(const Values& own_input) const {
   Buffer out = context_.allocate(context_.rows.all_rows, width_);
-  GatheredRows input(context_, own_input);
+  GatheredValues input(context_, own_input);
+  const Operand x = inputs_.make(input.rows(), Along::rows);
   for (const Matrix& matrix : matrices_) {
-    matrix.linear.forward(input.rows(), matrix.columns(out), value_of(matrix.bias));
+    matrix.linear.forward(x, matrix.columns(out), value_of(matrix.bias));
   }
   return out;
 }
@@ -48,19 +97,21 @@ Buffer InputProjection::forward_then_activate(const Tensor& own_input,
   return out;
 }
 
-Buffer InputProjection::backward(const Tensor& own_input, const Tensor& d_out) const {
+Buffer InputProjection::backward(const Values& own_input, const Values& d_out) const {
   // Only the own rows were kept. Gathering them again hides behind the input's gradient, and
   // summing that hides behind the weight's.
-  GatheredRows input(context_, own_input);
-  Buffer partial = context_.allocate(d_out.rows, own_input.cols);
+  GatheredValues input(context_, own_input);
+  const Operand d_y = gradients_.make(d_out, Along::both);
+  Buffer partial = context_.allocate(context_.rows.all_rows, context_.config.hidden);
   for (const Matrix& matrix : matrices_) {
-    matrix.linear.input_gradient(matrix.columns(d_out), partial,
+    matrix.linear.input_gradient(matrix.columns(d_y), partial,
                                  matrix.first_col == 0 ? Tensor{} : Tensor(partial));
   }
-  const Tensor& all_input = input.rows();
+  const Values all_input = input.rows();
   SummedRows d_input(context_, std::move(partial));
+  const Operand x = inputs_.make(all_input, Along::columns);
   for (const Matrix& matrix : matrices_) {
-    matrix.linear.add_weight_gradient(all_input, matrix.columns(d_out));
+    matrix.linear.add_weight_gradient(x, matrix.columns(d_y));
   }
   return d_input.take();
 }
@@ -83,19 +134,20 @@ OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& 
                                    const std::string& module, int64_t inputs, const Share& share,
                                    bool has_bias, const DropoutSite& dropout)
     : context_(context),
-      linear_(context.compute,
-              table.declare(input_cut_matrix(context.config, module, inputs, share)),
-              context.config.transposed_matrices),
+      inputs_(operand_source(context, DType::fp8)),
+      gradients_(operand_source(context, DType::fp8_wide)),
+      linear_(block_linear(context,
+                           table.declare(input_cut_matrix(context.config, module, inputs, share)))),
       dropout_(dropout) {
   if (!has_bias) return;
   bias_ = &table.declare(
       uncut(ParameterKind::bias, {module + ".bias", {context.config.hidden}}, context.mesh));
 }
 
-Buffer OutputProjection::forward(const MicroBatch& batch, const Tensor& x,
+Buffer OutputProjection::forward(const MicroBatch& batch, const Operand& x,
                                  const Tensor& residual) const {
   const Dropout mask = dropout_.mask(context_, batch);
-  Buffer out = context_.allocate(x.rows, linear_.outputs());
+  Buffer out = context_.allocate(context_.rows.all_rows, linear_.outputs());
   if (context_.tensor_ranks.size() == 1 && mask.rate == 0) {
     linear_.forward(x, out, value_of(bias_), residual);
     return out;
@@ -111,15 +163,16 @@ Buffer OutputProjection::forward(const MicroBatch& batch, const Tensor& x,
   return out;
 }
 
-Buffer OutputProjection::backward(const MicroBatch& batch, const Tensor& x,
+Buffer OutputProjection::backward(const MicroBatch& batch, const Operand& x,
                                   const Tensor& d_sum) const {
   const Buffer masked = dropout_backward(context_, batch, dropout_, d_sum);
   const Tensor& d_own = masked ? masked : d_sum;
   GatheredRows d_out(context_, d_own);
   if (bias_ != nullptr) kernels::add_column_sums(context_.compute, d_own, bias_->gradient);
-  Buffer d_x = context_.allocate(x.rows, x.cols);
-  linear_.add_weight_gradient(x, d_out.rows());
-  linear_.input_gradient(d_out.rows(), d_x);
+  Buffer d_x = context_.allocate(context_.rows.all_rows, linear_.inputs());
+  const Operand d_y = gradients_.make(d_out.rows(), Along::both);
+  linear_.add_weight_gradient(x, d_y);
+  linear_.input_gradient(d_y, d_x);
   return d_x;
 }
 

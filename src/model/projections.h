@@ -26,11 +26,12 @@ class InputProjection {
   InputProjection(const ModelContext& context, ParameterTable& table,
                   const std::vector<Outputs>& outputs, bool has_bias);
 
-  Buffer forward(const Tensor& own_input) const;
-  /// For a projection of one matrix.
+  /// Values other than a Tensor need fp8. As an input, they also need a single tensor rank.
+  Buffer forward(const kernels::Values& own_input) const;
+  /// For a projection of one matrix, and not in fp8.
   Buffer forward_then_activate(const Tensor& own_input, const Tensor& activated) const;
   /// Leaves the bias to the caller, who can often sum it in a pass that is needed anyway.
-  Buffer backward(const Tensor& own_input, const Tensor& d_out) const;
+  Buffer backward(const kernels::Values& own_input, const kernels::Values& d_out) const;
 
   void add_bias_gradient(const Tensor& d_out) const;
   /// For a projection of one matrix; none without a bias.
@@ -42,12 +43,17 @@ class InputProjection {
     Parameter* bias = nullptr;
     int64_t first_col = 0;
 
-    Tensor columns(const Tensor& all) const { return all.col_range(first_col, linear.outputs()); }
+    template <class All>
+    auto columns(const All& all) const {
+      return all.col_range(first_col, linear.outputs());
+    }
   };
 
   const Matrix& only_matrix() const;
 
   const ModelContext& context_;
+  OperandSource inputs_;
+  OperandSource gradients_;
   std::vector<Matrix> matrices_;
   int64_t width_ = 0;
 };
@@ -57,13 +63,20 @@ class OutputProjection {
   OutputProjection(const ModelContext& context, ParameterTable& table, const std::string& module,
                    int64_t inputs, const Share& share, bool has_bias, const DropoutSite& dropout);
 
+  /// `forward` sums along the input's rows, and `backward` along its columns.
+  Operand input(const kernels::Values& values, Along along) const {
+    return inputs_.make(values, along);
+  }
+
   /// dropout(projection of x), plus the optional residual.
-  Buffer forward(const MicroBatch& batch, const Tensor& x, const Tensor& residual) const;
+  Buffer forward(const MicroBatch& batch, const Operand& x, const Tensor& residual) const;
   /// The gradient of x. That of the residual is `d_sum` itself.
-  Buffer backward(const MicroBatch& batch, const Tensor& x, const Tensor& d_sum) const;
+  Buffer backward(const MicroBatch& batch, const Operand& x, const Tensor& d_sum) const;
 
  private:
   const ModelContext& context_;
+  OperandSource inputs_;
+  OperandSource gradients_;
   Linear linear_;
   Parameter* bias_ = nullptr;
   DropoutSite dropout_;

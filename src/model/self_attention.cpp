@@ -61,7 +61,8 @@ SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table,
            context.config.attention_out_bias,
            {context.config.residual_dropout, layer, DropoutSite::Place::attention_out}) {}
 
-SelfAttention::Saved SelfAttention::forward(const MicroBatch& batch, const Tensor& input) const {
+SelfAttention::Saved SelfAttention::forward(const MicroBatch& batch,
+                                            const kernels::Values& input) const {
   Saved saved{.qkv = in_.forward(input)};
   if (query_norm_ && key_norm_) {
     saved.query_norm = query_norm_->forward(split(saved.qkv).q);
@@ -78,14 +79,16 @@ SelfAttention::Saved SelfAttention::forward(const MicroBatch& batch, const Tenso
 
 Buffer SelfAttention::add_to(const MicroBatch& batch, const Saved& saved,
                              const Tensor& residual) const {
-  return out_.forward(batch, saved.attended, residual);
+  return out_.forward(batch, out_.input(saved.attended, Along::rows), residual);
 }
 
-Buffer SelfAttention::backward(const MicroBatch& batch, Saved saved, const Tensor& input,
+Buffer SelfAttention::backward(const MicroBatch& batch, Saved saved, const kernels::Values& input,
                                const Tensor& d_sum) const {
   const Buffer d_qkv = allocate_with_zero_padding(saved.qkv.cols);
+  Buffer d_attended = out_.backward(batch, out_.input(saved.attended, Along::columns), d_sum);
   attention_.backward(batch, saved.attention, attention_input(saved), token_rows(saved.attended),
-                      token_rows(out_.backward(batch, saved.attended, d_sum)), split(d_qkv));
+                      token_rows(d_attended), split(d_qkv));
+  d_attended = {};
   rotate(Rotation::backward, queries_and_keys(d_qkv));
   if (query_norm_ && key_norm_) {
     query_norm_->backward(split(saved.qkv).q, saved.query_norm, split(d_qkv).q);

@@ -24,10 +24,10 @@ class SelfAttention {
   };
 
   /// Everything but the last projection.
-  Saved forward(const MicroBatch& batch, const Tensor& input) const;
+  Saved forward(const MicroBatch& batch, const kernels::Values& input) const;
   Buffer add_to(const MicroBatch& batch, const Saved& saved, const Tensor& residual) const;
 
-  Buffer backward(const MicroBatch& batch, Saved saved, const Tensor& input,
+  Buffer backward(const MicroBatch& batch, Saved saved, const kernels::Values& input,
                   const Tensor& d_sum) const;
 
  private:

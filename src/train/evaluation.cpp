@@ -78,8 +78,7 @@ void evaluate(World& world, Settings settings, const std::optional<fs::path>& mo
   EngineOptions options = engine_options(settings, model.config);
   options.trains = false;
 
-  const auto device =
-      agreed(world, [&] { return std::make_unique<Device>(device_options(settings, world)); });
+  const std::unique_ptr<Device> device = open_device(world, settings);
   const MemoryPlan plan = reserve_memory(world, *device, options, {.validates = true});
   prepare_sources(world, settings.data, false);
   const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(settings.data); });

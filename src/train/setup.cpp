@@ -5,6 +5,7 @@
 
 #include "data/prepare.h"
 #include "hub/config_text.h"
+#include "kernels/fp8.h"
 #include "memory/fillers.h"
 #include "model/partition.h"
 #include "optim/optimizer.h"
@@ -83,16 +84,26 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
           .z_loss = settings.moe.z_loss.value_or(0)};
 }
 
-DeviceOptions device_options(const Settings& settings, const World& world) {
-  return {.node_rank = world.node_rank(),
-          .node_ranks = world.node_size(),
-          .deterministic = settings.train.deterministic,
-          .profile = settings.run.profile};
-}
-
 BatchShare batch_share(const EngineOptions& options, int rank) {
   const int64_t count = options.samples_per_rank();
   return {count * options.layout.data, count * Mesh(options.layout, rank).data_rank(), count};
+}
+
+std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
+  return agreed(world, [&] {
+    auto device =
+        std::make_unique<Device>(DeviceOptions{.node_rank = world.node_rank(),
+                                               .node_ranks = world.node_size(),
+                                               .deterministic = settings.train.deterministic,
+                                               .profile = settings.run.profile});
+    if (settings.train.precision == DType::fp8 && !kernels::can_multiply_fp8(*device)) {
+      refuse(
+          "train.precision = fp8 needs a GPU of compute capability 8.9 or more, which {} is not. "
+          "Use bf16",
+          device->name());
+    }
+    return device;
+  });
 }
 
 void prepare_sources(World& world, const DataOptions& data, bool for_training) {

@@ -32,8 +32,10 @@ void complete_settings(Settings& settings, const OpenModel& model, int ranks);
 
 /// For completed settings.
 EngineOptions engine_options(const Settings& settings, const ModelConfig& config);
-DeviceOptions device_options(const Settings& settings, const World& world);
 BatchShare batch_share(const EngineOptions& options, int rank);
+
+/// Collective.
+std::unique_ptr<Device> open_device(World& world, const Settings& settings);
 
 /// Collective. Rank 0 tokenises whatever text is not in the cache yet.
 void prepare_sources(World& world, const DataOptions& data, bool for_training);

@@ -62,8 +62,7 @@ ExitCode train(World& world, Settings settings) {
   world.agree([&] { complete_settings(settings, start.model(), world.size()); });
   EngineOptions options = engine_options(settings, start.model().config);
 
-  const auto device =
-      agreed(world, [&] { return std::make_unique<Device>(device_options(settings, world)); });
+  const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
   const MemoryPlan plan = reserve_memory(world, *device, options, duties_of(settings));
 

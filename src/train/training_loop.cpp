@@ -116,6 +116,7 @@ class TrainingLoop {
     state_.updates = counters.updates;
     state_.loss_scale = counters.loss_scale;
     state_.good_steps = counters.good_steps;
+    // Not left to the save, which may follow a batch that failed halfway.
     state_.data_position = run_.stream.position();
     record_learning_rate(state_, lr);
   }

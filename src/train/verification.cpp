@@ -174,8 +174,7 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
   options.moments = 0;
   const EngineOptions reference = one_rank_options(options);
 
-  const auto device =
-      agreed(world, [&] { return std::make_unique<Device>(device_options(settings, world)); });
+  const std::unique_ptr<Device> device = open_device(world, settings);
   const int64_t reference_bytes = plan_reference(world, *device, reference, options.memory);
   const MemoryPlan plan = reserve_memory(world, *device, options, {});
   prepare_sources(world, settings.data, true);

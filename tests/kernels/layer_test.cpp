@@ -130,7 +130,8 @@ void check_activation(Activation activation, DType dtype, Spacing spacing, const
   const DeviceMatrix again(dtype, x, spacing);
   const HostMatrix start(1, x.cols, 0.5);
   const DeviceMatrix d_bias(DType::fp32, start);
-  kernels::activation_backward(stream(), activation, again, gradient, d_bias);
+  kernels::activation_backward(stream(), activation, again, gradient, d_bias, gradient);
+  CHECK(worst_error(gradient.download(), expected, floor) <= tolerance(dtype));
   CHECK(worst_error(again.download(), d_x, floor) <= tolerance(dtype));
   CHECK(worst_error(d_bias.download(), start + column_sums(d_x), floor * std::sqrt(x.rows)) < 3e-6);
 }

@@ -206,16 +206,14 @@ TEST_CASE("The router's gradient is the slope of its gates and losses", "[expert
       for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
         const DeviceMatrix device_counts(DType::i32, counts);
         const DeviceMatrix balance(DType::fp64, HostMatrix(1, 1, 1));
-        const DeviceMatrix z(DType::fp64, HostMatrix(1, 1, 2));
         const DeviceMatrix d_logits(dtype, size.rows, size.experts, Spacing::misaligned);
         kernels::router_backward(stream(), {DeviceMatrix(DType::fp32, logits), renormalise},
                                  DeviceMatrix(DType::i32, choices),
                                  DeviceMatrix(DType::fp32, d_gates),
-                                 {device_counts, rows, 3, 0.125F, balance, z}, d_logits);
+                                 {device_counts, rows, 3, 0.125F, balance}, d_logits);
         CHECK(worst_error(d_logits.download(), slopes, 0.5) < tolerance(dtype));
         CHECK(worst_error(balance.download(), {1, 1, 1 + balance_of(logits, counts, rows, top_k)}) <
               1e-6);
-        CHECK(worst_error(z.download(), {1, 1, 2 + z_of(logits)}) < 1e-6);
       }
     }
   }

@@ -39,7 +39,8 @@ void write_logits(World& world, Settings settings, const std::string& path) {
   OpenModel model(open_model(settings.model.path), settings.model);
   complete_settings(settings, model, world.size());
   const EngineOptions options = engine_options(settings, model.config);
-  Device device(device_options(settings, world));
+  const std::unique_ptr<Device> opened = open_device(world, settings);
+  Device& device = *opened;
   const std::unique_ptr<Network> network = make_network(world, device);
   Engine engine(options, world.rank(), device, *network);
   load_weights(engine, model);

@@ -41,6 +41,14 @@ std::string describe_model(const OpenModel& model) {
   return text;
 }
 
+std::string describe_fp8(const Engine& engine) {
+  if (!engine.options().fp8) return {};
+  return fmt::format(
+      "\n        attention{} and the head stay in bf16{}",
+      engine.options().config.moe.experts > 0 ? ", the routed experts" : "",
+      engine.device().options().gpu ? "" : "; a CPU rounds to fp8, but is no faster");
+}
+
 std::string describe_layout(const Engine& engine) {
   const EngineOptions& options = engine.options();
   const Layout& layout = options.layout;
@@ -56,11 +64,11 @@ std::string describe_layout(const Engine& engine) {
     text += fmt::format("; layers by piece {}",
                         fmt::join(blocks_per_piece(options.config, layout), " "));
   }
-  return text + fmt::format("\nbatch   {} of {} in {}; {} x {} on each data rank",
+  return text + fmt::format("\nbatch   {} of {} in {}; {} x {} on each data rank{}",
                             format_count(options.samples_per_rank() * layout.data, "sample"),
                             format_count(options.sequence_length, "token"),
                             name_of(options.fp8 ? DType::fp8 : options.precision),
-                            options.micro_batches, options.micro_batch);
+                            options.micro_batches, options.micro_batch, describe_fp8(engine));
 }
 
 std::string describe_state(const StateBytes& state) {

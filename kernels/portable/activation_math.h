@@ -1,0 +1,100 @@
+// The activations of a pack, for the kernels that store them and those that cast them to fp8.
+// T is the type that the results are rounded to. `Parts` is 2 for [gate | up], and else 1.
+#pragma once
+
+#include "kernels/activation.h"
+#include "kernels/portable/launch.h"
+
+namespace weft::portable {
+
+/// An activation at one point. The compiler drops the slope where nobody asks for it.
+struct Point {
+  float value;
+  float slope;
+};
+
+template <class T>
+WEFT_INLINE Point silu(float x) {
+  const float s = sigmoid<T>(x);
+  return {x * s, s + x * s * (1 - s)};
+}
+
+/// (1 + tanh u) / 2 is sigmoid(2u), which does not cancel for negative u.
+template <class T>
+WEFT_INLINE Point gelu_tanh(float x) {
+  constexpr float linear = 1.59576912F;  // The root of 8 / pi.
+  constexpr float cubic = 0.044715F * linear;
+  const float s = sigmoid<T>(x * (linear + cubic * (x * x)));
+  return {x * s, s + x * s * (1 - s) * (linear + 3 * cubic * (x * x))};
+}
+
+/// The normal distribution's tail by Abramowitz and Stegun's 26.2.17, good to 7.5e-8.
+template <class T>
+WEFT_INLINE Point gelu_erf(float x) {
+  const float density = 0.39894228F * exponential<T>(-0.5F * x * x);
+  const float t = reciprocal<T>(1 + 0.2316419F * fabsf(x));
+  const float tail =
+      density * t *
+      polynomial(t, 0.319381530F, -0.356563782F, 1.781477937F, -1.821255978F, 1.330274429F);
+  const float below = x < 0 ? tail : 1 - tail;
+  return {x * below, below + x * density};
+}
+
+/// Calls `body(i, point)` for each element of `x`.
+template <class T, int W, class Body>
+WEFT_INLINE void evaluate(ActivationKind kind, const Floats<W>& x, const Body& body) {
+  switch (kind) {
+    case ActivationKind::gelu_tanh:
+      return each_element<W>([&](int i) { body(i, gelu_tanh<T>(x[i])); });
+    case ActivationKind::gelu_erf:
+      return each_element<W>([&](int i) { body(i, gelu_erf<T>(x[i])); });
+    case ActivationKind::silu:
+      return each_element<W>([&](int i) { body(i, silu<T>(x[i])); });
+    default:
+      return each_element<W>([&](int i) {
+        body(i, Point{x[i] < 0 ? 0 : x[i], x[i] > 0 ? 1.0F : 0.0F});
+      });
+  }
+}
+
+/// A pack of the activation's input, from each of its parts.
+template <class T, int W, int Parts>
+struct Preactivation {
+  Packed<T, W> parts[Parts];
+
+  /// A part has `cols` columns.
+  WEFT_INLINE static Preactivation read(const Matrix<T>& x, int64_t row, int64_t col,
+                                        int64_t cols) {
+    Preactivation in{{Packed<T, W>::read(x.at(row, col))}};
+    if constexpr (Parts == 2) in.parts[1] = Packed<T, W>::read(x.at(row, cols + col));
+    return in;
+  }
+
+  WEFT_INLINE Floats<W> up() const {
+    return Parts == 2 ? parts[Parts - 1].unpack() : repeated<W>(1);
+  }
+
+  WEFT_INLINE Floats<W> activated(ActivationKind kind) const {
+    Floats<W> result = up();
+    evaluate<T>(kind, parts[0].unpack(), [&](int i, Point f) { result[i] *= f.value; });
+    return result;
+  }
+
+  struct Derivatives {
+    Summands<W, Parts> d_x;
+    Floats<W> activated;
+  };
+
+  WEFT_INLINE Derivatives differentiate(ActivationKind kind, const Floats<W>& d_out) const {
+    const Floats<W> factor = up();
+    Derivatives result;
+    evaluate<T>(kind, parts[0].unpack(), [&](int i, Point f) {
+      result.d_x.packs[0][i] = d_out[i] * factor[i] * f.slope;
+      if constexpr (Parts == 2) result.d_x.packs[1][i] = d_out[i] * f.value;
+      result.activated[i] = factor[i] * f.value;
+    });
+    return result;
+  }
+};
+
+}  // namespace weft::portable

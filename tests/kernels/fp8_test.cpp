@@ -1,0 +1,209 @@
+#include "kernels/fp8.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "tests/kernels/support.h"
+
+using namespace weft;
+using namespace weft::testing;
+
+namespace {
+
+/// An 8-bit float by its definition, apart from the kernels' own conversions.
+struct Format {
+  DType dtype;
+  int fraction_bits;
+  int bias;
+  double largest;
+  double scale_step;
+
+  double decode(int byte) const {
+    const int magnitude = byte & 0x7f;
+    const int field = std::max(magnitude >> fraction_bits, 1);
+    const double value =
+        std::ldexp(magnitude - ((field - 1) << fraction_bits), field - bias - fraction_bits);
+    return value > largest ? NAN : byte > 0x7f ? -value : value;
+  }
+
+  double round(double value) const {
+    const int exponent = value == 0 ? 0 : std::max(std::ilogb(value), 1 - bias);
+    return std::ldexp(std::nearbyint(std::ldexp(value, fraction_bits - exponent)),
+                      exponent - fraction_bits);
+  }
+
+  /// The least power of the step that brings all of `x` into range.
+  double scale_for(const HostMatrix& x) const {
+    double most = 0;
+    for (const double value : x.values) most = std::max(most, std::abs(value));
+    double scale = 0x1p-120;
+    while (most / scale > largest) scale *= scale_step;
+    return scale;
+  }
+};
+
+constexpr Format e4m3{DType::fp8, 3, 7, 448, 4};
+constexpr Format e5m2{DType::fp8_wide, 2, 15, 57344, 256};
+
+HostMatrix transposed(const HostMatrix& x) {
+  return matrix_of(x.cols, x.rows, [&](int64_t row, int64_t col) { return x(col, row); });
+}
+
+class Cast {
+ public:
+  Cast(const Format& format, const kernels::Values& values, double guess = 1)
+      : format_(format),
+        shape_(kernels::shape_of(values)),
+        rows_(DType::u8, shape_.rows, shape_.cols, Spacing::strided),
+        columns_(DType::u8, shape_.cols, shape_.rows),
+        scale_(DType::fp32, 1, 1),
+        guess_(DType::fp32, HostMatrix(1, 1, guess)) {
+    factor.rows = rows_;
+    factor.columns = columns_;
+    factor.rows.dtype = factor.columns.dtype = format.dtype;
+    factor.scale = scale_;
+    kernels::cast_to_fp8(stream(), values, guess_, factor);
+  }
+
+  double scale() const { return scale_.download()(0, 0); }
+  double next_guess() const { return guess_.download()(0, 0); }
+
+  /// Also checks that the two orientations agree.
+  HostMatrix values() const {
+    HostMatrix bytes = rows_.download();
+    CHECK(transposed(columns_.download()) == bytes);
+    const double by = scale();
+    for (double& byte : bytes.values) byte = by * format_.decode(static_cast<int>(byte));
+    return bytes;
+  }
+
+  kernels::Factor factor;
+
+ private:
+  Format format_;
+  Tensor shape_;
+  DeviceMatrix rows_;
+  DeviceMatrix columns_;
+  DeviceMatrix scale_;
+  DeviceMatrix guess_;
+};
+
+HostMatrix cast_by_definition(const Format& format, HostMatrix x) {
+  const double scale = format.scale_for(x);
+  for (double& value : x.values) value = scale * format.round(value / scale);
+  return x;
+}
+
+/// A cast of computed values, against the bf16 that their own kernel writes.
+void check_near(const Format& format, const kernels::Values& values, const HostMatrix& written) {
+  const Cast cast(format, values);
+  CHECK(cast.scale() == format.scale_for(written));
+  const double half_step = std::ldexp(1, -format.fraction_bits - 1);
+  const double least_normal = std::ldexp(cast.scale(), 1 - format.bias);
+  CHECK(worst_error(cast.values(), written, least_normal) <= half_step + tolerance(DType::bf16));
+}
+
+}  // namespace
+
+TEST_CASE("a cast to fp8 rounds to nearest even, whatever scale was guessed") {
+  for (const Format& format : {e4m3, e5m2}) {
+    for (const Shape shape : {Shape{16, 16}, Shape{144, 272}}) {
+      for (const double size : {0x1p-40, 1.75, 1.76, 0x1p60}) {
+        CAPTURE(format.dtype, shape.rows, shape.cols, size);
+        // Values over 40 binades reach the subnormals and zero of both formats.
+        const HostMatrix draws = random_matrix(DType::bf16, shape.rows, shape.cols, 1);
+        HostMatrix x = matrix_of(shape.rows, shape.cols, [&](int64_t row, int64_t col) {
+          return rounded(DType::bf16,
+                         std::ldexp(size * draws(row, col), -static_cast<int>((row + col) % 40)));
+        });
+        x(shape.rows - 1, shape.cols - 3) = rounded(DType::bf16, -size);
+        const DeviceMatrix values(DType::bf16, x, Spacing::strided);
+        const double scale = format.scale_for(x);
+        for (const double guess : {1 / scale, 0x1p100, 0x1p-100}) {
+          const Cast cast(format, values, guess);
+          CHECK(cast.scale() == scale);
+          CHECK(cast.next_guess() == 1 / scale);
+          CHECK(cast.values() == cast_by_definition(format, x));
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("a cast to fp8 keeps zeros, and hides no infinity or NaN") {
+  for (const Format& format : {e4m3, e5m2}) {
+    HostMatrix x(16, 32);
+    CHECK(Cast(format, DeviceMatrix(DType::bf16, x)).values() == x);
+    for (const double fault : {HUGE_VAL, -HUGE_VAL, double{NAN}}) {
+      x(3, 17) = fault;
+      CHECK(std::isnan(Cast(format, DeviceMatrix(DType::bf16, x)).values()(3, 17)));
+    }
+  }
+}
+
+TEST_CASE("norms and activations are computed on their way to fp8") {
+  constexpr int64_t rows = 144;
+  constexpr int64_t cols = 160;
+  const DeviceMatrix x(DType::bf16, random_matrix(DType::bf16, rows, cols, 1, 3), Spacing::strided);
+  const DeviceMatrix weight(DType::fp32, random_matrix(DType::fp32, 1, cols, 2));
+  const DeviceMatrix bias(DType::fp32, random_matrix(DType::fp32, 1, cols, 3));
+  for (const kernels::Norm& norm : {kernels::Norm{NormKind::layer, 1e-5F, weight, bias},
+                                    kernels::Norm{NormKind::rms, 1e-5F, weight}}) {
+    const DeviceMatrix out(DType::bf16, rows, cols);
+    kernels::norm_forward(stream(), norm, x, out, DeviceMatrix(DType::fp32, rows, 2));
+    const DeviceMatrix statistics(DType::fp32, rows, 2);
+    kernels::norm_forward(stream(), norm, x, {}, statistics);
+    check_near(e4m3, kernels::Normalized{norm, x, statistics}, out.download());
+  }
+  for (const Activation activation :
+       {Activation{ActivationKind::silu, true}, Activation{ActivationKind::gelu_tanh, false}}) {
+    const int64_t width = activation.gated ? cols / 2 : cols;
+    const DeviceMatrix out(DType::bf16, rows, width);
+    kernels::activation_forward(stream(), activation, x, out);
+    check_near(e4m3, kernels::Activated{activation, x}, out.download());
+
+    const DeviceMatrix d_out(DType::bf16, random_matrix(DType::bf16, rows, width, 4, 0x1p-20));
+    const DeviceMatrix d_x(DType::bf16, x.download());
+    kernels::activation_backward(stream(), activation, d_x, d_out, {});
+    check_near(e5m2, kernels::ActivationGradient{activation, x, d_out}, d_x.download());
+  }
+}
+
+TEST_CASE("fp8 products") {
+  if (!kernels::can_multiply_fp8(device())) {
+    WARN("skipped: this GPU has no fp8");
+    return;
+  }
+  constexpr int64_t rows = 48;
+  constexpr int64_t cols = 80;
+  constexpr int64_t depth = 144;
+  // Eighths up to 1 fit both formats, and their sums the few bits that tensor cores keep.
+  const auto eighths = [](int64_t count, uint64_t seed, double unit) {
+    HostMatrix x = random_matrix(DType::bf16, count, depth, seed, 8);
+    for (double& value : x.values) value = std::round(value) / 8 * unit;
+    return x;
+  };
+  const HostMatrix a = eighths(rows, 1, 0x1p-12);
+  const HostMatrix b = eighths(cols, 2, 0x1p10);
+  for (const auto& [a_format, b_format] : {std::pair{e4m3, e4m3}, {e5m2, e4m3}, {e4m3, e5m2}}) {
+    const Cast cast_a(a_format, DeviceMatrix(DType::bf16, a));
+    const Cast cast_b(b_format, DeviceMatrix(DType::bf16, b));
+    for (const DType result : {DType::bf16, DType::fp32}) {
+      CAPTURE(a_format.dtype, b_format.dtype, result);
+      const bool has_bias = result == DType::bf16;
+      const HostMatrix bias = random_matrix(result, 1, cols, 3);
+      const HostMatrix addend = random_matrix(result, rows, cols, 4);
+      const HostMatrix expected = matrix_of(rows, cols, [&](int64_t row, int64_t col) {
+        double sum = addend(row, col) + (has_bias ? bias(0, col) : 0);
+        for (int64_t term = 0; term < depth; ++term) sum += a(row, term) * b(col, term);
+        return sum;
+      });
+      const DeviceMatrix device_bias(result, bias);
+      const DeviceMatrix out(result, addend, Spacing::strided);
+      kernels::gemm_fp8(stream(),
+                        {cast_a.factor.rows, cast_a.factor.scale, cast_b.factor.rows,
+                         cast_b.factor.scale, has_bias ? Tensor(device_bias) : Tensor{}, out, out});
+      CHECK(worst_error(out.download(), expected) <= tolerance(result));
+    }
+  }
+}
