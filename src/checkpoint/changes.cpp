@@ -33,10 +33,20 @@ std::string value_in(const ResultSettings& settings, const std::string& key) {
       list, flags);
 }
 
+void refuse_other_task(const ResultSettings& saved, const ResultSettings& now) {
+  const std::string key = "model.task";
+  if (!saved.contains(key) || !now.contains(key) || saved.at(key) == now.at(key)) return;
+  refuse(
+      "the checkpoint was trained with model.task={}, and a resume cannot change that to {}. Undo "
+      "that, or name the checkpoint in model.path, with a new run.dir",
+      saved.at(key), now.at(key));
+}
+
 }  // namespace
 
 std::vector<std::string> permitted_changes(const ResultSettings& saved, const ResultSettings& now,
                                            const std::vector<std::string>& allowed) {
+  refuse_other_task(saved, now);
   ResultSettings either = saved;
   either.insert(now.begin(), now.end());
   std::vector<std::string> permitted;

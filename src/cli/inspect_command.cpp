@@ -10,7 +10,7 @@
 #include "checkpoint/reader.h"
 #include "hub/config_text.h"
 #include "hub/model_files.h"
-#include "hub/strict_weights.h"
+#include "hub/whole_weights.h"
 #include "kernels/units.h"
 #include "model/inventory.h"
 
@@ -77,7 +77,7 @@ Inspection inspect_hub_model(const fs::path& path, const std::string& variant, b
   for (const auto& file : files.side_files) found.side_files.push_back(file.first);
   if (check) {
     if (!files.weights) refuse("{} has no weights to check", path.string());
-    StrictWeights strict(*files.weights, parse_model_config(files.config), files.origin);
+    StrictWeights strict = whole_weights(files, parse_model_config(files.config));
     read_every_value(strict);
     found.verdict = "the tensors fit config.json and can be read; any zip checksums match";
   }

@@ -56,8 +56,16 @@ int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
   const std::string_view text = without_blanks(*row.label);
   int32_t number = -1;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, number).ptr != end || number < 0 ||
-      number >= std::ssize(names)) {
+  const bool is_number = !text.empty() && std::from_chars(text.data(), end, number).ptr == end;
+  const auto namesake = std::find(names.begin(), names.end(), std::to_string(number));
+  if (is_number && namesake != names.end() && namesake - names.begin() != number) {
+    refuse(
+        "{0}: the label {1} is ambiguous: numbers count the classes from 0, but \"{2}\" is the "
+        "name of class {3}. Write the labels as strings, such as \"{2}\", or give id2label names "
+        "that are not numbers.",
+        row.place, *row.label, *namesake, namesake - names.begin());
+  }
+  if (!is_number || number < 0 || number >= std::ssize(names)) {
     refuse(
         "{}: the label {} is none of the model's {} classes, which go by their number from 0 or "
         "their name ({}). Set num_labels or id2label with model.set.",

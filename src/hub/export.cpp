@@ -1,13 +1,17 @@
 #include "hub/export.h"
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "data/json_file.h"
 #include "hub/destination.h"
 #include "hub/safetensors.h"
 #include "hub/staging.h"
-#include "hub/strict_weights.h"
 #include "hub/torch_writer.h"
+#include "hub/whole_weights.h"
 #include "model/families/families.h"
 
 namespace weft {
@@ -19,25 +23,45 @@ using nlohmann::json;
 constexpr std::pair<const char*, DType> dtype_names[] = {
     {"float32", DType::fp32}, {"bfloat16", DType::bf16}, {"float16", DType::fp16}};
 
-/// A model's tensors under the names that they get in the files.
-class WithoutPrefix final : public TensorSource {
+/// A model's tensors under the names that they get in the files. BERT's pooler and next-sentence
+/// head go along even if the task has no use for them.
+class ExportedWeights final : public TensorSource {
  public:
-  WithoutPrefix(TensorSource& source, std::string prefix)
-      : source_(&source), prefix_(std::move(prefix)) {}
-
-  std::vector<NamedTensor> tensors() const override {
-    std::vector<NamedTensor> tensors = source_->tensors();
-    for (NamedTensor& tensor : tensors) tensor.name.erase(0, prefix_.size());
-    return tensors;
+  ExportedWeights(StrictWeights& strict, TensorSource& files, const ModelConfig& shape,
+                  bool headless)
+      : dropped_prefix_(headless ? top_prefix(shape) : "") {
+    for (const NamedTensor& tensor : strict.tensors()) add(tensor, strict);
+    for (const NamedTensor& tensor : files.tensors()) {
+      if (std::ranges::count(strict.unused(), tensor.name) == 0) continue;
+      if (headless && tensor.name.starts_with(shape.names.next_sentence)) {
+        left_out_.push_back(tensor.name);
+      } else {
+        add(tensor, files);
+      }
+    }
   }
+
+  std::vector<NamedTensor> tensors() const override { return tensors_; }
 
   void read(const std::string& name, const Box& box, const Tensor& out) override {
-    source_->read(prefix_ + name, box, out);
+    const auto& [source, name_there] = origins_.at(name);
+    source->read(name_there, box, out);
   }
 
+  bool has(const std::string& name) const { return origins_.contains(name); }
+  const std::vector<std::string>& left_out() const { return left_out_; }
+
  private:
-  TensorSource* source_;
-  std::string prefix_;
+  void add(const NamedTensor& tensor, TensorSource& source) {
+    const size_t start = tensor.name.starts_with(dropped_prefix_) ? dropped_prefix_.size() : 0;
+    tensors_.push_back({tensor.name.substr(start), tensor.shape});
+    origins_[tensors_.back().name] = {&source, tensor.name};
+  }
+
+  std::string dropped_prefix_;
+  std::vector<NamedTensor> tensors_;
+  std::map<std::string, std::pair<TensorSource*, std::string>> origins_;
+  std::vector<std::string> left_out_;
 };
 
 DType dtype_of(const json& config) {
@@ -55,6 +79,15 @@ DType dtype_of(const json& config) {
 bool is_headless(const StrictWeights& weights, const json& config, const ClassNames& classes) {
   return !weights.absent().empty() ||
          (weights.headless() && config.value("architectures", json()) == json{classes.headless});
+}
+
+/// A BertForPreTraining stays one as long as it has its next-sentence head.
+std::string class_with_head(const ExportedWeights& weights, const json& config,
+                            const ModelConfig& shape) {
+  constexpr const char* pre_training = "BertForPreTraining";
+  const bool stays = config.value("architectures", json()) == json{pre_training} &&
+                     weights.has(shape.names.next_sentence + ".weight");
+  return stays ? pre_training : class_names(shape).with_head;
 }
 
 json exported_config(const json& source, const ExportSummary& summary) {
@@ -133,17 +166,22 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
   check_request(model, options);
   const json source_config = parse_json(model.config, "config.json");
   const ModelConfig shape = model_config(with_task_of_weights(source_config, *model.weights));
-  StrictWeights strict(*model.weights, shape, model.origin.string());
+  StrictWeights strict = whole_weights(model, shape);
   const ClassNames classes = class_names(shape);
   const bool headless = is_headless(strict, source_config, classes);
-  WithoutPrefix weights(strict, headless ? top_prefix(shape) : "");
+  ExportedWeights weights(strict, *model.weights, shape, headless);
 
-  ExportSummary summary{.architecture = headless ? classes.headless : classes.with_head,
-                        .dtype = options.dtype ? *options.dtype : dtype_of(source_config)};
+  ExportSummary summary{
+      .architecture = headless ? classes.headless : class_with_head(weights, source_config, shape),
+      .dtype = options.dtype ? *options.dtype : dtype_of(source_config)};
   const std::vector<Shard> shards =
       cut_into_shards(weights, summary.dtype, options.max_shard_bytes);
   summary.shards = std::ssize(shards);
   if (!classes.in_transformers) summary.warning = loading_warning(source_config, shape);
+  if (!weights.left_out().empty()) {
+    summary.warning = fmt::format("the export leaves out {}, for which a {} has no place.",
+                                  fmt::join(weights.left_out(), ", "), summary.architecture);
+  }
   for (const NamedTensor& tensor : weights.tensors()) summary.parameters += tensor.size();
   const json config = exported_config(source_config, summary);
 

@@ -22,7 +22,7 @@ struct ExportSummary {
   DType dtype = DType::fp32;
   int64_t parameters = 0;
   int64_t shards = 0;
-  std::string warning;  ///< Why transformers cannot load it as it is, if so.
+  std::string warning;  ///< What it leaves out, or why transformers cannot load it as it is.
 };
 
 /// Holds a few MiB of weights at a time. `folder` changes only once every file is written.

@@ -83,6 +83,18 @@ Stored list_stored(const TensorSource& files, const ModelConfig& config, bool pr
   return stored;
 }
 
+/// Whether it is a tensor of BERT's pooler or next-sentence head, which pre-training leaves behind.
+bool is_from_pre_training(const std::string& name, const NamedTensor& tensor,
+                          const ModelConfig& config) {
+  const auto is_of_linear = [&](const std::string& module, int64_t outputs) {
+    if (module.empty()) return false;
+    return (name == module + ".weight" && tensor.shape == std::vector{outputs, config.hidden}) ||
+           (name == module + ".bias" && tensor.shape == std::vector{outputs});
+  };
+  return is_of_linear(config.names.pooler, config.hidden) ||
+         is_of_linear(config.names.next_sentence, 2);
+}
+
 /// Takes out the tensors of heads that the config does not use, and returns their names.
 std::vector<std::string> take_other_heads(Stored& stored, const ModelConfig& config,
                                           StoredHead stored_head) {
@@ -94,8 +106,7 @@ std::vector<std::string> take_other_heads(Stored& stored, const ModelConfig& con
       return stored_head == StoredHead::other && is_in(name, names.classifier) &&
              entry->second.shape != tensor.shape;
     }
-    // Pre-training leaves these two behind.
-    return is_in(name, names.pooler) || is_in(name, names.next_sentence) ||
+    return is_from_pre_training(name, tensor, config) ||
            (stored_head == StoredHead::other && !name.starts_with(top_prefix(config)));
   };
   std::vector<std::string> unused;
@@ -139,10 +150,10 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
 
   const auto tied_head = config.tied_embeddings ? take(stored, head) : std::nullopt;
   if (tied_head) stored.emplace(embedding, *tied_head);
-  if (config.task == ModelTask::masked) {
-    const auto tied_bias = take(stored, config.names.head + ".bias");
-    if (tied_bias) stored.emplace(config.names.head_bias + ".bias", *tied_bias);
-  }
+  const std::string bias = config.names.head_bias + ".bias";
+  const auto tied_bias =
+      config.task == ModelTask::masked ? take(stored, config.names.head + ".bias") : std::nullopt;
+  if (tied_bias) stored.emplace(bias, *tied_bias);
   unused_ = take_other_heads(stored, config, stored_head);
 
   std::vector<std::string> missing;
@@ -164,6 +175,13 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
         "{} holds a {} that differs from {}, though the config ties them. Set "
         "tie_word_embeddings to false, in config.json or with model.set.",
         origin, head, embedding);
+  }
+  if (tied_bias && stored_names_.at(bias) != tied_bias->name &&
+      !same_values(files, {stored_names_.at(bias), {config.vocabulary}}, *tied_bias)) {
+    refuse(
+        "{} holds a {} that differs from {}, though the head has one bias. Remove the one that "
+        "was not trained.",
+        origin, tied_bias->name, bias);
   }
 }
 

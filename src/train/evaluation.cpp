@@ -1,5 +1,7 @@
 #include "train/evaluation.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -39,6 +41,24 @@ ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::p
   return open_model(path, locate_checkpoint(path) ? std::string() : settings.model.variant);
 }
 
+/// The score of a head that starts at random says nothing about the model.
+void check_head(const World& world, const OpenModel& model) {
+  if (!model.weights || model.weights->absent().empty()) return;
+  const std::string lack =
+      fmt::format("{} has no {} for this task{}", model.files.origin.string(),
+                  fmt::join(model.weights->absent(), ", "),
+                  model.config.task == ModelTask::classify ? " and number of classes" : "");
+  if (model.config.task != ModelTask::causal) {
+    refuse(
+        "{}, so the score would be that of a random head. Train one with weft train, or leave "
+        "model.task and model.set as the model was trained",
+        lack);
+  }
+  if (world.rank() == 0) {
+    fmt::print(stderr, "warning: {}, so the score is that of a random head.\n", lack);
+  }
+}
+
 }  // namespace
 
 std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
@@ -69,6 +89,7 @@ std::optional<Score> validate(World& world, Engine& engine, const ValidationSet&
 void evaluate(World& world, Settings settings, const std::optional<fs::path>& model_path) {
   OpenModel model = agreed(world, [&] {
     OpenModel opened(open_scored_model(settings, model_path), settings.model);
+    check_head(world, opened);
     // The score does not depend on the batch, so take one that every layout divides.
     const int64_t rounds = settings.layout.pipeline > 1 ? micro_batches_per_stage : 1;
     settings.train.global_batch = rounds * world.size() * settings.train.micro_batch;

@@ -85,10 +85,8 @@ class TrainingLoop {
     advance_state(result, lr);
     account_time(seconds);
     if (result.labelled == 0) {
-      progress_.note(fmt::format("Step {} has no labelled token and is skipped: {}.", step,
-                                 settings_.model.task == ModelTask::masked
-                                     ? "data.mask-rate picked none"
-                                     : "its prompts fill data.sequence-length"));
+      progress_.note(
+          fmt::format("Step {} has no labelled token and is skipped: {}.", step, why_unlabelled()));
     }
 
     StepMetrics metrics = measure(result, lr, seconds);
@@ -107,6 +105,11 @@ class TrainingLoop {
       save(is_branch_point);
     }
     if (writer_) announce(writer_->poll());
+  }
+
+  const char* why_unlabelled() const {
+    return settings_.model.task == ModelTask::masked ? "data.mask-rate picked none"
+                                                     : "its prompts fill data.sequence-length";
   }
 
   void advance_state(const StepResult& result, double lr) {
@@ -211,6 +214,11 @@ class TrainingLoop {
       });
     });
     if (!score) return;
+    if (score->tokens == 0) {
+      progress_.note(fmt::format("Step {} has no valid loss, since no token was scored: {}.",
+                                 state_.step, why_unlabelled()));
+      return;
+    }
     metrics.valid_loss = score->loss;
     metrics.valid_accuracy = score->accuracy;
   }

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -264,6 +265,86 @@ def test_a_bare_bert_goes_in_and_comes_out(new_run, tiny_model, masked, tmp_path
     assert_identical(weights_in(tasks.load(tmp_path / "trained")), run.tensors())
 
 
+def test_an_export_keeps_what_pre_training_left(tiny_model, tmp_path):
+    source = tiny_model("bert", architectures=("BertForPreTraining",))
+    weft("export", source, tmp_path / "whole")
+    assert config_in(tmp_path / "whole")["architectures"] == ["BertForPreTraining"]
+    assert_identical(weights_in(tasks.load(tmp_path / "whole")), weights_in(tasks.load(source)))
+
+    with edited_weights(shutil.copytree(source, tmp_path / "prefixed")) as weights:
+        for name in [name for name in weights if name.startswith("cls.predictions.")]:
+            del weights[name]
+    warning = weft("export", tmp_path / "prefixed", tmp_path / "bare").stderr
+    assert "leaves out cls.seq_relationship" in warning
+    assert_identical(weights_in(tasks.load(tmp_path / "bare")), weights_in(tasks.load(source).bert))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "phrase"),
+    [
+        ("cls.predictions.decoder.bias", VOCABULARY, "differs from cls.predictions.bias"),
+        ("bert.pooler.dense.scale", 32, "Unexpected: bert.pooler.dense.scale"),
+        ("cls.seq_relationship.bias", 3, "Unexpected: cls.seq_relationship.bias"),
+    ],
+)
+def test_a_stray_tensor_of_bert_is_refused(tiny_model, tmp_path, name, size, phrase):
+    with edited_weights(shutil.copytree(tiny_model("bert"), tmp_path / "model")) as weights:
+        weights[name] = np.ones(size, np.float32)
+    refusal = weft("inspect", "--check", tmp_path / "model", expect=2).stderr
+    assert phrase in refusal
+    assert "whose head" not in refusal
+
+
+def test_export_and_inspect_name_a_head_that_weft_lacks(tiny_model, tmp_path):
+    source = tiny_model("bert", architectures=("BertForTokenClassification",))
+    for command in [("export", source, tmp_path), ("inspect", "--check", source)]:
+        refusal = weft(*command, expect=2).stderr
+        assert '"BertForTokenClassification", whose head weft lacks' in refusal
+
+
+def test_eval_does_not_pass_off_a_random_head(new_run, tiny_model, classify, masked, tokens):
+    classifier = tiny_model("bert", **CLASSIFIER)
+    for model, settings in [
+        (tiny_model("bert"), {**classify, "model.task": "classify", "model.set": "num_labels=3"}),
+        (classifier, {**classify, "model.set": "num_labels=4"}),
+        (classifier, {**masked, "model.task": "masked"}),
+    ]:
+        assert "random head" in new_run(model, settings).command("eval", expect=2).stderr
+
+    bare = tiny_model("llama", architectures=("LlamaModel",))
+    result = new_run(bare, {"data.valid": tokens}).command("eval")
+    assert "random head" in result.stderr
+    assert result.last_json()["tokens"] > 0
+
+
+def test_numerals_name_classes_if_labels_are_strings(new_run, tiny_model, classify, rows, tmp_path):
+    model = tiny_model("bert", **CLASSIFIER)
+    named = [{**row, "label": str(row["label"] + 1)} for row in rows]
+    settings = {
+        "data.valid": tasks.write_rows(tmp_path / "named.jsonl", named),
+        "model.set": 'id2label=["1", "2", "3"]',
+    }
+    result = new_run(model, {**classify, **settings}).command("eval")
+    assert "classes LABEL_0, LABEL_1, LABEL_2 are renamed 1, 2, 3" in result.stdout
+    in_place = {**classify, "model.set": 'id2label=["0", "1", "2"]'}
+    assert result.last_json() == new_run(model, in_place).evaluate()
+
+
+def test_a_validation_with_nothing_masked_has_no_loss(new_run, tiny_config, masked):
+    run = new_run(tiny_config("bert"), {**masked, "data.mask-rate": 1e-9, "train.eval-every": 1})
+    assert "no valid loss, since no token was scored: data.mask-rate" in run.train().stdout
+    assert "valid_loss" not in run.metrics()[0]
+
+
+def test_a_resume_cannot_change_the_task(new_run, tiny_config, classify, masked):
+    run = new_run(tiny_config("bert"), masked)
+    run.train()
+    other = {**classify, "model.task": "classify", "model.set": "num_labels=3"}
+    refusal = run.train({**other, "data.mask-rate": 0.15}, expect=2).stderr
+    assert "name the checkpoint in model.path" in refusal
+    assert "allow-change" not in refusal
+
+
 def test_the_files_of_pre_training_load(new_run, masked, words, stream, tmp_path):
     import transformers
 
@@ -297,6 +378,8 @@ def test_the_files_of_pre_training_load(new_run, masked, words, stream, tmp_path
         ("bert", {"model.set": "problem_type=multi_label_classification"}, "problem_type"),
         ("bert", {"model.set": "num_labels=2"}, "none of the model's 2 classes"),
         ("bert", {"model.set": ["num_labels=3", "type_vocab_size=1"]}, "type_vocab_size is 1"),
+        ("bert", {"model.set": 'id2label=["a", "b", "a"]'}, 'names two classes "a"'),
+        ("bert", {"model.set": 'id2label=["1", "2", "3"]'}, "is ambiguous"),
         ("bert", {"data.sequence-length": 129}, "max_position_embeddings"),
     ],
 )

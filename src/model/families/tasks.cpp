@@ -162,6 +162,14 @@ void require_trainable_head(const json& config) {
         "config.json has one label, which means regression, and weft only classifies. Set "
         "num_labels or id2label with model.set");
   }
+  std::vector<std::string> sorted = model.classes;
+  std::ranges::sort(sorted);
+  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
+    refuse(
+        "config.json: id2label names two classes \"{:.80}\". Give each its own name, there or "
+        "with model.set",
+        *twice);
+  }
 }
 
 bool differ_in_head(const json& config, const json& other) {

@@ -6,12 +6,28 @@
 #include <algorithm>
 #include <map>
 
+#include "hub/config_text.h"
 #include "kernels/units.h"
 #include "model/inventory.h"
 #include "model/partition.h"
 
 namespace weft {
 namespace {
+
+/// A trained head keeps its rows in their order, whatever model.set calls them.
+std::string describe_renaming(const OpenModel& model) {
+  const std::vector<std::string>& now = model.config.classes;
+  if (now.empty() || !model.weights->absent().empty()) return {};
+  std::vector<std::string> before;
+  try {
+    before = parse_model_config(model.files.config).classes;
+  } catch (const Error&) {
+    return {};  // The config is valid only with model.set.
+  }
+  if (before.size() != now.size() || before == now) return {};
+  return fmt::format("\n        the trained head's classes {:.200} are renamed {:.200}",
+                     fmt::to_string(fmt::join(before, ", ")), fmt::to_string(fmt::join(now, ", ")));
+}
 
 std::string describe_model(const OpenModel& model) {
   const ModelConfig& config = model.config;
@@ -38,7 +54,7 @@ std::string describe_model(const OpenModel& model) {
   if (const auto& unused = model.weights->unused(); !unused.empty()) {
     text += fmt::format("\n        this task leaves out the files' {}", fmt::join(unused, ", "));
   }
-  return text;
+  return text + describe_renaming(model);
 }
 
 std::string describe_fp8(const Engine& engine) {

@@ -1,0 +1,13 @@
+// Strict loading for the commands that take a model as it is, and so cannot replace its head.
+#pragma once
+
+#include "hub/model_files.h"
+#include "hub/strict_weights.h"
+
+namespace weft {
+
+/// `model` must have weights, and outlive the result. If they do not fit `config`, and its
+/// config.json names a head that weft lacks, the refusal says so.
+StrictWeights whole_weights(const ModelFiles& model, const ModelConfig& config);
+
+}  // namespace weft
