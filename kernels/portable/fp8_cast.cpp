@@ -33,6 +33,26 @@ WEFT_INLINE void store_bytes(uint8_t* to, uint32_t first, uint32_t second) {
   memcpy(__builtin_assume_aligned(to, sizeof bytes), &bytes, sizeof bytes);
 }
 
+WEFT_INLINE float power_of_two(int exponent) {
+  return from_bits(static_cast<uint32_t>(exponent + 127) << 23);
+}
+
+/// The power of two that brings `most` just inside the format.
+template <class Format>
+WEFT_INLINE int exponent_for(float most) {
+  constexpr int limit = 120;  // A multiple of every step.
+  // A fraction above 1.75 would not fit under the format's top exponent, so it carries.
+  const int room = Format::top_exponent + 127 - static_cast<int>((bits_of(most) + 0x1fffff) >> 23);
+  return ((room < limit ? room : limit) + limit) / scale_step<Format> * scale_step<Format> - limit;
+}
+
+/// What the first pass leaves for the second.
+struct Findings {
+  float* largest;  ///< One for each of its teams.
+  int teams;
+  float* multiplier;  ///< The one that it used.
+};
+
 template <class Source, class Format>
 struct Cast {
   static constexpr int parts = Source::parts;
@@ -48,13 +68,14 @@ struct Cast {
   Divider by_tile_row;
   Matrix<uint8_t> out_rows;
   Matrix<uint8_t> out_columns;
-  const float* multiplier;
-  float* largest;      ///< The first pass has this, one for each team,
-  const float* wrong;  ///< and the second this: 0 if there is nothing to do.
+  float* guess;
+  float* scale;
+  Findings findings;
+  bool is_first_pass;
 
   WEFT_INLINE void operator()(const Team& team) const {
-    if (wrong != nullptr && *wrong == 0) return;
-    const float factor = *multiplier;
+    const float factor = is_first_pass ? *guess : settle_scale(team);
+    if (!is_first_pass && factor == *findings.multiplier) return;
     Fold<cast_width> seen;
     for (int64_t turn = 0; team.row(turn) >= 0; ++turn) {
       const Divider::Result tile = by_tile_row(team.row(turn));
@@ -67,13 +88,29 @@ struct Cast {
         if (out_columns) write_transposed(row, col, patches);
       }
     }
-    if (largest == nullptr) return;
-    const float of_team = team.max(seen.max());
-    if (team.lane == 0) largest[team.index] = of_team;
+    if (!is_first_pass) return;
+    const float most = team.max(seen.max());
+    if (team.lane == 0) findings.largest[team.index] = most;
+    if (team.lane == 0 && team.index == 0) *findings.multiplier = factor;
+  }
+
+  /// Returns the right multiplier. For every team to work it out costs less than another launch.
+  WEFT_INLINE float settle_scale(const Team& team) const {
+    float most = 0;
+    team.each_pack<1>(findings.teams,
+                      [&](int, int i) { most = larger(most, findings.largest[i]); });
+    most = team.max(most);
+    const int exponent = exponent_for<Format>(most);
+    if (team.lane == 0 && team.index == 0) {
+      *guess = power_of_two(exponent);
+      *scale = most > FLT_MAX ? NAN : power_of_two(-exponent);
+    }
+    return power_of_two(exponent);
   }
 
   WEFT_INLINE void cast(int64_t row, int64_t col, float factor, Patches& patches,
                         Fold<cast_width>& seen) const {
+    const auto columns = read_columns(source, col);
     WEFT_UNROLL
     for (int first = 0; first < patch_edge; first += batch) {
       typename Source::Input in[batch];
@@ -81,7 +118,7 @@ struct Cast {
       for (int i = 0; i < batch; ++i) in[i] = source.read(row + first + i, col);
       WEFT_UNROLL
       for (int i = first; i < first + batch; ++i) {
-        const auto values = source.compute(col, in[i - first]);
+        const auto values = source.compute(columns, in[i - first]);
         WEFT_UNROLL
         for (int part = 0; part < parts; ++part) {
           const CastPack& v = values.packs[part];
@@ -108,38 +145,6 @@ struct Cast {
         store_bytes(out_columns.at(first + i, row), top.rows[i], bottom.rows[i]);
       }
     }
-  }
-};
-
-WEFT_INLINE float power_of_two(int exponent) {
-  return from_bits(static_cast<uint32_t>(exponent + 127) << 23);
-}
-
-/// One team finds the scale that the largest value calls for, and whether the guess was another.
-struct ChooseScale {
-  static constexpr int most_exponent = 120;  ///< A multiple of every step.
-
-  const float* largest;
-  int count;
-  int top_exponent;
-  int step;
-  float* multiplier;
-  float* scale;
-  float* wrong;
-
-  WEFT_INLINE void operator()(const Team& team) const {
-    float most = 0;
-    team.each_pack<1>(count, [&](int, int i) { most = larger(most, largest[i]); });
-    most = team.max(most);
-    if (team.lane > 0) return;
-    // A fraction above 1.75 would not fit under the format's top exponent, so it carries.
-    const int exponent = static_cast<int>((bits_of(most) + 0x1fffff) >> 23) - 127;
-    const int room =
-        top_exponent - exponent < most_exponent ? top_exponent - exponent : most_exponent;
-    const int chosen = (room + most_exponent) / step * step - most_exponent;
-    *wrong = *multiplier == power_of_two(chosen) ? 0 : 1;
-    *multiplier = power_of_two(chosen);
-    *scale = most > FLT_MAX ? NAN : power_of_two(-chosen);
   }
 };
 
@@ -170,28 +175,23 @@ struct Caster {
     const int64_t cols = shape.cols / Source::parts;
     const int64_t across = divide_up(cols, tile_edge);
     const int64_t tiles = across * divide_up(shape.rows, tile_edge);
-    const Buffer findings = stream.allocate(DType::fp32, 1, tiles + 1);
+    const Buffer scratch = stream.allocate(DType::fp32, 1, tiles + 1);
     const Launch launch(stream, inputs.label,
                         {inputs.bytes + bytes_of({out.rows, out.columns}), 4 * shape.size()});
     if (launch.dry()) return;
 
-    auto* largest = findings.as<float>();
-    float* wrong = largest + tiles;
+    const Findings findings{scratch.as<float>(), narrow(tiles), scratch.as<float>() + tiles};
     constexpr int resident = sizeof(typename Source::Input) > 16 ? 512 : 1024;
-    const auto pass = [&](int64_t teams, float* pass_largest, const float* pass_wrong) {
+    const auto pass = [&](int64_t teams, bool is_first) {
       for_each_team<tile_patches, resident>(
           stream, inputs.label,
           {tiles, tile_edge * tile_edge, teams, lanes_for(tile_patches, 1, tile_patches)},
           Cast<Source, Format>{source, shape.rows, cols, Divider(across), out.rows, out.columns,
-                               guess.as<float>(), pass_largest, pass_wrong});
+                               guess.as<float>(), out.scale.as<float>(), findings, is_first});
     };
-    pass(tiles, largest, nullptr);
-    for_each_team<1024>(
-        stream, "choose_fp8_scale", {1, tiles, 1, lanes_for(1024, 1, 1024)},
-        ChooseScale{largest, narrow(tiles), Format::top_exponent, scale_step<Format>,
-                    guess.as<float>(), out.scale.as<float>(), wrong});
+    pass(tiles, true);
     // The host never learns whether this pass has work, so it has few teams, to end quickly.
-    pass(std::min(tiles, resident_teams(stream, tile_patches, resident)), nullptr, wrong);
+    pass(std::min(tiles, resident_teams(stream, tile_patches, 512)), false);
   }
 
   void operator()(const Tensor& x) const {

@@ -11,6 +11,14 @@ constexpr int cast_width = 8;
 using CastPack = Floats<cast_width>;
 using PackedBf16 = Packed<Bf16, cast_width>;
 
+/// For sources that need nothing for each column.
+struct NoColumns {};
+
+template <class Source>
+WEFT_INLINE NoColumns read_columns(const Source& /*source*/, int64_t /*col*/) {
+  return {};
+}
+
 struct PlainSource {
   static constexpr int parts = 1;
   using Input = PackedBf16;
@@ -18,7 +26,7 @@ struct PlainSource {
   Matrix<Bf16> x;
 
   WEFT_INLINE Input read(int64_t row, int64_t col) const { return Input::read(x.at(row, col)); }
-  WEFT_INLINE Summands<cast_width, 1> compute(int64_t /*col*/, const Input& in) const {
+  WEFT_INLINE Summands<cast_width, 1> compute(NoColumns /*columns*/, const Input& in) const {
     return {{in.unpack()}};
   }
 };
@@ -31,6 +39,11 @@ struct NormalizedSource {
     Floats<2> statistics;
   };
 
+  struct Columns {
+    CastPack weight;
+    CastPack bias;
+  };
+
   Matrix<Bf16> x;
   const float* statistics;
   const float* weight;
@@ -40,15 +53,18 @@ struct NormalizedSource {
     return {PackedBf16::read(x.at(row, col)), load<2>(statistics + 2 * row)};
   }
 
-  WEFT_INLINE Summands<cast_width, 1> compute(int64_t col, const Input& in) const {
-    CastPack pack = in.x.unpack();
-    const CastPack weights = load<cast_width>(weight + col);
-    each_element<cast_width>(
-        [&](int i) { pack[i] = (pack[i] - in.statistics[0]) * in.statistics[1] * weights[i]; });
-    if (bias != nullptr) pack += load<cast_width>(bias + col);
-    return {{pack}};
+  WEFT_INLINE Summands<cast_width, 1> compute(const Columns& columns, const Input& in) const {
+    const CastPack pack = in.x.unpack();
+    return {{generate<cast_width>([&](int i) {
+      return (pack[i] - in.statistics[0]) * in.statistics[1] * columns.weight[i] + columns.bias[i];
+    })}};
   }
 };
+
+WEFT_INLINE NormalizedSource::Columns read_columns(const NormalizedSource& source, int64_t col) {
+  return {load<cast_width>(source.weight + col),
+          source.bias != nullptr ? load<cast_width>(source.bias + col) : CastPack{}};
+}
 
 template <int Parts>
 struct ActivatedSource {
@@ -60,7 +76,7 @@ struct ActivatedSource {
   int64_t cols;
 
   WEFT_INLINE Input read(int64_t row, int64_t col) const { return Input::read(x, row, col, cols); }
-  WEFT_INLINE Summands<cast_width, 1> compute(int64_t /*col*/, const Input& in) const {
+  WEFT_INLINE Summands<cast_width, 1> compute(NoColumns /*columns*/, const Input& in) const {
     return {{in.activated(kind)}};
   }
 };
@@ -81,7 +97,7 @@ struct ActivationGradientSource {
     return {forward.read(row, col), PackedBf16::read(d_out.at(row, col))};
   }
 
-  WEFT_INLINE Summands<cast_width, Parts> compute(int64_t /*col*/, const Input& in) const {
+  WEFT_INLINE Summands<cast_width, Parts> compute(NoColumns /*columns*/, const Input& in) const {
     return in.x.differentiate(forward.kind, in.d_out.unpack()).d_x;
   }
 };

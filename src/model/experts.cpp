@@ -57,13 +57,14 @@ Shipment Experts::forward(const Dispatch& dispatch, Saved& saved) const {
   const Tensor& offsets = dispatch.offsets();
   saved.expanded = dispatch.allocate((context_.config.activation.gated ? 2 : 1) * width_.padded);
   kernels::grouped_forward(compute, offsets, saved.input, in_->value, saved.expanded);
+  if (!dispatch.travels()) saved.input = {};
   if (in_bias_ != nullptr) {
     kernels::add_expert_bias(compute, offsets, in_bias_->value, saved.expanded);
   }
   Buffer activated = dispatch.allocate(width_.padded);
   kernels::activation_forward(compute, context_.config.activation, dispatch.in_use(saved.expanded),
                               dispatch.in_use(activated));
-  Buffer output = dispatch.allocate(saved.input.cols);
+  Buffer output = dispatch.allocate(context_.config.hidden);
   kernels::grouped_forward(compute, offsets, activated, out_->value, output);
   activated = {};
   if (out_bias_ != nullptr) {
@@ -90,11 +91,9 @@ void Experts::backward_to_expanded(const Dispatch& dispatch, const Tensor& expan
   kernels::add_grouped_weight_gradient(compute, offsets, activated, d_output, out_->gradient);
 }
 
-Shipment Experts::backward(const Dispatch& dispatch, Saved saved, Buffer d_output) const {
+Shipment Experts::backward_to_input(const Dispatch& dispatch, Saved saved) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
-  backward_to_expanded(dispatch, saved.expanded, std::move(d_output));
-
   // The input's gradient travels while the weight's is computed.
   const Tensor& d_expanded = saved.expanded;
   Buffer d_input = dispatch.allocate(saved.input.cols);

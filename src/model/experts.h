@@ -16,14 +16,17 @@ class Experts {
     Buffer expanded;
   };
 
-  /// From `saved.input`. Both passes return their result on its way back to the rows' owners.
+  /// From `saved.input`, which is dropped unless it travelled: it holds each row once for every
+  /// choice, and sorting again takes one pass. The result is on its way back to the rows' owners.
   Shipment forward(const Dispatch& dispatch, Saved& saved) const;
-  Shipment backward(const Dispatch& dispatch, Saved saved, Buffer d_output) const;
 
- private:
+  /// Backward's first half turns `expanded` into its gradient.
   void backward_to_expanded(const Dispatch& dispatch, const Tensor& expanded,
                             Buffer d_output) const;
+  /// The second needs `saved.input` again, and sends its gradient back.
+  Shipment backward_to_input(const Dispatch& dispatch, Saved saved) const;
 
+ private:
   const ModelContext& context_;
   Share width_;
   /// Each expert-tensor rank adds its own columns of the output bias, which so counts once.

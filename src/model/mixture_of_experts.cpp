@@ -53,8 +53,6 @@ std::unique_ptr<FeedForward::Saved> MixtureOfExperts::forward(
   if (shared_) kept.shared = shared_->forward(batch, input, nullptr);
   kept.experts.input = arriving.take();
   kept.results = experts_.forward(kept.dispatch, kept.experts);
-  // Each row is there once for every expert that it chose, and sorting again takes one pass.
-  if (!kept.dispatch.travels()) kept.experts.input = {};
   return saved;
 }
 
@@ -97,8 +95,9 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
   if (shared_) d_input = shared_->backward(batch, std::move(kept.shared), input, d_branch);
   d_input = router_.backward(batch, kept.routing, input, d_gates, std::move(d_input));
 
+  experts_.backward_to_expanded(dispatch, kept.experts.expanded, d_results.take());
   if (!kept.experts.input) kept.experts.input = dispatch.send_rows(input).take();
-  Shipment d_slots = experts_.backward(dispatch, std::move(kept.experts), d_results.take());
+  Shipment d_slots = experts_.backward_to_input(dispatch, std::move(kept.experts));
   kernels::combine(compute, dispatch.results(d_slots.rows()), d_input, d_input);
   return d_input;
 }

@@ -1,5 +1,7 @@
 #include "model/mlp.h"
 
+#include <utility>
+
 namespace weft {
 namespace {
 
@@ -34,7 +36,8 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   auto kept = std::make_unique<Activations>();
   if (context_.fp8) {
     kept->expanded = in_.forward(input);
-    kept->activated = activate(kept->expanded, batch.training ? Along::both : Along::rows);
+    kept->activated = out_.input(kernels::Activated{context_.config.activation, kept->expanded},
+                                 batch.training ? Along::both : Along::rows);
   } else {
     kept->activated = Operand(context_.allocate(context_.rows.all_rows, share_.padded));
     kept->expanded = in_.forward_then_activate(std::get<Tensor>(input), kept->activated.rows);
@@ -42,18 +45,12 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   return kept;
 }
 
-Operand Mlp::activate(const Tensor& expanded, Along along) const {
-  const Activation activation = context_.config.activation;
-  if (context_.fp8) return out_.input(kernels::Activated{activation, expanded}, along);
-  Operand activated(context_.allocate(expanded.rows, share_.padded));
-  kernels::activation_forward(context_.compute, activation, expanded, activated.rows);
-  return activated;
-}
-
 Buffer Mlp::add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const {
   Operand& activated = static_cast<Activations&>(saved).activated;
   Buffer sum = out_.forward(batch, activated, residual);
   activated.keep_for_weight_gradient();
+  // As the experts do: beside their state there is little room, and it comes back for one write.
+  if (context_.config.moe.experts > 0 && !context_.fp8) activated = {};
   return sum;
 }
 
@@ -61,17 +58,26 @@ Buffer Mlp::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                      const kernels::Values& input, const Tensor& d_sum) const {
   const Activation activation = context_.config.activation;
   auto& kept = static_cast<Activations&>(*saved);
-  if (!kept.activated) kept.activated = activate(kept.expanded, Along::columns);
-  Buffer d_activated = out_.backward(batch, kept.activated, d_sum);
-  kept.activated = {};
-  // A bias's gradient is summed from bf16, so with one that has to be written.
-  if (context_.fp8 && !in_.bias_gradient()) {
-    return in_.backward(input, kernels::ActivationGradient{activation, kept.expanded, d_activated});
+  const Tensor& expanded = kept.expanded;
+  const auto differentiate = [&](const Tensor& d_activated, const Tensor& activated) {
+    kernels::activation_backward(context_.compute, activation, expanded, d_activated,
+                                 in_.bias_gradient(), activated);
+  };
+  if (!kept.activated && context_.fp8) {
+    kept.activated = out_.input(kernels::Activated{activation, expanded}, Along::columns);
   }
-  kernels::activation_backward(context_.compute, activation, kept.expanded, d_activated,
-                               in_.bias_gradient());
-  d_activated = {};
-  const Tensor& d_expanded = kept.expanded;
+  if (kept.activated) {
+    const Buffer d_activated = out_.backward(batch, std::exchange(kept.activated, {}), d_sum);
+    // A bias's gradient is summed from bf16, so with one that has to be written.
+    if (context_.fp8 && !in_.bias_gradient()) {
+      return in_.backward(input, kernels::ActivationGradient{activation, expanded, d_activated});
+    }
+    differentiate(d_activated, {});
+  } else {
+    out_.backward(
+        batch, [&](const Tensor& both) { differentiate(both, both); }, d_sum);
+  }
+  const Tensor& d_expanded = expanded;
   return in_.backward(input, d_expanded);
 }
 

@@ -29,8 +29,6 @@ class Mlp final : public FeedForward {
                   const kernels::Values& input, const Tensor& d_sum) const override;
 
  private:
-  Operand activate(const Tensor& expanded, Along along) const;
-
   const ModelContext& context_;
   Share share_;
   InputProjection in_;

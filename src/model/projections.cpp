@@ -165,15 +165,33 @@ Buffer OutputProjection::forward(const MicroBatch& batch, const Operand& x,
 
 Buffer OutputProjection::backward(const MicroBatch& batch, const Operand& x,
                                   const Tensor& d_sum) const {
+  Buffer d_x = context_.allocate(context_.rows.all_rows, linear_.inputs());
+  with_output_gradient(batch, d_sum, [&](const Operand& d_y) {
+    linear_.add_weight_gradient(x, d_y);
+    linear_.input_gradient(d_y, d_x);
+  });
+  return d_x;
+}
+
+void OutputProjection::backward(const MicroBatch& batch,
+                                const std::function<void(const Tensor&)>& recover,
+                                const Tensor& d_sum) const {
+  const Buffer x = context_.allocate(context_.rows.all_rows, linear_.inputs());
+  with_output_gradient(batch, d_sum, [&](const Operand& d_y) {
+    linear_.input_gradient(d_y, x);
+    recover(x);
+    linear_.add_weight_gradient(x, d_y);
+  });
+}
+
+void OutputProjection::with_output_gradient(
+    const MicroBatch& batch, const Tensor& d_sum,
+    const std::function<void(const Operand&)>& products) const {
   const Buffer masked = dropout_backward(context_, batch, dropout_, d_sum);
   const Tensor& d_own = masked ? masked : d_sum;
   GatheredRows d_out(context_, d_own);
   if (bias_ != nullptr) kernels::add_column_sums(context_.compute, d_own, bias_->gradient);
-  Buffer d_x = context_.allocate(context_.rows.all_rows, linear_.inputs());
-  const Operand d_y = gradients_.make(d_out.rows(), Along::both);
-  linear_.add_weight_gradient(x, d_y);
-  linear_.input_gradient(d_y, d_x);
-  return d_x;
+  products(gradients_.make(d_out.rows(), Along::both));
 }
 
 }  // namespace weft

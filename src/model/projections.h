@@ -2,6 +2,7 @@
 // its share of the features; outside, its own rows and all features.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "model/context.h"
@@ -72,8 +73,15 @@ class OutputProjection {
   Buffer forward(const MicroBatch& batch, const Operand& x, const Tensor& residual) const;
   /// The gradient of x. That of the residual is `d_sum` itself.
   Buffer backward(const MicroBatch& batch, const Operand& x, const Tensor& d_sum) const;
+  /// For an x that was not kept. `recover` is given the gradient of x, and overwrites it with x.
+  void backward(const MicroBatch& batch, const std::function<void(const Tensor&)>& recover,
+                const Tensor& d_sum) const;
 
  private:
+  /// Adds to the bias's gradient, and calls `products` with that of the projection's output.
+  void with_output_gradient(const MicroBatch& batch, const Tensor& d_sum,
+                            const std::function<void(const Operand&)>& products) const;
+
   const ModelContext& context_;
   OperandSource inputs_;
   OperandSource gradients_;

@@ -103,6 +103,42 @@ void check_near(const Format& format, const kernels::Values& values, const HostM
   CHECK(worst_error(cast.values(), written, least_normal) <= half_step + tolerance(DType::bf16));
 }
 
+struct Sum {
+  DType dtype;
+  bool has_bias;
+  bool has_addend;
+};
+
+/// All values are multiples of 1 / `parts` up to 1, apart from scales that nearly cancel.
+double product_error(const Format& a_format, const Format& b_format, int parts, const Sum& sum) {
+  constexpr int64_t rows = 48;
+  constexpr int64_t cols = 80;
+  constexpr int64_t depth = 48;
+  const auto draw = [&](int64_t height, int64_t width, uint64_t seed, double scale) {
+    HostMatrix x = random_matrix(DType::bf16, height, width, seed, parts);
+    for (double& value : x.values) value = std::round(value) / parts * scale;
+    return x;
+  };
+  const HostMatrix a = draw(rows, depth, 1, 0x1p-12);
+  const HostMatrix b = draw(cols, depth, 2, 0x1p14);
+  const HostMatrix bias = draw(1, cols, 3, sum.has_bias ? 1 : 0);
+  const HostMatrix addend = draw(rows, cols, 4, 1);
+  const HostMatrix expected = matrix_of(rows, cols, [&](int64_t row, int64_t col) {
+    double total = bias(0, col) + (sum.has_addend ? addend(row, col) : 0);
+    for (int64_t term = 0; term < depth; ++term) total += a(row, term) * b(col, term);
+    return total;
+  });
+
+  const Cast cast_a(a_format, DeviceMatrix(DType::bf16, a));
+  const Cast cast_b(b_format, DeviceMatrix(DType::bf16, b));
+  const DeviceMatrix device_bias(sum.dtype, bias);
+  const DeviceMatrix out(sum.dtype, addend, Spacing::strided);
+  kernels::gemm_fp8(stream(), {cast_a.factor.rows, cast_a.factor.scale, cast_b.factor.rows,
+                               cast_b.factor.scale, sum.has_bias ? Tensor(device_bias) : Tensor{},
+                               sum.has_addend ? Tensor(out) : Tensor{}, out});
+  return worst_error(out.download(), expected);
+}
+
 }  // namespace
 
 TEST_CASE("a cast to fp8 rounds to nearest even, whatever scale was guessed") {
@@ -174,36 +210,13 @@ TEST_CASE("fp8 products") {
     WARN("skipped: this GPU has no fp8");
     return;
   }
-  constexpr int64_t rows = 48;
-  constexpr int64_t cols = 80;
-  constexpr int64_t depth = 144;
-  // Eighths up to 1 fit both formats, and their sums the few bits that tensor cores keep.
-  const auto eighths = [](int64_t count, uint64_t seed, double unit) {
-    HostMatrix x = random_matrix(DType::bf16, count, depth, seed, 8);
-    for (double& value : x.values) value = std::round(value) / 8 * unit;
-    return x;
-  };
-  const HostMatrix a = eighths(rows, 1, 0x1p-12);
-  const HostMatrix b = eighths(cols, 2, 0x1p10);
-  for (const auto& [a_format, b_format] : {std::pair{e4m3, e4m3}, {e5m2, e4m3}, {e4m3, e5m2}}) {
-    const Cast cast_a(a_format, DeviceMatrix(DType::bf16, a));
-    const Cast cast_b(b_format, DeviceMatrix(DType::bf16, b));
-    for (const DType result : {DType::bf16, DType::fp32}) {
-      CAPTURE(a_format.dtype, b_format.dtype, result);
-      const bool has_bias = result == DType::bf16;
-      const HostMatrix bias = random_matrix(result, 1, cols, 3);
-      const HostMatrix addend = random_matrix(result, rows, cols, 4);
-      const HostMatrix expected = matrix_of(rows, cols, [&](int64_t row, int64_t col) {
-        double sum = addend(row, col) + (has_bias ? bias(0, col) : 0);
-        for (int64_t term = 0; term < depth; ++term) sum += a(row, term) * b(col, term);
-        return sum;
-      });
-      const DeviceMatrix device_bias(result, bias);
-      const DeviceMatrix out(result, addend, Spacing::strided);
-      kernels::gemm_fp8(stream(),
-                        {cast_a.factor.rows, cast_a.factor.scale, cast_b.factor.rows,
-                         cast_b.factor.scale, has_bias ? Tensor(device_bias) : Tensor{}, out, out});
-      CHECK(worst_error(out.download(), expected) <= tolerance(result));
-    }
+  for (const auto& [a, b] : {std::pair{e4m3, e4m3}, {e5m2, e4m3}, {e4m3, e5m2}}) {
+    CAPTURE(a.dtype, b.dtype);
+    // Eighths up to 1 fit both formats, and their sums the few bits that tensor cores keep.
+    CHECK(product_error(a, b, 8, {DType::bf16, true, false}) <= tolerance(DType::bf16));
+    CHECK(product_error(a, b, 8, {DType::bf16, false, true}) <= tolerance(DType::bf16));
+    CHECK(product_error(a, b, 8, {DType::fp32, false, true}) <= tolerance(DType::fp32));
+    // cuBLASLt rounds between the addend and the bias. bf16 holds all these sums, in any order.
+    CHECK(product_error(a, b, 1, {DType::bf16, true, true}) == 0);
   }
 }
