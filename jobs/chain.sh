@@ -18,9 +18,34 @@ usage() {
   exit 2
 }
 
-cannot_read() {
-  echo "chain.sh: cannot read $1" >&2
+refuse() {
+  echo "chain.sh: $1" >&2
   exit 2
+}
+
+cannot_read() { refuse "cannot read $1"; }
+
+check_export_dir() {
+  [[ -d $export_dir || ! -e $export_dir ]] || refuse "$export_dir is a file. Export to a folder."
+  [[ $(realpath -m -- "$export_dir") != "$(realpath -m -- "$run_dir")" ]] ||
+    refuse "$export_dir is run.dir. Export to a folder of its own."
+  local file
+  for file in "$export_dir"/{config.json,*.safetensors,pytorch_model*.bin,index.h5,metrics.jsonl}; do
+    [[ ! -e $file ]] || refuse "$export_dir already holds a model or a run ($file). Choose another."
+  done
+}
+
+# check_model OVERRIDE...: a run starts from its own checkpoint, else run.from, else model.path.
+check_model() {
+  local key path saved=("$run_dir"/checkpoints/step-????????)
+  [[ ! -d ${saved[0]} ]] || return 0
+  for key in run.from model.path; do
+    path=$("$WEFT" show-deck "$deck" "$@" --key $key)
+    [[ -n $path ]] || continue
+    [[ -r $path ]] || refuse "cannot read $key, $path. Correct it in the deck, or give --$key=PATH."
+    return 0
+  done
+  refuse "model.path is not set. Add it to the deck, or give --model.path=PATH."
 }
 
 # submit NAME SBATCH_ARGUMENT...: the job waits for the one submitted before it.
@@ -43,10 +68,15 @@ while (($# > 0)) && [[ $1 != --* ]]; do
   shift
 done
 ((${#files[@]} > 0)) || usage
+for word; do
+  [[ ${word%%=*} != --data.train ]] || refuse "the FILEs become data.train. Leave out $word."
+done
 [[ " $*" == *" --data.tokenizer"[=\ ]* ]] || set -- "$@" --data.tokenizer="$tokenizer"
 
 # This also refuses a bad deck now, before any job has waited in the queue.
 run_dir=$("$WEFT" show-deck "$deck" "$@" --key run.dir)
+check_model "$@"
+check_export_dir
 tokens=$run_dir-tokens
 mkdir -p "$(dirname "$tokens")"
 

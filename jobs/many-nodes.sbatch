@@ -15,11 +15,12 @@
 #SBATCH --cpus-per-task=8
 #SBATCH --exclusive
 #SBATCH --time=4:00:00
-# Seconds of warning: enough for one step and one save.
+# Seconds of warning: enough for one step and one save. --time must be longer.
 #SBATCH --signal=B:USR1@600
 ##SBATCH --partition=gpu
 ##SBATCH --account=project
 # Slurm reads no #SBATCH line after the first command.
+trap : USR1 # Keep this first, or an early warning would kill the job.
 # module load openmpi cuda
 export WEFT=${WEFT:-weft}
 export WEFT_LAUNCHER=${WEFT_LAUNCHER:-srun} # or mpirun
@@ -27,7 +28,15 @@ export WEFT_LAUNCHER=${WEFT_LAUNCHER:-srun} # or mpirun
 # ----
 
 # Slurm runs a copy of this file, and gives the path of the original with its arguments.
-command=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %o | head -n 1)
-body=${WEFT_JOBS:-$(dirname "${command%" $*"}")}/supervise.sh
+for pause in 0 1 2 4 8 15 30 60; do
+  [[ -z ${WEFT_JOBS:-} ]] || break
+  sleep $pause
+  command=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %o | head -n 1)
+  [[ -z $command ]] || WEFT_JOBS=$(dirname "${command%" $*"}")
+done
+[[ -n ${WEFT_JOBS:-} ]] || { echo "squeue does not answer. Set WEFT_JOBS." >&2 && exit 2; }
+body=$WEFT_JOBS/supervise.sh
 [[ -f $body ]] || { echo "There is no $body. Copy it there, or set WEFT_JOBS." >&2 && exit 2; }
-exec bash "$body" "$@"
+# In this shell, since a new one would start without the trap.
+# shellcheck source=/dev/null
+source "$body" "$@"

@@ -1,7 +1,7 @@
 #!/bin/bash
 # The body of the training jobs: supervise.sh DECK [OVERRIDES]. It launches the ranks, passes Slurm's
 # warning on to them, and requeues the job if another start can carry the run on.
-set -uo pipefail
+set +e -uo pipefail
 shopt -s extglob
 
 readonly stopped_early=75 lost=69
@@ -12,11 +12,21 @@ readonly job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_
 
 say() { echo "weft job $job: $*" >&2; }
 
-ask_slurm() { squeue --noheader --jobs "$job" --format "$1"; }
+# A busy controller fails now and then. Brief, since Slurm may be about to kill this script.
+retry() {
+  local pause
+  for pause in 1 2 4 8; do
+    "$@" && return
+    sleep $pause
+  done
+  "$@"
+}
+
+ask_slurm() { retry squeue --noheader --jobs "$job" --format "$1"; }
 
 requeue() {
   say "$1; requeueing"
-  scontrol requeue "$job" || say "Slurm would not requeue. Submit the job again to go on."
+  retry scontrol requeue "$job" || say "Slurm would not requeue. Submit the job again to go on."
 }
 
 leave() {
