@@ -33,9 +33,12 @@ def main() -> None:
         command = [arguments.weft, "plan", arguments.deck, f"--ranks={ranks}", "--search", "--json"]
         plan = json.loads(subprocess.check_output([*command, *arguments.overrides]))
         speed = plan["estimated"]
+        memory = f"{plan['device_bytes'] / GIB:.1f}"
+        if any(stage["host"]["optimizer"] for stage in plan["stages"]):
+            memory += f", and {plan['node_host_bytes'] / GIB / 1024:.2f} TiB on a node's host"
         print(
             f"| {ranks:,} | {describe(plan['search']['overrides']) or 'data alone'} "
-            f"| {plan['device_bytes'] / GIB:.1f} | {speed['bubble']:.0%} "
+            f"| {memory} | {speed['bubble']:.0%} "
             f"| {speed['tokens_per_s']:,.0f} | {speed['tflops']:.0f} |",
             flush=True,
         )

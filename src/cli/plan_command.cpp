@@ -53,6 +53,11 @@ Machine read_machine(const Arguments& arguments, const std::string& gpu, DType p
                      int ranks) {
   Machine machine = make_machine(gpu, arguments.text("network").value_or(network_names()[0]),
                                  precision, ranks, rank_count(arguments, "ranks-per-node"));
+  if (!machine.gpu && arguments.has("gpu-memory")) {
+    refuse(
+        "--gpu none has no --gpu-memory. Give a node's memory with --host-memory, or a rank's with "
+        "--memory.limit");
+  }
   if (const auto bytes = positive_size(arguments, "gpu-memory")) machine.device_bytes = bytes;
   machine.host_bytes = positive_size(arguments, "host-memory");
   if (const auto tflops = arguments.number("tflops")) {

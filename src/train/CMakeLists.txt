@@ -24,6 +24,6 @@ weft_library(train
 weft_library(plan
   SOURCES plan/choices.cpp plan/job.cpp plan/job_plan.cpp plan/machine.cpp
           plan/plan_json.cpp plan/plan_text.cpp plan/rates.cpp plan/screening.cpp plan/search.cpp
-          plan/speed.cpp plan/timeline.cpp
+          plan/speed.cpp plan/straddling.cpp plan/timeline.cpp
   PUBLIC weft_train
   PRIVATE nlohmann_json::nlohmann_json)

@@ -83,6 +83,7 @@ def test_all_1024_ranks_of_the_70b_layout_match():
         ("llama-1b", [], 72_673, 40.4),
         ("deepseek-moe-2b", [], 147_574, 47.3),
         ("deepseek-moe-2b", ["--memory.recompute=selective"], 144_032, 45.1),
+        ("llama-6b", [], 11_950, 76.5),
     ],
 )
 def test_the_h100_workloads_are_planned_as_recorded(workload, options, tokens_per_s, gib):
@@ -139,6 +140,74 @@ def test_the_text_marks_estimates_and_says_what_does_not_fit(bare_deck):
         assert words in counted
 
 
+@pytest.mark.parametrize("workload", ["llama-6b", "cpu-llama"])
+def test_a_small_host_gets_advice_that_lowers_the_need(workload):
+    deck = WORKLOADS / workload / "deck.ini"
+    gpu = "--gpu=none" if workload.startswith("cpu") else "--gpu=h100"
+    advice = weft("plan", deck, "--ranks=1", gpu, "--host-memory=1MiB").stdout.split("the host:")[1]
+    assert "memory.recompute=full" in advice
+    assert "placement" not in advice
+    thrifty = plan(deck, 1, gpu, "--memory.recompute=full")
+    assert thrifty["node_host_bytes"] < plan(deck, 1, gpu)["node_host_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("deck", "key", "far_share"),
+    # The first group of 6 lies on one node, and the second is cut into 2 and 4. A ring then has
+    # 2 of its 6 hops between nodes, and in an exchange some rank has 4 of its 5 peers far away.
+    [
+        ("gpt2-124m", "tensor", 2 / 6),
+        ("gpt2-124m", "context", 4 / 5),
+        ("deepseek-moe-16b", "expert", 4 / 5),
+    ],
+)
+def test_groups_that_straddle_nodes_are_charged(deck, key, far_share):
+    options = [INPUT / f"{deck}.ini", 24, f"--parallel.{key}=6", "--network=ethernet-25"]
+    options += ["--train.global-batch=24", "--train.micro-batch=1", "--data.sequence-length=768"]
+    if key == "expert":
+        options += ["--model.set=n_routed_experts=12", "--model.set=num_hidden_layers=2"]
+    purpose = key.replace("expert", "experts")
+    whole, cut = (plan(*options, f"--ranks-per-node={count}") for count in (6, 8))
+    near, sent = (planned["stages"][0]["sent_bytes"][purpose] for planned in (whole, cut))
+    assert near["network"] == 0
+    assert sent["network"] == pytest.approx(far_share * near["node"], rel=0.01)
+    assert sent["node"] == pytest.approx((1 - far_share) * near["node"], rel=0.01)
+    assert cut["estimated"]["step_s"] > sent["network"] / cut["machine"]["network_bandwidth"]
+
+
+def test_a_handover_is_charged_if_it_leaves_a_node_for_any_rank(bare_deck):
+    # Rank 0 hands over to rank 2 on its node, but rank 1 to rank 3 on the next.
+    planned = plan(bare_deck, 4, "--parallel.pipeline=2", "--ranks-per-node=3")
+    for stage in planned["stages"]:
+        assert stage["sent_bytes"]["pipeline"]["node"] == 0
+        assert stage["sent_bytes"]["pipeline"]["network"] > 0
+
+
+def test_the_search_keeps_tensor_groups_off_a_slow_network():
+    found = plan(INPUT / "gpt2-124m.ini", 24, "--search", "--network=ethernet-25")
+    assert 8 % found["layout"]["tensor"] == 0
+
+
+def test_fp8_is_planned_where_it_runs(bare_deck):
+    for gpu in ("h100", "l40s", "none"):
+        assert plan(bare_deck, 1, f"--gpu={gpu}", "--train.precision=fp8")["fits"]
+
+
+@pytest.mark.parametrize(
+    ("option", "loops"),
+    [
+        ("--gpu=h200", False),
+        ("--gpu=a100", True),
+        ("--gpu=b200", True),
+        ("--train.precision=fp32", True),
+    ],
+)
+def test_the_plan_says_where_experts_lack_the_grouped_gemm(option, loops):
+    deck = WORKLOADS / "deepseek-moe-2b/deck.ini"
+    assert ("loops" in weft("plan", deck, "--ranks=1", option).stdout) == loops
+    assert plan(deck, 1, option)["estimated"].get("loops_over_experts", False) == loops
+
+
 @pytest.mark.parametrize(("deck", "ranks"), [("llama-3-8b", 6), ("deepseek-moe-16b", 8)])
 def test_the_searchs_overrides_give_its_plan(deck, ranks):
     small = "--train.global-batch=24", "--model.set=num_hidden_layers=3", "--memory.limit=20GiB"
@@ -169,6 +238,9 @@ def test_the_search_keeps_given_keys_and_offloads_only_if_it_must(bare_deck):
         ("--ranks=1e9", "at most"),
         ("--ranks=3", "nearest layouts"),
         ("--ranks=1 --gpu=h1000", "h100"),
+        ("--ranks=1 --gpu=a100 --train.precision=fp8", "capability 8.9"),
+        ("--ranks=1 --gpu=a100-40gb --train.precision=fp8 --search", "capability 8.9"),
+        ("--ranks=1 --gpu=none --gpu-memory=1GiB", "--host-memory"),
         ("--ranks=1 --tflops=0", "--tflops"),
         ("--ranks=1 --network-bandwidth=50", "with its unit"),
         ("--ranks=1 --train.global-batch=", "train.global-batch is not set"),

@@ -19,9 +19,15 @@ struct Job {
   DeviceOptions dry_device() const {
     return {.deterministic = deterministic, .dry = true, .gpu = machine.gpu};
   }
-  /// The ranks of a stage pad their slices to one size, so the first stands for all.
+  /// The ranks of a stage pad their slices to one size, so the first stands for all, except in
+  /// how its groups lie on the nodes.
   int rank_of_stage(int stage) const { return stage * options.layout.stage_ranks(); }
   int64_t global_batch() const { return options.samples_per_rank() * options.layout.data; }
+  /// The grouped GEMM needs compute capability 9 and 16 bits.
+  bool loops_over_experts() const {
+    return machine.gpu && options.config.moe.experts > 0 &&
+           (machine.capability / 10 != 9 || options.precision == DType::fp32);
+  }
 
   /// What the run would find when it starts on an empty device.
   DeviceLimit limit() const;

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <span>
 
+#include "kernels/error.h"
+
 namespace weft {
 namespace {
 
 struct GpuSheet {
   std::string_view name;
   const char* title;
+  int capability;
   int on_a_node;
   double gib;  ///< As CUDA counts it, which is less than the name says.
   double tflops_16_bit;
@@ -20,16 +23,18 @@ struct GpuSheet {
 };
 
 constexpr GpuSheet gpu_sheets[] = {
-    {"h100", "H100 SXM 80GB", 8, 79.2, 989, 67, 2, 3350, 450, 64},
-    {"h100-pcie", "H100 PCIe 80GB", 4, 79.2, 756, 51, 2, 2000, 64, 64},
-    {"h200", "H200 SXM 141GB", 8, 139.7, 989, 67, 2, 4800, 450, 64},
-    {"gh200", "GH200 96GB", 4, 94.5, 989, 67, 2, 4000, 450, 450},
-    {"b200", "B200 180GB", 8, 178.3, 2250, 75, 2, 7700, 900, 64},
-    {"a100", "A100 SXM 80GB", 8, 79.2, 312, 19.5, 1, 2039, 300, 32},
-    {"a100-40gb", "A100 SXM 40GB", 4, 39.4, 312, 19.5, 1, 1555, 300, 32},
-    {"l40s", "L40S 48GB", 4, 44.4, 362, 91.6, 2, 864, 32, 32},
+    {"h100", "H100 SXM 80GB", 90, 8, 79.2, 989, 67, 2, 3350, 450, 64},
+    {"h100-pcie", "H100 PCIe 80GB", 90, 4, 79.2, 756, 51, 2, 2000, 64, 64},
+    {"h200", "H200 SXM 141GB", 90, 8, 139.7, 989, 67, 2, 4800, 450, 64},
+    {"gh200", "GH200 96GB", 90, 4, 94.5, 989, 67, 2, 4000, 450, 450},
+    {"b200", "B200 180GB", 100, 8, 178.3, 2250, 75, 2, 7700, 900, 64},
+    {"a100", "A100 SXM 80GB", 80, 8, 79.2, 312, 19.5, 1, 2039, 300, 32},
+    {"a100-40gb", "A100 SXM 40GB", 80, 4, 39.4, 312, 19.5, 1, 1555, 300, 32},
+    {"l40s", "L40S 48GB", 89, 4, 44.4, 362, 91.6, 2, 864, 32, 32},
     // One core, as a guess. It computes in fp32 whatever the precision.
-    {no_gpu, "CPU", 64, 0, 0.1, 0.1, 1, 15, 5, 15}};
+    {no_gpu, "CPU", 0, 64, 0, 0.1, 0.1, 1, 15, 5, 15}};
+
+constexpr int least_fp8_capability = 89;
 
 struct NetworkSheet {
   std::string_view name;
@@ -46,8 +51,9 @@ constexpr NetworkSheet network_sheets[] = {
     {"ethernet-100", "100 Gb/s Ethernet, a port for each node", 100, true},
     {"ethernet-25", "25 Gb/s Ethernet, a port for each node", 25, true}};
 
-// Measured on 16 cores. A node's ranks together are held to what two sockets' memory gives.
-constexpr double host_adamw_gb_s = 129;
+// What 16 cores reach within a step, while the new weights go up; alone, on one tensor, they reach
+// 129. A node's ranks together are held to what two sockets' memory gives.
+constexpr double host_adamw_gb_s = 85;
 constexpr double node_memory_gb_s = 400;
 
 template <class Sheet>
@@ -74,11 +80,18 @@ Machine make_machine(const std::string& gpu, const std::string& network, DType p
                      std::optional<int> ranks_per_node) {
   const auto& device = find_sheet<GpuSheet>(gpu_sheets, gpu);
   const auto& port = find_sheet<NetworkSheet>(network_sheets, network);
+  if (precision == DType::fp8 && gpu != no_gpu && device.capability < least_fp8_capability) {
+    refuse(
+        "train.precision = fp8 needs a GPU of compute capability 8.9 or more, which {} is not. "
+        "Use bf16, or another --gpu",
+        device.title);
+  }
   const int on_a_node = std::min(ranks, ranks_per_node.value_or(device.on_a_node));
   Machine machine{
       .device = device.title,
       .network = port.title,
       .gpu = gpu != no_gpu,
+      .capability = device.capability,
       .ranks_per_node = on_a_node,
       .flops = 1e12 * (precision == DType::fp32 ? device.tflops_fp32 : device.tflops_16_bit),
       .fp8_speedup = device.fp8_speedup,

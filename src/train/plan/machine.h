@@ -15,6 +15,7 @@ struct Machine {
   std::string device;  ///< For people.
   std::string network;
   bool gpu = true;
+  int capability = 0;  ///< CUDA's, as 89 for 8.9.
   int ranks_per_node = 1;
   std::optional<int64_t> device_bytes;  ///< Of one rank, as the driver shows it. None is no limit.
   std::optional<int64_t> host_bytes;    ///< Of one node.
@@ -38,7 +39,8 @@ constexpr const char* no_gpu = "none";
 std::vector<std::string> gpu_names();
 std::vector<std::string> network_names();
 
-/// Without `ranks_per_node`, as many as such a node usually has.
+/// Without `ranks_per_node`, as many as such a node usually has. Refuses a precision that the GPU
+/// lacks.
 Machine make_machine(const std::string& gpu, const std::string& network, DType precision, int ranks,
                      std::optional<int> ranks_per_node = {});
 

@@ -84,18 +84,42 @@ std::string describe_routing(const JobPlan& plan) {
                     room);
 }
 
+std::vector<std::string> keys_that_save_host_memory(const JobPlan& plan) {
+  const Job& job = plan.job;
+  const MemoryOptions& memory = job.options.memory;
+  const Layout& layout = job.options.layout;
+  const bool offloads = std::ranges::any_of(
+      plan.memory, [](const MemoryPlan& stage) { return stage.store.host_chunks > 0; });
+  std::vector<std::string> keys;
+  if (job.duties.checkpoints && job.duties.checkpoints->async) {
+    keys.emplace_back("checkpoint.async=false");
+  }
+  if (job.machine.gpu && memory.placement == Placement::host) {
+    keys.emplace_back("memory.placement=auto");
+  } else if (offloads || !job.machine.gpu) {
+    // Activations are host memory on a CPU, and on a GPU they push state out to the host.
+    if (job.options.micro_batch > 1) keys.emplace_back("a smaller train.micro-batch");
+    if (memory.recompute != Recompute::full) keys.emplace_back("memory.recompute=full");
+    if (job.machine.gpu) {
+      keys.emplace_back(job.limit().is_set ? "a higher memory.limit" : "a GPU with more memory");
+    }
+  }
+  if (memory.zero == 0 && layout.data * layout.context > 1) keys.emplace_back("memory.zero=1");
+  keys.emplace_back("more --ranks on more nodes; nodes with more memory");
+  return keys;
+}
+
 std::string describe_fit(const JobPlan& plan) {
   const Job& job = plan.job;
   const DeviceLimit limit = job.limit();
   std::string text;
   if (limit.is_set || job.machine.device_bytes) {
-    text = fmt::format("  It {}: a rank needs {}, and {} {}.\n",
-                       plan.fits_device() ? "fits the device" : "DOES NOT FIT the device",
-                       format_bytes(plan.device_bytes),
-                       limit.is_set      ? "memory.limit is"
-                       : job.machine.gpu ? "the GPU, less a reserve for CUDA and NCCL, has"
-                                         : "has",
-                       format_bytes(limit.bytes));
+    text = fmt::format(
+        "  It {}: a rank needs {}, and {} {}.\n",
+        plan.fits_device() ? "fits the device" : "DOES NOT FIT the device",
+        format_bytes(plan.device_bytes),
+        limit.is_set ? "memory.limit is" : "the GPU, less a reserve for CUDA and NCCL, has",
+        format_bytes(limit.bytes));
   }
   if (!plan.fits_device()) {
     text += fmt::format("  --search finds what fits. These would help: {}.\n",
@@ -109,9 +133,8 @@ std::string describe_fit(const JobPlan& plan) {
                       plan.fits_host() ? "fits" : "DOES NOT FIT", format_bytes(plan.node_bytes),
                       format_bytes(*host_bytes));
   if (plan.fits_host()) return text;
-  const bool has_buffer = job.duties.checkpoints && job.duties.checkpoints->async;
-  return text + fmt::format("  These would help: {}more nodes.\n",
-                            has_buffer ? "checkpoint.async=false; " : "");
+  return text + fmt::format("  These would help: {}.\n",
+                            fmt::join(keys_that_save_host_memory(plan), "; "));
 }
 
 std::string describe_memory(const JobPlan& plan) {
@@ -181,6 +204,11 @@ std::string describe_speed(const JobPlan& plan) {
       percent(plan.waiting_seconds() / speed.step_seconds), percent(speed.bubble),
       machine.flops / 1e12, rate(machine.memory_bandwidth), rate(machine.node_bandwidth),
       rate(machine.network_bandwidth), rate(machine.pcie_bandwidth));
+  if (plan.job.loops_over_experts()) {
+    text +=
+        "  Expect a SLOWER run: the grouped GEMM needs compute capability 9 and 16 bits, so this "
+        "one loops\n  over its experts and waits for the GPU, which the estimate leaves out.\n";
+  }
   return text + (machine.gpu ? "  Kernel rates are scaled from one H100. No time between GPUs has "
                                "been checked by measurement.\n"
                              : "  On a CPU these are only guesses.\n");

@@ -8,7 +8,7 @@ namespace {
 
 // Shares of the data sheet that large kernels reach, measured on an H100.
 constexpr double gemm_share = 0.735;
-constexpr double fp8_gemm_share = 0.62;
+constexpr double fp8_gemm_share = 0.61;
 constexpr double grouped_gemm_share = 0.62;
 constexpr double memory_share = 0.835;
 constexpr double pcie_share = 0.83;

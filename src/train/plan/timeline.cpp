@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/dry_listener.h"
+#include "train/plan/straddling.h"
 
 namespace weft {
 namespace {
@@ -14,8 +15,8 @@ class Timeline final : public DryListener {
   Timeline(const Job& job, int stage, const Arena& arena)
       : job_(job),
         arena_(arena),
-        rank_(job.rank_of_stage(stage)),
-        tensor_group_(Mesh(job.options.layout, rank_).tensor_group()) {
+        stage_(stage),
+        tensor_group_(Mesh(job.options.layout, job.rank_of_stage(stage)).tensor_group()) {
     for (const Action& action :
          training_schedule(job.options.layout, stage, narrow(job.options.micro_batches))) {
       if (!action.is_exchange()) tasks_.push_back(action.task);
@@ -35,10 +36,8 @@ class Timeline final : public DryListener {
   }
 
   void communicate(const Group& group, const Call& call) {
-    const Ring& ring = rings_.try_emplace(call.group, job_.machine, group).first->second;
-    const CallCost cost = call.operation == Operation::exchange
-                              ? cost_of_exchange(job_.machine, rank_, call)
-                              : cost_of_collective(job_.machine, ring, call);
+    const CallCost cost =
+        groups_.try_emplace(call.group, job_, stage_, group).first->second.cost_of(call);
     const Purpose purpose = purpose_of(group, call);
     LinkBytes& sent = result_.traffic.by_purpose[static_cast<int>(purpose)];
     sent.node += cost.sent.node;
@@ -63,6 +62,8 @@ class Timeline final : public DryListener {
   }
 
   void work_on_host(Cost cost) override {
+    // The update needs the gradients' norm, whose copy to the host queues behind all downloads.
+    host_ = std::max(host_, clock(Role::download));
     host_ += static_cast<double>(cost.bytes) / job_.machine.host_bandwidth;
   }
 
@@ -110,9 +111,9 @@ class Timeline final : public DryListener {
 
   const Job& job_;
   const Arena& arena_;
-  int rank_;
+  int stage_;
   Group tensor_group_;
-  std::map<int, Ring> rings_;
+  std::map<int, WorstGroup> groups_;
   std::vector<Task> tasks_;
   std::vector<std::string_view> regions_;
   double host_ = 0;

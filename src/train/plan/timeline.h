@@ -40,7 +40,7 @@ struct StageTimeline {
   int64_t saved_bytes = 0;  ///< What the first pass keeps for backward.
 };
 
-/// Rows are routed evenly.
+/// Rows are routed evenly, and each kind of group lies on the nodes as the worst of the stage does.
 StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks);
 
 }  // namespace weft
