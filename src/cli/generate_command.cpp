@@ -49,6 +49,8 @@ void print_at_once(const std::string& text) {
   }
 }
 
+void print_note(const std::string& note) { fmt::print(stderr, "note: {}\n", note); }
+
 std::string describe(const GenerationSummary& summary) {
   using Stop = GenerationSummary::Stop;
   std::string text = fmt::format("Stopped at {}, after {}. The prompt's {} took {}",
@@ -68,10 +70,12 @@ ExitCode run_generate(const Arguments& arguments) {
   const GenerationOptions options = options_of(arguments);
   const ModelFiles model =
       open_model(arguments.operands[0], arguments.text("variant").value_or(""));
-  const GenerationSummary summary = generate(
-      model, options,
-      {print_at_once, [](const std::string& note) { fmt::print(stderr, "note: {}\n", note); }});
+  const GenerationSummary summary = generate(model, options, {print_at_once, print_note});
   print_at_once("\n");
+  if (summary.unknown_tokens > 0) {
+    print_note(fmt::format("the text leaves out {} that the tokenizer lacks.",
+                           format_count(summary.unknown_tokens, "token")));
+  }
   fmt::print(stderr, "{}\n", describe(summary));
   return ExitCode::done;
 }

@@ -7,6 +7,7 @@
 #include "kernels/units.h"
 #include "report_page.h"
 #include "train/deck/keys.h"
+#include "train/output/metrics.h"
 #include "train/output/output_file.h"
 
 namespace weft {
@@ -69,6 +70,14 @@ std::string page_with(const Json& runs) {
   return page.replace(page.find(slot), slot.size(), data);
 }
 
+void refuse_to_overwrite_input(const fs::path& output, const fs::path& run_dir) {
+  for (const char* name : {metrics_file_name, "deck.ini"}) {
+    if (std::error_code absent; fs::equivalent(output, run_dir / name, absent)) {
+      refuse("the page would overwrite {}. Give --output another file", (run_dir / name).string());
+    }
+  }
+}
+
 ExitCode write_report(const Arguments& arguments) {
   Json runs = Json::array();
   for (const std::string& operand : arguments.operands) runs.push_back(describe_run(operand));
@@ -77,6 +86,7 @@ ExitCode write_report(const Arguments& arguments) {
   if (fs::is_directory(output) || !fs::is_directory(output.parent_path())) {
     refuse("cannot write {}. Give --output a file in a folder that exists", output.string());
   }
+  for (const std::string& operand : arguments.operands) refuse_to_overwrite_input(output, operand);
   OutputFile file(output, OutputFile::Mode::replace);
   file.write(page_with(runs));
   file.flush();

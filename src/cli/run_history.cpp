@@ -32,9 +32,11 @@ bool add_line(RunHistory& history, const Json& line) {
   const auto tokens = line.find("tokens");
   const double tokens_so_far =
       tokens != line.end() && tokens->is_number() ? tokens->get<double>() : 0;
+  const bool skipped = line.contains("skipped") && line["skipped"] == true;
   for (const auto& [name, value] : line.items()) {
     if (name == "resumed" && value == true) history.restarts.push_back(history.last_step);
     if (name == "step" || !value.is_number()) continue;
+    if (is_placeholder(name, value.get<double>(), skipped)) continue;
     if (history.curves.size() == most_curves && !history.curves.contains(name)) return false;
     history.curves[name].add(step->get<double>(), tokens_so_far, value.get<double>());
   }

@@ -95,7 +95,10 @@ std::string TextCache::key(const SourceFile& file) {
   if (!settings_digest_) {
     Digest settings;
     settings.add(cache_version);
-    for (const auto& [name, content] : tokenizer_files()) settings.add(content);
+    for (const auto& [name, content] : tokenizer_files()) {
+      // A run rewrites this one, and its resume must find the same text.
+      if (name != "generation_config.json") settings.add(content);
+    }
     settings.add(options_.eos);
     settings.add(static_cast<int64_t>(options_.task));
     for (const std::string& name : options_.class_names) settings.add(name);

@@ -98,8 +98,11 @@ std::set<int64_t> end_tokens(const ModelFiles& model, const Tokenizer& tokenizer
 
 Sampling sampling_of(const GenerationOptions& options, const GenerationConfig& asked) {
   const bool samples = asked.samples || options.top_k || options.top_p;
+  // Files that ask for the likeliest token often have a temperature of 0 as well.
+  const bool needs_heat = asked.temperature == 0 && (options.top_k || options.top_p);
+  const double temperature = needs_heat ? 1 : asked.temperature;
   return {.repetition_penalty = options.repetition_penalty.value_or(asked.repetition_penalty),
-          .temperature = options.temperature.value_or(samples ? asked.temperature : 0),
+          .temperature = options.temperature.value_or(samples ? temperature : 0),
           .top_k = options.top_k.value_or(asked.top_k),
           .top_p = options.top_p.value_or(asked.top_p),
           .seed = options.seed};
@@ -146,6 +149,10 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
   Ids ids = encode_prompt(tokenizer, options.prompt, config);
   const GenerationConfig asked = read_generation_config(model);
   const std::set<int64_t> ends = end_tokens(model, tokenizer, asked, options.eos);
+  if (!options.eos.empty() && *ends.begin() >= config.vocabulary) {
+    refuse("--eos is the token {}, but the model has only {}. Name one of those.", *ends.begin(),
+           config.vocabulary);
+  }
   const Sampling sampling = sampling_of(options, asked);
 
   // The last token is only written, and so needs no position.
@@ -175,6 +182,7 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
       summary.stop = Stop::end_token;
       break;
     }
+    if (id >= tokenizer.size() || tokenizer.parts().spellings[id].empty()) ++summary.unknown_tokens;
     ids.push_back(id);
     listener.text(text.push(id));
   }

@@ -34,8 +34,9 @@ struct GenerationSummary {
 
   Stop stop = Stop::end_token;
   int64_t prompt_tokens = 0;
-  int64_t new_tokens = 0;     ///< The end token included.
-  double prompt_seconds = 0;  ///< Until the first new token.
+  int64_t new_tokens = 0;      ///< The end token included.
+  int64_t unknown_tokens = 0;  ///< Those that the tokenizer lacks, and so gave no text.
+  double prompt_seconds = 0;   ///< Until the first new token.
   double later_seconds = 0;
 };
 

@@ -4,6 +4,7 @@
 
 #include "data/json_file.h"
 #include "model/families/fields.h"
+#include "model/families/spelling.h"
 
 namespace weft {
 namespace {
@@ -33,8 +34,9 @@ std::vector<int64_t> end_tokens(const json& values, const Fields& fields) {
 GenerationConfig read_generation_config(const ModelFiles& model) {
   const auto file = model.side_files.find(file_name);
   if (file == model.side_files.end()) return {};
-  const json values = parse_json(decode_text(file->second, file_name), file_name);
+  json values = parse_json(decode_text(file->second, file_name), file_name);
   if (!values.is_object()) refuse("{} must hold a JSON object.", file_name);
+  families::respell(values);
   const Fields fields(values, nullptr, "", file_name);
 
   GenerationConfig config{.end_tokens = end_tokens(values, fields)};
@@ -58,7 +60,8 @@ GenerationConfig read_generation_config(const ModelFiles& model) {
 }
 
 std::vector<int64_t> end_tokens_of_config(const ModelFiles& model) {
-  const json values = parse_json(model.config, "config.json");
+  json values = parse_json(model.config, "config.json");
+  families::respell(values);
   return end_tokens(values, Fields(values, nullptr));
 }
 

@@ -2,6 +2,7 @@ weft_library(hub
   SOURCES config_text.cpp destination.cpp export.cpp model_files.cpp pickle.cpp reading.cpp
           safetensors.cpp side_files.cpp staging.cpp stored_tensor.cpp stored_weights.cpp
           strict_weights.cpp tensor_encoder.cpp torch_reader.cpp torch_writer.cpp weight_names.cpp
-          fused_experts.cpp upcycle.cpp whole_weights.cpp zip_reader.cpp zip_writer.cpp
+          fused_experts.cpp generation_ids.cpp upcycle.cpp whole_weights.cpp zip_reader.cpp
+          zip_writer.cpp
   PUBLIC weft_data weft_families weft_kernels
   PRIVATE ZLIB::ZLIB weft::libzip)

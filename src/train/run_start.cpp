@@ -11,6 +11,7 @@
 #include "checkpoint/resume.h"
 #include "data/json_file.h"
 #include "data/prepare.h"
+#include "hub/generation_ids.h"
 #include "optim/learning_rate.h"
 
 namespace weft {
@@ -53,13 +54,18 @@ ResultSettings result_settings(const Settings& settings, const TrainingStream& s
   return values;
 }
 
-/// The model's own, with the tokenizer that this run really uses.
-SideFiles side_files_in_effect(const Settings& settings, SideFiles files) {
-  if (settings.data.tokenizer.empty()) return files;
-  std::erase_if(files, [](const auto& file) {
-    return file.first != "generation_config.json" && !file.first.ends_with(".py");
-  });
-  files.merge(tokenizer_in_effect(settings.data));
+/// The model's own, with the tokenizer and the end token that this run really uses.
+SideFiles side_files_in_effect(const DataOptions& data, const OpenModel& model) {
+  SideFiles files = model.files.side_files;
+  if (!data.tokenizer.empty()) {
+    std::erase_if(files, [](const auto& file) {
+      return file.first != "generation_config.json" && !file.first.ends_with(".py");
+    });
+    files.merge(tokenizer_in_effect(data));
+  }
+  if (model.config.task != ModelTask::causal) return files;
+  drop_ids_of_former_tokenizer(files, model.files.side_files);
+  if (!data.eos.empty()) add_end_token(files, data.eos, model.config_text);
   return files;
 }
 
@@ -136,7 +142,7 @@ CheckpointState RunStart::resume(Settings& settings, TrainingStream& stream) {
       stream.take_over(Checkpoint(*folder).state().data_position);
     }
     state.config = model_->config_text;
-    state.side_files = side_files_in_effect(settings, model_->files.side_files);
+    state.side_files = side_files_in_effect(settings.data, *model_);
     state.deck = deck_text(settings);
     state.settings = result_settings(settings, stream);
     state.settings[config_key] = config_fingerprint_;

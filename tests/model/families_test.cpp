@@ -187,10 +187,21 @@ TEST_CASE("a config typed by hand is read and exported as the clean one, or refu
     "rms_norm_eps": 0.001, "attention_dropout": 0.0, "mlp_bias": true, "note": "16"})"));
   CHECK_THAT(exported(typed), ContainsSubstring(R"("attention_dropout":0.0)"));
   CHECK(read("llama", "{}", {"vocab_size=1e3"}).vocabulary == 1000);
+  CHECK(read("llama", "{}", {"vocab_size=1_000"}).vocabulary == 1000);
+  CHECK(read("llama", "{}", {"tie_word_embeddings=True"}).tied_embeddings);
+  CHECK(exported(R"({"eos_token_id": ["1", 2.0], "rope_scaling": {"type": "yarn", "factor": "2",
+    "original_max_position_embeddings": 8e3}})") ==
+        exported(R"({"eos_token_id": [1, 2], "rope_scaling": {"type": "yarn", "factor": 2.0,
+    "original_max_position_embeddings": 8000}})"));
+  CHECK_THAT(exported(R"({"id2label": {"0": "1", "1": "True"}, "_num_labels": 2})"),
+             ContainsSubstring(R"({"0":"1","1":"True"})"));
   const std::array<std::string, 3> cases[] = {
       {"llama", R"({"hidden_size": 64.5})", "whole number"},
       {"llama", R"({"vocab_size": 1e300})", "whole number"},
       {"llama", R"({"Rope_Theta": 5e5})", "Spell it rope_theta"},
+      {"llama", R"({"tie-word-embeddings": true})", "Spell it tie_word_embeddings"},
+      {"llama", R"({"tie word embeddings": true})", "Spell it tie_word_embeddings"},
+      {"llama", R"({"QuantizationConfig": {"bits": 4}})", "Spell it quantization_config"},
       {"gpt2", R"({"hidden_size ": 24})", "Spell it hidden_size"}};
   for (const auto& test : cases) {
     CHECK_THAT(refusal_of([&] { read(test[0], test[1]); }), ContainsSubstring(test[2]));

@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from harness import weft
+from harness import tasks, weft
 
 needs_browser = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 
@@ -34,6 +34,40 @@ def test_tensorboard_reads_each_step_once(resumed_run):
         assert [(event.step, event.value) for event in events.Scalars(tag)] == [
             (line["step"], np.float32(line[tag])) for line in lines
         ]
+
+
+def test_a_step_with_nothing_to_score_is_left_out_of_the_curves(new_run, tiny_config, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    settings = {
+        "data.train": tasks.write_rows(tmp_path / "rows.jsonl", [{"text": "w5 w6 " * 100}]),
+        "data.tokenizer": tasks.write_word_tokenizer(tmp_path / "words"),
+        "data.eos": 3,
+        "data.sequence-length": 4,
+        "model.task": "masked",
+        "train.global-batch": 1,
+        "train.steps": 20,
+    }
+    run = new_run(tiny_config("bert"), settings)
+    run.train()
+    scored = [line["step"] for line in run.metrics() if not line.get("skipped")]
+    assert 0 < len(scored) == np.count_nonzero(run.column("loss")) < 20
+
+    events = EventAccumulator(str(run.dir)).Reload()
+    weft("report", run.dir, cwd=tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    curves, _ = json.JSONDecoder().raw_decode(page.split('"curves":')[1])
+    for name, steps in {"loss": scored, "grad_norm": scored, "lr": run.column("step")}.items():
+        assert [event.step for event in events.Scalars(name)] == steps
+        assert [point[0] for point in curves[name]["points"]] == steps
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "deck.ini"])
+def test_the_report_does_not_overwrite_what_it_reads(resumed_run, name):
+    before = (resumed_run.dir / name).read_bytes()
+    result = weft("report", resumed_run.dir, "--output", name, cwd=resumed_run.dir, expect=2)
+    assert "would overwrite" in result.stderr
+    assert (resumed_run.dir / name).read_bytes() == before
 
 
 def drawn_report(folder, *runs):

@@ -38,9 +38,13 @@ def test_the_tutorial_trains_scores_and_exports(tiny_model, tmp_path):
     before, after = map(json.loads, re.findall(r'^\{"model".*', result.stdout, re.MULTILINE))
     assert after["loss"] < before["loss"]
     assert "resume  after step 5" in result.stdout
-    assert re.search(r"^Ticket 731 is.", result.stdout, re.MULTILINE | re.DOTALL)
     assert "tickets" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "runs/text/checkpoints/step-00000002").is_dir()
-    load_strictly(tmp_path / "tuned")
+    tuned = load_strictly(tmp_path / "tuned")
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")
     assert exported.encode("Ticket 5") == tokenizer.encode("Ticket 5").ids
+    prompt = exported("Ticket 731 is", return_tensors="pt").input_ids
+    ids = tuned.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :]
+    continuation = exported.decode(ids).rstrip("\ufffd")
+    assert continuation.strip()
+    assert f"\nTicket 731 is{continuation}" in result.stdout

@@ -81,6 +81,11 @@ std::string tokenizing::token_with_role(const TokenizerFiles& files, const char*
 std::string tokenizing::model_end_token(const TokenizerFiles& files, const std::string& origin) {
   Json id = parse_file(files, "config.json", origin)["eos_token_id"];
   if (id.is_array() && !id.empty()) id = Json(id.front());
+  if (id.is_string()) {
+    std::string digits = id;
+    std::erase(digits, '_');
+    id = Json::parse(digits, nullptr, /*allow_exceptions=*/false);
+  }
   if (!id.is_number()) return "";
   // Not through Tokenizer: one that weft cannot run may still be carried into an export.
   Json spec = parse_file(files, "tokenizer.json", origin);

@@ -51,11 +51,7 @@ namespace {
 
 /// What transformers lets any family ask for.
 void refuse_general_features(const Fields& fields) {
-  const std::pair<std::string, std::string> objects[] = {
-      {"quantization_config", "weft trains only unquantised weights"},
-      {"per_layer_config", "weft has no per-layer settings"},
-      {"pruned_heads", "weft has no pruned heads"}};
-  for (const auto& [key, reason] : objects) {
+  for (const auto& [key, reason] : unsupported_objects) {
     if (fields.object(key)) fields.reject(key, reason);
   }
   for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {

@@ -10,42 +10,60 @@ namespace {
 
 using nlohmann::json;
 
-std::string lower_without_blanks(std::string text) {
-  std::erase(text, ' ');
+std::string lower_without(std::string text, std::string_view dropped) {
+  std::erase_if(text, [&](char letter) { return dropped.find(letter) != dropped.npos; });
   std::transform(text.begin(), text.end(), text.begin(),
                  [](unsigned char letter) { return std::tolower(letter); });
   return text;
 }
 
-void respell(json& value, const json& default_value) {
+void unquote(json& value) {
   constexpr size_t longest_number = 32;
-  constexpr double exact_integers = 0x1p53;
-  if (default_value.is_string()) return;
-  if (value.is_string() && value.get_ref<std::string&>().size() <= longest_number) {
-    const json unquoted = json::parse(value.get_ref<std::string&>(), nullptr, false);
-    if (unquoted.is_number() || unquoted.is_boolean()) value = unquoted;
+  if (!value.is_string() || value.get_ref<std::string&>().size() > longest_number) return;
+  const json unquoted = json::parse(lower_without(value.get<std::string>(), "_"), nullptr, false);
+  if (unquoted.is_number() || unquoted.is_boolean()) value = unquoted;
+}
+
+void refuse_near_miss(const std::string& key, const json& defaults, const Family& family) {
+  // Private keys, such as the _num_labels that early versions of transformers saved.
+  if (key.starts_with('_')) return;
+  std::vector<std::string> known;
+  for (const auto& item : defaults.items()) known.push_back(item.key());
+  for (const Alias& names : family.aliases) known.emplace_back(names.alias);
+  for (const Feature& feature : unsupported_objects) known.emplace_back(feature.key);
+  const std::string letters = lower_without(key, "-_ ");
+  for (const std::string& meant : known) {
+    if (meant != key && lower_without(meant, "-_ ") == letters) {
+      refuse("config.json: transformers would ignore \"{:.100}\". Spell it {}.", key, meant);
+    }
   }
-  if (!value.is_number_float() || default_value.is_number_float()) return;
+}
+
+}  // namespace
+
+void respell(json& value) {
+  constexpr double exact_integers = 0x1p53;
+  if (value.is_structured()) {
+    for (json& item : value) respell(item);
+  }
+  unquote(value);
+  if (!value.is_number_float()) return;
   const auto number = value.get<double>();
   if (std::abs(number) < exact_integers && number == std::trunc(number)) {
     value = static_cast<int64_t>(number);
   }
 }
 
-}  // namespace
-
 json respelt(const json& config, const Family& family) {
   const json defaults = defaults_of(family);
   json values = without_aliases(config, family);
   for (auto& [key, value] : values.get_ref<json::object_t&>()) {
-    if (defaults.contains(key)) {
-      respell(value, defaults[key]);
-      continue;
-    }
-    const std::string meant = lower_without_blanks(key);
-    const auto is_meant = [&](const Alias& names) { return names.alias == meant; };
-    if (defaults.contains(meant) || std::ranges::any_of(family.aliases, is_meant)) {
-      refuse("config.json: transformers would ignore \"{:.100}\". Spell it {}.", key, meant);
+    if (!defaults.contains(key)) {
+      refuse_near_miss(key, defaults, family);
+    } else if (defaults[key].is_number_float()) {
+      unquote(value);
+    } else if (!defaults[key].is_string() && key != "id2label") {  // A class may be named "1".
+      respell(value);
     }
   }
   return values;

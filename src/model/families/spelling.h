@@ -5,9 +5,24 @@
 
 namespace weft::families {
 
+struct Feature {
+  const char* key;
+  const char* refusal;
+};
+
+/// What transformers lets any family ask for with an object, and weft lacks.
+inline constexpr Feature unsupported_objects[] = {
+    {"quantization_config", "weft trains only unquantised weights"},
+    {"per_layer_config", "weft has no per-layer settings"},
+    {"pruned_heads", "weft has no pruned heads"}};
+
+/// Makes numbers and switches of "16", "1_000" and "True", and integers of 1e4 and 16.0, also
+/// within lists and objects.
+void respell(nlohmann::json& value);
+
 /// `config` without aliases, and with the numbers and switches that the family reads spelt as
 /// transformers wants them: 1e4, 16.0 and "16" become integers where the default is no real number.
-/// Refuses a key in another letter case, in whose place transformers would take the default.
+/// Refuses a key in another letter case or with other separators, which transformers would ignore.
 nlohmann::json respelt(const nlohmann::json& config, const Family& family);
 
 }  // namespace weft::families

@@ -40,7 +40,9 @@ Json to_json(const StepMetrics& metrics) {
 std::vector<EventFile::Scalar> scalars_of(const Json& line) {
   std::vector<EventFile::Scalar> scalars;
   for (const auto& [name, value] : line.items()) {
-    if (name != "step" && value.is_number()) scalars.push_back({name, value.get<float>()});
+    if (name == "step" || !value.is_number()) continue;
+    if (is_placeholder(name, value.get<double>(), line.value("skipped", false))) continue;
+    scalars.push_back({name, value.get<float>()});
   }
   return scalars;
 }

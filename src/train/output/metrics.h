@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string_view>
 
 #include "kernels/counts.h"
 
@@ -31,6 +32,11 @@ struct StepMetrics {
   std::optional<double> valid_accuracy;
   std::optional<double> checkpoint_stall_s;
 };
+
+/// A step with nothing to score is skipped, and its line has zeros that no curve should show.
+inline bool is_placeholder(std::string_view field, double value, bool skipped) {
+  return skipped && value == 0 && (field == "loss" || field == "grad_norm");
+}
 
 /// For one rank of a run.
 class MetricsLog {
