@@ -95,7 +95,9 @@ def test_gradients_are_as_accurate_as_pytorchs(
     run = new_run(tiny_model(family, **SHAPES[family]), FP8)
     run.train(layout, ranks=ranks)
     ours = relative_errors(run.gradients(), exact)
-    assert {name: ours[name] / theirs[name] for name in ours if ours[name] > 1.5 * theirs[name]} == {}
+    assert {
+        name: ours[name] / theirs[name] for name in ours if ours[name] > 1.5 * theirs[name]
+    } == {}
     assert max(ours.values()) > max(theirs.values()) / 2, "this was not fp8"
 
 

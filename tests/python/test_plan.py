@@ -79,10 +79,12 @@ def test_all_1024_ranks_of_the_70b_layout_match():
     ("workload", "options", "tokens_per_s", "gib"),
     # Measured on an H100; see docs/performance.md.
     [
-        ("gpt2-124m", [], 594_164, 21.2),
-        ("llama-1b", [], 72_673, 40.4),
-        ("deepseek-moe-2b", [], 147_574, 47.3),
-        ("deepseek-moe-2b", ["--memory.recompute=selective"], 144_032, 45.1),
+        ("gpt2-124m", [], 591_008, 21.2),
+        ("llama-1b", [], 72_759, 40.4),
+        ("deepseek-moe-2b", [], 146_523, 45.2),
+        ("llama-2b", [], 42_243, 48.1),
+        ("llama-1b-16k", [], 47_181, 40.4),
+        ("llama-1b", ["--train.precision=fp8"], 93_912, 36.9),
         ("llama-6b", [], 11_950, 76.5),
     ],
 )
