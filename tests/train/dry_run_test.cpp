@@ -188,8 +188,9 @@ TEST_CASE("experts get room for the worst routing, or else all that the limit le
   const MemoryPlan roomy = plan_of(options);
   CHECK(roomy.device_bytes == roomy.worst_routing_bytes);
   CHECK(!roomy.expert_pool_bytes);
-  // At worst one expert gets each of eight ranks' rows, and evenly a quarter of them.
-  const int64_t kept = 4 * (4096 + 3 * 14336) * size_of(DType::bf16) * (8 - 2) * 4096;
+  // At worst one expert gets each of eight ranks' rows, and evenly a quarter of them. Each
+  // of four layers keeps a row's input, gate and up; one at a time has its activation too.
+  const int64_t kept = (4 * (4096 + 2 * 14336) + 14336) * size_of(DType::bf16) * (8 - 2) * 4096;
   CHECK(static_cast<double>(roomy.worst_routing_bytes - roomy.even_routing_bytes) ==
         Approx(kept).epsilon(0.15));
 

@@ -79,6 +79,7 @@ def masked_batch(
     labels, seen = np.full_like(ids, IGNORED), np.zeros_like(ids)
     tokenizer = read_tokenizer(folder)
     specials, mask = tokenizer.get_added_tokens_decoder(), tokenizer.token_to_id("[MASK]")
+    assert mask is not None
     key = np.array([0, 2 if training else 3], np.uint64)
     for row, sample in enumerate(samples):
         for position, token in enumerate(stream[sample * length :][:length]):
