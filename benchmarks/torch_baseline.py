@@ -46,6 +46,7 @@ class Workload:
 
 WORKLOADS = {
     "gpt2-124m": Workload(12, 768, 12, 12, 3072, 50304, 1024, 64, 4, gpt2=True),
+    "gpt2-short-step": Workload(12, 768, 12, 12, 3072, 50304, 1024, 1, 1, gpt2=True),
     "llama-1b": Workload(16, 2048, 32, 8, 8192, 128256, 2048, 8, 4),
     "llama-1b-16k": Workload(16, 2048, 32, 8, 8192, 128256, 16384, 1, 4),
     "llama-2b": Workload(26, 2560, 20, 4, 6912, 32000, 4096, 2, 8, tied=False),

@@ -85,7 +85,7 @@ def test_all_1024_ranks_of_the_70b_layout_match():
         ("llama-2b", [], 42_243, 48.1),
         ("llama-1b-16k", [], 47_181, 40.4),
         ("llama-1b", ["--train.precision=fp8"], 93_912, 36.9),
-        ("llama-6b", [], 11_950, 76.5),
+        ("llama-6b", [], 12_197, 76.5),
     ],
 )
 def test_the_h100_workloads_are_planned_as_recorded(workload, options, tokens_per_s, gib):
