@@ -57,7 +57,7 @@ class Arena {
     std::byte* base = nullptr;
     int64_t bytes = 0;
     int64_t high_water = 0;
-    std::map<int64_t, int64_t> taken;  ///< Offset to size.
+    std::map<int64_t, int64_t> taken;  ///< Offset to size, and the gaps: see Extents.
   };
 
   void add_slab(int64_t bytes);

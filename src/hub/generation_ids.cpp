@@ -17,6 +17,8 @@ using nlohmann::json;
 constexpr const char* file_name = "generation_config.json";
 constexpr const char* tokenizer_name = "tokenizer.json";
 constexpr const char* end_key = "eos_token_id";
+constexpr const char* start_key = "bos_token_id";
+constexpr const char* pad_key = "pad_token_id";
 
 /// An empty object for an absent file, and nothing for a malformed one.
 std::optional<json> object_in(const SideFiles& files, const std::string& name) {
@@ -69,10 +71,10 @@ json end_token_in(const SideFiles& files, const std::string& eos) {
 /// Those of config.json, which a generation_config.json with ids of its own would hide. Only
 /// special tokens count: a config that was trained with another tokenizer still has the ids of its
 /// first.
-json end_ids_of_config(const SideFiles& files, const std::string& config) {
+json ids_of_config(const SideFiles& files, const std::string& config, const char* key) {
   json spec = object_in(files, tokenizer_name).value_or(json::object());
   json kept = json::array();
-  for (const json& id : ids_under(parse_json(config, "config.json"), end_key)) {
+  for (const json& id : ids_under(parse_json(config, "config.json"), key)) {
     for (json& token : spec["added_tokens"]) {
       if (token.is_object() && token["id"] == id && token["special"] == true) kept.push_back(id);
     }
@@ -96,7 +98,7 @@ void drop_ids_of_former_tokenizer(SideFiles& files, const SideFiles& before) {
   if (former == present) return;
 
   json values = *original;
-  for (const char* key : {end_key, "bos_token_id", "pad_token_id"}) {
+  for (const char* key : {end_key, start_key, pad_key}) {
     json kept = json::array();
     for (const json& id : ids_under(values, key)) {
       if (former[id] == present[id]) kept.push_back(id);
@@ -115,9 +117,13 @@ void add_end_token(SideFiles& files, const std::string& eos, const std::string& 
   if (!values || id.is_null()) return;
   json ids = ids_under(*values, end_key);
   if (std::count(ids.begin(), ids.end(), id) > 0) return;
-  if (ids.empty()) ids = end_ids_of_config(files, config);
+  if (ids.empty()) ids = ids_of_config(files, config, end_key);
   if (std::count(ids.begin(), ids.end(), id) == 0) ids.push_back(id);
   set_ids(*values, end_key, ids);
+  if (!files.contains(file_name)) {
+    for (const char* key : {start_key, pad_key})
+      set_ids(*values, key, ids_of_config(files, config, key));
+  }
   write(files, *values);
 }
 

@@ -36,8 +36,9 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   auto kept = std::make_unique<Activations>();
   if (context_.fp8) {
     kept->expanded = in_.forward(input);
+    const bool is_kept = batch.training && context_.recompute != Recompute::selective;
     kept->activated = out_.input(kernels::Activated{context_.config.activation, kept->expanded},
-                                 batch.training ? Along::both : Along::rows);
+                                 is_kept ? Along::both : Along::rows);
   } else {
     kept->activated = Operand(context_.allocate(context_.rows.all_rows, share_.padded));
     kept->expanded = in_.forward_then_activate(std::get<Tensor>(input), kept->activated.rows);

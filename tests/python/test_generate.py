@@ -238,8 +238,8 @@ def test_an_export_has_the_end_tokens_that_still_hold(new_run, base, tmp_path):
         weft("export", run.dir, tmp_path / name)
         return json.loads((tmp_path / name / "generation_config.json").read_text())
 
-    edit_json(base / "config.json", eos_token_id=3)
-    assert exported("created", {"data.eos": "w10"}) == {"eos_token_id": [3, 10]}
+    edit_json(base / "config.json", eos_token_id=3, bos_token_id=2)
+    assert exported("created", {"data.eos": "w10"}) == {"eos_token_id": [3, 10], "bos_token_id": 2}
     asked = {"eos_token_id": [3, 110], "pad_token_id": 1, "top_k": 7}
     (base / "generation_config.json").write_text(json.dumps(asked))
     assert exported("added", {"data.eos": 10}) == asked | {"eos_token_id": [3, 110, 10]}

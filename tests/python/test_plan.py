@@ -190,6 +190,15 @@ def test_the_search_keeps_tensor_groups_off_a_slow_network():
     assert 8 % found["layout"]["tensor"] == 0
 
 
+def test_a_search_passes_over_the_shapes_that_fp8_refuses(bare_deck):
+    def search(length, **launch):
+        options = "--ranks=4", "--search", "--train.precision=fp8", "--parallel.context=1"
+        return weft("plan", bare_deck, *options, f"--data.sequence-length={length}", **launch)
+
+    assert "--train.micro-batch=" in search(8).stdout
+    assert "multiple of 16 tokens" in search(5, expect=2).stderr
+
+
 def test_fp8_is_planned_where_it_runs(bare_deck):
     for gpu in ("h100", "l40s", "none"):
         assert plan(bare_deck, 1, f"--gpu={gpu}", "--train.precision=fp8")["fits"]

@@ -33,7 +33,7 @@ struct Key {
 /// Section by section.
 const std::vector<Key>& deck_keys();
 
-/// Refuses a key that is not built yet, and an unknown one with the nearest that is right.
+/// Refuses an unknown key, naming the nearest that is right.
 const Key& find_key(std::string_view name);
 
 /// An absolute path without "." or "..". Links keep their names, and "~/" is the home folder.

@@ -1,6 +1,8 @@
 #include "train/plan/search.h"
 
 #include <algorithm>
+#include <exception>
+#include <map>
 #include <queue>
 #include <tuple>
 
@@ -32,6 +34,35 @@ bool is_thriftier(const Choice& a, const Choice& b) {
 bool only_saves_memory(const Choice& a, const Choice& b) {
   return is_thriftier(a, b) && a.layout.virtual_stages == b.layout.virtual_stages &&
          a.micro_batch == b.micro_batch;
+}
+
+/// Leaves out the choices whose shapes fp8 refuses. If that is all of them, the refusal stands.
+std::vector<Choice> usable_choices(const Job& job, const SearchSpace& space) {
+  std::vector<Choice> choices = list_choices(job, space);
+  if (!job.options.fp8) return choices;
+  std::map<std::tuple<int, int, int64_t>, bool> refused;
+  std::exception_ptr first_refusal;
+  std::erase_if(choices, [&](const Choice& choice) {
+    const auto [entry, is_new] =
+        refused.try_emplace({choice.layout.tensor, choice.layout.context, choice.micro_batch});
+    if (!is_new) return entry->second;
+    EngineOptions options = job.options;
+    apply(choice, space.global_batch, options);
+    options.layout.pipeline = options.layout.virtual_stages = 1;
+    Device device({.dry = true});
+    CountingNetwork network(0);
+    try {
+      const ModelContext context = make_context(options, 0, device, network);
+      const Model model(context);
+    } catch (const Error& error) {
+      if (error.code() != ExitCode::bad_input) throw;
+      if (!first_refusal) first_refusal = std::current_exception();
+      entry->second = true;
+    }
+    return entry->second;
+  });
+  if (choices.empty() && first_refusal) std::rethrow_exception(first_refusal);
+  return choices;
 }
 
 /// The seconds of a step at best, and whether they come from playing its schedule.
@@ -163,7 +194,7 @@ class Search {
 }  // namespace
 
 SearchResult search_layouts(const Job& job, const SearchSpace& space) {
-  std::vector<Choice> choices = list_choices(job, space);
+  std::vector<Choice> choices = usable_choices(job, space);
   Search search(job, space.global_batch);
   search.run(choices);
   std::optional<SearchResult> result = search.finish();
@@ -171,7 +202,7 @@ SearchResult search_layouts(const Job& job, const SearchSpace& space) {
       !space.fixed_keys.contains("memory.placement")) {
     Job offloading = job;
     offloading.options.memory.placement = Placement::automatic;
-    choices = list_choices(offloading, space);
+    choices = usable_choices(offloading, space);
     search.run(choices);
     result = search.finish();
   }
