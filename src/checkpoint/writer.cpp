@@ -10,6 +10,7 @@
 #include "checkpoint/staging.h"
 #include "checkpoint/tiling.h"
 #include "checkpoint/value_writer.h"
+#include "kernels/clock.h"
 
 namespace weft {
 
@@ -19,10 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 int64_t buffer_values(const CheckpointOptions& options, const std::vector<Segment>& segments) {
   if (options.off()) return 0;

@@ -92,8 +92,7 @@ Command generate_command() {
           "The prompt and its continuation go to standard output as they are made. No chat "
           "template is applied.\n"
           "Defaults come from the model's generation_config.json. Unless that asks for sampling, "
-          "or "
-          "--temperature, --top-k or --top-p is given, each token is the likeliest.\n"
+          "or --temperature, --top-k or --top-p is given, each token is the likeliest.\n"
           "It needs no launcher. A CPU build runs it on the CPU, and a CUDA build on one GPU.",
       .flags = {{"prompt", "TEXT", "The text to continue", {}, true},
                 {"max-tokens", "N", "The most new tokens (default: the model's, else 256)"},

@@ -17,4 +17,7 @@ std::array<uint64_t, 4> draw(uint64_t seed, DrawPurpose purpose,
 /// none is ever stored.
 int64_t shuffled(int64_t position, int64_t count, uint64_t seed, int64_t pass);
 
+/// A word of a draw as a number in [0, 1).
+inline double unit_fraction(uint64_t word) { return static_cast<double>(word >> 11) * 0x1p-53; }
+
 }  // namespace weft

@@ -32,7 +32,7 @@ void Masking::apply(int64_t source, int64_t number, Batch& batch, int64_t row) c
     int32_t& token = batch.tokens[at];
     if (special_[token]) continue;
     const auto noise = draw(seed_, purpose_, {position, number, source, 0});
-    if (std::ldexp(static_cast<double>(noise[0] >> 11), -53) >= rate_) continue;
+    if (unit_fraction(noise[0]) >= rate_) continue;
     batch.labels[at] = token;
     const uint64_t tenth = noise[1] % 10;
     if (tenth < 8) token = mask_token_;

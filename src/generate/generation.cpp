@@ -15,6 +15,7 @@
 #include "generate/generation_config.h"
 #include "generate/sampler.h"
 #include "hub/strict_weights.h"
+#include "kernels/clock.h"
 #include "kernels/units.h"
 #include "model/families/families.h"
 #include "model/inventory.h"
@@ -129,10 +130,6 @@ void refuse_unless_it_fits(const Device& device, const ModelConfig& config, DTyp
     refuse("free memory holds the keys and values of {} tokens, not {}. Lower --max-tokens.", most,
            tokens);
   }
-}
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
 }  // namespace

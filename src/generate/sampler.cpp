@@ -52,7 +52,7 @@ int32_t choose_token(std::vector<float> logits, std::span<const int32_t> so_far,
   const auto last = std::ranges::lower_bound(mass_up_to, sampling.top_p * mass);
   const uint64_t bits =
       draw(sampling.seed, DrawPurpose::generation, {std::ssize(so_far), 0, 0, 0})[0];
-  const double point = std::ldexp(static_cast<double>(bits >> 11), -53) * *last;
+  const double point = unit_fraction(bits) * *last;
   return ids[std::upper_bound(mass_up_to.begin(), last, point) - mass_up_to.begin()];
 }
 

@@ -71,15 +71,19 @@ json end_token_in(const SideFiles& files, const std::string& eos) {
 /// Those of config.json, which a generation_config.json with ids of its own would hide. Only
 /// special tokens count: a config that was trained with another tokenizer still has the ids of its
 /// first.
-json ids_of_config(const SideFiles& files, const std::string& config, const char* key) {
+json ids_of_config(const SideFiles& files, const std::string& config) {
   json spec = object_in(files, tokenizer_name).value_or(json::object());
-  json kept = json::array();
-  for (const json& id : ids_under(parse_json(config, "config.json"), key)) {
-    for (json& token : spec["added_tokens"]) {
-      if (token.is_object() && token["id"] == id && token["special"] == true) kept.push_back(id);
+  const json values = parse_json(config, "config.json");
+  json by_key;
+  for (const char* key : {end_key, start_key, pad_key}) {
+    json& kept = by_key[key] = json::array();
+    for (const json& id : ids_under(values, key)) {
+      for (json& token : spec["added_tokens"]) {
+        if (token.is_object() && token["id"] == id && token["special"] == true) kept.push_back(id);
+      }
     }
   }
-  return kept;
+  return by_key;
 }
 
 void write(SideFiles& files, const json& values) {
@@ -117,13 +121,15 @@ void add_end_token(SideFiles& files, const std::string& eos, const std::string& 
   if (!values || id.is_null()) return;
   json ids = ids_under(*values, end_key);
   if (std::count(ids.begin(), ids.end(), id) > 0) return;
-  if (ids.empty()) ids = ids_of_config(files, config, end_key);
+  if (ids.empty()) {
+    const json inherited = ids_of_config(files, config);
+    ids = inherited[end_key];
+    if (!files.contains(file_name)) {
+      for (const char* key : {start_key, pad_key}) set_ids(*values, key, inherited[key]);
+    }
+  }
   if (std::count(ids.begin(), ids.end(), id) == 0) ids.push_back(id);
   set_ids(*values, end_key, ids);
-  if (!files.contains(file_name)) {
-    for (const char* key : {start_key, pad_key})
-      set_ids(*values, key, ids_of_config(files, config, key));
-  }
   write(files, *values);
 }
 

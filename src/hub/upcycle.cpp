@@ -19,11 +19,8 @@ namespace {
 
 /// By Box and Muller's method.
 double standard_normal(const std::array<uint64_t, 4>& bits) {
-  const auto uniform = [](uint64_t word) {
-    return std::ldexp(static_cast<double>(word >> 11), -53);
-  };
-  return std::sqrt(-2 * std::log(1 - uniform(bits[0]))) *
-         std::cos(2 * std::numbers::pi * uniform(bits[1]));
+  return std::sqrt(-2 * std::log(1 - unit_fraction(bits[0]))) *
+         std::cos(2 * std::numbers::pi * unit_fraction(bits[1]));
 }
 
 class UpcycledWeights final : public TensorSource {

@@ -24,8 +24,7 @@ void require_fp8_shapes(const ModelContext& context, const ParameterSpec& weight
   if (context.rows.all_rows % unit != 0) {
     refuse(
         "train.precision = fp8 needs a rank's micro-batch to be a multiple of {} tokens, but it "
-        "has "
-        "{}. Change data.sequence-length or train.micro-batch, or use bf16",
+        "has {}. Change data.sequence-length or train.micro-batch, or use bf16",
         unit, context.rows.all_rows);
   }
 }

@@ -6,6 +6,7 @@
 
 #include "checkpoint/file.h"
 #include "checkpoint/writer.h"
+#include "kernels/clock.h"
 #include "kernels/units.h"
 #include "model/inventory.h"
 #include "optim/learning_rate.h"
@@ -25,10 +26,6 @@ using Clock = std::chrono::steady_clock;
 
 // The first steps of a job choose their GEMMs, so a profile leaves them out if it can.
 constexpr int64_t tuning_steps = 3;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
 
 class TrainingLoop {
  public:

@@ -68,23 +68,13 @@ std::string describe_fp8(const Engine& engine) {
 std::string describe_layout(const Engine& engine) {
   const EngineOptions& options = engine.options();
   const Layout& layout = options.layout;
-  std::string text = fmt::format("layout  {} ({}): data {} x tensor {} x context {} x pipeline {}",
-                                 format_count(layout.ranks(), "rank"), engine.device().name(),
-                                 layout.data, layout.tensor, layout.context, layout.pipeline);
-  if (options.config.moe.experts > 0) {
-    text += fmt::format("; expert-data {} x expert {} x expert-tensor {}",
-                        layout.stage_ranks() / layout.dispatch_ranks(), layout.expert,
-                        layout.expert_tensor);
-  }
+  std::string text = fmt::format("layout  {} ({}): {}", format_count(layout.ranks(), "rank"),
+                                 engine.device().name(), describe_mesh(options));
   if (layout.pieces() > 1) {
     text += fmt::format("; layers by piece {}",
                         fmt::join(blocks_per_piece(options.config, layout), " "));
   }
-  return text + fmt::format("\nbatch   {} of {} in {}; {} x {} on each data rank{}",
-                            format_count(options.samples_per_rank() * layout.data, "sample"),
-                            format_count(options.sequence_length, "token"),
-                            name_of(options.fp8 ? DType::fp8 : options.precision),
-                            options.micro_batches, options.micro_batch, describe_fp8(engine));
+  return text + "\nbatch   " + describe_batch(options) + describe_fp8(engine);
 }
 
 std::string describe_state(const StateBytes& state) {
@@ -130,6 +120,24 @@ std::string profile_rows(std::vector<ProfileEntry> entries, double steps, double
 }
 
 }  // namespace
+
+std::string describe_mesh(const EngineOptions& options) {
+  const Layout& layout = options.layout;
+  std::string text = fmt::format("data {} x tensor {} x context {} x pipeline {}", layout.data,
+                                 layout.tensor, layout.context, layout.pipeline);
+  if (options.config.moe.experts == 0) return text;
+  return text + fmt::format("; expert-data {} x expert {} x expert-tensor {}",
+                            layout.stage_ranks() / layout.dispatch_ranks(), layout.expert,
+                            layout.expert_tensor);
+}
+
+std::string describe_batch(const EngineOptions& options) {
+  return fmt::format("{} of {} in {}; {} x {} on each data rank",
+                     format_count(options.samples_per_rank() * options.layout.data, "sample"),
+                     format_count(options.sequence_length, "token"),
+                     name_of(options.fp8 ? DType::fp8 : options.precision), options.micro_batches,
+                     options.micro_batch);
+}
 
 void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan) {

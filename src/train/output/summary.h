@@ -9,6 +9,10 @@
 
 namespace weft {
 
+/// A plan says these two in the same words.
+std::string describe_mesh(const EngineOptions& options);
+std::string describe_batch(const EngineOptions& options);
+
 /// Collective. The model, the layout, and the memory of the heaviest rank.
 void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan);

@@ -8,6 +8,7 @@
 
 #include "kernels/units.h"
 #include "model/partition.h"
+#include "train/output/summary.h"
 
 namespace weft {
 namespace {
@@ -42,27 +43,16 @@ std::string describe_job(const JobPlan& plan) {
   std::string text = fmt::format(
       "model    {}, {} parameters, {}; a checkpoint takes {}\n"
       "machine  {} ({}) on {}{}\n"
-      "layout   data {} x tensor {} x context {} x pipeline {}",
+      "layout   {}; ZeRO {}\n",
       options.config.family, format_count(plan.parameters),
       format_count(std::ssize(options.config.layers), "layer"), format_bytes(plan.checkpoint_bytes),
       format_count(layout.ranks(), "rank"), machine.device, format_count(nodes, "node"),
-      nodes > 1 ? "; " + machine.network : "", layout.data, layout.tensor, layout.context,
-      layout.pipeline);
-  if (options.config.moe.experts > 0) {
-    text += fmt::format("; expert-data {} x expert {} x expert-tensor {}",
-                        layout.stage_ranks() / layout.dispatch_ranks(), layout.expert,
-                        layout.expert_tensor);
-  }
-  text += fmt::format("; ZeRO {}\n", options.memory.zero);
+      nodes > 1 ? "; " + machine.network : "", describe_mesh(options), options.memory.zero);
   if (layout.pieces() > 1) {
     text += fmt::format("         layers by piece {}\n",
                         fmt::join(blocks_per_piece(options.config, layout), " "));
   }
-  return text + fmt::format("batch    {} of {} in {}; {} x {} on each data rank\n",
-                            format_count(plan.job.global_batch(), "sample"),
-                            format_count(options.sequence_length, "token"),
-                            name_of(options.fp8 ? DType::fp8 : options.precision),
-                            options.micro_batches, options.micro_batch);
+  return text + fmt::format("batch    {}\n", describe_batch(options));
 }
 
 std::string describe_routing(const JobPlan& plan) {
