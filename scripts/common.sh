@@ -32,6 +32,14 @@ install_packages() {
   "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
 }
 
+# Sets `tidy` to the program. Version 22 takes under half the time of 14, since it matches nothing
+# inside system headers.
+install_tidy() {
+  tidy=clang-tidy-22
+  command -v $tidy >/dev/null || install_packages tidy || install_packages any-tidy
+  command -v $tidy >/dev/null || tidy=clang-tidy
+}
+
 # The tests' and linters' Python packages live outside the checkout, since they take 6 GB.
 install_python_packages() {
   local pins=tests/python/requirements.txt

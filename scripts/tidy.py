@@ -1,6 +1,7 @@
 """Runs clang-tidy on a build's sources, but not again on a text that has passed."""
 
 import argparse
+import functools
 import hashlib
 import json
 import os
@@ -16,48 +17,56 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / ".clang-tidy"
 
+Entry = dict[str, str]  # Of compile_commands.json.
 
-def output_of(command: list[str], folder: Path = ROOT) -> bytes:
-    return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout
+
+@functools.cache
+def output_of(*command: str) -> str:
+    return os.fsdecode(subprocess.check_output(command, cwd=ROOT))
 
 
 def changed_files(revision: str) -> set[Path]:
-    names = output_of(["git", "diff", "--name-only", "-z", revision, "--"])
-    names += output_of(["git", "ls-files", "--others", "--exclude-standard", "-z"])
-    return {ROOT / os.fsdecode(name) for name in names.split(b"\0") if name}
+    names = output_of("git", "diff", "--name-only", "-z", revision, "--")
+    names += output_of("git", "ls-files", "--others", "--exclude-standard", "-z")
+    return {ROOT / name for name in names.split("\0") if name}
 
 
-def preprocessor_command(entry: dict[str, str]) -> list[str]:
-    """Keeps comments and macros, since NOLINT and some checks depend on them."""
-    words = shlex.split(entry["command"])
-    output = words.index("-o")
-    return [*words[:output], *words[output + 2 :], "-E", "-C", "-dD"]
-
-
-def included_files(preprocessed: bytes) -> set[Path]:
-    names = set(re.findall(rb'^# \d+ "([^"]+)"', preprocessed, re.MULTILINE))
-    return {Path(os.path.normpath(os.fsdecode(name))) for name in names}
+def files_read(entry: Entry) -> set[Path]:
+    """The source and this project's headers that it includes, under any #if."""
+    folders = [Path(word[2:]) for word in shlex.split(entry["command"]) if word.startswith("-I")]
+    found, waiting = set(), [Path(entry["file"])]
+    while waiting:
+        file = waiting.pop().resolve()
+        if file not in found and file.is_file():
+            found.add(file)
+            for name in re.findall(rb'#\s*include\s*"([^"]+)"', file.read_bytes()):
+                waiting += [folder / os.fsdecode(name) for folder in (file.parent, *folders)]
+    return found
 
 
 @dataclass(frozen=True)
 class Tidy:
+    program: str
     build: Path
     cache: Path
-    changed: set[Path] | None
-    rules: bytes
 
-    def check(self, entry: dict[str, str]) -> str:
-        command = preprocessor_command(entry)
-        text = output_of(command, Path(entry["directory"]))
-        if self.changed is not None and not self.changed & included_files(text):
-            return "unchanged"
+    def mark_of(self, entry: Entry) -> Path:
+        compiler = shlex.split(entry["command"])[0]
+        versions = output_of(self.program, "--version") + output_of(compiler, "--version")
+        parts = [os.fsencode(versions + entry["command"])]
+        parts += [file.read_bytes() for file in (CONFIG, *sorted(files_read(entry)))]
         # Without the root's name, a clone in another folder finds the same marks.
-        content = self.rules + os.fsencode(" ".join(command)) + text
-        mark = self.cache / hashlib.sha256(content.replace(bytes(ROOT), b"")).hexdigest()
+        return self.cache / hashlib.sha256(b"\0".join(parts).replace(bytes(ROOT), b"")).hexdigest()
+
+    def check(self, entry: Entry) -> str:
+        mark = self.mark_of(entry)
         if mark.exists():
             return "passed before"
+        # The compiler's own omp.h serves where LLVM's is not installed.
+        headers = output_of(shlex.split(entry["command"])[0], "-print-file-name=include").strip()
+        options = ["--quiet", f"-p={self.build}", f"--extra-arg=-idirafter{headers}"]
         result = subprocess.run(
-            ["clang-tidy", "--quiet", "-p", self.build, entry["file"]],
+            [self.program, *options, entry["file"]],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
@@ -72,21 +81,27 @@ class Tidy:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="a folder with compile_commands.json")
+    parser.add_argument("--program", default="clang-tidy")
     parser.add_argument("--cache", type=Path, required=True, help="where passes are recorded")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--since", help="look only at sources that a later change reaches")
+    parser.add_argument("--only", type=Path, nargs="+", help="look only at these sources")
     options = parser.parse_args()
 
     entries = json.loads((options.build / "compile_commands.json").read_text())
-    changed = changed_files(options.since) if options.since else None
-    if changed is not None and CONFIG in changed:
-        changed = None
+    if options.only:
+        named = {file.resolve() for file in options.only}
+        entries = [entry for entry in entries if Path(entry["file"]).resolve() in named]
+        if not entries:
+            parser.error(f"{options.build} compiles none of those files")
+    if options.since and CONFIG not in (changed := changed_files(options.since)):
+        entries = [entry for entry in entries if changed & files_read(entry)]
     options.cache.mkdir(parents=True, exist_ok=True)
-    rules = output_of(["clang-tidy", "--version"]) + CONFIG.read_bytes()
-    tidy = Tidy(options.build, options.cache, changed, rules)
+    tidy = Tidy(options.program, options.build, options.cache)
     with ThreadPoolExecutor(options.jobs) as pool:
         outcomes = Counter(pool.map(tidy.check, entries))
-    print("clang-tidy: " + ", ".join(f"{count} files {word}" for word, count in outcomes.items()))
+    summary = ", ".join(f"{count} files {word}" for word, count in outcomes.items())
+    print(f"{options.program}: {summary or 'no source has changed'}")
     return 1 if outcomes["failed"] else 0
 
 
