@@ -17,6 +17,9 @@ from harness import (
     write_megatron,
 )
 from harness.models import VOCABULARY, write_config, write_model
+from harness.tasks import write_word_tokenizer
+
+pytest_plugins = ["task_data"]
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -29,6 +32,12 @@ def tokens(tmp_path_factory: pytest.TempPathFactory) -> Path:
     """The Megatron prefix of one document of random ids that fit every tiny model."""
     prefix = tmp_path_factory.mktemp("tokens") / "train"
     return write_megatron(prefix, [random_tokens(4097, VOCABULARY)])
+
+
+@pytest.fixture(scope="session")
+def words(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """A tokenizer's folder. Its words w5, w6, ... spell their ids. Shared: do not edit."""
+    return write_word_tokenizer(tmp_path_factory.mktemp("words"))
 
 
 @pytest.fixture(scope="session")

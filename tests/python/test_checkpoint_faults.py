@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from checkpoint_format import read_checked
+from endless_runs import step_of
 from harness import REPOSITORY, Run, as_options, assert_identical, finish, start, weft
 
 KILLS = int(os.environ.get("WEFT_KILLS", 8))
@@ -65,7 +66,7 @@ def faulty_disk(tmp_path_factory):
 
 
 def newest_step(run):
-    return max((int(path.name.removeprefix("step-")) for path in run.checkpoints()), default=0)
+    return max(map(step_of, run.checkpoints()), default=0)
 
 
 def ranks_of(launcher):

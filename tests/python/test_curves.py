@@ -36,12 +36,14 @@ def test_tensorboard_reads_each_step_once(resumed_run):
         ]
 
 
-def test_a_step_with_nothing_to_score_is_left_out_of_the_curves(new_run, tiny_config, tmp_path):
+def test_a_step_with_nothing_to_score_is_left_out_of_the_curves(
+    new_run, tiny_config, words, tmp_path
+):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     settings = {
         "data.train": tasks.write_rows(tmp_path / "rows.jsonl", [{"text": "w5 w6 " * 100}]),
-        "data.tokenizer": tasks.write_word_tokenizer(tmp_path / "words"),
+        "data.tokenizer": words,
         "data.eos": 3,
         "data.sequence-length": 4,
         "model.task": "masked",

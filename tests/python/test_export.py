@@ -11,10 +11,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from exported import FORMATS, assert_equal, config_in, load_strictly, through_weft
+from exported import FORMATS, assert_equal, through_weft
 from harness import weft
 from harness.launch import EXECUTABLE
-from harness.models import FAMILIES, write_config
+from harness.models import FAMILIES, config_in, load_strictly, write_config
 
 LLAMA3 = {
     "rope_type": "llama3",

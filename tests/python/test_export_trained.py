@@ -9,9 +9,9 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from exported import FORMATS, assert_equal, config_in, load_strictly, through_weft
+from exported import FORMATS, assert_equal, through_weft
 from harness import assert_identical, deepseek, experts, reference, tasks, weft
-from harness.models import FAMILIES, MOE_FAMILIES
+from harness.models import FAMILIES, MOE_FAMILIES, config_in, load_strictly
 
 ZERO_3 = {"memory.zero": 3, "memory.chunk-size": "auto"}
 IN_EVERY_WAY = ["gpt2", "bert", "mixtral"]
@@ -26,12 +26,12 @@ ONCE = [
 
 
 @pytest.fixture(scope="module")
-def on_four_ranks(new_run, tiny_config, tmp_path_factory):
-    folder = tasks.write_word_tokenizer(tmp_path_factory.mktemp("words"))
+def on_four_ranks(new_run, tiny_config, words, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rows")
     classify = {
         "model.task": "classify",
         "model.set": "num_labels=3",
-        "data.tokenizer": folder,
+        "data.tokenizer": words,
         "data.train": tasks.write_rows(folder / "rows.jsonl", tasks.labelled_rows(8)),
     }
     runs = {}

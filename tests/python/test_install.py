@@ -20,16 +20,25 @@ def run(*command, cwd):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def install(prefix):
+    run("cmake", "--install", BUILD, "--prefix", prefix, cwd=prefix)
+
+
+def unpack_archive(prefix):
+    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", "packed", cwd=prefix.parent)
+    [archive] = prefix.parent.glob("packed/weft-*.tar.gz")
+    run("tar", "--extract", "--strip-components=1", "--file", archive, cwd=prefix)
+
+
 @pytest.mark.skipif(
     not (BUILD / "CPackConfig.cmake").exists() or not shutil.which("cpack"),
     reason="needs weft's build folder, and cpack",
 )
-def test_the_archive_trains_and_reports_where_it_is_unpacked(tmp_path):
-    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", "packed", cwd=tmp_path)
-    [archive] = tmp_path.glob("packed/weft-*.tar.gz")
+@pytest.mark.parametrize("fill", [install, unpack_archive])
+def test_the_installed_program_trains_and_reports_outside_the_checkout(fill, tmp_path):
     prefix = tmp_path / "my prefix"
     prefix.mkdir()
-    run("tar", "--extract", "--strip-components=1", "--file", archive, cwd=prefix)
+    fill(prefix)
 
     weft, share = prefix / "bin/weft", prefix / "share"
     assert os.fsencode(BUILD) not in weft.read_bytes()
@@ -43,6 +52,7 @@ def test_the_archive_trains_and_reports_where_it_is_unpacked(tmp_path):
     lines = (tmp_path / "runs/quickstart/metrics.jsonl").read_text().splitlines()
     losses = [json.loads(line)["loss"] for line in lines]
     assert losses[-1] < losses[0] - 0.3
+    assert (tmp_path / "runs/quickstart/checkpoints/step-00000008/index.h5").exists()
     run(weft, "report", "runs/quickstart", cwd=tmp_path)
 
 

@@ -1,6 +1,5 @@
 """The families with experts, in fp32, against transformers and harness/deepseek.py."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from harness import assert_identical, assert_tensors_close, weft
-from harness.models import MOE_FAMILIES, edited_weights, write_config, write_model
+from harness.models import MOE_FAMILIES, config_in, edited_weights, write_config, write_model
 
 FEATURES = {
     "mixtral-window-top-3": ("mixtral", {"sliding_window": 5, "num_experts_per_tok": 3}),
@@ -121,7 +120,7 @@ def test_a_headless_deepseek_goes_in_and_comes_out(new_run, tiny_model, tmp_path
 
     source = tiny_model("deepseek", architectures=("DeepseekModel",))
     weft("export", source, tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["DeepseekModel"]
+    assert config_in(tmp_path)["architectures"] == ["DeepseekModel"]
     weights = load_file(source / "model.safetensors")
     loaded = deepseek.load(tmp_path).state_dict()
     assert_identical({name: tensor.numpy() for name, tensor in loaded.items()}, weights)

@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -69,14 +68,18 @@ if ((SLURM_RESTART_COUNT > 0)); then
 fi"""
 
 
+def submit_endless(slurm, run, *arguments, also="", **env):
+    """Submits a run that ends three steps after a restart. `arguments` end with the script."""
+    run.dir = run.folder / "my run"
+    env |= stand_in(run.folder, THREE_MORE_STEPS_AFTER_A_RESTART + also)
+    return Job(slurm, run.folder, *arguments, run.deck, "--run.dir=my run", **env)
+
+
 def test_a_signalled_job_requeues_and_ends_as_an_unbroken_run(slurm, jobs, new_run, tiny_config):
     started = []
     for launcher, script in [("mpirun", "one-node.sbatch"), ("srun", "many-nodes.sbatch")]:
         run = new_run(tiny_config("gpt2"), ENDLESS)
-        run.dir = run.folder / "my run"
-        env = stand_in(run.folder, THREE_MORE_STEPS_AFTER_A_RESTART)
-        arguments = ["--nodes=2", jobs / script, run.deck, "--run.dir=my run"]
-        job = Job(slurm, run.folder, *arguments, WEFT_LAUNCHER=launcher, **env)
+        job = submit_endless(slurm, run, "--nodes=2", jobs / script, WEFT_LAUNCHER=launcher)
         job.wait_until(lambda run=run: has_stepped(run.dir), f"the first step under {launcher}")
         slurm.run("scancel", "--batch", "--signal=USR1", job.id)
         started.append((run, job))
@@ -134,10 +137,7 @@ def test_what_is_requeued_and_what_is_not(slurm, jobs, new_run, tiny_config):
 
 def test_a_job_resumes_after_a_node_failure(slurm, jobs, new_run, tiny_config):
     run = new_run(tiny_config("llama"), {**ENDLESS, "checkpoint.every": 5})
-    run.dir = run.folder / "my run"
-    env = stand_in(run.folder, THREE_MORE_STEPS_AFTER_A_RESTART)
-    arguments = ["--nodes=2", jobs / "many-nodes.sbatch", run.deck, "--run.dir=my run"]
-    job = Job(slurm, run.folder, *arguments, **env)
+    job = submit_endless(slurm, run, "--nodes=2", jobs / "many-nodes.sbatch")
     job.wait_until(run.checkpoints, "the first checkpoint")
     slurm.run("scontrol", "update", "NodeName=n2", "State=DOWN", "Reason=test")
     slurm.run("scontrol", "update", "NodeName=n2", "State=RESUME")
@@ -164,10 +164,8 @@ def test_a_job_resumes_after_its_launcher_loses_a_rank(slurm, jobs, new_run, tin
     started = []
     for launcher, mishap, name in losses:
         run = new_run(tiny_config("llama"), {**ENDLESS, **saves})
-        run.dir = run.folder / "my run"
-        env = stand_in(run.folder, THREE_MORE_STEPS_AFTER_A_RESTART + after_the_first_save(mishap))
-        arguments = ["--nodes=2", jobs / "many-nodes.sbatch", run.deck, "--run.dir=my run"]
-        job = Job(slurm, run.folder, *arguments, WEFT_LAUNCHER=launcher, **env)
+        script, also = jobs / "many-nodes.sbatch", after_the_first_save(mishap)
+        job = submit_endless(slurm, run, "--nodes=2", script, also=also, WEFT_LAUNCHER=launcher)
         job.wait_until(lambda job=job: "requeueing" in job.log(), f"the end of {mishap}")
         started.append((run, job, name))
 
@@ -194,11 +192,8 @@ def test_a_job_that_overruns_its_limit_or_is_preempted_starts_again(
     slurm.run("scontrol", "update", f"JobId={overrun.id}", "EndTime=now+1")
 
     run = new_run(tiny_config("llama"), ENDLESS)
-    run.dir = run.folder / "my run"
-    env = stand_in(run.folder, THREE_MORE_STEPS_AFTER_A_RESTART)
     where = ["--partition=scavenger", "--nodes=1", "--nodelist=n2"]
-    arguments = [*where, jobs / "many-nodes.sbatch", run.deck, "--run.dir=my run"]
-    preempted = Job(slurm, run.folder, *arguments, **env)
+    preempted = submit_endless(slurm, run, *where, jobs / "many-nodes.sbatch")
     preempted.wait_until(lambda: has_stepped(run.dir), "the first step")
     urgent = ["--partition=urgent", "--nodelist=n2", "--cpus-per-task=64", "--wrap=true"]
     slurm.run("sbatch", *urgent, cwd=run.folder)
@@ -253,65 +248,3 @@ def test_the_chain_tokenises_trains_through_a_requeue_and_exports(
     assert run.column("step") == [1, 2]
     for name in ("model.safetensors", "tokenizer.json"):
         assert (run.folder / "my model" / name).exists()
-
-
-def without_slurm(folder, command, programs, **env):
-    """Runs `command` with shell scripts, given by name, in place of Slurm's programs."""
-    (folder / "bin").mkdir(exist_ok=True)
-    for name, body in programs.items():
-        (folder / "bin" / name).write_text(f"#!/bin/bash\n{body}\n")
-        (folder / "bin" / name).chmod(0o755)
-    env = {**environment(), "WEFT": str(EXECUTABLE), **env}
-    env["PATH"] = f"{folder}/bin:{env['PATH']}"
-    return subprocess.run(
-        command, cwd=folder, env=env, capture_output=True, text=True, timeout=60, check=False
-    )
-
-
-def test_the_chain_refuses_before_it_queues(tmp_path):
-    def chain(export_dir, *overrides):
-        deck, text = REPOSITORY / "input/quickstart.ini", REPOSITORY / "README.md"
-        command = [REPOSITORY / "jobs/chain.sh", deck, "bytes", export_dir, text, "--run.dir=run"]
-        return without_slurm(tmp_path, [*command, *overrides], {"sbatch": "touch queued; echo 1"})
-
-    (tmp_path / "my model").mkdir()
-    (tmp_path / "my model/model.safetensors").touch()
-    for arguments, words in [
-        (["my model"], "already holds a model"),
-        (["my model/model.safetensors"], "is a file"),
-        (["run"], "is run.dir"),
-        (["new", "--model.path=nowhere"], "cannot read model.path"),
-        (["new", "--model.path="], "model.path is not set"),
-        (["new", "--run.from=nowhere"], "cannot read run.from"),
-        (["new", "--data.train=mine"], "FILEs become data.train"),
-        (["new", "--data.train", "mine"], "FILEs become data.train"),
-    ]:
-        result = chain(*arguments)
-        assert result.returncode == 2, arguments
-        assert words in result.stderr
-        assert not (tmp_path / "queued").exists()
-
-    assert chain("new").returncode == 0
-    # A resume needs no model.
-    (tmp_path / "run/checkpoints/step-00000005").mkdir(parents=True)
-    assert chain("new", "--model.path=nowhere").returncode == 0
-
-
-FAILS_ONCE = '[[ -e $0.failed ]] || { touch "$0.failed"; exit 1; }\n'
-
-
-@pytest.mark.parametrize("name", ["one-node.sbatch", "many-nodes.sbatch"])
-def test_a_job_outlasts_an_early_warning_and_a_busy_controller(tmp_path, name):
-    script, deck = REPOSITORY / "jobs" / name, REPOSITORY / "input/quickstart.ini"
-    programs = {
-        "squeue": FAILS_ONCE
-        + f'[[ $* == *%o ]] && kill -USR1 "$BATCH" && echo "{script} {deck}" || echo RUNNING',
-        "scontrol": FAILS_ONCE + 'echo "$@"',
-        # Bash cannot trap a signal that it inherits as ignored.
-        "mpirun": "trap 'exit 75' USR1\n"
-        + 'for _ in {1..100}; do kill -USR1 "$BATCH"; sleep 0.1; done',
-    }
-    command = ["bash", "-c", 'export BATCH=$$; exec bash "$@"', "-", script, deck]
-    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1", "WEFT_LAUNCHER": "mpirun"}
-    result = without_slurm(tmp_path, command, programs, **job)
-    assert (result.returncode, result.stdout) == (75, "requeue 7\n"), result.stderr

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, models
 
 import tokenizer_kinds as kinds
 from harness import read_megatron, weft, write_megatron
+from harness.hub import download_file
 
 PUBLISHED = [
     "openai-community/gpt2",
@@ -51,12 +52,7 @@ def test_each_kind_gives_the_librarys_ids(kind, tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_published_tokenizers_give_the_librarys_ids(name, tmp_path):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        file = hf_hub_download(name, "tokenizer.json")
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    file = download_file(name, "tokenizer.json")
     assert_library_ids(file, hard_texts(), tmp_path)
     if "bert" in name:
         assert_library_pairs(file, 24, tmp_path)

@@ -7,6 +7,7 @@ import pytest
 
 from harness import assert_identical, assert_tensors_close
 from harness.models import DROPOUT
+from harness.tasks import IGNORED
 
 END = 256
 COMPLETIONS = {
@@ -28,8 +29,6 @@ def write_rows(folder, rows):
 
 def as_batch(rows):
     import torch
-
-    from harness.reference import IGNORED
 
     inputs, labels = torch.zeros(len(rows), 128).long(), torch.full((len(rows), 128), IGNORED)
     for row, (prompt, completion) in enumerate(rows):

@@ -9,9 +9,9 @@ import subprocess
 import transformers
 
 import tokenizer_kinds as kinds
-from exported import load_strictly
 from harness import REPOSITORY
 from harness.launch import EXECUTABLE, TIMEOUT_S, environment
+from harness.models import load_strictly
 
 
 def blocks(language):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -15,7 +14,8 @@ from harness import (
     weft,
     write_megatron,
 )
-from harness.models import edited_weights, write_config, write_model
+from harness.hub import download
+from harness.models import config_in, edited_weights, write_config, write_model
 
 SIZE = {"vocab_size": 256, "initializer_range": 0.05, "bos_token_id": 0, "eos_token_id": 0}
 PIECES = {"parallel.pipeline": 2, "parallel.virtual-stages": 2}
@@ -52,7 +52,7 @@ def without_biases(gpt2, folder):
     with edited_weights(zeroed) as zeros, edited_weights(bare) as weights:
         for name in [name for name in zeros if ".c_" in name and name.endswith(".bias")]:
             zeros[name] = np.zeros_like(weights.pop(name))
-    config = json.loads((gpt2 / "config.json").read_text())
+    config = config_in(gpt2)
     config |= {"model_type": "weft", "base_model_type": "gpt2", "linear_bias": False}
     (bare / "config.json").write_text(json.dumps(config))
     return zeroed, bare
@@ -108,7 +108,7 @@ def test_each_family_keeps_its_logits_through_export(new_run, tmp_path, family, 
     write_config(dense, family, **changes)  # Without the defaults that saving spelt out.
     assert not upcycle(dense, tmp_path / "moe", 4, 2).stderr
     exported = weft("export", tmp_path / "moe", out)
-    assert json.loads((out / "config.json").read_text())["model_type"] == becomes
+    assert config_in(out)["model_type"] == becomes
     assert ("transformers cannot load" in exported.stderr) == (becomes == "weft")
     run = new_run(out)
     assert_logits_of(dense, run)
@@ -190,20 +190,14 @@ def test_only_force_replaces_a_model(tiny_model, tmp_path):
 
 @pytest.fixture
 def first_layers_of_smollm(tmp_path):
-    import httpx
     import torch
     import transformers
-    from huggingface_hub import hf_hub_download
 
-    try:
-        for name in ("config.json", "model.safetensors", "tokenizer.json"):
-            path = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name))
-    except (OSError, httpx.HTTPError) as error:
-        pytest.skip(f"cannot download SmolLM2: {error}")
+    whole = download("HuggingFaceTB/SmolLM2-135M-Instruct")
     transformers.AutoModelForCausalLM.from_pretrained(
-        path.parent, num_hidden_layers=3, dtype=torch.float32
+        whole, num_hidden_layers=3, dtype=torch.float32
     ).save_pretrained(tmp_path / "dense")
-    shutil.copy(path, tmp_path / "dense")
+    shutil.copy(whole / "tokenizer.json", tmp_path / "dense")
     return tmp_path / "dense"
 
 

@@ -1,6 +1,5 @@
 """The judge for mixtures of experts. Importing this imports torch."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from harness import deepseek, reference
+from harness.models import config_in
 from harness.runs import Tensors
 
 
@@ -20,7 +20,7 @@ class Expected:
 
 
 def load(folder: Path) -> Any:
-    family = json.loads((folder / "config.json").read_text())["model_type"]
+    family = config_in(folder)["model_type"]
     return deepseek.load(folder) if family == "deepseek" else reference.load(folder)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -17,6 +18,7 @@ REPOSITORY = Path(__file__).resolve().parents[3]
 EXECUTABLE = Path(os.environ.get("WEFT", REPOSITORY / "build/cpu/bin/weft")).absolute()
 RANK_WRAPPER = shlex.split(os.environ.get("WEFT_RANK_WRAPPER", ""))
 TIMEOUT_S = 180.0
+_SANITIZER_REPORT = re.compile(r"ERROR: \w+Sanitizer|:\d+: runtime error: ")
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def _end_group(process: subprocess.Popen[str]) -> str:
 def finish(
     process: subprocess.Popen[str], *, expect: int | None = 0, timeout: float = TIMEOUT_S
 ) -> Result:
-    """Waits, and asserts the exit status unless `expect` is None."""
+    """Waits, and asserts that no sanitizer spoke and, unless `expect` is None, the exit status."""
     assert isinstance(process.args, list)
     command = shlex.join(process.args)
     try:
@@ -98,6 +100,8 @@ def finish(
     except BaseException:
         _end_group(process)
         raise
+    if _SANITIZER_REPORT.search(stderr):
+        raise AssertionError(f"a sanitizer's report: {command}\n{stderr}")
     if expect is not None and process.returncode != expect:
         raise AssertionError(
             f"exit status {process.returncode}, not {expect}: {command}\n{stdout}{stderr}"

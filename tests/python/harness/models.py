@@ -72,6 +72,10 @@ def write_config(folder: Path, family: str, **changes: Any) -> Path:
     return path
 
 
+def config_in(folder: Path) -> Any:
+    return json.loads((folder / "config.json").read_text())
+
+
 def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **changes: Any) -> Path:
     """Has transformers save a seeded model. Its biases are not 0, nor its norm weights 1."""
     import torch
@@ -92,6 +96,16 @@ def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **change
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
+
+
+def load_strictly(folder: Path, **options: Any) -> Any:
+    """The class that the config names, with no tensor missing, unexpected or misshapen."""
+    import transformers
+
+    model_class = getattr(transformers, config_in(folder)["architectures"][0])
+    model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model.eval()
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from harness.token_files import read_megatron
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
 
-IGNORED = -100  # The label of a position that is not scored.
 Batch = tuple[torch.Tensor, torch.Tensor]  # Inputs, and the label of each.
 
 # weft's documented defaults, which the comparisons thus check too.

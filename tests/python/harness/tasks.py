@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from harness.models import VOCABULARY
+from harness.models import VOCABULARY, load_strictly
 from harness.runs import Tensors
 
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 CLASSES = ["no", "maybe", "yes"]
-IGNORED = -100
+IGNORED = -100  # The label of a position that is not scored.
 Row = dict[str, Any]
 Inputs = dict[str, Any]  # A model's keyword arguments, as lists or arrays.
 
@@ -95,16 +95,7 @@ def masked_batch(
 
 
 def load(folder: Path) -> Any:
-    """The class that the folder's config.json names, in fp32, with no tensor missing or extra."""
-    import torch
-    import transformers
-
-    name = json.loads((folder / "config.json").read_text())["architectures"][0]
-    model, report = getattr(transformers, name).from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model.eval()
+    return load_strictly(folder, dtype="float32")
 
 
 def forward(model: Any, inputs: Inputs) -> Any:
