@@ -40,12 +40,16 @@ install_tidy() {
   command -v $tidy >/dev/null || tidy=clang-tidy
 }
 
+make_venv() {
+  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+}
+
 # The tests' and linters' Python packages live outside the checkout, since they take 6 GB.
 install_python_packages() {
   local pins=tests/python/requirements.txt
   cmp -s "$pins" "$venv/requirements.txt" && return
   announce "Installing Python packages in $venv"
-  [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+  make_venv
   "$venv/bin/python" -m pip install --quiet --requirement "$pins"
   cp "$pins" "$venv/requirements.txt"
 }
@@ -55,4 +59,17 @@ build() {
   announce "Building $2 in build/$1"
   cmake --preset "$1" --log-level=WARNING "${@:3}" &&
     cmake --build --preset "$1" --target "$2" --parallel "$jobs"
+}
+
+# run_tests PRESET [PYTEST_ARGUMENT...]
+run_tests() {
+  local status=0
+  announce "C++ tests"
+  ctest --preset "$1" || status=1
+  announce "Python tests"
+  # A spare worker fills the waits for mpirun and Slurm. Most tests start several ranks, so more
+  # would only crowd the machine.
+  WEFT=$PWD/build/$1/bin/weft "$venv/bin/python" -m pytest --quiet --durations 10 \
+    --numprocesses "$((jobs < 4 ? jobs + 1 : 4))" --dist worksteal "${@:2}" || status=1
+  return "$status"
 }
