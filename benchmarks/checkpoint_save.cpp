@@ -7,7 +7,6 @@
 #include <numeric>
 
 #include "checkpoint/file.h"
-#include "checkpoint/layout.h"
 #include "checkpoint/writer.h"
 #include "kernels/units.h"
 #include "parallel/world.h"
@@ -34,7 +33,7 @@ double best(const std::vector<double>& times) {
 
 void write_plainly(const fs::path& path, const Tensor& values) {
   checkpoint::File file(path, checkpoint::File::Mode::create);
-  file.write(0, checkpoint::bytes_of(values.as<float>(), values.size()));
+  file.write(0, bytes_of(values.as<float>(), values.size()));
   file.sync();
 }
 

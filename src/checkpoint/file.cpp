@@ -10,13 +10,6 @@
 namespace weft::checkpoint {
 namespace {
 
-template <class Call>
-auto despite_signals(Call call) {
-  auto result = call();
-  while (result < 0 && errno == EINTR) result = call();
-  return result;
-}
-
 int open_flags(File::Mode mode) {
   // Without O_NONBLOCK, a pipe under a checkpoint's file name would block for ever.
   if (mode == File::Mode::read) return O_RDONLY | O_NONBLOCK;
@@ -36,35 +29,26 @@ FileError::FileError(std::string_view action, const std::filesystem::path& path,
                         std::generic_category().message(number), cure_for(number))),
       number_(number) {}
 
-File::File(std::filesystem::path path, Mode mode)
-    : path_(std::move(path)), descriptor_(despite_signals([&] {
-        return open(path_.c_str(), open_flags(mode) | O_CLOEXEC, 0666);
-      })) {
-  if (descriptor_ < 0) throw FileError(mode == Mode::create ? "create" : "open", path_, errno);
+File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)) {
+  if (!descriptor_.open(path_, open_flags(mode))) {
+    throw FileError(mode == Mode::create ? "create" : "open", path_, errno);
+  }
 }
-
-File::~File() { close(descriptor_); }
 
 int64_t File::size() const {
   struct stat status {};
-  if (fstat(descriptor_, &status) != 0) throw FileError("examine", path_, errno);
+  if (fstat(descriptor(), &status) != 0) throw FileError("examine", path_, errno);
   return status.st_size;
 }
 
-int64_t File::read_some(int64_t offset, char* out, int64_t bytes) const {
-  int64_t done = 0;
-  while (done < bytes) {
-    const int64_t count = despite_signals(
-        [&] { return pread(descriptor_, out + done, bytes - done, offset + done); });
-    if (count < 0) throw FileError("read", path_, errno);
-    if (count == 0) break;
-    done += count;
-  }
-  return done;
+int64_t File::read_some(int64_t offset, void* out, int64_t bytes) const {
+  const int64_t count = descriptor_.read(offset, out, bytes);
+  if (count < 0) throw FileError("read", path_, errno);
+  return count;
 }
 
 void File::read(int64_t offset, void* out, int64_t bytes) const {
-  if (read_some(offset, static_cast<char*>(out), bytes) < bytes) {
+  if (read_some(offset, out, bytes) < bytes) {
     throw FileError("read to the end of", path_, EIO);
   }
 }
@@ -76,38 +60,29 @@ std::string File::read_up_to(int64_t bytes) const {
 }
 
 void File::write(int64_t offset, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const int64_t count =
-        despite_signals([&] { return pwrite(descriptor_, bytes.data(), bytes.size(), offset); });
-    if (count <= 0) throw FileError("write", path_, count < 0 ? errno : ENOSPC);
-    bytes.remove_prefix(count);
-    offset += count;
-  }
+  if (!descriptor_.write(offset, bytes)) throw FileError("write", path_, errno);
 }
 
 void File::resize(int64_t bytes) {
-  if (despite_signals([&] { return ftruncate(descriptor_, bytes); }) != 0) {
+  if (despite_signals([&] { return ftruncate(descriptor(), bytes); }) != 0) {
     throw FileError("resize", path_, errno);
   }
 }
 
 void File::reserve(int64_t bytes) {
   // Not posix_fallocate: where it must, that touches every block, which doubles a save's writes.
-  if (despite_signals([&] { return fallocate(descriptor_, 0, 0, bytes); }) == 0) return;
+  if (despite_signals([&] { return fallocate(descriptor(), 0, 0, bytes); }) == 0) return;
   if (errno != EOPNOTSUPP && errno != ENOSYS) throw FileError("reserve space for", path_, errno);
   resize(bytes);
 }
 
 void File::start_writeback(int64_t offset, int64_t bytes) {
   // Only a hint. An error in these writes comes out of sync().
-  sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);
+  sync_file_range(descriptor(), offset, bytes, SYNC_FILE_RANGE_WRITE);
 }
 
 void File::sync() {
-  // Some file systems cannot sync a folder, and say so with EINVAL.
-  if (despite_signals([&] { return fsync(descriptor_); }) != 0 && errno != EINVAL) {
-    throw FileError("sync", path_, errno);
-  }
+  if (!descriptor_.sync()) throw FileError("sync", path_, errno);
 }
 
 void create_folder(const std::filesystem::path& folder) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/counts.h"
+#include "data/file.h"
 
 namespace weft::checkpoint {
 
@@ -23,11 +23,8 @@ class File {
   enum class Mode { read, write, create };  ///< `create` keeps what a file already holds.
 
   File(std::filesystem::path path, Mode mode);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
 
-  int descriptor() const { return descriptor_; }
+  int descriptor() const { return descriptor_.number(); }
   int64_t size() const;
 
   /// A file that ends too early is an input/output error.
@@ -44,10 +41,10 @@ class File {
   void sync();
 
  private:
-  int64_t read_some(int64_t offset, char* out, int64_t bytes) const;
+  int64_t read_some(int64_t offset, void* out, int64_t bytes) const;
 
   std::filesystem::path path_;
-  int descriptor_;
+  Descriptor descriptor_;
 };
 
 void create_folder(const std::filesystem::path& folder);

@@ -19,11 +19,6 @@ constexpr std::string_view unpublished_prefix = ".unpublished-";
 constexpr std::string_view damaged_prefix = "damaged-";
 constexpr const char* keep_marker = "keep";
 
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
 /// Only a folder that does not exist counts as empty: any other error could hide a checkpoint.
 std::vector<fs::path> entries_of(const fs::path& folder, std::string_view prefix = {}) {
   std::vector<fs::path> entries;
@@ -32,7 +27,7 @@ std::vector<fs::path> entries_of(const fs::path& folder, std::string_view prefix
   for (; !error && entry != fs::directory_iterator(); entry.increment(error)) {
     if (entry->path().filename().string().starts_with(prefix)) entries.push_back(entry->path());
   }
-  if (error && is_present(folder)) throw checkpoint::FileError("list", folder, error.value());
+  if (error && name_is_taken(folder)) throw checkpoint::FileError("list", folder, error.value());
   if (error == std::errc::permission_denied) throw checkpoint::FileError("list", folder, EACCES);
   return entries;
 }
@@ -59,13 +54,14 @@ std::vector<PublishedCheckpoint> list_checkpoints(const fs::path& run_dir) {
 }
 
 std::optional<fs::path> locate_checkpoint(const fs::path& path) {
-  if (is_present(path / checkpoint::index_name) || is_present(path / checkpoint::shard_name(0))) {
+  if (name_is_taken(path / checkpoint::index_name) ||
+      name_is_taken(path / checkpoint::shard_name(0))) {
     return path;
   }
   const std::vector<PublishedCheckpoint> found = list_checkpoints(path);
   if (!found.empty()) return found.front().folder;
-  const bool is_run = is_present(path / checkpoints_name) || is_present(path / "deck.ini");
-  if (is_run && !is_present(path / "config.json")) {
+  const bool is_run = name_is_taken(path / checkpoints_name) || name_is_taken(path / "deck.ini");
+  if (is_run && !name_is_taken(path / "config.json")) {
     refuse("the run in {} has no checkpoint", path.string());
   }
   return std::nullopt;
@@ -90,7 +86,7 @@ void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options
   const std::vector<PublishedCheckpoint> found = list_checkpoints(run_dir);
   for (auto age = std::max<int64_t>(options.keep, 1); age < std::ssize(found); ++age) {
     const PublishedCheckpoint& old = found[age];
-    if (options.is_milestone(old.step) || is_present(old.folder / keep_marker)) continue;
+    if (options.is_milestone(old.step) || name_is_taken(old.folder / keep_marker)) continue;
     // Renamed first, so that a kill cannot leave half a checkpoint under a published name.
     checkpoint::rename_path(old.folder, unpublished_name(old.folder));
   }
@@ -108,7 +104,7 @@ void clear_leftovers(const fs::path& run_dir) {
 fs::path set_aside(const fs::path& folder) {
   const std::string name = fmt::format("{}{}", damaged_prefix, folder.filename().string());
   fs::path target = folder.parent_path() / name;
-  for (int copy = 2; is_present(target); ++copy) {
+  for (int copy = 2; name_is_taken(target); ++copy) {
     target.replace_filename(fmt::format("{}-{}", name, copy));
   }
   checkpoint::rename_path(folder, target);

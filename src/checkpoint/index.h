@@ -24,6 +24,11 @@ struct Index {
   StreamLayout layout;
   ShardHeaders headers;
   std::vector<uint32_t> block_checksums;
+
+  /// Where a value of the stream lies in the file of the shard that holds it.
+  int64_t byte_offset(int64_t shard, int64_t value) const {
+    return headers.bytes[shard] + (value - layout.shards().part(shard).first) * value_bytes;
+  }
 };
 
 /// The bytes of the file.

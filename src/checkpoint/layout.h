@@ -6,7 +6,6 @@
 #include <bit>
 #include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "memory/named_tensor.h"
@@ -91,9 +90,5 @@ class StreamLayout {
 
 /// A shard is a whole number of blocks, so that a failed checksum names the file to restore.
 StreamLayout layout_for(std::vector<NamedTensor> tensors, int64_t shard_bytes);
-
-inline std::string_view bytes_of(const float* values, int64_t count) {
-  return {reinterpret_cast<const char*>(values), static_cast<size_t>(count * value_bytes)};
-}
 
 }  // namespace weft::checkpoint

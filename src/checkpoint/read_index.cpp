@@ -1,8 +1,8 @@
 #include <algorithm>
 
+#include "checkpoint/damaged.h"
 #include "checkpoint/hdf5_handle.h"
 #include "checkpoint/index.h"
-#include "checkpoint/reader.h"
 #include "checkpoint/seal.h"
 
 namespace weft::checkpoint {

@@ -83,10 +83,8 @@ struct Checkpoint::Contents {
   }
 
   void read_unverified(Range range, float* out) {
-    const Partition& shards = index.layout.shards();
-    shards.split(range, [&](int64_t shard, Range piece) {
-      const int64_t offset =
-          index.headers.bytes[shard] + (piece.first - shards.part(shard).first) * value_bytes;
+    index.layout.shards().split(range, [&](int64_t shard, Range piece) {
+      const int64_t offset = index.byte_offset(shard, piece.first);
       file_of(shard).read(offset, out + (piece.first - range.first), piece.count * value_bytes);
     });
   }

@@ -3,16 +3,11 @@
 #include <filesystem>
 #include <memory>
 
+#include "checkpoint/damaged.h"
 #include "checkpoint/state.h"
 #include "memory/named_tensor.h"
 
 namespace weft {
-
-/// A checkpoint's files are missing, cut short or not what was written.
-class DamagedCheckpoint : public Error {
- public:
-  explicit DamagedCheckpoint(const std::string& message) : Error(ExitCode::bad_input, message) {}
-};
 
 /// A checkpoint folder, with tensors under their full names. It needs no MPI and takes no locks.
 /// No value is handed out before its checksum has been verified.

@@ -3,8 +3,8 @@
 #include <charconv>
 
 #include "checkpoint/checksum.h"
+#include "checkpoint/damaged.h"
 #include "checkpoint/file.h"
-#include "checkpoint/reader.h"
 #include "kernels/units.h"
 
 namespace weft::checkpoint {

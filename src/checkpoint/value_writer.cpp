@@ -46,11 +46,9 @@ std::vector<uint32_t> ValueWriter::finish() {
 }
 
 void ValueWriter::store(Range range, const float* values) {
-  const Partition& shards = index_.layout.shards();
-  shards.split(range, [&](int64_t shard, Range piece) {
+  index_.layout.shards().split(range, [&](int64_t shard, Range piece) {
     const std::string_view bytes = bytes_of(values + (piece.first - range.first), piece.count);
-    const int64_t offset =
-        index_.headers.bytes[shard] + (piece.first - shards.part(shard).first) * value_bytes;
+    const int64_t offset = index_.byte_offset(shard, piece.first);
     File& file = file_of(shard);
     file.write(offset, bytes);
     if (bytes.size() >= long_piece_bytes) file.start_writeback(offset, std::ssize(bytes));

@@ -5,8 +5,9 @@
 #include "checkpoint/shard_files.h"
 #include "checkpoint/value_writer.h"
 #include "data/file.h"
+#include "hub/band_reader.h"
 #include "hub/staging.h"
-#include "hub/weight_names.h"
+#include "hub/weight_files.h"
 
 namespace weft {
 
@@ -53,18 +54,12 @@ std::vector<std::string> clear_folder(const fs::path& folder, const fs::path& or
 /// Returns the blocks' checksums.
 std::vector<uint32_t> write_values(TensorSource& weights, const Index& index,
                                    const fs::path& folder) {
-  constexpr int64_t band_values = int64_t{1} << 20;
   const std::atomic<bool> cancelled = false;
   ValueWriter writer(folder, index, cancelled);
-  std::vector<float> band;
   for (const NamedTensor& tensor : weights.tensors()) {
-    const int64_t band_rows = divide_up(band_values, tensor.cols());
-    for (int64_t row = 0; row < tensor.rows(); row += band_rows) {
-      const Box box{row, 0, std::min(band_rows, tensor.rows() - row), tensor.cols()};
-      band.resize(box.size());
-      const Tensor values = Tensor::over(band.data(), DType::fp32, box.rows, box.cols);
-      weights.read(tensor.name, box, values);
-      writer.write({{weights_prefix + tensor.name, tensor.shape}, box, values, Space::host});
+    const NamedTensor stored{weights_prefix + tensor.name, tensor.shape};
+    for (hub::BandReader band(weights, tensor); band.next();) {
+      writer.write({stored, band.box(), band.values(), Space::host});
     }
   }
   return writer.finish();
@@ -83,9 +78,9 @@ void write_model(const ModelFiles& model, const std::string& data_position, cons
 
   hub::Staging staging(folder);
   const std::vector<std::string> replaced = clear_folder(folder, model.origin, force);
-  fs::path hidden;
+  const fs::path& hidden = staging.hidden_folder();
   for (int64_t shard = 0; shard < index.layout.shards().count(); ++shard) {
-    hidden = staging.add(shard_name(shard)).parent_path();
+    staging.add(shard_name(shard));
   }
   index.headers = create_shards_alone(hidden, index.layout.shards());
   index.block_checksums = write_values(*model.weights, index, hidden);

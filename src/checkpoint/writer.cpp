@@ -5,9 +5,9 @@
 #include <future>
 
 #include "checkpoint/folders.h"
+#include "checkpoint/host_copy.h"
 #include "checkpoint/reduce.h"
 #include "checkpoint/shard_files.h"
-#include "checkpoint/staging.h"
 #include "checkpoint/tiling.h"
 #include "checkpoint/value_writer.h"
 #include "kernels/clock.h"
@@ -28,15 +28,15 @@ int64_t buffer_values(const CheckpointOptions& options, const std::vector<Segmen
 
 }  // namespace
 
-class CheckpointWriter::Implementation {
+class CheckpointWriter::Impl {
  public:
-  Implementation(World& world, Device& device, const RunLock& run, CheckpointOptions options,
-                 std::vector<NamedTensor> tensors)
+  Impl(World& world, Device& device, const RunLock& run, CheckpointOptions options,
+       std::vector<NamedTensor> tensors)
       : world_(world), device_(device), run_(run), options_(options) {
     index_.layout = layout_for(std::move(tensors), options.shard_bytes);
   }
 
-  ~Implementation() { abandon(); }
+  ~Impl() { abandon(); }
 
   void reserve(const std::vector<Segment>& segments) {
     const int64_t values = buffer_values(options_, segments);
@@ -103,7 +103,7 @@ class CheckpointWriter::Implementation {
       if (leads()) index_.state = state;
       reserve(segments);
       if (!options_.async) return write_values(segments);
-      task_ = std::async(std::launch::async, &Implementation::write_values, this,
+      task_ = std::async(std::launch::async, &Impl::write_values, this,
                          take_snapshot(device_, segments, buffer_));
     });
     phase_ = Phase::writing;
@@ -139,8 +139,7 @@ class CheckpointWriter::Implementation {
     reduce_in_place(world_, index_.block_checksums, MPI_UINT32_T, MPI_BXOR);
     world_.agree([&] {
       if (!leads()) return;
-      task_ =
-          std::async(std::launch::async, &Implementation::publish_with, this, encode_index(index_));
+      task_ = std::async(std::launch::async, &Impl::publish_with, this, encode_index(index_));
     });
     phase_ = Phase::publishing;
   }
@@ -200,8 +199,7 @@ class CheckpointWriter::Implementation {
 
 CheckpointWriter::CheckpointWriter(World& world, Device& device, const RunLock& run,
                                    CheckpointOptions options, std::vector<NamedTensor> tensors)
-    : implementation_(
-          std::make_unique<Implementation>(world, device, run, options, std::move(tensors))) {}
+    : impl_(std::make_unique<Impl>(world, device, run, options, std::move(tensors))) {}
 
 CheckpointWriter::~CheckpointWriter() = default;
 
@@ -210,16 +208,14 @@ int64_t CheckpointWriter::host_bytes(const CheckpointOptions& options,
   return buffer_values(options, segments) * value_bytes;
 }
 
-void CheckpointWriter::reserve(const std::vector<Segment>& segments) {
-  implementation_->reserve(segments);
-}
+void CheckpointWriter::reserve(const std::vector<Segment>& segments) { impl_->reserve(segments); }
 
 double CheckpointWriter::save(const CheckpointState& state, const std::vector<Segment>& segments,
                               bool keep_for_good) {
-  return implementation_->save(state, segments, keep_for_good);
+  return impl_->save(state, segments, keep_for_good);
 }
 
-std::vector<SaveReport> CheckpointWriter::poll() { return implementation_->collect(false); }
-std::vector<SaveReport> CheckpointWriter::finish() { return implementation_->collect(true); }
+std::vector<SaveReport> CheckpointWriter::poll() { return impl_->collect(false); }
+std::vector<SaveReport> CheckpointWriter::finish() { return impl_->collect(true); }
 
 }  // namespace weft

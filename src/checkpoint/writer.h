@@ -51,8 +51,8 @@ class CheckpointWriter {
   std::vector<SaveReport> finish();
 
  private:
-  class Implementation;
-  std::unique_ptr<Implementation> implementation_;
+  class Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 }  // namespace weft

@@ -8,6 +8,7 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/reader.h"
+#include "hub/band_reader.h"
 #include "hub/config_text.h"
 #include "hub/model_files.h"
 #include "hub/whole_weights.h"
@@ -57,15 +58,9 @@ Inspection inspect_checkpoint(const fs::path& folder, bool check) {
 }
 
 void read_every_value(TensorSource& source) {
-  constexpr int64_t values_at_once = int64_t{1} << 22;
-  std::vector<float> values;
   for (const NamedTensor& tensor : source.tensors()) {
-    const int64_t step = divide_up(values_at_once, std::max<int64_t>(tensor.cols(), 1));
-    for (int64_t row = 0; row < tensor.rows(); row += step) {
-      const Box box{row, 0, std::min(step, tensor.rows() - row), tensor.cols()};
-      values.resize(box.size());
-      source.read(tensor.name, box, Tensor::over(values.data(), DType::fp32, box.rows, box.cols));
-    }
+    hub::BandReader band(source, tensor);
+    while (band.next()) continue;
   }
 }
 

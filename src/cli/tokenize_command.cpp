@@ -6,6 +6,7 @@
 
 #include "data/corpus_encoder.h"
 #include "data/megatron_writer.h"
+#include "data/new_folders.h"
 #include "kernels/units.h"
 
 namespace weft {

@@ -18,7 +18,7 @@ struct Batch {
   std::vector<int32_t> labels;   ///< [samples, length]: each position's target, or no_label.
   std::vector<int32_t> lengths;  ///< [samples]: real tokens. 0 for a sample that is all padding.
 
-  /// Only for DataTask::classify, where `labels` holds none.
+  /// Only for ModelTask::classify, where `labels` holds none.
   std::vector<int32_t> token_types;  ///< [samples, length]; 0 in padding.
   std::vector<int32_t> classes;      ///< [samples], or no_label.
 

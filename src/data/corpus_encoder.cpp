@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "data/utf8.h"
 #include "kernels/units.h"
 
 namespace weft {

@@ -196,8 +196,16 @@ json parse_json(std::string_view text, const std::string& name, int64_t first_li
          builder.fault, text_before(strict, offset));
 }
 
+json decode_json(std::string_view bytes, const std::string& name) {
+  return parse_json(decode_text(bytes, name), name);
+}
+
 json read_json_file(const std::filesystem::path& file, int64_t max_bytes) {
-  return parse_json(read_text_file(file, max_bytes), file.string());
+  return decode_json(read_file_bytes(file, max_bytes), file.string());
+}
+
+std::string json_file_text(const json& value) {
+  return value.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
 }
 
 }  // namespace weft

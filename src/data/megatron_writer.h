@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "data/atomic_file.h"
 #include "data/token_file.h"
 
 namespace weft {

@@ -44,11 +44,4 @@ struct Mixture {
   Pick next_pick();
 };
 
-/// The counters as JSON, and back.
-std::string save_position(const Mixture& mixture);
-Mixture parse_position(const std::string& text);
-
-/// Gives the sources of `now` the counters that they had in `saved`. Returns lines for the log.
-std::vector<std::string> carry_over(const Mixture& saved, Mixture& now);
-
 }  // namespace weft

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -10,9 +11,6 @@
 #include "model/task.h"
 
 namespace weft {
-
-/// A sample's labels are what the model predicts.
-using DataTask = ModelTask;
 
 /// Steps `first` to `last`, counted from 1. The default holds none.
 struct StepRange {
@@ -40,9 +38,11 @@ struct DataOptions {
 
   uint64_t seed = 0;
   int64_t vocabulary = 0;
-  DataTask task = DataTask::causal;
+  ModelTask task = ModelTask::causal;
   std::vector<std::string> class_names;  ///< For classify: config.json's id2label, by id.
   TokenizerFiles model_tokenizer;        ///< May be empty. Parsed only if a source needs it.
+  /// config.json's, for where `model_tokenizer` names no end token and the text needs one.
+  std::optional<int32_t> model_end_token;
 };
 
 /// Makes the path of a data.train or data.valid entry absolute, and keeps its leading share.

@@ -1,10 +1,10 @@
-// Saving a Mixture's counters, and finding in them the sources of another run.
+#include "data/position.h"
+
 #include <algorithm>
 #include <nlohmann/json.hpp>
 #include <optional>
 
 #include "data/json_file.h"
-#include "data/mixture.h"
 
 namespace weft {
 

@@ -1,6 +1,7 @@
 #include "data/prepare.h"
 
 #include "data/masking.h"
+#include "data/new_folders.h"
 #include "data/source.h"
 #include "kernels/units.h"
 
@@ -16,7 +17,7 @@ constexpr int64_t checked_tokens = int64_t{1} << 23;
 void check_kinds(const std::vector<SourcePaths>& sources, const DataOptions& options) {
   for (const SourcePaths& source : sources) {
     for (const SourceFile& file : source.files) {
-      if (options.task == DataTask::classify && file.kind != FileKind::json_lines) {
+      if (options.task == ModelTask::classify && file.kind != FileKind::json_lines) {
         refuse(
             "{} has no labels. model.task=classify needs a .jsonl file of \"text\" and \"label\" "
             "rows; to train on text, set model.task=causal or masked.",
@@ -34,7 +35,7 @@ class Preparation {
   void prepare(const std::vector<SourcePaths>& paths, Tail tail) {
     if (paths.empty()) return;
     check_kinds(paths, options_);
-    if (options_.task == DataTask::masked) {
+    if (options_.task == ModelTask::masked) {
       [[maybe_unused]] const Masking check(options_, cache_.tokenizer(),
                                            DrawPurpose::training_mask);
     }

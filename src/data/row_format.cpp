@@ -17,21 +17,11 @@ using tokenizing::Encoder;
 
 void extend(Ids& ids, const Ids& more) { ids.insert(ids.end(), more.begin(), more.end()); }
 
-/// Without the BOS that the template adds, should the text spell one out too.
-Ids encode_bare(const std::string& text, Encoder& encoder) {
-  const Ids& before = encoder.tokenizer().parts().templates.before;
-  Ids ids;
-  encoder.encode(text, ids);
-  if (!before.empty() && !ids.empty() && ids[0] == before[0]) ids.erase(ids.begin());
-  return ids;
-}
-
 void append_completion(const RowFormat& format, const JsonRow& row, Encoder& encoder, Ids& out,
                        RowCounts& counts) {
-  Ids ids = encoder.tokenizer().parts().templates.before;
-  extend(ids, encode_bare(row.first, encoder));
+  Ids ids = encoder.encode_prompt(row.first);
   const int64_t prompt_size = std::ssize(ids);
-  extend(ids, encode_bare(*row.second, encoder));
+  extend(ids, encoder.encode_bare(*row.second));
   ids.push_back(*format.end_token);
 
   // The last id is only a target.
@@ -101,9 +91,9 @@ void truncate_pair(Ids& first, Ids& second, size_t room) {
 
 void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encoder, Ids& out,
                      RowCounts& counts) {
-  Ids first = encode_bare(row.first, encoder);
+  Ids first = encoder.encode_bare(row.first);
   std::optional<Ids> second;
-  if (row.second) second = encode_bare(*row.second, encoder);
+  if (row.second) second = encoder.encode_bare(*row.second);
   Encoding sample = with_template(encoder.tokenizer(), first, second);
   if (sample.ids.empty())
     refuse("{}: the text is empty, so there is nothing to classify.", row.place);

@@ -12,6 +12,9 @@ namespace {
 constexpr int64_t max_open_files = 256;
 constexpr int64_t fingerprinted_whole_up_to = int64_t{8} << 20;
 
+/// The tokens that a window needs after its inputs, as targets.
+int64_t lookahead_of(ModelTask task) { return task == ModelTask::causal ? 1 : 0; }
+
 }  // namespace
 
 Batch empty_batch(int64_t samples, const DataOptions& options) {
@@ -19,7 +22,7 @@ Batch empty_batch(int64_t samples, const DataOptions& options) {
   batch.tokens.assign(samples * batch.length, padding_token);
   batch.labels.assign(samples * batch.length, no_label);
   batch.lengths.assign(samples, 0);
-  if (options.task == DataTask::classify) {
+  if (options.task == ModelTask::classify) {
     batch.token_types.assign(samples * batch.length, 0);
     batch.classes.assign(samples, no_label);
   }
@@ -54,10 +57,11 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, 
     part.count = stream ? part.tokens.count : part.cached->rows;
     if (stream && part.cached) {
       const bool has_end = part.cached->end_token >= 0;
-      const bool is_last = &file == &paths.files.back();
-      if (!has_end && !is_last && options.task == DataTask::causal) refuse_without_end_token(name_);
+      if (!has_end && !file.is_last && options.task == ModelTask::causal) {
+        refuse_without_end_token(name_);
+      }
       // The end token goes between documents, so none follows the source's last.
-      if (has_end && is_last) --part.count;
+      if (has_end && file.is_last) --part.count;
     }
     first += part.count;
     tokens_ += stream ? part.count : (part.tokens.count - part.count) / 2;
@@ -85,7 +89,7 @@ void Source::count_samples(Tail tail) {
     return;
   }
   const int64_t length = options_.sequence_length;
-  const int64_t lookahead = options_.task == DataTask::causal ? 1 : 0;
+  const int64_t lookahead = lookahead_of(options_.task);
   const int64_t inputs = std::max<int64_t>(tokens_ - lookahead, 0);
   samples_ = tail == Tail::kept ? divide_up(inputs, length) : inputs / length;
   if (inputs == 0) refuse("{} is empty: it has {}.", name_, format_count(tokens_, "token"));
@@ -147,7 +151,7 @@ void Source::read(int64_t sample, Batch& batch, int64_t row) const {
 }
 
 void Source::read_window(int64_t sample, Batch& batch, int64_t row) const {
-  const int64_t lookahead = options_.task == DataTask::causal ? 1 : 0;
+  const int64_t lookahead = lookahead_of(options_.task);
   const int64_t first = sample * batch.length;
   std::vector<int32_t> ids(std::min(batch.length + lookahead, tokens_ - first));
   for (int64_t done = 0; done < std::ssize(ids);) {
@@ -165,17 +169,9 @@ void Source::read_window(int64_t sample, Batch& batch, int64_t row) const {
 
 void Source::read_row(int64_t sample, Batch& batch, int64_t row) const {
   const Part& part = part_at(sample);
-  const auto file = part.open();
   const int64_t index = sample - part.first;
-  const int64_t ends = part.tokens.first_byte + 4 * part.tokens.count;
-  const int64_t begin = index == 0 ? 0 : file->read_at<int64_t>(ends + 8 * (index - 1));
-  const int64_t end = file->read_at<int64_t>(ends + 8 * index);
-  if (begin < 0 || end <= begin || end - begin > 2 * batch.length + 1) {
-    refuse("the cache {} is damaged. Remove it.", part.tokens.path.string());
-  }
-  std::vector<int32_t> values(end - begin);
-  file->read_at(part.tokens.first_byte + 4 * begin, values.data(), 4 * std::ssize(values));
-
+  const std::vector<int32_t> values =
+      read_cached_sample(*part.open(), part.tokens, index, batch.length);
   const int64_t length = std::ssize(values) / 2;
   const bool labelled = part.cached->kind == RowKind::labelled;
   for (int64_t i = 0; i < (labelled ? length : 2 * length); ++i) {

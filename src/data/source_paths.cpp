@@ -115,6 +115,7 @@ SourcePaths find_source(const std::string& text, const std::string& key) {
   std::sort(source.files.begin(), source.files.end(),
             [](const SourceFile& left, const SourceFile& right) { return left.path < right.path; });
   source.files.erase(std::unique(source.files.begin(), source.files.end()), source.files.end());
+  for (SourceFile& file : source.files) file.is_last = &file == &source.files.back();
   return source;
 }
 

@@ -13,6 +13,7 @@ enum class FileKind { megatron, llm_c, text, json_lines };
 struct SourceFile {
   FileKind kind = FileKind::text;
   std::filesystem::path path;  ///< For Megatron files, the prefix.
+  bool is_last = true;         ///< Of its source.
 
   bool is_text() const { return kind == FileKind::text || kind == FileKind::json_lines; }
   bool operator==(const SourceFile&) const = default;

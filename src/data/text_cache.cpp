@@ -1,7 +1,5 @@
 #include "data/text_cache.h"
 
-#include <algorithm>
-
 #include "data/corpus_encoder.h"
 #include "data/digest.h"
 
@@ -15,57 +13,6 @@ namespace {
 constexpr int64_t cache_version = 1;
 /// Every rank computes every key, so a larger file goes by a sample and its time of change.
 constexpr int64_t keyed_whole_up_to = int64_t{4} << 20;
-
-class CacheWriter {
- public:
-  CacheWriter(const fs::path& path, const RowFormat& format, TokenType type)
-      : file_(path), type_(type) {
-    header_.kind = format.kind;
-    header_.end_token = format.end_token.value_or(-1);
-    header_.token_type = static_cast<int64_t>(type);
-    file_.append(bytes_of(&header_));
-  }
-
-  void append(const EncodedChunk& chunk) {
-    const std::string packed = pack_tokens(chunk.values, type_);
-    file_.append(packed);
-    digest_.add_bytes(packed);
-    for (int64_t value : chunk.values) header_.highest_id = std::max(header_.highest_id, value);
-    if (header_.kind != RowKind::document) {
-      for (size_t end : chunk.ends) ends_.push_back(header_.values + static_cast<int64_t>(end));
-    }
-    header_.values += std::ssize(chunk.values);
-    header_.rows += std::ssize(chunk.ends);
-    header_.counts += chunk.counts;
-  }
-
-  void publish() {
-    file_.append(bytes_of(ends_.data(), ends_.size()));
-    header_.digest = digest_.value();
-    file_.overwrite(0, bytes_of(&header_));
-    file_.publish();
-  }
-
- private:
-  AtomicFile file_;
-  TokenType type_;
-  CacheHeader header_;
-  Digest digest_;
-  std::vector<int64_t> ends_;
-};
-
-std::optional<CachedText> open_cache(const fs::path& path, const std::string& name) {
-  if (!path_exists(path)) return {};
-  const InputFile file(path);
-  constexpr int64_t header_bytes = sizeof(CacheHeader);
-  if (file.size() < header_bytes) return {};
-  const auto header = file.read_at<CacheHeader>(0);
-  if (std::max<uint64_t>(header.values, header.rows) > uint64_t{1} << 56) return {};
-  const auto type = static_cast<TokenType>(header.token_type);
-  const int64_t ends = header.kind == RowKind::document ? 0 : header.rows;
-  if (file.size() != header_bytes + header.values * size_of(type) + 8 * ends) return {};
-  return CachedText{{path, name, type, header_bytes, header.values}, header};
-}
 
 }  // namespace
 
@@ -91,6 +38,13 @@ const Tokenizer& TextCache::tokenizer() {
   return *tokenizer_;
 }
 
+/// A source's last .txt needs none, and one would change the fingerprint that checkpoints hold.
+std::optional<int32_t> TextCache::fallback_end_token(const SourceFile& file) const {
+  if (options_.task != ModelTask::causal || !options_.tokenizer.empty()) return {};
+  if (!options_.eos.empty() || (file.kind == FileKind::text && file.is_last)) return {};
+  return options_.model_end_token;
+}
+
 std::string TextCache::key(const SourceFile& file) {
   if (!settings_digest_) {
     Digest settings;
@@ -110,6 +64,7 @@ std::string TextCache::key(const SourceFile& file) {
   Digest digest;
   digest.add(*settings_digest_);
   digest.add(static_cast<int64_t>(file.kind));
+  if (const auto end_token = fallback_end_token(file)) digest.add(*end_token);
   const InputFile input(file.path);
   digest.add_sample_of(input, keyed_whole_up_to);
   if (input.size() > keyed_whole_up_to) {
@@ -135,11 +90,12 @@ RowFormat TextCache::format_for(const SourceFile& file) {
   RowFormat format{.end_token = tokenizer().end_token(options_.eos),
                    .sequence_length = options_.sequence_length,
                    .class_names = options_.class_names};
+  if (!format.end_token) format.end_token = fallback_end_token(file);
   if (file.kind != FileKind::json_lines) return format;
   const JsonRow row = first_row(file.path);
-  if (options_.task == DataTask::classify) format.kind = RowKind::labelled;
-  if (options_.task == DataTask::causal && row.has_completion) format.kind = RowKind::completion;
-  if (options_.task == DataTask::causal && !format.end_token) refuse_without_end_token(file.path);
+  if (options_.task == ModelTask::classify) format.kind = RowKind::labelled;
+  if (options_.task == ModelTask::causal && row.has_completion) format.kind = RowKind::completion;
+  if (options_.task == ModelTask::causal && !format.end_token) refuse_without_end_token(file.path);
   return format;
 }
 

@@ -3,29 +3,11 @@
 
 #include <optional>
 
+#include "data/cache_file.h"
 #include "data/options.h"
-#include "data/row_format.h"
 #include "data/source_paths.h"
-#include "data/token_file.h"
 
 namespace weft {
-
-/// A cache file is this, then the values that RowFormat gave, then for samples each one's end.
-struct CacheHeader {
-  RowKind kind = RowKind::document;
-  int32_t end_token = -1;  ///< What follows each document, the last too; -1 for nothing.
-  int64_t token_type = 0;
-  int64_t values = 0;
-  int64_t rows = 0;
-  int64_t highest_id = 0;
-  int64_t digest = 0;  ///< Of the values.
-  RowCounts counts;
-};
-
-struct CachedText {
-  TokenFile values;
-  CacheHeader header;
-};
 
 class TextCache {
  public:
@@ -41,6 +23,7 @@ class TextCache {
 
  private:
   const TokenizerFiles& tokenizer_files();
+  std::optional<int32_t> fallback_end_token(const SourceFile& file) const;
   RowFormat format_for(const SourceFile& file);
   std::string key(const SourceFile& file);
   std::filesystem::path path_for(const std::string& key, bool of_samples) const;

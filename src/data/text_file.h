@@ -23,12 +23,6 @@ std::string decode_text(std::string_view bytes, const std::string& name);
 /// The file's bytes, decompressed and otherwise as they are.
 std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes);
 
-/// The offset of the first byte that is not part of valid UTF-8, or npos.
-size_t find_invalid_utf8(std::string_view text);
-
-/// Refuses text that is not UTF-8, naming the file and the line.
-void require_utf8(std::string_view text, const std::string& name, int64_t first_line);
-
 /// Reads a file of any size, a piece at a time.
 class TextReader {
  public:

@@ -32,6 +32,8 @@ class Tokenizer {
 
   /// `text` is UTF-8, unless takes_any_bytes().
   std::vector<int32_t> encode(std::string_view text, Specials specials = Specials::add) const;
+  /// For text that is to go on: one BOS if the template has one, and nothing that would end it.
+  std::vector<int32_t> encode_prompt(std::string_view text) const;
   /// Puts the template around the ids of one text, or of two.
   Encoding apply_template(std::span<const int32_t> first,
                           std::optional<std::span<const int32_t>> second = {}) const;
@@ -39,6 +41,7 @@ class Tokenizer {
   std::string decode(std::span<const int32_t> ids) const;
 
   int64_t size() const;  ///< The highest id + 1.
+  bool has_token(int32_t id) const;
   bool takes_any_bytes() const;
   std::optional<int32_t> find(std::string_view token) const;
   /// `choice` is a token's text or id, as data.eos and --eos give it. Empty: the tokenizer's own.

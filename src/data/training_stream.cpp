@@ -3,7 +3,7 @@
 #include <future>
 
 #include "data/masking.h"
-#include "data/mixture.h"
+#include "data/position.h"
 #include "data/source.h"
 
 namespace weft {
@@ -29,7 +29,7 @@ class TrainingStream::Impl {
     TextCache cache(options);
     const std::vector<SourcePaths> paths = find_sources(options.train, "data.train");
     sources = open_sources(paths, options, Tail::dropped, cache);
-    if (options.task == DataTask::masked) {
+    if (options.task == ModelTask::masked) {
       masking.emplace(options, cache.tokenizer(), DrawPurpose::training_mask);
     }
     mix(paths);

@@ -1,15 +1,22 @@
-// Stepping through UTF-8 that has been validated.
+// Checking UTF-8, and stepping through it once it is known to be valid.
 #pragma once
 
 #include <utf8proc.h>
 
 #include <array>
+#include <cstdint>
 #include <string>
 #include <string_view>
 
 namespace weft {
 
 constexpr std::string_view replacement_character = "\xEF\xBF\xBD";
+
+/// The offset of the first byte that is not part of valid UTF-8, or npos.
+size_t find_invalid_utf8(std::string_view text);
+
+/// Refuses text that is not UTF-8, naming the file and the line.
+void require_utf8(std::string_view text, const std::string& name, int64_t first_line);
 
 inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
 

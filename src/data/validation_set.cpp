@@ -19,7 +19,7 @@ ValidationSet::ValidationSet(const DataOptions& options)
   TextCache cache(impl_->options);
   impl_->sources = open_sources(paths, impl_->options, Tail::kept, cache);
   impl_->has_shares = paths[0].share.has_value();
-  if (options.task == DataTask::masked) {
+  if (options.task == ModelTask::masked) {
     impl_->masking.emplace(options, cache.tokenizer(), DrawPurpose::validation_mask);
   }
 }

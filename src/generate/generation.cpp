@@ -9,12 +9,11 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/reader.h"
-#include "data/json_file.h"
-#include "data/tokenizer/parts.h"
+#include "data/tokenizer.h"
 #include "generate/continuation.h"
-#include "generate/generation_config.h"
 #include "generate/sampler.h"
-#include "hub/strict_weights.h"
+#include "hub/generation_config.h"
+#include "hub/whole_weights.h"
 #include "kernels/clock.h"
 #include "kernels/units.h"
 #include "model/families/families.h"
@@ -30,12 +29,7 @@ using Stop = GenerationSummary::Stop;
 constexpr int64_t default_max_tokens = 256;
 
 ModelConfig causal_config(const ModelFiles& model) {
-  if (!model.weights) {
-    refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
-           model.origin.string());
-  }
-  const nlohmann::json values = parse_json(model.config, "config.json");
-  ModelConfig config = model_config(with_task_of_weights(values, *model.weights));
+  ModelConfig config = model_config(config_of_weights(model));
   if (config.task != ModelTask::causal) {
     refuse("{} does not predict next tokens, since it is {}. Score it with weft eval.",
            model.origin.string(), config.bidirectional ? "an encoder" : "a classifier");
@@ -52,13 +46,9 @@ Tokenizer open_tokenizer(const ModelFiles& model, const std::string& location) {
   return Tokenizer(model.side_files, model.origin.string());
 }
 
-/// As a `prompt` row in training: one BOS at most, and nothing that would end the text.
 Ids encode_prompt(const Tokenizer& tokenizer, const std::string& prompt,
                   const ModelConfig& config) {
-  Ids ids = tokenizer.parts().templates.before;
-  const Ids own = tokenizer.encode(prompt, Specials::omit);
-  const bool repeats_bos = !ids.empty() && !own.empty() && own[0] == ids[0];
-  ids.insert(ids.end(), own.begin() + (repeats_bos ? 1 : 0), own.end());
+  Ids ids = tokenizer.encode_prompt(prompt);
   if (ids.empty()) refuse("--prompt gives no token to start from. Write a longer one.");
   if (const int32_t highest = std::ranges::max(ids); highest >= config.vocabulary) {
     refuse("--prompt has the token {}, but the model has only {}. Name its own tokenizer.", highest,
@@ -89,11 +79,9 @@ std::set<int64_t> end_tokens(const ModelFiles& model, const Tokenizer& tokenizer
   if (!eos.empty()) return ids;
   ids.insert(asked.end_tokens.begin(), asked.end_tokens.end());
   if (!asked.end_tokens.empty()) return ids;
-  // A config that was trained with another tokenizer still has the ids of its first.
-  const Ids specials = tokenizer.special_tokens();
-  for (const int64_t id : end_tokens_of_config(model)) {
-    if (std::ranges::count(specials, id) > 0) ids.insert(id);
-  }
+  const std::vector<int64_t> inherited =
+      special_ids_of_config(model.config, "eos_token_id", tokenizer.special_tokens());
+  ids.insert(inherited.begin(), inherited.end());
   return ids;
 }
 
@@ -144,7 +132,7 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
   }
   const Tokenizer tokenizer = open_tokenizer(model, options.tokenizer);
   Ids ids = encode_prompt(tokenizer, options.prompt, config);
-  const GenerationConfig asked = read_generation_config(model);
+  const GenerationConfig asked = read_generation_config(model.side_files);
   const std::set<int64_t> ends = end_tokens(model, tokenizer, asked, options.eos);
   if (!options.eos.empty() && *ends.begin() >= config.vocabulary) {
     refuse("--eos is the token {}, but the model has only {}. Name one of those.", *ends.begin(),
@@ -179,7 +167,7 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
       summary.stop = Stop::end_token;
       break;
     }
-    if (id >= tokenizer.size() || tokenizer.parts().spellings[id].empty()) ++summary.unknown_tokens;
+    if (!tokenizer.has_token(id)) ++summary.unknown_tokens;
     ids.push_back(id);
     listener.text(text.push(id));
   }

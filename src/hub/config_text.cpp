@@ -12,23 +12,19 @@ using nlohmann::json;
 
 json parse(const std::string& config) { return parse_json(config, "config.json"); }
 
-std::string text_of(const json& config) {
-  return config.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
-}
-
 }  // namespace
 
 std::string with_overrides(const std::string& config, const std::vector<std::string>& overrides) {
   if (overrides.empty()) return config;
   json values = parse(config);
   apply_overrides(values, overrides);
-  return text_of(values);
+  return json_file_text(values);
 }
 
 std::string with_first_layers(const std::string& config, int64_t count) {
   json values = parse(config);
   keep_first_layers(values, count);
-  return text_of(values);
+  return json_file_text(values);
 }
 
 ModelConfig parse_model_config(const std::string& config) { return model_config(parse(config)); }
@@ -38,7 +34,7 @@ std::string with_task(const std::string& config, std::optional<ModelTask> task) 
   json values = before;
   if (task) set_task(values, *task);
   require_trainable_head(values);
-  return differ_in_head(before, values) ? text_of(values) : config;
+  return differ_in_head(before, values) ? json_file_text(values) : config;
 }
 
 bool changes_head(const std::string& config, const std::string& edited) {

@@ -10,6 +10,7 @@
 #include "hub/destination.h"
 #include "hub/safetensors.h"
 #include "hub/staging.h"
+#include "hub/tensor_matching.h"
 #include "hub/torch_writer.h"
 #include "hub/whole_weights.h"
 #include "model/families/families.h"
@@ -139,14 +140,10 @@ void write_weights(hub::Staging& staging, const std::vector<Shard>& shards,
     write(staging.add(name), shard);
     for (const NamedTensor& tensor : shard.tensors) index["weight_map"][tensor.name] = name;
   }
-  staging.write(hub::index_file_name(options.format, options.variant), index.dump(2) + "\n");
+  staging.write(hub::index_file_name(options.format, options.variant), json_file_text(index));
 }
 
 void check_request(const ModelFiles& model, const ExportOptions& options) {
-  if (!model.weights) {
-    refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
-           model.origin.string());
-  }
   if (!hub::is_variant_name(options.variant)) {
     refuse("{} cannot name a variant. Use up to 100 letters, digits, '.', '_' and '-'.",
            hub::shown(options.variant));
@@ -165,7 +162,7 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
                            const ExportOptions& options) {
   check_request(model, options);
   const json source_config = parse_json(model.config, "config.json");
-  const ModelConfig shape = model_config(with_task_of_weights(source_config, *model.weights));
+  const ModelConfig shape = model_config(config_of_weights(model));
   StrictWeights strict = whole_weights(model, shape);
   const ClassNames classes = class_names(shape);
   const bool headless = is_headless(strict, source_config, classes);
@@ -187,7 +184,7 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
 
   hub::Staging staging(folder);
   const hub::Clearance clearance = hub::clear_for_export(folder, config, model.side_files, options);
-  if (!clearance.keeps_config) staging.write("config.json", config.dump(2) + "\n");
+  if (!clearance.keeps_config) staging.write("config.json", json_file_text(config));
   for (const auto& [name, bytes] : model.side_files) staging.write(name, bytes);
   write_weights(staging, shards, options, summary);
   staging.publish(clearance.replaced);

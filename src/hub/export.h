@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "hub/model_files.h"
-#include "hub/weight_names.h"
+#include "hub/weight_files.h"
 
 namespace weft {
 

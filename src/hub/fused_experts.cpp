@@ -1,10 +1,8 @@
 #include "hub/fused_experts.h"
 
-#include <fmt/ranges.h>
-
 #include <map>
 
-#include "hub/strict_weights.h"
+#include "hub/tensor_matching.h"
 
 namespace weft::hub {
 namespace {
@@ -52,10 +50,7 @@ class UnfusedExperts final : public TensorSource {
       const auto fused = parts_.extract(block + name);
       if (fused.empty()) return;
       const std::vector<int64_t> shape = {config.moe.experts, std::ssize(modules) * rows, cols};
-      if (fused.mapped().shape != shape) {
-        refuse("the weights of {} do not fit the config: {} is [{}], and should be [{}].", origin,
-               fused.key(), fmt::join(fused.mapped().shape, ", "), fmt::join(shape, ", "));
-      }
+      require_shape({fused.key(), fused.mapped().shape}, shape, origin);
       for (int64_t index = 0; index < shape[0] * std::ssize(modules); ++index) {
         const std::string part =
             fmt::format("{}{}{}.{}.weight", block, names.expert, index / std::ssize(modules),

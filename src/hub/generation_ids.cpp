@@ -7,6 +7,8 @@
 
 #include "data/json_file.h"
 #include "data/tokenizer.h"
+#include "data/tokenizer/files.h"
+#include "hub/generation_config.h"
 #include "model/families/spelling.h"
 
 namespace weft {
@@ -14,7 +16,6 @@ namespace {
 
 using nlohmann::json;
 
-constexpr const char* file_name = "generation_config.json";
 constexpr const char* tokenizer_name = "tokenizer.json";
 constexpr const char* end_key = "eos_token_id";
 constexpr const char* start_key = "bos_token_id";
@@ -24,7 +25,7 @@ constexpr const char* pad_key = "pad_token_id";
 std::optional<json> object_in(const SideFiles& files, const std::string& name) {
   if (!files.contains(name)) return json::object();
   try {
-    json values = parse_json(decode_text(files.at(name), name), name);
+    json values = decode_json(files.at(name), name);
     return values.is_object() ? std::optional(std::move(values)) : std::nullopt;
   } catch (const Error&) {
     return std::nullopt;
@@ -44,17 +45,15 @@ void set_ids(json& values, const char* key, const json& ids) {
   if (ids.empty()) values.erase(key);
 }
 
-/// By id. Not through Tokenizer, since the former one may be of a kind that weft cannot run.
-std::map<json, json> tokens_in(const SideFiles& files) {
-  json spec = object_in(files, tokenizer_name).value_or(json::object());
-  std::map<json, json> tokens;
-  if (spec["model"].is_object() && spec["model"]["vocab"].is_object()) {
-    for (const auto& token : spec["model"]["vocab"].items()) tokens[token.value()] = token.key();
-  }
-  for (json& token : spec["added_tokens"]) {
-    if (token.is_object()) tokens[token["id"]] = token["content"];
-  }
-  return tokens;
+std::map<int64_t, tokenizing::ListedToken> tokens_in(const SideFiles& files) {
+  return tokenizing::listed_tokens(object_in(files, tokenizer_name).value_or(json::object()));
+}
+
+/// By id, as a JSON file gives one.
+std::map<json, std::string> token_texts(const SideFiles& files) {
+  std::map<json, std::string> texts;
+  for (const auto& [id, token] : tokens_in(files)) texts[id] = token.text;
+  return texts;
 }
 
 /// Null if there is none. Without a tokenizer only digits name a token.
@@ -68,37 +67,43 @@ json end_token_in(const SideFiles& files, const std::string& eos) {
   }
 }
 
-/// Those of config.json, which a generation_config.json with ids of its own would hide. Only
-/// special tokens count: a config that was trained with another tokenizer still has the ids of its
-/// first.
-json ids_of_config(const SideFiles& files, const std::string& config) {
-  json spec = object_in(files, tokenizer_name).value_or(json::object());
-  const json values = parse_json(config, "config.json");
-  json by_key;
-  for (const char* key : {end_key, start_key, pad_key}) {
-    json& kept = by_key[key] = json::array();
-    for (const json& id : ids_under(values, key)) {
-      for (json& token : spec["added_tokens"]) {
-        if (token.is_object() && token["id"] == id && token["special"] == true) kept.push_back(id);
-      }
-    }
+std::vector<int32_t> special_tokens_in(const SideFiles& files) {
+  std::vector<int32_t> ids;
+  for (const auto& [id, token] : tokens_in(files)) {
+    if (token.special && std::in_range<int32_t>(id)) ids.push_back(static_cast<int32_t>(id));
   }
-  return by_key;
+  return ids;
 }
 
-void write(SideFiles& files, const json& values) {
-  files[file_name] = values.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
+/// Those of config.json, which a generation_config.json with ids of its own would hide.
+json inherited_ids(const std::string& config, const char* key,
+                   const std::vector<int32_t>& special) {
+  try {
+    return special_ids_of_config(config, key, special);
+  } catch (const Error&) {
+    return json::array();
+  }
 }
 
 }  // namespace
 
+std::optional<int32_t> end_token_of_config(const SideFiles& files, const std::string& config) {
+  try {
+    if (!tokenizing::token_with_role(files, "eos_token", "the model").empty()) return {};
+    const auto ids = special_ids_of_config(config, end_key, special_tokens_in(files));
+    return ids.empty() ? std::nullopt : std::optional(narrow<int32_t>(ids.front()));
+  } catch (const Error&) {
+    return {};
+  }
+}
+
 void drop_ids_of_former_tokenizer(SideFiles& files, const SideFiles& before) {
   if (!before.contains(tokenizer_name) || !files.contains(tokenizer_name)) return;
   if (before.at(tokenizer_name) == files.at(tokenizer_name)) return;
-  const std::optional<json> original = object_in(files, file_name);
+  const std::optional<json> original = object_in(files, generation_config_name);
   if (!original) return;
-  std::map<json, json> former = tokens_in(before);
-  std::map<json, json> present = tokens_in(files);
+  std::map<json, std::string> former = token_texts(before);
+  std::map<json, std::string> present = token_texts(files);
   if (former == present) return;
 
   json values = *original;
@@ -112,25 +117,27 @@ void drop_ids_of_former_tokenizer(SideFiles& files, const SideFiles& before) {
   if (!values.contains(end_key)) {
     if (const json id = end_token_in(files, ""); !id.is_null()) values[end_key] = id;
   }
-  if (values != *original) write(files, values);
+  if (values != *original) files[generation_config_name] = json_file_text(values);
 }
 
 void add_end_token(SideFiles& files, const std::string& eos, const std::string& config) {
-  std::optional<json> values = object_in(files, file_name);
+  std::optional<json> values = object_in(files, generation_config_name);
   const json id = end_token_in(files, eos);
   if (!values || id.is_null()) return;
   json ids = ids_under(*values, end_key);
   if (std::count(ids.begin(), ids.end(), id) > 0) return;
   if (ids.empty()) {
-    const json inherited = ids_of_config(files, config);
-    ids = inherited[end_key];
-    if (!files.contains(file_name)) {
-      for (const char* key : {start_key, pad_key}) set_ids(*values, key, inherited[key]);
+    const std::vector<int32_t> special = special_tokens_in(files);
+    ids = inherited_ids(config, end_key, special);
+    if (!files.contains(generation_config_name)) {
+      for (const char* key : {start_key, pad_key}) {
+        set_ids(*values, key, inherited_ids(config, key, special));
+      }
     }
   }
   if (std::count(ids.begin(), ids.end(), id) == 0) ids.push_back(id);
   set_ids(*values, end_key, ids);
-  write(files, *values);
+  files[generation_config_name] = json_file_text(*values);
 }
 
 }  // namespace weft

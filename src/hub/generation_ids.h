@@ -1,9 +1,15 @@
-// Keeps the token ids in a model's generation_config.json true to how the model is trained.
+// Keeps a model's end, start and pad ids true to how it is trained.
 #pragma once
+
+#include <cstdint>
+#include <optional>
 
 #include "hub/side_files.h"
 
 namespace weft {
+
+/// The first end token in the text of a config.json, if the tokenizer in `files` names none.
+std::optional<int32_t> end_token_of_config(const SideFiles& files, const std::string& config);
 
 /// `files` have another tokenizer than `before` had. Drops each end, start and pad id that now
 /// means another token; if no end id is left, the new tokenizer's takes their place.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "data/atomic_file.h"
 #include "data/json_file.h"
 #include "kernels/units.h"
 

@@ -1,11 +1,12 @@
 #include "hub/side_files.h"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <nlohmann/json.hpp>
 
 #include "data/json_file.h"
+#include "data/tokenizer/files.h"
+#include "hub/generation_config.h"
 #include "hub/reading.h"
 #include "kernels/units.h"
 
@@ -16,10 +17,12 @@ namespace fs = std::filesystem;
 
 constexpr int64_t max_side_file_bytes = int64_t{256} << 20;
 constexpr std::string_view template_folder = "additional_chat_templates/";
-constexpr std::array fixed_names = {
-    "added_tokens.json", "chat_template.jinja",     "chat_template.json", "generation_config.json",
-    "merges.txt",        "special_tokens_map.json", "tokenizer.json",     "tokenizer.model",
-    "vocab.json",        "tokenizer_config.json",   "vocab.txt"};
+
+std::vector<std::string> fixed_names() {
+  std::vector<std::string> names(tokenizing::file_names.begin(), tokenizing::file_names.end());
+  names.insert(names.end(), {"chat_template.json", generation_config_name});
+  return names;
+}
 
 bool is_word_letter(unsigned char letter) {
   return std::isalnum(letter) != 0 || letter == '_' || letter == '-';
@@ -31,8 +34,7 @@ std::string_view leading_word(std::string_view text) {
 
 /// A broken link counts, so that it is refused and not passed over.
 bool is_there(const fs::path& folder, const std::string& name) {
-  std::error_code ignored;
-  return is_side_file_name(name) && fs::exists(fs::symlink_status(folder / name, ignored));
+  return is_side_file_name(name) && name_is_taken(folder / name);
 }
 
 std::string read_whole(const fs::path& folder, const std::string& name) {
@@ -81,7 +83,7 @@ void add_code(SideFiles& files, const fs::path& folder, const std::string& confi
 }  // namespace
 
 std::vector<std::string> list_side_files(const fs::path& folder) {
-  std::vector<std::string> names(fixed_names.begin(), fixed_names.end());
+  std::vector<std::string> names = fixed_names();
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(folder / template_folder, absent)) {
     names.push_back(std::string(template_folder) + entry.path().filename().string());
@@ -98,7 +100,7 @@ SideFiles read_side_files(const fs::path& folder, const std::string& config) {
 }
 
 bool is_side_file_name(const std::string& name) {
-  if (std::find(fixed_names.begin(), fixed_names.end(), name) != fixed_names.end()) return true;
+  if (std::ranges::count(fixed_names(), name) > 0) return true;
   if (name.starts_with(template_folder)) {
     return name.ends_with(".jinja") && name.rfind('/') + 1 == template_folder.size() &&
            name.find('\0') == std::string::npos;

@@ -2,11 +2,10 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
-#include <unistd.h>
 
 #include <cerrno>
 
-#include "data/file.h"
+#include "data/atomic_file.h"
 
 namespace weft::hub {
 namespace {
@@ -14,12 +13,10 @@ namespace {
 namespace fs = std::filesystem;
 
 void sync(const fs::path& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  // Some file systems cannot sync a folder, and say so with EINVAL.
-  const bool synced = descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL);
-  const int cause = errno;
-  close(descriptor);
-  if (!synced) fail("cannot write {}: {}", path.string(), std::generic_category().message(cause));
+  Descriptor descriptor;
+  if (descriptor.open(path, O_RDONLY) && descriptor.sync()) return;
+  const std::string cause = last_error();
+  fail("cannot write {}: {}", path.string(), cause);
 }
 
 void check(const std::error_code& error, const fs::path& path) {
@@ -34,24 +31,19 @@ void make_parent(const fs::path& file) {
 
 }  // namespace
 
-Staging::Staging(fs::path folder) : folder_(std::move(folder)), hidden_(folder_ / ".weft-export") {
-  std::error_code error;
-  made_folder_ = fs::create_directories(folder_, error);
-  if (error) refuse("cannot make the folder {}: {}.", folder_.string(), error.message());
+Staging::Staging(fs::path folder)
+    : folder_(std::move(folder)), hidden_(folder_ / ".weft-export"), new_folders_(folder_) {
   lock();
+  std::error_code error;
   fs::remove_all(hidden_, error);  // What a killed export left.
   if (!error) fs::create_directory(hidden_, error);
-  if (error) {
-    close(descriptor_);
-    refuse("cannot write in {}: {}.", folder_.string(), error.message());
-  }
+  if (error) refuse("cannot write in {}: {}.", folder_.string(), error.message());
 }
 
 // Where the file system has no locks, the export goes on without one.
 void Staging::lock() {
-  descriptor_ = open(folder_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (flock(descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    close(descriptor_);
+  if (!locked_folder_.open(folder_, O_RDONLY | O_DIRECTORY)) return;
+  if (flock(locked_folder_.number(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     refuse("another export or upcycle is writing to {}. Run this one when it has ended.",
            folder_.string());
   }
@@ -60,8 +52,6 @@ void Staging::lock() {
 Staging::~Staging() {
   std::error_code ignored;
   fs::remove_all(hidden_, ignored);
-  if (made_folder_) fs::remove(folder_, ignored);  // Fails unless it is empty.
-  close(descriptor_);
 }
 
 fs::path Staging::add(const std::string& name) {

@@ -4,10 +4,13 @@
 #include <string>
 #include <vector>
 
+#include "data/descriptor.h"
+#include "data/new_folders.h"
+
 namespace weft::hub {
 
 /// A hidden folder inside `folder`, in which files wait until all are whole. It goes away with the
-/// object, and so does `folder` if it was made for this and nothing was published.
+/// object, and so do the folders that were made for it, if nothing was published.
 class Staging {
  public:
   /// Refuses a folder that cannot be written, or that another process is exporting to.
@@ -16,6 +19,7 @@ class Staging {
   Staging& operator=(const Staging&) = delete;
   ~Staging();
 
+  const std::filesystem::path& hidden_folder() const { return hidden_; }
   /// Where to write the file that is to be `name` in the folder.
   std::filesystem::path add(const std::string& name);
   void write(const std::string& name, std::string_view bytes);
@@ -30,8 +34,8 @@ class Staging {
   std::filesystem::path folder_;
   std::filesystem::path hidden_;
   std::vector<std::string> names_;
-  bool made_folder_ = false;
-  int descriptor_ = -1;
+  Descriptor locked_folder_;
+  NewFolders new_folders_;  ///< Last, so that they go while the lock is held.
 };
 
 }  // namespace weft::hub

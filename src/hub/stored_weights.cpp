@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "hub/safetensors.h"
-#include "hub/strict_weights.h"
+#include "hub/tensor_matching.h"
 #include "hub/torch_reader.h"
 #include "kernels/host/convert.h"
 

@@ -6,7 +6,7 @@
 
 #include "hub/reading.h"
 #include "hub/stored_tensor.h"
-#include "hub/weight_names.h"
+#include "hub/weight_files.h"
 #include "hub/zip_reader.h"
 
 namespace weft::hub {

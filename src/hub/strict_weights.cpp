@@ -3,12 +3,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cstring>
-#include <nlohmann/json.hpp>
 #include <optional>
 
+#include "hub/band_reader.h"
 #include "hub/fused_experts.h"
-#include "model/families/families.h"
+#include "hub/tensor_matching.h"
 #include "model/inventory.h"
 
 namespace weft {
@@ -23,16 +22,11 @@ std::optional<NamedTensor> take(Stored& stored, const std::string& name) {
 }
 
 bool same_values(TensorSource& files, const NamedTensor& a, const NamedTensor& b) {
-  constexpr int64_t band_elements = int64_t{1} << 18;
   if (a.shape != b.shape) return false;
-  const int64_t band = divide_up(band_elements, a.cols());
-  std::vector<float> first(band * a.cols());
-  std::vector<float> second(first.size());
-  for (int64_t row = 0; row < a.rows(); row += band) {
-    const Box box{.row = row, .rows = std::min(band, a.rows() - row), .cols = a.cols()};
-    files.read(a.name, box, Tensor::over(first.data(), DType::fp32, box.rows, box.cols));
-    files.read(b.name, box, Tensor::over(second.data(), DType::fp32, box.rows, box.cols));
-    if (std::memcmp(first.data(), second.data(), box.size() * sizeof(float)) != 0) return false;
+  hub::BandReader first(files, a);
+  hub::BandReader second(files, b);
+  while (first.next() && second.next()) {
+    if (first.bytes() != second.bytes()) return false;
   }
   return true;
 }
@@ -62,19 +56,15 @@ std::string modern_name(const std::string& name) {
   return name.ends_with("LayerNorm.beta") ? module + ".bias" : name;
 }
 
-bool is_in(const std::string& name, const std::string& module) {
-  return !module.empty() && name.starts_with(module + ".");
-}
-
 /// By the name that the inventory would give each.
 Stored list_stored(const TensorSource& files, const ModelConfig& config, bool prefixed) {
   Stored stored;
   for (const NamedTensor& tensor : files.tensors()) {
     if (is_derived_buffer(tensor.name)) continue;
-    const bool in_head = is_in(tensor.name, config.names.head) ||
-                         is_in(tensor.name, config.names.classifier) ||
-                         is_in(tensor.name, config.names.head_bias) ||
-                         is_in(tensor.name, config.names.next_sentence);
+    const bool in_head = is_in_module(tensor.name, config.names.head) ||
+                         is_in_module(tensor.name, config.names.classifier) ||
+                         is_in_module(tensor.name, config.names.head_bias) ||
+                         is_in_module(tensor.name, config.names.next_sentence);
     const std::string name =
         (prefixed || in_head ? "" : top_prefix(config)) + modern_name(tensor.name);
     // A second spelling of one tensor is then left over, and so refused.
@@ -103,7 +93,7 @@ std::vector<std::string> take_other_heads(Stored& stored, const ModelConfig& con
   const TensorNames& names = config.names;
   const auto is_unused = [&](const std::string& name, const NamedTensor& tensor) {
     if (const auto entry = wanted.find(name); entry != wanted.end()) {
-      return stored_head == StoredHead::other && is_in(name, names.classifier) &&
+      return stored_head == StoredHead::other && is_in_module(name, names.classifier) &&
              entry->second.shape != tensor.shape;
     }
     return is_from_pre_training(name, tensor, config) ||
@@ -123,17 +113,11 @@ std::vector<std::string> take_other_heads(Stored& stored, const ModelConfig& con
 bool may_be_absent(const std::string& name, const Stored& stored, const ModelConfig& config,
                    StoredHead stored_head) {
   const std::string prefix = top_prefix(config);
-  const bool in_pooler = is_in(name, config.names.pooler);
+  const bool in_pooler = is_in_module(name, config.names.pooler);
   if (name.starts_with(prefix) && !in_pooler) return false;
   return std::none_of(stored.begin(), stored.end(), [&](const auto& entry) {
-    if (in_pooler && is_in(entry.first, config.names.pooler)) return true;
+    if (in_pooler && is_in_module(entry.first, config.names.pooler)) return true;
     return !entry.first.starts_with(prefix) && (!in_pooler || stored_head == StoredHead::same);
-  });
-}
-
-bool has_top_prefix(const TensorSource& files, const ModelConfig& config) {
-  return std::ranges::any_of(files.tensors(), [&](const NamedTensor& tensor) {
-    return tensor.name.starts_with(top_prefix(config));
   });
 }
 
@@ -187,10 +171,7 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
 
 void StrictWeights::match(const NamedTensor& wanted, const NamedTensor& stored,
                           const std::string& origin) {
-  if (stored.shape != wanted.shape) {
-    refuse("the weights of {} do not fit the config: {} is [{}], and should be [{}].", origin,
-           stored.name, fmt::join(stored.shape, ", "), fmt::join(wanted.shape, ", "));
-  }
+  require_shape(stored, wanted.shape, origin);
   present_.push_back(wanted);
   stored_names_[wanted.name] = stored.name;
 }
@@ -198,31 +179,6 @@ void StrictWeights::match(const NamedTensor& wanted, const NamedTensor& stored,
 void StrictWeights::read(const std::string& name, const Box& box, const Tensor& out) {
   expect(has(name), "a tensor that is not absent");
   files_->read(stored_names_.at(name), box, out);
-}
-
-nlohmann::json with_task_of_weights(nlohmann::json config, const TensorSource& files) {
-  const ModelConfig model = model_config(config);
-  const bool has_classifier = std::ranges::any_of(files.tensors(), [&](const NamedTensor& tensor) {
-    return is_in(tensor.name, model.names.classifier);
-  });
-  if (model.bidirectional) {
-    // A bare BertModel has a pooler, for which only a classifier has a place.
-    if (!has_top_prefix(files, model)) set_task(config, ModelTask::classify);
-  } else if (model.task == ModelTask::classify && !has_classifier) {
-    set_task(config, ModelTask::causal);
-  }
-  return config;
-}
-
-std::string top_prefix(const ModelConfig& config) {
-  const std::string& name = config.names.token_embedding;
-  return name.substr(0, name.find('.') + 1);
-}
-
-bool is_derived_buffer(const std::string& name) {
-  const auto endings = {"rotary_emb.inv_freq", "position_ids", ".attn.bias", ".attn.masked_bias"};
-  return std::any_of(endings.begin(), endings.end(),
-                     [&](const char* ending) { return name.ends_with(ending); });
 }
 
 }  // namespace weft

@@ -3,7 +3,6 @@
 
 #include <map>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <vector>
 
@@ -47,14 +46,5 @@ class StrictWeights final : public TensorSource {
   std::vector<std::string> unused_;
   bool headless_ = false;
 };
-
-/// `config` with the task that keeps all of `files`, for commands that only pass weights on.
-nlohmann::json with_task_of_weights(nlohmann::json config, const TensorSource& files);
-
-/// "model." or "transformer.": what the names outside the head start with.
-std::string top_prefix(const ModelConfig& config);
-
-/// Whether files of some age hold a tensor of this name that follows from the config.
-bool is_derived_buffer(const std::string& name);
 
 }  // namespace weft

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "memory/named_tensor.h"
+#include "hub/band_reader.h"
 
 namespace weft::hub {
 
@@ -18,11 +18,8 @@ class TensorEncoder {
  private:
   void refuse_overflow() const;
 
-  TensorSource* source_;
-  NamedTensor tensor_;
+  BandReader band_;
   DType dtype_;
-  int64_t row_ = 0;
-  std::vector<float> values_;
   std::vector<char> encoded_;
 };
 

@@ -9,7 +9,7 @@
 
 #include "data/draws.h"
 #include "data/json_file.h"
-#include "hub/strict_weights.h"
+#include "hub/whole_weights.h"
 #include "model/families/families.h"
 #include "model/families/fields.h"
 #include "model/inventory.h"
@@ -142,12 +142,7 @@ void check_options(const ModelConfig& dense, const UpcycleOptions& options) {
 }  // namespace
 
 ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options) {
-  if (!dense.weights) {
-    refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
-           dense.origin.string());
-  }
-  const nlohmann::json dense_config =
-      with_task_of_weights(parse_json(dense.config, "config.json"), *dense.weights);
+  const nlohmann::json dense_config = config_of_weights(dense);
   const ModelConfig shape = model_config(dense_config);
   if (!shape.names.router.empty()) {
     refuse("{} already has experts. Name a dense model.", dense.origin.string());
@@ -161,7 +156,7 @@ ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options) {
       config_with_experts(dense_config, {.experts = options.experts,
                                          .top_k = options.top_k,
                                          .expert_width = shape.mlp_width / options.granularity});
-  return {dense.origin, config.dump(2) + "\n", dense.side_files,
+  return {dense.origin, json_file_text(config), dense.side_files,
           std::make_unique<UpcycledWeights>(dense, shape, model_config(config), options)};
 }
 

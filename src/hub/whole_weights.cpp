@@ -1,11 +1,32 @@
 #include "hub/whole_weights.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "data/json_file.h"
+#include "hub/tensor_matching.h"
 #include "model/families/families.h"
 
 namespace weft {
+
+nlohmann::json config_of_weights(const ModelFiles& model) {
+  if (!model.weights) {
+    refuse("{} is a config without weights. Name a model's folder, a checkpoint or a run.",
+           model.origin.string());
+  }
+  nlohmann::json config = parse_json(model.config, "config.json");
+  const ModelConfig shape = model_config(config);
+  const bool has_classifier = std::ranges::any_of(
+      model.weights->tensors(),
+      [&](const NamedTensor& tensor) { return is_in_module(tensor.name, shape.names.classifier); });
+  if (shape.bidirectional) {
+    // A bare BertModel has a pooler, for which only a classifier has a place.
+    if (!has_top_prefix(*model.weights, shape)) set_task(config, ModelTask::classify);
+  } else if (shape.task == ModelTask::classify && !has_classifier) {
+    set_task(config, ModelTask::causal);
+  }
+  return config;
+}
 
 StrictWeights whole_weights(const ModelFiles& model, const ModelConfig& config) {
   try {

@@ -5,6 +5,7 @@
 
 #include "data/prepare.h"
 #include "hub/config_text.h"
+#include "hub/generation_ids.h"
 #include "kernels/fp8.h"
 #include "memory/fillers.h"
 #include "model/partition.h"
@@ -62,6 +63,7 @@ void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
   data.seed = settings.train.seed;
   data.vocabulary = config.vocabulary;
   data.model_tokenizer = model.files.side_files;
+  data.model_end_token = end_token_of_config(model.files.side_files, model.config_text);
   complete_moe_options(settings.moe, config.moe);
   settings.layout = complete_layout(config, settings.layout, ranks,
                                     {settings.train.global_batch, settings.train.micro_batch});

@@ -43,8 +43,8 @@ struct Corpus {
     return set.read(0, set.count());
   }
 
-  std::string refusal_of(const std::string& entry) {
-    return refusal([&] { read_all({entry}); });
+  std::string refusal_to_read(const std::string& entry) {
+    return refusal_of([&] { read_all({entry}); });
   }
 };
 

@@ -32,7 +32,7 @@ int main(int argc, char** argv) {
                          .sequence_length = std::stoll(argv[3]),
                          .cache_folder = argv[4],
                          .vocabulary = std::numeric_limits<int32_t>::max(),
-                         .task = weft::DataTask::classify,
+                         .task = weft::ModelTask::classify,
                          .class_names = {"no", "yes"}});
   } catch (const std::exception& error) {
     std::fputs(error.what(), stderr);

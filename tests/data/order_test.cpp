@@ -100,7 +100,8 @@ TEST_CASE_METHOD(ThreeSources, "a mixture keeps its shares at every step") {
   CHECK(from_source(ids, 0).size() == 20);
   CHECK(from_source(ids, 3000).empty());
   options.train = {"0.5 " + a, b};
-  CHECK_THAT(refusal([&] { prepare_data(options); }), ContainsSubstring("all sources, or to none"));
+  CHECK_THAT(refusal_of([&] { prepare_data(options); }),
+             ContainsSubstring("all sources, or to none"));
 }
 
 TEST_CASE_METHOD(ThreeSources, "a resume in the second epoch on other ranks keeps the order") {
@@ -163,7 +164,7 @@ TEST_CASE_METHOD(ThreeSources, "a source is known by its content, then by its na
   const SourceSummary edited = in_place_of_a(megatron("a", ids));
   CHECK(edited.passes == before.passes);
   CHECK(edited.fingerprint != before.fingerprint);
-  CHECK_THAT(refusal([&] { stream.restore("{}"); }), ContainsSubstring("data position"));
+  CHECK_THAT(refusal_of([&] { stream.restore("{}"); }), ContainsSubstring("data position"));
 }
 
 TEST_CASE_METHOD(ThreeSources, "skipped steps' batches are passed over once") {
@@ -197,7 +198,7 @@ TEST_CASE_METHOD(Corpus, "masks follow BERT's recipe, and depend on the sample a
   Ids ids(40000, 6);
   for (size_t i = 0; i < ids.size(); i += 100) ids[i] = 2;
   options.train = {megatron("a", ids)};
-  options.task = DataTask::masked;
+  options.task = ModelTask::masked;
   options.sequence_length = 100;
   options.mask_rate = 0.25;
   options.model_tokenizer = tiny_bert();
@@ -220,7 +221,7 @@ TEST_CASE_METHOD(Corpus, "masks follow BERT's recipe, and depend on the sample a
   CHECK((stream.next().labels != batch.labels));
   CHECK((read_all(options.train).labels == read_all(options.train).labels));
   options.tokenizer = "bytes";
-  CHECK_THAT(refusal([&] { prepare_data(options); }), ContainsSubstring("[MASK]"));
+  CHECK_THAT(refusal_of([&] { prepare_data(options); }), ContainsSubstring("[MASK]"));
 }
 
 }  // namespace

@@ -89,30 +89,30 @@ TEST_CASE_METHOD(Corpus, "bad token files are refused by name") {
   options.vocabulary = 50;
   options.train = {megatron("a", {1, 2, 3, 4, 5, 6, 50, 8, 9})};
   const auto names_the_token = ContainsSubstring("a.bin, position 6: token id 50 is outside");
-  CHECK_THAT(refusal([&] { prepare_data(options); }), names_the_token);
+  CHECK_THAT(refusal_of([&] { prepare_data(options); }), names_the_token);
   TrainingStream unchecked(options, {1, 0, 1});
   unchecked.next();
-  CHECK_THAT(refusal([&] { unchecked.next(); }), names_the_token);
+  CHECK_THAT(refusal_of([&] { unchecked.next(); }), names_the_token);
   options.train = {megatron("short", {1, 2, 3, 4})};
-  CHECK_THAT(refusal([&] { prepare_data(options); }), ContainsSubstring("data.sequence-length"));
+  CHECK_THAT(refusal_of([&] { prepare_data(options); }), ContainsSubstring("data.sequence-length"));
   options.train = {};
 
-  CHECK_THAT(refusal_of(megatron("minus", {1, -1})), ContainsSubstring("token id -1"));
-  CHECK_THAT(refusal_of(megatron("empty", {})), ContainsSubstring("is empty"));
-  CHECK_THAT(refusal_of(path("none*")), ContainsSubstring("no file matches"));
-  CHECK_THAT(refusal_of(folder.path()), ContainsSubstring("is a folder"));
-  CHECK_THAT(refusal_of(folder.write("a.csv", "1,2")), ContainsSubstring("a.csv is not"));
+  CHECK_THAT(refusal_to_read(megatron("minus", {1, -1})), ContainsSubstring("token id -1"));
+  CHECK_THAT(refusal_to_read(megatron("empty", {})), ContainsSubstring("is empty"));
+  CHECK_THAT(refusal_to_read(path("none*")), ContainsSubstring("no file matches"));
+  CHECK_THAT(refusal_to_read(folder.path()), ContainsSubstring("is a folder"));
+  CHECK_THAT(refusal_to_read(folder.write("a.csv", "1,2")), ContainsSubstring("a.csv is not"));
   fs::resize_file(path("a.bin"), 20);
-  CHECK_THAT(refusal_of(path("a")), ContainsSubstring("a.bin is cut off"));
+  CHECK_THAT(refusal_to_read(path("a")), ContainsSubstring("a.bin is cut off"));
   for (int size : {50, 20, 3}) {
     fs::resize_file(path("a.idx"), size);
-    CHECK_THAT(refusal_of(path("a")), ContainsSubstring("a.idx is cut off"));
+    CHECK_THAT(refusal_to_read(path("a")), ContainsSubstring("a.idx is cut off"));
   }
   folder.write("a.idx", megatron_index(4, {2, 3}, {12, 0}, {0, 2}));
-  CHECK_THAT(refusal_of(path("a")), ContainsSubstring("a.idx is damaged"));
+  CHECK_THAT(refusal_to_read(path("a")), ContainsSubstring("a.idx is damaged"));
   fs::remove(path("a.idx"));
-  CHECK_THAT(refusal_of(path("a")), ContainsSubstring("no Megatron index a.idx"));
-  CHECK_THAT(refusal_of(folder.write("c.bin", llm_c_header(20240520, 1, 9) + "ab")),
+  CHECK_THAT(refusal_to_read(path("a")), ContainsSubstring("no Megatron index a.idx"));
+  CHECK_THAT(refusal_to_read(folder.write("c.bin", llm_c_header(20240520, 1, 9) + "ab")),
              ContainsSubstring("c.bin is cut off"));
 }
 
@@ -138,9 +138,31 @@ TEST_CASE_METHOD(Corpus, "documents are packed with the end token between them")
   options.eos = "";
   options.model_tokenizer.erase("tokenizer_config.json");
   CHECK(read_all({path("2.txt")}).labelled() == 2);
-  CHECK_THAT(refusal_of(path("1.jsonl")), ContainsSubstring("Set data.eos"));
+  CHECK_THAT(refusal_to_read(path("1.jsonl")), ContainsSubstring("Set data.eos"));
   options.model_tokenizer = {};
-  CHECK_THAT(refusal_of(path("2.txt")), ContainsSubstring("Set data.tokenizer"));
+  CHECK_THAT(refusal_to_read(path("2.txt")), ContainsSubstring("Set data.tokenizer"));
+}
+
+TEST_CASE_METHOD(Corpus, "the model's end token stands in where text needs one") {
+  options.model_tokenizer = tiny_llama();
+  options.model_tokenizer.erase("tokenizer_config.json");
+  options.sequence_length = 2;
+  options.train = {folder.write("1.txt", "ab")};
+  folder.write("2.txt", "b");
+  const std::string rows = folder.write("a.jsonl", R"({"prompt": "a", "completion": ""})");
+  const auto fingerprint = [&] {
+    prepare_data(options);
+    return TrainingStream(options, {}).sources()[0].fingerprint;
+  };
+  const std::string of_lone_text = fingerprint();
+
+  for (const int32_t end : {2, 0}) {
+    options.model_end_token = end;
+    CHECK(read_all({rows}).labels == Ids{-1, end});
+    CHECK(read_all({path("?.txt")}).labels == Ids{4, 7, end, 1, 9, -1});
+  }
+  fs::remove_all(options.cache_folder);
+  CHECK(fingerprint() == of_lone_text);
 }
 
 TEST_CASE_METHOD(Corpus, "text is tokenised once, and again when it or the tokenizer changes") {
@@ -174,7 +196,7 @@ TEST_CASE_METHOD(Corpus, "refused text leaves nothing behind") {
   options.vocabulary = 128;
   options.train = {folder.write("fine.txt", "plain text")};
   const auto rows = [&](const std::string& second) {
-    return refusal_of(folder.write("a.jsonl", "{\"text\": \"a\"}\n\n" + second));
+    return refusal_to_read(folder.write("a.jsonl", "{\"text\": \"a\"}\n\n" + second));
   };
   CHECK_THAT(rows(R"({"messages": []})"), ContainsSubstring("a.jsonl:3: a \"messages\" row"));
   CHECK_THAT(rows(R"({"body": "a"})"), ContainsSubstring("This one has \"body\""));
@@ -182,7 +204,7 @@ TEST_CASE_METHOD(Corpus, "refused text leaves nothing behind") {
   CHECK_THAT(rows(R"({"text": "a"}{"text": "b"})"), ContainsSubstring("a.jsonl:3: not valid"));
   CHECK_THAT(rows(R"({"prompt": "a", "completion": "b"})"), ContainsSubstring("a.jsonl:3"));
   CHECK_THAT(rows(R"({"text": "é"})"), ContainsSubstring("a.jsonl, position 2: token id 195"));
-  CHECK_THAT(refusal_of(folder.write("a.jsonl", "\n")), ContainsSubstring("has no rows"));
+  CHECK_THAT(refusal_to_read(folder.write("a.jsonl", "\n")), ContainsSubstring("has no rows"));
   CHECK_FALSE(fs::exists(path("run")));
 }
 
@@ -208,7 +230,7 @@ TEST_CASE_METHOD(Corpus, "only a completion and its end token are scored") {
 
 TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep their specials") {
   options.model_tokenizer = tiny_bert();
-  options.task = DataTask::classify;
+  options.task = ModelTask::classify;
   options.class_names = {"no", "yes"};
   options.sequence_length = 6;
   const Batch batch = read_all({folder.write("a.jsonl", R"({"text": "a b", "label": 1}
@@ -221,9 +243,9 @@ TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep t
 
   for (const char* label : {"2", "-1", "0.5", "\"maybe\"", "null", "[1]"}) {
     const std::string row = fmt::format(R"({{"text": "a", "label": {}}})", label);
-    CHECK_THAT(refusal_of(folder.write("b.jsonl", row)), ContainsSubstring("b.jsonl:1"));
+    CHECK_THAT(refusal_to_read(folder.write("b.jsonl", row)), ContainsSubstring("b.jsonl:1"));
   }
-  CHECK_THAT(refusal_of(megatron("a", {5, 6})), ContainsSubstring("has no labels"));
+  CHECK_THAT(refusal_to_read(megatron("a", {5, 6})), ContainsSubstring("has no labels"));
 
   options.model_tokenizer = tiny_llama();
   folder.write("b.jsonl", R"({"text": "a", "text_pair": "b", "label": 0})");

@@ -4,25 +4,13 @@
 #include <vector>
 
 #include "data/tokenizer_files.h"
-#include "kernels/error.h"
 #include "tests/support/catch.h"
+#include "tests/support/refusal.h"
 #include "tests/support/temporary_folder.h"
 
 namespace weft::testing {
 
 using Ids = std::vector<int32_t>;
-
-/// The message with which `action` refuses its input.
-template <class Action>
-std::string refusal(const Action& action) {
-  try {
-    action();
-  } catch (const Error& error) {
-    if (error.code() == ExitCode::bad_input) return error.what();
-    throw;
-  }
-  return "(no refusal)";
-}
 
 /// Like Llama 2's: "ab" is 4 7 after BOS 1, and " b" merges into 9.
 inline TokenizerFiles tiny_llama() {

@@ -82,7 +82,7 @@ TEST_CASE("text reads the same however it was saved") {
 TEST_CASE("text that cannot be read is refused with its file, line and cause") {
   const TemporaryFolder folder;
   const auto reading = [&](const std::string& bytes) {
-    return refusal([&] { read_text_file(folder.write("f.txt", bytes), 1000); });
+    return refusal_of([&] { read_text_file(folder.write("f.txt", bytes), 1000); });
   };
   const std::string text(900, 'x');
   CHECK_THAT(reading("one\ncaf\xE9\n"), ContainsSubstring("f.txt:2: byte 0xE9 is not UTF-8"));
@@ -92,9 +92,9 @@ TEST_CASE("text that cannot be read is refused with its file, line and cause") {
   CHECK_THAT(reading(zstd(text).substr(0, 12)), ContainsSubstring("cut off"));
   CHECK_THAT(reading(gzip(text) + "garbage"), ContainsSubstring("damaged"));
   CHECK_THAT(reading(zstd(text + text)), ContainsSubstring("larger than"));
-  CHECK_THAT(refusal([&] { read_by_lines(folder.write("f", "a\n" + text)); }),
+  CHECK_THAT(refusal_of([&] { read_by_lines(folder.write("f", "a\n" + text)); }),
              ContainsSubstring("f:2: the line is longer"));
-  CHECK_THAT(refusal([&] { read_text_file(folder.path()); }), ContainsSubstring("is a folder"));
+  CHECK_THAT(refusal_of([&] { read_text_file(folder.path()); }), ContainsSubstring("is a folder"));
 }
 
 TEST_CASE("JSON may be typed loosely, but never ambiguously") {
@@ -111,7 +111,7 @@ TEST_CASE("JSON may be typed loosely, but never ambiguously") {
   CHECK(value.size() == 4);
 
   const auto parsing = [](const std::string& text) {
-    return refusal([&] { parse_json(text, "f"); });
+    return refusal_of([&] { parse_json(text, "f"); });
   };
   CHECK_THAT(parsing("{\n/*\n*/ \"a\": 1\n\"b\": 2}"), ContainsSubstring("f:4: not valid JSON"));
   CHECK_THAT(parsing("{\"a\": 1,\n\"a\": 2\n}"), ContainsSubstring("f:2: \"a\" is given twice"));
@@ -135,6 +135,13 @@ TEST_CASE("decoding restores the text, and a stream of it never splits a charact
 
   const Tokenizer bert(tiny_bert());
   CHECK(bert.decode(bert.encode("AB  c.")) == "[CLS] ab c. [SEP]");
+}
+
+TEST_CASE("a prompt starts with one BOS, and has nothing that would end it") {
+  const Tokenizer llama(tiny_llama());
+  CHECK(llama.encode_prompt("ab") == Ids{1, 4, 7});
+  CHECK(llama.encode_prompt("<s>ab") == Ids{1, 4, 7});
+  CHECK(Tokenizer(tiny_bert()).encode_prompt("a") == Ids{2, 5});
 }
 
 TEST_CASE("the bytes tokenizer takes anything, also after a trip through a checkpoint") {

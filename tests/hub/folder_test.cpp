@@ -4,6 +4,7 @@
 
 #include "hub/staging.h"
 #include "hub/strict_weights.h"
+#include "hub/tensor_matching.h"
 #include "tests/hub/tiny_model.h"
 #include "tests/support/catch.h"
 #include "tests/support/refusal.h"
@@ -139,6 +140,23 @@ TEST_CASE("side files are the tokenizer's and the code that auto_map leads to") 
   }
 }
 
+TEST_CASE("a refused export leaves none of the folders that it made") {
+  const TemporaryFolder folder;
+  fs::create_directory(folder.path() / "mine");
+  const ModelFiles model = tiny_model();
+  dynamic_cast<PatternSource&>(*model.weights).scale = 1000;
+  const auto refusal = [&](const fs::path& target) {
+    return refusal_of([&] { export_model(model, target, {.dtype = DType::fp16}); });
+  };
+  for (const char* target : {"mine", "mine/a", "mine/a/b/c", "mine/a/b/"}) {
+    CAPTURE(target);
+    CHECK_THAT(refusal(folder.path() / target), ContainsSubstring("too large for fp16"));
+    CHECK(listing(folder.path() / "mine").empty());
+  }
+  CHECK_THAT(refusal(""), ContainsSubstring("cannot write in"));
+  CHECK_THAT(refusal(folder.write("file", "") / "a"), ContainsSubstring("cannot write in"));
+}
+
 TEST_CASE("an export loses nothing unless it is forced") {
   const TemporaryFolder folder;
   const auto refusal = [&](const ModelFiles& model, const ExportOptions& options) {
@@ -182,8 +200,6 @@ TEST_CASE("an export loses nothing unless it is forced") {
     CHECK_THAT(refusal(first, options), ContainsSubstring("too large for fp16"));
     CHECK(listing(folder.path()) == before);
     CHECK(content_of(folder.path() / "config.json") == config);
-    CHECK_THROWS(export_model(first, folder.path() / "new", options));
-    CHECK_FALSE(fs::exists(folder.path() / "new"));
   }
 }
 

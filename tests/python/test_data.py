@@ -3,12 +3,13 @@
 import gzip
 import json
 import os
+import shutil
 import struct
 
 import pytest
 
 import tokenizer_kinds as kinds
-from harness import assert_same_metrics, random_tokens, start, weft, write_megatron
+from harness import assert_same_metrics, random_tokens, start, tasks, weft, write_megatron
 from harness.models import VOCABULARY
 
 
@@ -51,6 +52,25 @@ def test_text_trains_as_its_token_file_does_and_is_tokenised_once(new_run, tiny_
     assert text.train({"run.stop-at": 1}, ranks=2).output.count("tokenising") == 1
     assert "tokenising" not in text.train().output
     assert_same_metrics(text, tokens)
+
+
+def test_the_models_config_names_the_end_token_that_its_tokenizer_does_not(
+    new_run, tiny_config, tmp_path
+):
+    folder = tasks.write_word_tokenizer(tmp_path / "model")
+    rows = tasks.write_rows(tmp_path / "rows.jsonl", [{"text": "w5 w6 w7"}] * 40)
+
+    def run(eos_token_id, settings):
+        config = shutil.copy(tiny_config("llama", eos_token_id=eos_token_id), folder)
+        return new_run(config, {"data.train": rows, "train.steps": 2} | settings)
+
+    # Token 50 is a plain word, so that id is of some other tokenizer.
+    assert "Set data.eos" in run(50, {}).train(expect=2).output
+    told = run(50, {"data.eos": 3})
+    told.train()
+    untold = run((50, 3), {})
+    untold.train()
+    assert_same_metrics(untold, told)
 
 
 def test_refused_rows_leave_no_run_folder(new_run, tiny_config, tmp_path):

@@ -2,7 +2,6 @@
 
 #include <charconv>
 
-#include "data/text_file.h"
 #include "data/tokenizer/byte_alphabet.h"
 #include "data/tokenizer/pre_tokenizer.h"
 #include "data/tokenizer/spec.h"

@@ -1,6 +1,5 @@
 #include "data/tokenizer/encoder.h"
 
-#include "data/text_file.h"
 #include "data/tokenizer/parts.h"
 #include "data/utf8.h"
 
@@ -46,6 +45,21 @@ void Encoder::encode(std::string_view text, std::vector<int32_t>& ids, Place pla
     if (parts.normalizer.changes_text()) plain = normalized = parts.normalizer.apply(plain, where);
     encode_around(parts.added_when_normalized, plain, where, ids, encode_normalized);
   });
+}
+
+std::vector<int32_t> Encoder::encode_bare(std::string_view text) {
+  const std::vector<int32_t>& before = tokenizer_.parts().templates.before;
+  std::vector<int32_t> ids;
+  encode(text, ids);
+  if (!before.empty() && !ids.empty() && ids[0] == before[0]) ids.erase(ids.begin());
+  return ids;
+}
+
+std::vector<int32_t> Encoder::encode_prompt(std::string_view text) {
+  const std::vector<int32_t>& before = tokenizer_.parts().templates.before;
+  std::vector<int32_t> ids = encode_bare(text);
+  ids.insert(ids.begin(), before.begin(), before.end());
+  return ids;
 }
 
 void Encoder::encode_words(std::string_view text, Place place, std::vector<int32_t>& ids) {

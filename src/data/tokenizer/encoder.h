@@ -7,7 +7,7 @@
 
 namespace weft::tokenizing {
 
-/// Turns text into ids, without the template. One thread's, as it remembers recent words.
+/// Turns text into ids. One thread's, as it remembers recent words.
 class Encoder {
  public:
   static constexpr size_t corpus_cache_words = 1 << 16;
@@ -16,7 +16,12 @@ class Encoder {
   explicit Encoder(Tokenizer tokenizer, size_t cache_words = corpus_cache_words);
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
+  /// Appends them, without the template.
   void encode(std::string_view text, std::vector<int32_t>& ids, Place place = Place::start);
+  /// Without the BOS that the template adds, should the text spell one out too.
+  std::vector<int32_t> encode_bare(std::string_view text);
+  /// See Tokenizer::encode_prompt().
+  std::vector<int32_t> encode_prompt(std::string_view text);
 
   /// A place near the end of `text` where it can be cut without changing its ids, or 0. The text
   /// after the cut is Place::continued. The last character may be incomplete.

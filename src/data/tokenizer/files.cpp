@@ -1,7 +1,8 @@
+#include "data/tokenizer/files.h"
+
 #include "data/file.h"
 #include "data/json_file.h"
 #include "data/tokenizer/byte_alphabet.h"
-#include "data/tokenizer/parts.h"
 #include "data/tokenizer/spec.h"
 #include "data/words.h"
 
@@ -15,15 +16,11 @@ namespace {
 constexpr int64_t max_file_bytes = int64_t{256} << 20;
 constexpr const char* config_name = "tokenizer_config.json";
 
-constexpr std::array companion_files = {
-    config_name, "special_tokens_map.json", "added_tokens.json",  "vocab.json", "merges.txt",
-    "vocab.txt", "tokenizer.model",         "chat_template.jinja"};
-
 Json parse_file(const TokenizerFiles& files, const std::string& file, const std::string& origin) {
   const auto entry = files.find(file);
   if (entry == files.end()) return Json::object();
   const std::string name = file + " of " + origin;
-  Json value = parse_json(decode_text(entry->second, name), name);
+  Json value = decode_json(entry->second, name);
   if (!value.is_object()) refuse("{} does not hold a JSON object.", name);
   return value;
 }
@@ -49,6 +46,22 @@ void copy_end_token(TokenizerFiles& files, const fs::path& model_config,
 }
 
 }  // namespace
+
+std::map<int64_t, tokenizing::ListedToken> tokenizing::listed_tokens(Json spec) {
+  std::map<int64_t, ListedToken> tokens;
+  for (Json& token : spec["added_tokens"]) {
+    if (!token.is_object() || !token["id"].is_number_integer()) continue;
+    if (!token["content"].is_string()) continue;
+    tokens.emplace(token["id"].get<int64_t>(),
+                   ListedToken{token["content"], token["special"] == true});
+  }
+  if (!spec["model"].is_object()) return tokens;
+  for (const auto& token : spec["model"]["vocab"].items()) {
+    if (!token.value().is_number_integer()) continue;
+    tokens.emplace(token.value().get<int64_t>(), ListedToken{token.key()});
+  }
+  return tokens;
+}
 
 std::string tokenizing::bytes_tokenizer_json() {
   Json vocabulary;
@@ -87,16 +100,9 @@ std::string tokenizing::model_end_token(const TokenizerFiles& files, const std::
     id = Json::parse(digits, nullptr, /*allow_exceptions=*/false);
   }
   if (!id.is_number()) return "";
-  // Not through Tokenizer: one that weft cannot run may still be carried into an export.
-  Json spec = parse_file(files, "tokenizer.json", origin);
-  for (Json& token : spec["added_tokens"]) {
-    if (token.is_object() && token["id"] == id && token["content"].is_string()) {
-      return token["content"];
-    }
-  }
-  if (!spec["model"].is_object()) return "";
-  for (const auto& token : spec["model"]["vocab"].items()) {
-    if (token.value() == id) return token.key();
+  for (const auto& [listed_id, token] :
+       listed_tokens(parse_file(files, "tokenizer.json", origin))) {
+    if (id == listed_id) return token.text;
   }
   return "";
 }
@@ -118,9 +124,10 @@ TokenizerFiles read_tokenizer_files(const std::string& location) {
         location);
   }
   TokenizerFiles files = {{"tokenizer.json", read_file_bytes(main, max_file_bytes)}};
-  for (const char* name : companion_files) {
+  for (const char* name : tokenizing::file_names) {
     const fs::path file = main.parent_path() / name;
-    if (path_exists(file)) files[name] = read_file_bytes(file, max_file_bytes);
+    if (!files.contains(name) && path_exists(file))
+      files[name] = read_file_bytes(file, max_file_bytes);
   }
   copy_end_token(files, main.parent_path() / "config.json", location);
   return files;

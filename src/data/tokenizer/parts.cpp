@@ -1,6 +1,7 @@
 #include "data/tokenizer/parts.h"
 
 #include "data/json_file.h"
+#include "data/tokenizer/files.h"
 #include "data/tokenizer/spec.h"
 
 namespace weft {
@@ -14,7 +15,7 @@ Tokenizer::Parts::Parts(const TokenizerFiles& files, const std::string& origin) 
            origin);
   }
   const std::string name = "tokenizer.json of " + origin;
-  Json spec = parse_json(decode_text(file->second, name), name);
+  Json spec = decode_json(file->second, name);
   try {
     normalizer = Normalizer(spec["normalizer"]);
     pre_tokenizer = PreTokenizer(spec["pre_tokenizer"]);

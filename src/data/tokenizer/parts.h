@@ -35,17 +35,4 @@ struct Tokenizer::Parts {
   void spell(int32_t id, std::string spelling);
 };
 
-namespace tokenizing {
-
-/// The tokenizer.json of "bytes".
-std::string bytes_tokenizer_json();
-
-/// The token that the files beside tokenizer.json give a role, such as "eos_token"; else nothing.
-std::string token_with_role(const TokenizerFiles& files, const char* role,
-                            const std::string& origin);
-
-/// The token of config.json's eos_token_id, the first if it lists several; else nothing.
-std::string model_end_token(const TokenizerFiles& files, const std::string& origin);
-
-}  // namespace tokenizing
 }  // namespace weft

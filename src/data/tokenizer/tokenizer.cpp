@@ -3,7 +3,6 @@
 #include <bit>
 #include <charconv>
 
-#include "data/text_file.h"
 #include "data/tokenizer/encoder.h"
 #include "data/tokenizer/parts.h"
 #include "data/utf8.h"
@@ -11,6 +10,16 @@
 namespace weft {
 
 using namespace tokenizing;
+
+namespace {
+
+/// With a cache to suit the text. Refuses text that the tokenizer cannot take.
+Encoder encoder_for(std::string_view text, const Tokenizer& tokenizer) {
+  if (!tokenizer.takes_any_bytes()) require_utf8(text, "the text", 1);
+  return Encoder(tokenizer, std::min(std::bit_ceil(text.size() / 64), Encoder::corpus_cache_words));
+}
+
+}  // namespace
 
 Tokenizer Tokenizer::load(const std::string& location) {
   return Tokenizer(read_tokenizer_files(location), location);
@@ -20,11 +29,13 @@ Tokenizer::Tokenizer(const TokenizerFiles& files, const std::string& origin)
     : parts_(std::make_shared<Parts>(files, origin)) {}
 
 std::vector<int32_t> Tokenizer::encode(std::string_view text, Specials specials) const {
-  if (!takes_any_bytes()) require_utf8(text, "the text", 1);
   std::vector<int32_t> ids;
-  const size_t cache_words = std::min(std::bit_ceil(text.size() / 64), Encoder::corpus_cache_words);
-  Encoder(*this, cache_words).encode(text, ids);
+  encoder_for(text, *this).encode(text, ids);
   return specials == Specials::add ? apply_template(ids).ids : ids;
+}
+
+std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text) const {
+  return encoder_for(text, *this).encode_prompt(text);
 }
 
 Encoding Tokenizer::apply_template(std::span<const int32_t> first,
@@ -43,10 +54,13 @@ Encoding Tokenizer::apply_template(std::span<const int32_t> first,
 std::string Tokenizer::decode(std::span<const int32_t> ids) const {
   Decoder::Tokens tokens;
   for (int32_t id : ids) {
-    if (id < 0 || id >= size() || parts_->spellings[id].empty()) continue;
-    tokens.push_back(parts_->spellings[id]);
+    if (has_token(id)) tokens.push_back(parts_->spellings[id]);
   }
   return parts_->decoder.apply(std::move(tokens));
+}
+
+bool Tokenizer::has_token(int32_t id) const {
+  return id >= 0 && id < size() && !parts_->spellings[id].empty();
 }
 
 int64_t Tokenizer::size() const { return std::ssize(parts_->spellings); }

@@ -1,13 +1,16 @@
 // What a model's generation_config.json asks for, with the defaults of transformers.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "hub/model_files.h"
+#include "hub/side_files.h"
 
 namespace weft {
+
+inline constexpr const char* generation_config_name = "generation_config.json";
 
 struct GenerationConfig {
   bool samples = false;
@@ -22,9 +25,12 @@ struct GenerationConfig {
 };
 
 /// Refuses a malformed field by name. A model without the file gets the defaults.
-GenerationConfig read_generation_config(const ModelFiles& model);
+GenerationConfig read_generation_config(const SideFiles& files);
 
-/// eos_token_id of the model's config.json, which may be one id or a list.
-std::vector<int64_t> end_tokens_of_config(const ModelFiles& model);
+/// The id, or list of ids, under `key` in the text of a config.json. Only the tokenizer's
+/// `special_tokens` count: a config that was trained with another still has the ids of its first.
+/// Refuses a malformed field by name.
+std::vector<int64_t> special_ids_of_config(const std::string& config, const std::string& key,
+                                           const std::vector<int32_t>& special_tokens);
 
 }  // namespace weft

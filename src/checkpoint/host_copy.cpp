@@ -1,4 +1,4 @@
-#include "checkpoint/staging.h"
+#include "checkpoint/host_copy.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "hub/weight_names.h"
+#include "hub/weight_files.h"
 
 #include <algorithm>
 #include <cctype>

@@ -1,5 +1,6 @@
-#include "generate/generation_config.h"
+#include "hub/generation_config.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "data/json_file.h"
@@ -12,8 +13,6 @@ namespace {
 using families::Fields;
 using nlohmann::json;
 
-constexpr const char* file_name = "generation_config.json";
-
 /// What weft lacks, each with the value that turns it off.
 constexpr const char* unsupported_fields = R"({
   "num_beams": 1, "penalty_alpha": 0, "min_length": 0, "min_new_tokens": 0, "min_p": 0,
@@ -22,8 +21,7 @@ constexpr const char* unsupported_fields = R"({
   "sequence_bias": [], "stop_strings": [], "forced_bos_token_id": null,
   "forced_eos_token_id": null, "exponential_decay_length_penalty": null})";
 
-std::vector<int64_t> end_tokens(const json& values, const Fields& fields) {
-  const std::string key = "eos_token_id";
+std::vector<int64_t> token_ids(const json& values, const Fields& fields, const std::string& key) {
   if (!fields.has(key)) return {};
   if (values[key].is_array()) return fields.indices(key);
   return {fields.integer(key, -1, INT32_MAX)};
@@ -31,15 +29,15 @@ std::vector<int64_t> end_tokens(const json& values, const Fields& fields) {
 
 }  // namespace
 
-GenerationConfig read_generation_config(const ModelFiles& model) {
-  const auto file = model.side_files.find(file_name);
-  if (file == model.side_files.end()) return {};
-  json values = parse_json(decode_text(file->second, file_name), file_name);
-  if (!values.is_object()) refuse("{} must hold a JSON object.", file_name);
+GenerationConfig read_generation_config(const SideFiles& files) {
+  const auto file = files.find(generation_config_name);
+  if (file == files.end()) return {};
+  json values = decode_json(file->second, generation_config_name);
+  if (!values.is_object()) refuse("{} must hold a JSON object.", generation_config_name);
   families::respell(values);
-  const Fields fields(values, nullptr, "", file_name);
+  const Fields fields(values, nullptr, "", generation_config_name);
 
-  GenerationConfig config{.end_tokens = end_tokens(values, fields)};
+  GenerationConfig config{.end_tokens = token_ids(values, fields, "eos_token_id")};
   if (fields.has("do_sample")) config.samples = fields.flag("do_sample");
   if (fields.has("temperature")) config.temperature = fields.number("temperature", 0, 1e6);
   if (fields.has("top_k")) config.top_k = fields.integer("top_k", 0, INT32_MAX);
@@ -59,10 +57,13 @@ GenerationConfig read_generation_config(const ModelFiles& model) {
   return config;
 }
 
-std::vector<int64_t> end_tokens_of_config(const ModelFiles& model) {
-  json values = parse_json(model.config, "config.json");
+std::vector<int64_t> special_ids_of_config(const std::string& config, const std::string& key,
+                                           const std::vector<int32_t>& special_tokens) {
+  json values = parse_json(config, "config.json");
   families::respell(values);
-  return end_tokens(values, Fields(values, nullptr));
+  std::vector<int64_t> ids = token_ids(values, Fields(values, nullptr), key);
+  std::erase_if(ids, [&](int64_t id) { return std::ranges::count(special_tokens, id) == 0; });
+  return ids;
 }
 
 }  // namespace weft

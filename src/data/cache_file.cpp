@@ -1,0 +1,63 @@
+#include "data/cache_file.h"
+
+#include <algorithm>
+
+namespace weft {
+
+namespace fs = std::filesystem;
+
+CacheWriter::CacheWriter(const fs::path& path, const RowFormat& format, TokenType type)
+    : file_(path), type_(type) {
+  header_.kind = format.kind;
+  header_.end_token = format.end_token.value_or(-1);
+  header_.token_type = static_cast<int64_t>(type);
+  file_.append(bytes_of(&header_));
+}
+
+void CacheWriter::append(const EncodedChunk& chunk) {
+  const std::string packed = pack_tokens(chunk.values, type_);
+  file_.append(packed);
+  digest_.add_bytes(packed);
+  for (int64_t value : chunk.values) header_.highest_id = std::max(header_.highest_id, value);
+  if (header_.kind != RowKind::document) {
+    for (size_t end : chunk.ends) ends_.push_back(header_.values + static_cast<int64_t>(end));
+  }
+  header_.values += std::ssize(chunk.values);
+  header_.rows += std::ssize(chunk.ends);
+  header_.counts += chunk.counts;
+}
+
+void CacheWriter::publish() {
+  file_.append(bytes_of(ends_.data(), ends_.size()));
+  header_.digest = digest_.value();
+  file_.overwrite(0, bytes_of(&header_));
+  file_.publish();
+}
+
+std::optional<CachedText> open_cache(const fs::path& path, const std::string& name) {
+  if (!path_exists(path)) return {};
+  const InputFile file(path);
+  constexpr int64_t header_bytes = sizeof(CacheHeader);
+  if (file.size() < header_bytes) return {};
+  const auto header = file.read_at<CacheHeader>(0);
+  if (std::max<uint64_t>(header.values, header.rows) > uint64_t{1} << 56) return {};
+  const auto type = static_cast<TokenType>(header.token_type);
+  const int64_t ends = header.kind == RowKind::document ? 0 : header.rows;
+  if (file.size() != header_bytes + header.values * size_of(type) + 8 * ends) return {};
+  return CachedText{{path, name, type, header_bytes, header.values}, header};
+}
+
+std::vector<int32_t> read_cached_sample(const InputFile& file, const TokenFile& values, int64_t row,
+                                        int64_t max_length) {
+  const int64_t ends = values.first_byte + 4 * values.count;
+  const int64_t begin = row == 0 ? 0 : file.read_at<int64_t>(ends + 8 * (row - 1));
+  const int64_t end = file.read_at<int64_t>(ends + 8 * row);
+  if (begin < 0 || end <= begin || end - begin > 2 * max_length + 1) {
+    refuse("the cache {} is damaged. Remove it.", values.path.string());
+  }
+  std::vector<int32_t> sample(end - begin);
+  file.read_at(values.first_byte + 4 * begin, sample.data(), 4 * std::ssize(sample));
+  return sample;
+}
+
+}  // namespace weft
