@@ -12,6 +12,7 @@ namespace weft {
 namespace {
 
 using families::Family;
+using families::is_filled_object;
 using nlohmann::json;
 
 struct Override {
@@ -40,26 +41,6 @@ Override parse_override(const std::string& text) {
   return result;
 }
 
-bool is_filled_object(const json& config, const std::string& key) {
-  return config.contains(key) && config[key].is_object() && !config[key].empty();
-}
-
-/// Leaves rope_theta at the top and the rest in rope_scaling, which is null if nothing is scaled.
-void respell_rope(json& config) {
-  json options = json::object();
-  for (const char* key : {"rope_parameters", "rope_scaling"}) {
-    if (is_filled_object(config, key)) options = config[key];
-  }
-  if (!options["rope_theta"].is_null()) config["rope_theta"] = options["rope_theta"];
-  if (options["rope_type"].is_null()) options["rope_type"] = options["type"];
-  if (options["rope_type"].is_null()) options["rope_type"] = "default";
-  options.erase("rope_theta");
-  options.erase("type");
-  config.erase("rope_parameters");
-  config["rope_scaling"] =
-      options.size() == 1 && options["rope_type"] == "default" ? json() : options;
-}
-
 /// transformers saves the list even where it only repeats what other keys say.
 void drop_implied_layer_types(json& config) {
   if (!config.contains("layer_types")) return;
@@ -86,7 +67,7 @@ void refuse_unknown(const std::string& key, const json& known, const std::string
 }
 
 void set_rope(json& config, const Override& change) {
-  respell_rope(config);
+  families::respell_rope(config);
   if (change.key == "rope_theta") {
     config["rope_theta"] = change.value;
   } else if (change.inner_key.empty()) {
@@ -165,40 +146,6 @@ void keep_first_layers(json& config, int64_t count) {
     json& types = config["layer_types"];
     while (std::ssize(types) > count) types.erase(types.size() - 1);
   }
-}
-
-json portable_config(const json& config) {
-  const Family family = families::family_of(config);
-  json portable = families::respelt(config, family);
-  const ModelConfig model = model_config(config);
-  if (model.task == ModelTask::classify) families::respell_classes(portable, model.classes);
-  if (model.rotary.frequencies.empty()) return portable;
-
-  respell_rope(portable);
-  json all = families::defaults_of(family);
-  all.update(portable);
-  portable["rope_theta"] = all["rope_theta"].get<double>();
-  json& options = portable["rope_scaling"];
-  if (options.is_null()) return portable;
-
-  // Version 4 neither fills in what is missing nor takes whole numbers for these.
-  const std::string original = "original_max_position_embeddings";
-  if (options["rope_type"] == "llama3" || options["rope_type"] == "yarn") {
-    if (!all[original].is_null()) options[original] = all[original];
-    if (options[original].is_null()) options[original] = all["max_position_embeddings"];
-    if (options["factor"].is_null()) {
-      options["factor"] =
-          all["max_position_embeddings"].get<double>() / options[original].get<double>();
-    }
-  }
-  json spelt = {{"type", options["rope_type"]}};
-  for (const auto& item : options.items()) {
-    if (item.value().is_null()) continue;
-    const bool real = item.value().is_number() && item.key() != original;
-    spelt[item.key()] = real ? json(item.value().get<double>()) : item.value();
-  }
-  options = spelt;
-  return portable;
 }
 
 }  // namespace weft

@@ -51,12 +51,18 @@ TensorNames llama_names() {
           .classifier = "score"};
 }
 
+/// 0 is none.
+int64_t window_of(const Fields& fields) {
+  if (fields.declares("use_sliding_window") && !fields.flag("use_sliding_window")) return 0;
+  return fields.has("sliding_window") ? fields.count("sliding_window", max_positions) : 0;
+}
+
 ModelConfig read_mistral(const Fields& fields) {
   if (fields.has("layer_types")) {
     fields.reject("layer_types", "with it transformers builds a Ministral, which weft lacks");
   }
   ModelConfig config = read_llama(fields);
-  for (LayerConfig& layer : config.layers) layer.window = window_of(fields);
+  add_window(fields, config);
   return config;
 }
 
@@ -80,7 +86,7 @@ void read_layer_types(const Fields& fields, int64_t window, std::vector<LayerCon
 
 ModelConfig read_qwen(const Fields& fields) {
   ModelConfig config = read_llama(fields);
-  const int64_t window = fields.flag("use_sliding_window") ? window_of(fields) : 0;
+  const int64_t window = window_of(fields);
   if (fields.has("layer_types")) {
     read_layer_types(fields, window, config.layers);
   } else if (window > 0) {
@@ -138,8 +144,9 @@ ModelConfig read_llama(const Fields& fields) {
   return config;
 }
 
-int64_t window_of(const Fields& fields) {
-  return fields.has("sliding_window") ? fields.count("sliding_window", max_positions) : 0;
+void add_window(const Fields& fields, ModelConfig& config) {
+  const int64_t window = window_of(fields);
+  for (LayerConfig& layer : config.layers) layer.window = window;
 }
 
 void add_qk_norms(ModelConfig& config) {

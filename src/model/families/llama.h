@@ -13,8 +13,8 @@ std::string llama_defaults(std::string_view own);
 
 ModelConfig read_llama(const Fields& fields);
 
-/// sliding_window, or 0 if it is null.
-int64_t window_of(const Fields& fields);
+/// Gives every layer sliding_window, unless it is null or the family's switch for it is off.
+void add_window(const Fields& fields, ModelConfig& config);
 
 void add_qk_norms(ModelConfig& config);
 

@@ -69,4 +69,23 @@ json respelt(const json& config, const Family& family) {
   return values;
 }
 
+bool is_filled_object(const json& config, const std::string& key) {
+  return config.contains(key) && config[key].is_object() && !config[key].empty();
+}
+
+void respell_rope(json& config) {
+  json options = json::object();
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    if (is_filled_object(config, key)) options = config[key];
+  }
+  if (!options["rope_theta"].is_null()) config["rope_theta"] = options["rope_theta"];
+  if (options["rope_type"].is_null()) options["rope_type"] = options["type"];
+  if (options["rope_type"].is_null()) options["rope_type"] = "default";
+  options.erase("rope_theta");
+  options.erase("type");
+  config.erase("rope_parameters");
+  config["rope_scaling"] =
+      options.size() == 1 && options["rope_type"] == "default" ? json() : options;
+}
+
 }  // namespace weft::families

@@ -1,4 +1,4 @@
-// A config.json that was typed by hand.
+// The ways in which one config.json can be spelt, by people and by versions of transformers.
 #pragma once
 
 #include "model/families/family.h"
@@ -24,5 +24,10 @@ void respell(nlohmann::json& value);
 /// transformers wants them: 1e4, 16.0 and "16" become integers where the default is no real number.
 /// Refuses a key in another letter case or with other separators, which transformers would ignore.
 nlohmann::json respelt(const nlohmann::json& config, const Family& family);
+
+bool is_filled_object(const nlohmann::json& config, const std::string& key);
+
+/// Leaves rope_theta at the top and the rest in rope_scaling, which is null if nothing is scaled.
+void respell_rope(nlohmann::json& config);
 
 }  // namespace weft::families

@@ -49,7 +49,7 @@ ModelConfig read_mixtral(const Fields& fields) {
     fields.reject("router_jitter_noise", "weft adds no noise to a router's input. Set it to 0");
   }
   ModelConfig config = read_llama(fields);
-  for (LayerConfig& layer : config.layers) layer.window = window_of(fields);
+  add_window(fields, config);
   fields.count("num_local_experts", max_experts);  // A Mixtral has no dense layers.
   read_experts(fields, "num_local_experts", "intermediate_size", every_layer, config);
   config.names.router = "block_sparse_moe.gate";
@@ -62,8 +62,7 @@ ModelConfig read_mixtral(const Fields& fields) {
 ModelConfig read_qwen3_moe(const Fields& fields) {
   ModelConfig config = read_llama(fields);
   add_qk_norms(config);
-  const int64_t window = fields.flag("use_sliding_window") ? window_of(fields) : 0;
-  for (LayerConfig& layer : config.layers) layer.window = window;
+  add_window(fields, config);
 
   const int64_t step = fields.count("decoder_sparse_step", max_layers);
   const std::vector<int64_t> dense =
