@@ -8,6 +8,7 @@
 #include <thread>
 
 #include "kernels/cuda/check.h"
+#include "kernels/gpu_sheets.h"
 
 namespace weft {
 namespace {
@@ -20,18 +21,6 @@ constexpr std::chrono::milliseconds check_interval{20};
 constexpr std::chrono::microseconds nap{50};
 // Sleeping wakes late, which leaves the GPU idle; a wait this long is no ordinary step's.
 constexpr std::chrono::seconds longest_spin{2};
-
-struct DataSheet {
-  std::string_view name;
-  double tflops_16_bit;
-  double tflops_fp32;
-};
-
-// The first whose name is part of the device's applies.
-constexpr DataSheet data_sheets[] = {
-    {"H100 PCIe", 756, 51}, {"H100 NVL", 835, 60}, {"H200 NVL", 835, 60},
-    {"H100", 989, 67},      {"H200", 989, 67},     {"A100", 312, 19.5},
-    {"GB200", 2500, 80},    {"B200", 2250, 75},    {"L40S", 362, 91.6}};
 
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.handle.get()); }
 
@@ -117,13 +106,7 @@ class CudaBackend : public Backend {
     return static_cast<int64_t>(free);
   }
 
-  double peak_flops(DType dtype) const override {
-    for (const DataSheet& sheet : data_sheets) {
-      if (name().find(sheet.name) == std::string::npos) continue;
-      return 1e12 * (dtype == DType::fp32 ? sheet.tflops_fp32 : sheet.tflops_16_bit);
-    }
-    return 0;
-  }
+  double peak_flops(DType dtype) const override { return peak_flops_of(properties_.name, dtype); }
 
   Arena::Slab allocate(Space space, int64_t bytes) override {
     return space == Space::device ? allocate_on_device(bytes) : allocate_pinned(bytes);

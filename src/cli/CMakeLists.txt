@@ -10,17 +10,11 @@ file(READ report/page.html report_html)
 string(CONFIGURE "${report_html}" report_html @ONLY)
 configure_file(report/page.h.in report_page.h @ONLY)
 
-add_executable(weft main.cpp commands.cpp
-  completion_command.cpp
-  export_command.cpp
-  generate_command.cpp
-  inspect_command.cpp
-  deck_commands.cpp
-  plan_command.cpp
-  show_deck_command.cpp
-  tokenize_command.cpp
-  upcycle_command.cpp
-  report_command.cpp)
+add_executable(weft
+  main.cpp commands.cpp byte_progress.cpp machine_flags.cpp
+  completion_command.cpp deck_commands.cpp export_command.cpp generate_command.cpp
+  inspect_command.cpp plan_command.cpp report_command.cpp show_deck_command.cpp
+  tokenize_command.cpp upcycle_command.cpp)
 target_link_libraries(weft
   PRIVATE weft_checkpoint weft_cli weft_data weft_generate weft_plan weft_train
           nlohmann_json::nlohmann_json)

@@ -17,6 +17,7 @@ namespace {
 namespace po = boost::program_options;
 
 constexpr const char* origin = "the command line";
+constexpr DType weight_dtypes[] = {DType::fp32, DType::bf16, DType::fp16};
 
 /// Boost refuses "--key=", which is how an override takes a deck's value away.
 std::vector<po::option> take_empty_value(std::vector<std::string>& words) {
@@ -58,7 +59,7 @@ std::vector<po::option> split_words(const Command& command, const std::vector<st
   std::vector<std::string> names = {"help"};
   for (const Flag& flag : command.flags) names.push_back(flag.name);
   const std::string closest = nearest(name, names);
-  const bool close = edit_distance(name.substr(0, 64), closest) <= 2;
+  const bool close = is_misspelling(name, closest);
   const bool short_form = name.starts_with('-');
   if (command.takes_overrides && !close && !short_form) find_key(name);
   refuse("weft {} has no option {}{:.80}. {}", command.name, short_form ? "" : "--", name,
@@ -143,6 +144,18 @@ std::optional<int64_t> Arguments::bytes(const std::string& flag) const {
 
 std::optional<double> Arguments::number(const std::string& flag) const {
   return parse_flag(*this, flag, parse_number);
+}
+
+std::optional<DType> Arguments::dtype(const std::string& flag) const {
+  return parse_flag(*this, flag, [](std::string_view text) {
+    return weight_dtypes[key_types::choose(text, dtype_choices())];
+  });
+}
+
+std::vector<std::string> dtype_choices() {
+  std::vector<std::string> names;
+  for (const DType dtype : weight_dtypes) names.emplace_back(name_of(dtype));
+  return names;
 }
 
 }  // namespace weft

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/counts.h"
+#include "kernels/tensor.h"
 
 namespace weft {
 
@@ -41,7 +41,12 @@ struct Arguments {
   std::optional<int64_t> count(const std::string& flag, int64_t least = 1) const;
   std::optional<int64_t> bytes(const std::string& flag) const;
   std::optional<double> number(const std::string& flag) const;
+  /// For a flag whose choices are dtype_choices().
+  std::optional<DType> dtype(const std::string& flag) const;
 };
+
+/// The types in which weights are stored and used.
+std::vector<std::string> dtype_choices();
 
 struct Command {
   std::string name;
@@ -55,8 +60,5 @@ struct Command {
   std::function<ExitCode(const Arguments&)> run;
   std::function<ExitCode(World&, const Arguments&)> run_on_ranks;
 };
-
-/// Every command, in the order of `weft --help`.
-std::vector<Command> all_commands();
 
 }  // namespace weft

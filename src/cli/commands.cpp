@@ -1,14 +1,4 @@
-#include "cli/command.h"
-#include "cli/completion_command.h"
-#include "cli/deck_commands.h"
-#include "cli/export_command.h"
-#include "cli/generate_command.h"
-#include "cli/inspect_command.h"
-#include "cli/plan_command.h"
-#include "cli/report_command.h"
-#include "cli/show_deck_command.h"
-#include "cli/tokenize_command.h"
-#include "cli/upcycle_command.h"
+#include "cli/commands.h"
 
 namespace weft {
 

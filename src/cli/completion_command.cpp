@@ -1,8 +1,7 @@
-#include "cli/completion_command.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "cli/commands.h"
 #include "train/deck/keys.h"
 
 namespace weft {

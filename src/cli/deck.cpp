@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "cli/deck_file.h"
 #include "train/deck/keys.h"
 #include "train/deck/values.h"
 
@@ -95,12 +96,20 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   return settings;
 }
 
+void require_key(const Settings& settings, std::string_view name) {
+  const Key& key = find_key(name);
+  if (!key.write(settings).empty()) return;
+  refuse("{0} is not set. Add it to the deck, or give --{0}={1}", name, key.value_name);
+}
+
+void require_model(const Settings& settings) {
+  if (settings.run.from.empty()) require_key(settings, "model.path");
+}
+
 void require_training_keys(const Settings& settings) {
-  for (const char* name : {"model.path", "data.train", "train.global-batch"}) {
-    const Key& key = find_key(name);
-    if (!key.write(settings).empty()) continue;
-    refuse("{} is not set. Add it to the deck, or give --{}={}", name, name, key.value_name);
-  }
+  require_model(settings);
+  require_key(settings, "data.train");
+  require_key(settings, "train.global-batch");
   if (!settings.train.steps && !settings.train.epochs) {
     refuse("the run has no length. Set train.steps or train.epochs");
   }

@@ -6,11 +6,14 @@
 
 namespace weft {
 
-/// The lines of an INI file that set something, each with a key that exists.
-std::vector<Assignment> read_deck_file(const std::filesystem::path& file);
-
 /// Refuses, with file, line and cause, whatever is wrong with the values alone.
 Settings read_deck(const std::filesystem::path& file, const std::vector<Assignment>& overrides);
+
+/// Refuses settings in which the key `name` has no value.
+void require_key(const Settings& settings, std::string_view name);
+
+/// Refuses settings that have neither model.path nor run.from.
+void require_model(const Settings& settings);
 
 /// Refuses settings that lack a model, data, a length or a batch size.
 void require_training_keys(const Settings& settings);

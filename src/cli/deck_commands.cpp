@@ -1,8 +1,8 @@
-#include "cli/deck_commands.h"
-
+// The commands that run a deck on all ranks.
+#include "cli/commands.h"
 #include "cli/deck.h"
 #include "parallel/world.h"
-#include "train/deck/keys.h"
+#include "train/deck/values.h"
 #include "train/evaluation.h"
 #include "train/training.h"
 #include "train/verification.h"
@@ -35,9 +35,7 @@ ExitCode run_train(World& world, const Arguments& arguments) {
 ExitCode run_eval(World& world, const Arguments& arguments) {
   std::optional<fs::path> model;
   Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
-    if (deck.data.valid.empty()) {
-      refuse("data.valid is not set. Add it to the deck, or give --data.valid=PATH");
-    }
+    require_key(deck, "data.valid");
     if (const auto text = arguments.text("model")) model = anchor_path(*text, fs::current_path());
   });
   evaluate(world, std::move(settings), model);

@@ -1,12 +1,13 @@
 // Boost's INI parser knows no line numbers, quotes or ";" comments, and cuts a value at any "#".
 // So it is given one line at a time, with those parts dealt with here.
+#include "cli/deck_file.h"
+
 #include <algorithm>
 #include <boost/program_options/errors.hpp>
 #include <boost/program_options/options_description.hpp>
 #include <boost/program_options/parsers.hpp>
 #include <sstream>
 
-#include "cli/deck.h"
 #include "data/text_file.h"
 #include "train/deck/keys.h"
 #include "train/deck/values.h"

@@ -1,6 +1,5 @@
-#include "cli/export_command.h"
-
 #include "checkpoint/open_model.h"
+#include "cli/commands.h"
 #include "hub/export.h"
 #include "kernels/units.h"
 
@@ -10,9 +9,7 @@ namespace {
 ExportOptions options_of(const Arguments& arguments) {
   ExportOptions options;
   if (arguments.text("format") == "torch") options.format = WeightFormat::torch;
-  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
-    if (arguments.text("dtype") == name_of(dtype)) options.dtype = dtype;
-  }
+  options.dtype = arguments.dtype("dtype");
   options.max_shard_bytes = arguments.bytes("max-shard-size").value_or(options.max_shard_bytes);
   if (options.max_shard_bytes <= 0) refuse("--max-shard-size must be above 0, as in 5GB.");
   options.variant = arguments.text("variant").value_or("");
@@ -37,28 +34,26 @@ ExitCode run_export(const Arguments& arguments) {
 }  // namespace
 
 Command export_command() {
-  return {.name = "export",
-          .operands = {"MODEL", "DIR"},
-          .summary = "Write a model as a Hugging Face folder",
-          .details =
-              "MODEL is a run folder (its newest checkpoint), a checkpoint or a Hugging Face "
-              "folder. DIR gets the weights, config.json, and the source's tokenizer, chat "
-              "template, generation config and auto_map code.\n"
-              "A DIR that holds a model is refused, unless this one is another variant of it or "
-              "--force replaces it.",
-          .flags = {{"format",
-                     "FORMAT",
-                     "The weights' format (default: safetensors)",
-                     {"safetensors", "torch"}},
-                    {"dtype",
-                     "DTYPE",
-                     "The weights' type (default: the config's)",
-                     {"fp32", "bf16", "fp16"}},
-                    {"max-shard-size", "SIZE", "The most weights in one file (default: 5GB)"},
-                    {"variant", "NAME", "Put NAME in the weight files' names"},
-                    {"from-variant", "NAME", "The variant to read, if MODEL holds several"},
-                    {"force", "", "Replace the model in DIR"}},
-          .run = run_export};
+  return {
+      .name = "export",
+      .operands = {"MODEL", "DIR"},
+      .summary = "Write a model as a Hugging Face folder",
+      .details =
+          "MODEL is a run folder (its newest checkpoint), a checkpoint or a Hugging Face "
+          "folder. DIR gets the weights, config.json, and the source's tokenizer, chat "
+          "template, generation config and auto_map code.\n"
+          "A DIR that holds a model is refused, unless this one is another variant of it or "
+          "--force replaces it.",
+      .flags = {{"format",
+                 "FORMAT",
+                 "The weights' format (default: safetensors)",
+                 {"safetensors", "torch"}},
+                {"dtype", "DTYPE", "The weights' type (default: the config's)", dtype_choices()},
+                {"max-shard-size", "SIZE", "The most weights in one file (default: 5GB)"},
+                {"variant", "NAME", "Put NAME in the weight files' names"},
+                {"from-variant", "NAME", "The variant to read, if MODEL holds several"},
+                {"force", "", "Replace the model in DIR"}},
+      .run = run_export};
 }
 
 }  // namespace weft

@@ -1,8 +1,7 @@
-#include "cli/generate_command.h"
-
 #include <cstdio>
 
 #include "checkpoint/open_model.h"
+#include "cli/commands.h"
 #include "generate/generation.h"
 #include "kernels/units.h"
 
@@ -36,9 +35,7 @@ GenerationOptions options_of(const Arguments& arguments) {
                             .top_p = arguments.number("top-p"),
                             .repetition_penalty = arguments.number("repetition-penalty"),
                             .seed = static_cast<uint64_t>(arguments.count("seed", 0).value_or(0))};
-  for (const DType dtype : {DType::fp32, DType::bf16, DType::fp16}) {
-    if (arguments.text("precision") == name_of(dtype)) options.precision = dtype;
-  }
+  options.precision = arguments.dtype("precision").value_or(options.precision);
   check_ranges(options);
   return options;
 }
@@ -104,10 +101,7 @@ Command generate_command() {
                 {"seed", "N", "The seed of the sampling (default: 0)"},
                 {"eos", "TOKEN", "Stop at this token, by text or id, and at no other"},
                 {"tokenizer", "PATH", "A folder with tokenizer.json, that file, or bytes"},
-                {"precision",
-                 "DTYPE",
-                 "Default: fp32 on a CPU, bf16 on a GPU",
-                 {"fp32", "bf16", "fp16"}},
+                {"precision", "DTYPE", "Default: fp32 on a CPU, bf16 on a GPU", dtype_choices()},
                 {"variant", "NAME", "The variant to read, if MODEL holds several"}},
       .run = run_generate};
 }

@@ -47,13 +47,11 @@ std::string key_help(const Key& key) {
 }
 
 std::string deck_help() {
-  std::string text = "\n" + wrap(
-                                "Keys. In the deck, each is `key = value` under its [section], "
-                                "with paths relative to the "
-                                "deck. On the command line it replaces the deck's value. A resume "
-                                "refuses a change of a key "
-                                "marked *, unless run.allow-change names it.",
-                                0);
+  constexpr const char* preface =
+      "Keys. In the deck, each is `key = value` under its [section], with paths relative to the "
+      "deck. On the command line it replaces the deck's value. A resume refuses a change of a key "
+      "marked *, unless run.allow-change names it.";
+  std::string text = "\n" + wrap(preface, 0);
   std::string section;
   for (const Key& key : deck_keys()) {
     if (std::exchange(section, key.section()) != key.section()) text += '\n';

@@ -1,5 +1,3 @@
-#include "cli/inspect_command.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -8,6 +6,7 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/reader.h"
+#include "cli/commands.h"
 #include "hub/band_reader.h"
 #include "hub/config_text.h"
 #include "hub/model_files.h"

@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <cstdio>
-#include <new>
 
 #include "cli/arguments.h"
+#include "cli/commands.h"
 #include "cli/help.h"
 #include "kernels/device.h"
 #include "model/families/nearest.h"
+#include "parallel/current_error.h"
 #include "parallel/world.h"
 #include "train/stopping.h"
 
@@ -18,19 +19,6 @@ ExitCode report(const Error& error) {
   std::fflush(stdout);
   std::fprintf(stderr, "weft: %s\n", error.what());
   return error.code();
-}
-
-/// The exception that is being handled, as an Error.
-Error current_error() {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::bad_alloc&) {
-    return {ExitCode::failed, "out of host memory"};
-  } catch (const std::exception& error) {
-    return {ExitCode::failed, error.what()};
-  }
 }
 
 ExitCode run_on_ranks(const Command& command, const Words& words) {

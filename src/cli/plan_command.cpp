@@ -1,10 +1,11 @@
-#include "cli/plan_command.h"
-
 #include <algorithm>
 
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
+#include "cli/commands.h"
 #include "cli/deck.h"
+#include "cli/deck_file.h"
+#include "cli/machine_flags.h"
 #include "train/plan/plan_json.h"
 #include "train/plan/plan_text.h"
 #include "train/setup.h"
@@ -14,68 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t most_ranks = int64_t{1} << 17;
 // A dry run takes each of a rank's micro-batches through each layer.
 constexpr int64_t most_block_passes = int64_t{1} << 22;
-
-struct Bandwidth {
-  const char* flag;
-  double Machine::*member;
-  const char* meaning;
-};
-
-constexpr Bandwidth bandwidths[] = {
-    {"memory-bandwidth", &Machine::memory_bandwidth, "Of a GPU's memory each second, as 3350GB."},
-    {"node-bandwidth", &Machine::node_bandwidth, "From a rank to its node's others, each second."},
-    {"network-bandwidth", &Machine::network_bandwidth,
-     "From a rank to other nodes, each second; 400 Gb/s is 50GB."},
-    {"pcie-bandwidth", &Machine::pcie_bandwidth, "From a GPU to its host, each second."},
-    {"host-bandwidth", &Machine::host_bandwidth,
-     "What a rank's AdamW on the host moves each second."}};
-
-std::optional<int> rank_count(const Arguments& arguments, const char* flag) {
-  const std::optional<int64_t> count = arguments.count(flag);
-  if (!count) return std::nullopt;
-  if (*count > most_ranks) refuse("--{} {}: a plan takes {} at most", flag, *count, most_ranks);
-  return narrow(*count);
-}
-
-std::optional<int64_t> positive_size(const Arguments& arguments, const char* flag) {
-  constexpr int64_t least = 1000;
-  const std::optional<int64_t> bytes = arguments.bytes(flag);
-  if (bytes && *bytes < least) {
-    refuse("--{} is only {} bytes. Give a size with its unit, as 50GB", flag, *bytes);
-  }
-  return bytes;
-}
-
-Machine read_machine(const Arguments& arguments, const std::string& gpu, DType precision,
-                     int ranks) {
-  Machine machine = make_machine(gpu, arguments.text("network").value_or(network_names()[0]),
-                                 precision, ranks, rank_count(arguments, "ranks-per-node"));
-  if (!machine.gpu && arguments.has("gpu-memory")) {
-    refuse(
-        "--gpu none has no --gpu-memory. Give a node's memory with --host-memory, or a rank's with "
-        "--memory.limit");
-  }
-  if (const auto bytes = positive_size(arguments, "gpu-memory")) machine.device_bytes = bytes;
-  machine.host_bytes = positive_size(arguments, "host-memory");
-  if (const auto tflops = arguments.number("tflops")) {
-    if (*tflops < 1e-3 || *tflops > 1e6) refuse("--tflops {}: give 0.001 to 1000000", *tflops);
-    machine.flops = 1e12 * *tflops;
-  }
-  for (const Bandwidth& bandwidth : bandwidths) {
-    if (const auto bytes = positive_size(arguments, bandwidth.flag)) {
-      machine.*bandwidth.member = static_cast<double>(*bytes);
-    }
-  }
-  if (std::ranges::any_of(std::array{"gpu-memory", "tflops", "memory-bandwidth"},
-                          [&](const char* flag) { return arguments.has(flag); })) {
-    machine.device += ", with figures given";
-  }
-  if (arguments.has("network-bandwidth")) machine.network = "a network as given";
-  return machine;
-}
 
 /// Defaults are those of the build that would run the job, whatever this one is.
 Settings read_settings(const Arguments& arguments, bool gpu) {
@@ -90,16 +31,14 @@ Settings read_settings(const Arguments& arguments, bool gpu) {
   set_default("train.precision", gpu ? "bf16" : "fp32");
   set_default("train.deterministic", gpu ? "false" : "true");
   Settings settings = read_deck(deck, overrides);
-  if (settings.train.global_batch == 0) {
-    refuse("train.global-batch is not set. Add it to the deck, or give --train.global-batch=COUNT");
-  }
+  require_key(settings, "train.global-batch");
   return settings;
 }
 
 /// Only the config, so that a job can be planned before its weights are fetched.
 ModelFiles open_config(const Settings& settings) {
-  const fs::path& path = settings.model.path.empty() ? settings.run.from : settings.model.path;
-  if (path.empty()) refuse("model.path is not set. Add it to the deck, or give --model.path=PATH");
+  require_model(settings);
+  const fs::path& path = starting_model(settings);
   std::error_code ignored;
   const bool is_hub_folder = fs::is_directory(path, ignored) && !locate_checkpoint(path);
   ModelFiles files = open_model(is_hub_folder ? path / "config.json" : path, "");
@@ -142,9 +81,8 @@ SearchResult search(const Arguments& arguments, Settings settings, const OpenMod
 
 ExitCode run_plan(const Arguments& arguments) {
   const int ranks = rank_count(arguments, "ranks").value_or(1);
-  const std::string gpu = arguments.text("gpu").value_or(gpu_names()[0]);
-  Settings settings = read_settings(arguments, gpu != no_gpu);
-  const Machine machine = read_machine(arguments, gpu, settings.train.precision, ranks);
+  Settings settings = read_settings(arguments, chosen_gpu(arguments) != no_gpu);
+  const Machine machine = read_machine(arguments, settings.train.precision, ranks);
   const OpenModel model(open_config(settings), settings.model);
   const bool as_json = arguments.has("json");
 
@@ -181,18 +119,10 @@ Command plan_command() {
                  "Rank the layouts that fit, and print the overrides for the best. Keys on the "
                  "command line stay as given."},
                 {"json", "", "Print one line of JSON."},
-                {"check", "", "Dry-run every rank, and prove that their collectives match."},
-                {"gpu", "NAME", "none plans a CPU run. (default: h100)", gpu_names()},
-                {"network", "NAME", "Between nodes. (default: ib-ndr)", network_names()},
-                {"ranks-per-node", "N", "(default: what is usual for the GPU)"},
-                {"gpu-memory", "SIZE", "A GPU's memory, as the driver shows it."},
-                {"host-memory", "SIZE", "A node's memory. (default: no limit)"},
-                {"tflops", "RATE", "A GPU's dense rate in the deck's precision; bf16's for fp8."}},
+                {"check", "", "Dry-run every rank, and prove that their collectives match."}},
       .takes_overrides = true,
       .run = run_plan};
-  for (const Bandwidth& bandwidth : bandwidths) {
-    command.flags.push_back({bandwidth.flag, "SIZE", bandwidth.meaning});
-  }
+  std::ranges::copy(machine_flags(), std::back_inserter(command.flags));
   return command;
 }
 

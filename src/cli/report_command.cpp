@@ -1,12 +1,11 @@
-#include "cli/report_command.h"
-
 #include <nlohmann/json.hpp>
 
-#include "cli/deck.h"
+#include "cli/commands.h"
+#include "cli/deck_file.h"
 #include "cli/run_history.h"
 #include "kernels/units.h"
 #include "report_page.h"
-#include "train/deck/keys.h"
+#include "train/deck/values.h"
 #include "train/output/metrics.h"
 #include "train/output/output_file.h"
 
@@ -29,7 +28,7 @@ Json describe(const Curve& curve) {
   return {{"last", curve.last_value()}, {"points", std::move(points)}};
 }
 
-void warn(const std::string& text) { fmt::print(stderr, "note: {}\n", text); }
+void print_note(const std::string& text) { fmt::print(stderr, "note: {}\n", text); }
 
 /// The curves are worth showing without these, as for a run of a later version of weft.
 Json describe_settings(const fs::path& deck) {
@@ -38,7 +37,7 @@ Json describe_settings(const fs::path& deck) {
   try {
     for (const Assignment& line : read_deck_file(deck)) settings[line.key].push_back(line.value);
   } catch (const Error& error) {
-    warn(fmt::format("settings are left out. {}", error.what()));
+    print_note(fmt::format("settings are left out. {}", error.what()));
   }
   return settings;
 }
@@ -47,8 +46,8 @@ Json describe_run(const std::string& operand) {
   const fs::path folder = fs::absolute(operand);
   const RunHistory history = read_history(operand);
   if (history.damaged_lines > 0) {
-    warn(fmt::format("{}: left out {}", operand,
-                     format_count(history.damaged_lines, "damaged line")));
+    print_note(fmt::format("{}: left out {}", operand,
+                           format_count(history.damaged_lines, "damaged line")));
   }
   Json curves = Json::object();
   for (const auto& [name, curve] : history.curves) curves[name] = describe(curve);

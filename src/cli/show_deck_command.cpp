@@ -1,5 +1,4 @@
-#include "cli/show_deck_command.h"
-
+#include "cli/commands.h"
 #include "cli/deck.h"
 #include "train/deck/keys.h"
 

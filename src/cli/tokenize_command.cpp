@@ -1,9 +1,5 @@
-#include "cli/tokenize_command.h"
-
-#include <unistd.h>
-
-#include <chrono>
-
+#include "cli/byte_progress.h"
+#include "cli/commands.h"
 #include "data/corpus_encoder.h"
 #include "data/megatron_writer.h"
 #include "data/new_folders.h"
@@ -15,46 +11,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t max_threads = 1024;
-
-/// One line that is redrawn on a terminal; a line now and then in a log.
-class ByteProgress {
- public:
-  explicit ByteProgress(int64_t total) : total_(total) {}
-  ByteProgress(const ByteProgress&) = delete;
-  ByteProgress& operator=(const ByteProgress&) = delete;
-  ~ByteProgress() { clear(); }
-
-  void clear() {
-    if (terminal_ && std::exchange(shown_at_, 0) > 0) std::fputs("\r\033[K", stderr);
-  }
-
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
-  void advance(int64_t bytes, int64_t tokens) {
-    done_ += bytes;
-    const double now = seconds();
-    if (now - shown_at_ < (terminal_ ? 0.2 : 10)) return;
-    shown_at_ = now;
-    const double rate = static_cast<double>(done_) / now;
-    std::string line = fmt::format("{} read, {} tokens, {}/s", format_bytes(done_),
-                                   format_count(tokens), format_bytes(std::llround(rate)));
-    // The size of a pipe is not known.
-    if (done_ > 0 && done_ <= total_) {
-      line = fmt::format("{:3}%  {}, {} left", 100 * done_ / total_, line,
-                         format_duration(static_cast<double>(total_ - done_) / rate));
-    }
-    std::fputs((terminal_ ? "\r\033[K" + line : line + "\n").c_str(), stderr);
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  int64_t total_;
-  int64_t done_ = 0;
-  bool terminal_ = isatty(STDERR_FILENO) != 0;
-  Clock::time_point start_ = Clock::now();
-  double shown_at_ = 0;
-};
 
 /// Looks at all inputs first, so that the last one's misspelt name costs no hour.
 int64_t total_bytes(const std::vector<std::string>& files) {

@@ -1,9 +1,8 @@
-#include "cli/upcycle_command.h"
-
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/write_model.h"
+#include "cli/commands.h"
 #include "hub/config_text.h"
 #include "hub/upcycle.h"
 #include "kernels/units.h"

@@ -2,9 +2,6 @@
 #pragma once
 
 #include <functional>
-#include <optional>
-#include <span>
-#include <string>
 #include <vector>
 
 #include "parallel/network.h"
@@ -44,8 +41,6 @@ class CountingNetwork : public Network {
   CountingNetwork(int world_rank, Listener listener);
 
   const Traffic& traffic() const { return traffic_; }
-  /// Forgets the calls so far, to count one step alone.
-  void clear() { traffic_.calls.clear(); }
 
  private:
   std::unique_ptr<Communicator> create(const Group& group) override;
@@ -54,10 +49,5 @@ class CountingNetwork : public Network {
   Traffic traffic_;
   Listener listener_;
 };
-
-/// Plays every rank's traffic, given by world rank, under the strictest rules that a network may
-/// apply: a rank makes one call at a time whatever the stream, and nothing is buffered. Describes
-/// the first mismatch or deadlock, or returns nothing if all ranks finish.
-std::optional<std::string> find_traffic_fault(std::span<const Traffic> ranks);
 
 }  // namespace weft

@@ -17,10 +17,21 @@ constexpr const char* process_counts[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
-}  // namespace
-
+/// Whether a launcher that speaks to MPI started this process, as mpirun or `srun --mpi=pmix` do.
 bool under_launcher() {
   return is_set("PMIX_RANK") || is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE");
+}
+
+}  // namespace
+
+void prepare_mpi_if_alone() {
+  if (under_launcher()) return;
+  // Open MPI would start a daemon and probe every network. The user's settings stand.
+  setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+  setenv("OMPI_MCA_pml", "ob1", 0);
+  setenv("OMPI_MCA_btl", "self", 0);
+  // In a plain srun, such as an interactive shell's, it would look for peers and die.
+  unsetenv("SLURM_STEP_ID");
 }
 
 void refuse_copies_of_one_rank(int world_size) {

@@ -8,8 +8,8 @@
 
 namespace weft {
 
-/// Whether a launcher that speaks to MPI started this process, as mpirun or `srun --mpi=pmix` do.
-bool under_launcher();
+/// Before MPI starts: lets a process that no launcher started be a job of one rank, at little cost.
+void prepare_mpi_if_alone();
 
 /// Refuses a job of one rank if its launcher started several processes.
 void refuse_copies_of_one_rank(int world_size);

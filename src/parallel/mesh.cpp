@@ -39,7 +39,7 @@ Group Mesh::context_group() const {
 }
 
 Group Mesh::pipeline_group() const {
-  return axis(rank_, stage(), layout_.pipeline, layout_.ranks() / layout_.pipeline);
+  return axis(rank_, stage(), layout_.pipeline, layout_.stage_ranks());
 }
 
 Group Mesh::sample_group() const {

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "kernels/clock.h"
 #include "kernels/host/convert.h"
 #include "parallel/world_mpi.h"
 
@@ -62,7 +63,7 @@ void TransferQueue::add(Stream& stream, std::function<void()> transfer) {
   stream.enqueue([this, transfer = std::move(transfer)] {
     const auto start = std::chrono::steady_clock::now();
     transfer();
-    seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    seconds_ += seconds_since(start);
     --unfinished_;
   });
   last_ = stream.record();

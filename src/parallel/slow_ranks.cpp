@@ -25,7 +25,7 @@ double median(std::vector<double> values) {
 SlowRanks::SlowRanks(World& world, Network& network, const Layout& layout)
     : world_(world),
       network_(network),
-      stage_ranks_(layout.ranks() / layout.pipeline),
+      stage_ranks_(layout.stage_ranks()),
       strikes_(world.size()) {}
 
 std::optional<std::string> SlowRanks::after_step(double step_seconds) {

@@ -1,9 +1,9 @@
+#include "parallel/traffic_check.h"
+
 #include <algorithm>
 #include <list>
 #include <map>
 #include <set>
-
-#include "parallel/counting_network.h"
 
 namespace weft {
 namespace {

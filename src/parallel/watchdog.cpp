@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "kernels/clock.h"
 #include "parallel/requests.h"
 
 namespace weft {
@@ -151,7 +152,7 @@ void Watchdog::end_job(const Error& error) {
     MPI_Isend(message.data(), narrow(std::ssize(message)), MPI_BYTE, 0, error_tag, communicator_,
               &request);
     const Clock::time_point start = Clock::now();
-    while (Seconds(Clock::now() - start).count() < patience(0) + 5) {
+    while (seconds_since(start) < patience(0) + 5) {
       is_done(request);
       std::this_thread::sleep_for(tick);
     }
@@ -175,7 +176,7 @@ void Watchdog::finish() {
   const auto receive_until = [&](MPI_Request& request) {
     Activity::Wait(activity_, "the end of the job").until([&] {
       if (rank_ == 0) receive_messages();
-      if (Seconds(Clock::now() - start).count() > patience(1)) {
+      if (seconds_since(start) > patience(1)) {
         print_and_abort({ExitCode::lost, "a rank was lost as the job ended"});
       }
       return is_done(request);

@@ -3,10 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <exception>
 #include <optional>
 
+#include "kernels/clock.h"
+#include "parallel/current_error.h"
 #include "parallel/launch_checks.h"
 #include "parallel/requests.h"
 #include "parallel/watchdog.h"
@@ -27,25 +28,16 @@ struct World::State {
   Activity activity;
   std::optional<Watchdog> watchdog;
 
-  Requests begin(const char* operation) { return {activity, control, operation}; }
+  Requests begin(std::string operation) { return {activity, control, std::move(operation)}; }
 };
 
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 /// How long a rank that failed inside agree() waits for the others to come and hear of it.
 constexpr double longest_wait_with_error = 30;
 
 void start_mpi() {
-  // Alone, Open MPI would start a daemon and probe every network. The user's settings stand.
-  if (!under_launcher()) {
-    setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
-    setenv("OMPI_MCA_pml", "ob1", 0);
-    setenv("OMPI_MCA_btl", "self", 0);
-    // In a plain srun, such as an interactive shell's, it would look for peers and die.
-    unsetenv("SLURM_STEP_ID");
-  }
+  prepare_mpi_if_alone();
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
@@ -93,12 +85,8 @@ std::optional<Error> error_of(Activity& activity, const std::function<void()>& w
     return std::nullopt;
   } catch (const AgreedError&) {
     throw;
-  } catch (const Error& error) {
-    return error;
-  } catch (const std::bad_alloc&) {
-    return Error(ExitCode::failed, "out of host memory. Ask the scheduler for more.");
-  } catch (const std::exception& error) {
-    return Error(ExitCode::failed, error.what());
+  } catch (const std::exception&) {
+    return current_error();
   }
 }
 
@@ -194,13 +182,13 @@ bool World::any(bool flag) {
 
 void World::send(int to, std::span<const std::byte> bytes) {
   expect(to != rank(), "a send to another rank");
-  Requests requests(activity(), state_->control, fmt::format("a send to rank {}", to));
+  Requests requests = state_->begin(fmt::format("a send to rank {}", to));
   requests.send(to, bytes);
   requests.wait();
 }
 
 void World::receive(int from, std::span<std::byte> bytes) {
-  Requests requests(activity(), state_->control, fmt::format("a receive from rank {}", from));
+  Requests requests = state_->begin(fmt::format("a receive from rank {}", from));
   requests.receive(from, bytes);
   requests.wait();
 }
@@ -216,12 +204,11 @@ void World::agree(const std::function<void()>& work) {
   check_mpi(MPI_Iallreduce(MPI_IN_PLACE, least, 2, MPI_INT64_T, MPI_MIN, state_->agreement,
                            requests.add()),
             "MPI_Iallreduce");
-  const std::chrono::duration<double> patience(
-      std::min(longest_wait_with_error, state_->watchdog->timeout() / 2));
-  const Clock::time_point start = Clock::now();
+  const double patience = std::min(longest_wait_with_error, state_->watchdog->timeout() / 2);
+  const auto start = std::chrono::steady_clock::now();
   requests.watch().until([&] {
     if (requests.test()) return true;
-    if (error && Clock::now() - start > patience) abort(*error);
+    if (error && seconds_since(start) > patience) abort(*error);
     return false;
   });
 

@@ -2,8 +2,6 @@
 
 #include <fmt/ranges.h>
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -12,7 +10,7 @@
 #include "train/output/summary.h"
 #include "train/plan/memory_plan.h"
 #include "train/setup.h"
-#include "train/step.h"
+#include "train/validation.h"
 
 namespace weft {
 namespace {
@@ -21,14 +19,6 @@ namespace fs = std::filesystem;
 
 // Enough to keep a pipeline busy most of the time.
 constexpr int64_t micro_batches_per_stage = 4;
-
-/// Unlabels the samples from `count` on.
-void keep_first_samples(Batch& batch, int64_t count) {
-  count = std::clamp<int64_t>(count, 0, batch.samples);
-  std::fill(batch.labels.begin() + count * batch.length, batch.labels.end(), no_label);
-  if (!batch.classes.empty())
-    std::fill(batch.classes.begin() + count, batch.classes.end(), no_label);
-}
 
 ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::path>& named) {
   const std::vector<PublishedCheckpoint> checkpoints = list_checkpoints(settings.run.dir);
@@ -60,31 +50,6 @@ void check_head(const World& world, const OpenModel& model) {
 }
 
 }  // namespace
-
-std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
-                              int64_t samples, const std::function<bool()>& interrupted) {
-  // The last batch is padded too: the memory plan holds for that one size only.
-  const int64_t share = engine.options().samples_per_rank();
-  const ModelConfig& config = engine.options().config;
-  PassSums own;
-  int64_t tokens = 0;
-  for (int64_t done = 0; done < samples; done += share * engine.options().layout.data) {
-    if (interrupted()) return std::nullopt;
-    const int64_t first = done + share * engine.mesh().data_rank();
-    Batch batch = agreed(world, [&] { return set.read(first, share); });
-    keep_first_samples(batch, samples - first);
-    check_token_types(world, config, batch);
-    tokens += count_tokens(world, engine.mesh(), batch).labelled;
-    const PassSums pass = engine.score(batch);
-    own.loss += pass.loss;
-    own.correct += pass.correct;
-  }
-  std::array sums{own.loss, own.correct};
-  world.sum(sums);
-  Score score{sums[0] / static_cast<double>(tokens), tokens};
-  if (config.task == ModelTask::classify) score.accuracy = sums[1] / static_cast<double>(tokens);
-  return score;
-}
 
 void evaluate(World& world, Settings settings, const std::optional<fs::path>& model_path) {
   OpenModel model = agreed(world, [&] {

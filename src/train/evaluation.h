@@ -1,28 +1,14 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <optional>
 
-#include "data/validation_set.h"
 #include "parallel/world.h"
 #include "train/deck/settings.h"
-#include "train/engine.h"
 
 namespace weft {
 
-struct Score {
-  double loss = 0;                 ///< Mean per labelled token.
-  int64_t tokens = 0;              ///< Labelled ones, of which a classified sample has one.
-  std::optional<double> accuracy;  ///< Only for a classifier.
-};
-
-/// Collective. Scores the first `samples` of `set`. `interrupted` is collective too, is asked
-/// between batches, and gives up the pass.
-std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
-                              int64_t samples, const std::function<bool()>& interrupted);
-
-/// `weft eval`
+/// `weft eval`: scores `model`, else the newest checkpoint, else model.path, on all of data.valid.
 void evaluate(World& world, Settings settings, const std::optional<std::filesystem::path>& model);
 
 }  // namespace weft

@@ -93,7 +93,6 @@ RunStart::RunStart(World& world, const Settings& settings)
 ModelFiles RunStart::open_files(const Settings& settings) {
   const fs::path& path = settings.model.path;
   if (!checkpoint_) {
-    if (path.empty()) refuse("model.path is not set. Add it to the deck");
     ModelFiles files = open_model(path, settings.model.variant);
     config_fingerprint_ = fingerprint_of_config(files.config);
     return files;
@@ -144,7 +143,9 @@ CheckpointState RunStart::resume(Settings& settings, TrainingStream& stream) {
     state.config = model_->config_text;
     state.side_files = side_files_in_effect(settings.data, *model_);
     state.deck = deck_text(settings);
+    const std::string saved_model = state.settings["model.path"];
     state.settings = result_settings(settings, stream);
+    if (settings.model.path.empty()) state.settings["model.path"] = saved_model;
     state.settings[config_key] = config_fingerprint_;
     if (!checkpoint_) return;
     print_changes(settings, state);
@@ -155,12 +156,10 @@ CheckpointState RunStart::resume(Settings& settings, TrainingStream& stream) {
 
 void RunStart::print_changes(const Settings& settings, const CheckpointState& state) const {
   ResultSettings saved = checkpoint_->state().settings;
-  ResultSettings now = state.settings;
   const std::string rate_before = saved[rate_key];
   saved.erase(rate_key);
-  if (settings.model.path.empty()) now["model.path"] = saved["model.path"];
   const std::vector<std::string> changes = permitted_changes(
-      saved, now, {settings.run.allow_change.begin(), settings.run.allow_change.end()});
+      saved, state.settings, {settings.run.allow_change.begin(), settings.run.allow_change.end()});
   say(world_,
       fmt::format("resume  after step {}, from {}", state.step, checkpoint_->folder().string()));
   for (const std::string& change : changes) say(world_, "changed " + change);

@@ -41,6 +41,10 @@ std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options) {
   return tensors;
 }
 
+int64_t checkpoint_bytes(const EngineOptions& options) {
+  return parameter_count(options.config) * std::ssize(saved_fields(options)) * size_of(DType::fp32);
+}
+
 std::vector<Segment> checkpoint_segments(Engine& engine) {
   std::vector<Segment> segments;
   for (const auto& [field, prefix] : saved_fields(engine.options())) {

@@ -7,6 +7,9 @@ namespace weft {
 
 std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options);
 
+/// Of all their values.
+int64_t checkpoint_bytes(const EngineOptions& options);
+
 /// Those that this rank owns.
 std::vector<Segment> checkpoint_segments(Engine& engine);
 

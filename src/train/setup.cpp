@@ -7,6 +7,7 @@
 #include "hub/config_text.h"
 #include "hub/generation_ids.h"
 #include "kernels/fp8.h"
+#include "kernels/gpu_sheets.h"
 #include "memory/fillers.h"
 #include "model/partition.h"
 #include "optim/optimizer.h"
@@ -31,6 +32,10 @@ void say(const World& world, std::string_view line) {
   if (world.rank() != 0) return;
   fmt::print("{}\n", line);
   std::fflush(stdout);
+}
+
+const std::filesystem::path& starting_model(const Settings& settings) {
+  return settings.model.path.empty() ? settings.run.from : settings.model.path;
 }
 
 OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
@@ -99,10 +104,7 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
                                                .deterministic = settings.train.deterministic,
                                                .profile = settings.run.profile});
     if (settings.train.precision == DType::fp8 && !kernels::can_multiply_fp8(*device)) {
-      refuse(
-          "train.precision = fp8 needs a GPU of compute capability 8.9 or more, which {} is not. "
-          "Use bf16",
-          device->name());
+      refuse_fp8_on(device->name(), "Use bf16");
     }
     return device;
   });

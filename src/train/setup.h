@@ -16,6 +16,9 @@ namespace weft {
 /// Prints a line from rank 0.
 void say(const World& world, std::string_view line);
 
+/// model.path, or run.from for a branch that has none.
+const std::filesystem::path& starting_model(const Settings& settings);
+
 /// A model's files, checked against its config with model.set and model.task applied.
 struct OpenModel {
   OpenModel(ModelFiles model_files, const ModelOptions& options);

@@ -1,7 +1,7 @@
 #include "train/training.h"
 
+#include "data/atomic_file.h"
 #include "parallel/launch_checks.h"
-#include "train/output/output_file.h"
 #include "train/output/summary.h"
 #include "train/plan/memory_plan.h"
 #include "train/run_start.h"
@@ -46,11 +46,9 @@ Optimizer load_state(World& world, Engine& engine, RunStart& start, const Settin
 
 void write_deck(const std::filesystem::path& run_dir, const std::string& text) {
   // The file may be the very deck that this run was started with.
-  const std::filesystem::path unpublished = run_dir / "deck.ini.new";
-  OutputFile file(unpublished, OutputFile::Mode::replace);
-  file.write(text);
-  file.sync();
-  std::filesystem::rename(unpublished, run_dir / "deck.ini");
+  AtomicFile file(run_dir / "deck.ini");
+  file.append(text);
+  file.publish();
 }
 
 }  // namespace
@@ -74,8 +72,7 @@ ExitCode train(World& world, Settings settings) {
     validation.emplace(settings.data);
   });
   CheckpointState state = start.resume(settings, *stream);
-  const int64_t further_steps = last_step(settings) - state.step;
-  if (further_steps <= 0) {
+  if (state.step >= last_step(settings)) {
     say(world, fmt::format("The run has reached step {}, and there is nothing to do.", state.step));
     return ExitCode::done;
   }

@@ -4,28 +4,22 @@
 #include <array>
 #include <chrono>
 
-#include "checkpoint/file.h"
-#include "checkpoint/writer.h"
 #include "kernels/clock.h"
-#include "kernels/units.h"
 #include "model/inventory.h"
 #include "optim/learning_rate.h"
 #include "parallel/slow_ranks.h"
-#include "train/evaluation.h"
 #include "train/output/metrics.h"
 #include "train/output/progress.h"
-#include "train/output/summary.h"
+#include "train/output/step_profile.h"
+#include "train/run_saver.h"
 #include "train/run_start.h"
-#include "train/saved_state.h"
 #include "train/setup.h"
+#include "train/validation.h"
 
 namespace weft {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-// The first steps of a job choose their GEMMs, so a profile leaves them out if it can.
-constexpr int64_t tuning_steps = 3;
 
 class TrainingLoop {
  public:
@@ -42,13 +36,8 @@ class TrainingLoop {
     run.world.agree([&] {
       if (run.world.rank() == 0) metrics_log_.emplace(settings_.run.dir, state_.step);
     });
-    if (settings_.checkpoint.off()) return;
-    const EngineOptions& options = run.engine.options();
-    writer_.emplace(run.world, device_, run.lock, settings_.checkpoint,
-                    checkpoint_tensors(options));
-    writer_->reserve(checkpoint_segments(run.engine));
-    run.stopping.expect_save_of(parameter_count(options.config) * (1 + options.moments) *
-                                size_of(DType::fp32));
+    if (!settings_.checkpoint.off()) saver_.emplace(run, progress_);
+    if (settings_.run.profile) profile_.emplace(device_.profile());
   }
 
   ExitCode run() {
@@ -56,24 +45,22 @@ class TrainingLoop {
       while (state_.step < last_step_ && stop_reason_ == StopReason::none) step();
     } catch (const AgreedError& error) {
       // Bad data shows before its step begins, so the steps so far are sound and worth keeping.
-      if (error.code() == ExitCode::bad_input && state_.step >= first_step_) save(false);
+      if (error.code() == ExitCode::bad_input && state_.step >= first_step_) save();
       finish();
       throw;
     }
     finish();
-    if (settings_.run.profile) {
-      progress_.note(profile_table(device_.profile().take(), profiled_steps_,
-                                   profiled_seconds_ / static_cast<double>(profiled_steps_)));
-    }
+    if (profile_) progress_.note(profile_->take_table());
     if (state_.step == last_step_) return ExitCode::done;
     progress_.note(fmt::format("Stopped after step {}: {}. {}", state_.step, describe(stop_reason_),
-                               writer_ ? "Run the same command to go on."
-                                       : "Nothing was saved, since checkpoint.every is off."));
-    return writer_ ? ExitCode::stopped_early : ExitCode::failed;
+                               saver_ ? "Run the same command to go on."
+                                      : "Nothing was saved, since checkpoint.every is off."));
+    return saver_ ? ExitCode::stopped_early : ExitCode::failed;
   }
 
  private:
   void step() {
+    if (profile_) profile_->begin_step();
     const Batch batch = agreed(run_.world, [&] { return run_.stream.next(); });
     const int64_t step = state_.step + 1;
     const double lr = learning_rate(settings_.optimizer, step, steps_);
@@ -95,13 +82,9 @@ class TrainingLoop {
     }
     record(metrics);
 
-    const bool interval_is_over = agree_on_time();
-    const bool is_branch_point = step == last_stable_step(settings_.optimizer, steps_);
-    if (interval_is_over || is_branch_point || settings_.checkpoint.is_milestone(step) ||
-        step == last_step_ || stop_reason_ != StopReason::none) {
-      save(is_branch_point);
-    }
-    if (writer_) announce(writer_->poll());
+    const bool save_is_due = agree_on_time();
+    if (save_is_due || stop_reason_ != StopReason::none) save();
+    if (saver_) saver_->poll();
   }
 
   const char* why_unlabelled() const {
@@ -123,15 +106,9 @@ class TrainingLoop {
 
   void account_time(double seconds) {
     run_.stopping.record_step(seconds);
-    if (const auto warning = slow_ranks_.after_step(seconds))
+    if (profile_) profile_->end_step(seconds);
+    if (const auto warning = slow_ranks_.after_step(seconds)) {
       progress_.note("warning: " + *warning);
-    ++profiled_steps_;
-    profiled_seconds_ += seconds;
-    if (settings_.run.profile && profiled_steps_ == tuning_steps &&
-        state_.step == first_step_ + tuning_steps - 1 && state_.step < last_step_) {
-      device_.profile().take();
-      profiled_steps_ = 0;
-      profiled_seconds_ = 0;
     }
   }
 
@@ -172,12 +149,9 @@ class TrainingLoop {
     progress_.step(metrics);
   }
 
-  /// All ranks learn whether to stop. Returns whether checkpoint.every has come round.
+  /// All ranks learn whether to stop. Returns whether a save is due.
   bool agree_on_time() {
-    const CheckpointOptions& options = settings_.checkpoint;
-    const bool is_due = options.every_steps > 0
-                            ? state_.step % options.every_steps == 0
-                            : seconds_since(last_save_) >= options.every_seconds;
+    const bool is_due = saver_ && saver_->is_due(state_.step);
     std::array flags{static_cast<int64_t>(std::max(stop_reason_, run_.stopping.reason())),
                      int64_t{is_due}};
     run_.world.max(flags);
@@ -220,31 +194,20 @@ class TrainingLoop {
     metrics.valid_accuracy = score->accuracy;
   }
 
-  void save(bool keep_for_good) {
-    if (!writer_) return;
+  void save() {
+    if (!saver_) return;
     between_steps([&] {
       run_.world.agree([&] {
         // Or a node's crash could leave the checkpoint ahead of the metrics.
-        using checkpoint::File;
-        if (metrics_log_) File(settings_.run.dir / metrics_file_name, File::Mode::read).sync();
+        if (metrics_log_) metrics_log_->sync();
       });
-      stall_seconds_ = writer_->save(state_, checkpoint_segments(run_.engine), keep_for_good);
+      stall_seconds_ = saver_->save(state_);
     });
-    last_save_ = Clock::now();
-  }
-
-  void announce(const std::vector<SaveReport>& reports) {
-    for (const SaveReport& report : reports) {
-      run_.stopping.record_save(report.total_seconds);
-      progress_.note(fmt::format("saved {} ({} in {})", report.folder.string(),
-                                 format_bytes(report.bytes),
-                                 format_duration(report.total_seconds)));
-    }
   }
 
   void finish() {
     device_.synchronize();
-    if (writer_) announce(writer_->finish());
+    if (saver_) saver_->finish();
   }
 
   const Run& run_;
@@ -257,15 +220,13 @@ class TrainingLoop {
   Progress progress_;
   SlowRanks slow_ranks_;
   std::optional<MetricsLog> metrics_log_;  ///< On rank 0.
-  std::optional<CheckpointWriter> writer_;
+  std::optional<RunSaver> saver_;
+  std::optional<StepProfile> profile_;
 
   StopReason stop_reason_ = StopReason::none;
   /// Steps are timed from one's wait for the device to the next's, so each includes one update.
   Clock::time_point step_start_ = Clock::now();
-  Clock::time_point last_save_ = step_start_;
   std::optional<double> stall_seconds_;  ///< Of a save that the next line has yet to report.
-  int64_t profiled_steps_ = 0;
-  double profiled_seconds_ = 0;
 };
 
 }  // namespace

@@ -164,8 +164,8 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
   settings.train.precision = DType::fp32;
   settings.memory.reduce_dtype = DType::fp32;
   OpenModel model = agreed(world, [&] {
-    const auto& path = settings.model.path.empty() ? settings.run.from : settings.model.path;
-    OpenModel opened(open_model(path, settings.model.variant), settings.model);
+    const std::string variant = settings.model.path.empty() ? "" : settings.model.variant;
+    OpenModel opened(open_model(starting_model(settings), variant), settings.model);
     if (layers) opened.config = parse_model_config(with_first_layers(opened.config_text, *layers));
     complete_settings(settings, opened, world.size());
     return opened;

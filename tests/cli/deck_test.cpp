@@ -3,6 +3,7 @@
 #include "cli/arguments.h"
 #include "cli/help.h"
 #include "tests/support/catch.h"
+#include "tests/support/refusal.h"
 #include "tests/support/temporary_folder.h"
 #include "train/deck/keys.h"
 #include "train/deck/values.h"
@@ -11,6 +12,7 @@ namespace weft {
 namespace {
 
 namespace fs = std::filesystem;
+using testing::refusal_of;
 using Words = std::vector<std::string>;
 
 Command example_command() {
@@ -18,16 +20,6 @@ Command example_command() {
           .operands = {"DECK"},
           .flags = {{"layers", "N", "."}, {"format", "F", ".", {"one", "two"}}, {"force", "", "."}},
           .takes_overrides = true};
-}
-
-/// The message with which `work` is refused.
-std::string refusal(const std::function<void()>& work) {
-  try {
-    work();
-  } catch (const Error& error) {
-    return error.code() == ExitCode::bad_input ? error.what() : "another exit code";
-  }
-  return "not refused";
 }
 
 struct Decks {
@@ -41,7 +33,7 @@ struct Decks {
 
   void check_refused(const std::string& text, const Words& overrides,
                      const std::string& message) const {
-    CHECK_THAT(refusal([&] { read(text, overrides); }), ContainsSubstring(message));
+    CHECK_THAT(refusal_of([&] { read(text, overrides); }), ContainsSubstring(message));
   }
 };
 
@@ -255,7 +247,7 @@ TEST_CASE_METHOD(Decks, "a bad deck is refused with file, line and cause") {
       {"data.mask-rate = 15", "above 0, and at most 1"},
       {"model.task = mlm", "one of: causal, masked, classify"}};
   for (const auto& bad : cases) check_refused(bad.first, {}, bad.second);
-  CHECK_THAT(refusal([&] { require_training_keys(read("model.path = a")); }),
+  CHECK_THAT(refusal_of([&] { require_training_keys(read("model.path = a")); }),
              ContainsSubstring("data.train is not set"));
 }
 

@@ -2,11 +2,13 @@
 #include <cmath>
 
 #include "cli/run_history.h"
+#include "kernels/device.h"
 #include "kernels/units.h"
 #include "tests/support/catch.h"
 #include "tests/support/temporary_folder.h"
 #include "train/output/output_file.h"
 #include "train/output/progress.h"
+#include "train/output/step_profile.h"
 
 namespace weft {
 namespace {
@@ -97,6 +99,20 @@ TEST_CASE_METHOD(RunFolder, "a log gets few, plain lines of progress") {
         }) == 1);
   CHECK(lines[lines.size() - 2].starts_with("step 1000/1000"));
   CHECK(lines.back() == "saved");
+}
+
+TEST_CASE("a profile leaves out the first three steps only if another follows") {
+  const auto table_after = [](const std::vector<double>& steps) {
+    Device device({.dry = true});
+    StepProfile profile(device.profile());
+    for (const double seconds : steps) {
+      profile.begin_step();
+      profile.end_step(seconds);
+    }
+    return profile.take_table();
+  };
+  CHECK_THAT(table_after({9, 6, 6}), ContainsSubstring("means over 3 steps of 7.00 s"));
+  CHECK_THAT(table_after({9, 6, 6, 1, 3}), ContainsSubstring("means over 2 steps of 2.00 s"));
 }
 
 TEST_CASE("figures for people round into the next unit") {

@@ -1,7 +1,7 @@
 // What needs no MPI: the mesh, dry runs and the watchdog's judgement.
 #include "kernels/device.h"
 #include "parallel/activity.h"
-#include "parallel/counting_network.h"
+#include "parallel/traffic_check.h"
 #include "tests/support/catch.h"
 
 namespace weft {

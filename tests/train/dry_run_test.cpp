@@ -6,6 +6,7 @@
 #include "hub/config_text.h"
 #include "model/inventory.h"
 #include "model/partition.h"
+#include "parallel/traffic_check.h"
 #include "tests/support/catch.h"
 #include "train/plan/job_plan.h"
 

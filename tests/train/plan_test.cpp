@@ -62,6 +62,26 @@ TEST_CASE("the arena places buffers as a plain search for the tightest gap does"
   }
 }
 
+TEST_CASE("a run and a plan find the same data sheet") {
+  const std::pair<const char*, const char*> names[] = {{"h100", "NVIDIA H100 80GB HBM3"},
+                                                       {"h100-pcie", "NVIDIA H100 PCIe"},
+                                                       {"h200", "NVIDIA H200"},
+                                                       {"gh200", "NVIDIA GH200 480GB"},
+                                                       {"b200", "NVIDIA B200"},
+                                                       {"a100", "NVIDIA A100-SXM4-80GB"},
+                                                       {"a100-40gb", "NVIDIA A100-SXM4-40GB"},
+                                                       {"l40s", "NVIDIA L40S"}};
+  CHECK(std::size(names) + 1 == gpu_names().size());
+  const DType dtype = GENERATE(DType::fp32, DType::bf16);
+  for (const auto& [option, from_driver] : names) {
+    CAPTURE(option);
+    CHECK(peak_flops_of(from_driver, dtype) > 0);
+    CHECK(peak_flops_of(from_driver, dtype) == make_machine(option, "ib-ndr", dtype, 1).flops);
+  }
+  CHECK(peak_flops_of("NVIDIA H100 PCIe", DType::bf16) == 756e12);
+  CHECK(peak_flops_of("NVIDIA RTX A1000", dtype) == 0);
+}
+
 TEST_CASE("over free links, the bubble is the textbook's") {
   const int stages = GENERATE(2, 4);
   const int pieces = GENERATE(1, 2);

@@ -3,41 +3,11 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <cstdlib>
-
 #include "train/deck/values.h"
 
 namespace weft {
 
 namespace fs = std::filesystem;
-
-namespace {
-
-/// A shell would have replaced these, but it sees neither a deck nor the text after "--key=".
-std::string expand_home(std::string_view text) {
-  if (text.starts_with('$')) refuse("variables are not replaced here. Write the path out");
-  if (text != "~" && !text.starts_with("~/")) return std::string(text);
-  const char* home = std::getenv("HOME");
-  if (home == nullptr) refuse("HOME is not set, so ~ means nothing. Write the path out");
-  return home + std::string(text.substr(1));
-}
-
-}  // namespace
-
-fs::path anchor_path(std::string_view text, const fs::path& base) {
-  fs::path anchored;
-  for (const fs::path& part : base / expand_home(text)) {
-    if (part == "..") {
-      // Where ".." leads depends on the links before it.
-      std::error_code error;
-      const fs::path real = fs::canonical(anchored, error);
-      anchored = (error ? anchored : real).parent_path();
-    } else if (part != "." && !part.empty()) {
-      anchored /= part;
-    }
-  }
-  return anchored;
-}
 
 namespace key_types {
 namespace {

@@ -288,7 +288,7 @@ std::string suggest_key(std::string_view name) {
   Texts names;
   for (const Key& key : deck_keys()) names.push_back(key.name);
   std::string closest = nearest(name, names);
-  if (edit_distance(name.substr(0, 64), closest) <= 2) return closest;
+  if (is_misspelling(name, closest)) return closest;
   for (const Key& key : deck_keys()) {
     if (key.leaf() == leaf) return key.name;
   }

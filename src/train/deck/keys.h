@@ -36,7 +36,4 @@ const std::vector<Key>& deck_keys();
 /// Refuses an unknown key, naming the nearest that is right.
 const Key& find_key(std::string_view name);
 
-/// An absolute path without "." or "..". Links keep their names, and "~/" is the home folder.
-std::filesystem::path anchor_path(std::string_view text, const std::filesystem::path& base);
-
 }  // namespace weft

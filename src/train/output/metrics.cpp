@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "data/atomic_file.h"
 #include "train/output/event_file.h"
 #include "train/output/output_file.h"
 
@@ -56,19 +57,17 @@ int64_t step_of(const std::string& text) {
 
 void keep_steps_up_to(const fs::path& path, int64_t last_step) {
   if (!fs::exists(path)) return;
-  const fs::path draft = path.string() + ".partial";
   std::ifstream old(path);
-  OutputFile kept(draft, OutputFile::Mode::replace);
+  AtomicFile kept(path);
   int64_t previous = 0;
   for (std::string line; std::getline(old, line);) {
     const int64_t step = step_of(line);
     if (step <= previous || step > last_step) continue;
-    kept.write(line + '\n');
+    kept.append(line + '\n');
     previous = step;
   }
   if (!old.eof()) fail("cannot read {}", path.string());
-  kept.sync();
-  fs::rename(draft, path);
+  kept.publish();
 }
 
 }  // namespace
@@ -94,5 +93,7 @@ void MetricsLog::append(const StepMetrics& metrics) {
   files_->lines.flush();
   files_->events.append(metrics.step, scalars_of(line));
 }
+
+void MetricsLog::sync() { files_->lines.sync(); }
 
 }  // namespace weft

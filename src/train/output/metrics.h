@@ -50,6 +50,8 @@ class MetricsLog {
 
   /// Readers see the line when this returns.
   void append(const StepMetrics& metrics);
+  /// Waits until the lines so far are on disk.
+  void sync();
 
  private:
   struct Files;

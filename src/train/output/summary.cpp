@@ -4,7 +4,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <map>
 
 #include "hub/config_text.h"
 #include "kernels/units.h"
@@ -105,20 +104,6 @@ std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory)
       format_bytes(plan.checkpoint_buffer_bytes));
 }
 
-std::string profile_rows(std::vector<ProfileEntry> entries, double steps, double step_seconds) {
-  std::ranges::sort(entries, std::greater<>(), &ProfileEntry::seconds);
-  std::string text;
-  for (const ProfileEntry& entry : entries) {
-    if (entry.seconds <= 0) continue;
-    text += fmt::format("\n{:<20} {:<24} {:>7.0f} {:>9.3f} {:>6.1f} {:>7.0f} {:>8.1f}",
-                        entry.region, entry.kernel, static_cast<double>(entry.calls) / steps,
-                        1e3 * entry.seconds / steps, 100 * entry.seconds / steps / step_seconds,
-                        static_cast<double>(entry.cost.bytes) / entry.seconds / 1e9,
-                        static_cast<double>(entry.cost.flops) / entry.seconds / 1e12);
-  }
-  return text;
-}
-
 }  // namespace
 
 std::string describe_mesh(const EngineOptions& options) {
@@ -150,27 +135,6 @@ std::string describe_source(const SourceSummary& source) {
   return fmt::format("data    {}: {} tokens, {:.0f}% of the samples, {} passes", source.name,
                      format_count(source.tokens), 100 * source.share,
                      format_three_digits(source.passes));
-}
-
-std::string profile_table(std::vector<ProfileEntry> entries, int64_t steps, double step_seconds) {
-  std::map<std::string, ProfileEntry> kinds;
-  for (const ProfileEntry& entry : entries) {
-    ProfileEntry& kind = kinds[entry.kernel];
-    kind = {"all",
-            entry.kernel,
-            kind.calls + entry.calls,
-            {kind.cost.bytes + entry.cost.bytes, kind.cost.flops + entry.cost.flops},
-            kind.seconds + entry.seconds};
-  }
-  std::vector<ProfileEntry> totals;
-  totals.reserve(kinds.size());
-  for (const auto& [name, kind] : kinds) totals.push_back(kind);
-  const auto count = static_cast<double>(steps);
-  return fmt::format(
-      "Rank 0, means over {} of {}:\n{:<20} {:<24} {:>7} {:>9} {:>6} {:>7} {:>8}{}\n{}",
-      format_count(steps, "step"), format_duration(step_seconds), "phase", "kernel", "calls", "ms",
-      "%", "GB/s", "TFLOP/s", profile_rows(std::move(entries), count, step_seconds),
-      profile_rows(std::move(totals), count, step_seconds));
 }
 
 }  // namespace weft

@@ -1,8 +1,7 @@
-// The lines that a run prints before and after its steps.
+// The lines that a run prints before its steps.
 #pragma once
 
 #include <string>
-#include <vector>
 
 #include "train/plan/memory_plan.h"
 #include "train/setup.h"
@@ -18,8 +17,5 @@ void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan);
 
 std::string describe_source(const SourceSummary& source);
-
-/// Time for each kernel of each phase, and for each kind of kernel, as means over `steps`.
-std::string profile_table(std::vector<ProfileEntry> entries, int64_t steps, double step_seconds);
 
 }  // namespace weft

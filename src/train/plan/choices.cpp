@@ -1,7 +1,10 @@
 #include "train/plan/choices.h"
 
 #include <algorithm>
+#include <exception>
+#include <map>
 #include <numeric>
+#include <tuple>
 
 #include "model/partition.h"
 
@@ -11,6 +14,11 @@ namespace {
 constexpr int64_t most_virtual_stages = 8;
 // Larger micro-batches gain nothing more.
 constexpr int64_t most_micro_batch = 4096;
+
+constexpr std::string_view searched_keys[] = {
+    "parallel.tensor",  "parallel.context",       "parallel.pipeline", "parallel.virtual-stages",
+    "parallel.expert",  "parallel.expert-tensor", "train.micro-batch", "memory.zero",
+    "memory.recompute", "memory.placement"};
 
 using Values = std::vector<int64_t>;
 
@@ -107,6 +115,34 @@ void vary_experts(Lister& lister, const Job& job) {
   });
 }
 
+/// Only the model knows its matrices, so one is built for each shape. If fp8 takes none of them,
+/// its refusal stands.
+void drop_shapes_that_fp8_refuses(std::vector<Choice>& choices, const Job& job,
+                                  int64_t global_batch) {
+  std::map<std::tuple<int, int, int64_t>, bool> refused;
+  std::exception_ptr first_refusal;
+  std::erase_if(choices, [&](const Choice& choice) {
+    const auto [entry, is_new] =
+        refused.try_emplace({choice.layout.tensor, choice.layout.context, choice.micro_batch});
+    if (!is_new) return entry->second;
+    EngineOptions options = job.options;
+    apply(choice, global_batch, options);
+    options.layout.pipeline = options.layout.virtual_stages = 1;
+    Device device({.dry = true});
+    CountingNetwork network(0);
+    try {
+      const ModelContext context = make_context(options, 0, device, network);
+      const Model model(context);
+    } catch (const Error& error) {
+      if (error.code() != ExitCode::bad_input) throw;
+      if (!first_refusal) first_refusal = std::current_exception();
+      entry->second = true;
+    }
+    return entry->second;
+  });
+  if (choices.empty() && first_refusal) std::rethrow_exception(first_refusal);
+}
+
 }  // namespace
 
 void apply(const Choice& choice, int64_t global_batch, EngineOptions& options) {
@@ -118,33 +154,31 @@ void apply(const Choice& choice, int64_t global_batch, EngineOptions& options) {
   options.memory.placement = choice.placement;
 }
 
-std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& config) {
-  constexpr const char* recomputes[] = {"none", "selective", "full"};
-  constexpr const char* placements[] = {"device", "host", "auto"};
-  const Layout& layout = choice.layout;
-  std::vector<std::string> words;
-  const auto add = [&](const char* key, const auto& value) {
-    words.push_back(fmt::format("--{}={}", key, value));
-  };
-  add("parallel.tensor", layout.tensor);
-  add("parallel.context", layout.context);
-  add("parallel.pipeline", layout.pipeline);
-  add("parallel.virtual-stages", layout.virtual_stages);
-  if (config.moe.experts > 0) {
-    add("parallel.expert", layout.expert);
-    add("parallel.expert-tensor", layout.expert_tensor);
+std::vector<KeyValue> keys_of(const Choice& choice, const ModelConfig& config) {
+  const Settings settings{
+      .train = {.micro_batch = choice.micro_batch},
+      .layout = choice.layout,
+      .memory = {
+          .zero = choice.zero, .placement = choice.placement, .recompute = choice.recompute}};
+  std::vector<KeyValue> values;
+  for (const std::string_view name : searched_keys) {
+    if (config.moe.experts == 0 && name.starts_with("parallel.expert")) continue;
+    const Key& key = find_key(name);
+    values.push_back({&key, key.write(settings).at(0)});
   }
-  add("train.micro-batch", choice.micro_batch);
-  add("memory.zero", choice.zero);
-  add("memory.recompute", recomputes[static_cast<int>(choice.recompute)]);
-  add("memory.placement", placements[static_cast<int>(choice.placement)]);
+  return values;
+}
+
+std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& config) {
+  std::vector<std::string> words;
+  for (const auto& [key, value] : keys_of(choice, config)) {
+    words.push_back(fmt::format("--{}={}", key->name, value));
+  }
   return words;
 }
 
 bool is_searched(const std::string& key) {
-  const std::string prefix = "--" + key + "=";
-  return std::ranges::any_of(overrides_of({}, {.moe = {.experts = 1}}),
-                             [&](const std::string& word) { return word.starts_with(prefix); });
+  return std::ranges::find(searched_keys, key) != std::end(searched_keys);
 }
 
 std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
@@ -166,6 +200,7 @@ std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
     return choice.layout.virtual_stages > layers / choice.layout.pipeline ||
            space.global_batch / choice.layout.data % choice.micro_batch != 0;
   });
+  if (job.options.fp8) drop_shapes_that_fp8_refuses(lister.choices(), job, space.global_batch);
   lister.vary(
       "memory.recompute", [](Choice & choice) -> auto& { return choice.recompute; },
       [](const Choice&) {
@@ -175,8 +210,8 @@ std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
   lister.vary(
       "memory.zero", [](Choice & choice) -> auto& { return choice.zero; },
       [](const Choice& choice) {
-        const bool can_shard = choice.layout.data * choice.layout.context > 1;
-        return can_shard || choice.placement != Placement::device ? Values{1, 2, 3} : Values{1};
+        return higher_zero_saves_memory(choice.layout, choice.placement) ? Values{1, 2, 3}
+                                                                         : Values{1};
       });
   return std::move(lister.choices());
 }

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "train/deck/keys.h"
 #include "train/plan/job.h"
 
 namespace weft {
@@ -18,7 +19,14 @@ struct Choice {
 
 void apply(const Choice& choice, int64_t global_batch, EngineOptions& options);
 
-/// As "--parallel.tensor=8". Every key that the search sets for this model, whatever the deck says.
+struct KeyValue {
+  const Key* key = nullptr;
+  std::string value;
+};
+
+/// Every key that the search sets for this model, whatever the deck says.
+std::vector<KeyValue> keys_of(const Choice& choice, const ModelConfig& config);
+/// The same, as "--parallel.tensor=8".
 std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& config);
 
 struct SearchSpace {
@@ -30,7 +38,8 @@ struct SearchSpace {
 /// Whether the search sets this key, unless it is fixed.
 bool is_searched(const std::string& key);
 
-/// All that divide as they must, with the job's placement; those that save less memory come first.
+/// All that divide as they must and that the precision takes, with the job's placement. Those that
+/// save less memory come first.
 std::vector<Choice> list_choices(const Job& job, const SearchSpace& space);
 
 }  // namespace weft

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/gpu_sheets.h"
 #include "train/plan/machine.h"
 #include "train/plan/memory_limits.h"
 
@@ -23,15 +24,16 @@ struct Job {
   /// how its groups lie on the nodes.
   int rank_of_stage(int stage) const { return stage * options.layout.stage_ranks(); }
   int64_t global_batch() const { return options.samples_per_rank() * options.layout.data; }
-  /// The grouped GEMM needs compute capability 9 and 16 bits.
+  int nodes() const { return machine.node_of(options.layout.ranks() - 1) + 1; }
+  /// Whether the experts go without the grouped GEMM, which also needs 16 bits.
   bool loops_over_experts() const {
     return machine.gpu && options.config.moe.experts > 0 &&
-           (machine.capability / 10 != 9 || options.precision == DType::fp32);
+           (!has_grouped_gemm(machine.capability) || options.precision == DType::fp32);
   }
 
   /// What the run would find when it starts on an empty device.
   DeviceLimit limit() const;
-  MemoryPlan memory_of_stage(int stage) const;
+  MemoryPlan memory_of_rank(int rank) const;
   /// What the heaviest node's ranks need of its memory.
   int64_t node_bytes(std::span<const MemoryPlan> stages) const;
 };

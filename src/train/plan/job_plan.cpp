@@ -5,6 +5,7 @@
 
 #include "checkpoint/writer.h"
 #include "model/inventory.h"
+#include "parallel/traffic_check.h"
 #include "train/saved_state.h"
 
 namespace weft {
@@ -15,7 +16,7 @@ namespace {
 MemoryPlan memory_of_heaviest(const Job& job, int stage) {
   constexpr int most_compared = 24;
   const int first = job.rank_of_stage(stage);
-  const MemoryPlan plan = job.memory_of_stage(stage);
+  const MemoryPlan plan = job.memory_of_rank(first);
   if (!job.duties.checkpoints) return plan;
   EngineOptions options = job.options;
   options.device_chunks = plan.device_chunks;
@@ -34,8 +35,7 @@ MemoryPlan memory_of_heaviest(const Job& job, int stage) {
     most = bytes;
     heaviest = rank;
   }
-  if (heaviest == first) return plan;
-  return fit_memory(job.options, job.duties, heaviest, job.dry_device(), job.limit().bytes);
+  return heaviest == first ? plan : job.memory_of_rank(heaviest);
 }
 
 }  // namespace
@@ -45,9 +45,15 @@ double JobPlan::waiting_seconds() const {
   return std::max(speed.step_seconds * (1 - speed.bubble) - computing, 0.0);
 }
 
+std::optional<double> JobPlan::run_seconds() const {
+  if (!job.steps) return std::nullopt;
+  return speed.step_seconds * static_cast<double>(*job.steps);
+}
+
 JobPlan plan_job(const Job& job) {
-  JobPlan plan{.job = job, .parameters = parameter_count(job.options.config)};
-  plan.checkpoint_bytes = plan.parameters * (1 + job.options.moments) * size_of(DType::fp32);
+  JobPlan plan{.job = job,
+               .parameters = parameter_count(job.options.config),
+               .checkpoint_bytes = checkpoint_bytes(job.options)};
 
   const int stages = job.options.layout.pipeline;
   std::vector<int64_t> device_chunks;

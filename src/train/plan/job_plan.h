@@ -28,6 +28,8 @@ struct JobPlan {
   /// What is neither a kernel nor the bubble: collectives, transfers and host work that nothing
   /// hides.
   double waiting_seconds() const;
+  /// All steps, without validation and saves, if the deck gives their number.
+  std::optional<double> run_seconds() const;
 };
 
 JobPlan plan_job(const Job& job);

@@ -3,38 +3,35 @@
 #include <algorithm>
 #include <span>
 
-#include "kernels/error.h"
+#include "kernels/gpu_sheets.h"
 
 namespace weft {
 namespace {
 
 struct GpuSheet {
   std::string_view name;
-  const char* title;
+  const char* title;  ///< By which peak_flops_of() knows it.
   int capability;
   int on_a_node;
   double gib;  ///< As CUDA counts it, which is less than the name says.
-  double tflops_16_bit;
-  double tflops_fp32;
-  double fp8_speedup;
   double memory_gb_s;
   double node_gb_s;
   double pcie_gb_s;
 };
 
-constexpr GpuSheet gpu_sheets[] = {
-    {"h100", "H100 SXM 80GB", 90, 8, 79.2, 989, 67, 2, 3350, 450, 64},
-    {"h100-pcie", "H100 PCIe 80GB", 90, 4, 79.2, 756, 51, 2, 2000, 64, 64},
-    {"h200", "H200 SXM 141GB", 90, 8, 139.7, 989, 67, 2, 4800, 450, 64},
-    {"gh200", "GH200 96GB", 90, 4, 94.5, 989, 67, 2, 4000, 450, 450},
-    {"b200", "B200 180GB", 100, 8, 178.3, 2250, 75, 2, 7700, 900, 64},
-    {"a100", "A100 SXM 80GB", 80, 8, 79.2, 312, 19.5, 1, 2039, 300, 32},
-    {"a100-40gb", "A100 SXM 40GB", 80, 4, 39.4, 312, 19.5, 1, 1555, 300, 32},
-    {"l40s", "L40S 48GB", 89, 4, 44.4, 362, 91.6, 2, 864, 32, 32},
-    // One core, as a guess. It computes in fp32 whatever the precision.
-    {no_gpu, "CPU", 0, 64, 0, 0.1, 0.1, 1, 15, 5, 15}};
+constexpr GpuSheet gpu_sheets[] = {{"h100", "H100 SXM 80GB", 90, 8, 79.2, 3350, 450, 64},
+                                   {"h100-pcie", "H100 PCIe 80GB", 90, 4, 79.2, 2000, 64, 64},
+                                   {"h200", "H200 SXM 141GB", 90, 8, 139.7, 4800, 450, 64},
+                                   {"gh200", "GH200 96GB", 90, 4, 94.5, 4000, 450, 450},
+                                   {"b200", "B200 180GB", 100, 8, 178.3, 7700, 900, 64},
+                                   {"a100", "A100 SXM 80GB", 80, 8, 79.2, 2039, 300, 32},
+                                   {"a100-40gb", "A100 SXM 40GB", 80, 4, 39.4, 1555, 300, 32},
+                                   {"l40s", "L40S 48GB", 89, 4, 44.4, 864, 32, 32},
+                                   // One core, as a guess.
+                                   {no_gpu, "CPU", 0, 64, 0, 15, 5, 15}};
 
-constexpr int least_fp8_capability = 89;
+// A CPU computes in fp32 whatever the precision.
+constexpr double cpu_core_flops = 1e11;
 
 struct NetworkSheet {
   std::string_view name;
@@ -80,27 +77,24 @@ Machine make_machine(const std::string& gpu, const std::string& network, DType p
                      std::optional<int> ranks_per_node) {
   const auto& device = find_sheet<GpuSheet>(gpu_sheets, gpu);
   const auto& port = find_sheet<NetworkSheet>(network_sheets, network);
-  if (precision == DType::fp8 && gpu != no_gpu && device.capability < least_fp8_capability) {
-    refuse(
-        "train.precision = fp8 needs a GPU of compute capability 8.9 or more, which {} is not. "
-        "Use bf16, or another --gpu",
-        device.title);
+  const bool is_gpu = gpu != no_gpu;
+  if (precision == DType::fp8 && is_gpu && !has_fp8(device.capability)) {
+    refuse_fp8_on(device.title, "Use bf16, or another --gpu");
   }
   const int on_a_node = std::min(ranks, ranks_per_node.value_or(device.on_a_node));
-  Machine machine{
-      .device = device.title,
-      .network = port.title,
-      .gpu = gpu != no_gpu,
-      .capability = device.capability,
-      .ranks_per_node = on_a_node,
-      .flops = 1e12 * (precision == DType::fp32 ? device.tflops_fp32 : device.tflops_16_bit),
-      .fp8_speedup = device.fp8_speedup,
-      .memory_bandwidth = 1e9 * device.memory_gb_s,
-      .node_bandwidth = 1e9 * device.node_gb_s,
-      .network_bandwidth = 1e9 * port.gbit_s / 8 / (port.is_shared ? on_a_node : 1),
-      .pcie_bandwidth = 1e9 * device.pcie_gb_s,
-      .host_bandwidth =
-          1e9 * std::min({host_adamw_gb_s, node_memory_gb_s / on_a_node, device.memory_gb_s})};
+  Machine machine{.device = device.title,
+                  .network = port.title,
+                  .gpu = is_gpu,
+                  .capability = device.capability,
+                  .ranks_per_node = on_a_node,
+                  .flops = is_gpu ? peak_flops_of(device.title, precision) : cpu_core_flops,
+                  .fp8_speedup = has_fp8(device.capability) ? 2.0 : 1.0,
+                  .memory_bandwidth = 1e9 * device.memory_gb_s,
+                  .node_bandwidth = 1e9 * device.node_gb_s,
+                  .network_bandwidth = 1e9 * port.gbit_s / 8 / (port.is_shared ? on_a_node : 1),
+                  .pcie_bandwidth = 1e9 * device.pcie_gb_s,
+                  .host_bandwidth = 1e9 * std::min({host_adamw_gb_s, node_memory_gb_s / on_a_node,
+                                                    device.memory_gb_s})};
   if (machine.gpu) machine.device_bytes = static_cast<int64_t>(device.gib * 1024) << 20;
   return machine;
 }

@@ -28,7 +28,7 @@ void check_device(World& world, const MemoryPlan& plan, const EngineOptions& opt
 void check_host(World& world, const Device& device, const MemoryPlan& plan,
                 const MemoryOptions& memory) {
   std::vector<int64_t> needs(world.size());
-  needs[world.rank()] = plan.host_bytes + (device.options().gpu ? 0 : plan.device_bytes);
+  needs[world.rank()] = plan.bytes_on_node(device.options().gpu);
   world.sum(needs);
   int64_t on_node = 0;
   for (int rank = 0; rank < world.size(); ++rank) {
@@ -51,10 +51,13 @@ void check_host(World& world, const Device& device, const MemoryPlan& plan,
 
 }  // namespace
 
+bool higher_zero_saves_memory(const Layout& layout, Placement placement) {
+  return layout.data * layout.context > 1 || placement != Placement::device;
+}
+
 std::vector<std::string> keys_that_save_device_memory(const EngineOptions& options,
                                                       const DeviceLimit& limit) {
   const MemoryOptions& memory = options.memory;
-  const bool has_replicas = options.layout.data * options.layout.context > 1;
   std::vector<std::string> keys;
   if (options.micro_batch > 1) keys.emplace_back("a smaller train.micro-batch");
   if (options.trains && memory.recompute != Recompute::full) {
@@ -62,7 +65,7 @@ std::vector<std::string> keys_that_save_device_memory(const EngineOptions& optio
                                                           : "memory.recompute=full");
   }
   if (memory.placement == Placement::device) keys.emplace_back("memory.placement=auto");
-  if (memory.zero < 3 && (has_replicas || memory.placement != Placement::device)) {
+  if (memory.zero < 3 && higher_zero_saves_memory(options.layout, memory.placement)) {
     keys.emplace_back("a higher memory.zero");
   }
   if (limit.is_set) keys.emplace_back("a higher memory.limit");

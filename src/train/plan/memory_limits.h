@@ -20,6 +20,9 @@ DeviceLimit device_limit(int64_t free_bytes, bool gpu, const MemoryOptions& memo
 /// Collective. The same, for the least that is free on any rank.
 DeviceLimit device_limit(World& world, const Device& device, const MemoryOptions& memory);
 
+/// On the device. It does if there are replicas to share the state, or a host to take it.
+bool higher_zero_saves_memory(const Layout& layout, Placement placement);
+
 std::vector<std::string> keys_that_save_device_memory(const EngineOptions& options,
                                                       const DeviceLimit& limit);
 

@@ -23,6 +23,8 @@ struct MemoryPlan {
 
   /// Activations, gathered chunks and scratch.
   int64_t working_bytes() const { return device_bytes - store.device.total(); }
+  /// What it takes of the node's memory, where a CPU keeps the device's bytes too.
+  int64_t bytes_on_node(bool gpu) const { return host_bytes + (gpu ? 0 : device_bytes); }
   /// How many times their even load the experts' buffers can take. None if any routing fits.
   std::optional<double> routing_room() const;
 };

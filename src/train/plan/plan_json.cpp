@@ -86,9 +86,7 @@ Json estimates_of(const JobPlan& plan) {
   json["other_kernels_s"] = plan.kernels[static_cast<int>(KernelKind::other)];
   json["waiting_s"] = plan.waiting_seconds();
   if (plan.job.loops_over_experts()) json["loops_over_experts"] = true;
-  if (const auto steps = plan.job.steps) {
-    json["run_s"] = plan.speed.step_seconds * static_cast<double>(*steps);
-  }
+  if (const auto seconds = plan.run_seconds()) json["run_s"] = *seconds;
   return json;
 }
 

@@ -39,7 +39,7 @@ std::string describe_job(const JobPlan& plan) {
   const Machine& machine = plan.job.machine;
   const EngineOptions& options = plan.job.options;
   const Layout& layout = options.layout;
-  const int nodes = machine.node_of(layout.ranks() - 1) + 1;
+  const int nodes = plan.job.nodes();
   std::string text = fmt::format(
       "model    {}, {} parameters, {}; a checkpoint takes {}\n"
       "machine  {} ({}) on {}{}\n"
@@ -179,10 +179,9 @@ std::string describe_speed(const JobPlan& plan) {
       "\nSpeed (all ESTIMATES)\n  {} a step, {} tokens/s, {} TFLOP/s on each rank, MFU {}\n",
       format_duration(speed.step_seconds), format_count(speed.tokens_per_s),
       format_three_digits(speed.tflops), percent(speed.mfu));
-  if (const auto steps = plan.job.steps) {
-    text += fmt::format("  {} for {}, without validation and saves\n",
-                        format_duration(speed.step_seconds * static_cast<double>(*steps)),
-                        format_count(*steps, "step"));
+  if (const auto seconds = plan.run_seconds()) {
+    text += fmt::format("  {} for {}, without validation and saves\n", format_duration(*seconds),
+                        format_count(plan.job.steps.value_or(0), "step"));
   }
   const auto share = [&](KernelKind kind) {
     return percent(plan.kernels[static_cast<int>(kind)] / speed.step_seconds);
@@ -209,11 +208,9 @@ std::string describe_ranking(const SearchResult& search) {
   std::vector<Row> rows{{"data"}};
   for (const RankedChoice& entry : search.ranking) {
     Row row{std::to_string(entry.choice.layout.data)};
-    for (const std::string& word : overrides_of(entry.choice, config)) {
-      const size_t leaf = word.find('.') + 1;
-      const size_t equals = word.find('=');
-      if (rows.size() == 1) rows[0].push_back(word.substr(leaf, equals - leaf));
-      row.push_back(word.substr(equals + 1));
+    for (const auto& [key, value] : keys_of(entry.choice, config)) {
+      if (rows.size() == 1) rows[0].push_back(key->leaf());
+      row.push_back(value);
     }
     row.insert(row.end(), {size(entry.device_bytes), percent(entry.speed.bubble),
                            format_count(entry.speed.tokens_per_s)});

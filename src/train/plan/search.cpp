@@ -1,8 +1,6 @@
 #include "train/plan/search.h"
 
 #include <algorithm>
-#include <exception>
-#include <map>
 #include <queue>
 #include <tuple>
 
@@ -34,35 +32,6 @@ bool is_thriftier(const Choice& a, const Choice& b) {
 bool only_saves_memory(const Choice& a, const Choice& b) {
   return is_thriftier(a, b) && a.layout.virtual_stages == b.layout.virtual_stages &&
          a.micro_batch == b.micro_batch;
-}
-
-/// Leaves out the choices whose shapes fp8 refuses. If that is all of them, the refusal stands.
-std::vector<Choice> usable_choices(const Job& job, const SearchSpace& space) {
-  std::vector<Choice> choices = list_choices(job, space);
-  if (!job.options.fp8) return choices;
-  std::map<std::tuple<int, int, int64_t>, bool> refused;
-  std::exception_ptr first_refusal;
-  std::erase_if(choices, [&](const Choice& choice) {
-    const auto [entry, is_new] =
-        refused.try_emplace({choice.layout.tensor, choice.layout.context, choice.micro_batch});
-    if (!is_new) return entry->second;
-    EngineOptions options = job.options;
-    apply(choice, space.global_batch, options);
-    options.layout.pipeline = options.layout.virtual_stages = 1;
-    Device device({.dry = true});
-    CountingNetwork network(0);
-    try {
-      const ModelContext context = make_context(options, 0, device, network);
-      const Model model(context);
-    } catch (const Error& error) {
-      if (error.code() != ExitCode::bad_input) throw;
-      if (!first_refusal) first_refusal = std::current_exception();
-      entry->second = true;
-    }
-    return entry->second;
-  });
-  if (choices.empty() && first_refusal) std::rethrow_exception(first_refusal);
-  return choices;
 }
 
 /// The seconds of a step at best, and whether they come from playing its schedule.
@@ -148,7 +117,8 @@ class Search {
     std::vector<int64_t> device_chunks(stages, std::numeric_limits<int64_t>::max());
     const auto fits_up_to = [&](int end) {
       for (int stage = narrow(std::ssize(memory)); stage < end; ++stage) {
-        const MemoryPlan& plan = memory.emplace_back(shortened.memory_of_stage(stage));
+        const MemoryPlan& plan =
+            memory.emplace_back(shortened.memory_of_rank(job_.rank_of_stage(stage)));
         device_chunks[stage] = plan.device_chunks;
         if (plan.device_bytes <= job_.limit().bytes &&
             plan.routing_room().value_or(least_routing_room) >= least_routing_room) {
@@ -194,7 +164,7 @@ class Search {
 }  // namespace
 
 SearchResult search_layouts(const Job& job, const SearchSpace& space) {
-  std::vector<Choice> choices = usable_choices(job, space);
+  std::vector<Choice> choices = list_choices(job, space);
   Search search(job, space.global_batch);
   search.run(choices);
   std::optional<SearchResult> result = search.finish();
@@ -202,7 +172,7 @@ SearchResult search_layouts(const Job& job, const SearchSpace& space) {
       !space.fixed_keys.contains("memory.placement")) {
     Job offloading = job;
     offloading.options.memory.placement = Placement::automatic;
-    choices = usable_choices(offloading, space);
+    choices = list_choices(offloading, space);
     search.run(choices);
     result = search.finish();
   }

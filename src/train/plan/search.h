@@ -13,8 +13,8 @@ struct RankedChoice {
 };
 
 struct SearchResult {
-  std::vector<RankedChoice>
-      ranking;  ///< The best choice for each of the best meshes, fastest first.
+  /// The best choice for each of the best meshes, fastest first.
+  std::vector<RankedChoice> ranking;
   JobPlan best;
   int64_t considered = 0;
   int64_t dry_runs = 0;

@@ -1,0 +1,24 @@
+// Each command is defined in the file of its name; train, eval and verify in deck_commands.cpp.
+#pragma once
+
+#include "cli/command.h"
+
+namespace weft {
+
+Command train_command();
+Command eval_command();
+Command verify_command();
+Command plan_command();
+Command tokenize_command();
+Command export_command();
+Command upcycle_command();
+Command inspect_command();
+Command generate_command();
+Command report_command();
+Command show_deck_command();
+Command completion_command();
+
+/// In the order of `weft --help`.
+std::vector<Command> all_commands();
+
+}  // namespace weft

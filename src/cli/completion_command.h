@@ -1,9 +1,0 @@
-#pragma once
-
-#include "cli/command.h"
-
-namespace weft {
-
-Command completion_command();
-
-}  // namespace weft

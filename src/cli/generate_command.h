@@ -1,9 +1,0 @@
-#pragma once
-
-#include "cli/command.h"
-
-namespace weft {
-
-Command generate_command();
-
-}  // namespace weft

@@ -1,9 +1,0 @@
-#pragma once
-
-#include "cli/command.h"
-
-namespace weft {
-
-Command upcycle_command();
-
-}  // namespace weft

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <exception>
+#include <new>
+
+#include "kernels/error.h"
+
+namespace weft {
+
+/// Inside a handler of std::exception: what was caught, with an exit code that ranks can share.
+inline Error current_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return {ExitCode::failed, "out of host memory. Ask the scheduler for more."};
+  } catch (const std::exception& error) {
+    return {ExitCode::failed, error.what()};
+  }
+}
+
+}  // namespace weft

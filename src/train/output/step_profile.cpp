@@ -1,0 +1,70 @@
+#include "train/output/step_profile.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+
+#include "kernels/units.h"
+
+namespace weft {
+namespace {
+
+constexpr int64_t tuning_steps = 3;
+
+std::vector<ProfileEntry> totals_by_kernel(const std::vector<ProfileEntry>& entries) {
+  std::map<std::string, ProfileEntry> kinds;
+  for (const ProfileEntry& entry : entries) {
+    ProfileEntry& kind = kinds[entry.kernel];
+    kind = {"all",
+            entry.kernel,
+            kind.calls + entry.calls,
+            {kind.cost.bytes + entry.cost.bytes, kind.cost.flops + entry.cost.flops},
+            kind.seconds + entry.seconds};
+  }
+  std::vector<ProfileEntry> totals;
+  totals.reserve(kinds.size());
+  for (const auto& [name, kind] : kinds) totals.push_back(kind);
+  return totals;
+}
+
+std::string rows_of(std::vector<ProfileEntry> entries, double steps, double step_seconds) {
+  std::ranges::sort(entries, std::greater<>(), &ProfileEntry::seconds);
+  std::string text;
+  for (const ProfileEntry& entry : entries) {
+    if (entry.seconds <= 0) continue;
+    text += fmt::format("\n{:<20} {:<24} {:>7.0f} {:>9.3f} {:>6.1f} {:>7.0f} {:>8.1f}",
+                        entry.region, entry.kernel, static_cast<double>(entry.calls) / steps,
+                        1e3 * entry.seconds / steps, 100 * entry.seconds / steps / step_seconds,
+                        static_cast<double>(entry.cost.bytes) / entry.seconds / 1e9,
+                        static_cast<double>(entry.cost.flops) / entry.seconds / 1e12);
+  }
+  return text;
+}
+
+}  // namespace
+
+void StepProfile::begin_step() {
+  if (steps_begun_++ != tuning_steps) return;
+  kernels_.take();
+  steps_ = 0;
+  seconds_ = 0;
+}
+
+void StepProfile::end_step(double seconds) {
+  ++steps_;
+  seconds_ += seconds;
+}
+
+std::string StepProfile::take_table() {
+  const std::vector<ProfileEntry> entries = kernels_.take();
+  const auto steps = static_cast<double>(steps_);
+  const double step_seconds = seconds_ / steps;
+  return fmt::format(
+      "Rank 0, means over {} of {}:\n{:<20} {:<24} {:>7} {:>9} {:>6} {:>7} {:>8}{}\n{}",
+      format_count(steps_, "step"), format_duration(step_seconds), "phase", "kernel", "calls", "ms",
+      "%", "GB/s", "TFLOP/s", rows_of(entries, steps, step_seconds),
+      rows_of(totals_by_kernel(entries), steps, step_seconds));
+}
+
+}  // namespace weft

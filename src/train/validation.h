@@ -1,0 +1,24 @@
+// A pass over data.valid, during training or for `weft eval`.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "data/validation_set.h"
+#include "parallel/world.h"
+#include "train/engine.h"
+
+namespace weft {
+
+struct Score {
+  double loss = 0;                 ///< Mean per labelled token.
+  int64_t tokens = 0;              ///< Labelled ones, of which a classified sample has one.
+  std::optional<double> accuracy;  ///< Only for a classifier.
+};
+
+/// Collective. Scores the first `samples` of `set`. `interrupted` is collective too, is asked
+/// between batches, and gives up the pass.
+std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
+                              int64_t samples, const std::function<bool()>& interrupted);
+
+}  // namespace weft
