@@ -34,7 +34,8 @@ def changed_files(revision: str) -> set[Path]:
 def files_read(entry: Entry) -> set[Path]:
     """The source and this project's headers that it includes, under any #if."""
     folders = [Path(word[2:]) for word in shlex.split(entry["command"]) if word.startswith("-I")]
-    found, waiting = set(), [Path(entry["file"])]
+    found: set[Path] = set()
+    waiting = [Path(entry["file"])]
     while waiting:
         file = waiting.pop().resolve()
         if file not in found and file.is_file():

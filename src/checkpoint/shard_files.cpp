@@ -30,7 +30,7 @@ std::string draft_name(const fs::path& folder, int64_t shard) {
 
 /// MPI-IO takes what precedes a colon for the kind of file system.
 fs::path path_for_mpi(const fs::path& folder, const File& open_folder, const std::string& name) {
-  const std::string path = folder / name;
+  std::string path = folder / name;
   if (path.size() <= longest_mpi_path && path.find(':') == std::string::npos) return path;
   return fmt::format("/proc/self/fd/{}/{}", open_folder.descriptor(), name);
 }

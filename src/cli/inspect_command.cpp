@@ -121,6 +121,7 @@ void print_checkpoint(const Inspection& found) {
                          format_count(state.tokens, "token")));
   if (state.loss_scale != 1) print_line("loss scale", fmt::format("{}", state.loss_scale));
   std::vector<std::string> kinds;
+  kinds.reserve(found.optimizer_values.size());
   for (const auto& kind : found.optimizer_values) kinds.push_back(kind.first);
   print_line("optimizer", kinds.empty() ? "no state" : fmt::format("{}", fmt::join(kinds, ", ")));
   print_line(

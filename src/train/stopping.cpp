@@ -51,6 +51,7 @@ std::optional<std::string> slurm_job() {
 std::optional<int64_t> ask_slurm_for_end(const std::string& job) {
   const std::string command =
       fmt::format("SLURM_TIME_FORMAT=%s timeout 20 squeue -h -j {} -o %e 2>/dev/null", job);
+  // NOLINTNEXTLINE(bugprone-command-processor): slurm_job() makes `job` of numbers alone.
   const std::unique_ptr<FILE, int (*)(FILE*)> answer(popen(command.c_str(), "r"), pclose);
   char line[64] = {};
   return answer ? whole_number(std::fgets(line, sizeof line, answer.get())) : std::nullopt;

@@ -198,7 +198,8 @@ TEST_CASE("experts get room for the worst routing, or else all that the limit le
   const int64_t limit = roomy.even_routing_bytes + (int64_t{1} << 30);
   const MemoryPlan tight = plan_of(options, limit);
   CHECK(tight.device_bytes == limit);
-  options.expert_pool_bytes = tight.expert_pool_bytes.value();
+  REQUIRE(tight.expert_pool_bytes);
+  options.expert_pool_bytes = tight.expert_pool_bytes;
   Device device({.dry = true, .gpu = true});
   CountingNetwork network(0);
   dry_run(options, {}, 0, device, network);

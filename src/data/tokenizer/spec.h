@@ -18,7 +18,7 @@ inline bool has(const Json& spec, const char* key) {
 
 template <class T>
 T value_or(const Json& spec, const char* key, T absent) {
-  return has(spec, key) ? spec.at(key).get<T>() : absent;
+  return has(spec, key) ? spec.at(key).get<T>() : std::move(absent);
 }
 
 inline int32_t token_id(const Json& value) {

@@ -253,8 +253,10 @@ std::string unquote_value(std::string_view text) {
   const char quote = value.front();
   std::string inside;
   for (size_t i = 1; i < value.size(); ++i) {
-    if (value[i] == quote && (++i == value.size() || value[i] != quote)) {
-      const std::string_view rest = trim(value.substr(i));
+    if (value[i] == quote && i + 1 < value.size() && value[i + 1] == quote) {
+      ++i;
+    } else if (value[i] == quote) {
+      const std::string_view rest = trim(value.substr(i + 1));
       if (rest.empty() || rest.front() == '#' || rest.front() == ';') return inside;
       refuse("text follows the closing quote. Quote the whole value, and give one value a line");
     }
