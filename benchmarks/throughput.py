@@ -2,7 +2,7 @@
 """Trains each workload in weft and then in torch_baseline.py, and prints the ratio of their speeds.
 
     throughput.py gpt2-124m llama-1b --weft build/cuda/bin/weft
-    OMP_NUM_THREADS=1 throughput.py cpu-llama
+    OMP_NUM_THREADS=1 throughput.py cpu-llama --rounds 5
     throughput.py llama-1b --no-peer --memory.zero=3
     throughput.py llama-6b --no-peer --warmup 1 --steps 3
 
@@ -84,16 +84,22 @@ def main() -> None:
     parser.add_argument("--no-peer", action="store_true", help="run weft alone")
     parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
     parser.add_argument("--steps", type=int, default=8, help="steps that are timed")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the programs alternate")
     parser.add_argument("--verbose", action="store_true", help="show weft's log")
     arguments = parse_arguments(parser)
 
     print(ROW.format(*HEADINGS), flush=True)
     for workload in arguments.workloads:
-        ours = measure_weft(workload, arguments)
-        print_row(workload, "weft", ours)
-        if not arguments.no_peer:
-            peer = measure_peer(workload, arguments)
-            print_row(workload, "pytorch", peer, f"{ours.tokens_per_s / peer.tokens_per_s:.3f}")
+        ratios = []
+        for _ in range(arguments.rounds):
+            ours = measure_weft(workload, arguments)
+            print_row(workload, "weft", ours)
+            if not arguments.no_peer:
+                peer = measure_peer(workload, arguments)
+                ratios.append(ours.tokens_per_s / peer.tokens_per_s)
+                print_row(workload, "pytorch", peer, f"{ratios[-1]:.3f}")
+        if len(ratios) > 1:
+            print(ROW.format(workload, "median", *[""] * 4, f"{statistics.median(ratios):.3f}"))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ if(WEFT_CUDA)
   target_link_libraries(weft_kernels PRIVATE ${cuda_libraries})
 else()
   target_sources(weft_kernels PRIVATE
-    host/attender.cpp host/backend.cpp host/blas.cpp host/multiplier.cpp host/worker.cpp)
+    host/attender.cpp host/backend.cpp host/multiplier.cpp host/sgemm.cpp host/wide_sgemm.cpp
+    host/worker.cpp)
   target_link_libraries(weft_kernels PRIVATE weft::CBLAS)
 endif()

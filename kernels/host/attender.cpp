@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "kernels/device.h"
-#include "kernels/host/blas.h"
 #include "kernels/host/convert.h"
+#include "kernels/host/sgemm.h"
 #include "kernels/host/threads.h"
 #include "kernels/runtime/blocked_attention.h"
 
@@ -14,30 +14,43 @@ namespace {
 
 constexpr Blocking blocking{.kv_heads = 1, .queries = 64};
 
-class HostAttender : public Attender, AttentionSteps {
+/// One thread's work and memory.
+class ThreadSteps : AttentionSteps {
  public:
-  explicit HostAttender(Device& device) : device_(device), scratches_(device.host_threads()) {}
+  explicit ThreadSteps(Device& device) : device_(device) {}
 
-  void attend(const AttentionCall& call, const Tensor& /*workspace*/) override {
-    const int64_t kv_heads = call.attention.kv_heads;
-    const int64_t size = scratch_size(call, blocking);
-    host::share_out(call.attention.samples * kv_heads, device_.host_threads(),
-                    [&](int64_t task, int thread) {
-                      attend_in_blocks(*this, call, blocking, task / kv_heads, task % kv_heads,
-                                       scratches_[thread].matrix(1, size).as<float>());
-                    });
+  void attend(const AttentionCall& call, int64_t sample, int64_t kv_head) {
+    attend_in_blocks(*this, call, blocking, sample, kv_head,
+                     scratch_.matrix(1, scratch_size(call, blocking)).as<float>());
   }
 
  private:
   void clear(const Tensor& matrix) override { std::fill_n(matrix.as<float>(), matrix.size(), 0.F); }
   void convert(const Tensor& from, const Tensor& to) override { host::convert(from, to); }
-  void multiply(const Gemm& product, const Batch& /*one*/) override { host::sgemm(product); }
+  void multiply(const Gemm& product, const Batch& /*one*/) override { sgemm_(product); }
   void softmax(const Attention& attention, const ScoreBlock& block) override {
     attention_softmax(device_.compute(), attention, block);
   }
 
   Device& device_;
-  std::vector<host::Scratch> scratches_;
+  host::Sgemm sgemm_;
+  host::Scratch scratch_;
+};
+
+class HostAttender : public Attender {
+ public:
+  explicit HostAttender(Device& device) : threads_(device.host_threads(), ThreadSteps(device)) {}
+
+  void attend(const AttentionCall& call, const Tensor& /*workspace*/) override {
+    const int64_t kv_heads = call.attention.kv_heads;
+    host::share_out(call.attention.samples * kv_heads, narrow(std::ssize(threads_)),
+                    [&](int64_t task, int thread) {
+                      threads_[thread].attend(call, task / kv_heads, task % kv_heads);
+                    });
+  }
+
+ private:
+  std::vector<ThreadSteps> threads_;
 };
 
 }  // namespace

@@ -1,12 +1,12 @@
-// Cuts a product's output into tiles, each of which one thread computes with serial BLAS.
+// Cuts a product's output into tiles, each of which one thread computes alone.
 #include "kernels/runtime/multiplier.h"
 
 #include <algorithm>
 #include <array>
 
 #include "kernels/device.h"
-#include "kernels/host/blas.h"
 #include "kernels/host/convert.h"
+#include "kernels/host/sgemm.h"
 #include "kernels/host/threads.h"
 #include "kernels/portable/fp8_number.h"
 
@@ -96,12 +96,12 @@ class TileMultiplier {
                                            : product.a.col_range(first, count);
       const Tensor b = product.transpose_b ? product.b.col_range(first, count)
                                            : product.b.row_range(first, count);
-      host::sgemm({.a = widened(a, a_),
-                   .transpose_a = product.transpose_a,
-                   .b = widened(b, b_),
-                   .transpose_b = product.transpose_b,
-                   .addend = started ? sums : Tensor{},
-                   .out = sums});
+      sgemm_({.a = widened(a, a_),
+              .transpose_a = product.transpose_a,
+              .b = widened(b, b_),
+              .transpose_b = product.transpose_b,
+              .addend = started ? sums : Tensor{},
+              .out = sums});
     }
     if (sums.data != out.data) host::convert(sums, out);
   }
@@ -132,14 +132,15 @@ class TileMultiplier {
     return true;
   }
 
+  host::Sgemm sgemm_;
   host::Scratch a_;
   host::Scratch b_;
   host::Scratch sums_;
 };
 
-class BlasMultiplier : public Multiplier {
+class HostMultiplier : public Multiplier {
  public:
-  explicit BlasMultiplier(int threads) : threads_(threads) { host::prepare_blas(); }
+  explicit HostMultiplier(int threads) : threads_(threads) { host::prepare_blas(); }
 
   void multiply(const Gemm& product, const Batch& batch) override {
     const Tensor& out = product.out;
@@ -177,7 +178,7 @@ class BlasMultiplier : public Multiplier {
 }  // namespace
 
 std::unique_ptr<Multiplier> open_multiplier(Device& device) {
-  return std::make_unique<BlasMultiplier>(device.host_threads());
+  return std::make_unique<HostMultiplier>(device.host_threads());
 }
 
 }  // namespace weft::kernels

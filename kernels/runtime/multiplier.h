@@ -51,7 +51,7 @@ class Multiplier {
   virtual void multiply_fp8(const Fp8Gemm& product) = 0;
 };
 
-/// CBLAS or cuBLASLt, as the linker chose.
+/// The host's or cuBLASLt, as the linker chose.
 std::unique_ptr<Multiplier> open_multiplier(Device& device);
 
 }  // namespace weft::kernels

@@ -6,4 +6,7 @@ weft_tests(kernels OWN_MAIN
 if(WEFT_CUDA)
   # The kernels that are free to add in any order, and to be chosen by their speed.
   add_test(NAME kernels_nondeterministic COMMAND kernels_tests --atomics "*")
+else()
+  target_sources(kernels_tests PRIVATE sgemm_test.cpp)
+  target_link_libraries(kernels_tests PRIVATE OpenMP::OpenMP_CXX)
 endif()

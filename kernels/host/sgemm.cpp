@@ -1,4 +1,4 @@
-#include "kernels/host/blas.h"
+#include "kernels/host/sgemm.h"
 
 #include <cblas.h>
 #include <dlfcn.h>
@@ -25,7 +25,8 @@ void prepare_blas() {
   if (auto* set = find_function<void(int64_t)>("bli_thread_set_num_threads")) set(1);
 }
 
-void sgemm(const kernels::Gemm& product) {
+void Sgemm::operator()(const kernels::Gemm& product) {
+  if (method_ == Method::avx512) return wide_(product);
   const auto& [a, transpose_a, b, transpose_b, bias, addend, out] = product;
   cblas_sgemm(CblasRowMajor, transpose_a ? CblasTrans : CblasNoTrans,
               transpose_b ? CblasTrans : CblasNoTrans, narrow(out.rows), narrow(out.cols),
