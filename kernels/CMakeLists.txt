@@ -14,7 +14,8 @@ target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_portable>)
 
 if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   add_library(weft_cuda_bindings OBJECT
-    cuda/attender.cpp cuda/backend.cpp cuda/fused_attention.cpp cuda/multiplier.cpp)
+    cuda/attender.cpp cuda/backend.cpp cuda/fused_attention.cpp cuda/lt_plan.cpp
+    cuda/multiplier.cpp)
   set(cuda_libraries CUDA::cudart CUDA::cublasLt CUDA::nvrtc weft::CUDNN)
   target_link_libraries(weft_cuda_bindings
     PRIVATE weft_options fmt::fmt weft::CUDNN_FRONTEND ${cuda_libraries})

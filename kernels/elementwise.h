@@ -27,7 +27,7 @@ struct BranchSum {
 };
 void add_branch(Stream& stream, const BranchSum& sum);
 
-/// sums[c] += the sum of column c; `sums` is fp32.
+/// sums[c] += the sum of column c; `sums` is fp32, and optional.
 void add_column_sums(Stream& stream, const Tensor& x, const Tensor& sums);
 
 /// total += the sum of x, or of its squares. `x` is fp32 and `total` one fp64 on the device.

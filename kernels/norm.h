@@ -17,7 +17,6 @@ struct Norm {
 };
 
 /// `statistics` is fp32 [runs, 2]: each run's mean (0 for RMS) and reciprocal deviation.
-/// `out` is optional.
 void norm_forward(Stream& stream, const Norm& norm, const Tensor& x, const Tensor& out,
                   const Tensor& statistics);
 
@@ -29,6 +28,8 @@ struct NormBackward {
   Tensor d_x;         ///< May be `d_out`.
   Tensor d_weight;    ///< fp32, added to.
   Tensor d_bias;      ///< fp32, added to; optional.
+  /// Optional: what add_column_sums would make of `d_residual`, which is read here anyway.
+  Tensor residual_sums;
 };
 void norm_backward(Stream& stream, const Norm& norm, const NormBackward& tensors);
 

@@ -110,7 +110,7 @@ void norms(Bench& b, NormKind kind, int64_t rows, int64_t cols, int64_t size) {
   const Tensor statistics = b.random(rows * cols / size, 2, DType::fp32);
   const kernels::NormBackward backward{
       x,   statistics,   b.random(rows, cols), heads ? Tensor{} : b.random(rows, cols),
-      out, vector(true), vector(layer)};
+      out, vector(true), vector(layer),        vector(layer)};
   const std::string name = heads ? fmt::format("head {}", size) : layer ? "layer" : "rms";
   b.report(name + " norm_forward", x,
            [&](Stream& s) { kernels::norm_forward(s, norm, x, out, statistics); });
@@ -131,30 +131,40 @@ void activations(Bench& b, const std::string& name, Activation kind, int64_t row
 }
 
 void casts(Bench& b, int64_t rows, int64_t hidden, int64_t width) {
+  enum class Way { rows, columns, both };
   const auto cast = [&](std::string_view name, const kernels::Values& values, DType format,
-                        bool both) {
+                        Way way) {
     const Tensor shape = kernels::shape_of(values);
     Stream& stream = b.device().compute();
     const Buffer bytes = stream.allocate(format, 2, shape.size());
-    const Tensor guess = b.random(1, 1, DType::fp32);
+    kernels::ScaleGuess guess(stream);
     kernels::Factor out;
-    if (both) out.rows = bytes.row_range(0, 1).reshaped(shape.rows, shape.cols);
-    out.columns = bytes.row_range(1, 1).reshaped(shape.cols, shape.rows);
+    if (way != Way::columns) out.rows = bytes.row_range(0, 1).reshaped(shape.rows, shape.cols);
+    if (way != Way::rows) out.columns = bytes.row_range(1, 1).reshaped(shape.cols, shape.rows);
     out.scale = b.random(1, 1, DType::fp32);
     b.report(name, shape, [&](Stream& s) { kernels::cast_to_fp8(s, values, guess, out); });
   };
   const Tensor x = b.random(rows, hidden, DType::bf16);
   const Tensor expanded = b.random(rows, 2 * width, DType::bf16);
-  const kernels::Norm norm{NormKind::rms, 1e-5F, b.random(1, hidden, DType::fp32)};
+  const kernels::Normalized normalized{{NormKind::rms, 1e-5F, b.random(1, hidden, DType::fp32)},
+                                       x,
+                                       b.random(rows, 2, DType::fp32),
+                                       b.random(1, 1, DType::fp32)};
   const Activation swiglu{ActivationKind::silu, true};
-  cast("cast_to_fp8", x, DType::fp8_wide, true);
-  cast("transposing cast_to_fp8", x, DType::fp8, false);
-  cast("norm_to_fp8", kernels::Normalized{norm, x, b.random(rows, 2, DType::fp32)}, DType::fp8,
-       false);
-  cast("activation_to_fp8", kernels::Activated{swiglu, expanded}, DType::fp8, true);
+  cast("cast_to_fp8", x, DType::fp8_wide, Way::both);
+  cast("transposing cast_to_fp8", x, DType::fp8, Way::columns);
+  cast("norm_to_fp8", normalized, DType::fp8, Way::rows);
+  cast("norm_to_fp8_transpose", normalized, DType::fp8, Way::columns);
+  cast("rotate_to_fp8",
+       kernels::RotaryGradient{b.random(512, 64, DType::fp32),
+                               {.sample_rows = 512},
+                               b.random(rows, hidden * 3 / 2, DType::bf16),
+                               hidden * 5 / 4},
+       DType::fp8_wide, Way::both);
+  cast("activation_to_fp8", kernels::Activated{swiglu, expanded}, DType::fp8, Way::both);
   cast("activation_backward_to_fp8",
        kernels::ActivationGradient{swiglu, expanded, b.random(rows, width, DType::bf16)},
-       DType::fp8_wide, true);
+       DType::fp8_wide, Way::both);
   b.clear();
 }
 

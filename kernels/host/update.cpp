@@ -1,9 +1,9 @@
 // Compiled for the CPU in every build, for shards that rest in host memory.
 #include "kernels/update.h"
 
-#include "kernels/dry_listener.h"
 #include "kernels/portable/host_loop.h"
 #include "kernels/portable/update_rule.h"
+#include "kernels/runtime/host_launch.h"
 
 namespace weft::kernels {
 
@@ -12,9 +12,7 @@ using namespace portable;
 void update_on_host(Device& device, const Update& update, const UpdateTensors& tensors) {
   const int64_t size = tensors.master.size();
   if (size == 0) return;
-  // A Launch would time the compute stream, which takes no part in this.
-  const Cost cost = checked_cost(update, tensors);
-  if (DryListener* listener = listener_of(device)) listener->work_on_host(cost);
+  const HostLaunch launch(device, "update_on_host", checked_cost(update, tensors));
   if (device.dry()) return;
   with_float_type(tensors.rounded.dtype, [&]<class T>(T) {
     constexpr int width = wide<float>;

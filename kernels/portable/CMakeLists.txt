@@ -1,9 +1,8 @@
 # One source for both back ends: nvcc compiles it for a GPU, the C++ compiler for a CPU.
 set(sources
-  activation.cpp attention_softmax.cpp cross_entropy.cpp elementwise.cpp embedding.cpp
-  fp8_cast.cpp norm.cpp random.cpp rotary.cpp runtime.cpp sums.cpp update.cpp)
-list(APPEND sources expert_bias.cpp expert_rows.cpp expert_sort.cpp router.cpp)
-list(APPEND sources cached_attention.cpp classification.cpp)
+  activation.cpp attention_softmax.cpp cached_attention.cpp classification.cpp cross_entropy.cpp
+  elementwise.cpp embedding.cpp expert_bias.cpp expert_rows.cpp expert_sort.cpp fp8_cast.cpp
+  norm_backward.cpp norm_forward.cpp random.cpp rotary.cpp router.cpp runtime.cpp sums.cpp update.cpp)
 if(WEFT_CUDA)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
 endif()

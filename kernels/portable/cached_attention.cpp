@@ -110,10 +110,9 @@ void attend_to_cache(Stream& stream, const Attention& attention, const Qkv& in, 
                       {bytes_of({seen.q, seen.k, seen.v, out}), 4 * keys * out.cols});
   if (launch.dry()) return;
   with_float_type(out.dtype, [&]<class T>(T) {
-    if (attention.head_size % wide<T> == 0 && aligned<wide<T>>({seen.q, seen.k})) {
-      return attend<T, wide<T>>(stream, attention, seen, scores, out);
-    }
-    attend<T, 1>(stream, attention, seen, scores, out);
+    with_width<wide<T>>(
+        attention.head_size % wide<T> == 0 && aligned<wide<T>>({seen.q, seen.k}),
+        [&]<int W>(Width<W>) { attend<T, W>(stream, attention, seen, scores, out); });
   });
 }
 

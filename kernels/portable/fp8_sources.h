@@ -1,23 +1,21 @@
-// What a cast to fp8 reads. A source gives a pack for each of its `parts`, matrices that lie side
-// by side, in two steps, so that a thread can keep several reads under way.
+// What a cast to fp8 reads. A source gives `parts` packs at a time, in two steps, so that a thread
+// can keep several reads under way. `columns` has what a lane needs in every row, such as where in
+// the row each part goes.
 #pragma once
 
-#include "kernels/fp8.h"
 #include "kernels/portable/activation_math.h"
+#include "kernels/portable/fp8_scale.h"
+#include "kernels/portable/norm_runs.h"
+#include "kernels/portable/philox.h"
 
 namespace weft::portable {
 
-constexpr int cast_width = 8;
-using CastPack = Floats<cast_width>;
 using PackedBf16 = Packed<Bf16, cast_width>;
 
-/// For sources that need nothing for each column.
-struct NoColumns {};
-
-template <class Source>
-WEFT_INLINE NoColumns read_columns(const Source& /*source*/, int64_t /*col*/) {
-  return {};
-}
+struct Columns {
+  int64_t first;
+  int64_t step = 0;  ///< From one part to the next.
+};
 
 struct PlainSource {
   static constexpr int parts = 1;
@@ -25,8 +23,10 @@ struct PlainSource {
 
   Matrix<Bf16> x;
 
-  WEFT_INLINE Input read(int64_t row, int64_t col) const { return Input::read(x.at(row, col)); }
-  WEFT_INLINE Summands<cast_width, 1> compute(NoColumns /*columns*/, const Input& in) const {
+  WEFT_INLINE static Columns columns(int64_t col) { return {col}; }
+  WEFT_INLINE Input read(int64_t row, Columns at) const { return Input::read(x.at(row, at.first)); }
+  WEFT_INLINE static Summands<cast_width, 1> compute(int64_t /*row*/, Columns /*at*/,
+                                                     const Input& in) {
     return {{in.unpack()}};
   }
 };
@@ -39,9 +39,8 @@ struct NormalizedSource {
     Floats<2> statistics;
   };
 
-  struct Columns {
-    CastPack weight;
-    CastPack bias;
+  struct WeightedColumns : Columns {
+    Affine<cast_width> affine;
   };
 
   Matrix<Bf16> x;
@@ -49,22 +48,17 @@ struct NormalizedSource {
   const float* weight;
   const float* bias;
 
-  WEFT_INLINE Input read(int64_t row, int64_t col) const {
-    return {PackedBf16::read(x.at(row, col)), load<2>(statistics + 2 * row)};
+  WEFT_INLINE WeightedColumns columns(int64_t col) const { return {{col}, {weight, bias, col}}; }
+
+  WEFT_INLINE Input read(int64_t row, Columns at) const {
+    return {PackedBf16::read(x.at(row, at.first)), load<2>(statistics + 2 * row)};
   }
 
-  WEFT_INLINE Summands<cast_width, 1> compute(const Columns& columns, const Input& in) const {
-    const CastPack pack = in.x.unpack();
-    return {{generate<cast_width>([&](int i) {
-      return (pack[i] - in.statistics[0]) * in.statistics[1] * columns.weight[i] + columns.bias[i];
-    })}};
+  WEFT_INLINE static Summands<cast_width, 1> compute(int64_t /*row*/, const WeightedColumns& at,
+                                                     const Input& in) {
+    return {{at.affine(in.x.unpack(), in.statistics[0], in.statistics[1])}};
   }
 };
-
-WEFT_INLINE NormalizedSource::Columns read_columns(const NormalizedSource& source, int64_t col) {
-  return {load<cast_width>(source.weight + col),
-          source.bias != nullptr ? load<cast_width>(source.bias + col) : CastPack{}};
-}
 
 template <int Parts>
 struct ActivatedSource {
@@ -75,8 +69,12 @@ struct ActivatedSource {
   Matrix<Bf16> x;
   int64_t cols;
 
-  WEFT_INLINE Input read(int64_t row, int64_t col) const { return Input::read(x, row, col, cols); }
-  WEFT_INLINE Summands<cast_width, 1> compute(NoColumns /*columns*/, const Input& in) const {
+  WEFT_INLINE Columns columns(int64_t col) const { return {col, cols}; }
+  WEFT_INLINE Input read(int64_t row, Columns at) const {
+    return Input::read(x, row, at.first, cols);
+  }
+  WEFT_INLINE Summands<cast_width, 1> compute(int64_t /*row*/, Columns /*at*/,
+                                              const Input& in) const {
     return {{in.activated(kind)}};
   }
 };
@@ -93,12 +91,56 @@ struct ActivationGradientSource {
   ActivatedSource<Parts> forward;
   Matrix<Bf16> d_out;
 
-  WEFT_INLINE Input read(int64_t row, int64_t col) const {
-    return {forward.read(row, col), PackedBf16::read(d_out.at(row, col))};
+  WEFT_INLINE Columns columns(int64_t col) const { return forward.columns(col); }
+  WEFT_INLINE Input read(int64_t row, Columns at) const {
+    return {forward.read(row, at), PackedBf16::read(d_out.at(row, at.first))};
   }
 
-  WEFT_INLINE Summands<cast_width, Parts> compute(NoColumns /*columns*/, const Input& in) const {
+  WEFT_INLINE Summands<cast_width, Parts> compute(int64_t /*row*/, Columns /*at*/,
+                                                  const Input& in) const {
     return in.x.differentiate(forward.kind, in.d_out.unpack()).d_x;
+  }
+};
+
+/// Its columns count pairs, and its parts are the two halves of a head.
+struct RotaryGradientSource {
+  static constexpr int parts = 2;
+
+  struct Input {
+    PackedBf16 first;
+    PackedBf16 second;
+  };
+
+  struct PairColumns : Columns {
+    int64_t angle;
+  };
+
+  Matrix<Bf16> x;
+  Matrix<float> table;
+  TokenPlaces places;
+  Divider by_head;
+  int64_t half;
+  int64_t rotated_cols;
+
+  WEFT_INLINE PairColumns columns(int64_t pair) const {
+    const int64_t angle = by_head(pair).remainder;
+    return {{2 * pair - angle, half}, angle};
+  }
+
+  WEFT_INLINE Input read(int64_t row, Columns at) const {
+    return {PackedBf16::read(x.at(row, at.first)), PackedBf16::read(x.at(row, at.first + half))};
+  }
+
+  WEFT_INLINE Summands<cast_width, 2> compute(int64_t row, const PairColumns& at,
+                                              const Input& in) const {
+    const CastPack a = in.first.unpack();
+    const CastPack b = in.second.unpack();
+    const float* cosines = table.at(places(row).position, at.angle);
+    const bool turns = at.first < rotated_cols;
+    const CastPack cos = turns ? load<cast_width>(cosines) : repeated<cast_width>(1);
+    const CastPack sin = turns ? load<cast_width>(cosines + half) : CastPack{};
+    return {{generate<cast_width>([&](int i) { return a[i] * cos[i] + b[i] * sin[i]; }),
+             generate<cast_width>([&](int i) { return b[i] * cos[i] - a[i] * sin[i]; })}};
   }
 };
 

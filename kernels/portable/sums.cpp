@@ -12,9 +12,10 @@ struct AddPartials {
 
   Matrix<float> partials;
   int64_t rows;
-  int64_t split;
-  float* sums;
-  float* more_sums;
+  int64_t size;  ///< Of each vector.
+  float* first_sums;
+  float* second_sums;
+  float* third_sums;
 
   WEFT_INLINE void operator()(const Team& team) const {
     const int64_t col = team.index * W;
@@ -31,7 +32,8 @@ struct AddPartials {
     }
     sum = team.sum(sum);
     if (!team.exists() || team.lane > 0) return;
-    add_to(col < split ? sums + col : more_sums + (col - split), sum);
+    float* sums = col < size ? first_sums : col < 2 * size ? second_sums : third_sums;
+    add_to(sums + col % size, sum);
   }
 };
 
@@ -140,17 +142,18 @@ Buffer allocate_partial_sums(Stream& stream, int64_t rows, int64_t cols) {
   return stream.allocate(DType::fp32, std::min(teams, divide_up(rows, 8)), cols);
 }
 
-void add_partial_sums(Stream& stream, const Tensor& partials, const Tensor& sums,
-                      const Tensor& more_sums) {
+void add_partial_sums(Stream& stream, const Tensor& partials, const ColumnSums& sums) {
+  const Tensor* vectors = sums.vectors;
   constexpr int width = wide<float>;
-  const bool packs_fit = sums.size() % width == 0 && aligned<width>({partials, sums, more_sums});
+  const bool packs_fit = vectors[0].size() % width == 0 &&
+                         aligned<width>({partials, vectors[0], vectors[1], vectors[2]});
   with_width<width>(packs_fit, [&]<int W>(Width<W>) {
     const int64_t packs = partials.cols / W;
     for_each_team<1024>(
         stream, "add_partial_sums",
         {packs, partials.rows * W, packs, lanes_for(partials.rows, AddPartials<W>::batch, 1024)},
-        AddPartials<W>{partials, partials.rows, sums.size(), sums.as<float>(),
-                       more_sums.as<float>()});
+        AddPartials<W>{partials, partials.rows, vectors[0].size(), vectors[0].as<float>(),
+                       vectors[1].as<float>(), vectors[2].as<float>()});
   });
 }
 
@@ -161,8 +164,8 @@ namespace weft::kernels {
 using namespace portable;
 
 void add_column_sums(Stream& stream, const Tensor& x, const Tensor& sums) {
-  if (x.size() == 0) return;
-  expect(sums && absent_or_vector(sums, DType::fp32, x.cols), "an fp32 sum for each column");
+  if (x.size() == 0 || !sums) return;
+  expect(absent_or_vector(sums, DType::fp32, x.cols), "an fp32 sum for each column");
   const Buffer partials = allocate_partial_sums(stream, x.rows, x.cols);
   const Launch launch(stream, "add_column_sums", {bytes_of({x, sums, sums}), x.size()});
   if (launch.dry()) return;

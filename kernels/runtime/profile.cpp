@@ -4,6 +4,7 @@
 #include <map>
 
 #include "kernels/dry_listener.h"
+#include "kernels/runtime/host_launch.h"
 #include "kernels/runtime/state.h"
 
 namespace weft {
@@ -42,6 +43,14 @@ struct Profile::State {
   Timing open_timing;
   /// Read once the device has passed them, so that profiling never makes the host wait.
   std::deque<Timing> timings;
+
+  Totals& count(std::string_view kernel, Cost cost) {
+    Totals& totals = find_or_add(*open_regions.back(), kernel).second;
+    ++totals.calls;
+    totals.cost.bytes += cost.bytes;
+    totals.cost.flops += cost.flops;
+    return totals;
+  }
 
   void read_timings() {
     Backend& backend = *device.state().backend;
@@ -105,10 +114,7 @@ Launch::Launch(Stream& stream, std::string_view kernel, Cost cost) : stream_(str
   if (!device.dry() && !device.options().profile) return;
   Profile::State& profile = device.profile().state();
   if (profile.open_launches == 0) {
-    Totals& totals = find_or_add(*profile.open_regions.back(), kernel).second;
-    ++totals.calls;
-    totals.cost.bytes += cost.bytes;
-    totals.cost.flops += cost.flops;
+    Totals& totals = profile.count(kernel, cost);
     if (profile.listener != nullptr) profile.listener->launch(stream.role(), kernel, cost);
     if (!device.dry()) {
       profile.read_timings();
@@ -133,5 +139,15 @@ Launch::~Launch() {
 }
 
 bool Launch::dry() const { return stream_.device().dry(); }
+
+HostLaunch::HostLaunch(Device& device, std::string_view kernel, Cost cost) {
+  Profile::State& profile = device.profile().state();
+  if (profile.listener != nullptr) profile.listener->work_on_host(cost);
+  if (!device.dry() && device.options().profile) seconds_ = &profile.count(kernel, cost).seconds;
+}
+
+HostLaunch::~HostLaunch() {
+  if (seconds_ != nullptr) *seconds_ += seconds_since(start_);
+}
 
 }  // namespace weft

@@ -74,6 +74,11 @@ void Chunk::stage_weights() {
   weights_ready_ = upload.record();
 }
 
+void Chunk::publish_weights() {
+  for (const auto& [parameter, offset] : spec_.slots) ++parameter->version;
+  if (weights_are_resident_) stage_weights();
+}
+
 void Chunk::gather_weights() {
   if (held_size_ == spec_.size) return;
   Stream& state = device_.stream(Role::state);
@@ -183,7 +188,7 @@ void Chunk::update(kernels::Update rule) {
     device_.synchronize(downloaded_);
     kernels::update_on_host(device_, rule, tensors);
   }
-  if (weights_are_resident_) stage_weights();
+  publish_weights();
   if (!tensors.clear_gradient) clear_gradient();
 }
 
@@ -234,7 +239,7 @@ void Chunk::fill(Field field, const SegmentFiller& filler) {
     kernels::copy(compute, values, rounded);
     compute.transfer(rounded, weights_);
   }
-  if (weights_are_resident_) stage_weights();
+  publish_weights();
 }
 
 std::vector<Segment> Chunk::owned_segments(Field field) const {

@@ -88,6 +88,8 @@ class Chunk {
                       const SegmentVisitor& visitor) const;
   void bind(Tensor Parameter::*member, const Tensor& whole) const;
   void stage_weights();
+  /// After the shard has changed.
+  void publish_weights();
   void gather_weights();
 
   ChunkSpec spec_;

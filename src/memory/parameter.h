@@ -47,7 +47,8 @@ struct ParameterSpec {
 struct Parameter {
   ParameterSpec spec;
   Tensor value;
-  Tensor gradient;  ///< fp32, and only ever added to.
+  Tensor gradient;      ///< fp32, and only ever added to.
+  int64_t version = 0;  ///< Rises whenever the values change.
 };
 
 // For optional parameters, such as biases.

@@ -18,8 +18,13 @@ std::unique_ptr<FeedForward> make_feed_forward(const ModelContext& context, Para
 }
 
 /// In fp8 a norm's output is only ever cast, unless its rows must first be gathered.
-bool casts_own_rows(const ModelContext& context) {
-  return context.fp8 && context.tensor_ranks.size() == 1;
+NormLayer::Saved normalize_for_projection(const ModelContext& context, const NormLayer& norm,
+                                          const Tensor& x) {
+  return context.fp8 && context.tensor_ranks.size() == 1 ? norm.defer(x) : norm.forward(x);
+}
+
+void drop_output(NormLayer::Saved& norm) {
+  if (norm.out) norm = {};
 }
 
 }  // namespace
@@ -45,28 +50,20 @@ Block::Block(const ModelContext& context, ParameterTable& table, int64_t layer,
                 context.config.hidden),
       mlp_(make_feed_forward(context, table, layer)) {}
 
-NormLayer::Saved Block::normalize_for_attention(const Tensor& input) const {
-  return casts_own_rows(context_) ? attention_norm_.measure(input) : attention_norm_.forward(input);
-}
-
-NormLayer::Saved Block::normalize_for_mlp(const Tensor& middle) const {
-  return casts_own_rows(context_) && !has_experts_ ? mlp_norm_.measure(middle)
-                                                   : mlp_norm_.forward(middle);
-}
-
 std::unique_ptr<Block::Activations> Block::activations(
     const MicroBatch& batch, Buffer input, std::unique_ptr<FeedForward::Saved> replayed) const {
   auto kept = std::make_unique<Activations>();
   kept->input = std::move(input);
   {
     const Region region(context_.compute.device(), "attention");
-    kept->attention_norm = normalize_for_attention(kept->input);
+    kept->attention_norm = normalize_for_projection(context_, attention_norm_, kept->input);
     kept->attention =
         attention_.forward(batch, attention_norm_.output(kept->input, kept->attention_norm));
     kept->middle = attention_.add_to(batch, kept->attention, kept->input);
   }
   const Region region(context_.compute.device(), "mlp");
-  kept->mlp_norm = normalize_for_mlp(kept->middle);
+  kept->mlp_norm = has_experts_ ? mlp_norm_.forward(kept->middle)
+                                : normalize_for_projection(context_, mlp_norm_, kept->middle);
   kept->mlp =
       mlp_->forward(batch, mlp_norm_.output(kept->middle, kept->mlp_norm), std::move(replayed));
   return kept;
@@ -84,9 +81,8 @@ Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
     kept = std::move(least);
   } else if (context_.recompute == Recompute::selective) {
     // What comes back without a matrix product or a collective.
-    kept->attention_norm = {};
-    kept->mlp_norm = {};
-    kept->mlp->drop_what_is_cheap();
+    drop_output(kept->attention_norm);
+    drop_output(kept->mlp_norm);
   }
   return {std::move(output), std::move(kept)};
 }
@@ -95,24 +91,23 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                        Buffer d_output) const {
   if (context_.recompute == Recompute::full) {
     auto& least = static_cast<Activations&>(*saved);
-    saved = activations(batch, std::move(least.input), std::move(least.mlp));
+    saved = activations(replay_of(batch), std::move(least.input), std::move(least.mlp));
   }
   auto& kept = static_cast<Activations&>(*saved);
 
   Buffer d_middle;
   {
     const Region region(context_.compute.device(), "mlp backward");
-    if (!kept.mlp_norm.statistics) kept.mlp_norm = normalize_for_mlp(kept.middle);
     d_middle = mlp_->backward(batch, std::move(kept.mlp),
                               mlp_norm_.output(kept.middle, kept.mlp_norm), d_output);
-    mlp_norm_.backward(kept.middle, kept.mlp_norm, d_middle, d_output);
+    mlp_norm_.backward(kept.middle, kept.mlp_norm, d_middle, d_output, mlp_->unsummed_bias());
   }
   const Region region(context_.compute.device(), "attention backward");
-  if (!kept.attention_norm.statistics) kept.attention_norm = normalize_for_attention(kept.input);
   Buffer d_input =
       attention_.backward(batch, std::move(kept.attention),
                           attention_norm_.output(kept.input, kept.attention_norm), d_middle);
-  attention_norm_.backward(kept.input, kept.attention_norm, d_input, d_middle);
+  attention_norm_.backward(kept.input, kept.attention_norm, d_input, d_middle,
+                           attention_.unsummed_bias());
   return d_input;
 }
 

@@ -20,8 +20,6 @@ class Block final : public Unit {
 
   std::unique_ptr<Activations> activations(const MicroBatch& batch, Buffer input,
                                            std::unique_ptr<FeedForward::Saved> replayed) const;
-  NormLayer::Saved normalize_for_attention(const Tensor& input) const;
-  NormLayer::Saved normalize_for_mlp(const Tensor& middle) const;
 
   const ModelContext& context_;
   bool has_experts_;

@@ -50,7 +50,8 @@ struct ModelContext {
   Mesh mesh;
   RowLayout rows;
   DType dtype;
-  bool fp8 = false;  ///< The blocks' matrix products take fp8 factors.
+  bool fp8 = false;                ///< The blocks' matrix products take fp8 factors.
+  bool keeps_fp8_weights = false;  ///< They are then cast once a step, and not for each product.
   Recompute recompute;
   uint64_t seed;
   Stream& compute;
@@ -65,6 +66,12 @@ struct ModelContext {
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);
+  }
+
+  /// Whether an MLP's activation is made again in backward, which costs one write. Beside the state
+  /// of experts there is little room for it in 16 bits.
+  bool recomputes_activation() const {
+    return recompute == Recompute::selective || (config.moe.experts > 0 && !fp8);
   }
 };
 
@@ -85,6 +92,7 @@ struct PooledTokens {
 
 struct MicroBatch {
   bool training = true;
+  bool replay = false;  ///< Of a forward pass, under full recomputation.
   int64_t step = 0;
   int64_t first_sample = 0;  ///< In the global batch.
   Tensor tokens;             ///< i32, one for each of `all_rows`; -1 is padding.
@@ -102,6 +110,16 @@ struct MicroBatch {
   Tensor expert_loads;
 };
 
+/// Whether backward will use what this forward pass of a block saves.
+inline bool feeds_backward(const ModelContext& context, const MicroBatch& batch) {
+  return batch.training && (batch.replay || context.recompute != Recompute::full);
+}
+
+inline MicroBatch replay_of(MicroBatch batch) {
+  batch.replay = true;
+  return batch;
+}
+
 /// One of the model's dropouts.
 class DropoutSite {
  public:
@@ -111,6 +129,7 @@ class DropoutSite {
       : rate_(rate),
         site_(narrow<uint32_t>(layer * static_cast<int>(Place::count) + static_cast<int>(place))) {}
 
+  bool drops() const { return rate_ > 0; }
   Dropout mask(const ModelContext& context, const MicroBatch& batch) const {
     return {batch.training ? rate_ : 0, context.seed, batch.step, site_};
   }

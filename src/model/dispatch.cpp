@@ -119,10 +119,13 @@ std::vector<Message> Dispatch::expert_messages(const Tensor& rows) const {
   return messages;
 }
 
+Arena& Dispatch::arena() const {
+  ExpertPool* pool = context_.expert_pool;
+  return pool != nullptr ? pool->arena() : context_.compute.device().arena(Space::device);
+}
+
 Buffer Dispatch::allocate(int64_t cols) const {
-  if (context_.expert_pool != nullptr) {
-    return context_.expert_pool->allocate(context_.dtype, expert_rows_, cols);
-  }
+  if (context_.expert_pool != nullptr) return arena().allocate(context_.dtype, expert_rows_, cols);
   // One size whatever the routing, so that every step places its buffers as the dry run did.
   const int64_t most_of_a_member = slots_.rows * std::min(slots_.cols, local_experts_);
   return context_.allocate(most_of_a_member * context_.dispatch_ranks.size(), cols);

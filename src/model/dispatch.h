@@ -48,6 +48,8 @@ class Dispatch {
   const Tensor& offsets() const { return offsets_; }
   /// Room for the experts' rows, and maybe more.
   Buffer allocate(int64_t cols) const;
+  /// Where that room lies, and any other whose size follows from it.
+  Arena& arena() const;
   /// Without that excess, as far as the host knows it.
   Tensor in_use(const Tensor& rows) const { return rows.row_range(0, expert_rows_); }
   /// Delivers a matrix of slots from each expert-tensor rank, one after another.

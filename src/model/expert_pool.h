@@ -11,10 +11,8 @@ class ExpertPool {
   /// On a dry device the pool has no end, and `peak_bytes` says how large it has to be.
   ExpertPool(Device& device, int64_t bytes);
 
-  /// Fails when the pool is full.
-  Buffer allocate(DType dtype, int64_t rows, int64_t cols) {
-    return arena_.allocate(dtype, rows, cols);
-  }
+  /// Its allocations fail when the pool is full.
+  Arena& arena() { return arena_; }
   int64_t peak_bytes() const { return arena_.peak_bytes(); }
 
  private:

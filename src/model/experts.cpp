@@ -5,7 +5,8 @@
 namespace weft {
 namespace {
 
-constexpr int64_t width_alignment = 8;  // The grouped GEMM wants rows that start on 16 bytes.
+/// The grouped GEMM wants rows that start on 16 bytes.
+int64_t width_alignment(const ModelContext& context) { return context.fp8 ? kernels::fp8_unit : 8; }
 
 Share slice_of(int64_t total, const Mesh& mesh, int64_t alignment) {
   return share_of(total, mesh.layout().expert_tensor, mesh.expert_tensor_rank(), alignment);
@@ -30,78 +31,142 @@ ParameterSpec stacked(const ModelContext& context, int64_t layer, const Paramete
   return spec;
 }
 
+std::vector<OutputCut> expansion(const ModelConfig& config, const Share& width) {
+  std::vector<OutputCut> cuts;
+  cuts.reserve(config.names.expert_in.size());
+  for (const std::string& module : config.names.expert_in) {
+    cuts.push_back({module, config.moe.expert_width, width});
+  }
+  return cuts;
+}
+
+Operand operand_of(const OperandSource& source, const Dispatch& dispatch,
+                   const kernels::Values& values, Along along) {
+  return source.make(values, along, dispatch.offsets(), dispatch.arena());
+}
+
 }  // namespace
+
+Experts::Stack::Stack(const ModelContext& context, Parameter& matrices)
+    : weight(matrices),
+      weights(context, matrices),
+      inputs(context, OperandSource::Kind::values),
+      gradients(context, OperandSource::Kind::gradients) {}
 
 Experts::Experts(const ModelContext& context, ParameterTable& table, int64_t layer)
     : context_(context),
-      width_(slice_of(context.config.moe.expert_width, context.mesh, width_alignment)),
-      bias_columns_(slice_of(context.config.hidden, context.mesh, 1)) {
+      width_(slice_of(context.config.moe.expert_width, context.mesh, width_alignment(context))),
+      bias_columns_(slice_of(context.config.hidden, context.mesh, 1)),
+      in_(context, table.declare(stacked(context, layer,
+                                         stacked_rows(expansion(context.config, width_),
+                                                      context.config.hidden, {})))),
+      out_(context,
+           table.declare(stacked(context, layer,
+                                 cut_columns(context.config.names.expert_out, context.config.hidden,
+                                             context.config.moe.expert_width, width_)))) {
   const ModelConfig& config = context.config;
-  const auto declare = [&](const ParameterSpec& one) {
-    return &table.declare(stacked(context, layer, one));
-  };
-  std::vector<OutputCut> expansion;
-  for (const std::string& module : config.names.expert_in) {
-    expansion.push_back({module, config.moe.expert_width, width_});
-  }
-  const std::string& out = config.names.expert_out;
-  in_ = declare(stacked_rows(expansion, config.hidden, {}));
-  out_ = declare(cut_columns(out, config.hidden, config.moe.expert_width, width_));
   if (!config.mlp_bias) return;
-  in_bias_ = declare(output_cut_bias(expansion, {}));
-  out_bias_ = declare(output_cut_bias({{out, config.hidden, bias_columns_}}, {}));
+  const auto declare_bias = [&](const std::vector<OutputCut>& cuts) {
+    return &table.declare(stacked(context, layer, output_cut_bias(cuts, {})));
+  };
+  in_.bias = declare_bias(expansion(config, width_));
+  out_.bias = declare_bias({{config.names.expert_out, config.hidden, bias_columns_}});
 }
 
-Shipment Experts::forward(const Dispatch& dispatch, Saved& saved) const {
+Shipment Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
+                          Saved& saved) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
-  saved.expanded = dispatch.allocate((context_.config.activation.gated ? 2 : 1) * width_.padded);
-  kernels::grouped_forward(compute, offsets, saved.input, in_->value, saved.expanded);
-  if (!dispatch.travels()) saved.input = {};
-  if (in_bias_ != nullptr) {
-    kernels::add_expert_bias(compute, offsets, in_bias_->value, saved.expanded);
+  if (context_.fp8) {
+    saved.input = operand_of(in_.inputs, dispatch, input,
+                             feeds_backward(context_, batch) ? Along::both : Along::rows);
+    input = {};
+  } else {
+    saved.input = Operand(std::move(input));
   }
-  Buffer activated = dispatch.allocate(width_.padded);
-  kernels::activation_forward(compute, context_.config.activation, dispatch.in_use(saved.expanded),
-                              dispatch.in_use(activated));
+  saved.expanded = dispatch.allocate((context_.config.activation.gated ? 2 : 1) * width_.padded);
+  kernels::grouped_forward(compute, offsets, saved.input, in_.weights.make(Along::rows),
+                           saved.expanded);
+  saved.input.keep_for_weight_gradient();
+  if (!context_.fp8 && !dispatch.travels()) saved.input = {};
+  if (in_.bias != nullptr) {
+    kernels::add_expert_bias(compute, offsets, in_.bias->value, saved.expanded);
+  }
+
+  Operand activated = activate(dispatch, saved.expanded);
   Buffer output = dispatch.allocate(context_.config.hidden);
-  kernels::grouped_forward(compute, offsets, activated, out_->value, output);
+  kernels::grouped_forward(compute, offsets, activated, out_.weights.make(Along::rows), output);
   activated = {};
-  if (out_bias_ != nullptr) {
-    kernels::add_expert_bias(compute, offsets, out_bias_->value.col_range(0, bias_columns_.count),
+  if (out_.bias != nullptr) {
+    kernels::add_expert_bias(compute, offsets, out_.bias->value.col_range(0, bias_columns_.count),
                              output.col_range(bias_columns_.first, bias_columns_.count));
   }
   return dispatch.send_back(std::move(output));
 }
 
-void Experts::backward_to_expanded(const Dispatch& dispatch, const Tensor& expanded,
-                                   Buffer d_output) const {
+Operand Experts::activate(const Dispatch& dispatch, const Tensor& expanded) const {
+  const Activation activation = context_.config.activation;
+  if (context_.fp8) {
+    return operand_of(out_.inputs, dispatch, kernels::Activated{activation, expanded}, Along::rows);
+  }
+  Buffer activated = dispatch.allocate(width_.padded);
+  kernels::activation_forward(context_.compute, activation, dispatch.in_use(expanded),
+                              dispatch.in_use(activated));
+  return Operand(std::move(activated));
+}
+
+void Experts::backward_to_expanded(const Dispatch& dispatch, Saved& saved, Buffer d_output) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
-  if (out_bias_ != nullptr) {
+  const Activation activation = context_.config.activation;
+  const Tensor& expanded = saved.expanded;
+  if (out_.bias != nullptr) {
     kernels::add_expert_column_sums(compute, offsets,
                                     d_output.col_range(bias_columns_.first, bias_columns_.count),
-                                    out_bias_->gradient.col_range(0, bias_columns_.count));
+                                    out_.bias->gradient.col_range(0, bias_columns_.count));
   }
-  // The activation's output was not kept: its backward pass writes that again, over its gradient.
-  const Buffer activated = dispatch.allocate(width_.padded);
-  kernels::grouped_input_gradient(compute, offsets, d_output, out_->value, activated);
-  kernels::activation_backward(compute, context_.config.activation, dispatch.in_use(expanded),
-                               dispatch.in_use(activated), {}, dispatch.in_use(activated));
-  kernels::add_grouped_weight_gradient(compute, offsets, activated, d_output, out_->gradient);
+  Operand d_y = operand_of(out_.gradients, dispatch, d_output, Along::both);
+  if (context_.fp8) d_output = {};
+  const Buffer d_activated = dispatch.allocate(width_.padded);
+  kernels::grouped_input_gradient(compute, offsets, d_y, out_.weights.make(Along::columns),
+                                  d_activated);
+
+  // The activation's output was not kept. In 16 bits, its backward pass writes that again over its
+  // gradient, and turns `expanded` into its own.
+  const auto differentiate = [&](const Tensor& activated) {
+    kernels::activation_backward(compute, activation, dispatch.in_use(expanded),
+                                 dispatch.in_use(d_activated), {}, activated);
+  };
+  if (!context_.fp8) differentiate(dispatch.in_use(d_activated));
+  const kernels::Values activated = context_.fp8 ? kernels::Activated{activation, expanded}
+                                                 : kernels::Values(Tensor(d_activated));
+  kernels::add_grouped_weight_gradient(compute, offsets,
+                                       operand_of(out_.inputs, dispatch, activated, Along::columns),
+                                       d_y, out_.weight.gradient);
+  d_y = {};
+
+  // A bias's gradient is summed from bf16, so with one that has to be written.
+  kernels::Values d_expanded = expanded;
+  if (context_.fp8 && in_.bias == nullptr) {
+    d_expanded = kernels::ActivationGradient{activation, expanded, d_activated};
+  } else if (context_.fp8) {
+    differentiate({});
+  }
+  saved.d_expanded = operand_of(in_.gradients, dispatch, d_expanded, Along::both);
 }
 
 Shipment Experts::backward_to_input(const Dispatch& dispatch, Saved saved) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
   // The input's gradient travels while the weight's is computed.
-  const Tensor& d_expanded = saved.expanded;
-  Buffer d_input = dispatch.allocate(saved.input.cols);
-  kernels::grouped_input_gradient(compute, offsets, d_expanded, in_->value, d_input);
+  Buffer d_input = dispatch.allocate(context_.config.hidden);
+  kernels::grouped_input_gradient(compute, offsets, saved.d_expanded,
+                                  in_.weights.make(Along::columns), d_input);
   Shipment returning = dispatch.send_back(std::move(d_input));
-  kernels::add_grouped_weight_gradient(compute, offsets, saved.input, d_expanded, in_->gradient);
-  if (in_bias_ != nullptr) {
-    kernels::add_expert_column_sums(compute, offsets, d_expanded, in_bias_->gradient);
+  kernels::add_grouped_weight_gradient(compute, offsets, saved.input, saved.d_expanded,
+                                       in_.weight.gradient);
+  if (in_.bias != nullptr) {
+    kernels::add_expert_column_sums(compute, offsets, saved.expanded, in_.bias->gradient);
   }
   return returning;
 }

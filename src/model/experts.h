@@ -2,6 +2,7 @@
 
 #include "model/cuts.h"
 #include "model/dispatch.h"
+#include "model/operand.h"
 
 namespace weft {
 
@@ -12,29 +13,41 @@ class Experts {
   Experts(const ModelContext& context, ParameterTable& table, int64_t layer);
 
   struct Saved {
-    Buffer input;
+    /// It holds each row once for every choice, and sorting again takes one pass. So in 16 bits it
+    /// is dropped, unless it travelled.
+    Operand input;
     Buffer expanded;
+    Operand d_expanded;  ///< Between the halves of backward.
   };
 
-  /// From `saved.input`, which is dropped unless it travelled: it holds each row once for every
-  /// choice, and sorting again takes one pass. The result is on its way back to the rows' owners.
-  Shipment forward(const Dispatch& dispatch, Saved& saved) const;
+  /// The result is on its way back to the rows' owners.
+  Shipment forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
+                   Saved& saved) const;
 
-  /// Backward's first half turns `expanded` into its gradient.
-  void backward_to_expanded(const Dispatch& dispatch, const Tensor& expanded,
-                            Buffer d_output) const;
-  /// The second needs `saved.input` again, and sends its gradient back.
+  void backward_to_expanded(const Dispatch& dispatch, Saved& saved, Buffer d_output) const;
+  /// Needs `saved.input`, and sends its gradient back.
   Shipment backward_to_input(const Dispatch& dispatch, Saved saved) const;
 
  private:
+  /// The experts' matrices at one end, and the sources of their products' factors.
+  struct Stack {
+    Stack(const ModelContext& context, Parameter& matrices);
+
+    Parameter& weight;
+    WeightSource weights;
+    OperandSource inputs;
+    OperandSource gradients;
+    Parameter* bias = nullptr;
+  };
+
+  Operand activate(const Dispatch& dispatch, const Tensor& expanded) const;
+
   const ModelContext& context_;
   Share width_;
   /// Each expert-tensor rank adds its own columns of the output bias, which so counts once.
   Share bias_columns_;
-  Parameter* in_;
-  Parameter* in_bias_ = nullptr;
-  Parameter* out_;
-  Parameter* out_bias_ = nullptr;
+  Stack in_;
+  Stack out_;
 };
 
 }  // namespace weft

@@ -13,8 +13,6 @@ class FeedForward {
   struct Saved {
     virtual ~Saved() = default;
 
-    /// After `add_to`: drops what backward can make again without a matrix product or a collective.
-    virtual void drop_what_is_cheap() = 0;
     /// After `add_to`: what a replay must not work out again, if there is anything.
     virtual std::unique_ptr<Saved> take_for_replay() { return nullptr; }
   };
@@ -30,6 +28,8 @@ class FeedForward {
   /// The gradient of the input. That of the residual is `d_sum` itself.
   virtual Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                           const kernels::Values& input, const Tensor& d_sum) const = 0;
+  /// As OutputProjection's.
+  virtual Tensor unsummed_bias() const = 0;
 };
 
 }  // namespace weft

@@ -4,11 +4,14 @@
 
 namespace weft {
 
-Linear::Linear(Stream& stream, Parameter& weight, bool transposed, bool fp8)
-    : stream_(stream),
+Linear::Linear(Stream& stream, Parameter& weight, bool transposed)
+    : stream_(stream), weight_(weight), transposed_(transposed), weights_(weight) {}
+
+Linear::Linear(const ModelContext& context, Parameter& weight)
+    : stream_(context.compute),
       weight_(weight),
-      transposed_(transposed),
-      weights_(stream, fp8 ? std::optional(DType::fp8) : std::nullopt) {}
+      transposed_(context.config.transposed_matrices),
+      weights_(context, weight) {}
 
 void Linear::forward(const Factor& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {
@@ -30,7 +33,7 @@ void Linear::add_weight_gradient(const Factor& x, const Factor& d_out) const {
   const Factor& a = transposed_ ? x : d_out;
   const Factor& b = transposed_ ? d_out : x;
   const Tensor& sums = weight_.gradient;
-  if (weights_.casts()) {
+  if (x.scale) {
     kernels::gemm_fp8(stream_, {a.columns, a.scale, b.columns, b.scale, {}, sums, sums});
   } else {
     kernels::gemm(stream_,
@@ -40,8 +43,8 @@ void Linear::add_weight_gradient(const Factor& x, const Factor& d_out) const {
 
 void Linear::multiply_by_weight(const Factor& x, bool transpose_weight, const Tensor& bias,
                                 const Tensor& addend, const Tensor& out) const {
-  if (weights_.casts()) {
-    const Operand w = weights_.make(weight_.value, transpose_weight ? Along::rows : Along::columns);
+  if (x.scale) {
+    const Operand w = weights_.make(transpose_weight ? Along::rows : Along::columns);
     kernels::gemm_fp8(stream_, {x.rows, x.scale, transpose_weight ? w.rows : w.columns, w.scale,
                                 bias, addend, out});
   } else {

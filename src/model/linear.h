@@ -1,6 +1,5 @@
 #pragma once
 
-#include "memory/parameter.h"
 #include "model/operand.h"
 
 namespace weft {
@@ -10,8 +9,10 @@ class Linear {
  public:
   using Factor = kernels::Factor;
 
-  /// The weight is [out, in], or [in, out] if it is `transposed`. With `fp8`, all factors are.
-  Linear(Stream& stream, Parameter& weight, bool transposed, bool fp8 = false);
+  /// The weight is [out, in], or [in, out] if it is `transposed`.
+  Linear(Stream& stream, Parameter& weight, bool transposed);
+  /// A block's, whose factors are all fp8 if the context says so.
+  Linear(const ModelContext& context, Parameter& weight);
 
   int64_t inputs() const { return transposed_ ? weight_.spec.rows : weight_.spec.cols; }
   int64_t outputs() const { return transposed_ ? weight_.spec.cols : weight_.spec.rows; }
@@ -32,8 +33,7 @@ class Linear {
   Stream& stream_;
   Parameter& weight_;
   bool transposed_;
-  /// The weight is cast for each product, which costs less than a copy that ZeRO must also manage.
-  OperandSource weights_;
+  WeightSource weights_;
 };
 
 }  // namespace weft

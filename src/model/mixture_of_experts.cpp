@@ -11,10 +11,6 @@ struct Activations final : FeedForward::Saved {
   Activations(Router::Saved chosen, Dispatch ways)
       : routing(std::move(chosen)), dispatch(std::move(ways)) {}
 
-  void drop_what_is_cheap() override {
-    if (shared) shared->drop_what_is_cheap();
-  }
-
   /// A replay that routed again could flip a near tie.
   std::unique_ptr<Saved> take_for_replay() override {
     routing.logits = {};
@@ -51,8 +47,7 @@ std::unique_ptr<FeedForward::Saved> MixtureOfExperts::forward(
   auto& kept = static_cast<Activations&>(*saved);
   Shipment arriving = kept.dispatch.send_rows(input);
   if (shared_) kept.shared = shared_->forward(batch, input, nullptr);
-  kept.experts.input = arriving.take();
-  kept.results = experts_.forward(kept.dispatch, kept.experts);
+  kept.results = experts_.forward(batch, kept.dispatch, arriving.take(), kept.experts);
   return saved;
 }
 
@@ -93,13 +88,18 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
 
   Buffer d_input;
   if (shared_) d_input = shared_->backward(batch, std::move(kept.shared), input, d_branch);
+  if (shared_ && masked) kernels::add_column_sums(compute, masked, shared_->unsummed_bias());
   d_input = router_.backward(batch, kept.routing, input, d_gates, std::move(d_input));
 
-  experts_.backward_to_expanded(dispatch, kept.experts.expanded, d_results.take());
-  if (!kept.experts.input) kept.experts.input = dispatch.send_rows(input).take();
+  experts_.backward_to_expanded(dispatch, kept.experts, d_results.take());
+  if (!kept.experts.input) kept.experts.input = Operand(dispatch.send_rows(input).take());
   Shipment d_slots = experts_.backward_to_input(dispatch, std::move(kept.experts));
   kernels::combine(compute, dispatch.results(d_slots.rows()), d_input, d_input);
   return d_input;
+}
+
+Tensor MixtureOfExperts::unsummed_bias() const {
+  return shared_ && !dropout_.drops() ? shared_->unsummed_bias() : Tensor{};
 }
 
 }  // namespace weft

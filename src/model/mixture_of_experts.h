@@ -18,6 +18,7 @@ class MixtureOfExperts final : public FeedForward {
   Buffer add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const override;
   Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                   const kernels::Values& values, const Tensor& d_sum) const override;
+  Tensor unsummed_bias() const override;
 
  private:
   const ModelContext& context_;

@@ -6,8 +6,6 @@ namespace weft {
 namespace {
 
 struct Activations final : FeedForward::Saved {
-  void drop_what_is_cheap() override { activated = {}; }
-
   Buffer expanded;
   Operand activated;
 };
@@ -36,7 +34,7 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   auto kept = std::make_unique<Activations>();
   if (context_.fp8) {
     kept->expanded = in_.forward(input);
-    const bool is_kept = batch.training && context_.recompute != Recompute::selective;
+    const bool is_kept = feeds_backward(context_, batch) && !context_.recomputes_activation();
     kept->activated = out_.input(kernels::Activated{context_.config.activation, kept->expanded},
                                  is_kept ? Along::both : Along::rows);
   } else {
@@ -50,8 +48,7 @@ Buffer Mlp::add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual
   Operand& activated = static_cast<Activations&>(saved).activated;
   Buffer sum = out_.forward(batch, activated, residual);
   activated.keep_for_weight_gradient();
-  // As the experts do: beside their state there is little room, and it comes back for one write.
-  if (context_.config.moe.experts > 0 && !context_.fp8) activated = {};
+  if (context_.recomputes_activation()) activated = {};
   return sum;
 }
 

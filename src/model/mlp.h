@@ -27,6 +27,7 @@ class Mlp final : public FeedForward {
 
   Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                   const kernels::Values& input, const Tensor& d_sum) const override;
+  Tensor unsummed_bias() const override { return out_.unsummed_bias(); }
 
  private:
   const ModelContext& context_;

@@ -18,27 +18,29 @@ kernels::Norm NormLayer::norm() const {
   return {context_.config.norm, context_.config.norm_epsilon, weight_.value, value_of(bias_)};
 }
 
+Buffer NormLayer::allocate_statistics(const Tensor& x) const {
+  return context_.compute.allocate(DType::fp32, x.size() / weight_.spec.cols, 2);
+}
+
 NormLayer::Saved NormLayer::forward(const Tensor& x) const {
-  return run(x, context_.allocate(x.rows, x.cols));
-}
-
-NormLayer::Saved NormLayer::measure(const Tensor& x) const { return run(x, {}); }
-
-kernels::Values NormLayer::output(const Tensor& x, const Saved& saved) const {
-  if (saved.out) return saved.out;
-  return kernels::Normalized{norm(), x, saved.statistics};
-}
-
-NormLayer::Saved NormLayer::run(const Tensor& x, Buffer out) const {
-  Saved saved{
-      .out = std::move(out),
-      .statistics = context_.compute.allocate(DType::fp32, x.size() / weight_.spec.cols, 2)};
+  Saved saved{.out = context_.allocate(x.rows, x.cols), .statistics = allocate_statistics(x)};
   kernels::norm_forward(context_.compute, norm(), x, saved.out, saved.statistics);
   return saved;
 }
 
+NormLayer::Saved NormLayer::defer(const Tensor& x) const {
+  return {.statistics = allocate_statistics(x),
+          .fp8_scale = context_.compute.allocate(DType::fp32, 1, 1)};
+}
+
+kernels::Values NormLayer::output(const Tensor& x, Saved& saved) const {
+  if (saved.fp8_scale) return kernels::Normalized{norm(), x, saved.statistics, saved.fp8_scale};
+  if (!saved.out) saved = forward(x);
+  return saved.out;
+}
+
 void NormLayer::backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
-                         const Tensor& d_residual) const {
+                         const Tensor& d_residual, const Tensor& residual_sums) const {
   kernels::norm_backward(context_.compute, norm(),
                          {.x = x,
                           .statistics = saved.statistics,
@@ -46,7 +48,8 @@ void NormLayer::backward(const Tensor& x, const Saved& saved, const Tensor& grad
                           .d_residual = d_residual,
                           .d_x = gradient,
                           .d_weight = weight_.gradient,
-                          .d_bias = gradient_of(bias_)});
+                          .d_bias = gradient_of(bias_),
+                          .residual_sums = residual_sums});
 }
 
 }  // namespace weft

@@ -17,21 +17,23 @@ class NormLayer {
   struct Saved {
     Buffer out;
     Buffer statistics;
+    Buffer fp8_scale;  ///< In place of `out`, after `defer`.
   };
 
   Saved forward(const Tensor& x) const;
-  /// Leaves out the output, for a cast to fp8 to compute.
-  Saved measure(const Tensor& x) const;
-  /// After either.
-  kernels::Values output(const Tensor& x, const Saved& saved) const;
+  /// Computes nothing: the cast of `output` to fp8 will.
+  Saved defer(const Tensor& x) const;
+  /// After either. Makes `saved.out` again if it was dropped.
+  kernels::Values output(const Tensor& x, Saved& saved) const;
 
-  /// Turns `gradient` from the output's into the input's, plus the optional `d_residual`.
+  /// Turns `gradient` from the output's into the input's, plus the optional `d_residual`, whose
+  /// column sums it adds to the optional `residual_sums`.
   void backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
-                const Tensor& d_residual = {}) const;
+                const Tensor& d_residual = {}, const Tensor& residual_sums = {}) const;
 
  private:
   kernels::Norm norm() const;
-  Saved run(const Tensor& x, Buffer out) const;
+  Buffer allocate_statistics(const Tensor& x) const;
 
   const ModelContext& context_;
   Parameter& weight_;

@@ -4,22 +4,25 @@
 #include <optional>
 
 #include "kernels/fp8.h"
+#include "memory/parameter.h"
+#include "model/context.h"
 
 namespace weft {
 
 /// A factor that owns whatever had to be made for it.
 struct Operand : kernels::Factor {
   Operand() = default;
-  explicit Operand(const Tensor& plain) : Factor(plain) {}
-  explicit Operand(Buffer plain) : Factor(plain), row_storage(std::move(plain)) {}
+  explicit Operand(const Factor& borrowed) : Factor(borrowed) {}
+  explicit Operand(Buffer&& plain) : Factor(plain), row_storage(std::move(plain)) {}
 
   explicit operator bool() const { return rows || columns; }
 
-  /// After the forward pass: a weight's gradient needs only the transpose, where there is one.
+  /// After the forward pass: a weight's gradient needs only the transpose of a cast. A cast that
+  /// has none is dropped.
   void keep_for_weight_gradient() {
-    if (!columns) return;
-    rows = {};
-    row_storage = {};
+    if (!scale) return;
+    rows = row_storage = {};
+    if (!columns) scale = scale_storage = {};
   }
 
   Buffer row_storage;
@@ -31,19 +34,39 @@ struct Operand : kernels::Factor {
 enum class Along { rows, columns, both };
 
 /// Makes operands of one kind, such as one matrix's inputs, whose sizes are alike from call to
-/// call.
+/// call. Without fp8, values must be a Tensor, which the operand then refers to.
 class OperandSource {
  public:
-  /// Without a format, values must be a Tensor, which the operand then refers to.
-  OperandSource(Stream& stream, std::optional<DType> fp8_format);
+  enum class Kind { values, gradients };
 
-  bool casts() const { return format_.has_value(); }
+  OperandSource(const ModelContext& context, Kind kind);
+
   Operand make(const kernels::Values& values, Along along) const;
+  /// For rows that are sorted by expert, whose number may depend on the routing.
+  Operand make(const kernels::Values& values, Along along, const Tensor& offsets,
+               Arena& arena) const;
 
  private:
   Stream& stream_;
-  std::optional<DType> format_;
-  Buffer guess_;
+  DType format_;
+  mutable std::optional<kernels::ScaleGuess> guess_;  ///< Changes no result.
+};
+
+/// Makes the operands of one weight matrix.
+class WeightSource {
+ public:
+  /// One that is never cast.
+  explicit WeightSource(const Parameter& weight) : weight_(weight) {}
+  WeightSource(const ModelContext& context, const Parameter& weight);
+
+  Operand make(Along along) const;
+
+ private:
+  const Parameter& weight_;
+  Stream* stream_ = nullptr;
+  mutable std::optional<kernels::ScaleGuess> guess_;
+  Operand kept_;  ///< With ModelContext::keeps_fp8_weights.
+  mutable std::optional<int64_t> kept_version_;
 };
 
 }  // namespace weft

@@ -55,7 +55,6 @@ Unit::Result PostNormBlock::forward(const MicroBatch& batch, Buffer input) const
     kept = std::move(least);
   } else if (context_.recompute == Recompute::selective) {
     kept->attention_norm = {};
-    kept->mlp->drop_what_is_cheap();
   }
   return {std::move(output), std::move(kept)};
 }
@@ -63,7 +62,7 @@ Unit::Result PostNormBlock::forward(const MicroBatch& batch, Buffer input) const
 Buffer PostNormBlock::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                                Buffer d_output) const {
   if (context_.recompute == Recompute::full) {
-    saved = activations(batch, std::move(static_cast<Activations&>(*saved).input));
+    saved = activations(replay_of(batch), std::move(static_cast<Activations&>(*saved).input));
   }
   auto& kept = static_cast<Activations&>(*saved);
   Stream& compute = context_.compute;
@@ -76,11 +75,13 @@ Buffer PostNormBlock::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
     kept.mlp_sum = {};
     if (!kept.attention_norm.out) kept.attention_norm = attention_norm_.forward(kept.attention_sum);
     d_middle = mlp_.backward(batch, std::move(kept.mlp), kept.attention_norm.out, d_output);
+    kernels::add_column_sums(compute, d_output, mlp_.unsummed_bias());
     kernels::add(compute, d_output, d_middle);
   }
   const Region region(compute.device(), "attention backward");
   attention_norm_.backward(kept.attention_sum, kept.attention_norm, d_middle);
   Buffer d_input = attention_.backward(batch, std::move(kept.attention), kept.input, d_middle);
+  kernels::add_column_sums(compute, d_middle, attention_.unsummed_bias());
   kernels::add(compute, d_middle, d_input);
   return d_input;
 }

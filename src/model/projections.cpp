@@ -8,10 +8,6 @@ namespace {
 
 using kernels::Values;
 
-OperandSource operand_source(const ModelContext& context, DType fp8_format) {
-  return {context.compute, context.fp8 ? std::optional(fp8_format) : std::nullopt};
-}
-
 void require_fp8_shapes(const ModelContext& context, const ParameterSpec& weight) {
   constexpr int64_t unit = kernels::fp8_unit;
   if (weight.rows % unit != 0 || weight.cols % unit != 0) {
@@ -31,7 +27,7 @@ void require_fp8_shapes(const ModelContext& context, const ParameterSpec& weight
 
 Linear block_linear(const ModelContext& context, Parameter& weight) {
   if (context.fp8) require_fp8_shapes(context, weight.spec);
-  return {context.compute, weight, context.config.transposed_matrices, context.fp8};
+  return {context, weight};
 }
 
 /// GatheredRows for values that may not have been computed yet. Those are all the rows there are.
@@ -64,8 +60,8 @@ Buffer dropout_backward(const ModelContext& context, const MicroBatch& batch,
 InputProjection::InputProjection(const ModelContext& context, ParameterTable& table,
                                  const std::vector<Outputs>& outputs, bool has_bias)
     : context_(context),
-      inputs_(operand_source(context, DType::fp8)),
-      gradients_(operand_source(context, DType::fp8_wide)) {
+      inputs_(context, OperandSource::Kind::values),
+      gradients_(context, OperandSource::Kind::gradients) {
   for (const auto& [cuts, replication] : outputs) {
     Parameter& weight = table.declare(output_cut_matrix(context.config, cuts, replication));
     matrices_.push_back({
@@ -117,8 +113,7 @@ Buffer InputProjection::backward(const Values& own_input, const Values& d_out) c
 
 void InputProjection::add_bias_gradient(const Tensor& d_out) const {
   for (const Matrix& matrix : matrices_) {
-    if (matrix.bias == nullptr) continue;
-    kernels::add_column_sums(context_.compute, matrix.columns(d_out), matrix.bias->gradient);
+    kernels::add_column_sums(context_.compute, matrix.columns(d_out), gradient_of(matrix.bias));
   }
 }
 
@@ -133,8 +128,8 @@ OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& 
                                    const std::string& module, int64_t inputs, const Share& share,
                                    bool has_bias, const DropoutSite& dropout)
     : context_(context),
-      inputs_(operand_source(context, DType::fp8)),
-      gradients_(operand_source(context, DType::fp8_wide)),
+      inputs_(context, OperandSource::Kind::values),
+      gradients_(context, OperandSource::Kind::gradients),
       linear_(block_linear(context,
                            table.declare(input_cut_matrix(context.config, module, inputs, share)))),
       dropout_(dropout) {
@@ -183,13 +178,17 @@ void OutputProjection::backward(const MicroBatch& batch,
   });
 }
 
+Tensor OutputProjection::unsummed_bias() const {
+  return dropout_.drops() ? Tensor{} : gradient_of(bias_);
+}
+
 void OutputProjection::with_output_gradient(
     const MicroBatch& batch, const Tensor& d_sum,
     const std::function<void(const Operand&)>& products) const {
   const Buffer masked = dropout_backward(context_, batch, dropout_, d_sum);
   const Tensor& d_own = masked ? masked : d_sum;
   GatheredRows d_out(context_, d_own);
-  if (bias_ != nullptr) kernels::add_column_sums(context_.compute, d_own, bias_->gradient);
+  if (masked) kernels::add_column_sums(context_.compute, masked, gradient_of(bias_));
   products(gradients_.make(d_out.rows(), Along::both));
 }
 

@@ -76,9 +76,12 @@ class OutputProjection {
   /// For an x that was not kept. `recover` is given the gradient of x, and overwrites it with x.
   void backward(const MicroBatch& batch, const std::function<void(const Tensor&)>& recover,
                 const Tensor& d_sum) const;
+  /// The bias's gradient where that is the column sums of `d_sum`, which `backward` leaves to the
+  /// caller: a norm's backward pass often reads them anyway.
+  Tensor unsummed_bias() const;
 
  private:
-  /// Adds to the bias's gradient, and calls `products` with that of the projection's output.
+  /// Calls `products` with the gradient of the projection's output.
   void with_output_gradient(const MicroBatch& batch, const Tensor& d_sum,
                             const std::function<void(const Operand&)>& products) const;
 

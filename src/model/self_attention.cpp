@@ -1,5 +1,7 @@
 #include "model/self_attention.h"
 
+#include <utility>
+
 #include "kernels/elementwise.h"
 
 namespace weft {
@@ -77,18 +79,28 @@ SelfAttention::Saved SelfAttention::forward(const MicroBatch& batch,
   return saved;
 }
 
-Buffer SelfAttention::add_to(const MicroBatch& batch, const Saved& saved,
-                             const Tensor& residual) const {
-  return out_.forward(batch, out_.input(saved.attended, Along::rows), residual);
+Buffer SelfAttention::add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const {
+  const bool is_kept =
+      feeds_backward(context_, batch) && context_.recompute != Recompute::selective;
+  saved.projected = out_.input(saved.attended, is_kept ? Along::both : Along::rows);
+  Buffer sum = out_.forward(batch, saved.projected, residual);
+  saved.projected.keep_for_weight_gradient();
+  return sum;
 }
 
 Buffer SelfAttention::backward(const MicroBatch& batch, Saved saved, const kernels::Values& input,
                                const Tensor& d_sum) const {
   const Buffer d_qkv = allocate_with_zero_padding(saved.qkv.cols);
-  Buffer d_attended = out_.backward(batch, out_.input(saved.attended, Along::columns), d_sum);
+  if (!saved.projected) saved.projected = out_.input(saved.attended, Along::columns);
+  Buffer d_attended = out_.backward(batch, std::exchange(saved.projected, {}), d_sum);
   attention_.backward(batch, saved.attention, attention_input(saved), token_rows(saved.attended),
                       token_rows(d_attended), split(d_qkv));
   d_attended = {};
+  if (rotates_in_cast()) {
+    saved = {};
+    return in_.backward(input, kernels::RotaryGradient{rotary_table_, positions(), d_qkv,
+                                                       queries_and_keys(d_qkv).cols});
+  }
   rotate(Rotation::backward, queries_and_keys(d_qkv));
   if (query_norm_ && key_norm_) {
     query_norm_->backward(split(saved.qkv).q, saved.query_norm, split(d_qkv).q);
@@ -114,9 +126,18 @@ Tensor SelfAttention::queries_and_keys(const Tensor& qkv) const {
 
 void SelfAttention::rotate(Rotation direction, const Tensor& heads) const {
   if (!rotary_table_) return;
-  kernels::rotate(
-      context_.compute, direction, rotary_table_,
-      {.first_position = context_.rows.cached, .sample_rows = context_.rows.sample_rows}, heads);
+  kernels::rotate(context_.compute, direction, rotary_table_, positions(), heads);
+}
+
+/// Norms and biases need the gradient in bf16.
+bool SelfAttention::rotates_in_cast() const {
+  const ModelConfig& config = context_.config;
+  return context_.fp8 && rotary_table_ && !config.qk_norm && !config.qkv_bias &&
+         config.head_size % kernels::fp8_unit == 0;
+}
+
+TokenRows SelfAttention::positions() const {
+  return {.first_position = context_.rows.cached, .sample_rows = context_.rows.sample_rows};
 }
 
 // Attention writes no padding row, but the matrices on either side read them all.

@@ -21,14 +21,16 @@ class SelfAttention {
     NormLayer::Saved key_norm;
     ContextAttention::Saved attention;
     Buffer attended;
+    Operand projected;  ///< `attended` as the last projection's weight gradient takes it, if kept.
   };
 
   /// Everything but the last projection.
   Saved forward(const MicroBatch& batch, const kernels::Values& input) const;
-  Buffer add_to(const MicroBatch& batch, const Saved& saved, const Tensor& residual) const;
+  Buffer add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const;
 
   Buffer backward(const MicroBatch& batch, Saved saved, const kernels::Values& input,
                   const Tensor& d_sum) const;
+  Tensor unsummed_bias() const { return out_.unsummed_bias(); }
 
  private:
   Tensor token_rows(const Tensor& all) const { return all.row_range(0, context_.rows.token_rows); }
@@ -36,6 +38,8 @@ class SelfAttention {
   kernels::Qkv attention_input(const Saved& saved) const;
   Buffer allocate_with_zero_padding(int64_t cols) const;
   void rotate(kernels::Rotation direction, const Tensor& heads) const;
+  bool rotates_in_cast() const;
+  TokenRows positions() const;
   Tensor queries_and_keys(const Tensor& qkv) const;
 
   const ModelContext& context_;

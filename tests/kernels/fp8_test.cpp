@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/elementwise.h"
 #include "tests/kernels/support.h"
 
 using namespace weft;
@@ -57,16 +58,25 @@ class Cast {
         rows_(DType::u8, shape_.rows, shape_.cols, Spacing::strided),
         columns_(DType::u8, shape_.cols, shape_.rows),
         scale_(DType::fp32, 1, 1),
-        guess_(DType::fp32, HostMatrix(1, 1, guess)) {
+        guess_(stream(), static_cast<float>(guess)) {
     factor.rows = rows_;
     factor.columns = columns_;
     factor.rows.dtype = factor.columns.dtype = format.dtype;
     factor.scale = scale_;
-    kernels::cast_to_fp8(stream(), values, guess_, factor);
+    if (!std::holds_alternative<kernels::Normalized>(values)) {
+      kernels::cast_to_fp8(stream(), values, guess_, factor);
+      return;
+    }
+    for (Tensor kernels::Factor::*other : {&kernels::Factor::columns, &kernels::Factor::rows}) {
+      kernels::Factor one_way = factor;
+      one_way.*other = {};
+      kernels::fill(stream(), 0, scale_);
+      kernels::cast_to_fp8(stream(), values, guess_, one_way);
+    }
   }
 
   double scale() const { return scale_.download()(0, 0); }
-  double next_guess() const { return guess_.download()(0, 0); }
+  double next_guess() const { return download(guess_.now())(0, 0); }
 
   /// Also checks that the two orientations agree.
   HostMatrix values() const {
@@ -85,7 +95,7 @@ class Cast {
   DeviceMatrix rows_;
   DeviceMatrix columns_;
   DeviceMatrix scale_;
-  DeviceMatrix guess_;
+  kernels::ScaleGuess guess_;
 };
 
 HostMatrix cast_by_definition(const Format& format, HostMatrix x) {
@@ -96,11 +106,14 @@ HostMatrix cast_by_definition(const Format& format, HostMatrix x) {
 
 /// A cast of computed values, against the bf16 that their own kernel writes.
 void check_near(const Format& format, const kernels::Values& values, const HostMatrix& written) {
-  const Cast cast(format, values);
-  CHECK(cast.scale() == format.scale_for(written));
+  const double scale = format.scale_for(written);
   const double half_step = std::ldexp(1, -format.fraction_bits - 1);
-  const double least_normal = std::ldexp(cast.scale(), 1 - format.bias);
-  CHECK(worst_error(cast.values(), written, least_normal) <= half_step + tolerance(DType::bf16));
+  const double least_normal = std::ldexp(scale, 1 - format.bias);
+  const HostMatrix guessed = Cast(format, values, 1 / scale).values();
+  CHECK(worst_error(guessed, written, least_normal) <= half_step + tolerance(DType::bf16));
+  const Cast repaired(format, values, 0x1p-100);
+  CHECK(repaired.scale() == scale);
+  CHECK(repaired.values() == guessed);
 }
 
 struct Sum {
@@ -177,20 +190,55 @@ TEST_CASE("a cast to fp8 keeps zeros, and hides no infinity or NaN") {
   }
 }
 
-TEST_CASE("norms and activations are computed on their way to fp8") {
-  constexpr int64_t rows = 144;
-  constexpr int64_t cols = 160;
+TEST_CASE("one guess serves casts of any size, one after another") {
+  kernels::ScaleGuess guess(stream());
+  const DeviceMatrix bytes(DType::u8, 16, 16);
+  const DeviceMatrix scale(DType::fp32, 1, 1);
+  kernels::Factor out(Tensor::over(bytes.data, DType::fp8, 16, 16));
+  out.scale = scale;
+  for (const double size : {0x1p20, 0x1p20, 1.0, 0x1p-20, 0x1p-20, 0x1p30, 0.0, 1.0}) {
+    const HostMatrix x(16, 16, size);
+    kernels::cast_to_fp8(stream(), DeviceMatrix(DType::bf16, x), guess, out);
+    CHECK(scale.download()(0, 0) == e4m3.scale_for(x));
+    CHECK(e4m3.decode(static_cast<int>(bytes.download()(5, 7))) * e4m3.scale_for(x) == size);
+  }
+}
+
+TEST_CASE("a norm is computed on its way to fp8") {
+  // A team is part of a warp, several warps, or a block that cannot hold the row.
+  const auto [rows, cols] =
+      GENERATE(table<int64_t, int64_t>({{144, 160}, {1104, 1056}, {16, 16400}}));
   const DeviceMatrix x(DType::bf16, random_matrix(DType::bf16, rows, cols, 1, 3), Spacing::strided);
   const DeviceMatrix weight(DType::fp32, random_matrix(DType::fp32, 1, cols, 2));
   const DeviceMatrix bias(DType::fp32, random_matrix(DType::fp32, 1, cols, 3));
   for (const kernels::Norm& norm : {kernels::Norm{NormKind::layer, 1e-5F, weight, bias},
                                     kernels::Norm{NormKind::rms, 1e-5F, weight}}) {
     const DeviceMatrix out(DType::bf16, rows, cols);
-    kernels::norm_forward(stream(), norm, x, out, DeviceMatrix(DType::fp32, rows, 2));
+    const DeviceMatrix expected(DType::fp32, rows, 2);
+    kernels::norm_forward(stream(), norm, x, out, expected);
     const DeviceMatrix statistics(DType::fp32, rows, 2);
-    kernels::norm_forward(stream(), norm, x, {}, statistics);
-    check_near(e4m3, kernels::Normalized{norm, x, statistics}, out.download());
+    const DeviceMatrix scale(DType::fp32, 1, 1);
+    check_near(e4m3, kernels::Normalized{norm, x, statistics, scale}, out.download());
+    CHECK(worst_error(statistics.download(), expected.download()) <= tolerance(DType::fp32));
   }
+}
+
+TEST_CASE("a gradient is rotated on its way to fp8") {
+  const int64_t head_size = GENERATE(16, 80, 128);
+  constexpr int64_t rows = 144;
+  const TokenRows places{.sample_rows = 48};
+  const DeviceMatrix table(DType::fp32, random_matrix(DType::fp32, 48, head_size, 1));
+  const DeviceMatrix x(DType::bf16, random_matrix(DType::bf16, rows, 5 * head_size, 2));
+  const DeviceMatrix rotated(DType::bf16, x.download());
+  kernels::rotate(stream(), kernels::Rotation::backward, table, places,
+                  rotated.col_range(0, 4 * head_size));
+  check_near(e5m2, kernels::RotaryGradient{table, places, x, 4 * head_size}, rotated.download());
+}
+
+TEST_CASE("an activation is computed on its way to fp8") {
+  constexpr int64_t rows = 144;
+  constexpr int64_t cols = 160;
+  const DeviceMatrix x(DType::bf16, random_matrix(DType::bf16, rows, cols, 1, 3), Spacing::strided);
   for (const Activation activation :
        {Activation{ActivationKind::silu, true}, Activation{ActivationKind::gelu_tanh, false}}) {
     const int64_t width = activation.gated ? cols / 2 : cols;

@@ -11,24 +11,24 @@ namespace {
 
 /// Three unused rows of NaN follow the experts' rows.
 struct Layer {
-  Layer(DType dtype, const std::vector<int64_t>& counts, int64_t out, int64_t in)
+  Layer(DType dtype, const std::vector<int64_t>& counts, int64_t out, int64_t in, int parts = 32)
       : dtype(dtype), experts(std::ssize(counts)), offsets(1, experts + 1) {
     for (int64_t expert = 0; expert < experts; ++expert) {
       owners.insert(owners.end(), counts[expert], expert);
       offsets(0, expert + 1) = static_cast<double>(owners.size());
     }
     const int64_t used = std::ssize(owners);
-    x = coarse(used + 3, in, 1);
-    d_out = coarse(used + 3, out, 2);
-    weights = coarse(experts * out, in, 3);
+    x = coarse(used + 3, in, 1, parts);
+    d_out = coarse(used + 3, out, 2, parts);
+    weights = coarse(experts * out, in, 3, parts);
     std::fill_n(&x(used, 0), 3 * in, NAN);
     std::fill_n(&d_out(used, 0), 3 * out, NAN);
   }
 
   /// fp32 sums these values' products exactly in any order, so the results can be judged exactly.
-  static HostMatrix coarse(int64_t rows, int64_t cols, uint64_t seed) {
-    HostMatrix matrix = random_matrix(DType::fp32, rows, cols, seed, 32);
-    for (double& value : matrix.values) value = std::round(value) / 32;
+  static HostMatrix coarse(int64_t rows, int64_t cols, uint64_t seed, int parts) {
+    HostMatrix matrix = random_matrix(DType::fp32, rows, cols, seed, parts);
+    for (double& value : matrix.values) value = std::round(value) / parts;
     return matrix;
   }
 
@@ -82,6 +82,48 @@ Products on_device(const Layer& layer, Spacing spacing) {
   return {out.download(), d_x.download(), d_weights.download()};
 }
 
+/// Both orientations of a cast, whose bytes start as NaN.
+struct Fp8Factor : kernels::Factor {
+  Fp8Factor(DType format, const HostMatrix& values, const Tensor& offsets = {})
+      : row_bytes(DType::u8, HostMatrix(values.rows, values.cols, 0x7f)),
+        column_bytes(DType::u8,
+                     HostMatrix(values.cols,
+                                offsets ? kernels::transposed_start(offsets.size() - 1, values.rows)
+                                        : values.rows,
+                                0x7f)),
+        scale_value(DType::fp32, 1, 1) {
+    rows = row_bytes;
+    columns = column_bytes;
+    rows.dtype = columns.dtype = format;
+    scale = scale_value;
+    kernels::ScaleGuess guess(stream());
+    kernels::cast_to_fp8(stream(), DeviceMatrix(DType::bf16, values), guess, *this, offsets);
+    // Nothing around them was written.
+    row_bytes.download();
+    column_bytes.download();
+  }
+
+  DeviceMatrix row_bytes;
+  DeviceMatrix column_bytes;
+  DeviceMatrix scale_value;
+};
+
+Products in_fp8(Layer layer) {
+  // A scale that counted an unused row would be NaN.
+  layer.x.values.back() = layer.d_out.values.back() = HUGE_VAL;
+  const DeviceMatrix offsets(DType::i32, layer.offsets);
+  const Fp8Factor x(DType::fp8, layer.x, offsets);
+  const Fp8Factor d_out(DType::fp8_wide, layer.d_out, offsets);
+  const Fp8Factor weights(DType::fp8, layer.weights);
+  const DeviceMatrix out(DType::bf16, layer.d_out.rows, layer.d_out.cols);
+  const DeviceMatrix d_x(DType::bf16, layer.x.rows, layer.x.cols);
+  const DeviceMatrix d_weights(DType::fp32, layer.weights);
+  kernels::grouped_forward(stream(), offsets, x, weights, out);
+  kernels::grouped_input_gradient(stream(), offsets, d_out, weights, d_x);
+  kernels::add_grouped_weight_gradient(stream(), offsets, x, d_out, d_weights);
+  return {out.download(), d_x.download(), d_weights.download()};
+}
+
 void check_equal(const Products& actual, const Products& expected) {
   CHECK(worst_error(actual.out, expected.out) == 0);
   CHECK(worst_error(actual.d_x, expected.d_x) == 0);
@@ -111,6 +153,20 @@ TEST_CASE("The grouped kernel and the loop agree over many tiles and experts", "
   const Products looped = on_device(layer, Spacing::misaligned);
   check_equal(on_device(layer, Spacing::dense), looped);
   check_equal(looped, by_definition(layer));
+}
+
+TEST_CASE("Each expert multiplies its own rows in fp8", "[experts]") {
+  if (!kernels::can_multiply_fp8(device())) {
+    WARN("skipped: this GPU has no fp8");
+    return;
+  }
+  const std::vector<int64_t> counts = GENERATE(values<std::vector<int64_t>>(
+      {{5}, {0, 0}, {0, 1, 0, 70, 9, 0}, {127, 1, 128, 0, 129, 16, 401, 15}}));
+  const auto [out, in] = GENERATE(table<int64_t, int64_t>({{16, 16}, {272, 144}}));
+  CAPTURE(counts, out, in);
+  // Quarters fit both formats, and their sums the few bits that tensor cores keep.
+  const Layer layer(DType::bf16, counts, out, in, 4);
+  check_equal(in_fp8(layer), by_definition(layer));
 }
 
 TEST_CASE("A dry device counts a grouped product without reading its offsets", "[experts]") {

@@ -81,13 +81,23 @@ void check_norm(NormKind kind, bool extras, DType dtype, Spacing spacing, Shape 
   const DeviceMatrix d_residual(dtype, residual);
   const DeviceMatrix d_weight(DType::fp32, weight);
   const DeviceMatrix d_bias(DType::fp32, bias);
-  kernels::norm_backward(
-      stream(), norm,
-      {in, statistics, gradient, optional(d_residual), d_x, d_weight, optional(d_bias)});
+  const DeviceMatrix residual_sums(DType::fp32, weight);
+  const bool sums_residual = extras && size == cols;
+  kernels::norm_backward(stream(), norm,
+                         {in, statistics, gradient, optional(d_residual), d_x, d_weight,
+                          optional(d_bias), sums_residual ? Tensor(residual_sums) : Tensor{}});
   const double typical_sum = std::sqrt(statistics.rows);
   CHECK(worst_error(d_x.download(), expected.d_x + residual) <= tolerance(dtype));
   CHECK(worst_error(d_weight.download(), weight + expected.d_weight, typical_sum) < 3e-6);
   if (extras) CHECK(worst_error(d_bias.download(), bias + expected.d_bias, typical_sum) < 3e-6);
+  if (!sums_residual) return;
+  CHECK(worst_error(residual_sums.download(), weight + column_sums(residual), typical_sum) < 3e-6);
+
+  // Without a bias, these sums take its place among the partial ones.
+  kernels::norm_backward(stream(), norm,
+                         {in, statistics, gradient, d_residual, d_x, d_weight, {}, residual_sums});
+  CHECK(worst_error(residual_sums.download(), weight + column_sums(residual + residual),
+                    2 * typical_sum) < 3e-6);
 }
 
 double reference_activation(ActivationKind kind, double x) {

@@ -3,7 +3,7 @@ target_link_libraries(weft_kernels PRIVATE CUDA::cuda_driver)
 
 # An object for each kernel, so that they compile side by side.
 foreach(product forward input_gradient weight_gradient)
-  foreach(format bf16 fp16)
+  foreach(format bf16 fp16 fp8)
     set(target weft_grouped_${product}_${format})
     add_library(${target} OBJECT instance.cu)
     target_link_libraries(${target} PRIVATE weft_options weft::CUTLASS)

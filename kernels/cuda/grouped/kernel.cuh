@@ -20,45 +20,71 @@ using Extents = cute::Shape<int, int, int>;
 
 /// Two warp groups share each tile, or with `pingpong` take turns, so that one multiplies while the
 /// other stores.
-template <int rows, int cols, int cluster_rows, int cluster_cols, bool pingpong>
+template <int rows, int cols, int depth, bool pingpong, bool fast_sums = false>
 struct Tiling {
-  using Tile = cute::Shape<cute::Int<rows>, cute::Int<cols>, cute::_64>;
-  using Cluster = cute::Shape<cute::Int<cluster_rows>, cute::Int<cluster_cols>, cute::_1>;
-  using Schedule =
-      std::conditional_t<pingpong, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
-                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>;
+  using Tile = cute::Shape<cute::Int<rows>, cute::Int<cols>, cute::Int<depth>>;
+  using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
+  using Schedule = std::conditional_t<
+      pingpong, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
+      std::conditional_t<fast_sums,
+                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8FastAccum,
+                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>>;
   using EpilogueSchedule =
       std::conditional_t<pingpong, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
                          cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>;
 };
 
 template <Product product, Format format>
+constexpr auto tiling_for() {
+  if constexpr (format == Format::fp8 && product == Product::forward) {
+    return Tiling<128, 256, 128, false, true>{};
+  } else if constexpr (format == Format::fp8) {
+    return Tiling<128, 128, 128, false>{};  // Sums of fp32's precision take twice the registers.
+  } else if constexpr (product == Product::weight_gradient) {
+    // Its sums are short and its tiles fp32, so storing them must not hold it up.
+    return Tiling<128, 128, 64, true>{};
+  } else {
+    return Tiling<128, 256, 64, false>{};
+  }
+}
+
+namespace fusion = cutlass::epilogue::fusion;
+
+template <template <class> class Operation, class Result, class... Inputs>
+using Step = fusion::Sm90EVT<
+    fusion::Sm90Compute<Operation, Result, float, cutlass::FloatRoundStyle::round_to_nearest>,
+    Inputs...>;
+using TwoScales = fusion::Sm90ScalarBroadcast<float, cute::Stride<cute::_0, cute::_0, cute::_0>, 2>;
+
+template <Product product, Format format>
 struct Types {
   static constexpr bool accumulates = product == Product::weight_gradient;
-  // A weight gradient's sums are short and its tiles fp32, so storing them must not hold it up.
-  using Tiles =
-      std::conditional_t<accumulates, Tiling<128, 128, 2, 1, true>, Tiling<128, 256, 2, 1, false>>;
-  using Factor = std::conditional_t<format == Format::bf16, cutlass::bfloat16_t, cutlass::half_t>;
-  using Result = std::conditional_t<accumulates, float, Factor>;
+  static constexpr bool fp8 = format == Format::fp8;
+  using Tiles = decltype(tiling_for<product, format>());
+  using Wide = std::conditional_t<format == Format::fp16, cutlass::half_t, cutlass::bfloat16_t>;
+  using FactorB = std::conditional_t<fp8, cutlass::float_e4m3_t, Wide>;
+  using FactorA =
+      std::conditional_t<fp8 && product != Product::forward, cutlass::float_e5m2_t, FactorB>;
+  using Result = std::conditional_t<accumulates, float, Wide>;
   using ByRow = cutlass::layout::RowMajor;
   using ByColumn = cutlass::layout::ColumnMajor;
-  using LayoutA = std::conditional_t<accumulates, ByColumn, ByRow>;
-  using LayoutB = std::conditional_t<product == Product::forward, ByColumn, ByRow>;
-  static constexpr int factor_pack = 16 / sizeof(Factor);
+  using LayoutA = std::conditional_t<accumulates && !fp8, ByColumn, ByRow>;
+  using LayoutB = std::conditional_t<product == Product::forward || fp8, ByColumn, ByRow>;
+  static constexpr int factor_pack = 16 / sizeof(FactorB);
   static constexpr int result_pack = 16 / sizeof(Result);
 
+  using Finish =
+      std::conditional_t<fp8, Step<cutlass::multiplies, Result, TwoScales, fusion::Sm90AccFetch>,
+                         Step<cutlass::epilogue::thread::Identity, Result, fusion::Sm90AccFetch>>;
   using Storing = typename cutlass::epilogue::collective::CollectiveBuilder<
       cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename Tiles::Tile,
       typename Tiles::Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
       ByRow*, result_pack, Result, ByRow*, result_pack, typename Tiles::EpilogueSchedule,
-      cutlass::epilogue::fusion::Sm90EVT<
-          cutlass::epilogue::fusion::Sm90Compute<cutlass::epilogue::thread::Identity, Result, float,
-                                                 cutlass::FloatRoundStyle::round_to_nearest>,
-          cutlass::epilogue::fusion::Sm90AccFetch>>::CollectiveOp;
+      Finish>::CollectiveOp;
   using Epilogue =
       std::conditional_t<accumulates, typename WithAddingStore<Storing>::Type, Storing>;
   using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Factor, LayoutA*, factor_pack, Factor,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, FactorA, LayoutA*, factor_pack, FactorB,
       LayoutB*, factor_pack, float, typename Tiles::Tile, typename Tiles::Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       typename Tiles::Schedule>::CollectiveOp;
@@ -78,8 +104,10 @@ struct Column {
     static_assert(sizeof(Stride) == sizeof(std::int64_t), "only the row stride may vary");
   }
 
-  __device__ void set(int expert, Operand operand, std::int64_t first_row) const {
-    addresses[expert] = static_cast<Element*>(operand.data) + first_row * operand.stride;
+  __device__ void set(int expert, Operand operand, std::int64_t first,
+                      bool transposed = false) const {
+    addresses[expert] =
+        static_cast<Element*>(operand.data) + first * (transposed ? 1 : operand.stride);
     constexpr int varying = cute::is_static_v<decltype(cute::get<0>(Stride{}))> ? 1 : 0;
     cute::get<varying>(strides[expert]) = operand.stride;
   }
@@ -99,15 +127,23 @@ struct Table {
         extents(reinterpret_cast<Extents*>(d.strides + experts)) {}
 };
 
-template <Product product, class Kernel>
+template <Product product, bool fp8, class Kernel>
 __global__ void describe_experts(Problem problem, Table<Kernel> table) {
   for (int expert = threadIdx.x; expert < problem.experts; expert += blockDim.x) {
     const int first = problem.offsets[expert];
     const int rows = problem.offsets[expert + 1] - first;
     const std::int64_t stacked = std::int64_t{expert} * problem.out;
-    table.a.set(expert, problem.a, first);
-    table.b.set(expert, problem.b, product == Product::weight_gradient ? first : stacked);
-    table.d.set(expert, problem.d, product == Product::weight_gradient ? stacked : first);
+    if constexpr (product == Product::weight_gradient) {
+      const std::int64_t start =
+          fp8 ? (std::int64_t{first} / problem.spacing + expert) * problem.spacing : first;
+      table.a.set(expert, problem.a, start, fp8);
+      table.b.set(expert, problem.b, start, fp8);
+      table.d.set(expert, problem.d, stacked);
+    } else {
+      table.a.set(expert, problem.a, first);
+      table.b.set(expert, problem.b, stacked, fp8 && product == Product::input_gradient);
+      table.d.set(expert, problem.d, first);
+    }
     if constexpr (product == Product::forward) {
       table.extents[expert] = {rows, problem.out, problem.in};
     } else if constexpr (product == Product::input_gradient) {
@@ -133,11 +169,15 @@ const char* launch(const Problem& problem) {
       {table.a.addresses, table.a.strides, table.b.addresses, table.b.strides},
       {{}, nullptr, nullptr, table.d.addresses, table.d.strides},
       {problem.gpu, cutlass::KernelHardwareInfo::query_device_multiprocessor_count(problem.gpu)}};
+  if constexpr (format == Format::fp8) {
+    arguments.epilogue.thread.op_0.scalar_ptrs[0] = problem.a.scale;
+    arguments.epilogue.thread.op_0.scalar_ptrs[1] = problem.b.scale;
+  }
   // An expert's weights then stay in the cache, however many rows pass by.
   arguments.scheduler.raster_order = Order::AlongN;
   if (Gemm::get_workspace_size(arguments) > tensor_map_bytes) return "too many multiprocessors";
 
-  describe_experts<product><<<1, 256, 0, stream>>>(problem, table);
+  describe_experts<product, format == Format::fp8><<<1, 256, 0, stream>>>(problem, table);
   void* tensor_maps = static_cast<char*>(problem.scratch) + table_bytes(problem.experts);
   const cutlass::Status status = Gemm().run(arguments, tensor_maps, stream);
   return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);

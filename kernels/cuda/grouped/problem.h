@@ -11,12 +11,15 @@ namespace weft::grouped {
 ///   weight_gradient  d[e] += a[e]' b[e]   `d` is stacked, and fp32
 enum class Product { forward, input_gradient, weight_gradient };
 
-enum class Format { bf16, fp16 };
+/// In fp8, `a` is E5M2 in the gradients, results are bf16 or fp32, and sums run only along rows. So
+/// the input's gradient takes the transpose of `b`, and the weight's those of `a` and `b`.
+enum class Format { bf16, fp16, fp8 };
 
 /// Row-major, and each row starts on 16 bytes.
 struct Operand {
   void* data;
   std::int64_t stride;
+  const float* scale;  ///< In fp8.
 };
 
 struct Problem {
@@ -27,6 +30,8 @@ struct Problem {
   Operand a;
   Operand b;
   Operand d;
+  /// For transposes of rows. Expert e starts at column (offsets[e] / spacing + e) * spacing.
+  int spacing;
   void* scratch;  ///< Of scratch_bytes().
   int gpu;
   void* stream;

@@ -59,8 +59,8 @@ std::string describe_model(const OpenModel& model) {
 std::string describe_fp8(const Engine& engine) {
   if (!engine.options().fp8) return {};
   return fmt::format(
-      "\n        attention{} and the head stay in bf16{}",
-      engine.options().config.moe.experts > 0 ? ", the routed experts" : "",
+      "\n        attention{} and the head do not use fp8{}",
+      engine.options().config.moe.experts > 0 ? ", the routers" : "",
       engine.device().options().gpu ? "" : "; a CPU rounds to fp8, but is no faster");
 }
 

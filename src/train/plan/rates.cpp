@@ -10,6 +10,7 @@ namespace {
 constexpr double gemm_share = 0.735;
 constexpr double fp8_gemm_share = 0.61;
 constexpr double grouped_gemm_share = 0.62;
+constexpr double grouped_fp8_share = 0.5;
 constexpr double memory_share = 0.835;
 constexpr double pcie_share = 0.83;
 constexpr double gpu_launch_seconds = 5e-6;
@@ -60,7 +61,8 @@ double attention_seconds(const Job& job, bool backward, Cost cost) {
 
 double matrix_share(const Machine& machine, std::string_view kernel) {
   if (kernel.starts_with("gemm_fp8")) return fp8_gemm_share * machine.fp8_speedup;
-  return kernel.starts_with("grouped") ? grouped_gemm_share : gemm_share;
+  if (!kernel.starts_with("grouped")) return gemm_share;
+  return kernel.ends_with("fp8") ? grouped_fp8_share * machine.fp8_speedup : grouped_gemm_share;
 }
 
 double link_seconds(const Machine& machine, const LinkBytes& bytes) {

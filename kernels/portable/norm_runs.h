@@ -1,0 +1,84 @@
+// What the kernels of a norm share.
+#pragma once
+
+#include "kernels/norm.h"
+#include "kernels/portable/launch.h"
+
+namespace weft::portable {
+
+using kernels::Norm;
+
+constexpr int most_lanes = 512;
+
+/// A Norm as a kernel holds it. A run is what is normalised together: a row, or a head of one.
+struct Runs {
+  bool centred;
+  float epsilon;
+  const float* weight;
+  const float* bias;
+  int size;
+  float inverse_size;
+  Divider by_row;
+
+  Runs(const Norm& norm, const Tensor& x)
+      : centred(norm.kind == NormKind::layer),
+        epsilon(norm.epsilon),
+        weight(norm.weight.as<float>()),
+        bias(norm.bias.as<float>()),
+        size(narrow(norm.weight.cols)),
+        inverse_size(1.0F / static_cast<float>(size)),
+        by_row(x.cols / size) {}
+
+  /// A team without a run works on no columns.
+  WEFT_INLINE int cols(int64_t run) const { return run < 0 ? 0 : size; }
+
+  template <class T>
+  WEFT_INLINE T* start(const Matrix<T>& matrix, int64_t run) const {
+    const Divider::Result at = by_row(run < 0 ? 0 : run);
+    return matrix.at(at.quotient, at.remainder * size);
+  }
+};
+
+/// A norm's weight and bias for one pack of columns. All kernels round alike through this.
+template <int W>
+struct Affine {
+  Floats<W> weight;
+  Floats<W> bias;
+
+  WEFT_INLINE Affine(const float* weights, const float* biases, int64_t col)
+      : weight(load<W>(weights + col)),
+        bias(biases != nullptr ? load<W>(biases + col) : Floats<W>{}) {}
+
+  WEFT_INLINE Floats<W> operator()(const Floats<W>& x, float mean, float scale) const {
+    return generate<W>([&](int i) { return (x[i] - mean) * scale * weight[i] + bias[i]; });
+  }
+};
+
+/// Calls `body` with the type, the pack width, the slots and the lanes that suit runs of `size`.
+template <int Slots, class Body>
+void with_layout(DType dtype, int64_t size, std::initializer_list<Tensor> tensors,
+                 const Body& body) {
+  with_float_type(dtype, [&]<class T>(T type) {
+    constexpr int width = wide<T>;
+    if (size % width != 0 || !aligned<width>(tensors)) {
+      return body(type, Width<1>{}, Width<0>{}, lanes_for(size, 8, most_lanes));
+    }
+    // Fewer than four lanes would read less than 64 bytes in a row.
+    const int lanes = lanes_for(std::max<int64_t>(size / width, 4 * Slots), Slots, most_lanes);
+    if (size / width > Slots * most_lanes) return body(type, Width<width>{}, Width<0>{}, lanes);
+    body(type, Width<width>{}, Width<slots_on_gpu(Slots)>{}, lanes);
+  });
+}
+
+inline int64_t checked_runs(const Norm& norm, const Tensor& x, const Tensor& statistics) {
+  const int64_t size = norm.weight.cols;
+  expect(size > 0 && x.cols % size == 0 && absent_or_vector(norm.weight, DType::fp32, size) &&
+             absent_or_vector(norm.bias, DType::fp32, size),
+         "fp32 norm parameters whose size divides the rows");
+  const int64_t runs = x.size() / size;
+  expect(statistics && absent_or_vector(statistics, DType::fp32, 2 * runs),
+         "two fp32 statistics for each run");
+  return runs;
+}
+
+}  // namespace weft::portable
