@@ -31,7 +31,8 @@ endif()
 
 if(WEFT_CUDA)
   target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_cuda_bindings>)
-  target_link_libraries(weft_kernels PRIVATE ${cuda_libraries})
+  target_link_libraries(weft_kernels PRIVATE ${cuda_libraries} CUDA::cuda_driver)
+  add_subdirectory(cuda/hopper)
 else()
   target_sources(weft_kernels PRIVATE
     host/attender.cpp host/backend.cpp host/multiplier.cpp host/sgemm.cpp host/wide_sgemm.cpp

@@ -30,7 +30,8 @@ constexpr double peak_flops_of(std::string_view gpu, DType dtype) {
 
 /// `capability` is CUDA's compute capability, as 89 for 8.9.
 constexpr bool has_fp8(int capability) { return capability >= 89; }
-constexpr bool has_grouped_gemm(int capability) { return capability / 10 == 9; }
+/// The grouped GEMM and weft's own attention run on no other.
+constexpr bool is_hopper(int capability) { return capability / 10 == 9; }
 
 [[noreturn]] inline void refuse_fp8_on(std::string_view gpu, std::string_view cure) {
   refuse("train.precision = fp8 needs a GPU of compute capability 8.9 or more, which {} is not. {}",

@@ -1,4 +1,4 @@
-// cuDNN's fused attention where it has a kernel, and blocked attention elsewhere.
+// The fastest attention that takes the call: weft's own for Hopper, cuDNN's, or the blocked one.
 #include "kernels/runtime/attender.h"
 
 #include <future>
@@ -6,7 +6,9 @@
 
 #include "kernels/cuda/check.h"
 #include "kernels/cuda/fused_attention.h"
+#include "kernels/cuda/hopper/attention.h"
 #include "kernels/elementwise.h"
+#include "kernels/gpu_sheets.h"
 #include "kernels/runtime/blocked_attention.h"
 #include "kernels/runtime/state.h"
 
@@ -49,6 +51,7 @@ class CudaAttender : public Attender, AttentionSteps {
         seeds_(device.state().backend->allocate(Space::device, sizeof(Seeds))) {}
 
   void attend(const AttentionCall& call, const Tensor& workspace) override {
+    if (suits_own_kernel(call)) return run_own_kernel(call, workspace);
     const FusedAttention* fused = choose(call);
     const Blocking blocking = gpu_blocking(call.attention);
     const int64_t bytes =
@@ -69,6 +72,45 @@ class CudaAttender : public Attender, AttentionSteps {
     uint64_t seed = 0;
     alignas(16) uint64_t offset = 0;
   };
+
+  bool suits_own_kernel(const AttentionCall& call) const {
+    const Attention& attention = call.attention;
+    const bool sees_all_before = attention.causal && !attention.lengths &&
+                                 (attention.window == 0 || attention.window >= attention.length);
+    return is_hopper(device_.state().backend->capability()) && suits_cudnn(call) &&
+           sees_all_before && attention.head_size == hopper::head_size &&
+           attention.length % hopper::length_unit == 0 && attention.dropout.rate == 0 &&
+           attention.scale > 0 && !(call.backward() && device_.options().deterministic);
+  }
+
+  void run_own_kernel(const AttentionCall& call, const Tensor& workspace) const {
+    const Attention& attention = call.attention;
+    const int queries = narrow(call.log_sums.size());
+    expect(!call.backward() || workspace.bytes() >= hopper::backward_workspace_bytes(queries),
+           "room for attention's sums");
+    const auto rows = [](const Tensor& tensor) { return hopper::Rows{tensor.data, tensor.stride}; };
+    const hopper::Attention own{.fp16 = call.out.dtype == DType::fp16,
+                                .samples = narrow(attention.samples),
+                                .length = narrow(attention.length),
+                                .heads = narrow(attention.heads),
+                                .kv_heads = narrow(attention.kv_heads),
+                                .scale = attention.scale,
+                                .q = rows(call.in.q),
+                                .k = rows(call.in.k),
+                                .v = rows(call.in.v),
+                                .out = rows(call.out),
+                                .d_q = rows(call.d_in.q),
+                                .d_k = rows(call.d_in.k),
+                                .d_v = rows(call.d_in.v),
+                                .d_out = rows(call.d_out),
+                                .log_sums = call.log_sums.as<float>(),
+                                .workspace = workspace.data,
+                                .multiprocessors = device_.state().backend->multiprocessors(),
+                                .stream = stream_.native()};
+    const char* fault =
+        call.backward() ? hopper::attention_backward(own) : hopper::attention_forward(own);
+    if (fault != nullptr) fail("CUDA could not run attention: {}", fault);
+  }
 
   const FusedAttention* choose(const AttentionCall& call) {
     const AttentionCall forward = forward_of(call);

@@ -91,6 +91,8 @@ class CudaBackend : public Backend {
 
   std::string name() const override { return properties_.name; }
   int gpu_number() const override { return gpu_; }
+  int capability() const override { return 10 * properties_.major + properties_.minor; }
+  int multiprocessors() const override { return properties_.multiProcessorCount; }
 
   std::string gpu_id() const override {
     std::string id = fmt::format("{:04x}:{:02x}:{:02x} GPU-", properties_.pciDomainID,

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/lt_plan.h"
 #include "kernels/elementwise.h"
+#include "kernels/gpu_sheets.h"
 #include "kernels/runtime/state.h"
 
 namespace weft::kernels {
@@ -52,16 +53,7 @@ class LtMultiplier : public Multiplier {
     return run(call);
   }
 
-  bool takes_fp8() const override {
-    const auto attribute = [&](cudaDeviceAttr name) {
-      int value = 0;
-      cuda::check(cudaDeviceGetAttribute(&value, name, device_.state().backend->gpu_number()),
-                  "describe the GPU");
-      return value;
-    };
-    return std::pair(attribute(cudaDevAttrComputeCapabilityMajor),
-                     attribute(cudaDevAttrComputeCapabilityMinor)) >= std::pair(8, 9);
-  }
+  bool takes_fp8() const override { return has_fp8(device_.state().backend->capability()); }
 
   void multiply_fp8(const Fp8Gemm& product) override {
     const Call call{

@@ -68,7 +68,7 @@ struct CastTiles {
     Progress progress = scaling.start(team);
     if (scaling.pass == Pass::repair && progress.multiplier == 0) return;
     for (int64_t turn = 0; team.row(turn) >= 0; ++turn) {
-      const Divider::Result tile = by_tile_row(team.row(turn));
+      const Divider::Result tile = by_tile_row(team.row_from_end(turn));
       const TileRows::Span span = tile_rows(tile.quotient * tile_edge);
       for (int patch = team.lane; patch < tile_patches; patch += team.lanes) {
         const Corner corner(patch);

@@ -33,6 +33,7 @@ constexpr int batch_for([[maybe_unused]] int bytes) {
   }
 }
 
+/// Takes the rows from the end, as Team::row_from_end does.
 template <int W, class Kernel>
 struct PackThread {
   static constexpr int batch = batch_for<W, Kernel>(32);
@@ -40,6 +41,7 @@ struct PackThread {
   Kernel kernel;
   Divider by_row;
   int64_t packs;
+  int64_t last_row;
   int64_t first_col;
 
   WEFT_INLINE void operator()(int64_t thread) const {
@@ -49,7 +51,8 @@ struct PackThread {
       const auto each = [&](const auto& body) {
         each_element<batch>([&](int i) {
           const Divider::Result at = by_row(first + i * warp_size);
-          if (first + i * warp_size < packs) body(i, at.quotient, first_col + at.remainder * W);
+          if (first + i * warp_size < packs)
+            body(i, last_row - at.quotient, first_col + at.remainder * W);
         });
       };
       typename Kernel::template Input<W> in[batch];
@@ -57,7 +60,7 @@ struct PackThread {
       each([&](int i, int64_t row, int64_t col) { kernel.write(Width<W>{}, row, col, in[i]); });
     } else {
       const Divider::Result at = by_row(thread);
-      kernel(Width<W>{}, at.quotient, first_col + at.remainder * W);
+      kernel(Width<W>{}, last_row - at.quotient, first_col + at.remainder * W);
     }
   }
 };
@@ -69,7 +72,7 @@ void launch_packs(Stream& stream, const char* label, Area area, const Kernel& ke
   const int64_t threads =
       SplitKernel<Kernel> ? divide_up(packs, warp_size * Thread::batch) * warp_size : packs;
   launch_threads(stream, label, threads,
-                 Thread{kernel, Divider(area.cols / W), packs, area.first_col});
+                 Thread{kernel, Divider(area.cols / W), packs, area.rows - 1, area.first_col});
 }
 
 /// A block is one team, or several that are no larger than a warp.
@@ -127,7 +130,7 @@ struct SummingThread {
     for (int64_t first = at.quotient; first < area.rows; first += batch * groups) {
       const auto each = [&](const auto& body) {
         each_element<batch>([&](int i) {
-          if (first + i * groups < area.rows) body(i, first + i * groups);
+          if (first + i * groups < area.rows) body(i, area.rows - 1 - first - i * groups);
         });
       };
       each([&](int i, int64_t row) { in[i] = kernel.read(Width<W>{}, row, col); });

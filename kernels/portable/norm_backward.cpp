@@ -72,11 +72,11 @@ struct Backward {
     TeamSums<W, Slots> residual_sums(team, sums + (sum_bias ? 2 : 1) * runs.size,
                                      team.exists() && SumResidual ? runs.size : 0);
     Input next{};
-    fetch(team, team.row(0), next);
+    fetch(team, team.row_from_end(0), next);
     for (int64_t turn = 0; turn < team.turns; ++turn) {
-      const int64_t run = team.row(turn);
+      const int64_t run = team.row_from_end(turn);
       const Input in = next;
-      fetch(team, team.row(turn + 1), next);
+      fetch(team, team.row_from_end(turn + 1), next);
 
       Fold<W> along_ones;
       Fold<W> along_x;

@@ -47,7 +47,7 @@ struct Forward {
   Matrix<T> out;
 
   WEFT_INLINE void operator()(const Team& team) const {
-    const int64_t run = team.exists() ? team.index : -1;
+    const int64_t run = team.row_from_end(0);
     T* result = normalize.runs.start(out, run);
     normalize(team, run, [&](int col, const Floats<W>& pack) { store(result + col, pack); });
   }
@@ -63,7 +63,7 @@ struct ForwardToFp8 {
     Scaling<E4M3>::Progress progress = scaling.start(team);
     if (scaling.pass == Pass::repair && progress.multiplier == 0) return;
     for (int64_t turn = 0; turn < team.turns; ++turn) {
-      const int64_t row = team.row(turn);
+      const int64_t row = team.row_from_end(turn);
       normalize(team, row, [&](int col, const CastPack& pack) {
         progress.encode(pack, progress.multiplier).store(out.at(row, col));
       });

@@ -31,6 +31,13 @@ struct Team {
     return exists() && turn < turns && row < rows ? row : -1;
   }
 
+  /// For kernels whose rows may come in any order. On a GPU, the last ones are the likeliest to be
+  /// in the cache still, and the first are then there for the next kernel.
+  WEFT_INLINE int64_t row_from_end(int64_t turn) const {
+    const int64_t index = row(turn);
+    return on_gpu && index >= 0 ? rows - 1 - index : index;
+  }
+
   /// Calls `body(slot, col)` for this lane's packs among `cols` columns, a multiple of W. With
   /// Slots > 0 a lane has at most that many, and `slot` can index registers.
   template <int W, int Slots = 0, class Body>

@@ -75,9 +75,9 @@ int64_t gpu_workspace_bytes(const AttentionCall& call, bool deterministic) {
   if (!suits_cudnn(call)) return size_of(DType::fp32) * scratch_size(call, gpu_blocking(attention));
   constexpr int64_t bookkeeping_bytes = 64 << 10;
   if (!call.backward()) return bookkeeping_bytes;
-  // For each query: an fp32 sum, and either its fp32 gradient or its 16-bit score gradients.
+  // For each query: two fp32 numbers, and either its fp32 gradient or its 16-bit score gradients.
   const int64_t length = round_up(attention.length, 128);
-  int64_t query_bytes = 4 + (deterministic ? 2 * length : 4 * attention.head_size);
+  int64_t query_bytes = 8 + (deterministic ? 2 * length : 4 * attention.head_size);
   // Shared keys and values first get a 16-bit gradient from each query head.
   if (attention.kv_heads < attention.heads) query_bytes += 4 * attention.head_size;
   return bookkeeping_bytes + attention.samples * attention.heads * length * query_bytes;

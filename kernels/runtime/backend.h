@@ -19,6 +19,9 @@ class Backend {
 
   virtual std::string name() const = 0;
   virtual int gpu_number() const { return 0; }
+  /// As in gpu_sheets.h.
+  virtual int capability() const { return 0; }
+  virtual int multiprocessors() const { return 0; }
   virtual std::string gpu_id() const { return {}; }
   virtual int64_t free_bytes() const = 0;
   virtual double peak_flops(DType /*dtype*/) const { return 0; }

@@ -1,6 +1,7 @@
 #include "kernels/grouped_gemm.h"
 
 #include "kernels/cuda/grouped/problem.h"
+#include "kernels/gpu_sheets.h"
 #include "kernels/portable/routing_shapes.h"
 #include "kernels/runtime/state.h"
 
@@ -104,8 +105,8 @@ bool launch_grouped_kernel([[maybe_unused]] Stream& stream, [[maybe_unused]] con
                            [[maybe_unused]] const Tensor& scratch) {
   if constexpr (WEFT_GROUPED_GEMM) {
     using grouped::Format;
-    const int gpu = stream.device().state().backend->gpu_number();
-    if (!grouped::runs_on(gpu)) return false;
+    const Backend& backend = *stream.device().state().backend;
+    if (!is_hopper(backend.capability())) return false;
     const grouped::Problem problem{.offsets = call.offsets.as<int32_t>(),
                                    .experts = narrow(call.experts()),
                                    .out = narrow(call.out()),
@@ -115,7 +116,7 @@ bool launch_grouped_kernel([[maybe_unused]] Stream& stream, [[maybe_unused]] con
                                    .d = {call.d.data, call.d.stride},
                                    .spacing = expert_spacing,
                                    .scratch = scratch.data,
-                                   .gpu = gpu,
+                                   .gpu = backend.gpu_number(),
                                    .stream = stream.native()};
     const auto launch = call.fp8()                    ? grouped::launch<product, Format::fp8>
                         : call.a.dtype == DType::bf16 ? grouped::launch<product, Format::bf16>

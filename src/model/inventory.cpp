@@ -132,18 +132,21 @@ int64_t head_weights_per_token(const ModelConfig& config) {
          (config.vocabulary + (config.task == ModelTask::masked ? config.hidden : 0));
 }
 
-double flops_per_token(const ModelConfig& config, int64_t length) {
-  const int64_t queries = config.heads * config.head_size;
-  const int64_t attention = 2 * config.hidden * (queries + config.kv_heads * config.head_size);
-  const int64_t scores = (config.bidirectional ? 2 : 1) * length * queries;
-  const int64_t matrices = config.activation.gated ? 3 : 2;
+int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& layer) {
   const MoeConfig& moe = config.moe;
-  const int64_t dense = matrices * config.mlp_width;
-  const int64_t sparse = matrices * (moe.top_k * moe.expert_width + moe.shared_width) + moe.experts;
+  const int64_t mlp_matrices = config.activation.gated ? 3 : 2;
+  const int64_t feed_forward =
+      layer.has_experts
+          ? moe.experts + mlp_matrices * (moe.top_k * moe.expert_width + moe.shared_width)
+          : mlp_matrices * config.mlp_width;
+  return config.hidden * (2 * (config.heads + config.kv_heads) * config.head_size + feed_forward);
+}
+
+double flops_per_token(const ModelConfig& config, int64_t length) {
+  const int64_t scores = (config.bidirectional ? 2 : 1) * length * config.heads * config.head_size;
   auto weights = static_cast<double>(head_weights_per_token(config));
   for (const LayerConfig& layer : config.layers) {
-    weights += static_cast<double>(attention + scores +
-                                   config.hidden * (layer.has_experts ? sparse : dense));
+    weights += static_cast<double>(block_weights_per_token(config, layer) + scores);
   }
   return 6 * weights;
 }

@@ -13,6 +13,9 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config);
 
 int64_t parameter_count(const ModelConfig& config);
 
+/// The matrix weights of a block that a token meets.
+int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& layer);
+
 /// The matrix weights of the head that every token meets. A classifier's meet only one in a sample.
 int64_t head_weights_per_token(const ModelConfig& config);
 

@@ -1,4 +1,4 @@
-// Which layouts a model can take, and how its layers fall into the pipeline's pieces.
+// How a model's layers fall into the pipeline's pieces.
 #pragma once
 
 #include <vector>
@@ -11,15 +11,5 @@ namespace weft {
 /// The number of blocks in each piece, so that the stages cost about the same. The first piece also
 /// has the embedding. The last has the head, and no block if the head is work enough.
 std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& layout);
-
-struct BatchSizes {
-  int64_t global = 1;
-  int64_t micro = 1;
-};
-
-/// `wanted`, with data parallelism on the ranks that remain. Refuses an impossible layout, naming
-/// the nearest ones that work.
-Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks,
-                       const BatchSizes& batch);
 
 }  // namespace weft

@@ -9,7 +9,7 @@
 #include "kernels/fp8.h"
 #include "kernels/gpu_sheets.h"
 #include "memory/fillers.h"
-#include "model/partition.h"
+#include "model/layout_check.h"
 #include "optim/optimizer.h"
 
 namespace weft {

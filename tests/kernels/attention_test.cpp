@@ -168,11 +168,22 @@ TEST_CASE("attention matches double precision at odd sizes", "[attention]") {
 }
 
 TEST_CASE("attention matches double precision at cuDNN's sizes", "[attention]") {
-  check_attention({{2, 256, 2, 2, 64}, DType::bf16}, Spacing::dense);
+  check_attention({{2, 192, 2, 2, 64}, DType::bf16}, Spacing::dense);
   check_attention({{1, 200, 4, 2, 128}, DType::bf16}, Spacing::strided);
   check_attention({{2, 300, 4, 1, 16, 1, /*causal=*/true, /*window=*/70}, DType::fp16},
                   Spacing::dense);
   check_attention({{3, 17, 2, 1, 8}, DType::bf16}, Spacing::dense);
+}
+
+TEST_CASE("attention matches double precision at the sizes of the kernels for Hopper",
+          "[attention]") {
+  check_attention({{1, 128, 1, 1, 64}, DType::bf16}, Spacing::dense);
+  check_attention({{2, 256, 2, 1, 64, 1, /*causal=*/true, /*window=*/256}, DType::fp16},
+                  Spacing::strided);
+  if (!built_for_gpu()) return;
+  check_attention({{1, 640, 5, 1, 64}, DType::fp16}, Spacing::dense);
+  // More than two jobs for each multiprocessor, and so two sections of them.
+  check_attention({{47, 256, 3, 3, 64}, DType::bf16}, Spacing::strided);
 }
 
 TEST_CASE("padding is not seen, and gets zeros", "[attention]") {

@@ -5,6 +5,7 @@
 
 #include "hub/config_text.h"
 #include "model/inventory.h"
+#include "model/layout_check.h"
 #include "model/partition.h"
 #include "parallel/traffic_check.h"
 #include "tests/support/catch.h"

@@ -1,6 +1,3 @@
-target_sources(weft_kernels PRIVATE runs_on.cpp)
-target_link_libraries(weft_kernels PRIVATE CUDA::cuda_driver)
-
 # An object for each kernel, so that they compile side by side.
 foreach(product forward input_gradient weight_gradient)
   foreach(format bf16 fp16 fp8)

@@ -44,9 +44,6 @@ constexpr std::int64_t scratch_bytes(std::int64_t experts) {
   return table_bytes(experts) + tensor_map_bytes;
 }
 
-/// Whether GPU number `gpu` is a Hopper.
-bool runs_on(int gpu);
-
 /// Returns null, or what went wrong.
 template <Product product, Format format>
 const char* launch(const Problem& problem);

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <tuple>
 
-#include "model/partition.h"
+#include "model/layout_check.h"
 
 namespace weft {
 namespace {

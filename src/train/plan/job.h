@@ -28,7 +28,7 @@ struct Job {
   /// Whether the experts go without the grouped GEMM, which also needs 16 bits.
   bool loops_over_experts() const {
     return machine.gpu && options.config.moe.experts > 0 &&
-           (!has_grouped_gemm(machine.capability) || options.precision == DType::fp32);
+           (!is_hopper(machine.capability) || options.precision == DType::fp32);
   }
 
   /// What the run would find when it starts on an empty device.

@@ -1,0 +1,43 @@
+// Causal attention for heads of 64 on Hopper, where cuDNN's is slow.
+#pragma once
+
+#include <cstdint>
+
+namespace weft::hopper {
+
+constexpr int head_size = 64;
+/// A sample's length is a multiple of this.
+constexpr int length_unit = 128;
+
+/// A 16-bit matrix with a row for each token, which starts on 16 bytes.
+struct Rows {
+  void* data;
+  std::int64_t stride;
+};
+
+struct Attention {
+  bool fp16;  ///< Or else bf16.
+  int samples;
+  int length;
+  int heads;
+  int kv_heads;
+  float scale;
+  Rows q, k, v, out;
+  Rows d_q, d_k, d_v, d_out;
+  float* log_sums;  ///< [samples, heads, length]
+  void* workspace;  ///< Of backward_workspace_bytes().
+  int multiprocessors;
+  void* stream;
+};
+
+/// For each query of each head: its gradient in fp32, and two more numbers.
+constexpr std::int64_t backward_workspace_bytes(std::int64_t queries) {
+  return 256 + queries * (head_size + 2) * 4;
+}
+
+/// These return null, or what went wrong. The forward pass needs 4 bytes of workspace.
+const char* attention_forward(const Attention& attention);
+/// Adds up the queries' gradients in no fixed order.
+const char* attention_backward(const Attention& attention);
+
+}  // namespace weft::hopper
