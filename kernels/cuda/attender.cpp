@@ -78,7 +78,7 @@ class CudaAttender : public Attender, AttentionSteps {
     const bool sees_all_before = attention.causal && !attention.lengths &&
                                  (attention.window == 0 || attention.window >= attention.length);
     return is_hopper(device_.state().backend->capability()) && suits_cudnn(call) &&
-           sees_all_before && attention.head_size == hopper::head_size &&
+           sees_all_before && hopper::takes_head_size(attention.head_size, call.backward()) &&
            attention.length % hopper::length_unit == 0 && attention.dropout.rate == 0 &&
            attention.scale > 0 && !(call.backward() && device_.options().deterministic);
   }
@@ -86,7 +86,8 @@ class CudaAttender : public Attender, AttentionSteps {
   void run_own_kernel(const AttentionCall& call, const Tensor& workspace) const {
     const Attention& attention = call.attention;
     const int queries = narrow(call.log_sums.size());
-    expect(!call.backward() || workspace.bytes() >= hopper::backward_workspace_bytes(queries),
+    expect(!call.backward() ||
+               workspace.bytes() >= hopper::backward_workspace_bytes(queries, attention.head_size),
            "room for attention's sums");
     const auto rows = [](const Tensor& tensor) { return hopper::Rows{tensor.data, tensor.stride}; };
     const hopper::Attention own{.fp16 = call.out.dtype == DType::fp16,
@@ -94,6 +95,7 @@ class CudaAttender : public Attender, AttentionSteps {
                                 .length = narrow(attention.length),
                                 .heads = narrow(attention.heads),
                                 .kv_heads = narrow(attention.kv_heads),
+                                .head_size = narrow(attention.head_size),
                                 .scale = attention.scale,
                                 .q = rows(call.in.q),
                                 .k = rows(call.in.k),
@@ -116,11 +118,13 @@ class CudaAttender : public Attender, AttentionSteps {
     const AttentionCall forward = forward_of(call);
     if (!suits_cudnn(forward)) return nullptr;
     // Asking for both now lets them compile side by side.
-    const Kernel& forward_kernel = kernel_for(forward);
-    const Kernel& backward_kernel = kernel_for(backward_of(call));
+    const AttentionCall backward = backward_of(call);
+    for (const AttentionCall& pass : {forward, backward}) {
+      if (!suits_own_kernel(pass)) kernel_for(pass);
+    }
     // The two methods draw different masks, so with dropout both passes must take the same one.
     const bool drops = call.attention.dropout.rate > 0;
-    if (drops && !(forward_kernel.get() && backward_kernel.get())) return nullptr;
+    if (drops && !(kernel_for(forward).get() && kernel_for(backward).get())) return nullptr;
     const FusedAttention* fused = suits_cudnn(call) ? kernel_for(call).get().get() : nullptr;
     expect(fused != nullptr || !drops, "attention's gradients to be aligned as its inputs are");
     return fused;

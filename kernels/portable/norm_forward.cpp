@@ -82,14 +82,16 @@ void normalize_to_fp8(Stream& stream, const kernels::Normalized& values, kernels
   if (launch.dry()) return;
   const int64_t packs = x.cols / cast_width;
   const int lanes = lanes_for(packs, forward_slots, most_lanes);
+  // A team takes many rows, since finding the scale costs it as much as a short row.
+  const int64_t teams = std::min(x.rows, resident_teams(stream, lanes, 1024));
   const auto run = [&]<int Slots>(Width<Slots>) {
-    const auto pass = [&](const Scaling<E4M3>& scaling, int64_t teams) {
+    const auto pass = [&](const Scaling<E4M3>& scaling, int64_t count) {
       for_each_team<most_lanes, 1024>(
-          stream, "norm_to_fp8", {x.rows, x.cols, teams, lanes},
+          stream, "norm_to_fp8", {x.rows, x.cols, count, lanes},
           ForwardToFp8<Slots>{
               {{values.norm, x}, x, values.statistics.as<float>()}, out.rows, scaling});
     };
-    guess_and_repair<E4M3>(stream, guess, out.scale, values.scale, x.rows, lanes, pass);
+    guess_and_repair<E4M3>(stream, guess, out.scale, values.scale, teams, lanes, pass);
   };
   packs > forward_slots* most_lanes ? run(Width<0>{}) : run(Width<slots_on_gpu(forward_slots)>{});
 }

@@ -68,8 +68,8 @@ struct ModelContext {
     return compute.allocate(dtype, row_count, cols);
   }
 
-  /// Whether an MLP's activation is made again in backward, which costs one write. Beside the state
-  /// of experts there is little room for it in 16 bits.
+  /// Whether an MLP's activation is made again in backward, which costs one write. Models with
+  /// experts are short of memory, so they do that unless it is fp8.
   bool recomputes_activation() const {
     return recompute == Recompute::selective || (config.moe.experts > 0 && !fp8);
   }

@@ -116,43 +116,52 @@ Operand Experts::activate(const Dispatch& dispatch, const Tensor& expanded) cons
 }
 
 void Experts::backward_to_expanded(const Dispatch& dispatch, Saved& saved, Buffer d_output) const {
-  Stream& compute = context_.compute;
-  const Tensor& offsets = dispatch.offsets();
-  const Activation activation = context_.config.activation;
-  const Tensor& expanded = saved.expanded;
   if (out_.bias != nullptr) {
-    kernels::add_expert_column_sums(compute, offsets,
+    kernels::add_expert_column_sums(context_.compute, dispatch.offsets(),
                                     d_output.col_range(bias_columns_.first, bias_columns_.count),
                                     out_.bias->gradient.col_range(0, bias_columns_.count));
   }
+  saved.d_expanded = context_.fp8
+                         ? differentiate_in_fp8(dispatch, saved.expanded, std::move(d_output))
+                         : differentiate_plainly(dispatch, saved.expanded, d_output);
+}
+
+Operand Experts::differentiate_plainly(const Dispatch& dispatch, const Tensor& expanded,
+                                       const Tensor& d_output) const {
+  Stream& compute = context_.compute;
+  const Tensor& offsets = dispatch.offsets();
+  // The activation's output was not kept: its backward pass writes that again, over its gradient.
+  const Buffer activated = dispatch.allocate(width_.padded);
+  kernels::grouped_input_gradient(compute, offsets, d_output, out_.weight.value, activated);
+  kernels::activation_backward(compute, context_.config.activation, dispatch.in_use(expanded),
+                               dispatch.in_use(activated), {}, dispatch.in_use(activated));
+  kernels::add_grouped_weight_gradient(compute, offsets, activated, d_output, out_.weight.gradient);
+  return Operand(expanded);
+}
+
+Operand Experts::differentiate_in_fp8(const Dispatch& dispatch, const Tensor& expanded,
+                                      Buffer d_output) const {
+  Stream& compute = context_.compute;
+  const Tensor& offsets = dispatch.offsets();
+  const Activation activation = context_.config.activation;
   Operand d_y = operand_of(out_.gradients, dispatch, d_output, Along::both);
-  if (context_.fp8) d_output = {};
+  d_output = {};
+  kernels::add_grouped_weight_gradient(
+      compute, offsets,
+      operand_of(out_.inputs, dispatch, kernels::Activated{activation, expanded}, Along::columns),
+      d_y, out_.weight.gradient);
   const Buffer d_activated = dispatch.allocate(width_.padded);
   kernels::grouped_input_gradient(compute, offsets, d_y, out_.weights.make(Along::columns),
                                   d_activated);
-
-  // The activation's output was not kept. In 16 bits, its backward pass writes that again over its
-  // gradient, and turns `expanded` into its own.
-  const auto differentiate = [&](const Tensor& activated) {
-    kernels::activation_backward(compute, activation, dispatch.in_use(expanded),
-                                 dispatch.in_use(d_activated), {}, activated);
-  };
-  if (!context_.fp8) differentiate(dispatch.in_use(d_activated));
-  const kernels::Values activated = context_.fp8 ? kernels::Activated{activation, expanded}
-                                                 : kernels::Values(Tensor(d_activated));
-  kernels::add_grouped_weight_gradient(compute, offsets,
-                                       operand_of(out_.inputs, dispatch, activated, Along::columns),
-                                       d_y, out_.weight.gradient);
   d_y = {};
-
-  // A bias's gradient is summed from bf16, so with one that has to be written.
-  kernels::Values d_expanded = expanded;
-  if (context_.fp8 && in_.bias == nullptr) {
-    d_expanded = kernels::ActivationGradient{activation, expanded, d_activated};
-  } else if (context_.fp8) {
-    differentiate({});
+  if (in_.bias == nullptr) {
+    return operand_of(in_.gradients, dispatch,
+                      kernels::ActivationGradient{activation, expanded, d_activated}, Along::both);
   }
-  saved.d_expanded = operand_of(in_.gradients, dispatch, d_expanded, Along::both);
+  // A bias's gradient is summed from bf16, so with one that has to be written.
+  kernels::activation_backward(compute, activation, dispatch.in_use(expanded),
+                               dispatch.in_use(d_activated), {});
+  return operand_of(in_.gradients, dispatch, expanded, Along::both);
 }
 
 Shipment Experts::backward_to_input(const Dispatch& dispatch, Saved saved) const {

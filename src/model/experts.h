@@ -24,6 +24,7 @@ class Experts {
   Shipment forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
                    Saved& saved) const;
 
+  /// Backward's first half, which makes `saved.d_expanded`.
   void backward_to_expanded(const Dispatch& dispatch, Saved& saved, Buffer d_output) const;
   /// Needs `saved.input`, and sends its gradient back.
   Shipment backward_to_input(const Dispatch& dispatch, Saved saved) const;
@@ -41,6 +42,11 @@ class Experts {
   };
 
   Operand activate(const Dispatch& dispatch, const Tensor& expanded) const;
+  /// These two add to the gradient of the last matrices, and return that of `expanded`.
+  Operand differentiate_plainly(const Dispatch& dispatch, const Tensor& expanded,
+                                const Tensor& d_output) const;
+  Operand differentiate_in_fp8(const Dispatch& dispatch, const Tensor& expanded,
+                               Buffer d_output) const;
 
   const ModelContext& context_;
   Share width_;

@@ -17,8 +17,8 @@ struct Operand : kernels::Factor {
 
   explicit operator bool() const { return rows || columns; }
 
-  /// After the forward pass: a weight's gradient needs only the transpose of a cast. A cast that
-  /// has none is dropped.
+  /// After the forward pass: a weight's gradient needs only the transpose of a cast. Without one,
+  /// nothing of the cast is kept.
   void keep_for_weight_gradient() {
     if (!scale) return;
     rows = row_storage = {};

@@ -71,13 +71,14 @@ class OutputProjection {
 
   /// dropout(projection of x), plus the optional residual.
   Buffer forward(const MicroBatch& batch, const Operand& x, const Tensor& residual) const;
-  /// The gradient of x. That of the residual is `d_sum` itself.
+  /// The gradient of x. That of the residual is `d_sum` itself. After either `backward`, the caller
+  /// must add the column sums of `d_sum` to `unsummed_bias`.
   Buffer backward(const MicroBatch& batch, const Operand& x, const Tensor& d_sum) const;
   /// For an x that was not kept. `recover` is given the gradient of x, and overwrites it with x.
   void backward(const MicroBatch& batch, const std::function<void(const Tensor&)>& recover,
                 const Tensor& d_sum) const;
-  /// The bias's gradient where that is the column sums of `d_sum`, which `backward` leaves to the
-  /// caller: a norm's backward pass often reads them anyway.
+  /// The bias's gradient, or none if `backward` completes it. It is left to the caller because a
+  /// norm's backward pass often reads `d_sum` anyway.
   Tensor unsummed_bias() const;
 
  private:

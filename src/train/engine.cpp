@@ -18,13 +18,6 @@ ChunkOptions chunk_options(const EngineOptions& options) {
           .trains = options.trains};
 }
 
-/// That takes 2 bytes for each weight, so not where the deck gives up speed for memory.
-bool keeps_fp8_weights(const EngineOptions& options) {
-  const MemoryOptions& memory = options.memory;
-  return options.fp8 && options.trains && options.micro_batches > 1 && memory.zero < 3 &&
-         memory.placement == Placement::device && memory.recompute == Recompute::none;
-}
-
 }  // namespace
 
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
@@ -36,7 +29,7 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
           .dtype = options.precision,
           .fp8 = options.fp8,
-          .keeps_fp8_weights = keeps_fp8_weights(options),
+          .keeps_fp8_weights = options.keeps_fp8_weights(),
           .recompute = options.memory.recompute,
           .seed = options.seed,
           .compute = device.compute(),

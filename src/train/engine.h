@@ -24,11 +24,18 @@ struct EngineOptions {
   int64_t device_chunks = std::numeric_limits<int64_t>::max();
   /// The size of the ExpertPool, where the worst routing does not fit; see fit_memory().
   std::optional<int64_t> expert_pool_bytes;
+  bool has_room_for_fp8_weights = true;  ///< See fit_memory().
   /// Coefficients of the routers' losses.
   double balance_loss = 0;
   double z_loss = 0;
 
   int64_t samples_per_rank() const { return micro_batch * micro_batches; }
+
+  /// That takes 2 bytes for each weight, so not where the deck gives up speed for memory.
+  bool keeps_fp8_weights() const {
+    return fp8 && trains && micro_batches > 1 && has_room_for_fp8_weights && memory.zero < 3 &&
+           memory.placement == Placement::device && memory.recompute == Recompute::none;
+  }
 };
 
 /// Collective. `options` must outlive the result.

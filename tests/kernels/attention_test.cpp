@@ -181,9 +181,12 @@ TEST_CASE("attention matches double precision at the sizes of the kernels for Ho
   check_attention({{2, 256, 2, 1, 64, 1, /*causal=*/true, /*window=*/256}, DType::fp16},
                   Spacing::strided);
   if (!built_for_gpu()) return;
-  check_attention({{1, 640, 5, 1, 64}, DType::fp16}, Spacing::dense);
-  // More than two jobs for each multiprocessor, and so two sections of them.
-  check_attention({{47, 256, 3, 3, 64}, DType::bf16}, Spacing::strided);
+  for (const int64_t head_size : {64, 128}) {
+    check_attention({{1, 640, 5, 1, head_size}, DType::fp16}, Spacing::dense);
+    check_attention({{1, 2048, 2, 1, head_size}, DType::bf16}, Spacing::dense);
+    // More than two jobs for each multiprocessor, and so two sections of them.
+    check_attention({{47, 256, 3, 3, head_size}, DType::bf16}, Spacing::strided);
+  }
 }
 
 TEST_CASE("padding is not seen, and gets zeros", "[attention]") {

@@ -197,6 +197,23 @@ def test_neither_a_resume_nor_recomputation_changes_a_bit(
 
 
 @pytest.mark.nccl
+def test_a_tight_limit_changes_no_bit(new_run, tiny_config):
+    """First the weights' casts are no longer kept, and then the experts' rows move to a pool."""
+    wide = {"n_routed_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 256}
+    model = tiny_config("deepseek", **wide, n_shared_experts=None)
+    settings = {**FP8, "parallel.expert": 4, "train.global-batch": 16, "data.sequence-length": 128}
+    settings |= {"train.steps": 2, "train.deterministic": True}
+    roomy = new_run(model, settings)
+    roomy.train(ranks=4)
+    most = roomy.column("device_bytes")[0]
+    for limit, pooled in ((most - 1, False), (most * 4 // 5, True)):
+        tight = new_run(model, {**settings, "memory.limit": limit})
+        assert ("will fail" in tight.train(ranks=4).stdout) == pooled
+        assert max(tight.column("device_bytes")) <= limit
+        assert_identical(tight.tensors(), roomy.tensors())
+
+
+@pytest.mark.nccl
 def test_the_log_says_what_stays_out_of_fp8(new_run, tiny_config):
     model = tiny_config("deepseek", moe_intermediate_size=32, initializer_range=0.02)
     narrow, wide = new_run(model, FP8), new_run(model, {**FP8, "train.precision": "bf16"})

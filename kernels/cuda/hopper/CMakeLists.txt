@@ -1,4 +1,5 @@
-add_library(weft_hopper OBJECT attention_backward.cu attention_forward.cu)
+add_library(weft_hopper OBJECT
+  attention_backward.cu attention_forward.cu backward_64.cu backward_128.cu)
 target_link_libraries(weft_hopper PRIVATE weft_options)
 set_target_properties(weft_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(weft_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)

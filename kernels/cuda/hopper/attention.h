@@ -1,11 +1,14 @@
-// Causal attention for heads of 64 on Hopper, where cuDNN's is slow.
+// Causal attention on Hopper, for the head sizes at which it beats cuDNN's.
 #pragma once
 
 #include <cstdint>
 
 namespace weft::hopper {
 
-constexpr int head_size = 64;
+constexpr bool takes_head_size(std::int64_t size, bool backward) {
+  return size == 64 || (size == 128 && backward);
+}
+
 /// A sample's length is a multiple of this.
 constexpr int length_unit = 128;
 
@@ -21,6 +24,7 @@ struct Attention {
   int length;
   int heads;
   int kv_heads;
+  int head_size;
   float scale;
   Rows q, k, v, out;
   Rows d_q, d_k, d_v, d_out;
@@ -30,8 +34,8 @@ struct Attention {
   void* stream;
 };
 
-/// For each query of each head: its gradient in fp32, and two more numbers.
-constexpr std::int64_t backward_workspace_bytes(std::int64_t queries) {
+/// A counter of jobs, and for each query of each head: its gradient in fp32, and two more numbers.
+constexpr std::int64_t backward_workspace_bytes(std::int64_t queries, std::int64_t head_size) {
   return 256 + queries * (head_size + 2) * 4;
 }
 

@@ -1,11 +1,12 @@
-// A job is three tiles of 64 queries that share a key head, one for each of three groups of warps.
-// A fourth group loads the keys and values that they see, 128 at a time. While one group
-// multiplies, the others take exponentials.
+// Heads of 64. A job is three tiles of 64 queries that share a key head, one for each of three
+// groups of warps. A fourth group loads the keys and values that they see, 128 at a time. While one
+// group multiplies, the others take exponentials.
 #include "kernels/cuda/hopper/jobs.cuh"
 
 namespace weft::hopper {
 namespace {
 
+constexpr int head_size = tile_edge;
 constexpr int query_groups = 3;
 constexpr int block_size = (query_groups + 1) * group_size;
 constexpr int key_tiles = length_unit / tile_edge;
@@ -142,19 +143,20 @@ template <class T, int Tiles, bool Diagonal>
 WEFT_DEVICE void attend_to(const Keys& keys, Factor& q, Softmax& softmax, Sums& out) {
   Sums scores[Tiles];
 #pragma unroll
-  for (int i = 0; i < Tiles; ++i)
-    start_product<T, Right::transposed>(scores[i], q, keys.k[i], false);
+  for (int i = 0; i < Tiles; ++i) start_product<T>(scores[i], q, Transposed{keys.k[i]}, false);
   wait_for_products<0>(scores[0], scores[Tiles - 1]);
   if constexpr (Diagonal) hide_later_keys<false>(scores[Tiles - 1], 0);
   softmax.raise(scores, out);
   Factor weights[Tiles];
   softmax.exponentiate(scores[0]);
   weights[0].template round_from<T>(scores[0]);
-  start_product<T, Right::plain>(out, weights[0], keys.v[0], true);
+  start_product<T>(out, weights[0], Plain{keys.v[0]});
   if constexpr (Tiles > 1) {
     softmax.exponentiate(scores[1]);
     weights[1].template round_from<T>(scores[1]);
-    continue_product<T, Right::plain>(out, weights[1], keys.v[1]);
+    begin_products(weights[1]);
+    multiply<T>(out, weights[1], Plain{keys.v[1]});
+    close_products();
   }
   wait_for_products<0>(out, weights[0], weights[Tiles - 1]);
 }
@@ -168,6 +170,7 @@ WEFT_DEVICE void attend_in_group(const Problem& problem, Shared& shared, int gro
     if (job.sample < 0) return;
     Factor q;
     q.load(queries.of_group[group]);
+    publish_shared();
     shared.queries.empty(jobs).arrive_for_warp();
 
     const QueryTile own(problem, job, group);
@@ -219,8 +222,9 @@ __global__ void __launch_bounds__(block_size, 1) attend(const __grid_constant__ 
   }
 }
 
-template <class T>
-const char* launch(const Attention& attention) {
+}  // namespace
+
+const char* attention_forward(const Attention& attention) {
   const int tiles = attention.length / tile_edge;
   const int sharing = attention.heads / attention.kv_heads;
   Problem problem{.out = attention.out,
@@ -235,17 +239,10 @@ const char* launch(const Attention& attention) {
       !describe(problem.v, attention, attention.v, attention.kv_heads)) {
     return refused_matrix;
   }
-  const auto stream = static_cast<cudaStream_t>(attention.stream);
-  cudaFuncSetAttribute(attend<T>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
-  cudaMemsetAsync(attention.workspace, 0, sizeof(int), stream);
-  attend<T><<<problem.jobs.blocks(), block_size, sizeof(Shared), stream>>>(problem);
+  cudaMemsetAsync(attention.workspace, 0, sizeof(int), static_cast<cudaStream_t>(attention.stream));
+  launch_blocks(attention.fp16 ? attend<__half> : attend<__nv_bfloat16>, attention, problem,
+                block_size, sizeof(Shared));
   return last_fault();
-}
-
-}  // namespace
-
-const char* attention_forward(const Attention& attention) {
-  return attention.fp16 ? launch<__half>(attention) : launch<__nv_bfloat16>(attention);
 }
 
 }  // namespace weft::hopper

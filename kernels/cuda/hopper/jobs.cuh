@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/hopper/attention.h"
-#include "kernels/cuda/hopper/instructions.cuh"
+#include "kernels/cuda/hopper/products.cuh"
 
 namespace weft::hopper {
 
@@ -69,11 +69,11 @@ WEFT_DEVICE void hide_later_keys(Sums& scores, int lead) {
   }
 }
 
-/// Writes a group's sums to one head's columns from `row` on. Each warp passes its own 16 rows
+/// Writes a group's sums to a strip of 64 columns, from `row` on. Each warp passes its own 16 rows
 /// through `staging`, so that it writes them whole.
 template <class T>
 WEFT_DEVICE void write_tile(const Sums& sums, float scale, Tile& staging, Rows to, int64_t row,
-                            int head) {
+                            int strip) {
   Factor rounded;
   rounded.round_from<T>(sums, scale);
   __syncwarp();
@@ -83,7 +83,7 @@ WEFT_DEVICE void write_tile(const Sums& sums, float scale, Tile& staging, Rows t
   const int first = threadIdx.x % group_size / warp_size * 16 + threadIdx.x % warp_size / 8;
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
-    T* start = static_cast<T*>(to.data) + (row + first + i) * to.stride + head * head_size;
+    T* start = static_cast<T*>(to.data) + (row + first + i) * to.stride + strip * tile_edge;
     reinterpret_cast<uint4*>(start)[piece] =
         *reinterpret_cast<const uint4*>(staging.bytes + piece_offset(first + i, piece));
   }
@@ -91,7 +91,7 @@ WEFT_DEVICE void write_tile(const Sums& sums, float scale, Tile& staging, Rows t
 
 /// Tells the copy engine of a matrix. Returns whether it takes it.
 inline bool describe(CUtensorMap& map, const Attention& attention, Rows matrix, int heads) {
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(heads) * head_size,
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(heads) * attention.head_size,
                               static_cast<cuuint64_t>(attention.samples) * attention.length};
   const cuuint64_t stride = matrix.stride * 2;
   const cuuint32_t box[] = {tile_edge, tile_edge};
@@ -100,6 +100,14 @@ inline bool describe(CUtensorMap& map, const Attention& attention, Rows matrix, 
                                 &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                 CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+template <class Problem>
+void launch_blocks(void (*kernel)(Problem), const Attention& attention, const Problem& problem,
+                   int threads, int shared_bytes) {
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  kernel<<<problem.jobs.blocks(), threads, shared_bytes,
+           static_cast<cudaStream_t>(attention.stream)>>>(problem);
 }
 
 constexpr const char* refused_matrix = "the copy engine refuses a matrix";

@@ -20,6 +20,7 @@ MemoryPlan memory_of_heaviest(const Job& job, int stage) {
   if (!job.duties.checkpoints) return plan;
   EngineOptions options = job.options;
   options.device_chunks = plan.device_chunks;
+  options.has_room_for_fp8_weights = plan.has_room_for_fp8_weights;
   options.memory.chunk_bytes = plan.store.chunk_bytes;
   int heaviest = first;
   // A hundredth is not worth another dry run.

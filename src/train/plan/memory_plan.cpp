@@ -75,7 +75,8 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
   if (duties.validates) engine.score(dry_batch(options));
 
   MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),
-                  .store = store.summary()};
+                  .store = store.summary(),
+                  .has_room_for_fp8_weights = options.has_room_for_fp8_weights};
   Arena& host = dry_device.arena(Space::host);
   if (duties.checkpoints) {
     plan.checkpoint_buffer_bytes =
@@ -101,6 +102,10 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
   };
   options.expert_pool_bytes.reset();
   MemoryPlan worst = place_chunks(options.memory.placement, limit, plan_with);
+  if (worst.device_bytes > limit && options.keeps_fp8_weights()) {
+    options.has_room_for_fp8_weights = false;
+    worst = place_chunks(options.memory.placement, limit, plan_with);
+  }
   if (options.layout.dispatch_ranks() == 1) return worst;
 
   options.expert_pool_bytes = 0;
@@ -127,6 +132,7 @@ MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
   refuse_unless_it_fits(world, device, plan, options, limit);
   options.device_chunks = plan.device_chunks;
   options.expert_pool_bytes = plan.expert_pool_bytes;
+  options.has_room_for_fp8_weights = plan.has_room_for_fp8_weights;
   world.agree([&] {
     device.arena(Space::device).reserve(plan.device_bytes);
     device.arena(Space::host).reserve(plan.host_bytes);

@@ -20,6 +20,7 @@ struct MemoryPlan {
   int64_t even_routing_bytes = 0;
   int64_t worst_routing_bytes = 0;
   std::optional<int64_t> expert_pool_bytes;  ///< Part of `device_bytes`.
+  bool has_room_for_fp8_weights = true;
 
   /// Activations, gathered chunks and scratch.
   int64_t working_bytes() const { return device_bytes - store.device.total(); }
@@ -48,8 +49,8 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
                    CountingNetwork& network);
 
 /// Settles memory.placement for one rank: as many chunks on the device as it allows and `limit`
-/// holds. Experts get room for the worst routing, or else all that the limit leaves. The result
-/// may still exceed the limit.
+/// holds. Experts get room for the worst routing, or else all that the limit leaves. Weights stay
+/// cast to fp8 only if all that fits beside them. The result may still exceed the limit.
 MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
                       const DeviceOptions& device, int64_t limit);
 
