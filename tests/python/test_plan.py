@@ -79,13 +79,14 @@ def test_all_1024_ranks_of_the_70b_layout_match():
     ("workload", "options", "tokens_per_s", "gib"),
     # Measured on an H100; see docs/performance.md.
     [
-        ("gpt2-124m", [], 591_008, 21.2),
-        ("llama-1b", [], 72_759, 40.4),
-        ("deepseek-moe-2b", [], 146_523, 45.2),
-        ("llama-2b", [], 42_243, 48.1),
-        ("llama-1b-16k", [], 47_181, 40.4),
-        ("llama-1b", ["--train.precision=fp8"], 93_912, 36.9),
-        ("llama-6b", [], 12_197, 76.5),
+        ("gpt2-124m", [], 614_323, 21.2),
+        ("llama-1b", [], 75_564, 40.4),
+        ("deepseek-moe-2b", [], 147_927, 45.2),
+        ("llama-2b", [], 43_037, 48.1),
+        ("llama-1b-16k", [], 51_062, 40.4),
+        ("llama-1b", ["--train.precision=fp8"], 99_372, 38.8),
+        ("deepseek-moe-2b", ["--train.precision=fp8"], 175_784, 49.1),
+        ("llama-6b", [], 12_268, 76.5),
     ],
 )
 def test_the_h100_workloads_are_planned_as_recorded(workload, options, tokens_per_s, gib):

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/cuda/hopper/attention.h"
+
 namespace weft {
 namespace {
 
@@ -15,15 +17,15 @@ constexpr double memory_share = 0.835;
 constexpr double pcie_share = 0.83;
 constexpr double gpu_launch_seconds = 5e-6;
 
-// Attention, with heads of 128 and long rows. Smaller heads lose by the given power of their size.
 struct AttentionRate {
-  double share;
-  double head_power;
+  double share;          ///< With heads of 128 and long rows.
+  double head_power;     ///< Smaller heads lose by this power of their size.
+  double overhead_keys;  ///< Starting and ending a query costs as much as this many keys more.
 };
-constexpr AttentionRate attention_forward{0.59, 0.2};
-constexpr AttentionRate attention_backward{0.375, 0.25};
-/// Starting and ending a query costs as much as this many keys more.
-constexpr double attention_overhead_keys = 512;
+constexpr AttentionRate cudnn_forward{0.59, 0.2, 512};
+constexpr AttentionRate cudnn_backward{0.375, 0.25, 512};
+constexpr AttentionRate hopper_forward{0.485, 0, 256};
+constexpr AttentionRate hopper_backward{0.39, 0, 400};
 constexpr double deterministic_backward_share = 0.8;
 
 // Assumed, and not measured.
@@ -33,6 +35,23 @@ constexpr double network_share = 0.9;
 constexpr double call_seconds = 10e-6;
 constexpr double node_hop_seconds = 1e-6;
 constexpr double network_hop_seconds = 4e-6;
+
+/// A model with a window in any layer is timed at cuDNN's rate.
+AttentionRate attention_rate(const Job& job, bool backward) {
+  const ModelConfig& config = job.options.config;
+  const int64_t length = round_up(job.options.sequence_length, job.options.layout.context);
+  const bool sees_all_before =
+      !config.bidirectional && std::ranges::all_of(config.layers, [&](const LayerConfig& layer) {
+        return layer.window == 0 || layer.window >= length;
+      });
+  if (is_hopper(job.machine.capability) && job.options.precision != DType::fp32 &&
+      sees_all_before && hopper::takes_head_size(config.head_size, backward) &&
+      length % hopper::length_unit == 0 && config.attention_dropout == 0 &&
+      !(backward && job.deterministic)) {
+    return backward ? hopper_backward : hopper_forward;
+  }
+  return backward ? cudnn_backward : cudnn_forward;
+}
 
 double attention_seconds(const Job& job, bool backward, Cost cost) {
   if (!job.machine.gpu) {
@@ -48,10 +67,9 @@ double attention_seconds(const Job& job, bool backward, Cost cost) {
   const double query_elements = static_cast<double>(cost.bytes) /
                                 static_cast<double>(2 * size_of(job.options.precision)) * heads /
                                 (heads + kv_heads);
-  const double flops =
-      static_cast<double>(cost.flops) + 4 * query_elements * attention_overhead_keys;
+  const AttentionRate rate = attention_rate(job, backward);
+  const double flops = static_cast<double>(cost.flops) + 4 * query_elements * rate.overhead_keys;
 
-  const AttentionRate rate = backward ? attention_backward : attention_forward;
   const auto head_size = static_cast<double>(config.head_size);
   double share = rate.share * std::pow(std::clamp(head_size / 128, 0.5, 1.0), rate.head_power);
   share *= std::min(head_size / 64, 1.0);  // Smaller heads still take a tile of 64.

@@ -43,7 +43,7 @@ class Weft(CMakePackage, CudaPackage):
     conflicts("cuda_arch=none", when="+cuda", msg="name the GPU, as in cuda_arch=90")
 
     with when("+cuda"):
-        depends_on("cuda@12:")
+        depends_on("cuda@12.1:")
         depends_on("cudnn@9:")
         depends_on("kokkos@4:+serial+cuda+wrapper")
         for arch in CudaPackage.cuda_arch_values:
