@@ -39,7 +39,7 @@ struct Scaling {
   struct Progress {
     float multiplier;  ///< 0 if there is nothing to do.
     float reported = 0;
-    Fold<cast_width> seen{};
+    Fold<cast_width> seen{0};
 
     WEFT_INLINE CastBytes encode(const CastPack& values, float by) {
       seen.raise(generate<cast_width>([&](int i) { return fabsf(values[i]); }));
