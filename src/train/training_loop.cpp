@@ -164,7 +164,7 @@ class TrainingLoop {
   void between_steps(const Work& work) {
     device_.synchronize();
     const Clock::time_point start = Clock::now();
-    work();
+    profile_ ? profile_->leave_out(work) : work();
     step_start_ += Clock::now() - start;
   }
 

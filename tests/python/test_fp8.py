@@ -39,6 +39,9 @@ FP8 = {
     "data.sequence-length": 64,
     "optimizer.clip-norm": 0,
 }
+# Each rounds differently. The error of a tensor as small as a router or a classifier's bias varies
+# much from one to the next, so for these models it is a mean.
+MANY_SCALES = [1, 1.15, 1.3, 1.45, 1.6, 1.8]
 
 
 def multiply_blocks_in_fp8(model, headroom):
@@ -74,7 +77,7 @@ def multiply_blocks_in_fp8(model, headroom):
             module.forward = functools.partial(forward, module)
 
 
-def errors_in_fp8(model, loss_in):
+def errors_in_fp8(model, loss_in, headrooms):
     """The exact gradients, and the error of each when PyTorch uses fp8."""
     from harness import reference
 
@@ -85,9 +88,8 @@ def errors_in_fp8(model, loss_in):
 
     exact = gradients("fp32")
     reference.round_residual_stream(model)
-    # Each scale rounds differently, and a small tensor's error varies much from one to the next.
     draws = []
-    for headroom in (1, 1.15, 1.3, 1.45, 1.6, 1.8):
+    for headroom in headrooms:
         multiply_blocks_in_fp8(model, headroom)
         draws.append(relative_errors(gradients("bf16"), exact))
     return exact, {name: np.sqrt(np.mean([draw[name] ** 2 for draw in draws])) for name in exact}
@@ -109,7 +111,11 @@ def torch_errors(tiny_model, tokens):
 
         model = experts.load(tiny_model(family, **SHAPES[family]))
         batch = next(reference.batches_in_order(tokens, 8, 64))
-        return errors_in_fp8(model, lambda precision: reference.loss_of(model, batch, precision))
+        return errors_in_fp8(
+            model,
+            lambda precision: reference.loss_of(model, batch, precision),
+            MANY_SCALES if family == "deepseek" else [1],
+        )
 
     return compute
 
@@ -171,7 +177,7 @@ def test_berts_gradients_are_as_accurate_as_pytorchs(new_run, tiny_model, tmp_pa
         with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
             return tasks.forward(model, tasks.classified_batch(words, rows, 16)).loss
 
-    assert_as_accurate(run.gradients(), *errors_in_fp8(model, loss_in))
+    assert_as_accurate(run.gradients(), *errors_in_fp8(model, loss_in, MANY_SCALES))
 
 
 @pytest.mark.nccl
