@@ -129,8 +129,10 @@ def test_a_checkpoint_is_as_large_as_planned(new_run, tiny_config):
 def test_own_figures_replace_the_data_sheets(bare_deck):
     figures = "--tflops=312", "--memory-bandwidth=2039GB", "--node-bandwidth=300GB"
     figures += "--network-bandwidth=25GB", "--pcie-bandwidth=32GB"
-    named = plan(bare_deck, 8, "--ranks-per-node=4", "--gpu=a100", "--network=ib-hdr")
-    assert plan(bare_deck, 8, "--ranks-per-node=4", *figures)["estimated"] == named["estimated"]
+    # At this length, an H100 takes the same attention kernels as an A100.
+    alike = "--ranks-per-node=4", "--data.sequence-length=1000"
+    named = plan(bare_deck, 8, *alike, "--gpu=a100", "--network=ib-hdr")
+    assert plan(bare_deck, 8, *alike, *figures)["estimated"] == named["estimated"]
     assert plan(bare_deck, 8)["estimated"]["step_s"] < named["estimated"]["step_s"]
 
 
