@@ -75,12 +75,15 @@ class CudaAttender : public Attender, AttentionSteps {
 
   bool suits_own_kernel(const AttentionCall& call) const {
     const Attention& attention = call.attention;
-    const bool sees_all_before = attention.causal && !attention.lengths &&
-                                 (attention.window == 0 || attention.window >= attention.length);
     return is_hopper(device_.state().backend->capability()) && suits_cudnn(call) &&
-           sees_all_before && hopper::takes_head_size(attention.head_size, call.backward()) &&
-           attention.length % hopper::length_unit == 0 && attention.dropout.rate == 0 &&
-           attention.scale > 0 && !(call.backward() && device_.options().deterministic);
+           !attention.lengths && attention.scale > 0 &&
+           hopper::takes({.backward = call.backward(),
+                          .deterministic = device_.options().deterministic,
+                          .causal = attention.causal,
+                          .drops = attention.dropout.rate != 0,
+                          .head_size = attention.head_size,
+                          .length = attention.length,
+                          .window = attention.window});
   }
 
   void run_own_kernel(const AttentionCall& call, const Tensor& workspace) const {

@@ -24,7 +24,7 @@ Buffer DenseLayer::forward(const Tensor& x) const {
 }
 
 Buffer DenseLayer::backward(const Tensor& x, const Tensor& d_out) const {
-  if (bias_ != nullptr) kernels::add_column_sums(context_.compute, d_out, bias_->gradient);
+  kernels::add_column_sums(context_.compute, d_out, gradient_of(bias_));
   linear_.add_weight_gradient(x, d_out);
   Buffer d_x = context_.allocate(x.rows, x.cols);
   linear_.input_gradient(d_out, d_x);

@@ -113,7 +113,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     linear_.input_gradient(logits, d_hidden.row_range(first, count));
     if (first + count == rows.all_rows) d_own.emplace(context_, std::exchange(d_hidden, {}));
     linear_.add_weight_gradient(x, logits);
-    if (bias_ != nullptr) kernels::add_column_sums(context_.compute, logits, bias_->gradient);
+    kernels::add_column_sums(context_.compute, logits, gradient_of(bias_));
   }
   kernels::add_sum(context_.compute, losses.col_range(rows.first_own_row, rows.own_rows),
                    batch.loss_sum);

@@ -5,12 +5,27 @@
 
 namespace weft::hopper {
 
-constexpr bool takes_head_size(std::int64_t size, bool backward) {
-  return size == 64 || (size == 128 && backward);
-}
-
 /// A sample's length is a multiple of this.
 constexpr int length_unit = 128;
+
+/// One pass over 16-bit samples that have no padding.
+struct Request {
+  bool backward;
+  bool deterministic;
+  bool causal;
+  bool drops;
+  std::int64_t head_size;
+  std::int64_t length;
+  std::int64_t window;  ///< 0 for none.
+};
+
+/// Whether the kernels here can do it. A run and a plan both ask.
+constexpr bool takes(const Request& pass) {
+  return (pass.head_size == 64 || (pass.head_size == 128 && pass.backward)) &&
+         pass.length % length_unit == 0 && pass.causal &&
+         (pass.window == 0 || pass.window >= pass.length) && !pass.drops &&
+         !(pass.backward && pass.deterministic);
+}
 
 /// A 16-bit matrix with a row for each token, which starts on 16 bytes.
 struct Rows {

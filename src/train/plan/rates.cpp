@@ -40,14 +40,17 @@ constexpr double network_hop_seconds = 4e-6;
 AttentionRate attention_rate(const Job& job, bool backward) {
   const ModelConfig& config = job.options.config;
   const int64_t length = round_up(job.options.sequence_length, job.options.layout.context);
-  const bool sees_all_before =
-      !config.bidirectional && std::ranges::all_of(config.layers, [&](const LayerConfig& layer) {
-        return layer.window == 0 || layer.window >= length;
-      });
+  const auto is_taken = [&](const LayerConfig& layer) {
+    return hopper::takes({.backward = backward,
+                          .deterministic = job.deterministic,
+                          .causal = !config.bidirectional,
+                          .drops = config.attention_dropout != 0,
+                          .head_size = config.head_size,
+                          .length = length,
+                          .window = layer.window});
+  };
   if (is_hopper(job.machine.capability) && job.options.precision != DType::fp32 &&
-      sees_all_before && hopper::takes_head_size(config.head_size, backward) &&
-      length % hopper::length_unit == 0 && config.attention_dropout == 0 &&
-      !(backward && job.deterministic)) {
+      std::ranges::all_of(config.layers, is_taken)) {
     return backward ? hopper_backward : hopper_forward;
   }
   return backward ? cudnn_backward : cudnn_forward;
