@@ -6,9 +6,9 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "base/units.h"
 #include "checkpoint/file.h"
 #include "checkpoint/writer.h"
-#include "kernels/units.h"
 #include "parallel/world.h"
 
 namespace {

@@ -44,10 +44,15 @@ if(WEFT_SANITIZE)
   target_link_options(weft_options INTERFACE -fsanitize=${WEFT_SANITIZE})
 endif()
 
-# weft_library(NAME SOURCES file... [PUBLIC target...] [PRIVATE target...]) makes weft_NAME.
+# weft_library(NAME [EXCEPT prefix...] [PUBLIC target...] [PRIVATE target...]) makes weft_NAME of the
+# sources in and below the current folder.
 function(weft_library name)
-  cmake_parse_arguments(arg "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
-  add_library(weft_${name} STATIC ${arg_SOURCES})
+  cmake_parse_arguments(arg "" "" "EXCEPT;PUBLIC;PRIVATE" ${ARGN})
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+  foreach(pattern ${arg_EXCEPT})
+    list(FILTER sources EXCLUDE REGEX "^${pattern}")
+  endforeach()
+  add_library(weft_${name} STATIC ${sources})
   target_link_libraries(weft_${name} PUBLIC weft_options fmt::fmt ${arg_PUBLIC}
                                      PRIVATE ${arg_PRIVATE})
 endfunction()

@@ -28,7 +28,7 @@ find_package(Threads REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(fmt 9 REQUIRED)
 if(fmt_VERSION VERSION_GREATER_EQUAL 12.2)
-  # Its core.h, which kernels/error.h includes, otherwise lacks fmt::format.
+  # Its core.h, which base/error.h includes, otherwise lacks fmt::format.
   target_compile_definitions(weft_options INTERFACE FMT_DEPRECATED_HEAVY_CORE)
 endif()
 find_package(nlohmann_json REQUIRED)

@@ -1,8 +1,5 @@
 # runtime/ is shared; host/ and cuda/ define the same few functions, and one of them is linked.
-weft_library(kernels
-  SOURCES runtime/arena.cpp runtime/attention.cpp runtime/blocked_attention.cpp runtime/device.cpp
-          runtime/gemm.cpp runtime/grouped_gemm.cpp runtime/node.cpp runtime/profile.cpp
-          runtime/stream.cpp runtime/tuner.cpp
+weft_library(kernels EXCEPT cuda/ host/ portable/
   PRIVATE weft::Kokkos OpenMP::OpenMP_CXX Threads::Threads)
 
 # Files are converted on the host in either build. Conversions to fp16 vectorise only with this flag.

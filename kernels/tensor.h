@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

@@ -1,4 +1,4 @@
-"""Prints src/data/tokenizer/unicode_tables.h, by asking the tokenizers library about characters.
+"""Prints src/tokenizer/unicode_tables.h, by asking the tokenizers library about characters.
 
 Its parts follow several versions of Unicode, and none follows the one that PCRE2 and utf8proc
 happen to have. Needs Python 3.11, whose Unicode 14 is the oldest that weft's libraries know.

@@ -23,6 +23,6 @@ function(weft_tests name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600)
 endfunction()
 
-foreach(layer kernels parallel memory model optim data hub checkpoint train cli)
+foreach(layer kernels parallel memory optim architecture data hub checkpoint deck engine train plan)
   add_subdirectory(${layer})
 endforeach()

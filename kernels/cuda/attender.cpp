@@ -4,11 +4,11 @@
 #include <future>
 #include <map>
 
-#include "kernels/cuda/check.h"
 #include "kernels/cuda/fused_attention.h"
-#include "kernels/cuda/hopper/attention.h"
+#include "kernels/cuda_check.h"
 #include "kernels/elementwise.h"
 #include "kernels/gpu_sheets.h"
+#include "kernels/hopper_attention.h"
 #include "kernels/runtime/blocked_attention.h"
 #include "kernels/runtime/state.h"
 

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "kernels/cuda/check.h"
+#include "kernels/cuda_check.h"
 #include "kernels/gpu_sheets.h"
 
 namespace weft {

@@ -3,7 +3,7 @@
 #define CUDNN_FRONTEND_SKIP_JSON_LIB
 #include <cudnn_frontend.h>
 
-#include "kernels/cuda/check.h"
+#include "kernels/cuda_check.h"
 
 namespace weft::cuda {
 namespace {

@@ -7,7 +7,7 @@
 #include <compare>
 #include <vector>
 
-#include "kernels/cuda/check.h"
+#include "kernels/cuda_check.h"
 #include "kernels/runtime/multiplier.h"
 #include "kernels/runtime/tuner.h"
 

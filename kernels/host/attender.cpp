@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "kernels/convert.h"
 #include "kernels/device.h"
-#include "kernels/host/convert.h"
 #include "kernels/host/sgemm.h"
 #include "kernels/host/threads.h"
 #include "kernels/runtime/blocked_attention.h"

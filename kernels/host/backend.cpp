@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "kernels/host/worker.h"
-#include "kernels/runtime/node.h"
+#include "kernels/node.h"
 
 namespace weft {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/convert.h"
 #include "kernels/device.h"
-#include "kernels/host/convert.h"
 #include "kernels/host/sgemm.h"
 #include "kernels/host/threads.h"
 #include "kernels/portable/fp8_number.h"

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 #ifdef __CUDACC__
 #define WEFT_INLINE __device__ __forceinline__

@@ -1,7 +1,7 @@
 #include "kernels/device.h"
 
 #include "kernels/dry_listener.h"
-#include "kernels/runtime/node.h"
+#include "kernels/node.h"
 #include "kernels/runtime/state.h"
 
 namespace weft {

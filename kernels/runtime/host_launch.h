@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/clock.h"
+#include "base/clock.h"
 #include "kernels/device.h"
 
 namespace weft {

@@ -1,4 +1,4 @@
-#include "kernels/runtime/node.h"
+#include "kernels/node.h"
 
 #include <sched.h>
 #include <unistd.h>

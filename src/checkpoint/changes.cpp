@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "kernels/error.h"
+#include "base/error.h"
 
 namespace weft {
 namespace {

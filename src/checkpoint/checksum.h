@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft::checkpoint {
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "data/file.h"
+#include "io/file.h"
 
 namespace weft::checkpoint {
 

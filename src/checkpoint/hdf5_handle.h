@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft::checkpoint::hdf5 {
 

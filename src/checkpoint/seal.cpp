@@ -2,10 +2,10 @@
 
 #include <charconv>
 
+#include "base/units.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/damaged.h"
 #include "checkpoint/file.h"
-#include "kernels/units.h"
 
 namespace weft::checkpoint {
 namespace {

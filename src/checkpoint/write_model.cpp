@@ -4,10 +4,10 @@
 #include "checkpoint/options.h"
 #include "checkpoint/shard_files.h"
 #include "checkpoint/value_writer.h"
-#include "data/file.h"
 #include "hub/band_reader.h"
 #include "hub/staging.h"
 #include "hub/weight_files.h"
+#include "io/file.h"
 
 namespace weft {
 

@@ -4,13 +4,13 @@
 
 #include <future>
 
+#include "base/clock.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/host_copy.h"
 #include "checkpoint/reduce.h"
 #include "checkpoint/shard_files.h"
 #include "checkpoint/tiling.h"
 #include "checkpoint/value_writer.h"
-#include "kernels/clock.h"
 
 namespace weft {
 

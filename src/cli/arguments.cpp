@@ -6,10 +6,10 @@
 #include <boost/program_options/parsers.hpp>
 #include <boost/program_options/value_semantic.hpp>
 
+#include "base/edit_distance.h"
 #include "cli/help.h"
-#include "model/families/nearest.h"
-#include "train/deck/key_types.h"
-#include "train/deck/values.h"
+#include "deck/key_types.h"
+#include "deck/values.h"
 
 namespace weft {
 namespace {

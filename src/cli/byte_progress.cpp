@@ -4,8 +4,8 @@
 
 #include <cstdio>
 
-#include "kernels/clock.h"
-#include "kernels/units.h"
+#include "base/clock.h"
+#include "base/units.h"
 
 namespace weft {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

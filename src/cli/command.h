@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "deck/deck_file.h"
 #include "kernels/tensor.h"
 
 namespace weft {
@@ -20,13 +21,6 @@ struct Flag {
   std::string meaning;
   std::vector<std::string> choices;  ///< If there are any, the value is one of them.
   bool required = false;
-};
-
-/// `key = value` in a deck, or `--key=value`.
-struct Assignment {
-  std::string key;
-  std::string value;
-  std::string origin;  ///< For messages: "deck.ini, line 3" or "the command line".
 };
 
 /// A command line that has the right number of operands, and only the command's flags, once each.

@@ -2,7 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "cli/commands.h"
-#include "train/deck/keys.h"
+#include "deck/keys.h"
 
 namespace weft {
 namespace {

@@ -1,8 +1,8 @@
 // The commands that run a deck on all ranks.
 #include "cli/commands.h"
-#include "cli/deck.h"
+#include "deck/deck.h"
+#include "deck/values.h"
 #include "parallel/world.h"
-#include "train/deck/values.h"
 #include "train/evaluation.h"
 #include "train/training.h"
 #include "train/verification.h"

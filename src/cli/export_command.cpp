@@ -1,7 +1,7 @@
+#include "base/units.h"
 #include "checkpoint/open_model.h"
 #include "cli/commands.h"
 #include "hub/export.h"
-#include "kernels/units.h"
 
 namespace weft {
 namespace {

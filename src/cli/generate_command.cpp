@@ -1,9 +1,9 @@
 #include <cstdio>
 
+#include "base/units.h"
 #include "checkpoint/open_model.h"
 #include "cli/commands.h"
 #include "generate/generation.h"
-#include "kernels/units.h"
 
 namespace weft {
 namespace {

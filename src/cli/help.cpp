@@ -5,7 +5,7 @@
 
 #include <sstream>
 
-#include "train/deck/keys.h"
+#include "deck/keys.h"
 
 namespace weft {
 namespace {

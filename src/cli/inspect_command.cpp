@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "architecture/inventory.h"
+#include "base/units.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/reader.h"
 #include "cli/commands.h"
@@ -11,8 +13,6 @@
 #include "hub/config_text.h"
 #include "hub/model_files.h"
 #include "hub/whole_weights.h"
-#include "kernels/units.h"
-#include "model/inventory.h"
 
 namespace weft {
 namespace {

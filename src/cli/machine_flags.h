@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/command.h"
-#include "train/plan/machine.h"
+#include "plan/machine.h"
 
 namespace weft {
 

@@ -1,11 +1,11 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/edit_distance.h"
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/help.h"
 #include "kernels/device.h"
-#include "model/families/nearest.h"
 #include "parallel/current_error.h"
 #include "parallel/world.h"
 #include "train/stopping.h"

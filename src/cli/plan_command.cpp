@@ -3,11 +3,11 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
 #include "cli/commands.h"
-#include "cli/deck.h"
-#include "cli/deck_file.h"
 #include "cli/machine_flags.h"
-#include "train/plan/plan_json.h"
-#include "train/plan/plan_text.h"
+#include "deck/deck.h"
+#include "deck/deck_file.h"
+#include "plan/plan_json.h"
+#include "plan/plan_text.h"
 #include "train/setup.h"
 
 namespace weft {

@@ -1,13 +1,13 @@
 #include <nlohmann/json.hpp>
 
+#include "base/units.h"
 #include "cli/commands.h"
-#include "cli/deck_file.h"
 #include "cli/run_history.h"
-#include "kernels/units.h"
+#include "deck/deck_file.h"
+#include "deck/values.h"
+#include "io/output_file.h"
 #include "report_page.h"
-#include "train/deck/values.h"
 #include "train/output/metrics.h"
-#include "train/output/output_file.h"
 
 namespace weft {
 namespace {

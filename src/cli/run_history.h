@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

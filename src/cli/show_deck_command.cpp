@@ -1,6 +1,6 @@
 #include "cli/commands.h"
-#include "cli/deck.h"
-#include "train/deck/keys.h"
+#include "deck/deck.h"
+#include "deck/keys.h"
 
 namespace weft {
 namespace {

@@ -1,9 +1,9 @@
+#include "base/units.h"
 #include "cli/byte_progress.h"
 #include "cli/commands.h"
 #include "data/corpus_encoder.h"
 #include "data/megatron_writer.h"
-#include "data/new_folders.h"
-#include "kernels/units.h"
+#include "io/new_folders.h"
 
 namespace weft {
 namespace {

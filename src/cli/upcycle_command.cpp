@@ -1,3 +1,5 @@
+#include "architecture/inventory.h"
+#include "base/units.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/reader.h"
@@ -5,8 +7,6 @@
 #include "cli/commands.h"
 #include "hub/config_text.h"
 #include "hub/upcycle.h"
-#include "kernels/units.h"
-#include "model/inventory.h"
 
 namespace weft {
 namespace {

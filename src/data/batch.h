@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

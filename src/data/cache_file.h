@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
-#include "data/atomic_file.h"
 #include "data/corpus_encoder.h"
-#include "data/digest.h"
+#include "io/atomic_file.h"
+#include "io/digest.h"
 
 namespace weft {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <thread>
 
-#include "data/utf8.h"
-#include "kernels/units.h"
+#include "base/units.h"
+#include "io/utf8.h"
 
 namespace weft {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

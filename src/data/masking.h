@@ -6,7 +6,7 @@
 #include "data/batch.h"
 #include "data/draws.h"
 #include "data/options.h"
-#include "data/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 namespace weft {
 

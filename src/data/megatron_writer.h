@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "data/atomic_file.h"
 #include "data/token_file.h"
+#include "io/atomic_file.h"
 
 namespace weft {
 

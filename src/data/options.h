@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "data/tokenizer_files.h"
-#include "kernels/counts.h"
-#include "model/task.h"
+#include "architecture/task.h"
+#include "base/counts.h"
+#include "tokenizer/tokenizer_files.h"
 
 namespace weft {
 

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 
-#include "data/json_file.h"
+#include "io/json_file.h"
 
 namespace weft {
 

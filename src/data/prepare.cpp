@@ -1,9 +1,9 @@
 #include "data/prepare.h"
 
+#include "base/units.h"
 #include "data/masking.h"
-#include "data/new_folders.h"
 #include "data/source.h"
-#include "kernels/units.h"
+#include "io/new_folders.h"
 
 namespace weft {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/words.h"
 #include "data/batch.h"
-#include "data/tokenizer/parts.h"
-#include "data/words.h"
+#include "tokenizer/parts.h"
 
 namespace weft {
 namespace {

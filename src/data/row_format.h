@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "data/json_rows.h"
 #include "data/token_file.h"
-#include "data/tokenizer/encoder.h"
+#include "io/json_rows.h"
+#include "tokenizer/encoder.h"
 
 namespace weft {
 

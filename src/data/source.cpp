@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "data/digest.h"
-#include "kernels/units.h"
+#include "base/units.h"
+#include "io/digest.h"
 
 namespace weft {
 namespace {

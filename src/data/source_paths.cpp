@@ -7,9 +7,9 @@
 #include <cmath>
 #include <memory>
 
-#include "data/file.h"
+#include "base/words.h"
 #include "data/options.h"
-#include "data/words.h"
+#include "io/file.h"
 
 namespace weft {
 

@@ -1,7 +1,7 @@
 #include "data/text_cache.h"
 
 #include "data/corpus_encoder.h"
-#include "data/digest.h"
+#include "io/digest.h"
 
 namespace weft {
 

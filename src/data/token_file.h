@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "data/file.h"
+#include "io/file.h"
 
 namespace weft {
 

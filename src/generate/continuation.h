@@ -3,8 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "model/kv_cache.h"
-#include "train/engine.h"
+#include "engine/engine.h"
+#include "model/attention/kv_cache.h"
 
 namespace weft {
 

@@ -7,17 +7,17 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "architecture/families/families.h"
+#include "architecture/inventory.h"
+#include "base/clock.h"
+#include "base/units.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/reader.h"
-#include "data/tokenizer.h"
 #include "generate/continuation.h"
 #include "generate/sampler.h"
 #include "hub/generation_config.h"
 #include "hub/whole_weights.h"
-#include "kernels/clock.h"
-#include "kernels/units.h"
-#include "model/families/families.h"
-#include "model/inventory.h"
+#include "tokenizer/tokenizer.h"
 
 namespace weft {
 namespace {

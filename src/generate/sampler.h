@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "data/file.h"
+#include "io/file.h"
 
 namespace weft::hub {
 

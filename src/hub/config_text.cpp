@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
-#include "model/families/families.h"
+#include "architecture/families/families.h"
+#include "io/json_file.h"
 
 namespace weft {
 namespace {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "model/config.h"
+#include "architecture/config.h"
 
 namespace weft {
 

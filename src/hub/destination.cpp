@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
+#include "architecture/families/families.h"
+#include "architecture/inventory.h"
 #include "hub/reading.h"
-#include "model/families/families.h"
-#include "model/inventory.h"
+#include "io/json_file.h"
 
 namespace weft::hub {
 namespace {

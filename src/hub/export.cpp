@@ -6,14 +6,14 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
+#include "architecture/families/families.h"
 #include "hub/destination.h"
 #include "hub/safetensors.h"
 #include "hub/staging.h"
 #include "hub/tensor_matching.h"
 #include "hub/torch_writer.h"
 #include "hub/whole_weights.h"
-#include "model/families/families.h"
+#include "io/json_file.h"
 
 namespace weft {
 namespace {

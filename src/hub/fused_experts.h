@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "architecture/config.h"
 #include "memory/named_tensor.h"
-#include "model/config.h"
 
 namespace weft::hub {
 

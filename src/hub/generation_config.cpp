@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
-#include "model/families/fields.h"
-#include "model/families/spelling.h"
+#include "architecture/families/fields.h"
+#include "architecture/families/spelling.h"
+#include "io/json_file.h"
 
 namespace weft {
 namespace {

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
-#include "data/tokenizer.h"
-#include "data/tokenizer/files.h"
+#include "architecture/families/spelling.h"
 #include "hub/generation_config.h"
-#include "model/families/spelling.h"
+#include "io/json_file.h"
+#include "tokenizer/files.h"
+#include "tokenizer/tokenizer.h"
 
 namespace weft {
 namespace {

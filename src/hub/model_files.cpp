@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "data/json_file.h"
 #include "hub/stored_weights.h"
+#include "io/json_file.h"
 
 namespace weft {
 namespace {

@@ -1,7 +1,7 @@
 // For reading files that anybody may have made.
 #pragma once
 
-#include "data/file.h"
+#include "io/file.h"
 
 namespace weft::hub {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "data/atomic_file.h"
-#include "data/json_file.h"
-#include "kernels/units.h"
+#include "base/units.h"
+#include "io/atomic_file.h"
+#include "io/json_file.h"
 
 namespace weft::hub {
 namespace {

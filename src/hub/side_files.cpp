@@ -4,11 +4,11 @@
 #include <cctype>
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
-#include "data/tokenizer/files.h"
+#include "base/units.h"
 #include "hub/generation_config.h"
 #include "hub/reading.h"
-#include "kernels/units.h"
+#include "io/json_file.h"
+#include "tokenizer/files.h"
 
 namespace weft {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <cerrno>
 
-#include "data/atomic_file.h"
+#include "io/atomic_file.h"
 
 namespace weft::hub {
 namespace {

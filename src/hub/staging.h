@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "data/descriptor.h"
-#include "data/new_folders.h"
+#include "io/descriptor.h"
+#include "io/new_folders.h"
 
 namespace weft::hub {
 

@@ -5,7 +5,7 @@
 #include "hub/safetensors.h"
 #include "hub/tensor_matching.h"
 #include "hub/torch_reader.h"
-#include "kernels/host/convert.h"
+#include "kernels/convert.h"
 
 namespace weft::hub {
 namespace {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "architecture/inventory.h"
 #include "hub/band_reader.h"
 #include "hub/fused_experts.h"
 #include "hub/tensor_matching.h"
-#include "model/inventory.h"
 
 namespace weft {
 namespace {

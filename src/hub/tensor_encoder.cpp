@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/host/convert.h"
+#include "kernels/convert.h"
 
 namespace weft::hub {
 

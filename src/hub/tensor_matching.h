@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "architecture/config.h"
 #include "memory/named_tensor.h"
-#include "model/config.h"
 
 namespace weft {
 

@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
+#include "base/units.h"
 #include "hub/pickle.h"
 #include "hub/zip_reader.h"
-#include "kernels/units.h"
 
 namespace weft::hub {
 namespace {

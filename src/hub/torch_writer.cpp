@@ -1,9 +1,9 @@
 #include "hub/torch_writer.h"
 
-#include "data/file.h"
 #include "hub/pickle.h"
 #include "hub/stored_tensor.h"
 #include "hub/zip_writer.h"
+#include "io/file.h"
 
 namespace weft::hub {
 namespace {

@@ -7,12 +7,12 @@
 #include <nlohmann/json.hpp>
 #include <numbers>
 
+#include "architecture/families/families.h"
+#include "architecture/families/fields.h"
+#include "architecture/inventory.h"
 #include "data/draws.h"
-#include "data/json_file.h"
 #include "hub/whole_weights.h"
-#include "model/families/families.h"
-#include "model/families/fields.h"
-#include "model/inventory.h"
+#include "io/json_file.h"
 
 namespace weft {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
+#include "architecture/families/families.h"
 #include "hub/tensor_matching.h"
-#include "model/families/families.h"
+#include "io/json_file.h"
 
 namespace weft {
 

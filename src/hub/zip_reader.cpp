@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/units.h"
 #include "hub/reading.h"
 #include "hub/stored_tensor.h"
-#include "kernels/units.h"
 
 namespace weft::hub {
 namespace {

@@ -6,7 +6,7 @@
 #include <span>
 #include <string>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 struct zip;
 struct zip_file;

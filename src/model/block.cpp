@@ -1,7 +1,7 @@
 #include "model/block.h"
 
-#include "model/mixture_of_experts.h"
-#include "model/mlp.h"
+#include "model/layers/mlp.h"
+#include "model/moe/mixture_of_experts.h"
 
 namespace weft {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/feed_forward.h"
-#include "model/self_attention.h"
+#include "model/attention/self_attention.h"
+#include "model/layers/feed_forward.h"
 #include "model/unit.h"
 
 namespace weft {

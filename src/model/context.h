@@ -1,10 +1,10 @@
 // What every layer needs to know: about this rank, and about the micro-batch in hand.
 #pragma once
 
+#include "architecture/config.h"
 #include "kernels/device.h"
 #include "kernels/random.h"
 #include "memory/options.h"
-#include "model/config.h"
 #include "parallel/communicator.h"
 #include "parallel/mesh.h"
 

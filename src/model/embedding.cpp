@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "kernels/elementwise.h"
-#include "model/cuts.h"
-#include "model/sequence_parallel.h"
+#include "model/layers/cuts.h"
+#include "model/layers/sequence_parallel.h"
 
 namespace weft {
 namespace {

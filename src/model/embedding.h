@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "kernels/embedding.h"
-#include "model/norm_layer.h"
+#include "model/layers/norm_layer.h"
 #include "model/unit.h"
 
 namespace weft {

@@ -2,11 +2,11 @@
 
 #include <cmath>
 
+#include "architecture/partition.h"
 #include "model/block.h"
-#include "model/classifier.h"
 #include "model/embedding.h"
-#include "model/head.h"
-#include "model/partition.h"
+#include "model/heads/classifier.h"
+#include "model/heads/head.h"
 #include "model/post_norm_block.h"
 
 namespace weft {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/mlp.h"
-#include "model/self_attention.h"
+#include "model/attention/self_attention.h"
+#include "model/layers/mlp.h"
 #include "model/unit.h"
 
 namespace weft {

@@ -1,1 +1,1 @@
-weft_library(optim SOURCES learning_rate.cpp optimizer.cpp)
+weft_library(optim PUBLIC weft_memory)

@@ -1,6 +1,4 @@
-weft_library(parallel
-  SOURCES activity.cpp communicator.cpp counting_network.cpp launch_checks.cpp mesh.cpp network.cpp
-          requests.cpp roster.cpp slow_ranks.cpp traffic_check.cpp watchdog.cpp world.cpp
+weft_library(parallel EXCEPT mpi_ nccl_
   PUBLIC weft_kernels
   PRIVATE MPI::MPI_CXX Threads::Threads)
 

@@ -3,7 +3,7 @@
 #include <exception>
 #include <new>
 
-#include "kernels/error.h"
+#include "base/error.h"
 
 namespace weft {
 

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "kernels/runtime/node.h"
+#include "kernels/node.h"
 
 namespace weft {
 namespace {

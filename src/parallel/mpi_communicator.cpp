@@ -4,8 +4,8 @@
 #include <chrono>
 #include <cstring>
 
-#include "kernels/clock.h"
-#include "kernels/host/convert.h"
+#include "base/clock.h"
+#include "kernels/convert.h"
 #include "parallel/world_mpi.h"
 
 namespace weft {

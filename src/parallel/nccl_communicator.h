@@ -7,7 +7,7 @@
 #include <map>
 #include <optional>
 
-#include "kernels/cuda/check.h"
+#include "kernels/cuda_check.h"
 #include "parallel/activity.h"
 #include "parallel/communicator.h"
 #include "parallel/mesh.h"

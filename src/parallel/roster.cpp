@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <map>
 
-#include "kernels/units.h"
+#include "base/units.h"
 
 namespace weft {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "kernels/units.h"
+#include "base/units.h"
 
 namespace weft {
 namespace {

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "kernels/clock.h"
+#include "base/clock.h"
 #include "parallel/requests.h"
 
 namespace weft {

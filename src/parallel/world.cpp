@@ -6,7 +6,7 @@
 #include <exception>
 #include <optional>
 
-#include "kernels/clock.h"
+#include "base/clock.h"
 #include "parallel/current_error.h"
 #include "parallel/launch_checks.h"
 #include "parallel/requests.h"

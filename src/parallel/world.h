@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

@@ -7,8 +7,8 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
+#include "engine/memory_plan.h"
 #include "train/output/summary.h"
-#include "train/plan/memory_plan.h"
 #include "train/setup.h"
 #include "train/validation.h"
 

@@ -3,8 +3,8 @@
 #include <filesystem>
 #include <optional>
 
+#include "deck/settings.h"
 #include "parallel/world.h"
-#include "train/deck/settings.h"
 
 namespace weft {
 

@@ -1,9 +1,9 @@
 #include "train/run_saver.h"
 
-#include "kernels/clock.h"
-#include "kernels/units.h"
+#include "base/clock.h"
+#include "base/units.h"
+#include "engine/saved_state.h"
 #include "optim/learning_rate.h"
-#include "train/saved_state.h"
 
 namespace weft {
 

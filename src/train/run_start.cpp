@@ -9,9 +9,9 @@
 #include "checkpoint/layout.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
-#include "data/json_file.h"
 #include "data/prepare.h"
 #include "hub/generation_ids.h"
+#include "io/json_file.h"
 #include "optim/learning_rate.h"
 
 namespace weft {

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "architecture/layout_check.h"
 #include "data/prepare.h"
 #include "hub/config_text.h"
 #include "hub/generation_ids.h"
 #include "kernels/fp8.h"
 #include "kernels/gpu_sheets.h"
 #include "memory/fillers.h"
-#include "model/layout_check.h"
 #include "optim/optimizer.h"
 
 namespace weft {
@@ -89,6 +89,12 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
           .moments = moment_count(settings.optimizer),
           .balance_loss = settings.moe.balance_loss.value_or(0),
           .z_loss = settings.moe.z_loss.value_or(0)};
+}
+
+Duties duties_of(const Settings& settings) {
+  Duties duties{.validates = settings.train.eval_every > 0};
+  if (!settings.checkpoint.off()) duties.checkpoints = settings.checkpoint;
+  return duties;
 }
 
 BatchShare batch_share(const EngineOptions& options, int rank) {

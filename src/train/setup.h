@@ -5,11 +5,11 @@
 #include <string>
 
 #include "data/training_stream.h"
+#include "deck/settings.h"
+#include "engine/memory_plan.h"
 #include "hub/model_files.h"
 #include "hub/strict_weights.h"
 #include "parallel/world.h"
-#include "train/deck/settings.h"
-#include "train/engine.h"
 
 namespace weft {
 
@@ -35,6 +35,7 @@ void complete_settings(Settings& settings, const OpenModel& model, int ranks);
 
 /// For completed settings.
 EngineOptions engine_options(const Settings& settings, const ModelConfig& config);
+Duties duties_of(const Settings& settings);
 BatchShare batch_share(const EngineOptions& options, int rank);
 
 /// Collective.

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "kernels/error.h"
+#include "base/error.h"
 
 namespace weft {
 namespace {

@@ -1,11 +1,11 @@
 #include "train/training.h"
 
-#include "data/atomic_file.h"
+#include "engine/memory_plan.h"
+#include "engine/saved_state.h"
+#include "io/atomic_file.h"
 #include "parallel/launch_checks.h"
 #include "train/output/summary.h"
-#include "train/plan/memory_plan.h"
 #include "train/run_start.h"
-#include "train/saved_state.h"
 #include "train/training_loop.h"
 
 namespace weft {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "deck/settings.h"
 #include "parallel/world.h"
-#include "train/deck/settings.h"
 
 namespace weft {
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <chrono>
 
-#include "kernels/clock.h"
-#include "model/inventory.h"
+#include "architecture/inventory.h"
+#include "base/clock.h"
 #include "optim/learning_rate.h"
 #include "parallel/slow_ranks.h"
 #include "train/output/metrics.h"

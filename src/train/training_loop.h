@@ -4,8 +4,8 @@
 #include "checkpoint/state.h"
 #include "data/training_stream.h"
 #include "data/validation_set.h"
-#include "train/deck/settings.h"
-#include "train/step.h"
+#include "deck/settings.h"
+#include "engine/step.h"
 #include "train/stopping.h"
 
 namespace weft {

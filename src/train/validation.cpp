@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "engine/step.h"
 #include "train/setup.h"
-#include "train/step.h"
 
 namespace weft {
 namespace {

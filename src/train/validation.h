@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "data/validation_set.h"
+#include "engine/engine.h"
 #include "parallel/world.h"
-#include "train/engine.h"
 
 namespace weft {
 

@@ -4,14 +4,14 @@
 #include <cmath>
 #include <map>
 
+#include "architecture/inventory.h"
+#include "base/units.h"
 #include "checkpoint/open_model.h"
+#include "engine/memory_limits.h"
+#include "engine/step.h"
 #include "hub/config_text.h"
-#include "kernels/units.h"
-#include "model/inventory.h"
 #include "train/output/summary.h"
-#include "train/plan/memory_limits.h"
 #include "train/setup.h"
-#include "train/step.h"
 
 namespace weft {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "deck/settings.h"
 #include "parallel/world.h"
-#include "train/deck/settings.h"
 
 namespace weft {
 

@@ -1,5 +1,5 @@
 // What the samples of each kind of file hold.
-#include "data/text_file.h"
+#include "io/text_file.h"
 #include "tests/data/corpus.h"
 
 namespace weft::testing {

@@ -3,10 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "data/tokenizer_files.h"
 #include "tests/support/catch.h"
 #include "tests/support/refusal.h"
 #include "tests/support/temporary_folder.h"
+#include "tokenizer/tokenizer_files.h"
 
 namespace weft::testing {
 

@@ -5,9 +5,9 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "data/json_file.h"
-#include "data/tokenizer.h"
+#include "io/json_file.h"
 #include "tests/data/support.h"
+#include "tokenizer/tokenizer.h"
 
 namespace weft::testing {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <map>
 
+#include "architecture/inventory.h"
 #include "hub/config_text.h"
 #include "hub/export.h"
 #include "hub/reading.h"
-#include "model/inventory.h"
 
 namespace weft::testing {
 

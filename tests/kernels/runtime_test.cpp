@@ -7,7 +7,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/gemm.h"
-#include "kernels/runtime/node.h"
+#include "kernels/node.h"
 #include "kernels/runtime/state.h"
 #include "kernels/runtime/tuner.h"
 #include "tests/kernels/support.h"

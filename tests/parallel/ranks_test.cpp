@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/convert.h"
 #include "kernels/device.h"
-#include "kernels/host/convert.h"
 #include "parallel/launch_checks.h"
 #include "parallel/network.h"
 #include "parallel/slow_ranks.h"

@@ -3,8 +3,8 @@
 #include <fstream>
 
 #include "checkpoint/open_model.h"
-#include "cli/deck.h"
-#include "model/cuts.h"
+#include "deck/deck.h"
+#include "model/layers/cuts.h"
 #include "train/setup.h"
 
 namespace weft {

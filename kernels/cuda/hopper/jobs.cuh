@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/hopper/attention.h"
 #include "kernels/cuda/hopper/products.cuh"
+#include "kernels/hopper_attention.h"
 
 namespace weft::hopper {
 

@@ -3,8 +3,8 @@
 #include <span>
 #include <string>
 
-#include "kernels/counts.h"
-#include "train/output/output_file.h"
+#include "base/counts.h"
+#include "io/output_file.h"
 
 namespace weft {
 

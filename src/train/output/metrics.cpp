@@ -4,9 +4,9 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
-#include "data/atomic_file.h"
+#include "io/atomic_file.h"
+#include "io/output_file.h"
 #include "train/output/event_file.h"
-#include "train/output/output_file.h"
 
 namespace weft {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "kernels/counts.h"
+#include "base/counts.h"
 
 namespace weft {
 

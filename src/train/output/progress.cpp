@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "kernels/units.h"
+#include "base/units.h"
 
 namespace weft {
 namespace {

@@ -5,10 +5,10 @@
 
 #include <algorithm>
 
+#include "architecture/inventory.h"
+#include "architecture/partition.h"
+#include "base/units.h"
 #include "hub/config_text.h"
-#include "kernels/units.h"
-#include "model/inventory.h"
-#include "model/partition.h"
 
 namespace weft {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "train/plan/memory_plan.h"
+#include "engine/memory_plan.h"
 #include "train/setup.h"
 
 namespace weft {

@@ -1,0 +1,1 @@
+weft_library(architecture PUBLIC weft_io)

@@ -1,0 +1,128 @@
+// One transformer serves every family. A family only fills in these fields and names the tensors.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "architecture/task.h"
+#include "kernels/activation.h"
+#include "kernels/norm.h"
+
+namespace weft {
+
+/// Module names as on disk, without ".weight" or ".bias". Names inside a block follow
+/// `block` + index + ".". Empty names belong to modules that the model lacks.
+struct TensorNames {
+  std::string token_embedding;
+  std::string position_embedding;
+  std::string token_type_embedding;
+  std::string embedding_norm;
+  std::string block;
+  std::string attention_norm;
+  /// One name if Q, K and V lie side by side in one tensor; otherwise three.
+  std::vector<std::string> qkv;
+  std::string query_norm;
+  std::string key_norm;
+  std::string attention_out;
+  std::string mlp_norm;
+  /// Gate and up, or up alone.
+  std::vector<std::string> mlp_in;
+  std::string mlp_out;
+  /// In a block with experts, these take the place of `mlp_in` and `mlp_out`.
+  std::string router;
+  std::string expert;  ///< An expert's modules follow this + its index + ".".
+  std::vector<std::string> expert_in;
+  std::string expert_out;
+  std::vector<std::string> shared_in;
+  std::string shared_out;
+  std::string final_norm;
+  std::string head;
+  /// For the masked task: a dense layer and a norm before `head`, and the owner of its bias.
+  std::string head_dense;
+  std::string head_norm;
+  std::string head_bias;
+  /// For classification. The classifier has a bias if there is a pooler before it.
+  std::string pooler;
+  std::string classifier;
+  std::string next_sentence;  ///< A head that pre-trained files carry, and no task uses.
+};
+
+struct RotaryConfig {
+  /// The angle per position of each pair of a head, scaling included. Empty without RoPE.
+  std::vector<float> frequencies;
+  float amplitude = 1;  ///< Multiplies cosines and sines.
+};
+
+struct LayerConfig {
+  int64_t window = 0;  ///< 0 is no sliding window.
+  float attention_scale = 1;
+  bool has_experts = false;
+};
+
+/// Experts have the model's activation and `mlp_bias`. Their matrices and the router's are always
+/// [out, in], and the router has no bias.
+struct MoeConfig {
+  int64_t experts = 0;  ///< 0 if no layer has any.
+  int64_t top_k = 0;
+  int64_t expert_width = 0;
+  int64_t shared_width = 0;     ///< Of the one MLP that serves every token; 0 is none.
+  bool renormalizes = false;    ///< The chosen gates are scaled to sum to 1.
+  double balance_loss = 0.001;  ///< The default of moe.balance-loss.
+};
+
+struct ModelConfig {
+  std::string family;  ///< config.json's model_type.
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  int64_t mlp_width = 0;
+  int64_t max_positions = 0;
+  std::vector<LayerConfig> layers;
+  MoeConfig moe;
+
+  ModelTask task = ModelTask::causal;
+  std::vector<std::string> classes;  ///< For classification: their names, by number.
+  /// Every token sees its whole sample, which is then classified by its first token, not its last.
+  bool bidirectional = false;
+  /// Norms follow the embeddings and each residual sum, and there is no final one.
+  bool post_norm = false;
+  int64_t token_types = 0;  ///< 0 if the model has no embeddings for them.
+
+  NormKind norm = NormKind::rms;  ///< LayerNorm has a bias.
+  float norm_epsilon = 0;
+  Activation activation;
+  bool learned_positions = false;
+  RotaryConfig rotary;
+  bool qk_norm = false;
+  bool qkv_bias = false;
+  bool attention_out_bias = false;
+  bool mlp_bias = false;
+  bool tied_embeddings = false;
+  /// The blocks' matrices are [in, out], as GPT-2 stores them.
+  bool transposed_matrices = false;
+
+  float embedding_dropout = 0;
+  float attention_dropout = 0;
+  float residual_dropout = 0;
+  float classifier_dropout = 0;
+
+  float initializer_range = 0.02F;
+  int64_t padding_token = -1;  ///< Its embedding gets no gradient from lookups.
+
+  TensorNames names;
+};
+
+/// The full name of one of a block's modules.
+inline std::string block_module(const ModelConfig& config, int64_t layer,
+                                const std::string& module) {
+  return config.names.block + std::to_string(layer) + "." + module;
+}
+
+inline std::string expert_module(const ModelConfig& config, int64_t layer, int64_t expert,
+                                 const std::string& module) {
+  return block_module(config, layer, config.names.expert + std::to_string(expert) + "." + module);
+}
+
+}  // namespace weft

@@ -1,0 +1,84 @@
+#include "architecture/families/families.h"
+
+#include <fmt/ranges.h>
+
+#include <nlohmann/json.hpp>
+
+#include "architecture/families/family.h"
+#include "architecture/families/spelling.h"
+
+namespace weft {
+namespace families {
+
+using nlohmann::json;
+
+Family family_of(const json& config) {
+  if (!config.is_object()) refuse("config.json must hold a JSON object.");
+  const Fields fields(config, nullptr);
+  const std::string wanted = fields.text("model_type");
+  if (wanted == extended_type) return extended(fields);
+  std::vector<std::string_view> known;
+  for (const Family& family :
+       {gpt2(), llama(), mistral(), qwen2(), qwen3(), mixtral(), qwen3_moe(), deepseek(), bert()}) {
+    if (family.model_type == wanted) return family;
+    known.push_back(family.model_type);
+  }
+  fields.reject("model_type", fmt::format("weft has only {} and its own, {}",
+                                          fmt::join(known, ", "), extended_type));
+}
+
+json defaults_of(const Family& family) {
+  json defaults = json::parse(R"({
+    "initializer_range": 0.02, "architectures": null, "dtype": null, "torch_dtype": null,
+    "pad_token_id": null, "bos_token_id": null, "eos_token_id": null, "use_cache": true,
+    "num_labels": null, "id2label": null, "label2id": null, "problem_type": null,
+    "is_causal": true, "is_encoder_decoder": false, "add_cross_attention": false})");
+  defaults.update(json::parse(family.defaults));
+  return defaults;
+}
+
+json without_aliases(json config, const Family& family) {
+  for (const Alias& names : family.aliases) {
+    const std::string alias(names.alias);
+    if (!config.contains(alias)) continue;
+    config[std::string(names.key)] = config[alias];
+    config.erase(alias);
+  }
+  return config;
+}
+
+namespace {
+
+/// What transformers lets any family ask for.
+void refuse_general_features(const Fields& fields) {
+  for (const auto& [key, reason] : unsupported_objects) {
+    if (fields.object(key)) fields.reject(key, reason);
+  }
+  for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {
+    if (fields.flag(key)) fields.reject(key, "weft has no cross-attention");
+  }
+}
+
+}  // namespace
+}  // namespace families
+
+ModelConfig model_config(const nlohmann::json& config) {
+  const families::Family family = families::family_of(config);
+  const nlohmann::json values = families::respelt(config, family);
+  const nlohmann::json defaults = families::defaults_of(family);
+  const families::Fields fields(values, &defaults);
+  families::refuse_general_features(fields);
+
+  ModelConfig model = family.read(fields);
+  if (!model.bidirectional && !fields.flag("is_causal")) {
+    fields.reject("is_causal", "weft's decoders are always causal");
+  }
+  model.family = family.model_type;
+  model.vocabulary = fields.count("vocab_size", families::max_vocabulary);
+  model.tied_embeddings = fields.flag("tie_word_embeddings");
+  model.initializer_range = static_cast<float>(fields.number("initializer_range", 0, 1));
+  families::read_task(values, fields, model);
+  return model;
+}
+
+}  // namespace weft

@@ -1,0 +1,62 @@
+// To add a family: define one of these beside its relatives, and list it in families.cpp.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "architecture/config.h"
+#include "architecture/families/fields.h"
+
+namespace weft::families {
+
+/// Another name for a key. If a file has both, the alias wins, as in transformers.
+struct Alias {
+  std::string_view alias;
+  std::string_view key;
+};
+
+struct Family {
+  std::string_view model_type;
+  std::string_view headless_class;
+  std::string_view language_class;  ///< With a causal head, or a masked one if bidirectional.
+  /// A JSON object of every key that the family reads, with the default of transformers.
+  std::string defaults;
+  std::vector<Alias> aliases;
+  ModelConfig (*read)(const Fields& fields) = nullptr;
+  bool in_transformers = true;
+};
+
+Family bert();
+Family gpt2();
+Family llama();
+Family mistral();
+Family qwen2();
+Family qwen3();
+Family mixtral();
+Family qwen3_moe();
+Family deepseek();
+/// weft's own: the dense family that base_model_type names, with a few more keys.
+Family extended(const Fields& fields);
+
+inline constexpr const char* extended_type = "weft";
+
+/// The family that `config` names in model_type.
+Family family_of(const nlohmann::json& config);
+
+/// The family's defaults, and those that all families share.
+nlohmann::json defaults_of(const Family& family);
+
+/// Fills in the task that `architectures` names, or else the family's language task, and its
+/// classes.
+void read_task(const nlohmann::json& values, const Fields& fields, ModelConfig& config);
+
+/// Sets num_labels or id2label, and clears away what the file said of the classes before.
+void set_classes(nlohmann::json& config, const std::string& key, const nlohmann::json& value);
+
+/// Leaves the classes in id2label and label2id, as transformers saves them.
+void respell_classes(nlohmann::json& config, const std::vector<std::string>& classes);
+
+/// `config` with the value of each alias moved to its key.
+nlohmann::json without_aliases(nlohmann::json config, const Family& family);
+
+}  // namespace weft::families

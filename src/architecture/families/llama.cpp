@@ -1,0 +1,195 @@
+// LLaMA and the dense families that differ from it in a few fields.
+#include "architecture/families/llama.h"
+
+#include <cmath>
+
+#include "architecture/families/family.h"
+#include "architecture/families/rotary.h"
+
+namespace weft::families {
+namespace {
+
+std::string qwen_defaults(std::string_view own) {
+  return llama_defaults(fmt::format(R"(
+    "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+    "max_position_embeddings": 32768, "use_sliding_window": false, "sliding_window": 4096,
+    "max_window_layers": 28, "layer_types": null, {})",
+                                    own));
+}
+
+void read_heads(const Fields& fields, ModelConfig& config) {
+  config.heads = config.kv_heads = fields.count("num_attention_heads", max_heads);
+  if (fields.has("num_key_value_heads")) {
+    config.kv_heads = fields.count("num_key_value_heads", max_heads);
+    fields.require_divisor("num_key_value_heads", "num_attention_heads");
+  }
+  if (fields.has("head_dim")) {
+    config.head_size = fields.count("head_dim", max_head_size);
+    if (config.head_size % 2 != 0) fields.reject("head_dim", "RoPE needs an even number");
+    return;
+  }
+  fields.require_divisor("num_attention_heads", "hidden_size");
+  config.head_size = config.hidden / config.heads;
+  if (config.head_size % 2 != 0) {
+    fields.reject(
+        "num_attention_heads",
+        fmt::format("that makes heads of {}, and RoPE needs an even size", config.head_size));
+  }
+}
+
+TensorNames llama_names() {
+  return {.token_embedding = "model.embed_tokens",
+          .block = "model.layers.",
+          .attention_norm = "input_layernorm",
+          .qkv = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"},
+          .attention_out = "self_attn.o_proj",
+          .mlp_norm = "post_attention_layernorm",
+          .mlp_in = {"mlp.gate_proj", "mlp.up_proj"},
+          .mlp_out = "mlp.down_proj",
+          .final_norm = "model.norm",
+          .head = "lm_head",
+          .classifier = "score"};
+}
+
+/// 0 is none.
+int64_t window_of(const Fields& fields) {
+  if (fields.declares("use_sliding_window") && !fields.flag("use_sliding_window")) return 0;
+  return fields.has("sliding_window") ? fields.count("sliding_window", max_positions) : 0;
+}
+
+ModelConfig read_mistral(const Fields& fields) {
+  if (fields.has("layer_types")) {
+    fields.reject("layer_types", "with it transformers builds a Ministral, which weft lacks");
+  }
+  ModelConfig config = read_llama(fields);
+  add_window(fields, config);
+  return config;
+}
+
+void read_layer_types(const Fields& fields, int64_t window, std::vector<LayerConfig>& layers) {
+  const std::vector<std::string> types = fields.texts("layer_types");
+  if (types.size() != layers.size()) {
+    fields.reject("layer_types", fmt::format("must name each of the {} layers, not {}",
+                                             layers.size(), types.size()));
+  }
+  for (size_t index = 0; index < layers.size(); ++index) {
+    if (types[index] == "full_attention") continue;
+    if (types[index] != "sliding_attention") {
+      fields.reject("layer_types", "weft has only full_attention and sliding_attention");
+    }
+    if (window == 0) {
+      fields.reject("layer_types", "sliding_attention needs use_sliding_window and sliding_window");
+    }
+    layers[index].window = window;
+  }
+}
+
+ModelConfig read_qwen(const Fields& fields) {
+  ModelConfig config = read_llama(fields);
+  const int64_t window = window_of(fields);
+  if (fields.has("layer_types")) {
+    read_layer_types(fields, window, config.layers);
+  } else if (window > 0) {
+    const int64_t first = fields.integer("max_window_layers", 0, max_layers);
+    for (int64_t index = first; index < std::ssize(config.layers); ++index) {
+      config.layers[index].window = window;
+    }
+  }
+  return config;
+}
+
+ModelConfig read_qwen2(const Fields& fields) {
+  ModelConfig config = read_qwen(fields);
+  config.qkv_bias = true;
+  return config;
+}
+
+ModelConfig read_qwen3(const Fields& fields) {
+  ModelConfig config = read_qwen(fields);
+  add_qk_norms(config);
+  return config;
+}
+
+}  // namespace
+
+std::string llama_defaults(std::string_view own) {
+  return fmt::format(R"({{
+    "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "hidden_act": "silu",
+    "rms_norm_eps": 1e-6, "attention_dropout": 0.0, "tie_word_embeddings": false,
+    "rope_theta": 1e4, "rope_scaling": null, "rope_parameters": null,
+    "partial_rotary_factor": null, "original_max_position_embeddings": null, {}}})",
+                     own);
+}
+
+ModelConfig read_llama(const Fields& fields) {
+  ModelConfig config;
+  config.hidden = fields.count("hidden_size", max_width);
+  read_heads(fields, config);
+  config.mlp_width = fields.count("intermediate_size", max_width);
+  config.max_positions = fields.count("max_position_embeddings", max_positions);
+  config.layers.assign(fields.count("num_hidden_layers", max_layers),
+                       {.attention_scale = static_cast<float>(1 / std::sqrt(config.head_size))});
+
+  config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps"));
+  config.activation = {.kind = fields.activation("hidden_act"), .gated = true};
+  config.rotary = read_rotary(fields, config.head_size);
+  config.qkv_bias = config.attention_out_bias =
+      fields.declares("attention_bias") && fields.flag("attention_bias");
+  config.mlp_bias = fields.declares("mlp_bias") && fields.flag("mlp_bias");
+  if (fields.has("attention_dropout")) {
+    config.attention_dropout = fields.dropout("attention_dropout");
+  }
+  config.padding_token = fields.token("pad_token_id");
+  config.names = llama_names();
+  return config;
+}
+
+void add_window(const Fields& fields, ModelConfig& config) {
+  const int64_t window = window_of(fields);
+  for (LayerConfig& layer : config.layers) layer.window = window;
+}
+
+void add_qk_norms(ModelConfig& config) {
+  config.qk_norm = true;
+  config.names.query_norm = "self_attn.q_norm";
+  config.names.key_norm = "self_attn.k_norm";
+}
+
+Family llama() {
+  return {.model_type = "llama",
+          .headless_class = "LlamaModel",
+          .language_class = "LlamaForCausalLM",
+          .defaults = llama_defaults(R"(
+            "vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": null,
+            "head_dim": null, "max_position_embeddings": 2048, "attention_bias": false,
+            "mlp_bias": false)"),
+          .read = read_llama};
+}
+
+Family mistral() {
+  return {.model_type = "mistral",
+          .headless_class = "MistralModel",
+          .language_class = "MistralForCausalLM",
+          .defaults = llama_defaults(R"(
+            "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
+            "head_dim": null, "max_position_embeddings": 131072, "sliding_window": 4096)"),
+          .read = read_mistral};
+}
+
+Family qwen2() {
+  return {.model_type = "qwen2",
+          .headless_class = "Qwen2Model",
+          .language_class = "Qwen2ForCausalLM",
+          .defaults = qwen_defaults(R"("head_dim": null)"),
+          .read = read_qwen2};
+}
+
+Family qwen3() {
+  return {.model_type = "qwen3",
+          .headless_class = "Qwen3Model",
+          .language_class = "Qwen3ForCausalLM",
+          .defaults = qwen_defaults(R"("head_dim": 128, "attention_bias": false)"),
+          .read = read_qwen3};
+}
+
+}  // namespace weft::families

@@ -1,0 +1,21 @@
+// What LLaMA's relatives share with it.
+#pragma once
+
+#include <string_view>
+
+#include "architecture/config.h"
+#include "architecture/families/fields.h"
+
+namespace weft::families {
+
+/// A JSON object of the common defaults, then the members in `own`, which win.
+std::string llama_defaults(std::string_view own);
+
+ModelConfig read_llama(const Fields& fields);
+
+/// Gives every layer sliding_window, unless it is null or the family's switch for it is off.
+void add_window(const Fields& fields, ModelConfig& config);
+
+void add_qk_norms(ModelConfig& config);
+
+}  // namespace weft::families

@@ -1,0 +1,176 @@
+#include "architecture/layout_check.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace weft {
+namespace {
+
+constexpr size_t suggestions = 3;
+
+struct Candidate {
+  Layout layout;
+  BatchSizes batch;
+};
+
+bool either_divides(int64_t a, int64_t b) { return a % b == 0 || b % a == 0; }
+
+std::optional<std::string> expert_obstacle(const MoeConfig& moe, int ranks, const Layout& layout) {
+  if (moe.experts == 0 && layout.dispatch_ranks() > 1) {
+    return "parallel.expert and parallel.expert-tensor share out experts, and this model has none";
+  }
+  if (moe.experts % layout.expert != 0) {
+    return fmt::format("parallel.expert is {}, which does not divide {} experts", layout.expert,
+                       moe.experts);
+  }
+  if (const int stage_ranks = ranks / layout.pipeline; stage_ranks % layout.dispatch_ranks() != 0) {
+    return fmt::format(
+        "parallel.expert x parallel.expert-tensor is {} x {}, which does not divide the {} rank{} "
+        "of a pipeline stage",
+        layout.expert, layout.expert_tensor, stage_ranks, stage_ranks == 1 ? "" : "s");
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const Candidate& choice) {
+  const Layout& layout = choice.layout;
+  const int64_t head_ranks = int64_t{layout.tensor} * layout.context;
+  if (head_ranks > ranks || ranks % (head_ranks * layout.pipeline) != 0) {
+    return fmt::format(
+        "parallel.tensor x parallel.context x parallel.pipeline is {} x {} x {}, which does not "
+        "divide the {} rank{} of this job",
+        layout.tensor, layout.context, layout.pipeline, ranks, ranks == 1 ? "" : "s");
+  }
+  if (config.heads % head_ranks != 0) {
+    return fmt::format("parallel.tensor x parallel.context is {}, which does not divide {} heads",
+                       head_ranks, config.heads);
+  }
+  if (!either_divides(config.kv_heads, layout.tensor) ||
+      !either_divides(config.kv_heads, head_ranks)) {
+    return fmt::format(
+        "{} KV heads can be neither shared out nor replicated evenly with parallel.tensor={} and "
+        "parallel.context={}",
+        config.kv_heads, layout.tensor, layout.context);
+  }
+  const int64_t pieces = int64_t{layout.pipeline} * layout.virtual_stages;
+  if (pieces > std::ssize(config.layers)) {
+    return fmt::format(
+        "parallel.pipeline x parallel.virtual-stages is {}, but the model has only {} layers",
+        pieces, config.layers.size());
+  }
+  const int64_t data = ranks / (head_ranks * layout.pipeline);
+  if (choice.batch.global % data != 0 || choice.batch.global / data % choice.batch.micro != 0) {
+    return fmt::format(
+        "train.global-batch={} does not divide into micro-batches of train.micro-batch={} on {} "
+        "data-parallel rank{}",
+        choice.batch.global, choice.batch.micro, data, data == 1 ? "" : "s");
+  }
+  return expert_obstacle(config.moe, ranks, layout);
+}
+
+std::vector<int> divisors(int count) {
+  std::vector<int> found;
+  for (int divisor = 1; divisor <= count; ++divisor) {
+    if (count % divisor == 0) found.push_back(divisor);
+  }
+  return found;
+}
+
+/// One candidate for each mesh that works, with the other keys as near the wanted ones as can be.
+std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
+                                          const Candidate& wanted) {
+  std::vector<Candidate> found;
+  for (const int tensor : divisors(ranks)) {
+    for (const int context : divisors(ranks / tensor)) {
+      for (const int pipeline : divisors(ranks / tensor / context)) {
+        const int data = ranks / tensor / context / pipeline;
+        const int64_t virtual_stages = std::clamp<int64_t>(std::ssize(config.layers) / pipeline, 1,
+                                                           wanted.layout.virtual_stages);
+        Candidate next{{pipeline, data, context, tensor, narrow(virtual_stages)}, wanted.batch};
+        const int64_t share = divide_up(next.batch.global, data);
+        next.batch.micro = std::min(next.batch.micro, share);
+        while (share % next.batch.micro != 0) --next.batch.micro;
+        if (!obstacle(config, ranks, next)) found.push_back(next);
+        // The global batch changes the result, so it is offered only for the mesh that was wanted.
+        next.batch = {round_up(wanted.batch.global, data * wanted.batch.micro), wanted.batch.micro};
+        if (next.batch.global != wanted.batch.global && tensor == wanted.layout.tensor &&
+            context == wanted.layout.context && pipeline == wanted.layout.pipeline &&
+            !obstacle(config, ranks, next)) {
+          found.push_back(next);
+        }
+      }
+    }
+  }
+  return found;
+}
+
+/// Each of `meshes`, with each way to share out the experts among the ranks of its stages.
+std::vector<Candidate> with_expert_layouts(const MoeConfig& moe, int ranks,
+                                           const std::vector<Candidate>& meshes) {
+  std::vector<Candidate> found;
+  for (Candidate next : meshes) {
+    for (const int expert : divisors(next.layout.stage_ranks())) {
+      for (const int expert_tensor : divisors(next.layout.stage_ranks() / expert)) {
+        next.layout.expert = expert;
+        next.layout.expert_tensor = expert_tensor;
+        if (!expert_obstacle(moe, ranks, next.layout)) found.push_back(next);
+      }
+    }
+  }
+  return found;
+}
+
+struct Change {
+  double distance = 0;
+  std::string overrides;
+};
+
+Change change_between(const Candidate& from, const Candidate& to) {
+  Change change;
+  const auto compare = [&](const char* key, int64_t before, int64_t after) {
+    if (before == after) return;
+    change.distance += std::abs(std::log(static_cast<double>(after) / static_cast<double>(before)));
+    change.overrides += fmt::format(" --{}={}", key, after);
+  };
+  compare("parallel.tensor", from.layout.tensor, to.layout.tensor);
+  compare("parallel.context", from.layout.context, to.layout.context);
+  compare("parallel.pipeline", from.layout.pipeline, to.layout.pipeline);
+  compare("parallel.virtual-stages", from.layout.virtual_stages, to.layout.virtual_stages);
+  compare("parallel.expert", from.layout.expert, to.layout.expert);
+  compare("parallel.expert-tensor", from.layout.expert_tensor, to.layout.expert_tensor);
+  compare("train.micro-batch", from.batch.micro, to.batch.micro);
+  compare("train.global-batch", from.batch.global, to.batch.global);
+  return change;
+}
+
+}  // namespace
+
+Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks,
+                       const BatchSizes& batch) {
+  const Candidate choice{wanted, batch};
+  const std::optional<std::string> cause = obstacle(config, ranks, choice);
+  if (!cause) {
+    wanted.data = ranks / (wanted.pipeline * wanted.context * wanted.tensor);
+    return wanted;
+  }
+  std::vector<Change> changes;
+  for (const Candidate& candidate :
+       with_expert_layouts(config.moe, ranks, working_candidates(config, ranks, choice))) {
+    changes.push_back(change_between(choice, candidate));
+  }
+  if (changes.empty())
+    refuse("{}. No layout fits this model and batch; start fewer ranks.", *cause);
+  std::stable_sort(changes.begin(), changes.end(),
+                   [](const Change& a, const Change& b) { return a.distance < b.distance; });
+  changes.resize(std::min(changes.size(), suggestions));
+  std::string cures;
+  for (const Change& change : changes) cures += "\n " + change.overrides;
+  refuse("{}. The nearest layouts that work:{}", *cause, cures);
+}
+
+}  // namespace weft

@@ -1,0 +1,87 @@
+#include "architecture/partition.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "architecture/inventory.h"
+
+namespace weft {
+namespace {
+
+// Costs are the matrix weights that a token meets, and so its multiplications.
+
+/// As if all blocks cost the same.
+std::vector<int64_t> deal_blocks(const ModelConfig& config, const Layout& layout,
+                                 int64_t block_cost) {
+  const int last = layout.pieces() - 1;
+  std::vector<int64_t> blocks(layout.pieces());
+  std::vector<int64_t> piece_costs(layout.pieces());
+  std::vector<int64_t> stage_costs(layout.pipeline);
+  const auto charge = [&](int piece, int64_t cost) {
+    piece_costs[piece] += cost;
+    stage_costs[piece % layout.pipeline] += cost;
+  };
+  // Later pieces win ties, because they keep fewer micro-batches in flight.
+  const auto load = [&](int piece) {
+    return std::tuple(piece_costs[piece] > 0, stage_costs[piece % layout.pipeline],
+                      piece_costs[piece], -piece);
+  };
+
+  charge(last, head_weights_per_token(config));
+  for (size_t layer = 0; layer < config.layers.size(); ++layer) {
+    int lightest = 0;
+    for (int piece = 1; piece <= last; ++piece) {
+      if (load(piece) < load(lightest)) lightest = piece;
+    }
+    ++blocks[lightest];
+    charge(lightest, block_cost);
+  }
+  return blocks;
+}
+
+/// `cost_before[n]` is the cost of the first n blocks.
+int64_t heaviest_stage(const ModelConfig& config, const Layout& layout,
+                       const std::vector<int64_t>& cost_before,
+                       const std::vector<int64_t>& blocks) {
+  std::vector<int64_t> stage_costs(layout.pipeline);
+  stage_costs.back() = head_weights_per_token(config);
+  int64_t first = 0;
+  for (int piece = 0; piece < layout.pieces(); first += blocks[piece++]) {
+    stage_costs[piece % layout.pipeline] += cost_before[first + blocks[piece]] - cost_before[first];
+  }
+  return std::ranges::max(stage_costs);
+}
+
+}  // namespace
+
+std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& layout) {
+  std::vector<int64_t> cost_before{0};
+  for (const LayerConfig& layer : config.layers) {
+    cost_before.push_back(cost_before.back() + block_weights_per_token(config, layer));
+  }
+  const int64_t layers = std::ssize(config.layers);
+  std::vector<int64_t> blocks = deal_blocks(config, layout, cost_before.back() / layers);
+  if (std::ranges::count(config.layers, true, &LayerConfig::has_experts) % layers == 0)
+    return blocks;
+
+  // Blocks of two kinds: pieces pass one on for as long as that lightens the heaviest stage.
+  int64_t heaviest = heaviest_stage(config, layout, cost_before, blocks);
+  for (int64_t before = 0; before != heaviest;) {
+    before = heaviest;
+    for (int from = 0; from < layout.pieces(); ++from) {
+      for (int to = 0; to < layout.pieces() && blocks[from] > 1; ++to) {
+        std::vector<int64_t> moved = blocks;
+        --moved[from];
+        ++moved[to];
+        if (const int64_t cost = heaviest_stage(config, layout, cost_before, moved);
+            cost < heaviest) {
+          heaviest = cost;
+          blocks = std::move(moved);
+        }
+      }
+    }
+  }
+  return blocks;
+}
+
+}  // namespace weft

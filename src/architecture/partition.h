@@ -1,0 +1,15 @@
+// How a model's layers fall into the pipeline's pieces.
+#pragma once
+
+#include <vector>
+
+#include "architecture/config.h"
+#include "parallel/mesh.h"
+
+namespace weft {
+
+/// The number of blocks in each piece, so that the stages cost about the same. The first piece also
+/// has the embedding. The last has the head, and no block if the head is work enough.
+std::vector<int64_t> blocks_per_piece(const ModelConfig& config, const Layout& layout);
+
+}  // namespace weft

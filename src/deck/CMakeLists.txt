@@ -1,0 +1,1 @@
+weft_library(deck PUBLIC weft_data weft_kernels)

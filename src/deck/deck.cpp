@@ -1,0 +1,144 @@
+#include "deck/deck.h"
+
+#include <algorithm>
+#include <set>
+
+#include "deck/deck_file.h"
+#include "deck/keys.h"
+#include "deck/values.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// What an assignment sets: an override replaces the deck's assignments to the same target.
+std::string target_of(const Assignment& assignment) {
+  if (assignment.value.empty()) return assignment.key;
+  if (assignment.key == "train.steps" || assignment.key == "train.epochs")
+    return "the run's length";
+  if (assignment.key != "model.set") return assignment.key;
+  const std::string_view value = assignment.value;
+  return fmt::format("model.set {}", trim(value.substr(0, value.find('='))));
+}
+
+void refuse_repeats(const std::vector<Assignment>& assignments) {
+  std::map<std::string, const Assignment*> first_of;
+  for (const Assignment& assignment : assignments) {
+    const bool adds = find_key(assignment.key).repeatable && assignment.key != "model.set";
+    if (adds || assignment.value.empty()) continue;
+    const std::string target = target_of(assignment);
+    const Assignment& first = *first_of.try_emplace(target, &assignment).first->second;
+    if (&first == &assignment) continue;
+    const std::string where = first.origin == assignment.origin ? "" : " (" + first.origin + ")";
+    if (first.key != assignment.key) {
+      refuse("{}: {} is set, but so is {}{}. Keep one", assignment.origin, assignment.key,
+             first.key, where);
+    }
+    refuse("{}: {} was set before{}. Keep one", assignment.origin, target, where);
+  }
+}
+
+/// deck.ini could not hold such a value.
+void refuse_control_characters(std::string_view text) {
+  const auto is_control = [](unsigned char c) { return c < ' ' && c != '\t'; };
+  if (std::ranges::any_of(text, is_control)) refuse("it holds a line break or control character");
+}
+
+void assign(Settings& settings, const Assignment& assignment, const fs::path& base) {
+  const Key& key = find_key(assignment.key);
+  try {
+    refuse_control_characters(assignment.value);
+    if (!assignment.value.empty()) return key.read(settings, assignment.value, base);
+    if (key.has_default()) refuse("the value is missing. Leave the key out for its default");
+  } catch (const Error& error) {
+    refuse("{}: {} = {:.200}: {}", assignment.origin, key.name, assignment.value, error.what());
+  }
+}
+
+void check_agreement(const Settings& settings) {
+  const OptimizerOptions& optimizer = settings.optimizer;
+  if (optimizer.schedule != LrSchedule::constant && optimizer.min_lr > optimizer.lr) {
+    refuse("optimizer.min-lr ({}) is above optimizer.lr ({}). Lower it", optimizer.min_lr,
+           optimizer.lr);
+  }
+  if (optimizer.schedule == LrSchedule::wsd && optimizer.decay_steps == 0) {
+    refuse("optimizer.schedule = wsd needs optimizer.decay-steps");
+  }
+}
+
+}  // namespace
+
+Settings read_deck(const fs::path& file, const std::vector<Assignment>& overrides) {
+  std::vector<Assignment> lines = read_deck_file(file);
+  refuse_repeats(lines);
+  refuse_repeats(overrides);
+  std::set<std::string> replaced;
+  for (const Assignment& assignment : overrides) replaced.insert(target_of(assignment));
+  std::erase_if(lines, [&](const Assignment& line) {
+    return replaced.contains(target_of(line)) || replaced.contains(line.key);
+  });
+
+  Settings settings;
+  const fs::path here = fs::current_path();
+  const fs::path deck_folder = anchor_path((here / file).parent_path().string(), here);
+  for (const Assignment& line : lines) assign(settings, line, deck_folder);
+  for (const Assignment& assignment : overrides) assign(settings, assignment, here);
+  check_agreement(settings);
+
+  // By KEY, so that the order of typing is no change, and an object comes before its fields.
+  std::ranges::sort(settings.model.set, {},
+                    [](const std::string& entry) { return entry.substr(0, entry.find('=')); });
+  if (settings.run.dir.empty()) settings.run.dir = here / "runs" / file.stem();
+  if (settings.data.cache_folder.empty()) {
+    settings.data.cache_folder = default_cache_folder(settings.run);
+  }
+  return settings;
+}
+
+void require_key(const Settings& settings, std::string_view name) {
+  const Key& key = find_key(name);
+  if (!key.write(settings).empty()) return;
+  refuse("{0} is not set. Add it to the deck, or give --{0}={1}", name, key.value_name);
+}
+
+void require_model(const Settings& settings) {
+  if (settings.run.from.empty()) require_key(settings, "model.path");
+}
+
+void require_training_keys(const Settings& settings) {
+  require_model(settings);
+  require_key(settings, "data.train");
+  require_key(settings, "train.global-batch");
+  if (!settings.train.steps && !settings.train.epochs) {
+    refuse("the run has no length. Set train.steps or train.epochs");
+  }
+}
+
+std::vector<std::string> idle_key_notes(const Settings& settings) {
+  std::vector<std::string> notes;
+  const auto idle_if = [&](bool idle, std::initializer_list<const char*> names, const char* why) {
+    for (const char* name : names) {
+      const Key& key = find_key(name);
+      if (idle && key.write(settings) != key.write(Settings{})) {
+        notes.push_back(fmt::format("{} has no effect {}.", name, why));
+      }
+    }
+  };
+  const bool sgd = settings.optimizer.rule == kernels::UpdateRule::sgd;
+  const LrSchedule schedule = settings.optimizer.schedule;
+  idle_if(sgd, {"optimizer.beta1", "optimizer.beta2", "optimizer.eps"}, "on SGD");
+  idle_if(!sgd, {"optimizer.momentum"}, "on AdamW");
+  idle_if(schedule == LrSchedule::constant, {"optimizer.min-lr"}, "on a constant schedule");
+  idle_if(schedule != LrSchedule::wsd, {"optimizer.decay-steps"}, "unless the schedule is wsd");
+  idle_if(settings.train.precision != DType::fp16, {"optimizer.loss-scale"}, "outside fp16");
+  idle_if(settings.data.valid.empty(), {"train.eval-every", "train.eval-samples"},
+          "without data.valid");
+  idle_if(settings.train.eval_every == 0, {"data.valid"},
+          "on training while train.eval-every is 0");
+  idle_if(settings.checkpoint.off(), {"checkpoint.keep", "checkpoint.keep-every"},
+          "while checkpoint.every is off");
+  return notes;
+}
+
+}  // namespace weft

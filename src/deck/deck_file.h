@@ -1,0 +1,19 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+namespace weft {
+
+/// `key = value` in a deck, or `--key=value`.
+struct Assignment {
+  std::string key;
+  std::string value;
+  std::string origin;  ///< For messages: "deck.ini, line 3" or "the command line".
+};
+
+/// The lines of an INI file that set something, each with a key that exists.
+std::vector<Assignment> read_deck_file(const std::filesystem::path& file);
+
+}  // namespace weft

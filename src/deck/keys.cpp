@@ -1,0 +1,321 @@
+#include "deck/keys.h"
+
+#include <array>
+#include <sstream>
+
+#include "base/edit_distance.h"
+#include "deck/key_types.h"
+#include "deck/values.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace key_types;
+using Texts = std::vector<std::string>;
+
+/// What other trainers call some keys. These are only suggestions, never accepted.
+constexpr auto other_names =
+    std::to_array<std::array<std::string_view, 2>>({{"learning-rate", "optimizer.lr"},
+                                                    {"batch-size", "train.global-batch"},
+                                                    {"max-steps", "train.steps"},
+                                                    {"seq-len", "data.sequence-length"},
+                                                    {"dtype", "train.precision"},
+                                                    {"warmup", "optimizer.warmup-steps"}});
+
+/// Whether a resume must refuse a change of the key.
+enum Effect : bool { free_to_change = false, shapes_result = true };
+
+Texts unless_empty(std::string text) { return text.empty() ? Texts{} : Texts{std::move(text)}; }
+
+/// Adds keys that are stored in one member of Settings.
+template <class Options>
+struct Section {
+  std::vector<Key>& keys;
+  Options Settings::*options;
+
+  template <class T>
+  Key& add(const char* name, T Options::*field, const Type<T>& type, Effect effect,
+           const char* meaning, const char* when_unset = "") const {
+    Key key{name, type.value_name, meaning, when_unset, type.choices, effect};
+    key.read = [=, options = options](Settings& settings, auto text, const fs::path& base) {
+      settings.*options.*field = type.parse(text, base);
+    };
+    key.write = [=, options = options](const Settings& settings) {
+      return unless_empty(type.spell(settings.*options.*field));
+    };
+    return keys.emplace_back(std::move(key));
+  }
+
+  void add_repeatable(const char* name, Texts Options::*field, const Type<std::string>& type,
+                      Effect effect, const char* meaning) const {
+    Key key{name, type.value_name, meaning, "", {}, effect, /*repeatable=*/true};
+    key.read = [=, options = options](Settings& settings, auto text, const fs::path& base) {
+      (settings.*options.*field).push_back(type.parse(text, base));
+    };
+    key.write = [=, options = options](const Settings& settings) {
+      return settings.*options.*field;
+    };
+    keys.push_back(std::move(key));
+  }
+};
+
+void add_model_keys(std::vector<Key>& keys) {
+  using O = ModelOptions;
+  const Section<O> model{keys, &Settings::model};
+  model.add("model.path", &O::path, path(), shapes_result,
+            "A Hugging Face folder, a checkpoint or a run folder, for its weights; or a "
+            "config.json, to start at random.");
+  model.add("model.variant", &O::variant, text(), shapes_result,
+            "Which weights to read, where a folder holds several.");
+  model.add(
+      "model.task", &O::task,
+      optional(one_of<ModelTask>({"causal", "masked", "classify"},
+                                 {ModelTask::causal, ModelTask::masked, ModelTask::classify})),
+      shapes_result,
+      "What the model learns to predict: next tokens, hidden tokens, or a class for each sample.",
+      "from config.json");
+  model.add_repeatable("model.set", &O::set, config_override(), shapes_result,
+                       "Laid over config.json. The command line's merge with the deck's by KEY.");
+}
+
+void add_data_keys(std::vector<Key>& keys) {
+  using O = DataOptions;
+  const Section<O> data{keys, &Settings::data};
+  data.add_repeatable("data.train", &O::train, data_source(), shapes_result,
+                      "A Megatron prefix, an llm.c .bin, a .txt, a .jsonl or a glob. A leading "
+                      "number is the source's share of samples, for all sources or none.");
+  data.add_repeatable("data.valid", &O::valid, data_source(), free_to_change,
+                      "The same, for validation and weft eval.");
+  data.add("data.tokenizer", &O::tokenizer, tokenizer_source(), shapes_result,
+           "A folder with tokenizer.json, that file, or bytes.", "the model's");
+  data.add("data.eos", &O::eos, text(), shapes_result, "The end token.", "the tokenizer's");
+  data.add("data.sequence-length", &O::sequence_length, count(1, 1 << 30), shapes_result,
+           "Tokens in a sample.", "the lesser of the model's and 4096");
+  data.add("data.shuffle", &O::shuffle, on_or_off(), shapes_result,
+           "With false, samples follow the order of the files.");
+  data.add("data.continue-from", &O::continue_from, path(), shapes_result,
+           "A checkpoint whose data position a new run takes over.");
+  data.add("data.skip-steps", &O::skip_steps, step_range(), shapes_result,
+           "Passes over these steps' batches, to get past a loss spike.");
+  data.add("data.mask-rate", &O::mask_rate, share(), shapes_result,
+           "The share of tokens that model.task=masked picks to predict.");
+  // The default stays unwritten, so that deck.ini with another run.dir leaves the first one alone.
+  data.add("data.cache", &O::cache_folder, path(), free_to_change,
+           "Where tokenised text is kept. All ranks must see it.", "cache, in run.dir")
+      .write = [](const Settings& settings) {
+    const fs::path& cache = settings.data.cache_folder;
+    return unless_empty(cache == default_cache_folder(settings.run) ? "" : cache.string());
+  };
+}
+
+void add_train_keys(std::vector<Key>& keys) {
+  using O = TrainOptions;
+  const Section<O> train{keys, &Settings::train};
+  // Steps that were worked out from epochs stay unwritten: a deck gives only one of the two.
+  Key& steps = train.add("train.steps", &O::steps, optional(count(1)), shapes_result,
+                         "Optimizer steps. Give this or train.epochs.");
+  steps.write = [given = steps.write](const Settings& settings) {
+    return settings.train.epochs ? Texts{} : given(settings);
+  };
+  train.add("train.epochs", &O::epochs, optional(positive()), shapes_result,
+            "Passes over the data.");
+  train.add("train.global-batch", &O::global_batch, count(1, 1 << 30), shapes_result,
+            "Samples per step, whatever the layout.");
+  train.add("train.micro-batch", &O::micro_batch, count(1, 1 << 30), free_to_change,
+            "Samples per forward pass on one data-parallel rank.");
+  train.add("train.precision", &O::precision,
+            one_of<DType>({"fp32", "bf16", "fp16", "fp8"},
+                          {DType::fp32, DType::bf16, DType::fp16, DType::fp8}),
+            shapes_result,
+            "Of weights in use and activations; bf16 unless set on a GPU, fp32 on a CPU. Master "
+            "weights, moments and gradient sums are fp32.");
+  train.add("train.seed", &O::seed, count(0, INT64_MAX), shapes_result,
+            "For initial weights, sample order and dropout.");
+  train.add("train.eval-every", &O::eval_every, count(0), free_to_change,
+            "Steps between validations; 0 is never.");
+  train.add("train.eval-samples", &O::eval_samples, optional(count(1), "all"), free_to_change,
+            "How many samples of data.valid a validation during training scores.");
+  train.add("train.deterministic", &O::deterministic, on_or_off(), free_to_change,
+            "Bit-identical reruns of one layout; false unless set on a GPU, true on a CPU.");
+}
+
+void add_optimizer_keys(std::vector<Key>& keys) {
+  using O = OptimizerOptions;
+  using kernels::UpdateRule;
+  const Section<O> optimizer{keys, &Settings::optimizer};
+  const auto add = [&](const char* name, auto field, const auto& type, const char* meaning) {
+    optimizer.add(name, field, type, shapes_result, meaning);
+  };
+  add("optimizer.name", &O::rule,
+      one_of<UpdateRule>({"adamw", "sgd"}, {UpdateRule::adamw, UpdateRule::sgd}),
+      "The same arithmetic as torch.optim.");
+  add("optimizer.lr", &O::lr, non_negative(), "The peak learning rate.");
+  add("optimizer.min-lr", &O::min_lr, non_negative(), "Where the schedule ends.");
+  add("optimizer.warmup-steps", &O::warmup_steps, count(0), "Step s of these uses lr * s / count.");
+  add("optimizer.schedule", &O::schedule,
+      one_of<LrSchedule>(
+          {"constant", "linear", "cosine", "wsd"},
+          {LrSchedule::constant, LrSchedule::linear, LrSchedule::cosine, LrSchedule::wsd}),
+      "After warm-up. wsd is constant, then linear over the last optimizer.decay-steps.");
+  add("optimizer.decay-steps", &O::decay_steps, count(1),
+      "For wsd. The checkpoint where the decay begins is saved and kept.");
+  add("optimizer.beta1", &O::beta1, below_one(), "AdamW's decay of the first moment.");
+  add("optimizer.beta2", &O::beta2, below_one(), "AdamW's decay of the second moment.");
+  add("optimizer.eps", &O::eps, positive(), "Added to AdamW's divisor.");
+  add("optimizer.momentum", &O::momentum, below_one(), "SGD's.");
+  add("optimizer.weight-decay", &O::weight_decay, non_negative(),
+      "Not on biases and norm weights. Decoupled for AdamW, coupled for SGD.");
+  add("optimizer.clip-norm", &O::clip_norm, non_negative(),
+      "The largest global L2 norm of the gradient; 0 is off.");
+  add("optimizer.loss-scale", &O::loss_scale, at_least_one(),
+      "The first value of fp16's dynamic scale.");
+}
+
+void add_layout_keys(std::vector<Key>& keys) {
+  const Section<Layout> parallel{keys, &Settings::layout};
+  const Type<int> ways = small_count(1, 1024);
+  parallel.add("parallel.tensor", &Layout::tensor, ways, free_to_change,
+               "Ranks that share each matrix. Data parallelism takes the ranks that remain.");
+  parallel.add("parallel.pipeline", &Layout::pipeline, ways, free_to_change,
+               "Stages that share the layers.");
+  parallel.add("parallel.context", &Layout::context, ways, free_to_change,
+               "Ranks that share each sequence.");
+  parallel.add("parallel.virtual-stages", &Layout::virtual_stages, ways, free_to_change,
+               "Model pieces per pipeline rank; above 1 is the interleaved schedule.");
+  parallel.add("parallel.expert", &Layout::expert, ways, free_to_change,
+               "Ranks of a stage that share out each layer's experts.");
+  parallel.add("parallel.expert-tensor", &Layout::expert_tensor, ways, free_to_change,
+               "Ranks of a stage that share each expert's matrices.");
+
+  using O = MemoryOptions;
+  const Section<O> memory{keys, &Settings::memory};
+  memory.add("parallel.reduce-dtype", &O::reduce_dtype,
+             one_of<DType>({"fp32", "bf16"}, {DType::fp32, DType::bf16}), free_to_change,
+             "The type in which gradients travel.");
+  memory.add("memory.zero", &O::zero, small_count(0, 3), free_to_change,
+             "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too.");
+  memory.add("memory.chunk-size", &O::chunk_bytes, chunk_size(), free_to_change,
+             "Parameters travel in chunks of this size. auto searches; off is one per parameter.");
+  memory.add("memory.placement", &O::placement,
+             one_of<Placement>({"device", "host", "auto"},
+                               {Placement::device, Placement::host, Placement::automatic}),
+             free_to_change, "Where shards and optimizer state rest.");
+  memory.add("memory.recompute", &O::recompute,
+             one_of<Recompute>({"none", "selective", "full"},
+                               {Recompute::none, Recompute::selective, Recompute::full}),
+             free_to_change, "Which activations backward computes again, to save memory.");
+  memory.add("memory.limit", &O::limit_bytes, optional(byte_size(1)), free_to_change,
+             "Device bytes per rank that weft may use.", "the least free on any rank");
+}
+
+void add_moe_keys(std::vector<Key>& keys) {
+  const Section<MoeOptions> moe{keys, &Settings::moe};
+  moe.add("moe.balance-loss", &MoeOptions::balance_loss, optional(non_negative()), shapes_result,
+          "The weight of the loss that spreads each sample over the experts; 0 is off.",
+          "aux_loss_alpha, or else 0.001");
+  moe.add("moe.z-loss", &MoeOptions::z_loss, optional(non_negative()), shapes_result,
+          "The weight of the loss that keeps the router's logits small.", "0, which is off");
+}
+
+Key checkpoint_interval() {
+  Key key{"checkpoint.every",
+          "COUNT|TIME",
+          "Steps or a duration. The last step is always saved; off saves nothing.",
+          "",
+          {"off"}};
+  key.read = [](Settings& settings, std::string_view text, const fs::path& base) {
+    const bool off = equals_word(text, "off");
+    const bool steps = text.find_first_not_of("0123456789+-_.,eE") == std::string_view::npos;
+    settings.checkpoint.every_steps = steps ? count(1).parse(text, base) : 0;
+    settings.checkpoint.every_seconds = steps || off ? 0 : duration().parse(text, base);
+  };
+  key.write = [](const Settings& settings) -> Texts {
+    const CheckpointOptions& options = settings.checkpoint;
+    if (options.every_steps > 0) return {std::to_string(options.every_steps)};
+    return {options.off() ? "off" : spell_seconds(options.every_seconds)};
+  };
+  return key;
+}
+
+void add_checkpoint_keys(std::vector<Key>& keys) {
+  using O = CheckpointOptions;
+  const Section<O> checkpoint{keys, &Settings::checkpoint};
+  keys.push_back(checkpoint_interval());
+  checkpoint.add("checkpoint.keep", &O::keep, count(1), free_to_change,
+                 "How many of the newest checkpoints stay.");
+  checkpoint.add("checkpoint.keep-every", &O::keep_every, count(0), free_to_change,
+                 "Multiples of this step are saved and stay for good; 0 is none.");
+  checkpoint.add("checkpoint.shard-size", &O::shard_bytes, byte_size(O::least_shard_bytes),
+                 free_to_change, "The size of a checkpoint's files.");
+  checkpoint.add("checkpoint.async", &O::async, on_or_off(), free_to_change,
+                 "Writes while training goes on.");
+}
+
+Key allowed_changes() {
+  Key key{"run.allow-change", "KEY",
+          "A key that affects the result, and that this resume may change all the same."};
+  key.repeatable = true;
+  key.read = [](Settings& settings, std::string_view text, const fs::path&) {
+    std::string list = lower_case(text);
+    std::ranges::replace(list, ',', ' ');
+    std::istringstream names(list);
+    for (std::string name; names >> name;) settings.run.allow_change.push_back(find_key(name).name);
+  };
+  key.write = [](const Settings& settings) { return settings.run.allow_change; };
+  return key;
+}
+
+void add_run_keys(std::vector<Key>& keys) {
+  using O = RunOptions;
+  const Section<O> run{keys, &Settings::run};
+  run.add("run.dir", &O::dir, path(), free_to_change, "Where the run writes, and resumes from.",
+          "runs/DECK_NAME, under the working directory");
+  run.add("run.from", &O::from, path(), free_to_change,
+          "A checkpoint that an empty run.dir resumes from, moments and all.");
+  keys.push_back(allowed_changes());
+  run.add("run.stop-at", &O::stop_at, optional(count(1)), free_to_change,
+          "Saves and exits with 0 after this step. The schedule still follows train.steps.");
+  run.add("run.time-limit", &O::time_limit_s, optional(duration()), free_to_change,
+          "Saves and exits with 75 before this much time has passed.", "Slurm's");
+  run.add("run.timeout", &O::timeout_s, duration(), free_to_change,
+          "The longest wait for another rank.");
+  run.add("run.profile", &O::profile, on_or_off(), free_to_change, "Prints the time per kernel.");
+}
+
+std::string suggest_key(std::string_view name) {
+  const std::string_view leaf = name.substr(name.rfind('.') + 1);
+  Texts names;
+  for (const Key& key : deck_keys()) names.push_back(key.name);
+  std::string closest = nearest(name, names);
+  if (is_misspelling(name, closest)) return closest;
+  for (const Key& key : deck_keys()) {
+    if (key.leaf() == leaf) return key.name;
+  }
+  for (const auto& [other, ours] : other_names) {
+    if (edit_distance(leaf.substr(0, 64), other) <= 1) return std::string(ours);
+  }
+  return closest;
+}
+
+}  // namespace
+
+const std::vector<Key>& deck_keys() {
+  static const std::vector<Key> table = [] {
+    std::vector<Key> keys;
+    for (const auto add : {add_model_keys, add_data_keys, add_train_keys, add_optimizer_keys,
+                           add_layout_keys, add_moe_keys, add_checkpoint_keys, add_run_keys}) {
+      add(keys);
+    }
+    return keys;
+  }();
+  return table;
+}
+
+const Key& find_key(std::string_view name) {
+  const auto found = std::ranges::find(deck_keys(), name, &Key::name);
+  if (found != deck_keys().end()) return *found;
+  refuse("there is no key {:.80}. Did you mean {}?", name, suggest_key(name));
+}
+
+}  // namespace weft

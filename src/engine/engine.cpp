@@ -1,0 +1,124 @@
+#include "engine/engine.h"
+
+#include "kernels/elementwise.h"
+
+namespace weft {
+namespace {
+
+std::unique_ptr<ExpertPool> make_expert_pool(const EngineOptions& options, Device& device) {
+  if (!options.expert_pool_bytes) return nullptr;
+  return std::make_unique<ExpertPool>(device, *options.expert_pool_bytes);
+}
+
+ChunkOptions chunk_options(const EngineOptions& options) {
+  return {.zero = options.memory.zero,
+          .dtype = options.precision,
+          .reduce_dtype = options.memory.reduce_dtype,
+          .moments = options.moments,
+          .trains = options.trains};
+}
+
+}  // namespace
+
+ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
+                          ExpertPool* expert_pool) {
+  const Mesh mesh(options.layout, rank);
+  const bool has_experts = options.config.moe.experts > 0;
+  return {.config = options.config,
+          .mesh = mesh,
+          .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
+          .dtype = options.precision,
+          .fp8 = options.fp8,
+          .keeps_fp8_weights = options.keeps_fp8_weights(),
+          .recompute = options.memory.recompute,
+          .seed = options.seed,
+          .compute = device.compute(),
+          .link = device.stream(Stream::Role::activations),
+          .tensor_ranks = network.connect(mesh.tensor_group()),
+          .context_ranks = network.connect(mesh.context_group(), Network::Links::all_pairs),
+          .sample_ranks = network.connect(has_experts ? mesh.sample_group() : Group{rank}),
+          .dispatch_ranks = network.connect(mesh.dispatch_group(), Network::Links::all_pairs),
+          .expert_pool = expert_pool};
+}
+
+Engine::Engine(EngineOptions options, int rank, Device& device, Network& network)
+    : options_(std::move(options)),
+      expert_pool_(make_expert_pool(options_, device)),
+      context_(make_context(options_, rank, device, network, expert_pool_.get())),
+      pipeline_(network.connect(mesh().pipeline_group(), Network::Links::ring)),
+      model_(context_),
+      store_(plan_chunks(model_.parameters().units(), mesh(), options_.memory.chunk_bytes),
+             chunk_options(options_), options_.device_chunks, device, network, mesh()),
+      schedule_(training_schedule(options_.layout, mesh().stage(), narrow(options_.micro_batches))),
+      ids_(context_, options_.micro_batches),
+      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, 4)),
+      loss_sum_(device.compute().allocate(DType::fp64, 1, 1)) {
+  if (options_.config.task == ModelTask::classify) {
+    correct_sum_ = device.compute().allocate(DType::fp64, 1, 1);
+  }
+  const int64_t experts = options_.config.moe.experts;
+  if (experts == 0 || !options_.trains) return;
+  const int64_t layers = std::ssize(options_.config.layers);
+  balance_sum_ = device.compute().allocate(DType::fp64, 1, 1);
+  expert_loads_ = device.compute().allocate(DType::i32, layers, experts);
+  staged_loads_ = device.arena(Space::host).allocate(DType::i32, layers, experts);
+}
+
+PassSums Engine::compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales) {
+  const std::vector<MicroBatch> batches = upload(batch, {.training = true,
+                                                         .step = step,
+                                                         .scales = scales,
+                                                         .balance_sum = balance_sum_,
+                                                         .expert_loads = expert_loads_});
+  kernels::fill(context_.compute, 0, store_.squares());
+  execute({context_, model_, store_, pipeline_}, schedule_, batches);
+  store_.finish_gradients();
+  return download_sums();
+}
+
+PassSums Engine::score(const Batch& batch, const Tensor& logits) {
+  const std::vector<MicroBatch> batches =
+      upload(batch, {.training = false, .correct_sum = correct_sum_, .logits = logits});
+  execute({context_, model_, store_, pipeline_},
+          evaluation_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))),
+          batches);
+  return download_sums();
+}
+
+std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& common) {
+  const RowLayout& rows = context_.rows;
+  std::vector<MicroBatch> batches(batch.samples / rows.samples, common);
+  for (int64_t index = 0; index < std::ssize(batches); ++index) {
+    MicroBatch& micro = batches[index];
+    micro.first_sample = mesh().data_rank() * batch.samples + index * rows.samples;
+    micro.loss_sum = loss_sum_;
+    if (micro.logits) micro.logits = common.logits.row_range(index * rows.all_rows, rows.all_rows);
+  }
+  ids_.upload(batch, batches);
+  kernels::fill(context_.compute, 0, loss_sum_);
+  kernels::fill(context_.compute, 0, correct_sum_);
+  if (expert_loads_) {
+    kernels::fill(context_.compute, 0, balance_sum_);
+    kernels::fill(context_.compute, 0, expert_loads_);
+  }
+  return batches;
+}
+
+PassSums Engine::download_sums() {
+  context_.compute.transfer(loss_sum_, staged_sums_.col_range(0, 1));
+  context_.compute.transfer(store_.squares(), staged_sums_.col_range(1, 1));
+  if (correct_sum_) context_.compute.transfer(correct_sum_, staged_sums_.col_range(2, 1));
+  if (expert_loads_) {
+    context_.compute.transfer(balance_sum_, staged_sums_.col_range(3, 1));
+    context_.compute.transfer(expert_loads_, staged_loads_);
+  }
+  context_.compute.synchronize();
+  if (device().dry()) return {};
+  const auto* sums = staged_sums_.as<double>();
+  const double correct = correct_sum_ ? sums[2] : 0;
+  if (!expert_loads_) return {sums[0], sums[1], correct};
+  const auto* loads = staged_loads_.as<int32_t>();
+  return {sums[0], sums[1], correct, sums[3], {loads, loads + staged_loads_.size()}};
+}
+
+}  // namespace weft

@@ -1,0 +1,98 @@
+#pragma once
+
+#include <limits>
+
+#include "engine/batch_ids.h"
+#include "engine/executor.h"
+#include "model/moe/expert_pool.h"
+
+namespace weft {
+
+struct EngineOptions {
+  ModelConfig config;
+  Layout layout;
+  DType precision = DType::fp32;
+  bool fp8 = false;  ///< For the blocks' matrix products; `precision` is then bf16.
+  int64_t sequence_length = 0;
+  int64_t micro_batch = 1;
+  int64_t micro_batches = 1;  ///< In one step, on each data-parallel rank.
+  uint64_t seed = 0;
+  MemoryOptions memory;
+  int moments = 0;
+  bool trains = true;
+  /// How many chunks rest on the device; see fit_memory().
+  int64_t device_chunks = std::numeric_limits<int64_t>::max();
+  /// The size of the ExpertPool, where the worst routing does not fit; see fit_memory().
+  std::optional<int64_t> expert_pool_bytes;
+  bool has_room_for_fp8_weights = true;  ///< See fit_memory().
+  /// Coefficients of the routers' losses.
+  double balance_loss = 0;
+  double z_loss = 0;
+
+  int64_t samples_per_rank() const { return micro_batch * micro_batches; }
+
+  /// That takes 2 bytes for each weight, so not where the deck gives up speed for memory.
+  bool keeps_fp8_weights() const {
+    return fp8 && trains && micro_batches > 1 && has_room_for_fp8_weights && memory.zero < 3 &&
+           memory.placement == Placement::device && memory.recompute == Recompute::none;
+  }
+};
+
+/// Collective. `options` must outlive the result.
+ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
+                          ExpertPool* expert_pool = nullptr);
+
+/// One rank's part of a sum over all ranks.
+struct PassSums {
+  double loss = 0;
+  double gradient_squares = 0;
+  double correct = 0;  ///< In scoring a classifier: the samples whose class is the likeliest.
+  double balance = 0;  ///< Over samples and layers, without its coefficient.
+  std::vector<int64_t> expert_loads;  ///< [layers, experts]: the rows that chose each.
+};
+
+/// One rank's share of the model and its state, which turns batches into losses and gradients.
+/// On a dry device and a counting network, it does the same without touching any data.
+class Engine {
+ public:
+  /// Collective.
+  Engine(EngineOptions options, int rank, Device& device, Network& network);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  const EngineOptions& options() const { return options_; }
+  const Mesh& mesh() const { return context_.mesh; }
+  Device& device() const { return context_.compute.device(); }
+  ChunkStore& store() { return store_; }
+  const ExpertPool* expert_pool() const { return expert_pool_.get(); }
+
+  /// Leaves the gradient of the summed losses, times their scales, in the store. `batch` is this
+  /// data-parallel rank's samples. Unless rows travel to experts, the one place where a step waits
+  /// for the device.
+  PassSums compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales);
+
+  /// The forward pass alone, without dropout.
+  /// The optional `logits` receives each micro-batch's in turn, as MicroBatch describes them.
+  PassSums score(const Batch& batch, const Tensor& logits = {});
+
+ private:
+  std::vector<MicroBatch> upload(const Batch& batch, const MicroBatch& common);
+  PassSums download_sums();
+
+  EngineOptions options_;
+  std::unique_ptr<ExpertPool> expert_pool_;
+  ModelContext context_;
+  Communicator& pipeline_;
+  Model model_;
+  ChunkStore store_;
+  Schedule schedule_;
+  BatchIds ids_;
+  Buffer staged_sums_;
+  Buffer loss_sum_;
+  Buffer correct_sum_;  ///< Only for a classifier.
+  Buffer balance_sum_;  ///< These three only to train a model with experts.
+  Buffer expert_loads_;
+  Buffer staged_loads_;
+};
+
+}  // namespace weft

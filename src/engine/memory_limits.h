@@ -1,0 +1,34 @@
+// What memory a rank may use, and the refusals when a plan needs more.
+#pragma once
+
+#include "engine/memory_plan.h"
+
+namespace weft {
+
+/// Left free on a GPU, unless memory.limit is set, for the libraries' code and NCCL's buffers.
+constexpr int64_t library_reserve_bytes = int64_t{2} << 30;
+
+struct DeviceLimit {
+  int64_t bytes = 0;
+  bool is_set = false;  ///< By memory.limit, and not by what is free.
+
+  const char* name() const { return is_set ? "memory.limit" : "the free memory"; }
+};
+
+/// memory.limit, or what `free_bytes` leaves if that is less.
+DeviceLimit device_limit(int64_t free_bytes, bool gpu, const MemoryOptions& memory);
+/// Collective. The same, for the least that is free on any rank.
+DeviceLimit device_limit(World& world, const Device& device, const MemoryOptions& memory);
+
+/// On the device. It does if there are replicas to share the state, or a host to take it.
+bool higher_zero_saves_memory(const Layout& layout, Placement placement);
+
+std::vector<std::string> keys_that_save_device_memory(const EngineOptions& options,
+                                                      const DeviceLimit& limit);
+
+/// Collective. Refuses, with the keys that would help, if the heaviest rank passes the limit or if
+/// a node's ranks together need more host memory than it has.
+void refuse_unless_it_fits(World& world, const Device& device, const MemoryPlan& plan,
+                           const EngineOptions& options, const DeviceLimit& limit);
+
+}  // namespace weft

@@ -1,0 +1,144 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "checkpoint/writer.h"
+#include "engine/memory_limits.h"
+#include "engine/saved_state.h"
+
+namespace weft {
+namespace {
+
+MemoryPlan place_chunks(Placement placement, int64_t limit,
+                        const std::function<MemoryPlan(int64_t device_chunks)>& plan_with) {
+  if (placement == Placement::host) return plan_with(0);
+  const MemoryPlan all = plan_with(std::numeric_limits<int64_t>::max());
+  if (placement == Placement::device || all.device_bytes <= limit) return all;
+
+  MemoryPlan fitting = plan_with(0);
+  if (fitting.device_bytes > limit) return fitting;
+  for (int64_t too_many = all.device_chunks; too_many - fitting.device_chunks > 1;) {
+    const MemoryPlan middle = plan_with((fitting.device_chunks + too_many) / 2);
+    if (middle.device_bytes <= limit) {
+      fitting = middle;
+    } else {
+      too_many = middle.device_chunks;
+    }
+  }
+  return fitting;
+}
+
+Batch dry_batch(const EngineOptions& options) {
+  return {.samples = options.samples_per_rank(), .length = options.sequence_length};
+}
+
+}  // namespace
+
+std::optional<double> MemoryPlan::routing_room() const {
+  if (!expert_pool_bytes) return std::nullopt;
+  const int64_t even_pool_bytes = *expert_pool_bytes - (device_bytes - even_routing_bytes);
+  return static_cast<double>(*expert_pool_bytes) / static_cast<double>(even_pool_bytes);
+}
+
+void compute_dry_gradients(Engine& engine) {
+  const EngineOptions& options = engine.options();
+  engine.compute_gradients(
+      dry_batch(options), 1,
+      {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)});
+}
+
+void update_dry(Engine& engine) {
+  const bool is_adam = engine.options().moments == 2;
+  engine.store().update({.rule = is_adam ? kernels::UpdateRule::adamw : kernels::UpdateRule::sgd});
+}
+
+MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
+                   CountingNetwork& network) {
+  Engine engine(options, rank, dry_device, network);
+  ChunkStore& store = engine.store();
+  store.fill(Field::master, {});
+  store.share_weights();
+
+  if (options.trains) {
+    compute_dry_gradients(engine);
+    update_dry(engine);
+  }
+  if (duties.validates) engine.score(dry_batch(options));
+
+  MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),
+                  .store = store.summary(),
+                  .has_room_for_fp8_weights = options.has_room_for_fp8_weights};
+  Arena& host = dry_device.arena(Space::host);
+  if (duties.checkpoints) {
+    plan.checkpoint_buffer_bytes =
+        CheckpointWriter::host_bytes(*duties.checkpoints, checkpoint_segments(engine));
+    host.allocate(DType::u8, 1, plan.checkpoint_buffer_bytes);
+  }
+  plan.device_bytes = dry_device.arena(Space::device).peak_bytes();
+  if (const ExpertPool* pool = engine.expert_pool()) {
+    plan.expert_pool_bytes = pool->peak_bytes();
+    plan.device_bytes += pool->peak_bytes();
+  }
+  plan.host_bytes = host.peak_bytes();
+  return plan;
+}
+
+MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
+                      const DeviceOptions& device, int64_t limit) {
+  const auto plan_with = [&](int64_t device_chunks) {
+    Device dry_device({.deterministic = device.deterministic, .dry = true, .gpu = device.gpu});
+    CountingNetwork network(rank, [](const Group&, const Call&) {});
+    options.device_chunks = device_chunks;
+    return dry_run(options, duties, rank, dry_device, network);
+  };
+  options.expert_pool_bytes.reset();
+  MemoryPlan worst = place_chunks(options.memory.placement, limit, plan_with);
+  if (worst.device_bytes > limit && options.keeps_fp8_weights()) {
+    options.has_room_for_fp8_weights = false;
+    worst = place_chunks(options.memory.placement, limit, plan_with);
+  }
+  if (options.layout.dispatch_ranks() == 1) return worst;
+
+  options.expert_pool_bytes = 0;
+  const MemoryPlan even = plan_with(worst.device_chunks);
+  // A pool shares no memory with other buffers, so with few ranks it may save nothing.
+  const bool has_pool = worst.device_bytes > limit && even.device_bytes < worst.device_bytes;
+  MemoryPlan plan = has_pool ? even : worst;
+  plan.even_routing_bytes = std::min(even.device_bytes, worst.device_bytes);
+  plan.worst_routing_bytes = worst.device_bytes;
+  if (has_pool && plan.device_bytes < limit) {
+    const int64_t spare = (limit - plan.device_bytes) / Arena::alignment * Arena::alignment;
+    plan.expert_pool_bytes = plan.expert_pool_bytes.value_or(0) + spare;
+    plan.device_bytes += spare;
+  }
+  return plan;
+}
+
+MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
+                          const Duties& duties) {
+  const DeviceLimit limit = device_limit(world, device, options.memory);
+  MemoryPlan plan;
+  world.agree(
+      [&] { plan = fit_memory(options, duties, world.rank(), device.options(), limit.bytes); });
+  refuse_unless_it_fits(world, device, plan, options, limit);
+  options.device_chunks = plan.device_chunks;
+  options.expert_pool_bytes = plan.expert_pool_bytes;
+  options.has_room_for_fp8_weights = plan.has_room_for_fp8_weights;
+  world.agree([&] {
+    device.arena(Space::device).reserve(plan.device_bytes);
+    device.arena(Space::host).reserve(plan.host_bytes);
+  });
+  return plan;
+}
+
+int heaviest_rank(World& world, const MemoryPlan& plan) {
+  std::array most{plan.device_bytes};
+  world.max(most);
+  std::array rank{int64_t{plan.device_bytes == most[0] ? world.rank() : 0}};
+  world.max(rank);
+  return narrow(rank[0]);
+}
+
+}  // namespace weft

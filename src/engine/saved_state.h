@@ -1,0 +1,20 @@
+// The engine's tensors under the names that they have in a checkpoint.
+#pragma once
+
+#include "engine/engine.h"
+
+namespace weft {
+
+std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options);
+
+/// Of all their values.
+int64_t checkpoint_bytes(const EngineOptions& options);
+
+/// Those that this rank owns.
+std::vector<Segment> checkpoint_segments(Engine& engine);
+
+/// Reads the optimizer's moments. False, with the moments at zero, if `checkpoint` is null or was
+/// written with another rule.
+bool restore_moments(Engine& engine, TensorSource* checkpoint);
+
+}  // namespace weft

@@ -1,0 +1,175 @@
+#include "engine/schedule.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "base/error.h"
+
+namespace weft {
+namespace {
+
+/// Writes one stage's schedule. Handovers gather until the next exchange().
+class Writer {
+ public:
+  Writer(const Layout& layout, int stage, int micro_batches) : layout_(layout) {
+    expect(stage >= 0 && stage < layout.pipeline && layout.virtual_stages > 0 && micro_batches >= 0,
+           "a stage of the pipeline and a count of micro-batches");
+  }
+
+  void run(const Task& task) { schedule_.push_back({.task = task}); }
+
+  void send_output_of(const Task& task) {
+    const int piece = task.piece + step_of(task);
+    if (is_remote(piece)) {
+      pending_.sends.push_back({stage_of(piece), {task.direction, piece, task.micro_batch}});
+    }
+  }
+
+  void receive_input_of(const Task& task) {
+    const int piece = task.piece - step_of(task);
+    if (is_remote(piece)) pending_.receives.push_back({stage_of(piece), task});
+  }
+
+  void exchange() {
+    if (pending_.is_exchange()) schedule_.push_back(std::exchange(pending_, {}));
+  }
+
+  Schedule finish() {
+    exchange();
+    return std::move(schedule_);
+  }
+
+ private:
+  static int step_of(const Task& task) { return task.direction == Direction::forward ? 1 : -1; }
+  int stage_of(int piece) const { return piece % layout_.pipeline; }
+  bool is_remote(int neighbour) const {
+    return layout_.pipeline > 1 && neighbour >= 0 && neighbour < layout_.pieces();
+  }
+
+  Layout layout_;
+  Action pending_;
+  Schedule schedule_;
+};
+
+Schedule one_stage(const Layout& layout, int micro_batches) {
+  Writer out(layout, 0, micro_batches);
+  for (int batch = 0; batch < micro_batches; ++batch) {
+    for (int piece = 0; piece < layout.pieces(); ++piece) {
+      out.run({Direction::forward, piece, batch});
+    }
+    for (int piece = layout.pieces() - 1; piece >= 0; --piece) {
+      out.run({Direction::backward, piece, batch});
+    }
+  }
+  return out.finish();
+}
+
+/// Once backward passes have begun, an activation and a gradient cross in one exchange: sent one
+/// after the other, each side would wait for the other to receive.
+Schedule one_forward_one_backward(const Layout& layout, int stage, int micro_batches) {
+  Writer out(layout, stage, micro_batches);
+  const auto pass = [&](Direction direction, int batch) {
+    const Task task{direction, stage, batch};
+    out.receive_input_of(task);
+    out.exchange();
+    out.run(task);
+    out.send_output_of(task);
+  };
+  const int ahead = std::min(layout.pipeline - 1 - stage, micro_batches);
+  for (int batch = 0; batch < ahead; ++batch) pass(Direction::forward, batch);
+  for (int batch = 0; batch < micro_batches; ++batch) {
+    if (batch + ahead < micro_batches) pass(Direction::forward, batch + ahead);
+    pass(Direction::backward, batch);
+  }
+  return out.finish();
+}
+
+/// The interleaved schedule on a clock that all stages share. In a tick a stage runs at most one
+/// pass each way, and every message leaves and arrives between the same two ticks, so no exchange
+/// can wait for a later one.
+///
+/// Micro-batches go round the stages in groups, once for each virtual stage. A group smaller than
+/// the pipeline would leave stages idle, so a remainder is spread over the other groups.
+class Timetable {
+ public:
+  Timetable(const Layout& layout, int micro_batches) : layout_(layout) {
+    const int groups = std::max(micro_batches / layout.pipeline, 1);
+    int first = 0;
+    for (int group = 0; group < groups; ++group) {
+      const int size = micro_batches / groups + (group < micro_batches % groups ? 1 : 0);
+      add_group(first, size);
+      first += size;
+    }
+  }
+
+  int ticks() const { return backward_start_ + static_cast<int>(slots_.size()) + layout_.pipeline; }
+
+  std::optional<Task> task(Direction direction, int stage, int tick) const {
+    const bool forward = direction == Direction::forward;
+    const int index = tick - (forward ? stage : backward_start_ + layout_.pipeline - 1 - stage);
+    if (index < 0 || std::cmp_greater_equal(index, slots_.size())) return std::nullopt;
+    const std::optional<Slot>& slot = slots_[index];
+    if (!slot) return std::nullopt;
+    const int lap = forward ? slot->lap : layout_.virtual_stages - 1 - slot->lap;
+    return Task{direction, lap * layout_.pipeline + stage, slot->micro_batch};
+  }
+
+ private:
+  struct Slot {
+    int lap = 0;
+    int micro_batch = 0;
+  };
+
+  void add_group(int first, int size) {
+    const int lap_ticks = std::max(size, layout_.pipeline);
+    for (int lap = 0; lap < layout_.virtual_stages; ++lap) {
+      for (int i = 0; i < size; ++i) slots_.emplace_back(Slot{lap, first + i});
+      slots_.resize(slots_.size() + (lap_ticks - size));
+    }
+    const int first_loss = (layout_.virtual_stages - 1) * lap_ticks + layout_.pipeline - 1;
+    backward_start_ = std::max(backward_start_, first_loss);
+  }
+
+  Layout layout_;
+  std::vector<std::optional<Slot>> slots_;
+  int backward_start_ = 0;
+};
+
+Schedule by_timetable(const Layout& layout, int stage, int micro_batches,
+                      std::initializer_list<Direction> directions) {
+  Writer out(layout, stage, micro_batches);
+  const Timetable timetable(layout, micro_batches);
+  for (int tick = 0; tick < timetable.ticks(); ++tick) {
+    for (const Direction direction : directions) {
+      if (const auto own = timetable.task(direction, stage, tick)) {
+        out.run(*own);
+        out.send_output_of(*own);
+      }
+      const int step = direction == Direction::forward ? 1 : -1;
+      const int upstream = (stage - step + layout.pipeline) % layout.pipeline;
+      if (const auto theirs = timetable.task(direction, upstream, tick)) {
+        const int piece = theirs->piece + step;
+        if (piece >= 0 && piece < layout.pieces()) {
+          out.receive_input_of({direction, piece, theirs->micro_batch});
+        }
+      }
+    }
+    out.exchange();
+  }
+  return out.finish();
+}
+
+}  // namespace
+
+Schedule training_schedule(const Layout& layout, int stage, int micro_batches) {
+  if (layout.virtual_stages == 1) return one_forward_one_backward(layout, stage, micro_batches);
+  if (layout.pipeline == 1) return one_stage(layout, micro_batches);
+  return by_timetable(layout, stage, micro_batches, {Direction::forward, Direction::backward});
+}
+
+Schedule evaluation_schedule(const Layout& layout, int stage, int micro_batches) {
+  return by_timetable(layout, stage, micro_batches, {Direction::forward});
+}
+
+}  // namespace weft

@@ -1,0 +1,138 @@
+#include "engine/schedule_simulator.h"
+
+#include <algorithm>
+#include <list>
+#include <set>
+#include <string>
+
+#include "base/error.h"
+
+namespace weft {
+namespace {
+
+std::string describe(const Task& task) {
+  return fmt::format("the {} pass of micro-batch {} through piece {}",
+                     task.direction == Direction::forward ? "forward" : "backward",
+                     task.micro_batch, task.piece);
+}
+
+struct Stage {
+  size_t next = 0;
+  double time = 0;
+  /// When the open exchange began, and those of its messages that have yet to move.
+  double opened = 0;
+  std::list<Handover> sends;
+  std::list<Handover> receives;
+  std::set<Task> inputs;
+  std::set<Task> saved;  ///< The backward passes whose forward pass has run.
+  int live = 0;
+
+  bool blocked() const { return !sends.empty() || !receives.empty(); }
+};
+
+class Simulator {
+ public:
+  Simulator(const Layout& layout, std::span<const Schedule> schedules, const PassTimes& times)
+      : layout_(layout), schedules_(schedules), times_(times), stages_(schedules.size()) {}
+
+  Simulation run() {
+    for (bool moved = true; moved;) {
+      moved = false;
+      for (int stage = 0; stage < layout_.pipeline; ++stage) {
+        while (advance(stage)) moved = true;
+      }
+    }
+    Simulation result;
+    for (int index = 0; index < layout_.pipeline; ++index) {
+      const Stage& stage = stages_[index];
+      if (stage.blocked()) fail("deadlock: stage {} waits in action {}", index, stage.next - 1);
+      if (!stage.inputs.empty()) fail("{} never runs", describe(*stage.inputs.begin()));
+      result.time = std::max(result.time, stage.time);
+      result.ends.push_back(stage.time);
+      result.live.push_back(stage.live);
+    }
+    return result;
+  }
+
+ private:
+  bool advance(int index) {
+    Stage& stage = stages_[index];
+    if (stage.blocked() || stage.next == schedules_[index].size()) return false;
+    const Action& action = schedules_[index][stage.next++];
+    if (action.is_exchange()) {
+      open(index, action);
+    } else {
+      compute(index, action.task);
+    }
+    return true;
+  }
+
+  void compute(int index, const Task& task) {
+    Stage& stage = stages_[index];
+    if (task.piece % layout_.pipeline != index) fail("stage {} runs {}", index, describe(task));
+    const bool forward = task.direction == Direction::forward;
+    const int last = layout_.pieces() - 1;
+    if (task.piece != (forward ? 0 : last)) take(stage.inputs, task);
+    if (task.piece != (forward ? last : 0)) {
+      stage.inputs.insert({task.direction, task.piece + (forward ? 1 : -1), task.micro_batch});
+    }
+    if (forward) {
+      stage.saved.insert({Direction::backward, task.piece, task.micro_batch});
+      stage.live = std::max(stage.live, static_cast<int>(stage.saved.size()));
+    } else {
+      take(stage.saved, task);
+    }
+    if (!times_.starts.empty()) stage.time = std::max(stage.time, times_.starts.at(index));
+    stage.time += times_.of(task);
+  }
+
+  void open(int index, const Action& exchange) {
+    Stage& stage = stages_[index];
+    stage.opened = stage.time;
+    stage.sends.assign(exchange.sends.begin(), exchange.sends.end());
+    stage.receives.assign(exchange.receives.begin(), exchange.receives.end());
+    for (const Handover& send : exchange.sends) {
+      take(stage.inputs, send.consumer);
+      deliver(index, send.peer);
+    }
+    for (const Handover& receive : exchange.receives) deliver(receive.peer, index);
+  }
+
+  /// Moves the first message of a channel, if both ends are there.
+  void deliver(int from, int to) {
+    Stage& sender = stages_.at(from);
+    Stage& receiver = stages_.at(to);
+    const auto send = std::ranges::find(sender.sends, to, &Handover::peer);
+    const auto receive = std::ranges::find(receiver.receives, from, &Handover::peer);
+    if (send == sender.sends.end() || receive == receiver.receives.end()) return;
+    if (send->consumer != receive->consumer) {
+      fail("stage {} expects the input of {} but gets that of {}", to, describe(receive->consumer),
+           describe(send->consumer));
+    }
+    receiver.inputs.insert(send->consumer);
+    const double arrival = std::max(sender.opened, receiver.opened) + times_.message;
+    sender.time = std::max(sender.time, arrival);
+    receiver.time = std::max(receiver.time, arrival);
+    sender.sends.erase(send);
+    receiver.receives.erase(receive);
+  }
+
+  static void take(std::set<Task>& ready, const Task& task) {
+    if (ready.erase(task) == 0) fail("{} lacks its input", describe(task));
+  }
+
+  const Layout& layout_;
+  std::span<const Schedule> schedules_;
+  const PassTimes& times_;
+  std::vector<Stage> stages_;
+};
+
+}  // namespace
+
+Simulation simulate(const Layout& layout, std::span<const Schedule> stages,
+                    const PassTimes& times) {
+  expect(std::cmp_equal(stages.size(), layout.pipeline), "a schedule for each stage");
+  return Simulator(layout, stages, times).run();
+}
+
+}  // namespace weft

@@ -1,0 +1,3 @@
+weft_library(io
+  PUBLIC nlohmann_json::nlohmann_json
+  PRIVATE ZLIB::ZLIB weft::zstd)

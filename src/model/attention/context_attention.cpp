@@ -1,0 +1,164 @@
+#include "model/attention/context_attention.h"
+
+#include "kernels/cached_attention.h"
+#include "kernels/elementwise.h"
+#include "model/attention/kv_cache.h"
+
+namespace weft {
+
+using kernels::Qkv;
+
+Qkv split_qkv(const Tensor& fused, const HeadShare& heads, int64_t head_size) {
+  const int64_t q = heads.heads * head_size;
+  const int64_t kv = heads.kv_heads * head_size;
+  return {fused.col_range(0, q), fused.col_range(q, kv), fused.col_range(q + kv, kv)};
+}
+
+ContextAttention::ContextAttention(const ModelContext& context, const HeadShare& heads,
+                                   int64_t layer)
+    : context_(context),
+      peers_(context.context_ranks.size()),
+      tensor_heads_(heads),
+      own_heads_(share_of_peer(context.context_ranks.rank())),
+      layer_(layer),
+      dropout_(context.config.attention_dropout, layer, DropoutSite::Place::attention) {}
+
+kernels::Attention ContextAttention::shape(const MicroBatch& batch) const {
+  const LayerConfig& layer = context_.config.layers[layer_];
+  return {.samples = context_.rows.samples,
+          .length = context_.rows.sample_rows * peers_,
+          .heads = own_heads_.heads,
+          .kv_heads = own_heads_.kv_heads,
+          .head_size = context_.config.head_size,
+          .scale = layer.attention_scale,
+          .causal = !context_.config.bidirectional,
+          .window = layer.window,
+          .dropout = dropout_.mask(context_, batch),
+          .first_sample = batch.first_sample,
+          .first_head = tensor_heads_.first_head + own_heads_.first_head,
+          .lengths = batch.lengths};
+}
+
+ContextAttention::Saved ContextAttention::forward(const MicroBatch& batch, const Qkv& in,
+                                                  const Tensor& out) const {
+  Stream& compute = context_.compute;
+  const kernels::Attention attention = shape(batch);
+  if (context_.kv_cache != nullptr) {
+    const Qkv so_far = context_.kv_cache->extend(layer_, context_.rows.cached, in);
+    // The prompt has no token before it, and attends as in training.
+    if (context_.rows.cached > 0) {
+      kernels::attend_to_cache(compute, attention, so_far, out);
+      return {};
+    }
+  }
+  Saved saved{.log_sums = compute.allocate(DType::fp32, attention.samples * attention.heads,
+                                           attention.length)};
+  if (peers_ == 1) {
+    kernels::attention_forward(compute, attention, in, out, saved.log_sums);
+    return saved;
+  }
+
+  const int64_t head_size = attention.head_size;
+  const int64_t width = attention.heads * head_size;
+  Buffer packed = context_.allocate(out.rows * peers_, width + 2 * attention.kv_heads * head_size);
+  for (int peer = 0; peer < peers_; ++peer) {
+    const Qkv from = columns_of_peer(in, peer);
+    const Qkv to = split_qkv(block_of_peer(packed, peer), own_heads_, head_size);
+    for (const auto part : {&Qkv::q, &Qkv::k, &Qkv::v}) {
+      kernels::copy(compute, from.*part, to.*part);
+    }
+  }
+  saved.qkv = to_whole_samples(packed);
+  saved.out = context_.allocate(saved.qkv.rows, width);
+  kernels::attention_forward(compute, attention, split_qkv(saved.qkv, own_heads_, head_size),
+                             saved.out, saved.log_sums);
+  packed = to_stretches(saved.out);
+  for (int peer = 0; peer < peers_; ++peer) {
+    kernels::copy(compute, block_of_peer(packed, peer), out.col_range(peer * width, width));
+  }
+  return saved;
+}
+
+void ContextAttention::backward(const MicroBatch& batch, const Saved& saved, const Qkv& in,
+                                const Tensor& out, const Tensor& d_out, const Qkv& d_in) const {
+  Stream& compute = context_.compute;
+  const kernels::Attention attention = shape(batch);
+  if (peers_ == 1) {
+    kernels::attention_backward(compute, attention, in, out, saved.log_sums, d_out, d_in);
+    return;
+  }
+
+  const int64_t head_size = attention.head_size;
+  const int64_t width = saved.out.cols;
+  Buffer packed = context_.allocate(saved.out.rows, width);
+  for (int peer = 0; peer < peers_; ++peer) {
+    kernels::copy(compute, d_out.col_range(peer * width, width), block_of_peer(packed, peer));
+  }
+  const Buffer d_qkv = context_.allocate(saved.qkv.rows, saved.qkv.cols);
+  kernels::attention_backward(compute, attention, split_qkv(saved.qkv, own_heads_, head_size),
+                              saved.out, saved.log_sums, to_whole_samples(packed),
+                              split_qkv(d_qkv, own_heads_, head_size));
+  packed = to_stretches(d_qkv);
+  for (int peer = 0; peer < peers_; ++peer) {
+    const Qkv from = split_qkv(block_of_peer(packed, peer), own_heads_, head_size);
+    const Qkv to = columns_of_peer(d_in, peer);
+    // Peers that were lent the same KV head each return a part of its gradient.
+    const auto merge = peer % own_heads_.kv_replicas == 0 ? kernels::copy : kernels::add;
+    kernels::copy(compute, from.q, to.q);
+    merge(compute, from.k, to.k);
+    merge(compute, from.v, to.v);
+  }
+}
+
+HeadShare ContextAttention::share_of_peer(int peer) const {
+  return {tensor_heads_.heads, tensor_heads_.kv_heads, peers_, peer};
+}
+
+Qkv ContextAttention::columns_of_peer(const Qkv& all, int peer) const {
+  const HeadShare share = share_of_peer(peer);
+  const int64_t size = context_.config.head_size;
+  return {all.q.col_range(share.first_head * size, share.heads * size),
+          all.k.col_range(share.first_kv_head * size, share.kv_heads * size),
+          all.v.col_range(share.first_kv_head * size, share.kv_heads * size)};
+}
+
+Tensor ContextAttention::block_of_peer(const Tensor& packed, int peer) const {
+  return packed.row_range(peer * context_.rows.token_rows, context_.rows.token_rows);
+}
+
+Buffer ContextAttention::trade(const Tensor& packed) const {
+  Buffer received = context_.allocate(packed.rows, packed.cols);
+  context_.link.wait(context_.compute);
+  context_.context_ranks.all_to_all(context_.link, packed, received);
+  context_.compute.wait(context_.link);
+  return received;
+}
+
+// Seen with a sample to a row, a peer's stretches are one range of columns.
+Buffer ContextAttention::to_whole_samples(const Tensor& packed) const {
+  Buffer received = trade(packed);
+  const int64_t samples = context_.rows.samples;
+  if (samples == 1) return received;
+  const int64_t stretch = context_.rows.sample_rows * packed.cols;
+  Buffer whole = context_.allocate(packed.rows, packed.cols);
+  for (int peer = 0; peer < peers_; ++peer) {
+    kernels::copy(context_.compute, block_of_peer(received, peer).reshaped(samples, stretch),
+                  whole.reshaped(samples, stretch * peers_).col_range(peer * stretch, stretch));
+  }
+  return whole;
+}
+
+Buffer ContextAttention::to_stretches(const Tensor& whole) const {
+  const int64_t samples = context_.rows.samples;
+  if (samples == 1) return trade(whole);
+  const int64_t stretch = context_.rows.sample_rows * whole.cols;
+  const Buffer packed = context_.allocate(whole.rows, whole.cols);
+  for (int peer = 0; peer < peers_; ++peer) {
+    kernels::copy(context_.compute,
+                  whole.reshaped(samples, stretch * peers_).col_range(peer * stretch, stretch),
+                  block_of_peer(packed, peer).reshaped(samples, stretch));
+  }
+  return trade(packed);
+}
+
+}  // namespace weft

@@ -1,0 +1,50 @@
+#pragma once
+
+#include "kernels/attention.h"
+#include "model/context.h"
+#include "model/layers/cuts.h"
+
+namespace weft {
+
+/// Attention over whole samples. Context ranks each hold a stretch of every sample, so they trade
+/// those for a share of the heads, attend, and trade back (Ulysses).
+class ContextAttention {
+ public:
+  /// `heads` are those of this tensor rank.
+  ContextAttention(const ModelContext& context, const HeadShare& heads, int64_t layer);
+
+  struct Saved {
+    Buffer log_sums;
+    // With several context ranks: whole samples of this rank's heads.
+    Buffer qkv;
+    Buffer out;
+  };
+
+  /// All tensors have the context rank's `token_rows`.
+  Saved forward(const MicroBatch& batch, const kernels::Qkv& in, const Tensor& out) const;
+  void backward(const MicroBatch& batch, const Saved& saved, const kernels::Qkv& in,
+                const Tensor& out, const Tensor& d_out, const kernels::Qkv& d_in) const;
+
+ private:
+  kernels::Attention shape(const MicroBatch& batch) const;
+  HeadShare share_of_peer(int peer) const;
+  kernels::Qkv columns_of_peer(const kernels::Qkv& all, int peer) const;
+
+  /// `packed` is one block of `token_rows` for each peer; the result is whole samples.
+  Buffer to_whole_samples(const Tensor& packed) const;
+  Buffer to_stretches(const Tensor& whole) const;
+  Buffer trade(const Tensor& packed) const;
+  Tensor block_of_peer(const Tensor& packed, int peer) const;
+
+  const ModelContext& context_;
+  int peers_;
+  HeadShare tensor_heads_;
+  HeadShare own_heads_;  ///< Counted within `tensor_heads_`.
+  int64_t layer_;
+  DropoutSite dropout_;
+};
+
+/// The three column ranges of a fused [q | k | v].
+kernels::Qkv split_qkv(const Tensor& fused, const HeadShare& heads, int64_t head_size);
+
+}  // namespace weft

@@ -1,0 +1,152 @@
+#include "model/attention/self_attention.h"
+
+#include <utility>
+
+#include "kernels/elementwise.h"
+
+namespace weft {
+namespace {
+
+using kernels::Qkv;
+using kernels::Rotation;
+
+Share head_features(const ModelConfig& config, int64_t first_head, int64_t heads) {
+  return {first_head * config.head_size, heads * config.head_size, heads * config.head_size};
+}
+
+std::vector<InputProjection::Outputs> qkv_outputs(const ModelConfig& config, int64_t layer,
+                                                  const HeadShare& heads) {
+  const Share kv_share = head_features(config, heads.first_kv_head, heads.kv_heads);
+  const int64_t kv_width = config.kv_heads * config.head_size;
+  std::vector<OutputCut> cuts{
+      {{}, config.heads * config.head_size, head_features(config, heads.first_head, heads.heads)},
+      {{}, kv_width, kv_share},
+      {{}, kv_width, kv_share}};
+
+  const bool fused_on_disk = config.names.qkv.size() == 1;
+  const int64_t fused_width = cuts[0].outputs + 2 * kv_width;
+  int64_t offset = 0;
+  for (size_t index = 0; index < cuts.size(); ++index) {
+    OutputCut& cut = cuts[index];
+    cut.module = block_module(config, layer, config.names.qkv[fused_on_disk ? 0 : index]);
+    if (!fused_on_disk) continue;
+    cut.share.first += offset;
+    offset += std::exchange(cut.outputs, fused_width);
+  }
+
+  if (heads.kv_replicas == 1) return {{cuts}};
+  return {{{cuts[0]}}, {{cuts[1], cuts[2]}, {.tensor_ranks = heads.kv_replicas}}};
+}
+
+std::optional<NormLayer> head_norm(const ModelContext& context, ParameterTable& table,
+                                   int64_t layer, const std::string& module) {
+  const ModelConfig& config = context.config;
+  if (!config.qk_norm) return std::nullopt;
+  return NormLayer(context, table, block_module(config, layer, module), config.head_size);
+}
+
+}  // namespace
+
+SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
+                             const Tensor& rotary_table)
+    : context_(context),
+      heads_(context.config.heads, context.config.kv_heads, context.mesh.layout().tensor,
+             context.mesh.tensor_rank()),
+      rotary_table_(rotary_table),
+      in_(context, table, qkv_outputs(context.config, layer, heads_), context.config.qkv_bias),
+      query_norm_(head_norm(context, table, layer, context.config.names.query_norm)),
+      key_norm_(head_norm(context, table, layer, context.config.names.key_norm)),
+      attention_(context, heads_, layer),
+      out_(context, table, block_module(context.config, layer, context.config.names.attention_out),
+           context.config.heads * context.config.head_size,
+           head_features(context.config, heads_.first_head, heads_.heads),
+           context.config.attention_out_bias,
+           {context.config.residual_dropout, layer, DropoutSite::Place::attention_out}) {}
+
+SelfAttention::Saved SelfAttention::forward(const MicroBatch& batch,
+                                            const kernels::Values& input) const {
+  Saved saved{.qkv = in_.forward(input)};
+  if (query_norm_ && key_norm_) {
+    saved.query_norm = query_norm_->forward(split(saved.qkv).q);
+    saved.key_norm = key_norm_->forward(split(saved.qkv).k);
+    rotate(Rotation::forward, saved.query_norm.out);
+    rotate(Rotation::forward, saved.key_norm.out);
+  } else {
+    rotate(Rotation::forward, queries_and_keys(saved.qkv));
+  }
+  saved.attended = allocate_with_zero_padding(heads_.heads * context_.config.head_size);
+  saved.attention = attention_.forward(batch, attention_input(saved), token_rows(saved.attended));
+  return saved;
+}
+
+Buffer SelfAttention::add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const {
+  const bool is_kept =
+      feeds_backward(context_, batch) && context_.recompute != Recompute::selective;
+  saved.projected = out_.input(saved.attended, is_kept ? Along::both : Along::rows);
+  Buffer sum = out_.forward(batch, saved.projected, residual);
+  saved.projected.keep_for_weight_gradient();
+  return sum;
+}
+
+Buffer SelfAttention::backward(const MicroBatch& batch, Saved saved, const kernels::Values& input,
+                               const Tensor& d_sum) const {
+  const Buffer d_qkv = allocate_with_zero_padding(saved.qkv.cols);
+  if (!saved.projected) saved.projected = out_.input(saved.attended, Along::columns);
+  Buffer d_attended = out_.backward(batch, std::exchange(saved.projected, {}), d_sum);
+  attention_.backward(batch, saved.attention, attention_input(saved), token_rows(saved.attended),
+                      token_rows(d_attended), split(d_qkv));
+  d_attended = {};
+  if (rotates_in_cast()) {
+    saved = {};
+    return in_.backward(input, kernels::RotaryGradient{rotary_table_, positions(), d_qkv,
+                                                       queries_and_keys(d_qkv).cols});
+  }
+  rotate(Rotation::backward, queries_and_keys(d_qkv));
+  if (query_norm_ && key_norm_) {
+    query_norm_->backward(split(saved.qkv).q, saved.query_norm, split(d_qkv).q);
+    key_norm_->backward(split(saved.qkv).k, saved.key_norm, split(d_qkv).k);
+  }
+  saved = {};
+  in_.add_bias_gradient(d_qkv);
+  return in_.backward(input, d_qkv);
+}
+
+Qkv SelfAttention::split(const Tensor& qkv) const {
+  return split_qkv(token_rows(qkv), heads_, context_.config.head_size);
+}
+
+Qkv SelfAttention::attention_input(const Saved& saved) const {
+  const Qkv projected = split(saved.qkv);
+  return query_norm_ ? Qkv{saved.query_norm.out, saved.key_norm.out, projected.v} : projected;
+}
+
+Tensor SelfAttention::queries_and_keys(const Tensor& qkv) const {
+  return token_rows(qkv).col_range(0, (heads_.heads + heads_.kv_heads) * context_.config.head_size);
+}
+
+void SelfAttention::rotate(Rotation direction, const Tensor& heads) const {
+  if (!rotary_table_) return;
+  kernels::rotate(context_.compute, direction, rotary_table_, positions(), heads);
+}
+
+/// Norms and biases need the gradient in bf16.
+bool SelfAttention::rotates_in_cast() const {
+  const ModelConfig& config = context_.config;
+  return context_.fp8 && rotary_table_ && !config.qk_norm && !config.qkv_bias &&
+         config.head_size % kernels::fp8_unit == 0;
+}
+
+TokenRows SelfAttention::positions() const {
+  return {.first_position = context_.rows.cached, .sample_rows = context_.rows.sample_rows};
+}
+
+// Attention writes no padding row, but the matrices on either side read them all.
+Buffer SelfAttention::allocate_with_zero_padding(int64_t cols) const {
+  const RowLayout& rows = context_.rows;
+  Buffer buffer = context_.allocate(rows.all_rows, cols);
+  kernels::fill(context_.compute, 0,
+                buffer.row_range(rows.token_rows, rows.all_rows - rows.token_rows));
+  return buffer;
+}
+
+}  // namespace weft

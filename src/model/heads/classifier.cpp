@@ -1,0 +1,109 @@
+#include "model/heads/classifier.h"
+
+#include "kernels/classification.h"
+#include "kernels/cross_entropy.h"
+#include "kernels/elementwise.h"
+#include "kernels/embedding.h"
+
+namespace weft {
+namespace {
+
+struct SavedRows final : Unit::Saved {
+  Buffer rows;
+};
+
+std::optional<NormLayer> final_norm(const ModelContext& context, ParameterTable& table) {
+  const ModelConfig& config = context.config;
+  if (config.names.final_norm.empty()) return std::nullopt;
+  return NormLayer(context, table, config.names.final_norm, config.hidden);
+}
+
+std::optional<DenseLayer> pooler(const ModelContext& context, ParameterTable& table) {
+  const ModelConfig& config = context.config;
+  if (config.names.pooler.empty()) return std::nullopt;
+  return DenseLayer(context, table, config.names.pooler, config.hidden, true);
+}
+
+/// Row i of the result is row `indices[i]` of `rows`, or zeros where that is -1.
+Buffer pick_rows(const ModelContext& context, const Tensor& rows, const Tensor& indices) {
+  Buffer picked = context.allocate(indices.size(), rows.cols);
+  kernels::embed(context.compute, {indices}, rows, {}, picked);
+  return picked;
+}
+
+}  // namespace
+
+Classifier::Classifier(const ModelContext& context, ParameterTable& table)
+    : context_(context),
+      final_norm_(final_norm(context, table)),
+      pooler_(pooler(context, table)),
+      classifier_(context, table, context.config.names.classifier,
+                  std::ssize(context.config.classes), pooler_.has_value()),
+      // The first site after the blocks'.
+      dropout_(context.config.classifier_dropout, std::ssize(context.config.layers),
+               DropoutSite::Place::embedding) {}
+
+Unit::Result Classifier::forward(const MicroBatch& batch, Buffer input) const {
+  const Region region(context_.compute.device(), "head");
+  auto saved = std::make_unique<SavedRows>();
+  saved->rows = pick_rows(context_, input, batch.pooled.rows);
+  if (batch.training) return {.saved = std::move(saved)};
+  classify(batch, saved->rows);
+  return {};
+}
+
+Buffer Classifier::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                            Buffer /*d_output*/) const {
+  const Region region(context_.compute.device(), "head");
+  return pick_rows(context_, classify(batch, static_cast<SavedRows&>(*saved).rows),
+                   batch.pooled.samples);
+}
+
+Buffer Classifier::classify(const MicroBatch& batch, const Tensor& x) const {
+  if (pooler_) return pool_and_score(batch, *pooler_, x);
+  return normalise_and_score(batch, final_norm_.value(), x);
+}
+
+Buffer Classifier::normalise_and_score(const MicroBatch& batch, const NormLayer& norm,
+                                       const Tensor& x) const {
+  const NormLayer::Saved normed = norm.forward(x);
+  Buffer gradient = score(batch, normed.out);
+  if (gradient) norm.backward(x, normed, gradient);
+  return gradient;
+}
+
+Buffer Classifier::pool_and_score(const MicroBatch& batch, const DenseLayer& pooler,
+                                  const Tensor& x) const {
+  const Buffer pooled = pooler.forward(x);
+  kernels::tanh_forward(context_.compute, pooled);
+  const Buffer features = context_.allocate(pooled.rows, pooled.cols);
+  drop_out(batch, pooled, features);
+  const Buffer gradient = score(batch, features);
+  if (!gradient) return {};
+  drop_out(batch, gradient, gradient);
+  kernels::tanh_backward(context_.compute, pooled, gradient);
+  return pooler.backward(x, gradient);
+}
+
+Buffer Classifier::score(const MicroBatch& batch, const Tensor& features) const {
+  Stream& compute = context_.compute;
+  const Buffer logits = classifier_.forward(features);
+  const Buffer terms = compute.allocate(DType::fp32, 1, logits.rows);
+  if (batch.correct_sum) {
+    kernels::mark_correct(compute, logits, batch.pooled.classes, terms);
+    kernels::add_sum(compute, terms, batch.correct_sum);
+  }
+  kernels::cross_entropy(compute, {logits, 0, logits.cols, batch.pooled.classes},
+                         {.losses = terms, .gradient_scale = batch.scales.task});
+  kernels::add_sum(compute, terms, batch.loss_sum);
+  return batch.training ? classifier_.backward(features, logits) : Buffer();
+}
+
+void Classifier::drop_out(const MicroBatch& batch, const Tensor& from, const Tensor& to) const {
+  kernels::add_branch(context_.compute, {.branch = from,
+                                         .dropout = dropout_.mask(context_, batch),
+                                         .rows = {.first_sample = batch.first_sample},
+                                         .out = to});
+}
+
+}  // namespace weft

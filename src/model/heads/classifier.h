@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+
+#include "model/layers/dense_layer.h"
+#include "model/layers/norm_layer.h"
+#include "model/unit.h"
+
+namespace weft {
+
+/// The head that gives each sample a class, by one of its tokens. The loss goes to `loss_sum`.
+///
+/// The rank that owns that token's row scores the sample alone. To the others it is a row of zeros
+/// without a label, which adds to no sum. In training all the work is in `backward`.
+class Classifier final : public Unit {
+ public:
+  Classifier(const ModelContext& context, ParameterTable& table);
+
+  Result forward(const MicroBatch& batch, Buffer input) const override;
+  Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                  Buffer d_output) const override;
+
+ private:
+  /// Each of these takes a row for each sample, and in training returns its gradient.
+  Buffer normalise_and_score(const MicroBatch& batch, const NormLayer& norm, const Tensor& x) const;
+  Buffer pool_and_score(const MicroBatch& batch, const DenseLayer& pooler, const Tensor& x) const;
+  Buffer score(const MicroBatch& batch, const Tensor& features) const;
+
+  Buffer classify(const MicroBatch& batch, const Tensor& x) const;
+  void drop_out(const MicroBatch& batch, const Tensor& from, const Tensor& to) const;
+
+  const ModelContext& context_;
+  std::optional<NormLayer> final_norm_;  ///< A model has one of these two.
+  std::optional<DenseLayer> pooler_;
+  DenseLayer classifier_;
+  DropoutSite dropout_;
+};
+
+}  // namespace weft

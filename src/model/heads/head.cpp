@@ -1,0 +1,136 @@
+#include "model/heads/head.h"
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <utility>
+
+#include "kernels/elementwise.h"
+#include "model/layers/sequence_parallel.h"
+
+namespace weft {
+namespace {
+
+// Each block adds to the whole weight gradient, so it needs some thousands of rows to pay for that.
+constexpr int64_t logit_block_bytes = int64_t{1} << 30;
+
+struct SavedInput final : Unit::Saved {
+  Buffer input;
+};
+
+const std::string& head_module(const ModelConfig& config) {
+  return config.tied_embeddings ? config.names.token_embedding : config.names.head;
+}
+
+std::optional<DenseLayer> dense_layer(const ModelContext& context, ParameterTable& table) {
+  const ModelConfig& config = context.config;
+  if (config.task != ModelTask::masked) return std::nullopt;
+  return DenseLayer(context, table, config.names.head_dense, config.hidden, true);
+}
+
+}  // namespace
+
+Head::Head(const ModelContext& context, ParameterTable& table)
+    : context_(context),
+      dense_(dense_layer(context, table)),
+      norm_(context, table,
+            dense_ ? context.config.names.head_norm : context.config.names.final_norm,
+            context.config.hidden),
+      classes_(vocabulary_share(context.config, context.mesh)),
+      linear_(context.compute,
+              table.declare(
+                  vocabulary_matrix(context.config, context.mesh, head_module(context.config))),
+              false) {
+  const ModelConfig& config = context.config;
+  if (config.task != ModelTask::masked) return;
+  bias_ =
+      &table.declare(output_cut_bias({{config.names.head_bias, config.vocabulary, classes_}}, {}));
+}
+
+Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {
+  if (!batch.training) {
+    const Region region(context_.compute.device(), "head");
+    transform_and_score(batch, input);
+    return {};
+  }
+  auto saved = std::make_unique<SavedInput>();
+  saved->input = std::move(input);
+  return {.saved = std::move(saved)};
+}
+
+Buffer Head::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                      Buffer /*d_output*/) const {
+  const Region region(context_.compute.device(), "head");
+  return transform_and_score(batch, static_cast<SavedInput&>(*saved).input);
+}
+
+Buffer Head::transform_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {
+  if (!dense_) return normalise_and_score(batch, own_hidden);
+  const Activation activation = context_.config.activation;
+  const Buffer projected = dense_->forward(own_hidden);
+  const Buffer activated = context_.allocate(projected.rows, projected.cols);
+  kernels::activation_forward(context_.compute, activation, projected, activated);
+  const Buffer d_activated = normalise_and_score(batch, activated);
+  if (!d_activated) return {};
+  kernels::activation_backward(context_.compute, activation, projected, d_activated, {});
+  const Tensor& d_projected = projected;
+  return dense_->backward(own_hidden, d_projected);
+}
+
+Buffer Head::normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {
+  const NormLayer::Saved normed = norm_.forward(own_hidden);
+  Buffer gradient = score(batch, normed.out);
+  if (gradient) norm_.backward(own_hidden, normed, gradient);
+  return gradient;
+}
+
+Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
+  const RowLayout& rows = context_.rows;
+  const auto fitting_rows = static_cast<uint64_t>(
+      std::max<int64_t>(logit_block_bytes / (classes_.padded * size_of(context_.dtype)), 1));
+  const int64_t block_rows =
+      std::min(rows.all_rows, static_cast<int64_t>(std::bit_floor(fitting_rows)));
+
+  GatheredRows hidden(context_, own_hidden);
+  Buffer d_hidden;
+  std::optional<SummedRows> d_own;
+  if (batch.training) d_hidden = context_.allocate(rows.all_rows, own_hidden.cols);
+  const Buffer losses = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
+  const Buffer block = context_.allocate(block_rows, classes_.padded);
+
+  for (int64_t first = 0; first < rows.all_rows; first += block_rows) {
+    const int64_t count = std::min(block_rows, rows.all_rows - first);
+    const Tensor x = hidden.rows().row_range(first, count);
+    const Tensor logits = block.row_range(0, count);
+    linear_.forward(x, logits, value_of(bias_));
+    if (batch.logits) {
+      kernels::copy(context_.compute, logits.col_range(0, classes_.count),
+                    batch.logits.row_range(first, count));
+    }
+    cross_entropy({logits, classes_.first, classes_.count, batch.labels.col_range(first, count)},
+                  losses.col_range(first, count), batch.scales.task);
+    if (!batch.training) continue;
+    linear_.input_gradient(logits, d_hidden.row_range(first, count));
+    if (first + count == rows.all_rows) d_own.emplace(context_, std::exchange(d_hidden, {}));
+    linear_.add_weight_gradient(x, logits);
+    kernels::add_column_sums(context_.compute, logits, gradient_of(bias_));
+  }
+  kernels::add_sum(context_.compute, losses.col_range(rows.first_own_row, rows.own_rows),
+                   batch.loss_sum);
+  return d_own ? d_own->take() : Buffer();
+}
+
+void Head::cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const {
+  Stream& compute = context_.compute;
+  if (context_.tensor_ranks.size() == 1) {
+    kernels::cross_entropy(compute, logits, {.losses = losses, .gradient_scale = scale});
+    return;
+  }
+  const Buffer summary =
+      compute.allocate(DType::fp32, logits.values.rows, kernels::logit_summary_size);
+  kernels::summarize_logits(compute, logits, summary);
+  GatheredRows summaries(context_, summary);
+  kernels::cross_entropy(compute, logits, {summaries.rows(), losses, scale});
+}
+
+}  // namespace weft

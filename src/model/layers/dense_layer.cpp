@@ -1,0 +1,34 @@
+#include "model/layers/dense_layer.h"
+
+#include "kernels/elementwise.h"
+#include "model/layers/cuts.h"
+
+namespace weft {
+
+DenseLayer::DenseLayer(const ModelContext& context, ParameterTable& table,
+                       const std::string& module, int64_t outputs, bool has_bias)
+    : context_(context),
+      linear_(context.compute,
+              table.declare(uncut(ParameterKind::matrix,
+                                  {module + ".weight", {outputs, context.config.hidden}},
+                                  context.mesh)),
+              false) {
+  if (!has_bias) return;
+  bias_ = &table.declare(uncut(ParameterKind::bias, {module + ".bias", {outputs}}, context.mesh));
+}
+
+Buffer DenseLayer::forward(const Tensor& x) const {
+  Buffer out = context_.allocate(x.rows, linear_.outputs());
+  linear_.forward(x, out, value_of(bias_));
+  return out;
+}
+
+Buffer DenseLayer::backward(const Tensor& x, const Tensor& d_out) const {
+  kernels::add_column_sums(context_.compute, d_out, gradient_of(bias_));
+  linear_.add_weight_gradient(x, d_out);
+  Buffer d_x = context_.allocate(x.rows, x.cols);
+  linear_.input_gradient(d_out, d_x);
+  return d_x;
+}
+
+}  // namespace weft

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+
+#include "model/context.h"
+#include "model/layers/linear.h"
+
+namespace weft {
+
+/// A linear module of a head that is not cut: each tensor rank applies all of it to its own rows.
+class DenseLayer {
+ public:
+  DenseLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
+             int64_t outputs, bool has_bias);
+
+  Buffer forward(const Tensor& x) const;
+  /// Adds to the parameters' gradients and returns that of `x`.
+  Buffer backward(const Tensor& x, const Tensor& d_out) const;
+
+ private:
+  const ModelContext& context_;
+  Linear linear_;
+  Parameter* bias_ = nullptr;
+};
+
+}  // namespace weft

@@ -1,0 +1,55 @@
+#include "model/layers/norm_layer.h"
+
+#include "model/layers/cuts.h"
+
+namespace weft {
+
+NormLayer::NormLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
+                     int64_t width)
+    : context_(context),
+      weight_(table.declare(
+          uncut(ParameterKind::norm_weight, {module + ".weight", {width}}, context.mesh))) {
+  if (context.config.norm != NormKind::layer) return;
+  bias_ =
+      &table.declare(uncut(ParameterKind::norm_bias, {module + ".bias", {width}}, context.mesh));
+}
+
+kernels::Norm NormLayer::norm() const {
+  return {context_.config.norm, context_.config.norm_epsilon, weight_.value, value_of(bias_)};
+}
+
+Buffer NormLayer::allocate_statistics(const Tensor& x) const {
+  return context_.compute.allocate(DType::fp32, x.size() / weight_.spec.cols, 2);
+}
+
+NormLayer::Saved NormLayer::forward(const Tensor& x) const {
+  Saved saved{.out = context_.allocate(x.rows, x.cols), .statistics = allocate_statistics(x)};
+  kernels::norm_forward(context_.compute, norm(), x, saved.out, saved.statistics);
+  return saved;
+}
+
+NormLayer::Saved NormLayer::defer(const Tensor& x) const {
+  return {.statistics = allocate_statistics(x),
+          .fp8_scale = context_.compute.allocate(DType::fp32, 1, 1)};
+}
+
+kernels::Values NormLayer::output(const Tensor& x, Saved& saved) const {
+  if (saved.fp8_scale) return kernels::Normalized{norm(), x, saved.statistics, saved.fp8_scale};
+  if (!saved.out) saved = forward(x);
+  return saved.out;
+}
+
+void NormLayer::backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
+                         const Tensor& d_residual, const Tensor& residual_sums) const {
+  kernels::norm_backward(context_.compute, norm(),
+                         {.x = x,
+                          .statistics = saved.statistics,
+                          .d_out = gradient,
+                          .d_residual = d_residual,
+                          .d_x = gradient,
+                          .d_weight = weight_.gradient,
+                          .d_bias = gradient_of(bias_),
+                          .residual_sums = residual_sums});
+}
+
+}  // namespace weft

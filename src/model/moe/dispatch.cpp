@@ -1,0 +1,163 @@
+#include "model/moe/dispatch.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "model/moe/expert_pool.h"
+
+namespace weft {
+namespace {
+
+/// A dry run has no choices to count, and takes every rank's to be even.
+void write_even_offsets(int64_t slots, const Tensor& all_offsets) {
+  const int64_t experts = all_offsets.cols - 1;
+  for (int64_t index = 0; index < all_offsets.size(); ++index) {
+    all_offsets.as<int32_t>()[index] = narrow<int32_t>(index % all_offsets.cols * slots / experts);
+  }
+}
+
+}  // namespace
+
+Shipment::Shipment(Stream& compute, Buffer sent, Buffer received, Event done)
+    : compute_(&compute),
+      sent_(std::move(sent)),
+      received_(std::move(received)),
+      done_(std::move(done)) {}
+
+const Tensor& Shipment::rows() {
+  if (compute_ != nullptr) compute_->wait(std::exchange(done_, {}));
+  sent_ = {};
+  return received_;
+}
+
+Buffer Shipment::take() {
+  rows();
+  return std::move(received_);
+}
+
+Dispatch::Dispatch(const ModelContext& context, const Tensor& choices)
+    : context_(context),
+      local_experts_(context.config.moe.experts / context.mesh.layout().expert),
+      slots_(context.compute.allocate(DType::i32, choices.rows, choices.cols)),
+      offsets_(context.compute.allocate(DType::i32, 1, context.config.moe.experts + 1)),
+      expert_rows_(choices.size()) {
+  Stream& compute = context.compute;
+  kernels::sort_by_expert(compute, choices, slots_, offsets_);
+  if (!travels()) return;
+
+  // A row of offsets from each member, then one for this rank's experts. The upload may outlast
+  // the buffer, which is safe: the host writes to such memory only after waiting for the stream.
+  const int members = context.dispatch_ranks.size();
+  const Buffer pinned =
+      compute.device().arena(Space::host).allocate(DType::i32, members + 1, offsets_.cols);
+  gather_offsets(pinned.row_range(0, members));
+  Tensor staged = pinned;
+  std::vector<int32_t> made_up;
+  if (compute.device().dry()) {
+    made_up.resize(staged.size());
+    staged.data = made_up.data();
+    write_even_offsets(slots_.size(), staged);
+  }
+  const Tensor expert_offsets = staged.row_range(members, 1).col_range(0, local_experts_ + 1);
+  list_runs(staged.row_range(0, members), expert_offsets);
+  offsets_ = compute.allocate(DType::i32, 1, expert_offsets.cols);
+  compute.transfer(expert_offsets, offsets_);
+}
+
+void Dispatch::gather_offsets(const Tensor& staged) const {
+  Stream& compute = context_.compute;
+  const Buffer gathered = compute.allocate(DType::i32, staged.rows, staged.cols);
+  context_.link.wait(compute);
+  context_.dispatch_ranks.all_gather(context_.link, offsets_, gathered);
+  compute.wait(context_.link);
+  compute.transfer(gathered, staged);
+  compute.synchronize();
+}
+
+// Both lists go by expert, so the messages between two members match in order.
+void Dispatch::list_runs(const Tensor& all_offsets, const Tensor& expert_offsets) {
+  const auto slots_of = [&](int member, int64_t expert) {
+    const int32_t* offset = all_offsets.row_range(member, 1).as<int32_t>() + expert;
+    return Run{.first = offset[0], .count = offset[1] - offset[0]};
+  };
+  const int slices = context_.mesh.layout().expert_tensor;
+  for (int64_t expert = 0; expert < context_.config.moe.experts; ++expert) {
+    const Run run = slots_of(context_.dispatch_ranks.rank(), expert);
+    for (int slice = 0; slice < slices; ++slice) {
+      slot_runs_.push_back(
+          {narrow(expert / local_experts_ * slices + slice), run.first, run.count});
+    }
+  }
+  const int64_t first_expert = context_.mesh.expert_rank() * local_experts_;
+  expert_rows_ = 0;
+  for (int64_t local = 0; local < local_experts_; ++local) {
+    expert_offsets.as<int32_t>()[local] = narrow<int32_t>(expert_rows_);
+    for (int member = 0; member < all_offsets.rows; ++member) {
+      expert_runs_.push_back({member, expert_rows_, slots_of(member, first_expert + local).count});
+      expert_rows_ += expert_runs_.back().count;
+    }
+  }
+  expert_offsets.as<int32_t>()[local_experts_] = narrow<int32_t>(expert_rows_);
+}
+
+std::vector<Message> Dispatch::slot_messages(const Tensor& sorted, int64_t part_rows) const {
+  std::vector<Message> messages;
+  messages.reserve(slot_runs_.size());
+  for (const auto& [peer, first, count] : slot_runs_) {
+    const int slice = peer % context_.mesh.layout().expert_tensor;
+    messages.push_back({peer, sorted.row_range(slice * part_rows + first, count)});
+  }
+  return messages;
+}
+
+std::vector<Message> Dispatch::expert_messages(const Tensor& rows) const {
+  std::vector<Message> messages;
+  messages.reserve(expert_runs_.size());
+  for (const auto& [peer, first, count] : expert_runs_) {
+    messages.push_back({peer, rows.row_range(first, count)});
+  }
+  return messages;
+}
+
+Arena& Dispatch::arena() const {
+  ExpertPool* pool = context_.expert_pool;
+  return pool != nullptr ? pool->arena() : context_.compute.device().arena(Space::device);
+}
+
+Buffer Dispatch::allocate(int64_t cols) const {
+  if (context_.expert_pool != nullptr) return arena().allocate(context_.dtype, expert_rows_, cols);
+  // One size whatever the routing, so that every step places its buffers as the dry run did.
+  const int64_t most_of_a_member = slots_.rows * std::min(slots_.cols, local_experts_);
+  return context_.allocate(most_of_a_member * context_.dispatch_ranks.size(), cols);
+}
+
+Shipment Dispatch::send_rows(const Tensor& own) const {
+  Buffer sorted = context_.allocate(slots_.size(), own.cols);
+  kernels::permute(context_.compute, slots_, own, sorted);
+  return send(std::move(sorted));
+}
+
+Shipment Dispatch::send(Buffer sorted) const {
+  if (!travels()) return Shipment(std::move(sorted));
+  Buffer received = allocate(sorted.cols);
+  context_.link.wait(context_.compute);
+  context_.dispatch_ranks.exchange(context_.link, slot_messages(sorted, 0),
+                                   expert_messages(received));
+  return {context_.compute, std::move(sorted), std::move(received), context_.link.record()};
+}
+
+Shipment Dispatch::send_back(Buffer partial) const {
+  if (!travels()) return Shipment(std::move(partial));
+  Buffer returned =
+      context_.allocate(context_.mesh.layout().expert_tensor * slots_.size(), partial.cols);
+  context_.link.wait(context_.compute);
+  context_.dispatch_ranks.exchange(context_.link, expert_messages(partial),
+                                   slot_messages(returned, slots_.size()));
+  return {context_.compute, std::move(partial), std::move(returned), context_.link.record()};
+}
+
+kernels::ExpertResults Dispatch::results(const Tensor& returned, const Tensor& gates) const {
+  return {slots_, gates, returned, context_.mesh.layout().expert_tensor};
+}
+
+}  // namespace weft

@@ -1,0 +1,1 @@
+weft_library(plan PUBLIC weft_train)

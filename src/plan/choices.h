@@ -1,0 +1,45 @@
+// The layouts that a search chooses among. None of their keys changes the result.
+#pragma once
+
+#include <set>
+
+#include "deck/keys.h"
+#include "plan/job.h"
+
+namespace weft {
+
+/// The values of the keys that the search sets.
+struct Choice {
+  Layout layout;
+  int64_t micro_batch = 1;
+  int zero = 1;
+  Recompute recompute = Recompute::none;
+  Placement placement = Placement::device;
+};
+
+void apply(const Choice& choice, int64_t global_batch, EngineOptions& options);
+
+struct KeyValue {
+  const Key* key = nullptr;
+  std::string value;
+};
+
+/// Every key that the search sets for this model, whatever the deck says.
+std::vector<KeyValue> keys_of(const Choice& choice, const ModelConfig& config);
+/// The same, as "--parallel.tensor=8".
+std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& config);
+
+struct SearchSpace {
+  int ranks = 1;
+  int64_t global_batch = 1;
+  std::set<std::string> fixed_keys;  ///< These keep the job's values.
+};
+
+/// Whether the search sets this key, unless it is fixed.
+bool is_searched(const std::string& key);
+
+/// All that divide as they must and that the precision takes, with the job's placement. Those that
+/// save less memory come first.
+std::vector<Choice> list_choices(const Job& job, const SearchSpace& space);
+
+}  // namespace weft

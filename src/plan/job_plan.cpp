@@ -1,0 +1,97 @@
+#include "plan/job_plan.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "architecture/inventory.h"
+#include "checkpoint/writer.h"
+#include "engine/saved_state.h"
+#include "parallel/traffic_check.h"
+
+namespace weft {
+namespace {
+
+/// A stage's ranks differ only in the checkpoint's buffer, which leaves out their padding. Among
+/// many ranks the shares repeat, so the first are enough to look at.
+MemoryPlan memory_of_heaviest(const Job& job, int stage) {
+  constexpr int most_compared = 24;
+  const int first = job.rank_of_stage(stage);
+  const MemoryPlan plan = job.memory_of_rank(first);
+  if (!job.duties.checkpoints) return plan;
+  EngineOptions options = job.options;
+  options.device_chunks = plan.device_chunks;
+  options.has_room_for_fp8_weights = plan.has_room_for_fp8_weights;
+  options.memory.chunk_bytes = plan.store.chunk_bytes;
+  int heaviest = first;
+  // A hundredth is not worth another dry run.
+  int64_t most = plan.checkpoint_buffer_bytes + plan.host_bytes / 100;
+  for (int rank = first + 1; rank < first + std::min(options.layout.stage_ranks(), most_compared);
+       ++rank) {
+    Device device(job.dry_device());
+    CountingNetwork network(rank);
+    Engine engine(options, rank, device, network);
+    const int64_t bytes =
+        CheckpointWriter::host_bytes(*job.duties.checkpoints, checkpoint_segments(engine));
+    if (bytes <= most) continue;
+    most = bytes;
+    heaviest = rank;
+  }
+  return heaviest == first ? plan : job.memory_of_rank(heaviest);
+}
+
+}  // namespace
+
+double JobPlan::waiting_seconds() const {
+  const double computing = std::accumulate(kernels.begin(), kernels.end(), 0.0);
+  return std::max(speed.step_seconds * (1 - speed.bubble) - computing, 0.0);
+}
+
+std::optional<double> JobPlan::run_seconds() const {
+  if (!job.steps) return std::nullopt;
+  return speed.step_seconds * static_cast<double>(*job.steps);
+}
+
+JobPlan plan_job(const Job& job) {
+  JobPlan plan{.job = job,
+               .parameters = parameter_count(job.options.config),
+               .checkpoint_bytes = checkpoint_bytes(job.options)};
+
+  const int stages = job.options.layout.pipeline;
+  std::vector<int64_t> device_chunks;
+  for (int stage = 0; stage < stages; ++stage) {
+    const MemoryPlan& memory = plan.memory.emplace_back(memory_of_heaviest(job, stage));
+    plan.device_bytes = std::max(plan.device_bytes, memory.device_bytes);
+    plan.host_bytes = std::max(plan.host_bytes, memory.host_bytes);
+    device_chunks.push_back(memory.device_chunks);
+
+    const StageTimeline timeline = time_stage(job, stage, memory.device_chunks);
+    plan.traffic.push_back(timeline.traffic);
+    for (size_t kind = 0; kind < plan.kernels.size(); ++kind) {
+      plan.kernels[kind] += timeline.kernels[kind] / stages;
+    }
+  }
+  plan.node_bytes = job.node_bytes(plan.memory);
+  plan.speed = estimate_speed(job, device_chunks);
+  return plan;
+}
+
+void check_collectives(JobPlan& plan) {
+  EngineOptions options = plan.job.options;
+  const Duties duties{.validates = plan.job.duties.validates};
+  std::vector<Traffic> ranks;
+  int64_t calls = 0;
+  for (int rank = 0; rank < options.layout.ranks(); ++rank) {
+    options.device_chunks = plan.memory[Mesh(options.layout, rank).stage()].device_chunks;
+    Device device(plan.job.dry_device());
+    CountingNetwork network(rank);
+    dry_run(options, duties, rank, device, network);
+    ranks.push_back(network.traffic());
+    calls += std::ssize(ranks.back().calls);
+  }
+  if (const std::optional<std::string> fault = find_traffic_fault(ranks)) {
+    fail("the ranks' collectives do not match, which is a fault of weft: {}", *fault);
+  }
+  plan.matched_calls = calls;
+}
+
+}  // namespace weft

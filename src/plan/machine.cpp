@@ -1,0 +1,102 @@
+#include "plan/machine.h"
+
+#include <algorithm>
+#include <span>
+
+#include "kernels/gpu_sheets.h"
+
+namespace weft {
+namespace {
+
+struct GpuSheet {
+  std::string_view name;
+  const char* title;  ///< By which peak_flops_of() knows it.
+  int capability;
+  int on_a_node;
+  double gib;  ///< As CUDA counts it, which is less than the name says.
+  double memory_gb_s;
+  double node_gb_s;
+  double pcie_gb_s;
+};
+
+constexpr GpuSheet gpu_sheets[] = {{"h100", "H100 SXM 80GB", 90, 8, 79.2, 3350, 450, 64},
+                                   {"h100-pcie", "H100 PCIe 80GB", 90, 4, 79.2, 2000, 64, 64},
+                                   {"h200", "H200 SXM 141GB", 90, 8, 139.7, 4800, 450, 64},
+                                   {"gh200", "GH200 96GB", 90, 4, 94.5, 4000, 450, 450},
+                                   {"b200", "B200 180GB", 100, 8, 178.3, 7700, 900, 64},
+                                   {"a100", "A100 SXM 80GB", 80, 8, 79.2, 2039, 300, 32},
+                                   {"a100-40gb", "A100 SXM 40GB", 80, 4, 39.4, 1555, 300, 32},
+                                   {"l40s", "L40S 48GB", 89, 4, 44.4, 864, 32, 32},
+                                   // One core, as a guess.
+                                   {no_gpu, "CPU", 0, 64, 0, 15, 5, 15}};
+
+// A CPU computes in fp32 whatever the precision.
+constexpr double cpu_core_flops = 1e11;
+
+struct NetworkSheet {
+  std::string_view name;
+  const char* title;
+  double gbit_s;
+  bool is_shared;  ///< By a node's ranks.
+};
+
+constexpr NetworkSheet network_sheets[] = {
+    {"ib-ndr", "InfiniBand NDR, a port for each rank", 400, false},
+    {"ib-hdr", "InfiniBand HDR, a port for each rank", 200, false},
+    {"ib-xdr", "InfiniBand XDR, a port for each rank", 800, false},
+    {"slingshot", "Slingshot 11, a port for each rank", 200, false},
+    {"ethernet-100", "100 Gb/s Ethernet, a port for each node", 100, true},
+    {"ethernet-25", "25 Gb/s Ethernet, a port for each node", 25, true}};
+
+// What 16 cores reach within a step, while the new weights go up; alone, on one tensor, they reach
+// 129. A node's ranks together are held to what two sockets' memory gives.
+constexpr double host_adamw_gb_s = 85;
+constexpr double node_memory_gb_s = 400;
+
+template <class Sheet>
+std::vector<std::string> names_of(std::span<const Sheet> sheets) {
+  std::vector<std::string> names;
+  names.reserve(sheets.size());
+  for (const Sheet& sheet : sheets) names.emplace_back(sheet.name);
+  return names;
+}
+
+template <class Sheet>
+const Sheet& find_sheet(std::span<const Sheet> sheets, std::string_view name) {
+  const auto found = std::ranges::find(sheets, name, &Sheet::name);
+  expect(found != sheets.end(), "the name of a data sheet");
+  return *found;
+}
+
+}  // namespace
+
+std::vector<std::string> gpu_names() { return names_of<GpuSheet>(gpu_sheets); }
+std::vector<std::string> network_names() { return names_of<NetworkSheet>(network_sheets); }
+
+Machine make_machine(const std::string& gpu, const std::string& network, DType precision, int ranks,
+                     std::optional<int> ranks_per_node) {
+  const auto& device = find_sheet<GpuSheet>(gpu_sheets, gpu);
+  const auto& port = find_sheet<NetworkSheet>(network_sheets, network);
+  const bool is_gpu = gpu != no_gpu;
+  if (precision == DType::fp8 && is_gpu && !has_fp8(device.capability)) {
+    refuse_fp8_on(device.title, "Use bf16, or another --gpu");
+  }
+  const int on_a_node = std::min(ranks, ranks_per_node.value_or(device.on_a_node));
+  Machine machine{.device = device.title,
+                  .network = port.title,
+                  .gpu = is_gpu,
+                  .capability = device.capability,
+                  .ranks_per_node = on_a_node,
+                  .flops = is_gpu ? peak_flops_of(device.title, precision) : cpu_core_flops,
+                  .fp8_speedup = has_fp8(device.capability) ? 2.0 : 1.0,
+                  .memory_bandwidth = 1e9 * device.memory_gb_s,
+                  .node_bandwidth = 1e9 * device.node_gb_s,
+                  .network_bandwidth = 1e9 * port.gbit_s / 8 / (port.is_shared ? on_a_node : 1),
+                  .pcie_bandwidth = 1e9 * device.pcie_gb_s,
+                  .host_bandwidth = 1e9 * std::min({host_adamw_gb_s, node_memory_gb_s / on_a_node,
+                                                    device.memory_gb_s})};
+  if (machine.gpu) machine.device_bytes = static_cast<int64_t>(device.gib * 1024) << 20;
+  return machine;
+}
+
+}  // namespace weft

@@ -1,0 +1,156 @@
+#include "plan/rates.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/hopper_attention.h"
+
+namespace weft {
+namespace {
+
+// Shares of the data sheet that large kernels reach, measured on an H100.
+constexpr double gemm_share = 0.735;
+constexpr double fp8_gemm_share = 0.61;
+constexpr double grouped_gemm_share = 0.62;
+constexpr double grouped_fp8_share = 0.5;
+constexpr double memory_share = 0.835;
+constexpr double pcie_share = 0.83;
+constexpr double gpu_launch_seconds = 5e-6;
+
+struct AttentionRate {
+  double share;          ///< With heads of 128 and long rows.
+  double head_power;     ///< Smaller heads lose by this power of their size.
+  double overhead_keys;  ///< Starting and ending a query costs as much as this many keys more.
+};
+constexpr AttentionRate cudnn_forward{0.59, 0.2, 512};
+constexpr AttentionRate cudnn_backward{0.375, 0.25, 512};
+constexpr AttentionRate hopper_forward{0.485, 0, 256};
+constexpr AttentionRate hopper_backward{0.39, 0, 400};
+constexpr double deterministic_backward_share = 0.8;
+
+// Assumed, and not measured.
+constexpr double cpu_attention_share = 0.3;
+constexpr double node_link_share = 0.8;
+constexpr double network_share = 0.9;
+constexpr double call_seconds = 10e-6;
+constexpr double node_hop_seconds = 1e-6;
+constexpr double network_hop_seconds = 4e-6;
+
+/// A model with a window in any layer is timed at cuDNN's rate.
+AttentionRate attention_rate(const Job& job, bool backward) {
+  const ModelConfig& config = job.options.config;
+  const int64_t length = round_up(job.options.sequence_length, job.options.layout.context);
+  const auto is_taken = [&](const LayerConfig& layer) {
+    return hopper::takes({.backward = backward,
+                          .deterministic = job.deterministic,
+                          .causal = !config.bidirectional,
+                          .drops = config.attention_dropout != 0,
+                          .head_size = config.head_size,
+                          .length = length,
+                          .window = layer.window});
+  };
+  if (is_hopper(job.machine.capability) && job.options.precision != DType::fp32 &&
+      std::ranges::all_of(config.layers, is_taken)) {
+    return backward ? hopper_backward : hopper_forward;
+  }
+  return backward ? cudnn_backward : cudnn_forward;
+}
+
+double attention_seconds(const Job& job, bool backward, Cost cost) {
+  if (!job.machine.gpu) {
+    return static_cast<double>(cost.flops) / (cpu_attention_share * job.machine.flops);
+  }
+  const ModelConfig& config = job.options.config;
+  const Layout& layout = job.options.layout;
+  // The cost's bytes are two rows for each query head and two for each key head of a token, and its
+  // operations four for each key that an element of a query meets. Backward doubles both.
+  const auto heads = static_cast<double>(config.heads) / (layout.tensor * layout.context);
+  const double kv_heads =
+      std::max(static_cast<double>(config.kv_heads) / (layout.tensor * layout.context), 1.0);
+  const double query_elements = static_cast<double>(cost.bytes) /
+                                static_cast<double>(2 * size_of(job.options.precision)) * heads /
+                                (heads + kv_heads);
+  const AttentionRate rate = attention_rate(job, backward);
+  const double flops = static_cast<double>(cost.flops) + 4 * query_elements * rate.overhead_keys;
+
+  const auto head_size = static_cast<double>(config.head_size);
+  double share = rate.share * std::pow(std::clamp(head_size / 128, 0.5, 1.0), rate.head_power);
+  share *= std::min(head_size / 64, 1.0);  // Smaller heads still take a tile of 64.
+  if (backward && job.deterministic) share *= deterministic_backward_share;
+  return flops / (share * job.machine.flops);
+}
+
+double matrix_share(const Machine& machine, std::string_view kernel) {
+  if (kernel.starts_with("gemm_fp8")) return fp8_gemm_share * machine.fp8_speedup;
+  if (!kernel.starts_with("grouped")) return gemm_share;
+  return kernel.ends_with("fp8") ? grouped_fp8_share * machine.fp8_speedup : grouped_gemm_share;
+}
+
+double link_seconds(const Machine& machine, const LinkBytes& bytes) {
+  return std::max(bytes.node / (node_link_share * machine.node_bandwidth),
+                  bytes.network / (network_share * machine.network_bandwidth));
+}
+
+LinkBytes split_by_link(const Machine& machine, int rank, const std::vector<Transfer>& transfers) {
+  LinkBytes bytes;
+  for (const Transfer& transfer : transfers) {
+    const bool is_near = machine.node_of(transfer.peer) == machine.node_of(rank);
+    (is_near ? bytes.node : bytes.network) += static_cast<double>(transfer.bytes);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+KernelKind kind_of(std::string_view kernel) {
+  if (kernel.starts_with("gemm") || kernel.starts_with("grouped")) return KernelKind::matrices;
+  return kernel.starts_with("attention") ? KernelKind::attention : KernelKind::other;
+}
+
+double kernel_seconds(const Job& job, std::string_view kernel, Cost cost) {
+  const Machine& machine = job.machine;
+  const double moving = static_cast<double>(cost.bytes) / (memory_share * machine.memory_bandwidth);
+  double computing = 0;
+  if (const KernelKind kind = kind_of(kernel); kind == KernelKind::matrices) {
+    computing = static_cast<double>(cost.flops) / (matrix_share(machine, kernel) * machine.flops);
+  } else if (kind == KernelKind::attention) {
+    computing = attention_seconds(job, kernel.ends_with("backward"), cost);
+  }
+  // A roofline with a round corner: the two overlap, but never fully.
+  return launch_seconds(machine) + std::sqrt(computing * computing + moving * moving);
+}
+
+double launch_seconds(const Machine& machine) { return machine.gpu ? gpu_launch_seconds : 0; }
+
+double offload_seconds(const Machine& machine, int64_t bytes) {
+  return launch_seconds(machine) +
+         static_cast<double>(bytes) / (pcie_share * machine.pcie_bandwidth);
+}
+
+Ring::Ring(const Machine& machine, const Group& group)
+    : members(static_cast<double>(group.size())) {
+  int nodes = 1;
+  for (size_t index = 1; index < group.size(); ++index) {
+    if (machine.node_of(group[index]) != machine.node_of(group[index - 1])) ++nodes;
+  }
+  crossing = nodes == 1 ? 0 : nodes / members;
+}
+
+CallCost cost_of_collective(const Machine& machine, const Ring& ring, const Call& call) {
+  const auto [members, crossing] = ring;
+  const double hops = (call.operation == Operation::all_reduce ? 2 : 1) * (members - 1);
+  const double bytes = static_cast<double>(call.bytes) / members * hops;
+  const LinkBytes sent{bytes * (1 - crossing), bytes * crossing};
+  const double hop = (1 - crossing) * node_hop_seconds + crossing * network_hop_seconds;
+  return {sent, call_seconds + hops * hop + link_seconds(machine, sent)};
+}
+
+CallCost cost_of_exchange(const Machine& machine, int rank, const Call& call) {
+  const LinkBytes sent = split_by_link(machine, rank, call.sends);
+  const LinkBytes received = split_by_link(machine, rank, call.receives);
+  const double hop = sent.network + received.network > 0 ? network_hop_seconds : node_hop_seconds;
+  return {sent, call_seconds + hop +
+                    std::max(link_seconds(machine, sent), link_seconds(machine, received))};
+}
+
+}  // namespace weft

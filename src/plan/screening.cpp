@@ -1,0 +1,177 @@
+#include "plan/screening.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "architecture/inventory.h"
+#include "architecture/partition.h"
+#include "engine/schedule_simulator.h"
+#include "plan/timeline.h"
+
+namespace weft {
+namespace {
+
+// Blocks may differ, and the last stands for all.
+constexpr double hope = 0.98;
+
+double both_ways(const std::array<double, 2>& seconds) { return seconds[0] + seconds[1]; }
+
+}  // namespace
+
+/// What one rank's share of the parameters costs.
+struct Screening::State {
+  double device_bytes = 0;
+  double sum_seconds = 0;
+  double gather_seconds = 0;
+
+  void add(const Job& job, double parameters, const Replication& replication) {
+    const EngineOptions& options = job.options;
+    const MemoryOptions& memory = options.memory;
+    const Group replicas = Mesh(options.layout, 0).replica_group(replication);
+    const double shard =
+        memory.placement == Placement::device ? 1 / static_cast<double>(replicas.size()) : 0;
+    const auto weight = static_cast<double>(size_of(options.precision));
+    const double optimizer = 4 * options.moments + (options.precision == DType::fp32 ? 0 : 4);
+    device_bytes += parameters * (weight * (memory.zero < 3 ? 1 : shard) +
+                                  4 * (memory.zero < 2 ? 1 : shard) + optimizer * shard);
+    if (replicas.size() == 1) return;
+    const Ring ring(job.machine, replicas);
+    const auto seconds = [&](DType dtype) {
+      const Call call{.operation = Operation::all_gather,
+                      .bytes = static_cast<int64_t>(parameters) * size_of(dtype)};
+      return cost_of_collective(job.machine, ring, call).seconds;
+    };
+    sum_seconds += seconds(memory.reduce_dtype);
+    if (memory.zero > 0) gather_seconds += seconds(options.precision);
+  }
+
+  /// What the link needs for each micro-batch, and what it needs once a step.
+  double seconds_each_turn(int zero) const {
+    return (zero >= 2 ? sum_seconds : 0) + (zero == 3 ? gather_seconds : 0);
+  }
+  double seconds_once(int zero) const {
+    return sum_seconds + gather_seconds - seconds_each_turn(zero);
+  }
+};
+
+Screening::Screening(const ModelConfig& config) {
+  ModelConfig halved = config;
+  halved.moe.experts /= 2;
+  const auto all = static_cast<double>(parameter_count(config));
+  if (const int64_t fewer = config.moe.experts - halved.moe.experts; fewer > 0) {
+    expert_parameters_ = (all - static_cast<double>(parameter_count(halved))) *
+                         static_cast<double>(config.moe.experts) / static_cast<double>(fewer);
+  }
+  other_parameters_ = all - expert_parameters_;
+}
+
+const Screening::Units& Screening::units_of(const Job& job) {
+  const Layout& layout = job.options.layout;
+  const auto [entry, is_new] = units_.try_emplace(
+      {layout.tensor, layout.context, layout.expert, layout.expert_tensor, job.options.micro_batch,
+       static_cast<int64_t>(job.options.memory.recompute)});
+  if (!is_new) return entry->second;
+
+  // With ZeRO 0, the first of two micro-batches waits for no weights and no sums.
+  Job small = job;
+  const int sample_ranks = layout.tensor * layout.context;
+  small.options.layout.pipeline = small.options.layout.virtual_stages = 1;
+  small.options.layout.data = std::lcm(sample_ranks, layout.dispatch_ranks()) / sample_ranks;
+  small.options.micro_batches = 2;
+  small.options.memory = {.zero = 0, .chunk_bytes = 0, .recompute = job.options.memory.recompute};
+  const auto with_blocks = [&](size_t count) {
+    small.options.config.layers.assign(count, job.options.config.layers.back());
+    return time_stage(small, 0, std::numeric_limits<int64_t>::max());
+  };
+  const StageTimeline one = with_blocks(1);
+  const StageTimeline two = with_blocks(2);
+  Units& units = entry->second;
+  for (const int way : {0, 1}) {
+    const Task task{static_cast<Direction>(way), 0, 0};
+    units.block_seconds[way] = two.passes.at(task) - one.passes.at(task);
+    units.head_seconds[way] = one.passes.at(task) - units.block_seconds[way];
+  }
+  units.block_bytes = static_cast<double>(two.saved_bytes - one.saved_bytes);
+  return units;
+}
+
+const std::vector<int64_t>& Screening::blocks_of(const Job& job) {
+  const Layout& layout = job.options.layout;
+  std::vector<int64_t>& blocks = blocks_[{layout.pipeline, layout.virtual_stages}];
+  if (blocks.empty()) blocks = blocks_per_piece(job.options.config, layout);
+  return blocks;
+}
+
+Screening::State Screening::state_of(const Job& job) const {
+  const Layout& layout = job.options.layout;
+  State state;
+  state.add(job, other_parameters_ / layout.pipeline / layout.tensor, {});
+  if (expert_parameters_ == 0) return state;
+  state.add(job, expert_parameters_ / layout.pipeline / layout.dispatch_ranks(),
+            {.of_experts = true});
+  return state;
+}
+
+Prospect Screening::judge(const Job& job) {
+  const Layout& layout = job.options.layout;
+  const Units& units = units_of(job);
+  const State state = state_of(job);
+  const auto stages = static_cast<double>(layout.pipeline);
+  const auto micro_batches = static_cast<double>(job.options.micro_batches);
+  const int zero = job.options.memory.zero;
+
+  // A turn is one micro-batch on one stage.
+  const auto layers = static_cast<double>(job.options.config.layers.size());
+  const double turn =
+      (layers * both_ways(units.block_seconds) + both_ways(units.head_seconds)) / stages;
+  const double seconds = micro_batches * std::max(turn, state.seconds_each_turn(zero)) +
+                         (stages - 1) / layout.virtual_stages * turn +
+                         std::max(state.seconds_once(zero) - turn, 0.0);
+
+  // The blocks whose activations the first stage holds when its backward passes begin.
+  const std::vector<int64_t>& blocks = blocks_of(job);
+  double own_blocks = 0;
+  for (int piece = 0; piece < layout.pieces(); piece += layout.pipeline) {
+    own_blocks += static_cast<double>(blocks[piece]);
+  }
+  const double held = std::min(stages, micro_batches) * own_blocks;
+  return {hope * seconds, hope * (state.device_bytes + held * units.block_bytes)};
+}
+
+double Screening::play(const Job& job) {
+  const EngineOptions& options = job.options;
+  const Layout& layout = options.layout;
+  const Units& units = units_of(job);
+  const State state = state_of(job);
+  const std::vector<int64_t>& blocks = blocks_of(job);
+  const double blocks_on_a_stage =
+      static_cast<double>(options.config.layers.size()) / layout.pipeline;
+  const int zero = options.memory.zero;
+
+  PassTimes times{.of = [&](const Task& task) {
+    const int way = static_cast<int>(task.direction);
+    const bool is_backward = task.direction == Direction::backward;
+    const bool sums = is_backward && (zero >= 2 || task.micro_batch + 1 == options.micro_batches);
+    const double sending =
+        ((sums ? state.sum_seconds : 0) + (zero == 3 ? state.gather_seconds : 0)) /
+        blocks_on_a_stage;
+    const double block = std::max(units.block_seconds[way] + collective_drag * sending, sending);
+    const bool has_head = task.piece + 1 == layout.pieces();
+    return static_cast<double>(blocks[task.piece]) * block +
+           (has_head ? units.head_seconds[way] : 0);
+  }};
+  if (layout.pipeline > 1) {
+    const RowLayout rows(Mesh(layout, 0), options.micro_batch, options.sequence_length);
+    const int64_t bytes = rows.own_rows * options.config.hidden * size_of(options.precision);
+    const Call handover{
+        .sends = {{job.rank_of_stage(layout.pipeline - 1), options.precision, bytes}}};
+    times.message = cost_of_exchange(job.machine, 0, handover).seconds;
+  }
+  std::vector<Schedule> schedules(layout.pipeline);
+  for (int stage = 0; stage < layout.pipeline; ++stage) {
+    schedules[stage] = training_schedule(layout, stage, narrow(options.micro_batches));
+  }
+  return hope * simulate(layout, schedules, times).time;
+}
+
+}  // namespace weft

@@ -1,0 +1,27 @@
+// Looks for the fastest layouts that fit.
+#pragma once
+
+#include "plan/choices.h"
+#include "plan/job_plan.h"
+
+namespace weft {
+
+struct RankedChoice {
+  Choice choice;
+  Speed speed;
+  int64_t device_bytes = 0;
+};
+
+struct SearchResult {
+  /// The best choice for each of the best meshes, fastest first.
+  std::vector<RankedChoice> ranking;
+  JobPlan best;
+  int64_t considered = 0;
+  int64_t dry_runs = 0;
+  bool gave_up = false;  ///< Before the layouts that could still have entered the ranking ran out.
+};
+
+/// The job's own layout need not work. Refuses if none fits.
+SearchResult search_layouts(const Job& job, const SearchSpace& space);
+
+}  // namespace weft

@@ -1,0 +1,159 @@
+#include "plan/timeline.h"
+
+#include <algorithm>
+
+#include "kernels/dry_listener.h"
+#include "plan/straddling.h"
+
+namespace weft {
+namespace {
+
+using Role = Stream::Role;
+
+class Timeline final : public DryListener {
+ public:
+  Timeline(const Job& job, int stage, const Arena& arena)
+      : job_(job),
+        arena_(arena),
+        stage_(stage),
+        tensor_group_(Mesh(job.options.layout, job.rank_of_stage(stage)).tensor_group()) {
+    for (const Action& action :
+         training_schedule(job.options.layout, stage, narrow(job.options.micro_batches))) {
+      if (!action.is_exchange()) tasks_.push_back(action.task);
+    }
+  }
+
+  /// Forgets what was counted, but not what the streams have yet to do.
+  void begin_step() {
+    result_ = {};
+    mark_ = now();
+  }
+
+  StageTimeline end_step() {
+    expect(result_.passes.size() == tasks_.size(), "a region for each pass");
+    result_.after = now() - mark_;
+    return result_;
+  }
+
+  void communicate(const Group& group, const Call& call) {
+    const CallCost cost =
+        groups_.try_emplace(call.group, job_, stage_, group).first->second.cost_of(call);
+    const Purpose purpose = purpose_of(group, call);
+    LinkBytes& sent = result_.traffic.by_purpose[static_cast<int>(purpose)];
+    sent.node += cost.sent.node;
+    sent.network += cost.sent.network;
+    if (purpose == Purpose::pipeline) {
+      result_.handover = std::max(result_.handover, cost.seconds);
+    } else {
+      enqueue(call.role, cost.seconds);
+      clock(Role::compute) += collective_drag * cost.seconds;
+    }
+  }
+
+ private:
+  void launch(Role role, std::string_view kernel, Cost cost) override {
+    if (role == Role::upload || role == Role::download) {
+      (role == Role::upload ? result_.traffic.from_host : result_.traffic.to_host) += cost.bytes;
+      return enqueue(role, offload_seconds(job_.machine, cost.bytes));
+    }
+    const double seconds = kernel_seconds(job_, kernel, cost);
+    if (role == Role::compute) result_.kernels[static_cast<int>(kind_of(kernel))] += seconds;
+    enqueue(role, seconds);
+  }
+
+  void work_on_host(Cost cost) override {
+    // The update needs the gradients' norm, whose copy to the host queues behind all downloads.
+    host_ = std::max(host_, clock(Role::download));
+    host_ += static_cast<double>(cost.bytes) / job_.machine.host_bandwidth;
+  }
+
+  Event record(Role role) override { return {std::make_shared<double>(clock(role))}; }
+  void wait(Role role, const Event& event) override {
+    clock(role) = std::max(clock(role), time_of(event));
+  }
+  void synchronize(const Event& event) override { host_ = std::max(host_, time_of(event)); }
+
+  // The outermost regions are the schedule's passes.
+  void open_region(std::string_view name) override {
+    regions_.push_back(name);
+    if (regions_.size() > 1 || !result_.passes.empty()) return;
+    result_.before = now() - mark_;
+    mark_ = now();
+    result_.saved_bytes = -arena_.live_bytes();
+  }
+
+  void close_region() override {
+    regions_.pop_back();
+    if (!regions_.empty()) return;
+    if (result_.passes.empty()) result_.saved_bytes += arena_.live_bytes();
+    result_.passes.emplace(tasks_.at(result_.passes.size()), now() - mark_);
+    mark_ = now();
+  }
+
+  Purpose purpose_of(const Group& group, const Call& call) const {
+    if (call.role == Role::state) return Purpose::state;
+    if (call.operation != Operation::exchange) {
+      return group == tensor_group_ ? Purpose::tensor : Purpose::experts;
+    }
+    if (regions_.empty()) return Purpose::pipeline;
+    return regions_.back().starts_with("attention") ? Purpose::context : Purpose::experts;
+  }
+
+  void enqueue(Role role, double seconds) {
+    clock(role) = std::max(clock(role), host_) + seconds;
+    host_ += launch_seconds(job_.machine);
+    if (role == Role::compute && !job_.machine.gpu) host_ = clock(role);
+  }
+
+  static double time_of(const Event& event) { return *static_cast<double*>(event.handle.get()); }
+  double& clock(Role role) { return streams_[static_cast<int>(role)]; }
+  double now() { return std::max(host_, clock(Role::compute)); }
+
+  const Job& job_;
+  const Arena& arena_;
+  int stage_;
+  Group tensor_group_;
+  std::map<int, WorstGroup> groups_;
+  std::vector<Task> tasks_;
+  std::vector<std::string_view> regions_;
+  double host_ = 0;
+  std::array<double, Stream::role_count> streams_{};  ///< When each runs out of work.
+  double mark_ = 0;                                   ///< All time until here is accounted for.
+  StageTimeline result_;
+};
+
+}  // namespace
+
+LinkBytes StepTraffic::total() const {
+  LinkBytes sum;
+  for (const LinkBytes& bytes : by_purpose) {
+    sum.node += bytes.node;
+    sum.network += bytes.network;
+  }
+  return sum;
+}
+
+StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks) {
+  EngineOptions options = job.options;
+  options.device_chunks = device_chunks;
+  // Without a pool, the experts' kernels would count the rows of the worst routing.
+  if (options.layout.dispatch_ranks() > 1) options.expert_pool_bytes = 0;
+
+  Device device(job.dry_device());
+  Timeline timeline(job, stage, device.arena(Space::device));
+  listen_to(device, timeline);
+  const int rank = job.rank_of_stage(stage);
+  CountingNetwork network(
+      rank, [&](const Group& group, const Call& call) { timeline.communicate(group, call); });
+  Engine engine(std::move(options), rank, device, network);
+  // The host's update waits for gradients that the step before is still sending down.
+  if (engine.store().summary().host_chunks > 0) compute_dry_gradients(engine);
+  device.compute().synchronize();
+
+  timeline.begin_step();
+  update_dry(engine);
+  compute_dry_gradients(engine);
+  return timeline.end_step();
+}
+
+}  // namespace weft

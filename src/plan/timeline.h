@@ -1,0 +1,46 @@
+// A dry step with a clock for the host and for each stream. Work overlaps as far as the real step's
+// events allow, and takes what rates.h says.
+#pragma once
+
+#include <array>
+#include <map>
+
+#include "plan/rates.h"
+
+namespace weft {
+
+enum class Purpose { tensor, context, experts, pipeline, state, count };
+
+constexpr std::string_view name_of(Purpose purpose) {
+  constexpr std::string_view names[] = {"tensor", "context", "experts", "pipeline", "data"};
+  return names[static_cast<int>(purpose)];
+}
+
+/// What one rank sends in a step.
+struct StepTraffic {
+  std::array<LinkBytes, static_cast<int>(Purpose::count)> by_purpose{};
+  int64_t to_host = 0;
+  int64_t from_host = 0;
+
+  LinkBytes total() const;
+};
+
+using KernelSeconds = std::array<double, static_cast<int>(KernelKind::count)>;
+
+/// One rank's step, as if no other stage ever kept it waiting. It begins with the update of the
+/// step before, which overlaps its first passes.
+struct StageTimeline {
+  std::map<Task, double> passes;
+  double before = 0;  ///< Its first pass.
+  double after = 0;   ///< Its last.
+  /// The longest exchange with another stage. No other figure includes these.
+  double handover = 0;
+  KernelSeconds kernels{};
+  StepTraffic traffic;
+  int64_t saved_bytes = 0;  ///< What the first pass keeps for backward.
+};
+
+/// Rows are routed evenly, and each kind of group lies on the nodes as the worst of the stage does.
+StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks);
+
+}  // namespace weft

@@ -1,0 +1,43 @@
+// What a tokenizer's files say, read without building the Tokenizer: one that weft cannot run may
+// still be carried into an export.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+
+#include "tokenizer/tokenizer_files.h"
+
+namespace weft::tokenizing {
+
+inline constexpr std::array file_names = {"tokenizer.json",
+                                          "tokenizer_config.json",
+                                          "special_tokens_map.json",
+                                          "added_tokens.json",
+                                          "vocab.json",
+                                          "merges.txt",
+                                          "vocab.txt",
+                                          "tokenizer.model",
+                                          "chat_template.jinja"};
+
+struct ListedToken {
+  std::string text;
+  bool special = false;
+};
+
+/// The tokens of a tokenizer.json, by the ids that it gives them. Malformed entries are left out.
+std::map<int64_t, ListedToken> listed_tokens(nlohmann::json spec);
+
+/// The tokenizer.json of "bytes".
+std::string bytes_tokenizer_json();
+
+/// The token that the files beside tokenizer.json give a role, such as "eos_token"; else nothing.
+std::string token_with_role(const TokenizerFiles& files, const char* role,
+                            const std::string& origin);
+
+/// The token of config.json's eos_token_id, the first if it lists several; else nothing.
+std::string model_end_token(const TokenizerFiles& files, const std::string& origin);
+
+}  // namespace weft::tokenizing

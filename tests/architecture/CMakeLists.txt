@@ -1,0 +1,1 @@
+weft_tests(architecture SOURCES families_test.cpp LIBRARIES weft_architecture)

@@ -1,0 +1,1 @@
+weft_tests(deck SOURCES deck_test.cpp LIBRARIES weft_cli)

@@ -1,0 +1,3 @@
+weft_tests(schedule SOURCES schedule_test.cpp LIBRARIES weft_engine)
+weft_tests(expert_trunk SOURCES expert_trunk_test.cpp LIBRARIES weft_train weft_four_ranks
+           OWN_MAIN RANKS 4)

@@ -1,0 +1,257 @@
+// The real engine on a device that only counts, so that any rank of any job runs in this process.
+#include <map>
+#include <numeric>
+#include <random>
+
+#include "architecture/inventory.h"
+#include "architecture/layout_check.h"
+#include "architecture/partition.h"
+#include "hub/config_text.h"
+#include "parallel/traffic_check.h"
+#include "plan/job_plan.h"
+#include "tests/support/catch.h"
+
+namespace weft {
+namespace {
+
+const char* const odd_gpt2 = R"({"model_type": "gpt2", "n_embd": 32, "n_head": 8, "n_layer": 9,
+    "n_positions": 16, "n_inner": 37, "vocab_size": 259})";
+const char* const odd_qwen3 = R"({"model_type": "qwen3", "hidden_size": 24, "head_dim": 4,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 9,
+    "intermediate_size": 3, "vocab_size": 5})";
+const char* const odd_deepseek = R"({"model_type": "deepseek", "hidden_size": 32,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "num_hidden_layers": 9,
+    "intermediate_size": 37, "moe_intermediate_size": 3, "n_routed_experts": 12,
+    "n_shared_experts": 1, "num_experts_per_tok": 3, "first_k_dense_replace": 3, "vocab_size": 5})";
+const char* const odd_gpt2_moe = R"({"model_type": "weft", "base_model_type": "gpt2", "n_embd": 32,
+    "n_head": 8, "n_layer": 9, "n_positions": 16, "vocab_size": 259, "num_experts": 12,
+    "num_experts_per_tok": 1, "moe_intermediate_size": 37})";
+const char* const odd_bert = R"({"model_type": "bert", "hidden_size": 32, "num_attention_heads": 8,
+    "num_hidden_layers": 9, "intermediate_size": 37, "max_position_embeddings": 16,
+    "vocab_size": 5})";
+const char* const mixtral = R"({"model_type": "mixtral", "num_hidden_layers": 4})";
+const char* const llama_1b = R"({"model_type": "llama", "hidden_size": 2048,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "num_hidden_layers": 16,
+    "intermediate_size": 8192, "vocab_size": 128256, "tie_word_embeddings": true})";
+
+EngineOptions options_for(const char* config, const Layout& layout) {
+  return {.config = parse_model_config(config),
+          .layout = layout,
+          .precision = DType::bf16,
+          .sequence_length = 7,
+          .micro_batches = 3,
+          .moments = 2};
+}
+
+constexpr unsigned first_seed_with_other_heads = 80;
+constexpr unsigned first_seed_with_experts = 100;
+
+EngineOptions random_options(unsigned seed) {
+  std::mt19937 random(seed);
+  const auto pick = [&](std::vector<int> choices) { return choices[random() % choices.size()]; };
+  EngineOptions options =
+      options_for(seed % 2 == 0 ? odd_gpt2 : odd_qwen3, {.pipeline = pick({1, 2, 3, 4}),
+                                                         .data = pick({1, 2, 3}),
+                                                         .context = pick({1, 2}),
+                                                         .tensor = pick({1, 2, 4}),
+                                                         .virtual_stages = pick({1, 2})});
+  options.micro_batches = pick({1, 2, 5});
+  options.memory = {.zero = pick({0, 1, 2, 3}),
+                    .chunk_bytes = pick({0, 4096, 1 << 20}),
+                    .recompute = static_cast<Recompute>(pick({0, 1, 2})),
+                    .reduce_dtype = static_cast<DType>(pick({0, 1}))};
+  if (seed < first_seed_with_other_heads) return options;
+  if (seed < first_seed_with_experts) {
+    const ModelTask task = seed % 3 == 0 ? ModelTask::masked : ModelTask::classify;
+    options.config = parse_model_config(with_task(seed % 3 == 1 ? odd_gpt2 : odd_bert, task));
+    return options;
+  }
+
+  options.config = parse_model_config(seed % 2 == 0 ? odd_gpt2_moe : odd_deepseek);
+  options.balance_loss = pick({0, 1});
+  Layout& layout = options.layout;
+  layout.expert = std::gcd(layout.stage_ranks(), pick({1, 2, 3, 12}));
+  layout.expert_tensor = std::gcd(layout.stage_ranks() / layout.expert, pick({1, 2, 12}));
+  if (pick({0, 1}) == 1) options.expert_pool_bytes = 0;
+  return options;
+}
+
+MemoryPlan plan_of(const EngineOptions& options, int64_t limit = int64_t{1} << 50) {
+  return fit_memory(options, {}, 0, {.gpu = true}, limit);
+}
+
+}  // namespace
+
+TEST_CASE("in any layout, each element of each named tensor has exactly one owner") {
+  const EngineOptions options = random_options(GENERATE(range(0U, 24U), range(88U, 116U)));
+  std::map<std::string, std::vector<int>> owners;
+  for (const NamedTensor& tensor : named_tensors(options.config)) {
+    owners[tensor.name].resize(tensor.size());
+  }
+  for (int rank = 0; rank < options.layout.ranks(); ++rank) {
+    Device device({.dry = true});
+    CountingNetwork network(rank);
+    Engine engine(options, rank, device, network);
+    for (const auto& [tensor, box, values, space] : engine.store().owned_segments(Field::master)) {
+      std::vector<int>& counts = owners.at(tensor.name);
+      for (int64_t index = 0; index < box.size(); ++index) {
+        ++counts.at((box.row + index / box.cols) * tensor.cols() + box.col + index % box.cols);
+      }
+    }
+  }
+  for (const auto& [name, counts] : owners) {
+    INFO(name);
+    REQUIRE(std::count(counts.begin(), counts.end(), 1) == std::ssize(counts));
+  }
+}
+
+TEST_CASE("in any layout, all ranks' collectives match, wherever each places its chunks") {
+  const unsigned seed = GENERATE(range(0U, 60U), range(80U, 130U));
+  EngineOptions options = random_options(seed);
+  std::vector<Traffic> traffic;
+  for (int rank = 0; rank < options.layout.ranks(); ++rank) {
+    Device device({.dry = true});
+    CountingNetwork network(rank);
+    options.device_chunks = (rank + seed) % 4 * 3;
+    dry_run(options, {.validates = true}, rank, device, network);
+    CHECK(device.arena(Space::device).live_bytes() == 0);
+    traffic.push_back(network.traffic());
+  }
+  INFO("seed " << seed);
+  CHECK(find_traffic_fault(traffic).value_or("none") == "none");
+}
+
+TEST_CASE("in any layout, a plan has the memory of each stage's heaviest rank") {
+  const unsigned seed = GENERATE(range(0U, 12U), range(100U, 124U));
+  const Job job{.options = random_options(seed),
+                .duties = {.checkpoints = CheckpointOptions{}},
+                .machine = make_machine("h100", "ib-ndr", DType::bf16, 8)};
+  const Layout& layout = job.options.layout;
+  const JobPlan plan = plan_job(job);
+  for (int rank = 0; rank < layout.ranks(); ++rank) {
+    const MemoryPlan own =
+        fit_memory(job.options, job.duties, rank, {.gpu = true}, job.limit().bytes);
+    const MemoryPlan& planned = plan.memory[Mesh(layout, rank).stage()];
+    INFO("seed " << seed << ", rank " << rank);
+    CHECK(own.device_bytes <= planned.device_bytes * 103 / 100);
+    CHECK(own.host_bytes <= planned.host_bytes * 103 / 100);
+  }
+}
+
+TEST_CASE("state follows the ZeRO formulas") {
+  EngineOptions options = options_for(llama_1b, {.data = 4});
+  const auto parameters = static_cast<double>(parameter_count(options.config));
+  const double bytes_per_parameter[] = {18, 2 + 4 + 12 / 4.0, 2 + 16 / 4.0, 18 / 4.0};
+  for (const int zero : {0, 1, 2, 3}) {
+    options.memory = {.zero = zero};
+    const auto on_device = static_cast<double>(plan_of(options).store.device.total());
+    CHECK(on_device / parameters == Approx(bytes_per_parameter[zero]).epsilon(0.001));
+  }
+  options.memory.placement = Placement::host;
+  const MemoryPlan offloaded = plan_of(options);
+  CHECK(offloaded.store.device.total() == 0);
+  CHECK(static_cast<double>(offloaded.host_bytes) / parameters == Approx(4.5).epsilon(0.001));
+}
+
+TEST_CASE("on one rank, ZeRO 3 on the device needs no more than ZeRO 0") {
+  EngineOptions options = options_for(llama_1b, {});
+  options.memory.zero = 0;
+  const int64_t plain = plan_of(options).device_bytes;
+  options.memory.zero = 3;
+  CHECK(plan_of(options).device_bytes == plain);
+}
+
+TEST_CASE("automatic placement fills the limit to within a chunk") {
+  EngineOptions options = options_for(llama_1b, {});
+  // No parameter of a block is larger than this.
+  options.memory = {.chunk_bytes = int64_t{128} << 20, .placement = Placement::automatic};
+  const int64_t limit = GENERATE(12, 15, 18) * (int64_t{1} << 30);
+  const MemoryPlan plan = plan_of(options, limit);
+  CHECK(plan.device_bytes <= limit);
+  CHECK(plan.device_bytes + 3 * plan.store.chunk_bytes > limit);
+  CHECK(plan.store.host_chunks > 0);
+}
+
+TEST_CASE("each level of recomputation saves memory") {
+  EngineOptions options = options_for(llama_1b, {});
+  options.sequence_length = 8192;
+  std::vector<int64_t> bytes;
+  for (const Recompute recompute : {Recompute::none, Recompute::selective, Recompute::full}) {
+    options.memory.recompute = recompute;
+    bytes.push_back(plan_of(options).working_bytes());
+  }
+  CHECK(bytes[1] < bytes[0] * 8 / 10);
+  CHECK(bytes[2] < bytes[0] * 3 / 10);
+}
+
+TEST_CASE("experts get room for the worst routing, or else all that the limit leaves") {
+  EngineOptions options = options_for(mixtral, {.data = 8, .expert = 8});
+  options.sequence_length = 4096;
+  const MemoryPlan roomy = plan_of(options);
+  CHECK(roomy.device_bytes == roomy.worst_routing_bytes);
+  CHECK(!roomy.expert_pool_bytes);
+  // At worst one expert gets each of eight ranks' rows, and evenly a quarter of them. Each
+  // of four layers keeps a row's input, gate and up; one at a time has its activation too.
+  const int64_t kept = (4 * (4096 + 2 * 14336) + 14336) * size_of(DType::bf16) * (8 - 2) * 4096;
+  CHECK(static_cast<double>(roomy.worst_routing_bytes - roomy.even_routing_bytes) ==
+        Approx(kept).epsilon(0.15));
+
+  const int64_t limit = roomy.even_routing_bytes + (int64_t{1} << 30);
+  const MemoryPlan tight = plan_of(options, limit);
+  CHECK(tight.device_bytes == limit);
+  REQUIRE(tight.expert_pool_bytes);
+  options.expert_pool_bytes = tight.expert_pool_bytes;
+  Device device({.dry = true, .gpu = true});
+  CountingNetwork network(0);
+  dry_run(options, {}, 0, device, network);
+  CHECK(device.arena(Space::device).peak_bytes() <= limit);
+
+  CHECK(plan_of(options, 1).device_bytes == roomy.even_routing_bytes);
+}
+
+TEST_CASE("rows make one exchange each way, and none when the experts are local") {
+  const auto exchanges = [](const Layout& layout) {
+    Device device({.dry = true});
+    CountingNetwork network(0);
+    dry_run(options_for(mixtral, layout), {}, 0, device, network);
+    return std::ranges::count(network.traffic().calls, Operation::exchange, &Call::operation);
+  };
+  CHECK(exchanges({.data = 4}) == 0);
+  // Three micro-batches through four layers, forward and backward.
+  CHECK(exchanges({.data = 4, .expert = 2, .expert_tensor = 2}) == 3 * 4 * 2 * 2);
+}
+
+TEST_CASE("stages are balanced by cost, the head included") {
+  // This head costs as much as 4.3 blocks.
+  const ModelConfig config = parse_model_config(llama_1b);
+  using Counts = std::vector<int64_t>;
+  CHECK(blocks_per_piece(config, {.pipeline = 2}) == Counts{10, 6});
+  CHECK(blocks_per_piece(config, {.pipeline = 4}) == Counts{5, 5, 5, 1});
+  CHECK(blocks_per_piece(config, {.pipeline = 2, .virtual_stages = 2}) == Counts{5, 5, 5, 1});
+  CHECK(blocks_per_piece(config, {.pipeline = 5}) == Counts{4, 4, 4, 4, 0});
+
+  // Each of the three dense blocks costs about 1.5 times what one with experts does.
+  CHECK(blocks_per_piece(parse_model_config(odd_deepseek), {.pipeline = 3}) == Counts{2, 3, 4});
+}
+
+TEST_CASE("an impossible layout is refused with the nearest that work") {
+  const ModelConfig config = parse_model_config(llama_1b);
+  CHECK(complete_layout(config, {.pipeline = 2, .tensor = 2}, 8, {8, 2}).data == 2);
+  CHECK_THROWS_WITH(complete_layout(config, {.tensor = 3}, 6, {6, 1}),
+                    ContainsSubstring("does not divide 32 heads") &&
+                        ContainsSubstring("work:\n  --parallel.tensor=2\n"));
+  CHECK_THROWS_WITH(complete_layout(config, {.pipeline = 2, .virtual_stages = 9}, 2, {2, 1}),
+                    ContainsSubstring("work:\n  --parallel.virtual-stages=8\n"));
+  CHECK_THROWS_WITH(complete_layout(config, {}, 4, {7, 1}),
+                    ContainsSubstring("work:\n  --train.global-batch=8\n"));
+
+  const ModelConfig experts = parse_model_config(mixtral);
+  CHECK_THROWS_WITH(complete_layout(experts, {.expert = 3}, 6, {6, 1}),
+                    ContainsSubstring("does not divide 8 experts") &&
+                        ContainsSubstring("work:\n  --parallel.expert=2\n"));
+  CHECK_THROWS_WITH(complete_layout(experts, {.pipeline = 2, .expert = 4}, 4, {4, 1}),
+                    ContainsSubstring("the 2 ranks of a pipeline stage") &&
+                        ContainsSubstring("\n  --parallel.expert=2\n"));
+}
+
+}  // namespace weft
