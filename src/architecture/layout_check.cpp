@@ -57,11 +57,11 @@ std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const 
         "parallel.context={}",
         config.kv_heads, layout.tensor, layout.context);
   }
-  const int64_t pieces = int64_t{layout.pipeline} * layout.virtual_stages;
-  if (pieces > std::ssize(config.layers)) {
+  const int64_t total = int64_t{layout.pipeline} * layout.virtual_stages;
+  if (total > std::ssize(config.layers)) {
     return fmt::format(
         "parallel.pipeline x parallel.virtual-stages is {}, but the model has only {} layers",
-        pieces, config.layers.size());
+        total, config.layers.size());
   }
   const int64_t data = ranks / (head_ranks * layout.pipeline);
   if (choice.batch.global % data != 0 || choice.batch.global / data % choice.batch.micro != 0) {

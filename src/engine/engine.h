@@ -67,7 +67,7 @@ class Engine {
   const ExpertPool* expert_pool() const { return expert_pool_.get(); }
 
   /// Leaves the gradient of the summed losses, times their scales, in the store. `batch` is this
-  /// data-parallel rank's samples. Unless rows travel to experts, the one place where a step waits
+  /// data-parallel rank's samples. Without expert parallelism, the one place where a step waits
   /// for the device.
   PassSums compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales);
 

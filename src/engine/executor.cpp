@@ -28,7 +28,7 @@ class Executor {
 
  private:
   std::vector<int> units_of(const Task& task) const {
-    std::vector<int> units = stage_.model.units_of(task.piece);
+    std::vector<int> units = stage_.model.units_of(task.virtual_stage);
     if (task.direction == Direction::backward) std::reverse(units.begin(), units.end());
     return units;
   }
@@ -62,7 +62,7 @@ class Executor {
       stage_.store.release(visit);
     }
     if (!flowing) return;  // The head's forward pass and the embedding's backward pass end here.
-    inputs_[{task.direction, task.piece + (backward ? -1 : 1), task.micro_batch}] =
+    inputs_[{task.direction, task.virtual_stage + (backward ? -1 : 1), task.micro_batch}] =
         std::move(flowing);
   }
 

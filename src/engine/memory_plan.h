@@ -16,7 +16,7 @@ struct MemoryPlan {
   int64_t host_bytes = 0;
   int64_t checkpoint_buffer_bytes = 0;  ///< Part of `host_bytes`.
   ChunkStore::Summary store;
-  /// Where rows travel to experts, what the device needs depends on the routing. Otherwise 0.
+  /// With expert parallelism, what the device needs depends on the routing. Otherwise 0.
   int64_t even_routing_bytes = 0;
   int64_t worst_routing_bytes = 0;
   std::optional<int64_t> expert_pool_bytes;  ///< Part of `device_bytes`.

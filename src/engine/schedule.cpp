@@ -20,15 +20,16 @@ class Writer {
   void run(const Task& task) { schedule_.push_back({.task = task}); }
 
   void send_output_of(const Task& task) {
-    const int piece = task.piece + step_of(task);
-    if (is_remote(piece)) {
-      pending_.sends.push_back({stage_of(piece), {task.direction, piece, task.micro_batch}});
+    const int virtual_stage = task.virtual_stage + step_of(task);
+    if (is_remote(virtual_stage)) {
+      pending_.sends.push_back(
+          {stage_of(virtual_stage), {task.direction, virtual_stage, task.micro_batch}});
     }
   }
 
   void receive_input_of(const Task& task) {
-    const int piece = task.piece - step_of(task);
-    if (is_remote(piece)) pending_.receives.push_back({stage_of(piece), task});
+    const int virtual_stage = task.virtual_stage - step_of(task);
+    if (is_remote(virtual_stage)) pending_.receives.push_back({stage_of(virtual_stage), task});
   }
 
   void exchange() {
@@ -42,9 +43,9 @@ class Writer {
 
  private:
   static int step_of(const Task& task) { return task.direction == Direction::forward ? 1 : -1; }
-  int stage_of(int piece) const { return piece % layout_.pipeline; }
+  int stage_of(int virtual_stage) const { return virtual_stage % layout_.pipeline; }
   bool is_remote(int neighbour) const {
-    return layout_.pipeline > 1 && neighbour >= 0 && neighbour < layout_.pieces();
+    return layout_.pipeline > 1 && neighbour >= 0 && neighbour < layout_.total_virtual_stages();
   }
 
   Layout layout_;
@@ -55,11 +56,12 @@ class Writer {
 Schedule one_stage(const Layout& layout, int micro_batches) {
   Writer out(layout, 0, micro_batches);
   for (int batch = 0; batch < micro_batches; ++batch) {
-    for (int piece = 0; piece < layout.pieces(); ++piece) {
-      out.run({Direction::forward, piece, batch});
+    for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages(); ++virtual_stage) {
+      out.run({Direction::forward, virtual_stage, batch});
     }
-    for (int piece = layout.pieces() - 1; piece >= 0; --piece) {
-      out.run({Direction::backward, piece, batch});
+    for (int virtual_stage = layout.total_virtual_stages() - 1; virtual_stage >= 0;
+         --virtual_stage) {
+      out.run({Direction::backward, virtual_stage, batch});
     }
   }
   return out.finish();
@@ -149,9 +151,9 @@ Schedule by_timetable(const Layout& layout, int stage, int micro_batches,
       const int step = direction == Direction::forward ? 1 : -1;
       const int upstream = (stage - step + layout.pipeline) % layout.pipeline;
       if (const auto theirs = timetable.task(direction, upstream, tick)) {
-        const int piece = theirs->piece + step;
-        if (piece >= 0 && piece < layout.pieces()) {
-          out.receive_input_of({direction, piece, theirs->micro_batch});
+        const int virtual_stage = theirs->virtual_stage + step;
+        if (virtual_stage >= 0 && virtual_stage < layout.total_virtual_stages()) {
+          out.receive_input_of({direction, virtual_stage, theirs->micro_batch});
         }
       }
     }

@@ -10,10 +10,11 @@ namespace weft {
 
 enum class Direction { forward, backward };
 
-/// One pass of one micro-batch through one piece of the model. Piece p lies on stage p % stages.
+/// One pass of one micro-batch through one virtual stage of the model. Virtual stage p lies on
+/// stage p % stages.
 struct Task {
   Direction direction = Direction::forward;
-  int piece = 0;
+  int virtual_stage = 0;
   int micro_batch = 0;
 
   auto operator<=>(const Task&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
@@ -25,7 +26,7 @@ struct Handover {
   Task consumer;
 };
 
-/// A task if there are no handovers; otherwise one exchange, whose messages travel together.
+/// A task if there are no handovers; otherwise one exchange, whose messages are sent together.
 struct Action {
   Task task;
   std::vector<Handover> sends;
@@ -36,7 +37,7 @@ struct Action {
 
 using Schedule = std::vector<Action>;
 
-/// 1F1B, interleaved when there are virtual stages. Pieces on one stage need no exchange.
+/// 1F1B, interleaved when there are virtual stages. Virtual stages on one stage need no exchange.
 Schedule training_schedule(const Layout& layout, int stage, int micro_batches);
 
 /// Forward passes only.

@@ -11,9 +11,9 @@ namespace weft {
 namespace {
 
 std::string describe(const Task& task) {
-  return fmt::format("the {} pass of micro-batch {} through piece {}",
+  return fmt::format("the {} pass of micro-batch {} through virtual stage {}",
                      task.direction == Direction::forward ? "forward" : "backward",
-                     task.micro_batch, task.piece);
+                     task.micro_batch, task.virtual_stage);
 }
 
 struct Stage {
@@ -69,15 +69,18 @@ class Simulator {
 
   void compute(int index, const Task& task) {
     Stage& stage = stages_[index];
-    if (task.piece % layout_.pipeline != index) fail("stage {} runs {}", index, describe(task));
+    if (task.virtual_stage % layout_.pipeline != index) {
+      fail("stage {} runs {}", index, describe(task));
+    }
     const bool forward = task.direction == Direction::forward;
-    const int last = layout_.pieces() - 1;
-    if (task.piece != (forward ? 0 : last)) take(stage.inputs, task);
-    if (task.piece != (forward ? last : 0)) {
-      stage.inputs.insert({task.direction, task.piece + (forward ? 1 : -1), task.micro_batch});
+    const int last = layout_.total_virtual_stages() - 1;
+    if (task.virtual_stage != (forward ? 0 : last)) take(stage.inputs, task);
+    if (task.virtual_stage != (forward ? last : 0)) {
+      stage.inputs.insert(
+          {task.direction, task.virtual_stage + (forward ? 1 : -1), task.micro_batch});
     }
     if (forward) {
-      stage.saved.insert({Direction::backward, task.piece, task.micro_batch});
+      stage.saved.insert({Direction::backward, task.virtual_stage, task.micro_batch});
       stage.live = std::max(stage.live, static_cast<int>(stage.saved.size()));
     } else {
       take(stage.saved, task);

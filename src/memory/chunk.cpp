@@ -119,21 +119,21 @@ Reduction Chunk::start_reduction(bool last) {
   Stream& compute = device_.compute();
   Stream& state = device_.stream(Role::state);
   Reduction reduction{.last = last};
-  Tensor travelling = whole_gradient_;
+  Tensor communicated = whole_gradient_;
   if (!gradient_is_resident_) reduction.transient = std::move(whole_gradient_);
   bind(&Parameter::gradient, {});
 
   if (replicas_.size() > 1) {
     if (options_.reduce_dtype != DType::fp32) {
       reduction.narrowed = compute.allocate(options_.reduce_dtype, 1, spec_.size);
-      kernels::copy(compute, travelling, reduction.narrowed);
-      travelling = reduction.narrowed;
+      kernels::copy(compute, communicated, reduction.narrowed);
+      communicated = reduction.narrowed;
     }
     state.wait(compute);
     if (options_.zero == 0) {
-      replicas_.all_reduce(state, travelling);
+      replicas_.all_reduce(state, communicated);
     } else {
-      replicas_.reduce_scatter(state, travelling, held(travelling));
+      replicas_.reduce_scatter(state, communicated, held(communicated));
     }
     reduction.done = state.record();
   }

@@ -35,7 +35,7 @@ struct StateBytes {
 /// A gradient on its way to its owners. It keeps alive what the other streams are using.
 struct Reduction {
   Buffer transient;    ///< The whole gradient, unless that is resident.
-  Buffer narrowed;     ///< The same, in the type that travels.
+  Buffer narrowed;     ///< The same, in the type that is communicated.
   Buffer earlier_sum;  ///< From the host.
   Event done;
   bool last = false;

@@ -18,7 +18,7 @@ constexpr int64_t search_points = 56;
 
 struct Use {
   Parameter* parameter = nullptr;
-  int piece = 0;
+  int virtual_stage = 0;
   std::vector<int> units;
   bool shared = false;
 };
@@ -29,10 +29,12 @@ std::vector<Use> list_uses(const std::vector<UnitParameters>& units) {
   for (size_t unit = 0; unit < units.size(); ++unit) {
     for (Parameter* parameter : units[unit].parameters) {
       const auto [entry, is_new] = known.emplace(parameter, uses.size());
-      if (is_new) uses.push_back({.parameter = parameter, .piece = units[unit].piece});
+      if (is_new)
+        uses.push_back({.parameter = parameter, .virtual_stage = units[unit].virtual_stage});
       Use& use = uses[entry->second];
       use.units.push_back(narrow(static_cast<int64_t>(unit)));
-      use.shared = use.piece != units[unit].piece || parameter->spec.replication.both_ends;
+      use.shared =
+          use.virtual_stage != units[unit].virtual_stage || parameter->spec.replication.both_ends;
     }
   }
   // Both end stages then reach the shared chunk's collectives before those of their own.
@@ -46,8 +48,8 @@ bool stands_alone(const Use& use) { return use.shared || use.units.size() > 1; }
 bool belong_together(const Use& a, const Use& b) {
   const ParameterSpec& x = a.parameter->spec;
   const ParameterSpec& y = b.parameter->spec;
-  return a.piece == b.piece && x.replication == y.replication && x.decays() == y.decays() &&
-         x.stays_fp32() == y.stays_fp32();
+  return a.virtual_stage == b.virtual_stage && x.replication == y.replication &&
+         x.decays() == y.decays() && x.stays_fp32() == y.stays_fp32();
 }
 
 ChunkPlan pack(const std::vector<Use>& uses, const Mesh& mesh, int64_t chunk_bytes) {

@@ -13,12 +13,12 @@ struct ChunkSlot {
   int64_t offset = 0;
 };
 
-/// Parameters of one piece that are summed, decayed and rounded alike, in order of use.
+/// Parameters of one virtual stage that are summed, decayed and rounded alike, in order of use.
 struct ChunkSpec {
   std::vector<ChunkSlot> slots;
   int64_t size = 0;        ///< Elements, padded so that the replicas get equal aligned shards.
   std::vector<int> units;  ///< Those that use it, ascending.
-  /// Two pieces use it, so it stays whole during the schedule and is summed after it.
+  /// Two virtual stages use it, so it stays whole during the schedule and is summed after it.
   bool shared = false;
 
   /// Any of its parameters speaks for all.

@@ -22,7 +22,7 @@ struct Visit {
 class ChunkStore {
  public:
   /// The shards of the first `device_chunks` chunks rest on the device, the others on the host.
-  /// Those on the host then finish their backward pass first, and travel while it goes on.
+  /// Those on the host then finish their backward pass first, and are copied while it goes on.
   ChunkStore(ChunkPlan plan, const ChunkOptions& options, int64_t device_chunks, Device& device,
              Network& network, const Mesh& mesh);
 

@@ -20,6 +20,14 @@ struct ParameterPart {
   int64_t col = 0;
 };
 
+/// What a parameter is to the optimizer, which may choose an update rule by it.
+enum class ParameterRole {
+  hidden_matrix,  ///< A matrix of a block.
+  embedding,      ///< A table of embeddings, or a matrix of the output head.
+  vector,         ///< A bias or a norm's weight. It does not decay.
+  buffer,         ///< It is saved with the weights, and no gradient changes it.
+};
+
 enum class ParameterKind {
   matrix,       ///< Starts at random, and decays.
   router,       ///< A matrix that stays fp32 in every precision.
@@ -32,12 +40,16 @@ enum class ParameterKind {
 /// padding: it starts at zero and gets no gradient, so it stays zero.
 struct ParameterSpec {
   ParameterKind kind = ParameterKind::matrix;
+  ParameterRole role = ParameterRole::hidden_matrix;
+  /// A frozen parameter keeps its values. Its `Parameter::gradient` is always empty.
+  bool frozen = false;
   int64_t rows = 0;
   int64_t cols = 0;
   std::vector<ParameterPart> parts;
   Replication replication;
 
   int64_t size() const { return rows * cols; }
+  bool trains() const { return !frozen && role != ParameterRole::buffer; }
   bool is_matrix() const { return kind == ParameterKind::matrix || kind == ParameterKind::router; }
   bool decays() const { return is_matrix(); }
   bool stays_fp32() const { return kind != ParameterKind::matrix && kind != ParameterKind::bias; }
@@ -47,7 +59,7 @@ struct ParameterSpec {
 struct Parameter {
   ParameterSpec spec;
   Tensor value;
-  Tensor gradient;      ///< fp32, and only ever added to.
+  Tensor gradient;      ///< fp32, and only ever added to. Empty unless `spec.trains()`.
   int64_t version = 0;  ///< Rises whenever the values change.
 };
 
@@ -61,14 +73,14 @@ inline Tensor gradient_of(const Parameter* parameter) {
 
 /// The parameters that one unit of the model (the embedding, a block, the head) needs at once.
 struct UnitParameters {
-  int piece = 0;
+  int virtual_stage = 0;
   std::vector<Parameter*> parameters;
 };
 
 /// One rank's parameters, unit by unit in the order of the forward pass.
 class ParameterTable {
  public:
-  void begin_unit(int piece) { units_.push_back({.piece = piece}); }
+  void begin_unit(int virtual_stage) { units_.push_back({.virtual_stage = virtual_stage}); }
 
   /// Adds to the current unit. Declaring the same tensor's same box again ties the two uses.
   Parameter& declare(ParameterSpec spec);

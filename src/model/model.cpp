@@ -34,31 +34,33 @@ Buffer make_rotary_table(const ModelContext& context) {
 }
 
 template <class Kind, class... Arguments>
-void Model::add_unit(int piece, const ModelContext& context, const Arguments&... arguments) {
-  parameters_.begin_unit(piece);
-  piece_units_[piece].push_back(narrow(std::ssize(units_)));
+void Model::add_unit(int virtual_stage, const ModelContext& context,
+                     const Arguments&... arguments) {
+  parameters_.begin_unit(virtual_stage);
+  units_by_virtual_stage_[virtual_stage].push_back(narrow(std::ssize(units_)));
   units_.push_back(std::make_unique<Kind>(context, parameters_, arguments...));
 }
 
 Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(context)) {
   const Layout& layout = context.mesh.layout();
-  const std::vector<int64_t> blocks = blocks_per_piece(context.config, layout);
+  const std::vector<int64_t> blocks = blocks_per_virtual_stage(context.config, layout);
   int64_t first_layer = 0;
-  for (int piece = 0; piece < layout.pieces(); first_layer += blocks[piece++]) {
-    if (piece % layout.pipeline != context.mesh.stage()) continue;
-    if (piece == 0) add_unit<Embedding>(piece, context);
-    for (int64_t layer = first_layer; layer < first_layer + blocks[piece]; ++layer) {
+  for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages();
+       first_layer += blocks[virtual_stage++]) {
+    if (virtual_stage % layout.pipeline != context.mesh.stage()) continue;
+    if (virtual_stage == 0) add_unit<Embedding>(virtual_stage, context);
+    for (int64_t layer = first_layer; layer < first_layer + blocks[virtual_stage]; ++layer) {
       if (context.config.post_norm) {
-        add_unit<PostNormBlock>(piece, context, layer, rotary_table_);
+        add_unit<PostNormBlock>(virtual_stage, context, layer, rotary_table_);
       } else {
-        add_unit<Block>(piece, context, layer, rotary_table_);
+        add_unit<Block>(virtual_stage, context, layer, rotary_table_);
       }
     }
-    if (piece < layout.pieces() - 1) continue;
+    if (virtual_stage < layout.total_virtual_stages() - 1) continue;
     if (context.config.task == ModelTask::classify) {
-      add_unit<Classifier>(piece, context);
+      add_unit<Classifier>(virtual_stage, context);
     } else {
-      add_unit<Head>(piece, context);
+      add_unit<Head>(virtual_stage, context);
     }
   }
 }

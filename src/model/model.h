@@ -9,10 +9,11 @@
 
 namespace weft {
 
-/// Cosines and sines for this context rank's stretch of a sample.
+/// Cosines and sines for this rank's context slice of a sample.
 Buffer make_rotary_table(const ModelContext& context);
 
-/// This rank's pieces of the transformer. It declares its parameters and holds none of them.
+/// This rank's virtual stages of the transformer. It declares its parameters and holds none of
+/// them.
 class Model {
  public:
   explicit Model(const ModelContext& context);
@@ -22,16 +23,18 @@ class Model {
   /// Units are numbered as in the parameter table.
   const Unit& unit(int index) const { return *units_[index]; }
   /// In the order of the forward pass.
-  const std::vector<int>& units_of(int piece) const { return piece_units_.at(piece); }
+  const std::vector<int>& units_of(int virtual_stage) const {
+    return units_by_virtual_stage_.at(virtual_stage);
+  }
 
  private:
   template <class Kind, class... Arguments>
-  void add_unit(int piece, const ModelContext& context, const Arguments&... arguments);
+  void add_unit(int virtual_stage, const ModelContext& context, const Arguments&... arguments);
 
   ParameterTable parameters_;
   Buffer rotary_table_;
   std::vector<std::unique_ptr<Unit>> units_;
-  std::map<int, std::vector<int>> piece_units_;
+  std::map<int, std::vector<int>> units_by_virtual_stage_;
 };
 
 }  // namespace weft

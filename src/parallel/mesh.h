@@ -11,7 +11,7 @@ struct Layout {
   int data = 1;
   int context = 1;
   int tensor = 1;
-  int virtual_stages = 1;  ///< Pieces of the model on each pipeline rank.
+  int virtual_stages = 1;  ///< On each pipeline rank.
   /// Experts see a stage's ranks refolded into expert-data x expert x expert-tensor.
   int expert = 1;
   int expert_tensor = 1;
@@ -20,7 +20,7 @@ struct Layout {
   int stage_ranks() const { return data * context * tensor; }
   /// Those that together hold one copy of a layer's experts.
   int dispatch_ranks() const { return expert * expert_tensor; }
-  int pieces() const { return pipeline * virtual_stages; }
+  int total_virtual_stages() const { return pipeline * virtual_stages; }
 };
 
 /// World ranks, ascending.

@@ -102,7 +102,7 @@ void vary_experts(Lister& lister, const Job& job) {
   };
   lister.vary_mesh("parallel.expert", &Layout::expert,
                    [&](const Layout& layout) { return divisors(most_of(layout), INT64_MAX); });
-  // Cutting experts multiplies the traffic, so it is for when they cannot be shared out further.
+  // Sharding each expert multiplies the traffic, so it is for when they cannot be spread further.
   lister.vary_mesh("parallel.expert-tensor", &Layout::expert_tensor, [&](const Layout& layout) {
     if (experts == 0 || layout.expert < most_of(layout)) return Values{1};
     return divisors(layout.stage_ranks() / layout.expert, job.machine.ranks_per_node);

@@ -48,9 +48,9 @@ std::string describe_job(const JobPlan& plan) {
       format_count(std::ssize(options.config.layers), "layer"), format_bytes(plan.checkpoint_bytes),
       format_count(layout.ranks(), "rank"), machine.device, format_count(nodes, "node"),
       nodes > 1 ? "; " + machine.network : "", describe_mesh(options), options.memory.zero);
-  if (layout.pieces() > 1) {
-    text += fmt::format("         layers by piece {}\n",
-                        fmt::join(blocks_per_piece(options.config, layout), " "));
+  if (layout.total_virtual_stages() > 1) {
+    text += fmt::format("         layers by virtual stage {}\n",
+                        fmt::join(blocks_per_virtual_stage(options.config, layout), " "));
   }
   return text + fmt::format("batch    {}\n", describe_batch(options));
 }

@@ -98,7 +98,7 @@ const Screening::Units& Screening::units_of(const Job& job) {
 const std::vector<int64_t>& Screening::blocks_of(const Job& job) {
   const Layout& layout = job.options.layout;
   std::vector<int64_t>& blocks = blocks_[{layout.pipeline, layout.virtual_stages}];
-  if (blocks.empty()) blocks = blocks_per_piece(job.options.config, layout);
+  if (blocks.empty()) blocks = blocks_per_virtual_stage(job.options.config, layout);
   return blocks;
 }
 
@@ -131,8 +131,9 @@ Prospect Screening::judge(const Job& job) {
   // The blocks whose activations the first stage holds when its backward passes begin.
   const std::vector<int64_t>& blocks = blocks_of(job);
   double own_blocks = 0;
-  for (int piece = 0; piece < layout.pieces(); piece += layout.pipeline) {
-    own_blocks += static_cast<double>(blocks[piece]);
+  for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages();
+       virtual_stage += layout.pipeline) {
+    own_blocks += static_cast<double>(blocks[virtual_stage]);
   }
   const double held = std::min(stages, micro_batches) * own_blocks;
   return {hope * seconds, hope * (state.device_bytes + held * units.block_bytes)};
@@ -156,8 +157,8 @@ double Screening::play(const Job& job) {
         ((sums ? state.sum_seconds : 0) + (zero == 3 ? state.gather_seconds : 0)) /
         blocks_on_a_stage;
     const double block = std::max(units.block_seconds[way] + collective_drag * sending, sending);
-    const bool has_head = task.piece + 1 == layout.pieces();
-    return static_cast<double>(blocks[task.piece]) * block +
+    const bool has_head = task.virtual_stage + 1 == layout.total_virtual_stages();
+    return static_cast<double>(blocks[task.virtual_stage]) * block +
            (has_head ? units.head_seconds[way] : 0);
   }};
   if (layout.pipeline > 1) {

@@ -28,7 +28,7 @@ bool is_thriftier(const Choice& a, const Choice& b) {
          a.micro_batch <= b.micro_batch && a.zero >= b.zero && a.recompute >= b.recompute;
 }
 
-/// Smaller micro-batches and fewer pieces may also be faster, so these must be equal.
+/// Smaller micro-batches and fewer virtual stages may also be faster, so these must be equal.
 bool only_saves_memory(const Choice& a, const Choice& b) {
   return is_thriftier(a, b) && a.layout.virtual_stages == b.layout.virtual_stages &&
          a.micro_batch == b.micro_batch;

@@ -32,7 +32,7 @@ class Sample {
     } else if (task.micro_batch > 0 || task.direction == Direction::forward) {
       task.micro_batch = 1;
     }
-    return stages_[task.piece % stages_.size()].passes.at(task);
+    return stages_[task.virtual_stage % stages_.size()].passes.at(task);
   }
 
   /// Waiting for weights counts as a late start, since it goes on while the pipeline fills.

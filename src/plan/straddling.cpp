@@ -59,7 +59,7 @@ WorstGroup::WorstGroup(const Job& job, int stage, const Group& group)
 CallCost WorstGroup::cost_of(const Call& call) const {
   if (call.operation != Operation::exchange) return cost_of_collective(machine_, ring_, call);
   if (loneliest_ == first_) return cost_of_exchange(machine_, first_, call);
-  // The loneliest rank trades places with the first of its group.
+  // The loneliest rank swaps places with the first of its group.
   Call moved = call;
   for (std::vector<Transfer>* transfers : {&moved.sends, &moved.receives}) {
     for (Transfer& transfer : *transfers) {

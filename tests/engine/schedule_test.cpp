@@ -22,13 +22,14 @@ Simulation play(const Layout& layout, const std::vector<Schedule>& stages) {
                   }});
 }
 
-/// Whether each of `passes` (pieces times directions) takes micro-batches 0, 1, ... and no others.
+/// Whether each of `passes` (virtual stages times directions) takes micro-batches 0, 1, ... and no
+/// others.
 bool runs_all_in_order(const std::vector<Schedule>& stages, size_t passes, int micro_batches) {
   std::map<std::pair<Direction, int>, int> next;
   for (const Schedule& schedule : stages) {
     for (const Action& action : schedule) {
       if (action.is_exchange()) continue;
-      if (action.task.micro_batch != next[{action.task.direction, action.task.piece}]++) {
+      if (action.task.micro_batch != next[{action.task.direction, action.task.virtual_stage}]++) {
         return false;
       }
     }
@@ -61,7 +62,7 @@ TEST_CASE("training schedules complete, with the published bubble and live micro
     REQUIRE(result.time == (m >= p ? work + 3.0 * (p - 1) : 3.0 * (p * v + m - 1)));
 
     // Korthikanti et al. 2022: the first stage holds p micro-batches, and 1 + (p - 1) / (p v) times
-    // as much when interleaved. Each later stage holds one fewer, or two pieces fewer.
+    // as much when interleaved. Each later stage holds one fewer, or two virtual stages fewer.
     for (int s = 0; s < p; ++s) {
       if (v == 1) {
         REQUIRE(result.live[s] == std::min(p - s, m));

@@ -80,11 +80,11 @@ TEST_CASE("the search finds a size at which no chunk straddles two blocks") {
   }
 }
 
-TEST_CASE("a parameter that two pieces use comes first, alone") {
+TEST_CASE("a parameter that two virtual stages use comes first, alone") {
   ParameterTable table;
-  for (const int piece : {0, 2}) {
-    table.begin_unit(piece);
-    table.declare(matrix("own" + std::to_string(piece), 2, 2));
+  for (const int virtual_stage : {0, 2}) {
+    table.begin_unit(virtual_stage);
+    table.declare(matrix("own" + std::to_string(virtual_stage), 2, 2));
     table.declare(matrix("tied", 2, 2));
   }
   const ChunkPlan plan = plan_chunks(table.units(), Mesh({}, 0), 1 << 20);

@@ -225,13 +225,15 @@ TEST_CASE("stages are balanced by cost, the head included") {
   // This head costs as much as 4.3 blocks.
   const ModelConfig config = parse_model_config(llama_1b);
   using Counts = std::vector<int64_t>;
-  CHECK(blocks_per_piece(config, {.pipeline = 2}) == Counts{10, 6});
-  CHECK(blocks_per_piece(config, {.pipeline = 4}) == Counts{5, 5, 5, 1});
-  CHECK(blocks_per_piece(config, {.pipeline = 2, .virtual_stages = 2}) == Counts{5, 5, 5, 1});
-  CHECK(blocks_per_piece(config, {.pipeline = 5}) == Counts{4, 4, 4, 4, 0});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 2}) == Counts{10, 6});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 4}) == Counts{5, 5, 5, 1});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 2, .virtual_stages = 2}) ==
+        Counts{5, 5, 5, 1});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 5}) == Counts{4, 4, 4, 4, 0});
 
   // Each of the three dense blocks costs about 1.5 times what one with experts does.
-  CHECK(blocks_per_piece(parse_model_config(odd_deepseek), {.pipeline = 3}) == Counts{2, 3, 4});
+  CHECK(blocks_per_virtual_stage(parse_model_config(odd_deepseek), {.pipeline = 3}) ==
+        Counts{2, 3, 4});
 }
 
 TEST_CASE("an impossible layout is refused with the nearest that work") {

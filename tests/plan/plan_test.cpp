@@ -84,14 +84,14 @@ TEST_CASE("a run and a plan find the same data sheet") {
 
 TEST_CASE("over free links, the bubble is the textbook's") {
   const int stages = GENERATE(2, 4);
-  const int pieces = GENERATE(1, 2);
+  const int virtual_stages = GENERATE(1, 2);
   const int micro_batches = GENERATE(4, 16);
-  Job job = job_for({.pipeline = stages, .virtual_stages = pieces}, micro_batches);
+  Job job = job_for({.pipeline = stages, .virtual_stages = virtual_stages}, micro_batches);
   // With free memory, the embedding and the last norm cost nothing.
   job.machine.node_bandwidth = job.machine.memory_bandwidth = endless;
   job.options.sequence_length = 32768;  // So that the update is nothing beside the passes.
   CHECK(plan_job(job).speed.bubble ==
-        Approx((stages - 1.0) / (pieces * micro_batches + stages - 1)).epsilon(0.02));
+        Approx((stages - 1.0) / (virtual_stages * micro_batches + stages - 1)).epsilon(0.02));
 }
 
 TEST_CASE("three micro-batches stand for a whole step") {

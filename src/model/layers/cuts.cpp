@@ -65,7 +65,10 @@ ParameterSpec output_cut_matrix(const ModelConfig& config, const std::vector<Out
 }
 
 ParameterSpec output_cut_bias(const std::vector<OutputCut>& cuts, const Replication& replication) {
-  ParameterSpec spec{.kind = ParameterKind::bias, .rows = 1, .replication = replication};
+  ParameterSpec spec{.kind = ParameterKind::bias,
+                     .role = ParameterRole::vector,
+                     .rows = 1,
+                     .replication = replication};
   for (const auto& [module, outputs, share] : cuts) {
     spec.parts.push_back({.tensor = {module + ".bias", {outputs}},
                           .box = {0, share.first, 1, share.count},
@@ -87,12 +90,18 @@ Share vocabulary_share(const ModelConfig& config, const Mesh& mesh) {
 ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh,
                                 const std::string& module) {
   const bool is_used_twice = config.tied_embeddings && config.task != ModelTask::classify;
-  return stacked_rows({{module, config.vocabulary, vocabulary_share(config, mesh)}}, config.hidden,
-                      {.both_ends = is_used_twice && mesh.layout().pipeline > 1});
+  ParameterSpec spec =
+      stacked_rows({{module, config.vocabulary, vocabulary_share(config, mesh)}}, config.hidden,
+                   {.both_ends = is_used_twice && mesh.layout().pipeline > 1});
+  spec.role = ParameterRole::embedding;
+  return spec;
 }
 
 ParameterSpec uncut(ParameterKind kind, const NamedTensor& tensor, const Mesh& mesh) {
   return {.kind = kind,
+          .role = kind == ParameterKind::router   ? ParameterRole::hidden_matrix
+                  : kind == ParameterKind::matrix ? ParameterRole::embedding
+                                                  : ParameterRole::vector,
           .rows = tensor.rows(),
           .cols = tensor.cols(),
           .parts = {{.tensor = tensor, .box = {0, 0, tensor.rows(), tensor.cols()}}},

@@ -17,6 +17,7 @@ Share slice_of(int64_t total, const Mesh& mesh, int64_t alignment) {
 ParameterSpec stacked(const ModelContext& context, int64_t layer, const ParameterSpec& one) {
   const int64_t count = context.config.moe.experts / context.mesh.layout().expert;
   ParameterSpec spec{.kind = one.kind,
+                     .role = one.role,
                      .rows = count * one.rows,
                      .cols = one.cols,
                      .replication = {.of_experts = true}};

@@ -69,9 +69,9 @@ std::string describe_layout(const Engine& engine) {
   const Layout& layout = options.layout;
   std::string text = fmt::format("layout  {} ({}): {}", format_count(layout.ranks(), "rank"),
                                  engine.device().name(), describe_mesh(options));
-  if (layout.pieces() > 1) {
-    text += fmt::format("; layers by piece {}",
-                        fmt::join(blocks_per_piece(options.config, layout), " "));
+  if (layout.total_virtual_stages() > 1) {
+    text += fmt::format("; layers by virtual stage {}",
+                        fmt::join(blocks_per_virtual_stage(options.config, layout), " "));
   }
   return text + "\nbatch   " + describe_batch(options) + describe_fp8(engine);
 }
