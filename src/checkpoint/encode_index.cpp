@@ -44,6 +44,16 @@ void put_array(hid_t file, const std::string& name, hid_t type, const Array& val
   if (!values.empty()) check(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
 }
 
+void put_texts(hid_t file, const std::string& name,
+               const std::map<std::string, std::string>& texts) {
+  const Handle group = create_group(file, name);
+  for (const auto& [key, value] : texts) {
+    expect(value.find('\0') == std::string::npos, "a text without zero bytes");
+    const char* text = value.c_str();
+    put_attribute(group, key, hdf5::text_type(), &text);
+  }
+}
+
 void put_state(hid_t file, const CheckpointState& state) {
   put_integer(file, "step", state.step);
   put_integer(file, "updates", state.updates);
@@ -57,11 +67,9 @@ void put_state(hid_t file, const CheckpointState& state) {
   for (const auto& [name, bytes] : state.side_files) {
     put_array(file, "files/" + name, H5T_STD_U8LE, bytes);
   }
-  const Handle settings = create_group(file, "settings");
-  for (const auto& [key, value] : state.settings) {
-    const char* text = value.c_str();
-    put_attribute(settings, key, hdf5::text_type(), &text);
-  }
+  put_texts(file, "settings", state.settings);
+  if (!state.records.empty()) put_texts(file, "records", state.records);
+  if (!state.required.empty()) put_texts(file, "required", state.required);
 }
 
 /// Selects in `space` the largest box that starts at element `first` in row-major order, is
@@ -125,7 +133,7 @@ void put_storage(hid_t file, const Index& index) {
 std::string encode_index(const Index& index) {
   hdf5::initialise();
   const Handle file = hdf5::create_in_memory();
-  put_integer(file, "format_version", index.version);
+  put_integer(file, "format_version", index.state.format_version);
   put_state(file, index.state);
   put_storage(file, index);
   create_group(file, "model");
@@ -133,7 +141,7 @@ std::string encode_index(const Index& index) {
   for (size_t place = 0; place < index.layout.tensors().size(); ++place) {
     put_tensor(file, index.layout, place);
   }
-  return seal(hdf5::image_of(file), index.version);
+  return seal(hdf5::image_of(file), index.state.format_version);
 }
 
 }  // namespace weft::checkpoint

@@ -10,8 +10,6 @@
 
 namespace weft::checkpoint {
 
-constexpr int64_t format_version = 1;
-
 /// What comes before the values in each shard file.
 struct ShardHeaders {
   std::vector<int64_t> bytes;
@@ -19,7 +17,6 @@ struct ShardHeaders {
 };
 
 struct Index {
-  int64_t version = format_version;
   CheckpointState state;
   StreamLayout layout;
   ShardHeaders headers;
@@ -33,7 +30,7 @@ struct Index {
 
 /// The bytes of the file.
 std::string encode_index(const Index& index);
-/// Throws DamagedCheckpoint or FileError, or refuses a newer format.
+/// Throws DamagedCheckpoint or FileError, or refuses a newer format or an unknown feature.
 Index read_index(const std::filesystem::path& path);
 
 }  // namespace weft::checkpoint

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "checkpoint/damaged.h"
 #include "checkpoint/hdf5_handle.h"
@@ -13,6 +14,9 @@ using hdf5::Handle;
 
 constexpr int64_t most_values = int64_t{1} << 50;
 constexpr int64_t most_block_values = int64_t{1} << 26;
+
+/// The names under `required` that this weft implements.
+constexpr std::array<std::string_view, 0> known_features{};
 
 void require(bool condition, std::string_view what) {
   if (!condition) throw hdf5::LibraryError(fmt::format("{} is not valid", what));
@@ -59,20 +63,23 @@ std::vector<std::string> list_datasets(hid_t file) {
   return names;
 }
 
-ResultSettings get_settings(hid_t file) {
-  const auto collect = [](hid_t, const char* name, const H5A_info_t*, void* settings) {
-    static_cast<ResultSettings*>(settings)->emplace(name, "");
+/// The attributes of a group, which may be absent.
+std::map<std::string, std::string> get_texts(hid_t file, const char* group_name) {
+  using Texts = std::map<std::string, std::string>;
+  if (check(H5Lexists(file, group_name, H5P_DEFAULT)) == 0) return {};
+  const auto collect = [](hid_t, const char* name, const H5A_info_t*, void* texts) {
+    static_cast<Texts*>(texts)->emplace(name, "");
     return 0;
   };
-  const Handle group(H5Gopen2(file, "settings", H5P_DEFAULT));
-  ResultSettings settings;
-  check(H5Aiterate2(group, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect, &settings));
-  for (auto& [key, value] : settings) {
+  const Handle group(H5Gopen2(file, group_name, H5P_DEFAULT));
+  Texts texts;
+  check(H5Aiterate2(group, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect, &texts));
+  for (auto& [key, value] : texts) {
     char* text = get_attribute<char*>(group, key, hdf5::text_type());
     if (text != nullptr) value = text;
     H5free_memory(text);
   }
-  return settings;
+  return texts;
 }
 
 CheckpointState get_state(hid_t file, const std::vector<std::string>& datasets, int64_t bytes) {
@@ -89,7 +96,9 @@ CheckpointState get_state(hid_t file, const std::vector<std::string>& datasets, 
   state.data_position = get_text("data_position.json");
   state.config = get_text("config.json");
   state.deck = get_text("deck.ini");
-  state.settings = get_settings(file);
+  state.settings = get_texts(file, "settings");
+  state.records = get_texts(file, "records");
+  state.required = get_texts(file, "required");
   constexpr std::string_view files = "files/";
   for (const std::string& name : datasets) {
     if (name.starts_with(files)) state.side_files[name.substr(files.size())] = get_text(name);
@@ -114,8 +123,8 @@ std::vector<NamedTensor> get_tensors(hid_t file, const std::vector<std::string>&
   std::multimap<Range, NamedTensor, bool (*)(Range, Range)> ordered(
       [](Range a, Range b) { return std::pair(a.first, a.count) < std::pair(b.first, b.count); });
   for (const std::string& name : datasets) {
-    if (!name.starts_with(weights_prefix) && !name.starts_with("optimizer/")) continue;
     const Handle dataset(H5Dopen2(file, name.c_str(), H5P_DEFAULT));
+    if (check(H5Aexists(dataset, "first_value")) == 0) continue;
     const NamedTensor tensor = describe_tensor(dataset, name);
     ordered.emplace(Range{get_count(dataset, "first_value"), tensor.size()}, tensor);
   }
@@ -155,18 +164,23 @@ void get_storage(hid_t file, std::vector<NamedTensor> tensors, int64_t bytes, In
 
 Index read_index(const std::filesystem::path& path) {
   const SealedImage sealed = read_sealed(path);
-  if (sealed.version > format_version) {
+  if (sealed.version > checkpoint_format_version) {
     refuse(
         "{} has checkpoint format version {}, and this weft reads up to version {}. "
         "Use a newer weft.",
-        path.string(), sealed.version, format_version);
+        path.string(), sealed.version, checkpoint_format_version);
   }
   try {
     hdf5::initialise();
     const Handle file = hdf5::open_in_memory(sealed.image);
     const std::vector<std::string> datasets = list_datasets(file);
-    Index index{.version = sealed.version};
-    index.state = get_state(file, datasets, std::ssize(sealed.image));
+    Index index{.state = get_state(file, datasets, std::ssize(sealed.image))};
+    index.state.format_version = sealed.version;
+    for (const auto& [feature, description] : index.state.required) {
+      if (std::ranges::count(known_features, feature) > 0) continue;
+      refuse("{} needs the feature '{}' ({}), which this weft does not have. Use a newer weft.",
+             path.string(), feature, description);
+    }
     get_storage(file, get_tensors(file, datasets), std::ssize(sealed.image), index);
     return index;
   } catch (const hdf5::LibraryError& error) {

@@ -124,7 +124,7 @@ Checkpoint::~Checkpoint() = default;
 
 const std::filesystem::path& Checkpoint::folder() const { return contents_->folder; }
 const CheckpointState& Checkpoint::state() const { return contents_->index.state; }
-int64_t Checkpoint::format_version() const { return contents_->index.version; }
+int64_t Checkpoint::format_version() const { return state().format_version; }
 int64_t Checkpoint::shard_count() const { return contents_->index.layout.shards().count(); }
 int64_t Checkpoint::file_bytes() const { return contents_->file_bytes; }
 std::vector<NamedTensor> Checkpoint::tensors() const { return contents_->index.layout.tensors(); }

@@ -7,7 +7,11 @@
 
 namespace weft {
 
-/// A tensor's name in a checkpoint is one of these, then its Hugging Face name.
+/// The format that this weft writes. It reads this one and all before it.
+inline constexpr int64_t checkpoint_format_version = 2;
+
+/// A tensor's name in a checkpoint is a prefix, then its Hugging Face name. Tensors under other
+/// prefixes than these are stored and read in the same way.
 inline constexpr const char* weights_prefix = "model/";
 inline constexpr const char* exp_avg_prefix = "optimizer/exp_avg/";
 inline constexpr const char* exp_avg_sq_prefix = "optimizer/exp_avg_sq/";
@@ -18,6 +22,7 @@ inline constexpr const char* momentum_prefix = "optimizer/momentum_buffer/";
 using ResultSettings = std::map<std::string, std::string>;
 
 struct CheckpointState {
+  int64_t format_version = checkpoint_format_version;  ///< That of the file it was read from.
   int64_t step = 0;
   int64_t updates = 0;  ///< Adam's count: the steps that were not skipped.
   int64_t tokens = 0;
@@ -28,6 +33,11 @@ struct CheckpointState {
   std::map<std::string, std::string> side_files;  ///< File name to bytes: tokenizer and so on.
   std::string deck;                               ///< Only a record.
   ResultSettings settings;
+  /// Named texts without zero bytes, which a reader may ignore. A format 1 file has none.
+  std::map<std::string, std::string> records;
+  /// The features that a reader must know to use the checkpoint, each with a description for the
+  /// message of a reader that does not.
+  std::map<std::string, std::string> required;
 
   bool operator==(const CheckpointState&) const = default;
 };

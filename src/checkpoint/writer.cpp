@@ -101,6 +101,7 @@ class CheckpointWriter::Impl {
     index_.headers = create_shards(world_, unpublished_, index_.layout.shards());
     world_.agree([&] {
       if (leads()) index_.state = state;
+      index_.state.format_version = checkpoint_format_version;
       reserve(segments);
       if (!options_.async) return write_values(segments);
       task_ = std::async(std::launch::async, &Impl::write_values, this,

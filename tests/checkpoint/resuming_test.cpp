@@ -96,7 +96,7 @@ TEST_CASE("a newer format is refused by name, and not taken for damage") {
   TestRun run;
   run.save(1);
   run.save(2);
-  edit_index(run.folder(2), [](checkpoint::Index& index) { index.version = 12; });
+  edit_index(run.folder(2), [](checkpoint::Index& index) { index.state.format_version = 12; });
   CHECK_THROWS_WITH(run.resume(), ContainsSubstring("format version 12"));
   CHECK(run.entries() == Names{"step-00000001", "step-00000002"});
 }

@@ -11,7 +11,7 @@ import numpy as np
 def read_checked(folder: Path) -> dict[str, np.ndarray]:
     """Every tensor by its full name, straight from the shards. Asserts every checksum."""
     sealed = (folder / "index.h5").read_bytes()
-    seal = re.match(rb"weft-checkpoint crc32=([0-9a-f]{8}) version=1\n", sealed)
+    seal = re.match(rb"weft-checkpoint crc32=([0-9a-f]{8}) version=[12]\n", sealed)
     assert seal
     assert int(seal[1], 16) == zlib.crc32(sealed[30:])
 

@@ -47,7 +47,7 @@ def test_h5py_shows_whole_tensors_after_a_move(unbroken, tmp_path):
         name = "model/model.embed_tokens.weight"
         assert index[name].shape == (VOCABULARY, 32)
         assert np.array_equal(index[name][250:, 3:9], tensors[name][250:, 3:9])
-        assert [index.attrs[key] for key in ("format_version", "step", "updates")] == [1, 4, 4]
+        assert [index.attrs[key] for key in ("format_version", "step", "updates")] == [2, 4, 4]
         assert json.loads(index["config.json"][()].tobytes())["model_type"] == "llama"
         assert index["deck.ini"][()].tobytes() == (unbroken.dir / "deck.ini").read_bytes()
         assert index["settings"].attrs["train.steps"] == "4"
