@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "base/units.h"
-#include "checkpoint/file.h"
 #include "checkpoint/writer.h"
+#include "io/file.h"
 #include "parallel/world.h"
 
 namespace {
@@ -32,7 +32,7 @@ double best(const std::vector<double>& times) {
 }
 
 void write_plainly(const fs::path& path, const Tensor& values) {
-  checkpoint::File file(path, checkpoint::File::Mode::create);
+  File file(path, File::Mode::create);
   file.write(0, bytes_of(values.as<float>(), values.size()));
   file.sync();
 }
@@ -103,7 +103,7 @@ int main(int argc, char** argv) {
     if (argc < 2 || argc > 4 || !(gibibytes > 0) || rounds < 1) {
       refuse("usage: checkpoint_save FOLDER [GiB for each rank] [rounds]");
     }
-    const fs::path folder = fs::path(argv[1]) / world.broadcast(checkpoint::unique_token());
+    const fs::path folder = fs::path(argv[1]) / world.broadcast(unique_token());
     measure(world, folder, std::llround(std::ceil(gibibytes * 32)), narrow(rounds));
     if (world.rank() == 0) fs::remove_all(folder);
   } catch (const Error& error) {

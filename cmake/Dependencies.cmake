@@ -48,6 +48,7 @@ weft_find(PCRE2 HEADER pcre2.h LIBRARY pcre2-8)
 weft_find(Random123 HEADER Random123/philox.h)
 weft_find(libzip HEADER zip.h LIBRARY zip)
 weft_find(utf8proc HEADER utf8proc.h LIBRARY utf8proc)
+weft_find(xxHash HEADER xxhash.h LIBRARY xxhash)
 weft_find(zstd HEADER zstd.h LIBRARY zstd)
 
 # Kokkos's own CMake target sends whole targets through nvcc_wrapper, and Debian's names an include

@@ -3,13 +3,12 @@
 #include <algorithm>
 #include <charconv>
 
-#include "checkpoint/file.h"
 #include "checkpoint/layout.h"
+#include "io/file.h"
 
 namespace weft {
 
 namespace fs = std::filesystem;
-using checkpoint::File;
 
 namespace {
 
@@ -27,12 +26,10 @@ std::vector<fs::path> entries_of(const fs::path& folder, std::string_view prefix
   for (; !error && entry != fs::directory_iterator(); entry.increment(error)) {
     if (entry->path().filename().string().starts_with(prefix)) entries.push_back(entry->path());
   }
-  if (error && name_is_taken(folder)) throw checkpoint::FileError("list", folder, error.value());
-  if (error == std::errc::permission_denied) throw checkpoint::FileError("list", folder, EACCES);
+  if (error && name_is_taken(folder)) throw FileError("list", folder, error.value());
+  if (error == std::errc::permission_denied) throw FileError("list", folder, EACCES);
   return entries;
 }
-
-void sync_path(const fs::path& path) { File(path, File::Mode::read).sync(); }
 
 }  // namespace
 
@@ -68,13 +65,13 @@ std::optional<fs::path> locate_checkpoint(const fs::path& path) {
 }
 
 fs::path unpublished_name(const fs::path& folder) {
-  return folder.parent_path() / fmt::format("{}{}", unpublished_prefix, checkpoint::unique_token());
+  return folder.parent_path() / fmt::format("{}{}", unpublished_prefix, unique_token());
 }
 
 void publish(const fs::path& unpublished, const fs::path& folder) {
   for (const fs::path& file : entries_of(unpublished)) sync_path(file);
   sync_path(unpublished);
-  checkpoint::rename_path(unpublished, folder);
+  rename_path(unpublished, folder);
   sync_path(folder / "..");
 }
 
@@ -88,7 +85,7 @@ void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options
     const PublishedCheckpoint& old = found[age];
     if (options.is_milestone(old.step) || name_is_taken(old.folder / keep_marker)) continue;
     // Renamed first, so that a kill cannot leave half a checkpoint under a published name.
-    checkpoint::rename_path(old.folder, unpublished_name(old.folder));
+    rename_path(old.folder, unpublished_name(old.folder));
   }
   clear_leftovers(run_dir);
 }
@@ -107,7 +104,7 @@ fs::path set_aside(const fs::path& folder) {
   for (int copy = 2; name_is_taken(target); ++copy) {
     target.replace_filename(fmt::format("{}-{}", name, copy));
   }
-  checkpoint::rename_path(folder, target);
+  rename_path(folder, target);
   return target;
 }
 

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "checkpoint/checksum.h"
-#include "checkpoint/file.h"
 #include "checkpoint/index.h"
+#include "io/file.h"
 
 namespace weft {
 
@@ -13,7 +13,7 @@ using namespace checkpoint;
 
 namespace {
 
-/// Missing or unreadable bytes are damage. A lack of permission or descriptors is not, and must
+/// Missing bytes are damage. A lack of permission or descriptors is not, and must
 /// not make a resume pass over a sound checkpoint.
 template <class Work>
 void reporting_damage(Work work) {
@@ -21,7 +21,8 @@ void reporting_damage(Work work) {
     work();
   } catch (const FileError& error) {
     const int number = error.number();
-    if (number != ENOENT && number != EIO && number != EISDIR && number != ENOTDIR) throw;
+    const bool is_no_file = number == EISDIR || number == ENOTDIR || number == ESPIPE;
+    if (number != ENOENT && number != ENODATA && !is_no_file) throw;
     throw DamagedCheckpoint(error.what());
   }
 }
@@ -85,7 +86,7 @@ struct Checkpoint::Contents {
   void read_unverified(Range range, float* out) {
     index.layout.shards().split(range, [&](int64_t shard, Range piece) {
       const int64_t offset = index.byte_offset(shard, piece.first);
-      file_of(shard).read(offset, out + (piece.first - range.first), piece.count * value_bytes);
+      file_of(shard).read_at(offset, out + (piece.first - range.first), piece.count * value_bytes);
     });
   }
 

@@ -12,14 +12,13 @@
 #include <sstream>
 #include <thread>
 
-#include "checkpoint/file.h"
+#include "io/file.h"
 #include "parallel/world.h"
 
 namespace weft {
 namespace {
 
 namespace fs = std::filesystem;
-using checkpoint::File;
 using Clock = std::chrono::steady_clock;
 using Duration = std::chrono::milliseconds;
 
@@ -69,8 +68,7 @@ class RunLock::Holder {
       : path_(run_dir / ".lock"),
         file_(path_, File::Mode::create),
         host_(host),
-        signature_(fmt::format("{} {} {} {}", host, getpid(), process_space(),
-                               checkpoint::unique_token())) {
+        signature_(fmt::format("{} {} {} {}", host, getpid(), process_space(), unique_token())) {
     const bool has_flock = take_flock(patience);
     outwait_signer(has_flock, patience);
     sign(0);
@@ -157,7 +155,7 @@ class RunLock::Holder {
 RunLock::RunLock(World& world, fs::path run_dir, Duration patience) : run_dir_(std::move(run_dir)) {
   world.agree([&] {
     if (world.rank() != 0) return;
-    checkpoint::create_folder(run_dir_);
+    create_folder(run_dir_);
     holder_ = std::make_unique<Holder>(run_dir_, world.host(), patience);
   });
 }

@@ -5,7 +5,7 @@
 #include "base/units.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/damaged.h"
-#include "checkpoint/file.h"
+#include "io/file.h"
 
 namespace weft::checkpoint {
 namespace {
@@ -41,7 +41,7 @@ SealedImage read_sealed(const std::filesystem::path& path) {
     throw DamagedCheckpoint(path.string() + " is not the index of a weft checkpoint");
   }
   std::string bytes(size, '\0');
-  file.read(0, bytes.data(), size);
+  file.read_at(0, bytes.data(), size);
   if (bytes.compare(magic.size(), checksum_digits, checksum_text(bytes)) != 0) {
     throw DamagedCheckpoint(path.string() + " fails its checksum");
   }

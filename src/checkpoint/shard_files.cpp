@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "checkpoint/checksum.h"
-#include "checkpoint/file.h"
 #include "checkpoint/hdf5_handle.h"
+#include "io/file.h"
 #include "parallel/world_mpi.h"
 
 namespace weft::checkpoint {
@@ -129,7 +129,7 @@ ShardHeaders create_shards(World& world, const fs::path& folder, const Partition
       fail("{} is not visible from this node. Put run.dir on a file system that all nodes share.",
            folder.parent_path().string());
     }
-    open_folder.emplace(folder, File::Mode::read);
+    open_folder.emplace(folder, File::Mode::folder);
   });
   ShardHeaders headers{.bytes = lay_out_all(world, folder, *open_folder, shards)};
   world.agree([&] {

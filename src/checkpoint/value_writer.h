@@ -3,8 +3,8 @@
 #include <atomic>
 #include <map>
 
-#include "checkpoint/file.h"
 #include "checkpoint/index.h"
+#include "io/file.h"
 
 namespace weft::checkpoint {
 

@@ -5,7 +5,7 @@
 #include "cli/run_history.h"
 #include "deck/deck_file.h"
 #include "deck/values.h"
-#include "io/output_file.h"
+#include "io/file.h"
 #include "report_page.h"
 #include "train/output/metrics.h"
 
@@ -86,9 +86,7 @@ ExitCode write_report(const Arguments& arguments) {
     refuse("cannot write {}. Give --output a file in a folder that exists", output.string());
   }
   for (const std::string& operand : arguments.operands) refuse_to_overwrite_input(output, operand);
-  OutputFile file(output, OutputFile::Mode::replace);
-  file.write(page_with(runs));
-  file.flush();
+  File(output, File::Mode::replace).append(page_with(runs));
   fmt::print("{}\n", output.string());
   return ExitCode::done;
 }

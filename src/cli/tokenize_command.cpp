@@ -21,7 +21,8 @@ int64_t total_bytes(const std::vector<std::string>& files) {
       refuse("{} is neither text nor JSON Lines. Convert it to JSON Lines.", file);
     }
     // Opening a pipe and closing it again would end its writer.
-    if (std::error_code ignored; !fs::is_fifo(file, ignored)) bytes += InputFile(file).size();
+    if (std::error_code ignored; !fs::is_fifo(file, ignored))
+      bytes += File(file, File::Mode::stream).size();
   }
   return bytes;
 }

@@ -36,7 +36,7 @@ void CacheWriter::publish() {
 
 std::optional<CachedText> open_cache(const fs::path& path, const std::string& name) {
   if (!path_exists(path)) return {};
-  const InputFile file(path);
+  const File file(path);
   constexpr int64_t header_bytes = sizeof(CacheHeader);
   if (file.size() < header_bytes) return {};
   const auto header = file.read_at<CacheHeader>(0);
@@ -47,7 +47,7 @@ std::optional<CachedText> open_cache(const fs::path& path, const std::string& na
   return CachedText{{path, name, type, header_bytes, header.values}, header};
 }
 
-std::vector<int32_t> read_cached_sample(const InputFile& file, const TokenFile& values, int64_t row,
+std::vector<int32_t> read_cached_sample(const File& file, const TokenFile& values, int64_t row,
                                         int64_t max_length) {
   const int64_t ends = values.first_byte + 4 * values.count;
   const int64_t begin = row == 0 ? 0 : file.read_at<int64_t>(ends + 8 * (row - 1));

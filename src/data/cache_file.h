@@ -4,9 +4,9 @@
 #include <optional>
 #include <vector>
 
+#include "base/hash.h"
 #include "data/corpus_encoder.h"
 #include "io/atomic_file.h"
-#include "io/digest.h"
 
 namespace weft {
 
@@ -46,7 +46,7 @@ class CacheWriter {
 std::optional<CachedText> open_cache(const std::filesystem::path& path, const std::string& name);
 
 /// What RowFormat gave for one row of a cache of samples, which has at most `max_length` tokens.
-std::vector<int32_t> read_cached_sample(const InputFile& file, const TokenFile& values, int64_t row,
+std::vector<int32_t> read_cached_sample(const File& file, const TokenFile& values, int64_t row,
                                         int64_t max_length);
 
 }  // namespace weft

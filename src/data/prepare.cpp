@@ -65,7 +65,7 @@ class Preparation {
     }
     if (how_.log) {
       how_.log(fmt::format("tokenising {} ({})", file.path.string(),
-                           format_bytes(InputFile(file.path).size())));
+                           format_bytes(File(file.path).size())));
     }
     made_files_.push_back(cache_.build(file, how_.threads));
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/units.h"
-#include "io/digest.h"
+#include "io/hash.h"
 
 namespace weft {
 namespace {
@@ -99,8 +99,8 @@ void Source::count_samples(Tail tail) {
   }
 }
 
-std::shared_ptr<const InputFile> Source::Part::open() const {
-  return kept_open ? kept_open : std::make_shared<const InputFile>(tokens.path);
+std::shared_ptr<const File> Source::Part::open() const {
+  return kept_open ? kept_open : std::make_shared<const File>(tokens.path);
 }
 
 std::string Source::fingerprint() const {
@@ -109,7 +109,7 @@ std::string Source::fingerprint() const {
     if (part.cached) {
       digest.add(part.cached->digest);
     } else {
-      digest.add_sample_of(*part.open(), fingerprinted_whole_up_to / std::ssize(parts_));
+      add_sample_of(*part.open(), fingerprinted_whole_up_to / std::ssize(parts_), digest);
     }
   }
   return digest.text();

@@ -40,11 +40,11 @@ class Source {
   struct Part {
     TokenFile tokens;
     std::optional<CacheHeader> cached;
-    std::shared_ptr<const InputFile> kept_open;
+    std::shared_ptr<const File> kept_open;
     int64_t first = 0;  ///< The source's tokens, or rows, before this part.
     int64_t count = 0;
 
-    std::shared_ptr<const InputFile> open() const;
+    std::shared_ptr<const File> open() const;
   };
 
   Part open_part(const SourceFile& file, TextCache& cache) const;

@@ -1,7 +1,7 @@
 #include "data/text_cache.h"
 
 #include "data/corpus_encoder.h"
-#include "io/digest.h"
+#include "io/hash.h"
 
 namespace weft {
 
@@ -65,8 +65,8 @@ std::string TextCache::key(const SourceFile& file) {
   digest.add(*settings_digest_);
   digest.add(static_cast<int64_t>(file.kind));
   if (const auto end_token = fallback_end_token(file)) digest.add(*end_token);
-  const InputFile input(file.path);
-  digest.add_sample_of(input, keyed_whole_up_to);
+  const File input(file.path);
+  add_sample_of(input, keyed_whole_up_to, digest);
   if (input.size() > keyed_whole_up_to) {
     digest.add(fs::last_write_time(file.path).time_since_epoch().count());
   }

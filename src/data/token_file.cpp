@@ -24,7 +24,7 @@ struct MegatronIndex {
   int64_t sequences;
 };
 
-MegatronIndex read_header(const InputFile& index) {
+MegatronIndex read_header(const File& index) {
   const std::string name = index.path();
   std::string magic(std::min(index.size(), std::ssize(megatron_magic)), '\0');
   index.read_at(0, magic.data(), std::ssize(magic));
@@ -56,7 +56,7 @@ MegatronIndex read_header(const InputFile& index) {
 
 /// Where the last sequence ends in the .bin. Samples are read without the index, so sequences must
 /// follow one another; a look at the first and last ones keeps the check quick.
-int64_t indexed_bytes(const InputFile& index, const MegatronIndex& header) {
+int64_t indexed_bytes(const File& index, const MegatronIndex& header) {
   const int64_t count = std::min<int64_t>(header.sequences, 4096);
   std::vector<int32_t> lengths(count);
   std::vector<int64_t> offsets(count);
@@ -77,7 +77,7 @@ int64_t indexed_bytes(const InputFile& index, const MegatronIndex& header) {
   return end;
 }
 
-void require_size(const InputFile& file, int64_t expected, const char* according_to) {
+void require_size(const File& file, int64_t expected, const char* according_to) {
   if (file.size() == expected) return;
   refuse("{} is {}: it has {} bytes, and its {} says {}. Copy or make it again.",
          file.path().string(), file.size() < expected ? "cut off" : "too long", file.size(),
@@ -107,7 +107,7 @@ void refuse_token(const std::string& place, const std::string& id, int64_t vocab
       place, id, vocabulary);
 }
 
-void TokenFile::read(const InputFile& file, int64_t first, std::span<int32_t> out,
+void TokenFile::read(const File& file, int64_t first, std::span<int32_t> out,
                      int64_t vocabulary) const {
   with_type(type, [&](auto zero) {
     std::vector<decltype(zero)> stored(out.size());
@@ -125,16 +125,16 @@ void TokenFile::read(const InputFile& file, int64_t first, std::span<int32_t> ou
 }
 
 TokenFile open_megatron(const std::filesystem::path& prefix) {
-  const InputFile index(prefix.string() + ".idx");
+  const File index(prefix.string() + ".idx");
   const MegatronIndex header = read_header(index);
-  const InputFile tokens(prefix.string() + ".bin");
+  const File tokens(prefix.string() + ".bin");
   require_size(tokens, indexed_bytes(index, header), "index");
   return {tokens.path(), tokens.path(), header.type, 0, tokens.size() / size_of(header.type)};
 }
 
 TokenFile open_llm_c(const std::filesystem::path& path) {
   constexpr int64_t header_bytes = 1024;
-  const InputFile file(path);
+  const File file(path);
   std::array<int32_t, 3> header{};
   if (file.size() >= int64_t{sizeof header}) file.read_at(0, header.data(), sizeof header);
   const auto [magic, version, count] = header;

@@ -29,7 +29,7 @@ struct TokenFile {
   int64_t count = 0;
 
   /// Reads ids from position `first` on, and refuses one outside the vocabulary.
-  void read(const InputFile& file, int64_t first, std::span<int32_t> out, int64_t vocabulary) const;
+  void read(const File& file, int64_t first, std::span<int32_t> out, int64_t vocabulary) const;
 };
 
 /// Both take the same time for any size of file.

@@ -40,7 +40,7 @@ Likeness compare_config(const fs::path& file, const json& config) {
 
 bool holds_other_bytes(const fs::path& path, const std::string& bytes) {
   if (!path_exists(path)) return false;
-  const InputFile file = open_regular_file(path);
+  const File file(path);
   return file.size() != std::ssize(bytes) || read_bytes(file, 0, file.size()) != bytes;
 }
 

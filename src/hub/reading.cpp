@@ -3,31 +3,25 @@
 namespace weft::hub {
 namespace {
 
-void require_bytes(const InputFile& file, int64_t offset, int64_t count) {
+void require_bytes(const File& file, int64_t offset, int64_t count) {
   if (count > file.size() - offset) refuse_broken(file.path(), "it is cut off");
 }
 
 }  // namespace
 
-InputFile open_regular_file(const std::filesystem::path& path) {
-  std::error_code ignored;
-  if (std::filesystem::is_other(path, ignored)) refuse("{} is not a regular file.", path.string());
-  return InputFile(path);
-}
-
-std::string read_bytes(const InputFile& file, int64_t offset, int64_t count) {
+std::string read_bytes(const File& file, int64_t offset, int64_t count) {
   require_bytes(file, offset, count);
   std::string bytes(count, '\0');
   file.read_at(offset, bytes.data(), count);
   return bytes;
 }
 
-int64_t read_int64(const InputFile& file, int64_t offset) {
+int64_t read_int64(const File& file, int64_t offset) {
   require_bytes(file, offset, sizeof(int64_t));
   return file.read_at<int64_t>(offset);
 }
 
-bool starts_with(const InputFile& file, std::string_view start) {
+bool starts_with(const File& file, std::string_view start) {
   return file.size() >= std::ssize(start) && read_bytes(file, 0, std::ssize(start)) == start;
 }
 

@@ -5,14 +5,11 @@
 
 namespace weft::hub {
 
-/// Refuses a pipe or a device, on which reading could wait for ever.
-InputFile open_regular_file(const std::filesystem::path& path);
-
 /// These refuse the file as cut off if it ends first.
-std::string read_bytes(const InputFile& file, int64_t offset, int64_t count);
-int64_t read_int64(const InputFile& file, int64_t offset);
+std::string read_bytes(const File& file, int64_t offset, int64_t count);
+int64_t read_int64(const File& file, int64_t offset);
 
-bool starts_with(const InputFile& file, std::string_view start);
+bool starts_with(const File& file, std::string_view start);
 
 /// Refuses `file` as not being what its name says.
 [[noreturn]] void refuse_broken(const std::filesystem::path& file, const std::string& reason);

@@ -16,7 +16,7 @@ constexpr int64_t length_bytes = sizeof(int64_t);
 
 int64_t data_bytes(const StoredTensor& stored) { return stored.tensor.size() * stored.type.bytes; }
 
-std::vector<int64_t> counts_in(const InputFile& file, const std::string& name, const json& entry,
+std::vector<int64_t> counts_in(const File& file, const std::string& name, const json& entry,
                                const char* key) {
   const auto is_count = [](const json& item) {
     return item.is_number_integer() && item.get<int64_t>() >= 0;
@@ -29,7 +29,7 @@ std::vector<int64_t> counts_in(const InputFile& file, const std::string& name, c
   return list->get<std::vector<int64_t>>();
 }
 
-StoredType type_in(const InputFile& file, const std::string& name, const json& entry) {
+StoredType type_in(const File& file, const std::string& name, const json& entry) {
   const auto dtype = entry.find("dtype");
   if (dtype == entry.end() || !dtype->is_string())
     refuse_broken(file.path(), name + " has no dtype");
@@ -42,7 +42,7 @@ StoredType type_in(const InputFile& file, const std::string& name, const json& e
 }
 
 /// Its offset still counts from the end of the header.
-StoredTensor read_entry(const InputFile& file, const std::string& name, const json& entry) {
+StoredTensor read_entry(const File& file, const std::string& name, const json& entry) {
   StoredTensor stored{.tensor = {name, counts_in(file, name, entry, "shape")}};
   check_limits(stored.tensor, file.path());
   stored.type = type_in(file, name, entry);
@@ -55,7 +55,7 @@ StoredTensor read_entry(const InputFile& file, const std::string& name, const js
   return stored;
 }
 
-void place_after_header(const InputFile& file, int64_t start, std::vector<StoredTensor>& tensors) {
+void place_after_header(const File& file, int64_t start, std::vector<StoredTensor>& tensors) {
   std::sort(tensors.begin(), tensors.end(), [](const StoredTensor& a, const StoredTensor& b) {
     return std::pair(a.offset, data_bytes(a)) < std::pair(b.offset, data_bytes(b));
   });
@@ -89,7 +89,7 @@ std::string header_of(const std::vector<NamedTensor>& tensors, DType dtype) {
 
 }  // namespace
 
-std::vector<StoredTensor> list_safetensors(const InputFile& file) {
+std::vector<StoredTensor> list_safetensors(const File& file) {
   const int64_t length = read_int64(file, 0);
   if (length < 0 || length > file.size() - length_bytes) {
     refuse_broken(file.path(), "it is cut off in its header, or not a safetensors file");

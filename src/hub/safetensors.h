@@ -7,7 +7,7 @@
 
 namespace weft::hub {
 
-std::vector<StoredTensor> list_safetensors(const InputFile& file);
+std::vector<StoredTensor> list_safetensors(const File& file);
 
 void write_safetensors(const std::filesystem::path& path, const Shard& shard);
 

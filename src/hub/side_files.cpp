@@ -38,7 +38,7 @@ bool is_there(const fs::path& folder, const std::string& name) {
 }
 
 std::string read_whole(const fs::path& folder, const std::string& name) {
-  const InputFile file = hub::open_regular_file(folder / name);
+  const File file(folder / name);
   if (file.size() > max_side_file_bytes) {
     refuse("{} has {}; weft carries files of at most {} with a model.", file.path().string(),
            format_bytes(file.size()), format_bytes(max_side_file_bytes));

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "io/descriptor.h"
+#include "io/file.h"
 #include "io/new_folders.h"
 
 namespace weft::hub {
@@ -34,7 +35,7 @@ class Staging {
   std::filesystem::path folder_;
   std::filesystem::path hidden_;
   std::vector<std::string> names_;
-  Descriptor locked_folder_;
+  std::optional<File> locked_folder_;
   NewFolders new_folders_;  ///< Last, so that they go while the lock is held.
 };
 

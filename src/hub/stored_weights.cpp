@@ -34,7 +34,7 @@ int64_t row_start(const StoredTensor& stored, int64_t row) {
   return start;
 }
 
-void refuse_lfs_pointer(const InputFile& file) {
+void refuse_lfs_pointer(const File& file) {
   if (starts_with(file, "version https://git-lfs")) {
     refuse("{} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.",
            file.path().string());
@@ -45,7 +45,7 @@ void refuse_lfs_pointer(const InputFile& file) {
 
 std::vector<std::string> StoredWeights::add_file(const std::filesystem::path& file,
                                                  WeightFormat format) {
-  const InputFile input = open_regular_file(file);
+  const File input(file);
   refuse_lfs_pointer(input);
   files_.push_back(file);
   std::vector<std::string> names;
@@ -142,7 +142,7 @@ void StoredWeights::open(const Entry& entry) {
   if (entry.stored.zip_entry) {
     zip_ = std::make_unique<ZipReader>(files_[entry.file]);
   } else {
-    plain_ = std::make_unique<InputFile>(files_[entry.file]);
+    plain_ = std::make_unique<File>(files_[entry.file]);
   }
 }
 

@@ -45,7 +45,7 @@ class StoredWeights final : public TensorSource {
   std::map<std::string, Entry> entries_;
   std::set<std::pair<size_t, int64_t>> verified_;  ///< Files and zip entries, which views share.
   size_t open_file_ = 0;
-  std::unique_ptr<InputFile> plain_;
+  std::unique_ptr<File> plain_;
   std::unique_ptr<ZipReader> zip_;
   std::vector<char> buffer_;
 };

@@ -171,7 +171,7 @@ std::vector<StoredTensor> list_zip(const path& file) {
 
 /// Five pickles: a magic number, a version, the system, the dict and the keys. Then, for each key,
 /// a count and the elements.
-std::vector<StoredTensor> list_legacy(const InputFile& file) {
+std::vector<StoredTensor> list_legacy(const File& file) {
   const std::string head = read_bytes(file, 0, std::min(file.size(), max_header_bytes));
   Unpickler unpickler(head, file.path());
   for (int skipped = 0; skipped < 3; ++skipped) unpickler.next();
@@ -201,7 +201,7 @@ std::vector<StoredTensor> list_legacy(const InputFile& file) {
 
 }  // namespace
 
-std::vector<StoredTensor> list_torch_file(const InputFile& file) {
+std::vector<StoredTensor> list_torch_file(const File& file) {
   if (starts_with(file, zip_magic)) return list_zip(file.path());
   if (starts_with(file, legacy_magic)) return list_legacy(file);
   refuse_broken(file.path(), "it does not start as the files of torch.save do");

@@ -6,6 +6,6 @@
 namespace weft::hub {
 
 /// The tensors of a state dict that torch.save wrote, as a zip archive or in its legacy format.
-std::vector<StoredTensor> list_torch_file(const InputFile& file);
+std::vector<StoredTensor> list_torch_file(const File& file);
 
 }  // namespace weft::hub

@@ -18,7 +18,7 @@ constexpr int64_t end_record_bytes = 22;
 
 /// The size that the end record at `end` gives the directory, or else the zip64 record that a
 /// locator before it leads to. 0 if libzip would not take these bytes for an end record.
-uint64_t directory_bytes(const InputFile& file, int64_t end) {
+uint64_t directory_bytes(const File& file, int64_t end) {
   constexpr std::string_view locator_magic("PK\6\7", 4);
   constexpr int64_t locator_bytes = 20;
   constexpr int64_t zip64_record_bytes = 56;
@@ -35,7 +35,7 @@ uint64_t directory_bytes(const InputFile& file, int64_t end) {
 
 /// libzip sets no limit on a directory, and parses it anew for each end record that it sees in the
 /// last 64 KiB. Data may look like one by chance, but not many times.
-void refuse_costly_directory(const InputFile& file) {
+void refuse_costly_directory(const File& file) {
   constexpr int most_records = 8;
   const int64_t start = std::max<int64_t>(file.size() - (65 << 10), 0);
   const std::string tail = read_bytes(file, start, file.size() - start);
@@ -59,7 +59,7 @@ void ZipReader::Close::operator()(zip* archive) const { zip_discard(archive); }
 void ZipReader::Close::operator()(zip_file* entry) const { zip_fclose(entry); }
 
 ZipReader::ZipReader(const std::filesystem::path& path) : path_(path) {
-  const InputFile file(path);
+  const File file(path);
   file_bytes_ = file.size();
   refuse_costly_directory(file);
   int code = 0;

@@ -1,3 +1,3 @@
 weft_library(io
   PUBLIC nlohmann_json::nlohmann_json
-  PRIVATE ZLIB::ZLIB weft::zstd)
+  PRIVATE ZLIB::ZLIB weft::xxHash weft::zstd)

@@ -3,29 +3,31 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <cstdio>
-#include <random>
-
-#include "io/file.h"
+#include <cerrno>
+#include <system_error>
 
 namespace weft {
-namespace {
 
-constexpr size_t write_buffer_bytes = 1 << 20;
+AtomicFile::AtomicFile(const std::filesystem::path& path)
+    : temporary_(absolute(path).replace_filename(fmt::format(".weft-{}.partial", unique_token()))),
+      file_(create()) {
+  file_.path_ = path;  // Errors should name the file that the user asked for.
+}
 
-}  // namespace
-
-AtomicFile::AtomicFile(std::filesystem::path path) : path_(std::move(path)) {
-  const std::filesystem::path folder = std::filesystem::absolute(path_).parent_path();
-  temporary_ = folder / fmt::format(".weft-{:08x}.partial", std::random_device()());
-#ifdef O_TMPFILE
-  // A file without a name leaves nothing behind when the process is killed.
-  if (path_exists("/proc/self/fd") && descriptor_.open(folder, O_TMPFILE | O_RDWR)) return;
-#endif
-  if (!descriptor_.open(temporary_, O_CREAT | O_EXCL | O_RDWR)) {
-    refuse("cannot write in {}: {}", folder.string(), last_error());
+File AtomicFile::create() {
+  const std::filesystem::path folder = temporary_.parent_path();
+  try {
+    // A file without a name leaves nothing behind when the process is killed.
+    if (path_exists("/proc/self/fd")) return File(folder, File::Mode::unnamed);
+  } catch (const FileError&) {  // NFS and Lustre have no such files.
   }
-  named_ = true;
+  try {
+    named_ = true;
+    return File(temporary_, File::Mode::create);
+  } catch (const FileError& error) {
+    refuse("cannot write in {}: {}", folder.string(),
+           std::generic_category().message(error.number()));
+  }
 }
 
 AtomicFile::~AtomicFile() {
@@ -33,50 +35,42 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::append(std::string_view bytes) {
+  constexpr size_t buffer_bytes = 1 << 20;
   buffer_ += bytes;
-  if (buffer_.size() >= write_buffer_bytes) flush();
+  if (buffer_.size() >= buffer_bytes) flush();
 }
 
 void AtomicFile::overwrite(int64_t offset, std::string_view bytes) {
   flush();
-  write_at(offset, bytes);
+  file_.write(offset, bytes);
 }
 
 void AtomicFile::read_back(int64_t offset, void* out, int64_t bytes) {
   flush();
-  read_exactly(descriptor_, path_, offset, out, bytes);
+  file_.read_at(offset, out, bytes);
 }
 
 void AtomicFile::seal() {
   flush();
-  if (!descriptor_.sync()) fail_to_write();
+  file_.sync();
   if (named_) return;
-  const std::string self = fmt::format("/proc/self/fd/{}", descriptor_.number());
+  const std::string self = fmt::format("/proc/self/fd/{}", file_.descriptor());
   if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
-    fail_to_write();
+    throw FileError("write", file_.path(), errno);
   }
   named_ = true;
 }
 
 void AtomicFile::publish() {
   seal();
-  if (rename(temporary_.c_str(), path_.c_str()) != 0) fail_to_write();
+  rename_path(temporary_, file_.path());
   named_ = false;
 }
 
 void AtomicFile::flush() {
-  write_at(flushed_, buffer_);
+  file_.write(flushed_, buffer_);
   flushed_ += std::ssize(buffer_);
   buffer_.clear();
-}
-
-void AtomicFile::write_at(int64_t offset, std::string_view bytes) {
-  if (!descriptor_.write(offset, bytes)) fail_to_write();
-}
-
-void AtomicFile::fail_to_write() const {
-  const std::string cause = last_error();
-  fail("cannot write {}: {}", path_.string(), cause);
 }
 
 }  // namespace weft

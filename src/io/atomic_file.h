@@ -4,16 +4,14 @@
 #include <string>
 #include <string_view>
 
-#include "io/descriptor.h"
+#include "io/file.h"
 
 namespace weft {
 
-/// A file that appears under its name only when it is whole.
+/// A File that appears under its name only when it is whole.
 class AtomicFile {
  public:
-  explicit AtomicFile(std::filesystem::path path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
+  explicit AtomicFile(const std::filesystem::path& path);
   ~AtomicFile();
 
   int64_t size() const { return flushed_ + std::ssize(buffer_); }
@@ -25,14 +23,12 @@ class AtomicFile {
   void publish();
 
  private:
+  File create();
   void flush();
-  void write_at(int64_t offset, std::string_view bytes);
-  [[noreturn]] void fail_to_write() const;
 
-  std::filesystem::path path_;
   std::filesystem::path temporary_;
-  Descriptor descriptor_;
   bool named_ = false;
+  File file_;
   int64_t flushed_ = 0;
   std::string buffer_;
 };

@@ -76,7 +76,7 @@ class Zstd : public Decompressor::Codec {
 }  // namespace
 
 Decompressor::Decompressor(const std::filesystem::path& path)
-    : file_(path), buffer_(piece_bytes, '\0') {
+    : file_(path, File::Mode::stream), buffer_(piece_bytes, '\0') {
   refill();
   // pzstd starts with a skippable frame.
   if (unread_.starts_with("\x28\xb5\x2f\xfd") || unread_.starts_with("\x50\x2a\x4d\x18")) {
@@ -93,7 +93,7 @@ Decompressor::~Decompressor() = default;
 
 bool Decompressor::refill() {
   if (unread_.empty()) {
-    unread_ = {buffer_.data(), file_.read_next(buffer_.data(), buffer_.size())};
+    unread_ = {buffer_.data(), static_cast<size_t>(file_.read_next(buffer_.data(), piece_bytes))};
     stored_bytes_read_ += std::ssize(unread_);
   }
   return !unread_.empty();

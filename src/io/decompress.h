@@ -24,7 +24,7 @@ class Decompressor {
  private:
   bool refill();
 
-  InputFile file_;
+  File file_;
   std::unique_ptr<Codec> codec_;
   std::string buffer_;
   std::string_view unread_;

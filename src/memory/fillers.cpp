@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "base/hash.h"
 #include "kernels/elementwise.h"
 
 namespace weft {
@@ -10,11 +11,11 @@ namespace {
 
 constexpr int64_t read_block_elements = int64_t{1} << 20;
 
-/// FNV-1a, because std::hash may differ between builds.
+/// std::hash would not do, since it may differ between builds.
 uint64_t hash_name(const std::string& name) {
-  uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : name) hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
+  Digest digest;
+  digest.add_bytes(name);
+  return digest.value();
 }
 
 }  // namespace

@@ -63,7 +63,7 @@ inline std::vector<float> values_of(TensorSource& source, const std::string& nam
 }
 
 inline std::string content_of(const std::filesystem::path& path) {
-  const InputFile file(path);
+  const File file(path);
   return hub::read_bytes(file, 0, file.size());
 }
 

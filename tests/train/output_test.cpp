@@ -3,7 +3,7 @@
 
 #include "base/units.h"
 #include "cli/run_history.h"
-#include "io/output_file.h"
+#include "io/file.h"
 #include "kernels/device.h"
 #include "tests/support/catch.h"
 #include "tests/support/temporary_folder.h"
@@ -61,9 +61,10 @@ TEST_CASE_METHOD(RunFolder, "after a resume each step stands once") {
 }
 
 TEST_CASE("a full disk is an error that names the file") {
-  OutputFile full("/dev/full", OutputFile::Mode::append);
-  full.write("line\n");
-  CHECK_THROWS_WITH(full.flush(), "cannot write /dev/full: No space left on device");
+  File full("/dev/full", File::Mode::append);
+  CHECK_THROWS_WITH(full.append("line\n"),
+                    "cannot write /dev/full: No space left on device. The disk is full: free some "
+                    "space, then run the same command again");
 }
 
 TEST_CASE("a curve of a million steps stays small, and keeps a spike of one") {

@@ -61,7 +61,7 @@ double unix_seconds() {
 // TensorBoard reads a folder's files in the order of their names.
 EventFile::EventFile(const std::filesystem::path& folder, int64_t first_step)
     : file_(folder / fmt::format("events.out.tfevents.{:.6f}.weft", unix_seconds()),
-            OutputFile::Mode::replace) {
+            File::Mode::replace) {
   write_event(0, field(event_file_version, Wire::bytes, "brain.Event:2"));
   const std::string start = field(session_log_status, Wire::varint, varint(status_start));
   write_event(first_step, field(event_session_log, Wire::bytes, start));
@@ -82,8 +82,7 @@ void EventFile::write_event(int64_t step, std::string_view content) {
                       field(event_step, Wire::varint, varint(step));
   event += content;
   const std::string length = raw<uint64_t>(event.size());
-  file_.write(length + raw(masked_checksum(length)) + event + raw(masked_checksum(event)));
-  file_.flush();
+  file_.append(length + raw(masked_checksum(length)) + event + raw(masked_checksum(event)));
 }
 
 }  // namespace weft

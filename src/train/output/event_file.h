@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/counts.h"
-#include "io/output_file.h"
+#include "io/file.h"
 
 namespace weft {
 
@@ -24,7 +24,7 @@ class EventFile {
  private:
   void write_event(int64_t step, std::string_view content);
 
-  OutputFile file_;
+  File file_;
 };
 
 }  // namespace weft

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "io/atomic_file.h"
-#include "io/output_file.h"
+#include "io/file.h"
 #include "train/output/event_file.h"
 
 namespace weft {
@@ -73,7 +73,7 @@ void keep_steps_up_to(const fs::path& path, int64_t last_step) {
 }  // namespace
 
 struct MetricsLog::Files {
-  OutputFile lines;
+  File lines;
   EventFile events;
 };
 
@@ -81,7 +81,7 @@ MetricsLog::MetricsLog(const fs::path& run_dir, int64_t steps_done) : resumed_(s
   const fs::path path = run_dir / metrics_file_name;
   keep_steps_up_to(path, steps_done);
   files_ = std::make_unique<Files>(
-      Files{OutputFile(path, OutputFile::Mode::append), EventFile(run_dir, steps_done + 1)});
+      Files{File(path, File::Mode::append), EventFile(run_dir, steps_done + 1)});
 }
 
 MetricsLog::~MetricsLog() = default;
@@ -89,8 +89,7 @@ MetricsLog::~MetricsLog() = default;
 void MetricsLog::append(const StepMetrics& metrics) {
   Json line = to_json(metrics);
   if (std::exchange(resumed_, false)) line["resumed"] = true;
-  files_->lines.write(line.dump() + '\n');
-  files_->lines.flush();
+  files_->lines.append(line.dump() + '\n');
   files_->events.append(metrics.step, scalars_of(line));
 }
 

@@ -35,6 +35,7 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("pcre2+jit")
     depends_on("random123", type="build")
     depends_on("utf8proc")
+    depends_on("xxhash@0.8:")
     depends_on("zlib-api")
     depends_on("zstd")
 
