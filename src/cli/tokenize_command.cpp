@@ -76,16 +76,15 @@ ExitCode tokenize(const Arguments& arguments) {
 
   const NewFolders folders(fs::absolute(prefix).parent_path());
   MegatronWriter writer(prefix, type);
-  CorpusEncoder encoder(tokenizer, format, narrow(threads), [&](const EncodedChunk& chunk) {
+  std::vector<SourceFile> files;
+  for (const std::string& file : arguments.operands) {
+    const FileKind named = text_kind(file).value_or(FileKind::text);
+    files.push_back({arguments.has("jsonl") ? FileKind::json_lines : named, file});
+  }
+  CorpusEncoder(tokenizer, narrow(threads)).encode(files, format, [&](const EncodedChunk& chunk) {
     write_chunk(chunk, writer);
     progress.advance(chunk.stored_bytes, writer.tokens());
   });
-  const bool all_json_lines = arguments.has("jsonl");
-  for (const std::string& file : arguments.operands) {
-    const FileKind named = text_kind(file).value_or(FileKind::text);
-    encoder.add({all_json_lines ? FileKind::json_lines : named, file});
-  }
-  encoder.finish();
   if (writer.documents() == 0) refuse("{} has no rows.", arguments.operands[0]);
   writer.publish();
 

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <future>
 #include <thread>
 
 #include "base/units.h"
@@ -24,23 +25,45 @@ int available_threads() {
   return std::max(1, narrow(std::thread::hardware_concurrency()));
 }
 
-CorpusEncoder::CorpusEncoder(const Tokenizer& tokenizer, RowFormat format, int threads, Sink sink)
-    : format_(std::move(format)),
-      sink_(std::move(sink)),
-      threads_(threads > 0 ? threads : available_threads()),
-      cutter_(tokenizer, 1024) {}
+/// One call of encode(): reads on the caller's thread, and tokenises in jobs that end in order.
+class CorpusEncoder::Pipeline {
+ public:
+  Pipeline(CorpusEncoder& owner, const RowFormat& format, const Sink& sink)
+      : owner_(owner), format_(format), sink_(sink) {}
 
-void CorpusEncoder::add(const SourceFile& file) {
-  bytes_reported_ = 0;
-  if (file.kind == FileKind::json_lines) return add_json_lines(file.path);
-  add_text(file.path);
+  void run(std::span<const SourceFile> files) {
+    for (const SourceFile& file : files) {
+      bytes_reported_ = 0;
+      file.kind == FileKind::json_lines ? add_json_lines(file.path) : add_text(file.path);
+    }
+    while (!running_.empty()) deliver_oldest();
+  }
+
+ private:
+  using Job = std::function<void(Encoder&, EncodedChunk&)>;
+
+  void add_text(const std::filesystem::path& path);
+  void add_json_lines(const std::filesystem::path& path);
+  void start(const TextReader& reader, Job job);
+  void deliver_oldest();
+
+  CorpusEncoder& owner_;
+  const RowFormat& format_;
+  const Sink& sink_;
+  size_t jobs_started_ = 0;
+  int64_t bytes_reported_ = 0;
+  std::deque<std::future<EncodedChunk>> running_;
+};
+
+CorpusEncoder::CorpusEncoder(const Tokenizer& tokenizer, int threads)
+    : threads_(threads > 0 ? threads : available_threads()), cutter_(tokenizer, 1024) {}
+
+void CorpusEncoder::encode(std::span<const SourceFile> files, const RowFormat& format,
+                           const Sink& sink) {
+  Pipeline(*this, format, sink).run(files);
 }
 
-void CorpusEncoder::finish() {
-  while (!running_.empty()) deliver_oldest();
-}
-
-void CorpusEncoder::add_text(const std::filesystem::path& path) {
+void CorpusEncoder::Pipeline::add_text(const std::filesystem::path& path) {
   TextReader reader(path);
   std::string text;
   int64_t line = 1;
@@ -60,7 +83,7 @@ void CorpusEncoder::add_text(const std::filesystem::path& path) {
 
   for (size_t wanted = job_bytes; reader.read(text);) {
     if (text.size() < wanted) continue;
-    if (const size_t cut = cutter_.find_cut(text); cut > 0) start_piece(cut, false);
+    if (const size_t cut = owner_.cutter_.find_cut(text); cut > 0) start_piece(cut, false);
     wanted = std::max(job_bytes, text.size() + text.size() / 2);
     if (std::ssize(text) > max_uncut_bytes) {
       refuse("{}:{}: more than {} of UTF-8 text without a space or line end cannot be tokenised.",
@@ -70,7 +93,7 @@ void CorpusEncoder::add_text(const std::filesystem::path& path) {
   start_piece(text.size(), true);
 }
 
-void CorpusEncoder::add_json_lines(const std::filesystem::path& path) {
+void CorpusEncoder::Pipeline::add_json_lines(const std::filesystem::path& path) {
   TextReader reader(path);
   std::string line;
   for (bool more = true; more;) {
@@ -93,10 +116,11 @@ void CorpusEncoder::add_json_lines(const std::filesystem::path& path) {
   }
 }
 
-void CorpusEncoder::start(const TextReader& reader, Job job) {
-  if (running_.size() == threads_) deliver_oldest();
-  if (encoders_.size() < threads_) encoders_.emplace_back(cutter_.tokenizer());
-  Encoder& encoder = encoders_[jobs_started_++ % threads_];
+void CorpusEncoder::Pipeline::start(const TextReader& reader, Job job) {
+  if (running_.size() == owner_.threads_) deliver_oldest();
+  const size_t slot = jobs_started_++ % owner_.threads_;
+  if (slot == owner_.encoders_.size()) owner_.encoders_.emplace_back(owner_.cutter_.tokenizer());
+  Encoder& encoder = owner_.encoders_[slot];
   const int64_t bytes = reader.stored_bytes_read() - bytes_reported_;
   bytes_reported_ += bytes;
   running_.push_back(std::async(std::launch::async, [job = std::move(job), &encoder, bytes] {
@@ -106,7 +130,7 @@ void CorpusEncoder::start(const TextReader& reader, Job job) {
   }));
 }
 
-void CorpusEncoder::deliver_oldest() {
+void CorpusEncoder::Pipeline::deliver_oldest() {
   const EncodedChunk chunk = running_.front().get();
   running_.pop_front();
   sink_(chunk);

@@ -3,7 +3,7 @@
 
 #include <deque>
 #include <functional>
-#include <future>
+#include <span>
 
 #include "data/row_format.h"
 #include "data/source_paths.h"
@@ -24,29 +24,18 @@ class CorpusEncoder {
  public:
   using Sink = std::function<void(const EncodedChunk&)>;
 
-  /// `sink` is called on the caller's thread. `threads` 0 is available_threads().
-  CorpusEncoder(const Tokenizer& tokenizer, RowFormat format, int threads, Sink sink);
+  /// `threads` 0 is available_threads(). Each thread keeps 4 MiB of recent words between calls.
+  CorpusEncoder(const Tokenizer& tokenizer, int threads);
 
-  /// A text file is one document. Its last chunks may reach the sink in a later call.
-  void add(const SourceFile& file);
-  void finish();
+  /// A text file is one document. `sink` is called on the caller's thread, and may throw.
+  void encode(std::span<const SourceFile> files, const RowFormat& format, const Sink& sink);
 
  private:
-  using Job = std::function<void(tokenizing::Encoder&, EncodedChunk&)>;
+  class Pipeline;
 
-  void add_text(const std::filesystem::path& path);
-  void add_json_lines(const std::filesystem::path& path);
-  void start(const TextReader& reader, Job job);
-  void deliver_oldest();
-
-  RowFormat format_;
-  Sink sink_;
   size_t threads_;
   tokenizing::Encoder cutter_;
-  std::deque<tokenizing::Encoder> encoders_;  ///< Job n uses number n % threads.
-  size_t jobs_started_ = 0;
-  int64_t bytes_reported_ = 0;
-  std::deque<std::future<EncodedChunk>> running_;  ///< Last, so that it is joined first.
+  std::deque<tokenizing::Encoder> encoders_;
 };
 
 }  // namespace weft

@@ -40,8 +40,9 @@ class Preparation {
                                            DrawPurpose::training_mask);
     }
     for (const SourcePaths& source : paths) {
-      for (const SourceFile& file : source.files) {
-        if (file.is_text() && !cache_.find(file)) tokenise(file);
+      for (const FileGroup files : group_files(source)) {
+        heed_stop();
+        if (files[0].is_text() && !cache_.find(files)) tokenise(files);
       }
     }
     for (const Source& source : open_sources(paths, options_, tail, cache_)) {
@@ -57,17 +58,24 @@ class Preparation {
   }
 
  private:
-  void tokenise(const SourceFile& file) {
+  void heed_stop() const {
+    if (!how_.should_stop || !how_.should_stop()) return;
+    throw Error(ExitCode::stopped_early,
+                "stopped while the data was being prepared. The same command goes on from here.");
+  }
+
+  void tokenise(FileGroup files) {
     cache_.tokenizer();
     expect(!options_.cache_folder.empty(), "a folder for tokenised text");
     if (!folders_) {
       folders_.emplace(options_.cache_folder, "Set data.cache to a folder for tokenised text.");
     }
     if (how_.log) {
-      how_.log(fmt::format("tokenising {} ({})", file.path.string(),
-                           format_bytes(File(file.path).size())));
+      int64_t bytes = 0;
+      for (const SourceFile& file : files) bytes += File(file.path).size();
+      how_.log(fmt::format("tokenising {} ({})", name_of(files), format_bytes(bytes)));
     }
-    made_files_.push_back(cache_.build(file, how_.threads));
+    made_files_.push_back(cache_.build(files, how_.threads, [this] { heed_stop(); }));
   }
 
   const DataOptions& options_;

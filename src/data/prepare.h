@@ -10,8 +10,11 @@ namespace weft {
 struct PrepareOptions {
   bool train = true;  ///< `weft eval` needs only data.valid.
   int threads = 0;    ///< 0: as many as this process may use.
-  /// Receives a line for the log before each file is tokenised.
+  /// Receives a line for the log before each file, or group of files, is tokenised.
   std::function<void(const std::string&)> log;
+  /// It is asked on the caller's thread, after each half megabyte of text. If it says yes,
+  /// prepare_data throws ExitCode::stopped_early, and only whole cache files stay.
+  std::function<bool()> should_stop;
 };
 
 /// Tokenises the text sources that options.cache_folder does not hold yet, and checks all sources.

@@ -44,8 +44,8 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, 
                int64_t open_files)
     : options_(options), name_(paths.name) {
   int64_t first = 0;
-  for (const SourceFile& file : paths.files) {
-    Part part = open_part(file, cache);
+  for (const FileGroup files : group_files(paths)) {
+    Part part = open_part(files, cache);
     const bool stream = !part.cached || part.cached->kind == RowKind::document;
     if (!parts_.empty() && stream != is_stream_) {
       refuse("{} matches files of \"prompt\" rows and files of text. Give each kind an entry.",
@@ -57,11 +57,11 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, 
     part.count = stream ? part.tokens.count : part.cached->rows;
     if (stream && part.cached) {
       const bool has_end = part.cached->end_token >= 0;
-      if (!has_end && !file.is_last && options.task == ModelTask::causal) {
+      if (!has_end && !files.back().is_last && options.task == ModelTask::causal) {
         refuse_without_end_token(name_);
       }
       // The end token goes between documents, so none follows the source's last.
-      if (has_end && file.is_last) --part.count;
+      if (has_end && files.back().is_last) --part.count;
     }
     first += part.count;
     tokens_ += stream ? part.count : (part.tokens.count - part.count) / 2;
@@ -70,15 +70,16 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, 
   count_samples(tail);
 }
 
-Source::Part Source::open_part(const SourceFile& file, TextCache& cache) const {
+Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
+  const SourceFile& file = files[0];
   if (file.kind == FileKind::megatron) return {open_megatron(file.path)};
   if (file.kind == FileKind::llm_c) return {open_llm_c(file.path)};
-  std::optional<CachedText> text = cache.find(file);
+  std::optional<CachedText> text = cache.find(files);
   if (!text) {
     refuse(
         "the tokens of {} are not in {}. The file has just changed, or not all ranks see that "
         "folder: set data.cache to one on a shared file system.",
-        file.path.string(), options_.cache_folder.string());
+        name_of(files), options_.cache_folder.string());
   }
   return {std::move(text->values), text->header};
 }

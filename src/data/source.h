@@ -47,7 +47,7 @@ class Source {
     std::shared_ptr<const File> open() const;
   };
 
-  Part open_part(const SourceFile& file, TextCache& cache) const;
+  Part open_part(FileGroup files, TextCache& cache) const;
   void count_samples(Tail tail);
   const Part& part_at(int64_t position) const;
   void read_window(int64_t sample, Batch& batch, int64_t row) const;

@@ -25,6 +25,25 @@ void refuse_without_end_token(const std::string& source) {
   refuse("{} needs an end token, and the tokenizer's files name none. Set data.eos.", source);
 }
 
+std::vector<FileGroup> group_files(const SourcePaths& source) {
+  // Groups go by count and not by size, so that compressing a file keeps the source's fingerprint.
+  constexpr int64_t most_groups = 128;
+  const int64_t most_files = divide_up(std::ssize(source.files), most_groups);
+  std::vector<FileGroup> groups;
+  for (FileGroup rest = source.files; !rest.empty(); rest = rest.subspan(groups.back().size())) {
+    const int64_t limit = rest[0].is_text() ? std::min(most_files, std::ssize(rest)) : 1;
+    int64_t count = 1;
+    while (count < limit && rest[count].kind == rest[0].kind) ++count;
+    groups.push_back(rest.first(count));
+  }
+  return groups;
+}
+
+std::string name_of(FileGroup files) {
+  const std::string first = files[0].path;
+  return files.size() == 1 ? first : fmt::format("{} to {}", first, files.back().path.string());
+}
+
 const TokenizerFiles& TextCache::tokenizer_files() {
   if (!tokenizer_files_) tokenizer_files_ = tokenizer_in_effect(options_);
   return *tokenizer_files_;
@@ -38,11 +57,10 @@ const Tokenizer& TextCache::tokenizer() {
   return *tokenizer_;
 }
 
-/// A source's last .txt needs none, and one would change the fingerprint that checkpoints hold.
-std::optional<int32_t> TextCache::fallback_end_token(const SourceFile& file) const {
-  if (options_.task != ModelTask::causal || !options_.tokenizer.empty()) return {};
-  if (!options_.eos.empty() || (file.kind == FileKind::text && file.is_last)) return {};
-  return options_.model_end_token;
+std::optional<int32_t> TextCache::fallback_end_token() const {
+  const bool applies =
+      options_.task == ModelTask::causal && options_.tokenizer.empty() && options_.eos.empty();
+  return applies ? options_.model_end_token : std::nullopt;
 }
 
 std::string TextCache::key(const SourceFile& file) {
@@ -64,12 +82,18 @@ std::string TextCache::key(const SourceFile& file) {
   Digest digest;
   digest.add(*settings_digest_);
   digest.add(static_cast<int64_t>(file.kind));
-  if (const auto end_token = fallback_end_token(file)) digest.add(*end_token);
+  if (const auto end_token = fallback_end_token()) digest.add(*end_token);
   const File input(file.path);
   add_sample_of(input, keyed_whole_up_to, digest);
   if (input.size() > keyed_whole_up_to) {
     digest.add(fs::last_write_time(file.path).time_since_epoch().count());
   }
+  return digest.text();
+}
+
+std::string TextCache::key(FileGroup files) {
+  Digest digest;
+  for (const SourceFile& file : files) digest.add(key(file));
   return digest.text();
 }
 
@@ -80,34 +104,42 @@ fs::path TextCache::path_for(const std::string& key, bool of_samples) const {
                                       : key + ".tokens");
 }
 
-std::optional<CachedText> TextCache::find(const SourceFile& file) {
-  const std::string name = key(file);
-  if (auto stream = open_cache(path_for(name, false), file.path)) return stream;
-  return open_cache(path_for(name, true), file.path);
+std::optional<CachedText> TextCache::find(FileGroup files) {
+  const std::string name = key(files);
+  if (auto stream = open_cache(path_for(name, false), name_of(files))) return stream;
+  return open_cache(path_for(name, true), name_of(files));
 }
 
-RowFormat TextCache::format_for(const SourceFile& file) {
+RowFormat TextCache::format_for(FileGroup files) {
   RowFormat format{.end_token = tokenizer().end_token(options_.eos),
                    .sequence_length = options_.sequence_length,
                    .class_names = options_.class_names};
-  if (!format.end_token) format.end_token = fallback_end_token(file);
-  if (file.kind != FileKind::json_lines) return format;
-  const JsonRow row = first_row(file.path);
-  if (options_.task == ModelTask::classify) format.kind = RowKind::labelled;
-  if (options_.task == ModelTask::causal && row.has_completion) format.kind = RowKind::completion;
-  if (options_.task == ModelTask::causal && !format.end_token) refuse_without_end_token(file.path);
+  if (!format.end_token) format.end_token = fallback_end_token();
+  const bool causal = options_.task == ModelTask::causal;
+  const bool has_rows = files[0].kind == FileKind::json_lines;
+  if (has_rows) {
+    for (const SourceFile& file : files.subspan(1)) first_row(file.path);  // It must have one.
+    const JsonRow row = first_row(files[0].path);
+    if (options_.task == ModelTask::classify) format.kind = RowKind::labelled;
+    if (causal && row.has_completion) format.kind = RowKind::completion;
+  }
+  if (causal && !format.end_token && (has_rows || files.size() > 1)) {
+    refuse_without_end_token(files[0].path);
+  }
   return format;
 }
 
-fs::path TextCache::build(const SourceFile& file, int threads) {
-  const RowFormat format = format_for(file);
+fs::path TextCache::build(FileGroup files, int threads,
+                          const std::function<void()>& between_chunks) {
+  const RowFormat format = format_for(files);
   const bool of_samples = format.kind != RowKind::document;
-  fs::path path = path_for(key(file), of_samples);
+  fs::path path = path_for(key(files), of_samples);
   CacheWriter writer(path, format, format.token_type(tokenizer()));
-  CorpusEncoder encoder(tokenizer(), format, threads,
-                        [&](const EncodedChunk& chunk) { writer.append(chunk); });
-  encoder.add(file);
-  encoder.finish();
+  if (!encoder_) encoder_.emplace(tokenizer(), threads);
+  encoder_->encode(files, format, [&](const EncodedChunk& chunk) {
+    between_chunks();
+    writer.append(chunk);
+  });
   writer.publish();
   return path;
 }

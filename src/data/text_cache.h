@@ -1,4 +1,4 @@
-// Text that was given straight to data.train or data.valid, tokenised: one cache file for each.
+// Text that was given straight to data.train or data.valid, tokenised.
 #pragma once
 
 #include <optional>
@@ -9,28 +9,40 @@
 
 namespace weft {
 
+/// Files that follow each other in a source: one token file, or text files that share a cache file.
+using FileGroup = std::span<const SourceFile>;
+
+/// Each file is a group of its own, unless the source has so many text files that writing and
+/// opening a cache file for each would cost more than tokenising them.
+std::vector<FileGroup> group_files(const SourcePaths& source);
+/// The group's name in messages.
+std::string name_of(FileGroup files);
+
 class TextCache {
  public:
   /// Keeps a reference to `options`.
   explicit TextCache(const DataOptions& options) : options_(options) {}
 
-  /// Nothing if the file has not been tokenised with these options, or its cache is cut off.
-  std::optional<CachedText> find(const SourceFile& file);
-  /// Returns the file that it wrote.
-  std::filesystem::path build(const SourceFile& file, int threads);
+  /// Nothing if the files have not been tokenised with these options, or their cache is cut off.
+  std::optional<CachedText> find(FileGroup files);
+  /// Returns the file that it wrote. `between_chunks` may throw, which leaves nothing behind.
+  std::filesystem::path build(FileGroup files, int threads,
+                              const std::function<void()>& between_chunks);
   /// Loaded at the first call.
   const Tokenizer& tokenizer();
 
  private:
   const TokenizerFiles& tokenizer_files();
-  std::optional<int32_t> fallback_end_token(const SourceFile& file) const;
-  RowFormat format_for(const SourceFile& file);
+  std::optional<int32_t> fallback_end_token() const;
+  RowFormat format_for(FileGroup files);
   std::string key(const SourceFile& file);
+  std::string key(FileGroup files);
   std::filesystem::path path_for(const std::string& key, bool of_samples) const;
 
   const DataOptions& options_;
   std::optional<TokenizerFiles> tokenizer_files_;
   std::optional<Tokenizer> tokenizer_;
+  std::optional<CorpusEncoder> encoder_;
   std::optional<int64_t> settings_digest_;
 };
 

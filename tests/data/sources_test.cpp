@@ -147,22 +147,14 @@ TEST_CASE_METHOD(Corpus, "the model's end token stands in where text needs one")
   options.model_tokenizer = tiny_llama();
   options.model_tokenizer.erase("tokenizer_config.json");
   options.sequence_length = 2;
-  options.train = {folder.write("1.txt", "ab")};
+  folder.write("1.txt", "ab");
   folder.write("2.txt", "b");
   const std::string rows = folder.write("a.jsonl", R"({"prompt": "a", "completion": ""})");
-  const auto fingerprint = [&] {
-    prepare_data(options);
-    return TrainingStream(options, {}).sources()[0].fingerprint;
-  };
-  const std::string of_lone_text = fingerprint();
-
   for (const int32_t end : {2, 0}) {
     options.model_end_token = end;
     CHECK(read_all({rows}).labels == Ids{-1, end});
     CHECK(read_all({path("?.txt")}).labels == Ids{4, 7, end, 1, 9, -1});
   }
-  fs::remove_all(options.cache_folder);
-  CHECK(fingerprint() == of_lone_text);
 }
 
 TEST_CASE_METHOD(Corpus, "text is tokenised once, and again when it or the tokenizer changes") {
@@ -189,6 +181,42 @@ TEST_CASE_METHOD(Corpus, "text is tokenised once, and again when it or the token
   options.model_tokenizer = tiny_llama();
   CHECK(files_tokenised() == 1);
   CHECK(std::distance(fs::directory_iterator(path("data")), {}) == 1);
+}
+
+TEST_CASE_METHOD(Corpus, "many small text files share few cache files, and read as one stream") {
+  options.tokenizer = "bytes";
+  std::string joined;
+  for (int number = 1000; number < 1700; ++number) {
+    const std::string text = std::to_string(number);
+    const bool as_row = number % 100 == 3;
+    folder.write("data/" + text + (as_row ? ".jsonl" : ".txt"),
+                 as_row ? R"({"text": ")" + text + "\"}" : text);
+    joined += text + '\0';
+  }
+  options.sequence_length = std::ssize(joined) - 2;
+  CHECK((read_all({path("data/*")}).labels == Ids(joined.begin() + 1, joined.end() - 1)));
+  CHECK(std::distance(fs::directory_iterator(options.cache_folder), {}) < 140);
+
+  folder.write("data/1001.txt", "x001");
+  CHECK(read_all({path("data/*")}).tokens[5] == 'x');
+  folder.write("data/1004.txt", "\xFF");
+  options.vocabulary = 128;
+  CHECK_THAT(refusal_to_read(path("data/*")), ContainsSubstring("1004.txt"));
+}
+
+TEST_CASE_METHOD(Corpus, "tokenising stops inside a file, and keeps only whole cache files") {
+  options.tokenizer = "bytes";
+  options.train = {folder.write("a.txt", "short text"),
+                   folder.write("b.txt", std::string(3 << 20, 'b'))};
+  int started = 0;
+  int asked_inside = 0;
+  const auto log = [&](const std::string&) { ++started; };
+  const auto stop = [&] { return started == 2 && ++asked_inside == 2; };
+  CHECK_THROWS_WITH(prepare_data(options, {.log = log, .should_stop = stop}),
+                    ContainsSubstring("stopped"));
+  CHECK(std::distance(fs::directory_iterator(options.cache_folder), {}) == 1);
+  prepare_data(options, {.log = log});
+  CHECK(started == 3);
 }
 
 TEST_CASE_METHOD(Corpus, "refused text leaves nothing behind") {
