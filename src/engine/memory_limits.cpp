@@ -81,7 +81,10 @@ DeviceLimit device_limit(int64_t free_bytes, bool gpu, const MemoryOptions& memo
 }
 
 DeviceLimit device_limit(World& world, const Device& device, const MemoryOptions& memory) {
-  std::array least_free{device.free_bytes()};
+  // No rank returns from the gather before all have entered it, and so have finished connecting.
+  const std::string gpu = device.gpu_id();
+  const int64_t sharers = std::ranges::count(world.gather(gpu), gpu);
+  std::array least_free{device.free_bytes() / (gpu.empty() ? 1 : sharers)};
   world.min(least_free);
   return device_limit(least_free[0], device.options().gpu, memory);
 }

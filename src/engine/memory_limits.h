@@ -5,7 +5,8 @@
 
 namespace weft {
 
-/// Left free on a GPU, unless memory.limit is set, for the libraries' code and NCCL's buffers.
+/// Left free on a GPU, unless memory.limit is set, for what CUDA and the libraries allocate when a
+/// kernel first runs: modules, thread stacks and handles.
 constexpr int64_t library_reserve_bytes = int64_t{2} << 30;
 
 struct DeviceLimit {
@@ -17,7 +18,8 @@ struct DeviceLimit {
 
 /// memory.limit, or what `free_bytes` leaves if that is less.
 DeviceLimit device_limit(int64_t free_bytes, bool gpu, const MemoryOptions& memory);
-/// Collective. The same, for the least that is free on any rank.
+/// Collective. The same, for the least that is free on any rank. Ranks that share a GPU get equal
+/// parts of it. Call connect_groups() first.
 DeviceLimit device_limit(World& world, const Device& device, const MemoryOptions& memory);
 
 /// On the device. It does if there are replicas to share the state, or a host to take it.

@@ -116,8 +116,19 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
   return plan;
 }
 
-MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
+void connect_groups(World& world, Network& network, const EngineOptions& options) {
+  // A dry engine names the groups, so that a rank that refuses the model leaves no other waiting.
+  CountingNetwork dry_network(world.rank());
+  world.agree([&] {
+    Device dry_device({.dry = true});
+    const Engine engine(options, world.rank(), dry_device, dry_network);
+  });
+  for (const auto& [group, links] : dry_network.connections()) network.connect(group, links);
+}
+
+MemoryPlan reserve_memory(World& world, Device& device, Network& network, EngineOptions& options,
                           const Duties& duties) {
+  connect_groups(world, network, options);
   const DeviceLimit limit = device_limit(world, device, options.memory);
   MemoryPlan plan;
   world.agree(

@@ -51,9 +51,14 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
 MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
                       const DeviceOptions& device, int64_t limit);
 
-/// Collective. Plans this rank, sets the options' chunks and expert pool, and reserves the memory,
-/// so that no step asks the driver for more. Refuses a run that some rank cannot hold.
-MemoryPlan reserve_memory(World& world, Device& device, EngineOptions& options,
+/// Collective. Makes every connection that an engine with these options will use. NCCL takes device
+/// memory for each one, so the free memory means nothing until this is done.
+void connect_groups(World& world, Network& network, const EngineOptions& options);
+
+/// Collective. Connects the groups, plans this rank within the memory that is then free, sets the
+/// options' chunks and expert pool, and reserves the memory, so that no step asks the driver for
+/// more. Refuses a run that some rank cannot hold.
+MemoryPlan reserve_memory(World& world, Device& device, Network& network, EngineOptions& options,
                           const Duties& duties);
 
 /// Collective. The one that needs most device memory.

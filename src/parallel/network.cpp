@@ -19,20 +19,22 @@ class Alone final : public Communicator {
 
 /// Closing may wait for the other members, so all ranks go in one order: the map's.
 Network::~Network() {
-  for (auto& entry : connections_) entry.second.communicator.reset();
+  for (auto& entry : groups_) entry.second.communicator.reset();
 }
 
 Communicator& Network::connect(const Group& group, Links links) {
-  Connection& connection = connections_[group];
-  if (!connection.communicator) {
+  Entry& entry = groups_[group];
+  const bool is_new = !entry.communicator;
+  if (is_new) {
     expect(!group.empty() && std::is_sorted(group.begin(), group.end()), "ascending ranks");
-    connection.communicator = group.size() == 1 ? std::make_unique<Alone>() : create(group);
+    entry.communicator = group.size() == 1 ? std::make_unique<Alone>() : create(group);
   }
-  if (group.size() > 1 && links > connection.links) {
-    link(*connection.communicator, links);
-    connection.links = links;
+  if (group.size() > 1 && (is_new || links > entry.links)) {
+    if (links > entry.links) link(*entry.communicator, links);
+    entry.links = links;
+    connections_.push_back({group, links});
   }
-  return *connection.communicator;
+  return *entry.communicator;
 }
 
 }  // namespace weft

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "parallel/communicator.h"
 #include "parallel/mesh.h"
@@ -20,6 +21,11 @@ class Network {
     all_pairs     ///< Also exchanges between any two members, as for all_to_all.
   };
 
+  struct Connection {
+    Group group;
+    Links links = Links::collectives;
+  };
+
   Network() = default;
   Network(const Network&) = delete;
   Network& operator=(const Network&) = delete;
@@ -28,6 +34,8 @@ class Network {
   /// The first call for a group is collective among its members, as is the first that asks for more
   /// links. A link that was not asked for is made when first used. A group of one costs nothing.
   Communicator& connect(const Group& group, Links links = Links::collectives);
+  /// The calls of connect() that had work to do, in order.
+  const std::vector<Connection>& connections() const { return connections_; }
 
   /// Between these two calls, adds up the seconds spent in collectives and exchanges, waiting for
   /// peers included. The second blocks until they are done.
@@ -35,7 +43,7 @@ class Network {
   virtual double stop_timing() { return 0; }
 
  private:
-  struct Connection {
+  struct Entry {
     std::unique_ptr<Communicator> communicator;
     Links links = Links::collectives;
   };
@@ -43,7 +51,8 @@ class Network {
   virtual std::unique_ptr<Communicator> create(const Group& group) = 0;
   virtual void link(Communicator& /*communicator*/, Links /*links*/) {}
 
-  std::map<Group, Connection> connections_;
+  std::map<Group, Entry> groups_;
+  std::vector<Connection> connections_;
 };
 
 /// NCCL in a GPU build, MPI in a CPU build. Collective; refuses ranks that share a GPU. Both

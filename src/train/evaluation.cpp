@@ -65,11 +65,11 @@ void evaluate(World& world, Settings settings, const std::optional<fs::path>& mo
   options.trains = false;
 
   const std::unique_ptr<Device> device = open_device(world, settings);
-  const MemoryPlan plan = reserve_memory(world, *device, options, {.validates = true});
+  const std::unique_ptr<Network> network = make_network(world, *device);
+  const MemoryPlan plan = reserve_memory(world, *device, *network, options, {.validates = true});
   prepare_sources(world, settings.data, false);
   const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(settings.data); });
 
-  const std::unique_ptr<Network> network = make_network(world, *device);
   Engine engine(options, world.rank(), *device, *network);
   print_summary(world, model, engine, plan);
   for (const std::string& note : set->notes()) say(world, note);

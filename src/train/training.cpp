@@ -62,7 +62,7 @@ ExitCode train(World& world, Settings settings) {
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
-  const MemoryPlan plan = reserve_memory(world, *device, options, duties_of(settings));
+  const MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(settings));
 
   prepare_sources(world, settings.data, true);
   std::optional<TrainingStream> stream;

@@ -175,8 +175,10 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
   const EngineOptions reference = one_rank_options(options);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
+  const std::unique_ptr<Network> network = make_network(world, *device);
+  connect_groups(world, *network, options);
   const int64_t reference_bytes = plan_reference(world, *device, reference, options.memory);
-  const MemoryPlan plan = reserve_memory(world, *device, options, {});
+  const MemoryPlan plan = reserve_memory(world, *device, *network, options, {});
   prepare_sources(world, settings.data, true);
   const Batch batch = agreed(world, [&] {
     return TrainingStream(settings.data, batch_share(options, world.rank())).next();
@@ -189,7 +191,6 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
                       "data.sequence-length or change train.seed");
   }
 
-  const std::unique_ptr<Network> network = make_network(world, *device);
   Gradients own;
   {
     Engine engine(options, world.rank(), *device, *network);
