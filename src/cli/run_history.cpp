@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
 #include "train/output/metrics.h"
 
 namespace weft {
 namespace {
-
-using Json = nlohmann::json;
 
 constexpr size_t most_curves = 64;
 constexpr std::streamsize longest_line = 1 << 16;
@@ -25,20 +22,17 @@ void merge(Curve::Bin& into, const Curve::Bin& next) {
 }
 
 /// False if the line is not that of a later step.
-bool add_line(RunHistory& history, const Json& line) {
+bool add_line(RunHistory& history, const MetricsLine& line) {
   const auto step = line.find("step");
   if (step == line.end() || !step->is_number_integer() || *step <= history.last_step) return false;
   history.last_step = *step;
   const auto tokens = line.find("tokens");
   const double tokens_so_far =
       tokens != line.end() && tokens->is_number() ? tokens->get<double>() : 0;
-  const bool skipped = line.contains("skipped") && line["skipped"] == true;
-  for (const auto& [name, value] : line.items()) {
-    if (name == "resumed" && value == true) history.restarts.push_back(history.last_step);
-    if (name == "step" || !value.is_number()) continue;
-    if (is_placeholder(name, value.get<double>(), skipped)) continue;
+  if (line.contains("resumed") && line["resumed"] == true) history.restarts.push_back(*step);
+  for (const auto& [name, value] : scalars_of(line)) {
     if (history.curves.size() == most_curves && !history.curves.contains(name)) return false;
-    history.curves[name].add(step->get<double>(), tokens_so_far, value.get<double>());
+    history.curves[name].add(step->get<double>(), tokens_so_far, value);
   }
   return true;
 }
@@ -69,7 +63,8 @@ RunHistory read_history(const std::filesystem::path& run_dir) {
   while (file.getline(text.data(), longest_line)) {
     const std::string_view line(text.data(), file.gcount() - (file.eof() ? 0 : 1));
     if (line.find_first_not_of(" \r") == line.npos) continue;
-    const bool sound = add_line(history, Json::parse(line, nullptr, /*allow_exceptions=*/false));
+    const bool sound =
+        add_line(history, MetricsLine::parse(line, nullptr, /*allow_exceptions=*/false));
     if (!sound && !file.eof()) ++history.damaged_lines;
   }
   if (!file.eof()) refuse("{} is unreadable, or has a line of over 64 KiB", path.string());

@@ -51,25 +51,18 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
              chunk_options(options_), options_.device_chunks, device, network, mesh()),
       schedule_(training_schedule(options_.layout, mesh().stage(), narrow(options_.micro_batches))),
       ids_(context_, options_.micro_batches),
-      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, 4)),
-      loss_sum_(device.compute().allocate(DType::fp64, 1, 1)) {
-  if (options_.config.task == ModelTask::classify) {
-    correct_sum_ = device.compute().allocate(DType::fp64, 1, 1);
-  }
+      sums_(device.compute()),
+      staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, Sums::capacity + 1)) {
   const int64_t experts = options_.config.moe.experts;
   if (experts == 0 || !options_.trains) return;
   const int64_t layers = std::ssize(options_.config.layers);
-  balance_sum_ = device.compute().allocate(DType::fp64, 1, 1);
   expert_loads_ = device.compute().allocate(DType::i32, layers, experts);
   staged_loads_ = device.arena(Space::host).allocate(DType::i32, layers, experts);
 }
 
 PassSums Engine::compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales) {
-  const std::vector<MicroBatch> batches = upload(batch, {.training = true,
-                                                         .step = step,
-                                                         .scales = scales,
-                                                         .balance_sum = balance_sum_,
-                                                         .expert_loads = expert_loads_});
+  const std::vector<MicroBatch> batches = upload(
+      batch, {.training = true, .step = step, .scales = scales, .expert_loads = expert_loads_});
   kernels::fill(context_.compute, 0, store_.squares());
   execute({context_, model_, store_, pipeline_}, schedule_, batches);
   store_.finish_gradients();
@@ -77,8 +70,7 @@ PassSums Engine::compute_gradients(const Batch& batch, int64_t step, const Gradi
 }
 
 PassSums Engine::score(const Batch& batch, const Tensor& logits) {
-  const std::vector<MicroBatch> batches =
-      upload(batch, {.training = false, .correct_sum = correct_sum_, .logits = logits});
+  const std::vector<MicroBatch> batches = upload(batch, {.training = false, .logits = logits});
   execute({context_, model_, store_, pipeline_},
           evaluation_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))),
           batches);
@@ -91,34 +83,29 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
   for (int64_t index = 0; index < std::ssize(batches); ++index) {
     MicroBatch& micro = batches[index];
     micro.first_sample = mesh().data_rank() * batch.samples + index * rows.samples;
-    micro.loss_sum = loss_sum_;
+    micro.objective = options_.objective.get();
+    micro.sums = &sums_;
     if (micro.logits) micro.logits = common.logits.row_range(index * rows.all_rows, rows.all_rows);
   }
   ids_.upload(batch, batches);
-  kernels::fill(context_.compute, 0, loss_sum_);
-  kernels::fill(context_.compute, 0, correct_sum_);
-  if (expert_loads_) {
-    kernels::fill(context_.compute, 0, balance_sum_);
-    kernels::fill(context_.compute, 0, expert_loads_);
-  }
+  sums_.clear(context_.compute);
+  kernels::fill(context_.compute, 0, expert_loads_);
   return batches;
 }
 
 PassSums Engine::download_sums() {
-  context_.compute.transfer(loss_sum_, staged_sums_.col_range(0, 1));
-  context_.compute.transfer(store_.squares(), staged_sums_.col_range(1, 1));
-  if (correct_sum_) context_.compute.transfer(correct_sum_, staged_sums_.col_range(2, 1));
-  if (expert_loads_) {
-    context_.compute.transfer(balance_sum_, staged_sums_.col_range(3, 1));
-    context_.compute.transfer(expert_loads_, staged_loads_);
-  }
+  context_.compute.transfer(sums_.totals(), staged_sums_.col_range(0, Sums::capacity));
+  context_.compute.transfer(store_.squares(), staged_sums_.col_range(Sums::capacity, 1));
+  if (expert_loads_) context_.compute.transfer(expert_loads_, staged_loads_);
   context_.compute.synchronize();
   if (device().dry()) return {};
-  const auto* sums = staged_sums_.as<double>();
-  const double correct = correct_sum_ ? sums[2] : 0;
-  if (!expert_loads_) return {sums[0], sums[1], correct};
+  const auto* totals = staged_sums_.as<double>();
+  PassSums sums{.gradient_squares = totals[Sums::capacity]};
+  for (const std::string& name : sums_.names()) sums.named[name] = *totals++;
+  if (!expert_loads_) return sums;
   const auto* loads = staged_loads_.as<int32_t>();
-  return {sums[0], sums[1], correct, sums[3], {loads, loads + staged_loads_.size()}};
+  sums.expert_loads.assign(loads, loads + staged_loads_.size());
+  return sums;
 }
 
 }  // namespace weft

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <limits>
+#include <map>
 
 #include "engine/batch_ids.h"
 #include "engine/executor.h"
+#include "model/heads/objective.h"
 #include "model/moe/expert_pool.h"
 
 namespace weft {
@@ -28,6 +30,7 @@ struct EngineOptions {
   /// Coefficients of the routers' losses.
   double balance_loss = 0;
   double z_loss = 0;
+  std::shared_ptr<const Objective> objective = std::make_shared<Objective>();
 
   int64_t samples_per_rank() const { return micro_batch * micro_batches; }
 
@@ -42,12 +45,12 @@ struct EngineOptions {
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
                           ExpertPool* expert_pool = nullptr);
 
+using NamedValues = std::map<std::string, double>;
+
 /// One rank's part of a sum over all ranks.
 struct PassSums {
-  double loss = 0;
+  NamedValues named;  ///< The Sums to which this rank's layers added.
   double gradient_squares = 0;
-  double correct = 0;  ///< In scoring a classifier: the samples whose class is the likeliest.
-  double balance = 0;  ///< Over samples and layers, without its coefficient.
   std::vector<int64_t> expert_loads;  ///< [layers, experts]: the rows that chose each.
 };
 
@@ -87,11 +90,9 @@ class Engine {
   ChunkStore store_;
   Schedule schedule_;
   BatchIds ids_;
+  Sums sums_;
   Buffer staged_sums_;
-  Buffer loss_sum_;
-  Buffer correct_sum_;  ///< Only for a classifier.
-  Buffer balance_sum_;  ///< These three only to train a model with experts.
-  Buffer expert_loads_;
+  Buffer expert_loads_;  ///< These two exist only to train a model with experts.
   Buffer staged_loads_;
 };
 

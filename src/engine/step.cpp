@@ -8,42 +8,50 @@
 namespace weft {
 namespace {
 
-/// Collective.
-double heaviest_expert_load(World& world, std::vector<int64_t> loads, const MoeConfig& moe,
-                            int64_t tokens) {
-  world.sum(loads);
-  return static_cast<double>(std::ranges::max(loads) * moe.experts) /
-         static_cast<double>(tokens * moe.top_k);
-}
+/// A named sum is reported as its mean over one of the batch's counts, times any coefficient.
+struct Mean {
+  const char* name;
+  int64_t BatchCounts::*terms;
+  double EngineOptions::*coefficient = nullptr;
+};
+
+/// A row here is all that a layer's sum needs to reach metrics.jsonl, TensorBoard, the report and
+/// the results of validation.
+constexpr Mean reported_means[] = {
+    {"loss", &BatchCounts::labelled},
+    {"accuracy", &BatchCounts::labelled},
+    {"balance_loss", &BatchCounts::samples, &EngineOptions::balance_loss},
+};
 
 }  // namespace
 
-StepResult count_tokens(World& world, const Mesh& mesh, const Batch& batch) {
-  std::array counts{
-      std::accumulate(batch.lengths.begin(), batch.lengths.end(), int64_t{0}), batch.labelled(),
-      int64_t{std::ranges::count_if(batch.lengths, [](int32_t length) { return length > 0; })}};
+void BatchCounts::add(const Batch& batch) {
+  tokens += std::accumulate(batch.lengths.begin(), batch.lengths.end(), int64_t{0});
+  labelled += batch.labelled();
+  samples += std::ranges::count_if(batch.lengths, [](int32_t length) { return length > 0; });
+}
+
+BatchCounts sum_counts(World& world, const Layout& layout, const BatchCounts& own) {
+  std::array counts{own.tokens, own.labelled, own.samples, own.alerts};
   world.sum(counts);
-  const int readers = mesh.layout().ranks() / mesh.layout().data;  // Of each sample.
-  return {.tokens = counts[0] / readers,
-          .labelled = counts[1] / readers,
-          .samples = counts[2] / readers};
+  const int readers = layout.ranks() / layout.data;  // This many ranks read each sample.
+  return {counts[0] / readers, counts[1] / readers, counts[2] / readers, counts[3]};
 }
 
-void check_token_types(World& world, const ModelConfig& config, const Batch& batch) {
+void check_token_types(const ModelConfig& config, const Batch& batch) {
   if (config.token_types == 0 || batch.token_types.empty()) return;
-  world.agree([&] {
-    const int32_t highest = std::ranges::max(batch.token_types);
-    if (highest < config.token_types) return;
-    refuse(
-        "the tokenizer gives a text_pair the token type {}, but the model's type_vocab_size is {}. "
-        "Join each pair into one text, or use the model's own tokenizer",
-        highest, config.token_types);
-  });
+  const int32_t highest = std::ranges::max(batch.token_types);
+  if (highest < config.token_types) return;
+  refuse(
+      "the tokenizer gives a text_pair the token type {}, but the model's type_vocab_size is {}. "
+      "Join each pair into one text, or use the model's own tokenizer",
+      highest, config.token_types);
 }
 
-GradientScales gradient_scales(const StepResult& counts, const EngineOptions& options) {
+GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
+                               const EngineOptions& options) {
   const auto mean = [&](double coefficient, int64_t terms) {
-    return static_cast<float>(coefficient * counts.loss_scale /
+    return static_cast<float>(coefficient * loss_scale /
                               static_cast<double>(std::max<int64_t>(terms, 1)));
   };
   return {.task = mean(1, counts.labelled),
@@ -51,30 +59,47 @@ GradientScales gradient_scales(const StepResult& counts, const EngineOptions& op
           .z = mean(options.z_loss, counts.tokens)};
 }
 
-StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const Batch& batch,
-                     int64_t step, double lr) {
-  check_token_types(world, engine.options().config, batch);
-  StepResult result = count_tokens(world, engine.mesh(), batch);
-  result.loss_scale = optimizer.counters().loss_scale;
-  if (result.labelled == 0) {
-    result.skipped = true;
-    return result;
+NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSums& own,
+                        const BatchCounts& counts) {
+  // Pipeline stages have different sums, so each is followed by whether this rank has it.
+  std::vector<double> values{own.gradient_squares};
+  for (const Mean& mean : reported_means) {
+    const bool has_it = own.named.contains(mean.name);
+    values.insert(values.end(), {has_it ? own.named.at(mean.name) : 0.0, has_it ? 1.0 : 0.0});
   }
+  values.insert(values.end(), own.expert_loads.begin(), own.expert_loads.end());
+  world.sum(values);
+
+  auto next = values.begin();
+  NamedValues metrics{{"grad_norm", std::sqrt(*next++)}};
+  for (const auto& [name, terms, coefficient] : reported_means) {
+    const double sum = (coefficient != nullptr ? options.*coefficient : 1) * *next++;
+    if (*next++ > 0) metrics[name] = sum / static_cast<double>(counts.*terms);
+  }
+  if (const MoeConfig& moe = options.config.moe; next != values.end()) {
+    metrics["expert_load_max"] = *std::max_element(next, values.end()) *
+                                 static_cast<double>(moe.experts) /
+                                 static_cast<double>(counts.tokens * moe.top_k);
+  }
+  return metrics;
+}
+
+StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const Batch& batch,
+                     const BatchCounts& counts, int64_t step, double lr) {
+  StepResult result{.loss_scale = optimizer.counters().loss_scale, .skipped = counts.labelled == 0};
+  if (result.skipped) return result;
 
   const EngineOptions& options = engine.options();
-  const PassSums own = engine.compute_gradients(batch, step, gradient_scales(result, options));
-  std::array sums{own.loss, own.gradient_squares, own.balance};
-  world.sum(sums);
-  result.loss = sums[0] / static_cast<double>(result.labelled);
-  result.gradient_norm = std::sqrt(sums[1]) / result.loss_scale;
-  if (const MoeConfig& moe = options.config.moe; moe.experts > 0) {
-    result.balance_loss = options.balance_loss * sums[2] / static_cast<double>(result.samples);
-    result.expert_load_max = heaviest_expert_load(world, own.expert_loads, moe, result.tokens);
-  }
+  const PassSums own =
+      engine.compute_gradients(batch, step, gradient_scales(counts, result.loss_scale, options));
+  result.metrics = sum_metrics(world, options, own, counts);
+  result.metrics.at("grad_norm") /= result.loss_scale;
+  const double loss = result.metrics.at("loss");
+  const double norm = result.metrics.at("grad_norm");
 
   const Region region(engine.device(), "update");
-  if (std::isfinite(result.loss) && std::isfinite(result.gradient_norm)) {
-    engine.store().update(optimizer.next_update(lr, result.gradient_norm));
+  if (std::isfinite(loss) && std::isfinite(norm)) {
+    engine.store().update(optimizer.next_update(lr, norm));
   } else if (optimizer.back_off()) {
     engine.store().discard_gradients();
     result.skipped = true;
@@ -84,7 +109,7 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
         fmt::format("step {} is not finite: its loss is {} and its gradient norm {}. No weight or "
                     "checkpoint was changed. Lower optimizer.lr, or pass over the batch with "
                     "data.skip-steps",
-                    step, result.loss, result.gradient_norm));
+                    step, loss, norm));
   }
   return result;
 }

@@ -7,32 +7,44 @@
 
 namespace weft {
 
-/// Of the global batch, and the same on every rank.
-struct StepResult {
+/// The size of a batch.
+struct BatchCounts {
   int64_t tokens = 0;    ///< Without padding.
   int64_t labelled = 0;  ///< The terms of the loss.
   int64_t samples = 0;   ///< Those that have a token.
-  double loss = 0;
-  double balance_loss = 0;
-  /// The rows of the busiest expert of any layer, over those that even routing would give it.
-  double expert_load_max = 0;
-  double gradient_norm = 0;
+  /// How many ranks have something to tell the others. It is sent along with the counts, so that an
+  /// uneventful step needs no further call to find that out.
+  int64_t alerts = 0;
+
+  void add(const Batch& batch);
+};
+
+/// Collective. Turns the counts of each rank's samples into those of the global batch.
+BatchCounts sum_counts(World& world, const Layout& layout, const BatchCounts& own);
+
+/// Refuses a batch with a token type for which the model has no embedding.
+void check_token_types(const ModelConfig& config, const Batch& batch);
+
+/// What backward starts from. Every term of a loss weighs the same, wherever it lies.
+GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
+                               const EngineOptions& options);
+
+/// Collective. Turns each rank's sums into the metrics of the global batch: the mean of each named
+/// sum that some rank has, "grad_norm", and "expert_load_max" if the experts' loads were counted.
+NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSums& own,
+                        const BatchCounts& counts);
+
+/// It is the same on every rank.
+struct StepResult {
+  NamedValues metrics{{"loss", 0}, {"grad_norm", 0}};
   double loss_scale = 1;  ///< The one that this step used.
   bool skipped = false;
 };
 
-/// Counts a global batch, of which `batch` is this data-parallel rank's share. Collective.
-StepResult count_tokens(World& world, const Mesh& mesh, const Batch& batch);
-
-/// Collective. Refuses a batch with a token type for which the model has no embedding.
-void check_token_types(World& world, const ModelConfig& config, const Batch& batch);
-
-/// What backward starts from. Every term of a loss weighs the same, wherever it lies.
-GradientScales gradient_scales(const StepResult& counts, const EngineOptions& options);
-
-/// Collective. Returns while the device is still updating the weights. A loss or gradient that is
-/// not finite, and that no smaller loss scale could cure, fails on all ranks and changes nothing.
+/// Collective. `batch` is this data-parallel rank's part of the global batch that has `counts`.
+/// Returns while the device is still updating the weights. A loss or gradient that is not finite,
+/// and that no smaller loss scale could cure, fails on all ranks and changes nothing.
 StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const Batch& batch,
-                     int64_t step, double lr);
+                     const BatchCounts& counts, int64_t step, double lr);
 
 }  // namespace weft

@@ -49,11 +49,8 @@ std::vector<float> Continuation::feed(std::span<const int32_t> tokens) {
   Buffer last = context_.allocate(1, hidden.cols);
   kernels::copy(compute, hidden.row_range(count - 1, 1), last);
   const Buffer label = upload({no_label});
-  const Buffer loss = compute.allocate(DType::fp64, 1, 1);
-  kernels::fill(compute, 0, loss);
   const Buffer logits = compute.allocate(DType::fp32, 1, options_.config.vocabulary);
-  run(units.back(), {.training = false, .labels = label, .loss_sum = loss, .logits = logits},
-      std::move(last));
+  run(units.back(), {.training = false, .labels = label, .logits = logits}, std::move(last));
 
   std::vector<float> values(logits.cols);
   compute.transfer(logits, Tensor::over(values.data(), DType::fp32, 1, logits.cols));

@@ -5,6 +5,7 @@
 #include "kernels/device.h"
 #include "kernels/random.h"
 #include "memory/options.h"
+#include "model/sums.h"
 #include "parallel/communicator.h"
 #include "parallel/mesh.h"
 
@@ -43,6 +44,7 @@ struct RowLayout {
 
 class ExpertPool;
 class KvCache;
+class Objective;
 
 /// Fixed for the life of a model, except that generation moves `rows` along its one sample.
 struct ModelContext {
@@ -101,13 +103,13 @@ struct MicroBatch {
   Tensor lengths;            ///< i32, each sample's real tokens, if the model is bidirectional.
   PooledTokens pooled;
   GradientScales scales;
-  Tensor loss_sum;     ///< One fp64, added to.
-  Tensor correct_sum;  ///< Optional, and likewise: the samples whose class is the likeliest.
+  const Objective* objective = nullptr;  ///< Generation has neither of these two.
+  Sums* sums = nullptr;
   Tensor logits;  ///< Optional: receives `all_rows` of this tensor rank's share of the vocabulary.
-  /// Optional, and added to: one fp64 for the samples' balance terms, and i32 [layers, experts] for
-  /// the rows that chose each expert.
-  Tensor balance_sum;
-  Tensor expert_loads;
+  Tensor
+      expert_loads;  ///< Optional, and added to: i32 [layers, experts], the rows that chose each.
+
+  Tensor sum(const std::string& name) const { return sums != nullptr ? (*sums)[name] : Tensor{}; }
 };
 
 /// Whether backward will use what this forward pass of a block saves.

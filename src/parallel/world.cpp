@@ -52,12 +52,18 @@ std::string host_name() {
   return name;
 }
 
-/// MPI_Allreduce may add in a different order on each rank, so one rank's result goes to all.
 template <class T>
 void reduce(World::State& state, std::span<T> values, MPI_Datatype type, MPI_Op operation) {
   if (state.size == 1) return;
   const int count = narrow(std::ssize(values));
   Requests requests = state.begin("a reduction over all ranks");
+  if (type != MPI_DOUBLE) {
+    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), count, type, operation, state.control,
+                             requests.add()),
+              "MPI_Iallreduce");
+    return requests.wait();
+  }
+  // An all-reduce may round differently on each rank, so one rank's result goes to all.
   check_mpi(MPI_Ireduce(state.rank == 0 ? MPI_IN_PLACE : values.data(),
                         state.rank == 0 ? values.data() : nullptr, count, type, operation, 0,
                         state.control, requests.add()),

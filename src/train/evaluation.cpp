@@ -77,20 +77,20 @@ void evaluate(World& world, Settings settings, const std::optional<fs::path>& mo
   engine.store().share_weights();
 
   const Score score = validate(world, engine, *set, set->count(), [] { return false; }).value();
+  const double loss = score.means.at("loss");
   device->synchronize();
   world.agree([&] {
     if (score.tokens == 0) {
       refuse("data.valid has no token to score. Check its files and data.sequence-length");
     }
-    if (!std::isfinite(score.loss)) {
-      fail("the loss is {}. Check the weights, or try a wider train.precision", score.loss);
+    if (!std::isfinite(loss)) {
+      fail("the loss is {}. Check the weights, or try a wider train.precision", loss);
     }
   });
-  const nlohmann::ordered_json line{
-      {"model", model.files.origin.string()},
-      {"loss", score.loss},
-      {score.accuracy ? "accuracy" : "perplexity", score.accuracy.value_or(std::exp(score.loss))},
-      {"tokens", score.tokens}};
+  nlohmann::ordered_json line{{"model", model.files.origin.string()}, {"loss", loss}};
+  line.update(score.means);
+  if (model.config.task != ModelTask::classify) line["perplexity"] = std::exp(loss);
+  line["tokens"] = score.tokens;
   say(world, line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 

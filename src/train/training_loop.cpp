@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <chrono>
 
 #include "architecture/inventory.h"
 #include "base/clock.h"
 #include "optim/learning_rate.h"
+#include "parallel/current_error.h"
 #include "parallel/slow_ranks.h"
 #include "train/output/metrics.h"
 #include "train/output/progress.h"
@@ -20,6 +22,16 @@ namespace weft {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+/// What one rank can find out and all must know. Each field is the maximum over the ranks.
+struct Status {
+  int64_t stop_reason = 0;
+  int64_t save_is_due = 0;
+  int64_t device_bytes = 0;
+  int64_t host_bytes = 0;
+
+  bool operator==(const Status&) const = default;
+};
 
 class TrainingLoop {
  public:
@@ -42,7 +54,7 @@ class TrainingLoop {
 
   ExitCode run() {
     try {
-      while (state_.step < last_step_ && stop_reason_ == StopReason::none) step();
+      while (prepare_step()) step();
     } catch (const AgreedError& error) {
       // Bad data shows before its step begins, so the steps so far are sound and worth keeping.
       if (error.code() == ExitCode::bad_input && state_.step >= first_step_) save();
@@ -52,39 +64,89 @@ class TrainingLoop {
     finish();
     if (profile_) progress_.note(profile_->take_table());
     if (state_.step == last_step_) return ExitCode::done;
-    progress_.note(fmt::format("Stopped after step {}: {}. {}", state_.step, describe(stop_reason_),
+    progress_.note(fmt::format("Stopped after step {}: {}. {}", state_.step,
+                               describe(static_cast<StopReason>(status_.stop_reason)),
                                saver_ ? "Run the same command to go on."
                                       : "Nothing was saved, since checkpoint.every is off."));
     return saver_ ? ExitCode::stopped_early : ExitCode::failed;
   }
 
  private:
+  /// Reads the next batch and counts it, which is the first of a step's two calls to all ranks. Any
+  /// stop, error or save is dealt with here. Returns whether there is a further step to take.
+  bool prepare_step() {
+    BatchCounts own;
+    if (state_.step < last_step_) {
+      keep_error([&] {
+        batch_ = run_.stream.next();
+        check_token_types(run_.engine.options().config, batch_);
+        own.add(batch_);
+      });
+    }
+    own.alerts = error_ || own_status() != status_ ? 1 : 0;
+    counts_ = sum_counts(run_.world, settings_.layout, own);
+    if (counts_.alerts > 0) share_status();
+
+    const bool goes_on = state_.step < last_step_ && (!stops() || state_.step < first_step_);
+    if (state_.step >= first_step_ && (status_.save_is_due != 0 || stops())) save();
+    status_.save_is_due = 0;
+    if (saver_) saver_->poll();
+    return goes_on;
+  }
+
+  /// The other ranks learn of an error in `work` from the next share_status().
+  template <class Work>
+  void keep_error(const Work& work) {
+    try {
+      work();
+    } catch (const std::exception&) {
+      if (!error_) error_ = current_error();
+    }
+  }
+
+  /// The status that the ranks last shared, with what this rank has seen since.
+  Status own_status() const {
+    const bool save_is_due = saver_ && state_.step >= first_step_ && saver_->is_due(state_.step);
+    return {std::max(status_.stop_reason, static_cast<int64_t>(run_.stopping.reason())),
+            save_is_due ? 1 : 0,
+            std::max(status_.device_bytes, device_.arena(Space::device).peak_bytes()),
+            std::max(status_.host_bytes, device_.arena(Space::host).peak_bytes())};
+  }
+
+  void share_status() {
+    run_.world.agree([&] {
+      if (error_) throw Error(*error_);
+    });
+    auto values = std::bit_cast<std::array<int64_t, 4>>(own_status());
+    run_.world.max(values);
+    status_ = std::bit_cast<Status>(values);
+  }
+
+  bool stops() const { return status_.stop_reason != 0; }
+
   void step() {
     if (profile_) profile_->begin_step();
-    const Batch batch = agreed(run_.world, [&] { return run_.stream.next(); });
     const int64_t step = state_.step + 1;
     const double lr = learning_rate(settings_.optimizer, step, steps_);
-    const StepResult result = take_step(run_.world, run_.engine, run_.optimizer, batch, step, lr);
+    const StepResult result =
+        take_step(run_.world, run_.engine, run_.optimizer, batch_, counts_, step, lr);
     const double seconds = seconds_since(std::exchange(step_start_, Clock::now()));
-    advance_state(result, lr);
+    advance_state(lr);
     account_time(seconds);
-    if (result.labelled == 0) {
+    if (counts_.labelled == 0) {
       progress_.note(
           fmt::format("Step {} has no labelled token and is skipped: {}.", step, why_unlabelled()));
     }
+    if (step == first_step_) share_status();  // The first step sets the peaks of memory use.
 
-    StepMetrics metrics = measure(result, lr, seconds);
+    MetricsLine line = measure(result, lr, seconds);
     try {
-      if (validation_is_due()) add_validation(metrics);
+      if (validation_is_due()) add_validation(line);
     } catch (const AgreedError&) {
-      record(metrics);  // The step itself is sound, and will be saved.
+      record(line);  // The step itself is sound, and will be saved.
       throw;
     }
-    record(metrics);
-
-    const bool save_is_due = agree_on_time();
-    if (save_is_due || stop_reason_ != StopReason::none) save();
-    if (saver_) saver_->poll();
+    record(line);
   }
 
   const char* why_unlabelled() const {
@@ -92,10 +154,10 @@ class TrainingLoop {
                                                      : "its prompts fill data.sequence-length";
   }
 
-  void advance_state(const StepResult& result, double lr) {
+  void advance_state(double lr) {
     const OptimizerCounters& counters = run_.optimizer.counters();
     ++state_.step;
-    state_.tokens += result.tokens;
+    state_.tokens += counts_.tokens;
     state_.updates = counters.updates;
     state_.loss_scale = counters.loss_scale;
     state_.good_steps = counters.good_steps;
@@ -112,51 +174,33 @@ class TrainingLoop {
     }
   }
 
-  StepMetrics measure(const StepResult& result, double lr, double seconds) {
+  MetricsLine measure(const StepResult& result, double lr, double seconds) {
     const EngineOptions& options = run_.engine.options();
-    std::array peaks{device_.arena(Space::device).peak_bytes(),
-                     device_.arena(Space::host).peak_bytes()};
-    run_.world.max(peaks);
-    const double rate = static_cast<double>(result.tokens) / seconds;
+    const double rate = static_cast<double>(counts_.tokens) / seconds;
     const double flops =
         rate * flops_per_token(options.config, options.sequence_length) / run_.world.size();
-    StepMetrics metrics{.step = state_.step,
-                        .loss = result.loss,
-                        .grad_norm = result.gradient_norm,
-                        .lr = lr,
-                        .tokens = state_.tokens,
-                        .tokens_per_s = rate,
-                        .tflops = flops / 1e12,
-                        .device_bytes = peaks[0],
-                        .host_bytes = peaks[1],
-                        .checkpoint_stall_s = std::exchange(stall_seconds_, std::nullopt)};
+    MetricsLine line{{"step", state_.step},
+                     {"loss", result.metrics.at("loss")},
+                     {"grad_norm", result.metrics.at("grad_norm")},
+                     {"lr", lr},
+                     {"tokens", state_.tokens},
+                     {"tokens_per_s", rate},
+                     {"tflops", flops / 1e12},
+                     {"device_bytes", status_.device_bytes},
+                     {"host_bytes", status_.host_bytes}};
     if (const double peak = device_.peak_flops(options.precision); peak > 0) {
-      metrics.mfu = flops / peak;
+      line["mfu"] = flops / peak;
     }
-    if (options.config.moe.experts > 0 && result.labelled > 0) {
-      metrics.balance_loss = result.balance_loss;
-      metrics.expert_load_max = result.expert_load_max;
-    }
-    if (run_.optimizer.scales_loss()) metrics.loss_scale = result.loss_scale;
-    if (run_.optimizer.scales_loss() || result.skipped) metrics.skipped = result.skipped;
-    return metrics;
+    line.update(result.metrics);
+    if (run_.optimizer.scales_loss()) line["loss_scale"] = result.loss_scale;
+    if (run_.optimizer.scales_loss() || result.skipped) line["skipped"] = result.skipped;
+    if (const auto stall = std::exchange(stall_seconds_, {})) line["checkpoint_stall_s"] = *stall;
+    return line;
   }
 
-  void record(const StepMetrics& metrics) {
-    run_.world.agree([&] {
-      if (metrics_log_) metrics_log_->append(metrics);
-    });
-    progress_.step(metrics);
-  }
-
-  /// All ranks learn whether to stop. Returns whether a save is due.
-  bool agree_on_time() {
-    const bool is_due = saver_ && saver_->is_due(state_.step);
-    std::array flags{static_cast<int64_t>(std::max(stop_reason_, run_.stopping.reason())),
-                     int64_t{is_due}};
-    run_.world.max(flags);
-    stop_reason_ = static_cast<StopReason>(flags[0]);
-    return flags[1] != 0;
+  void record(const MetricsLine& line) {
+    if (metrics_log_) keep_error([&] { metrics_log_->append(line); });
+    progress_.step(line);
   }
 
   /// Runs work that belongs to no step, and so to no step's speed.
@@ -174,14 +218,14 @@ class TrainingLoop {
            (state_.step % every == 0 || state_.step == steps_);
   }
 
-  void add_validation(StepMetrics& metrics) {
+  void add_validation(MetricsLine& line) {
     const int64_t count = run_.validation.count();
     const int64_t samples = std::min(settings_.train.eval_samples.value_or(count), count);
     std::optional<Score> score;
     between_steps([&] {
       score = validate(run_.world, run_.engine, run_.validation, samples, [&] {
-        agree_on_time();
-        return stop_reason_ != StopReason::none;
+        share_status();
+        return stops();
       });
     });
     if (!score) return;
@@ -190,8 +234,7 @@ class TrainingLoop {
                                  state_.step, why_unlabelled()));
       return;
     }
-    metrics.valid_loss = score->loss;
-    metrics.valid_accuracy = score->accuracy;
+    for (const auto& [name, mean] : score->means) line["valid_" + name] = mean;
   }
 
   void save() {
@@ -223,7 +266,10 @@ class TrainingLoop {
   std::optional<RunSaver> saver_;
   std::optional<StepProfile> profile_;
 
-  StopReason stop_reason_ = StopReason::none;
+  Batch batch_;  ///< This rank's part of the next step's batch.
+  BatchCounts counts_;
+  Status status_;
+  std::optional<Error> error_;
   /// Steps are timed from one's wait for the device to the next's, so each includes one update.
   Clock::time_point step_start_ = Clock::now();
   std::optional<double> stall_seconds_;  ///< Of a save that the next line has yet to report.

@@ -1,7 +1,6 @@
 #include "train/validation.h"
 
 #include <algorithm>
-#include <array>
 
 #include "engine/step.h"
 #include "train/setup.h"
@@ -23,24 +22,24 @@ std::optional<Score> validate(World& world, Engine& engine, const ValidationSet&
                               int64_t samples, const std::function<bool()>& interrupted) {
   // The last batch is padded too: the memory plan holds for that one size only.
   const int64_t share = engine.options().samples_per_rank();
-  const ModelConfig& config = engine.options().config;
-  PassSums own;
-  int64_t tokens = 0;
+  BatchCounts counts;
+  PassSums sums;
   for (int64_t done = 0; done < samples; done += share * engine.options().layout.data) {
     if (interrupted()) return std::nullopt;
     const int64_t first = done + share * engine.mesh().data_rank();
-    Batch batch = agreed(world, [&] { return set.read(first, share); });
+    Batch batch;
+    world.agree([&] {
+      batch = set.read(first, share);
+      check_token_types(engine.options().config, batch);
+    });
     keep_first_samples(batch, samples - first);
-    check_token_types(world, config, batch);
-    tokens += count_tokens(world, engine.mesh(), batch).labelled;
+    counts.add(batch);
     const PassSums pass = engine.score(batch);
-    own.loss += pass.loss;
-    own.correct += pass.correct;
+    for (const auto& [name, sum] : pass.named) sums.named[name] += sum;
   }
-  std::array sums{own.loss, own.correct};
-  world.sum(sums);
-  Score score{sums[0] / static_cast<double>(tokens), tokens};
-  if (config.task == ModelTask::classify) score.accuracy = sums[1] / static_cast<double>(tokens);
+  counts = sum_counts(world, engine.options().layout, counts);
+  Score score{sum_metrics(world, engine.options(), sums, counts), counts.labelled};
+  score.means.erase("grad_norm");
   return score;
 }
 

@@ -11,9 +11,8 @@
 namespace weft {
 
 struct Score {
-  double loss = 0;                 ///< Mean per labelled token.
-  int64_t tokens = 0;              ///< Labelled ones, of which a classified sample has one.
-  std::optional<double> accuracy;  ///< Only for a classifier.
+  NamedValues means;   ///< The loss, and whatever else the model's layers sum up.
+  int64_t tokens = 0;  ///< Labelled ones, of which a classified sample has one.
 };
 
 /// Collective. Scores the first `samples` of `set`. `interrupted` is collective too, is asked

@@ -32,9 +32,9 @@ struct Gradients {
   std::vector<float> values;
 };
 
-Gradients compute_gradients(Engine& engine, const Batch& batch, const StepResult& counts) {
+Gradients compute_gradients(Engine& engine, const Batch& batch, const BatchCounts& counts) {
   engine.store().share_weights();
-  engine.compute_gradients(batch, 1, gradient_scales(counts, engine.options()));
+  engine.compute_gradients(batch, 1, gradient_scales(counts, 1, engine.options()));
   engine.device().synchronize();
 
   std::map<std::string, int64_t> indices;
@@ -151,7 +151,7 @@ int64_t plan_reference(World& world, const Device& device, const EngineOptions& 
 
 Gradients reference_gradients(const EngineOptions& options, const Settings& settings,
                               OpenModel& model, Device& device, Network& network,
-                              const StepResult& counts) {
+                              const BatchCounts& counts) {
   Engine engine(options, 0, device, network);
   load_weights(engine, model);
   return compute_gradients(engine, TrainingStream(settings.data, batch_share(options, 0)).next(),
@@ -183,8 +183,10 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
   const Batch batch = agreed(world, [&] {
     return TrainingStream(settings.data, batch_share(options, world.rank())).next();
   });
-  check_token_types(world, options.config, batch);
-  const StepResult counts = count_tokens(world, Mesh(options.layout, world.rank()), batch);
+  world.agree([&] { check_token_types(options.config, batch); });
+  BatchCounts counts;
+  counts.add(batch);
+  counts = sum_counts(world, options.layout, counts);
   if (counts.labelled == 0) {
     throw AgreedError(ExitCode::bad_input,
                       "the first batch has no labelled token, and so no gradient to compare. Raise "

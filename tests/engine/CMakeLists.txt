@@ -2,3 +2,5 @@ weft_tests(schedule SOURCES schedule_test.cpp LIBRARIES weft_engine)
 weft_tests(expert_trunk SOURCES expert_trunk_test.cpp LIBRARIES weft_train weft_four_ranks
            OWN_MAIN RANKS 4)
 weft_tests(start_up SOURCES start_up_test.cpp LIBRARIES weft_train weft_four_ranks OWN_MAIN RANKS 4)
+weft_tests(objective SOURCES objective_test.cpp LIBRARIES weft_train weft_four_ranks
+           OWN_MAIN RANKS 4)

@@ -113,7 +113,7 @@ def test_the_report_of_a_long_run_is_small_and_shows_a_spike(tmp_path):
         for step in range(1, 200_001):
             line = {"step": step, "loss": 50 if step == 123_457 else 2, "expert_load_max": 1.5}
             if step % 4000 == 0:
-                line |= {"resumed": True, "valid_accuracy": 0.75}
+                line |= {"resumed": True, "valid_accuracy": 0.75, "a_new_metric": 1}
             print(json.dumps(line), file=file)
     page = drawn_report(tmp_path, tmp_path)
     assert (tmp_path / "report.html").stat().st_size < 200_000
@@ -122,6 +122,7 @@ def test_the_report_of_a_long_run_is_small_and_shows_a_spike(tmp_path):
     assert loss.count('class="restart crowded"') == 50
     assert "%</text>" in re.search(r'aria-label="Validation accuracy">(.*?)</svg>', page).group(1)
     assert "Load of the busiest expert" in page
+    assert 'aria-label="a_new_metric"' in page
 
 
 def test_a_folder_without_metrics_is_refused(tmp_path):

@@ -26,22 +26,22 @@ struct RunFolder {
 
   void log_steps(int64_t steps_done, int64_t last, double loss) const {
     MetricsLog log(folder.path(), steps_done);
-    for (int64_t step = steps_done + 1; step <= last; ++step) log.append({step, loss});
+    for (int64_t step = steps_done + 1; step <= last; ++step)
+      log.append({{"step", step}, {"loss", loss}});
   }
 };
 
 TEST_CASE_METHOD(RunFolder, "a metrics line is JSON whose floats read back exactly") {
   MetricsLog log(folder.path(), 0);
-  log.append({.step = 1,
-              .loss = 0.1 + 0.2,
-              .grad_norm = INFINITY,
-              .lr = 1e-5,
-              .tokens = int64_t{1} << 60,
-              .skipped = true});
+  log.append({{"step", 1},
+              {"loss", 0.1 + 0.2},
+              {"grad_norm", INFINITY},
+              {"lr", 1e-5},
+              {"tokens", int64_t{1} << 60},
+              {"skipped", true}});
   CHECK(lines_of(file).at(0) ==
         R"({"step":1,"loss":0.30000000000000004,"grad_norm":null,"lr":1e-05,)"
-        R"("tokens":1152921504606846976,"tokens_per_s":0.0,"tflops":0.0,"device_bytes":0,)"
-        R"("host_bytes":0,"skipped":true})");
+        R"("tokens":1152921504606846976,"skipped":true})");
 }
 
 TEST_CASE_METHOD(RunFolder, "after a resume each step stands once") {
@@ -86,9 +86,9 @@ TEST_CASE_METHOD(RunFolder, "a log gets few, plain lines of progress") {
   std::FILE* out = std::fopen(file.c_str(), "w");
   Progress progress(10, 1000, out);
   for (int64_t step = 11; step <= 1000; ++step) {
-    StepMetrics metrics{.step = step, .loss = 2.5, .tokens_per_s = 12345};
-    if (step == 500) metrics.valid_loss = 3;
-    progress.step(metrics);
+    MetricsLine line{{"step", step}, {"loss", 2.5}, {"tokens_per_s", 12345}};
+    if (step == 500) line["valid_loss"] = 3;
+    progress.step(line);
   }
   progress.note("saved");
   std::fclose(out);

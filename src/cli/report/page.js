@@ -37,6 +37,11 @@ const CHARTS = [
   { title: "Loss scale", fields: ["loss_scale"], fromZero: true },
   { title: "Seconds lost to a checkpoint", fields: ["checkpoint_stall_s"], fromZero: true },
 ].filter((chart) => runs.some((run) => chart.fields.some((field) => run.curves[field])));
+// A metric that is not listed above gets a plain chart under its own name.
+for (const field of new Set(runs.flatMap((run) => Object.keys(run.curves)))) {
+  const isDrawn = field === "tokens" || CHARTS.some((chart) => chart.fields.includes(field));
+  if (!isDrawn) CHARTS.push({ title: field, fields: [field] });
+}
 
 let zoom = null;
 const axis = () => byId("across").selectedIndex;

@@ -89,13 +89,13 @@ Buffer Classifier::score(const MicroBatch& batch, const Tensor& features) const 
   Stream& compute = context_.compute;
   const Buffer logits = classifier_.forward(features);
   const Buffer terms = compute.allocate(DType::fp32, 1, logits.rows);
-  if (batch.correct_sum) {
+  if (!batch.training) {
     kernels::mark_correct(compute, logits, batch.pooled.classes, terms);
-    kernels::add_sum(compute, terms, batch.correct_sum);
+    kernels::add_sum(compute, terms, batch.sum("accuracy"));
   }
   kernels::cross_entropy(compute, {logits, 0, logits.cols, batch.pooled.classes},
                          {.losses = terms, .gradient_scale = batch.scales.task});
-  kernels::add_sum(compute, terms, batch.loss_sum);
+  kernels::add_sum(compute, terms, batch.sum("loss"));
   return batch.training ? classifier_.backward(features, logits) : Buffer();
 }
 

@@ -8,7 +8,7 @@
 
 namespace weft {
 
-/// The head that gives each sample a class, by one of its tokens. The loss goes to `loss_sum`.
+/// The head that gives each sample a class, by one of its tokens.
 ///
 /// The rank that owns that token's row scores the sample alone. To the others it is a row of zeros
 /// without a label, which adds to no sum. In training all the work is in `backward`.

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
+#include "kernels/row_weights.h"
+#include "model/heads/objective.h"
 #include "model/layers/sequence_parallel.h"
 
 namespace weft {
@@ -98,25 +100,38 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   const Buffer losses = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
   const Buffer block = context_.allocate(block_rows, classes_.padded);
 
-  for (int64_t first = 0; first < rows.all_rows; first += block_rows) {
+  // Unless `scale` is 0, this leaves the gradient of the logits in their place.
+  const auto score_block = [&](int64_t first, float scale) {
     const int64_t count = std::min(block_rows, rows.all_rows - first);
-    const Tensor x = hidden.rows().row_range(first, count);
     const Tensor logits = block.row_range(0, count);
-    linear_.forward(x, logits, value_of(bias_));
+    linear_.forward(hidden.rows().row_range(first, count), logits, value_of(bias_));
     if (batch.logits) {
       kernels::copy(context_.compute, logits.col_range(0, classes_.count),
                     batch.logits.row_range(first, count));
     }
     cross_entropy({logits, classes_.first, classes_.count, batch.labels.col_range(first, count)},
-                  losses.col_range(first, count), batch.scales.task);
+                  losses.col_range(first, count), scale);
+    return logits;
+  };
+
+  Buffer weights;
+  if (batch.training && batch.objective->weighs_rows()) {
+    for (int64_t first = 0; first < rows.all_rows; first += block_rows) score_block(first, 0);
+    weights = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
+    batch.objective->apply(context_, batch, losses, weights);
+  }
+  for (int64_t first = 0; first < rows.all_rows; first += block_rows) {
+    const Tensor logits = score_block(first, batch.scales.task);
     if (!batch.training) continue;
+    const int64_t count = logits.rows;
+    const Tensor x = hidden.rows().row_range(first, count);
+    if (weights) kernels::weigh_rows(context_.compute, weights.col_range(first, count), logits);
     linear_.input_gradient(logits, d_hidden.row_range(first, count));
     if (first + count == rows.all_rows) d_own.emplace(context_, std::exchange(d_hidden, {}));
     linear_.add_weight_gradient(x, logits);
     kernels::add_column_sums(context_.compute, logits, gradient_of(bias_));
   }
-  kernels::add_sum(context_.compute, losses.col_range(rows.first_own_row, rows.own_rows),
-                   batch.loss_sum);
+  if (batch.objective != nullptr && !weights) batch.objective->apply(context_, batch, losses, {});
   return d_own ? d_own->take() : Buffer();
 }
 

@@ -10,8 +10,8 @@
 
 namespace weft {
 
-/// A language model's head: a norm, the logits and the loss, which goes to the micro-batch's
-/// `loss_sum`. For the masked task, a dense layer comes first and the logits have a bias.
+/// A language model's head: a norm, the logits and each row's loss, which the micro-batch's
+/// Objective takes. For the masked task, a dense layer comes first and the logits have a bias.
 ///
 /// Logits are made, scored and turned into their gradient in place, a block of rows at a time, and
 /// are never kept or gathered. So in training all the work is in `backward`.

@@ -68,6 +68,7 @@ Buffer Router::backward(const MicroBatch& batch, const Saved& saved, const Tenso
   const Buffer replayed = saved.logits ? Buffer() : logits(input);
   const Buffer counts =
       batch.scales.balance != 0 ? count_by_sample(batch, saved.choices) : Buffer();
+  const Tensor balance_sum = batch.sum("balance_loss");
   // Only the choice is sensitive to rounding, so the gradients take the fast products.
   const Buffer d_logits = context_.allocate(input.rows, weight_.spec.rows);
   kernels::router_backward(compute,
@@ -77,7 +78,7 @@ Buffer Router::backward(const MicroBatch& batch, const Saved& saved, const Tenso
                             .rows = own_token_rows(context_, batch),
                             .balance_scale = batch.scales.balance,
                             .z_scale = batch.scales.z,
-                            .balance_sum = counts ? batch.balance_sum : Tensor{}},
+                            .balance_sum = counts ? balance_sum : Tensor{}},
                            d_logits);
   kernels::gemm(compute, {.a = d_logits,
                           .transpose_a = true,

@@ -67,12 +67,12 @@ EventFile::EventFile(const std::filesystem::path& folder, int64_t first_step)
   write_event(first_step, field(event_session_log, Wire::bytes, start));
 }
 
-void EventFile::append(int64_t step, std::span<const Scalar> scalars) {
+void EventFile::append(int64_t step, const Scalars& scalars) {
   std::string summary;
-  for (const Scalar& scalar : scalars) {
+  for (const auto& [tag, value] : scalars) {
     summary += field(summary_value, Wire::bytes,
-                     field(value_tag, Wire::bytes, scalar.tag) +
-                         field(value_simple_value, Wire::fixed32, raw(scalar.value)));
+                     field(value_tag, Wire::bytes, tag) +
+                         field(value_simple_value, Wire::fixed32, raw(static_cast<float>(value))));
   }
   write_event(step, field(event_summary, Wire::bytes, summary));
 }

@@ -1,25 +1,23 @@
 #pragma once
 
-#include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "base/counts.h"
 #include "io/file.h"
 
 namespace weft {
 
+using Scalars = std::vector<std::pair<std::string, double>>;
+
 /// A TensorBoard event file of scalars. Each start of a run writes a new one.
 class EventFile {
  public:
-  struct Scalar {
-    std::string tag;
-    float value = 0;
-  };
-
   /// TensorBoard forgets what older files in `folder` hold from `first_step` on.
   EventFile(const std::filesystem::path& folder, int64_t first_step);
 
-  void append(int64_t step, std::span<const Scalar> scalars);
+  void append(int64_t step, const Scalars& scalars);
 
  private:
   void write_event(int64_t step, std::string_view content);

@@ -2,41 +2,19 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
-#include <optional>
-#include <string_view>
+#include <nlohmann/json.hpp>
 
-#include "base/counts.h"
+#include "train/output/event_file.h"
 
 namespace weft {
 
 inline constexpr const char* metrics_file_name = "metrics.jsonl";
 
-/// A field without a value is left out of the line. A value that is not finite becomes null.
-struct StepMetrics {
-  int64_t step = 0;      ///< From 1.
-  double loss = 0;       ///< Mean per labelled token, before the update.
-  double grad_norm = 0;  ///< Before clipping.
-  double lr = 0;
-  int64_t tokens = 0;  ///< So far.
-  double tokens_per_s = 0;
-  double tflops = 0;         ///< Per rank.
-  int64_t device_bytes = 0;  ///< Peak, on the heaviest rank.
-  int64_t host_bytes = 0;
-  std::optional<double> mfu;
-  std::optional<double> balance_loss;
-  std::optional<double> expert_load_max;
-  std::optional<double> loss_scale;
-  std::optional<bool> skipped;
-  std::optional<double> valid_loss;
-  std::optional<double> valid_accuracy;
-  std::optional<double> checkpoint_stall_s;
-};
+/// One line of metrics.jsonl, which always has a "step". docs/running.md lists the fields.
+using MetricsLine = nlohmann::ordered_json;
 
-/// A step with nothing to score is skipped, and its line has zeros that no curve should show.
-inline bool is_placeholder(std::string_view field, double value, bool skipped) {
-  return skipped && value == 0 && (field == "loss" || field == "grad_norm");
-}
+/// The numbers of a line that are points of curves.
+Scalars scalars_of(const MetricsLine& line);
 
 /// For one rank of a run.
 class MetricsLog {
@@ -44,18 +22,15 @@ class MetricsLog {
   /// `run_dir` exists. Lines after `steps_done`, and torn ones, are dropped in one rename, so each
   /// step stands once. If `steps_done` is above 0, the next line has "resumed": true.
   MetricsLog(const std::filesystem::path& run_dir, int64_t steps_done);
-  MetricsLog(const MetricsLog&) = delete;
-  MetricsLog& operator=(const MetricsLog&) = delete;
-  ~MetricsLog();
 
   /// Readers see the line when this returns.
-  void append(const StepMetrics& metrics);
+  void append(MetricsLine line);
   /// Waits until the lines so far are on disk.
-  void sync();
+  void sync() { lines_.sync(); }
 
  private:
-  struct Files;
-  std::unique_ptr<Files> files_;
+  File lines_;
+  EventFile events_;
   bool resumed_;
 };
 

@@ -64,21 +64,26 @@ Progress::~Progress() {
   if (!bar_.empty()) show(out_, "\n");
 }
 
-void Progress::step(const StepMetrics& metrics) {
+void Progress::step(const MetricsLine& line) {
   if (out_ == nullptr) return;
+  const int64_t step = line["step"];
   const Clock::time_point now = Clock::now();
-  if (metrics.step == first_step_) first_step_end_ = now;
-  const bool stays = metrics.step == first_step_ || metrics.valid_loss.has_value();
+  if (step == first_step_) first_step_end_ = now;
+  const bool stays = step == first_step_ || line.contains("valid_loss");
   // A log gets a line a second at first, and one a minute once the run has settled.
   const double pause = terminal_ ? 0.1 : std::clamp(in_seconds(now - start_) / 10, 1.0, 60.0);
-  if (!stays && metrics.step != last_step_ && in_seconds(now - last_shown_) < pause) return;
+  if (!stays && step != last_step_ && in_seconds(now - last_shown_) < pause) return;
   last_shown_ = now;
 
-  std::string text = figures(metrics, now);
-  if (terminal_) draw_bar(metrics.step, text);
+  std::string text = figures(line, now);
+  if (terminal_) draw_bar(step, text);
   if (terminal_ && !stays) return;
-  if (metrics.valid_loss) text += fmt::format("  valid loss {:.4f}", *metrics.valid_loss);
-  if (metrics.valid_accuracy) text += fmt::format("  accuracy {:.4f}", *metrics.valid_accuracy);
+  constexpr std::string_view prefix = "valid_";
+  for (const auto& [name, value] : scalars_of(line)) {
+    if (!name.starts_with(prefix)) continue;
+    text += fmt::format("  {} {:.4f}",
+                        name == "valid_loss" ? "valid loss" : name.substr(prefix.size()), value);
+  }
   note(text);
 }
 
@@ -87,18 +92,18 @@ void Progress::note(std::string_view text) {
   show(out_, fmt::format("{}{}\n{}", bar_.empty() ? "" : clear_line, text, bar_));
 }
 
-std::string Progress::figures(const StepMetrics& metrics, Clock::time_point now) const {
-  std::string text = fmt::format("step {:>{}}/{}  loss {:.4f}  {} tokens/s", metrics.step,
-                                 std::to_string(last_step_).size(), last_step_, metrics.loss,
-                                 format_count(metrics.tokens_per_s));
-  if (metrics.step >= last_step_) {
+std::string Progress::figures(const MetricsLine& line, Clock::time_point now) const {
+  const int64_t step = line["step"];
+  std::string text = fmt::format(
+      "step {:>{}}/{}  loss {:.4f}  {} tokens/s", step, std::to_string(last_step_).size(),
+      last_step_, line["loss"].get<double>(), format_count(line["tokens_per_s"].get<double>()));
+  if (step >= last_step_) {
     return text + fmt::format("  took {}", format_duration(in_seconds(now - start_)));
   }
   // The first step also warms libraries up, so it says nothing about the others.
-  if (metrics.step > first_step_) {
-    const double pace =
-        in_seconds(now - first_step_end_) / static_cast<double>(metrics.step - first_step_);
-    const double left = pace * static_cast<double>(last_step_ - metrics.step);
+  if (step > first_step_) {
+    const double pace = in_seconds(now - first_step_end_) / static_cast<double>(step - first_step_);
+    const double left = pace * static_cast<double>(last_step_ - step);
     text += fmt::format("  {} left", format_duration(left));
   }
   return text;

@@ -21,14 +21,14 @@ class Progress {
   ~Progress();
 
   /// The first and the last step, and any with a validation loss, are always shown.
-  void step(const StepMetrics& metrics);
+  void step(const MetricsLine& line);
   /// Prints a line that stays, above the bar.
   void note(std::string_view text);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  std::string figures(const StepMetrics& metrics, Clock::time_point now) const;
+  std::string figures(const MetricsLine& line, Clock::time_point now) const;
   void draw_bar(int64_t step, const std::string& figures);
 
   std::FILE* out_;
