@@ -11,8 +11,8 @@
 
 namespace weft {
 
-/// How a micro-batch's tokens become rows. A context rank takes one stretch of every sample; its
-/// tensor ranks each own an equal run of those rows. Both cuts are padded to divide.
+/// How a micro-batch's tokens become rows. A context rank takes one slice of every sample; its
+/// tensor ranks each own an equal run of those rows. Both splits are padded to divide.
 struct RowLayout {
   RowLayout(const Mesh& mesh, int64_t micro_batch, int64_t sequence_length)
       : samples(micro_batch),
@@ -35,9 +35,9 @@ struct RowLayout {
   int64_t sample_rows;
   int64_t first_position;
   int64_t token_rows;
-  int64_t own_rows;  ///< Between blocks, and wherever no matrix is cut.
+  int64_t own_rows;  ///< Between blocks, and wherever no matrix is sharded.
   int64_t first_own_row;
-  int64_t all_rows;  ///< Inside the cut matrices.
+  int64_t all_rows;  ///< Inside the sharded matrices.
   /// In generation: the tokens before these rows, whose keys and values are in the KvCache.
   int64_t cached = 0;
 };
@@ -62,7 +62,7 @@ struct ModelContext {
   Communicator& context_ranks;
   Communicator& sample_ranks;  ///< This rank alone in a model without experts.
   Communicator& dispatch_ranks;
-  /// Without one, rows that travel to this rank's experts get room for the worst routing.
+  /// Without one, rows that are sent to this rank's experts get room for the worst routing.
   ExpertPool* expert_pool = nullptr;
   KvCache* kv_cache = nullptr;  ///< Only in generation.
 
@@ -105,7 +105,7 @@ struct MicroBatch {
   GradientScales scales;
   const Objective* objective = nullptr;  ///< Generation has neither of these two.
   Sums* sums = nullptr;
-  Tensor logits;  ///< Optional: receives `all_rows` of this tensor rank's share of the vocabulary.
+  Tensor logits;  ///< Optional: receives `all_rows` of this tensor rank's shard of the vocabulary.
   Tensor
       expert_loads;  ///< Optional, and added to: i32 [layers, experts], the rows that chose each.
 

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "kernels/elementwise.h"
-#include "model/layers/cuts.h"
 #include "model/layers/sequence_parallel.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 namespace {
@@ -18,8 +18,8 @@ struct SavedForNorm final : Unit::Saved {
 Parameter* declare_table(const ModelContext& context, ParameterTable& table,
                          const std::string& module, int64_t rows) {
   if (module.empty()) return nullptr;
-  return &table.declare(uncut(ParameterKind::matrix,
-                              {module + ".weight", {rows, context.config.hidden}}, context.mesh));
+  return &table.declare(replicated(
+      ParameterKind::matrix, {module + ".weight", {rows, context.config.hidden}}, context.mesh));
 }
 
 }  // namespace
@@ -100,7 +100,7 @@ void Embedding::drop_out(const MicroBatch& batch, const Tensor& rows) const {
 }
 
 kernels::Lookup Embedding::token_lookup(const MicroBatch& batch) const {
-  return {batch.tokens, vocabulary_share(context_.config, context_.mesh).first};
+  return {batch.tokens, vocabulary_shard(context_.config, context_.mesh).first};
 }
 
 kernels::Lookup Embedding::position_lookup() const {
@@ -108,7 +108,7 @@ kernels::Lookup Embedding::position_lookup() const {
 }
 
 Tensor Embedding::real_rows(const Tensor& table) const {
-  return table.row_range(0, vocabulary_share(context_.config, context_.mesh).count);
+  return table.row_range(0, vocabulary_shard(context_.config, context_.mesh).count);
 }
 
 }  // namespace weft

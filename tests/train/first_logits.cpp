@@ -4,7 +4,7 @@
 
 #include "checkpoint/open_model.h"
 #include "deck/deck.h"
-#include "model/layers/cuts.h"
+#include "model/layers/shards.h"
 #include "train/setup.h"
 
 namespace weft {
@@ -14,7 +14,7 @@ namespace {
 void write_rows(const std::string& path, const Tensor& logits, const Engine& engine) {
   const EngineOptions& options = engine.options();
   const RowLayout rows(engine.mesh(), options.micro_batch, options.sequence_length);
-  const int64_t first_class = vocabulary_share(options.config, engine.mesh()).first;
+  const int64_t first_class = vocabulary_shard(options.config, engine.mesh()).first;
   std::ofstream file(path, std::ios::binary | std::ios::in);
   file.exceptions(std::ios::failbit | std::ios::badbit);
   for (int64_t row = 0; row < logits.rows; ++row) {
@@ -50,7 +50,7 @@ void write_logits(World& world, Settings settings, const std::string& path) {
   const RowLayout rows(engine.mesh(), options.micro_batch, options.sequence_length);
   const Buffer logits =
       device.compute().allocate(DType::fp32, options.micro_batches * rows.all_rows,
-                                vocabulary_share(model.config, engine.mesh()).count);
+                                vocabulary_shard(model.config, engine.mesh()).count);
   engine.score(batch, logits);
   if (engine.mesh().stage() + 1 < options.layout.pipeline) return;
   std::vector<float> values(logits.size());

@@ -8,18 +8,18 @@ namespace weft {
 
 using kernels::Qkv;
 
-Qkv split_qkv(const Tensor& fused, const HeadShare& heads, int64_t head_size) {
+Qkv split_qkv(const Tensor& fused, const HeadShard& heads, int64_t head_size) {
   const int64_t q = heads.heads * head_size;
   const int64_t kv = heads.kv_heads * head_size;
   return {fused.col_range(0, q), fused.col_range(q, kv), fused.col_range(q + kv, kv)};
 }
 
-ContextAttention::ContextAttention(const ModelContext& context, const HeadShare& heads,
+ContextAttention::ContextAttention(const ModelContext& context, const HeadShard& heads,
                                    int64_t layer)
     : context_(context),
       peers_(context.context_ranks.size()),
       tensor_heads_(heads),
-      own_heads_(share_of_peer(context.context_ranks.rank())),
+      own_heads_(heads_of_peer(context.context_ranks.rank())),
       layer_(layer),
       dropout_(context.config.attention_dropout, layer, DropoutSite::Place::attention) {}
 
@@ -72,7 +72,7 @@ ContextAttention::Saved ContextAttention::forward(const MicroBatch& batch, const
   saved.out = context_.allocate(saved.qkv.rows, width);
   kernels::attention_forward(compute, attention, split_qkv(saved.qkv, own_heads_, head_size),
                              saved.out, saved.log_sums);
-  packed = to_stretches(saved.out);
+  packed = to_context_slices(saved.out);
   for (int peer = 0; peer < peers_; ++peer) {
     kernels::copy(compute, block_of_peer(packed, peer), out.col_range(peer * width, width));
   }
@@ -98,7 +98,7 @@ void ContextAttention::backward(const MicroBatch& batch, const Saved& saved, con
   kernels::attention_backward(compute, attention, split_qkv(saved.qkv, own_heads_, head_size),
                               saved.out, saved.log_sums, to_whole_samples(packed),
                               split_qkv(d_qkv, own_heads_, head_size));
-  packed = to_stretches(d_qkv);
+  packed = to_context_slices(d_qkv);
   for (int peer = 0; peer < peers_; ++peer) {
     const Qkv from = split_qkv(block_of_peer(packed, peer), own_heads_, head_size);
     const Qkv to = columns_of_peer(d_in, peer);
@@ -110,23 +110,23 @@ void ContextAttention::backward(const MicroBatch& batch, const Saved& saved, con
   }
 }
 
-HeadShare ContextAttention::share_of_peer(int peer) const {
+HeadShard ContextAttention::heads_of_peer(int peer) const {
   return {tensor_heads_.heads, tensor_heads_.kv_heads, peers_, peer};
 }
 
 Qkv ContextAttention::columns_of_peer(const Qkv& all, int peer) const {
-  const HeadShare share = share_of_peer(peer);
+  const HeadShard shard = heads_of_peer(peer);
   const int64_t size = context_.config.head_size;
-  return {all.q.col_range(share.first_head * size, share.heads * size),
-          all.k.col_range(share.first_kv_head * size, share.kv_heads * size),
-          all.v.col_range(share.first_kv_head * size, share.kv_heads * size)};
+  return {all.q.col_range(shard.first_head * size, shard.heads * size),
+          all.k.col_range(shard.first_kv_head * size, shard.kv_heads * size),
+          all.v.col_range(shard.first_kv_head * size, shard.kv_heads * size)};
 }
 
 Tensor ContextAttention::block_of_peer(const Tensor& packed, int peer) const {
   return packed.row_range(peer * context_.rows.token_rows, context_.rows.token_rows);
 }
 
-Buffer ContextAttention::trade(const Tensor& packed) const {
+Buffer ContextAttention::all_to_all(const Tensor& packed) const {
   Buffer received = context_.allocate(packed.rows, packed.cols);
   context_.link.wait(context_.compute);
   context_.context_ranks.all_to_all(context_.link, packed, received);
@@ -134,31 +134,31 @@ Buffer ContextAttention::trade(const Tensor& packed) const {
   return received;
 }
 
-// Seen with a sample to a row, a peer's stretches are one range of columns.
+// Seen with a sample to a row, a peer's context slices are one range of columns.
 Buffer ContextAttention::to_whole_samples(const Tensor& packed) const {
-  Buffer received = trade(packed);
+  Buffer received = all_to_all(packed);
   const int64_t samples = context_.rows.samples;
   if (samples == 1) return received;
-  const int64_t stretch = context_.rows.sample_rows * packed.cols;
+  const int64_t slice = context_.rows.sample_rows * packed.cols;
   Buffer whole = context_.allocate(packed.rows, packed.cols);
   for (int peer = 0; peer < peers_; ++peer) {
-    kernels::copy(context_.compute, block_of_peer(received, peer).reshaped(samples, stretch),
-                  whole.reshaped(samples, stretch * peers_).col_range(peer * stretch, stretch));
+    kernels::copy(context_.compute, block_of_peer(received, peer).reshaped(samples, slice),
+                  whole.reshaped(samples, slice * peers_).col_range(peer * slice, slice));
   }
   return whole;
 }
 
-Buffer ContextAttention::to_stretches(const Tensor& whole) const {
+Buffer ContextAttention::to_context_slices(const Tensor& whole) const {
   const int64_t samples = context_.rows.samples;
-  if (samples == 1) return trade(whole);
-  const int64_t stretch = context_.rows.sample_rows * whole.cols;
+  if (samples == 1) return all_to_all(whole);
+  const int64_t slice = context_.rows.sample_rows * whole.cols;
   const Buffer packed = context_.allocate(whole.rows, whole.cols);
   for (int peer = 0; peer < peers_; ++peer) {
     kernels::copy(context_.compute,
-                  whole.reshaped(samples, stretch * peers_).col_range(peer * stretch, stretch),
-                  block_of_peer(packed, peer).reshaped(samples, stretch));
+                  whole.reshaped(samples, slice * peers_).col_range(peer * slice, slice),
+                  block_of_peer(packed, peer).reshaped(samples, slice));
   }
-  return trade(packed);
+  return all_to_all(packed);
 }
 
 }  // namespace weft

@@ -2,16 +2,16 @@
 
 #include "kernels/attention.h"
 #include "model/context.h"
-#include "model/layers/cuts.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 
-/// Attention over whole samples. Context ranks each hold a stretch of every sample, so they trade
-/// those for a share of the heads, attend, and trade back (Ulysses).
+/// Attention over whole samples. Each context rank holds one slice of every sample. An all-to-all
+/// gives it whole samples for some of the heads, and a second one returns the result (Ulysses).
 class ContextAttention {
  public:
   /// `heads` are those of this tensor rank.
-  ContextAttention(const ModelContext& context, const HeadShare& heads, int64_t layer);
+  ContextAttention(const ModelContext& context, const HeadShard& heads, int64_t layer);
 
   struct Saved {
     Buffer log_sums;
@@ -27,24 +27,24 @@ class ContextAttention {
 
  private:
   kernels::Attention shape(const MicroBatch& batch) const;
-  HeadShare share_of_peer(int peer) const;
+  HeadShard heads_of_peer(int peer) const;
   kernels::Qkv columns_of_peer(const kernels::Qkv& all, int peer) const;
 
   /// `packed` is one block of `token_rows` for each peer; the result is whole samples.
   Buffer to_whole_samples(const Tensor& packed) const;
-  Buffer to_stretches(const Tensor& whole) const;
-  Buffer trade(const Tensor& packed) const;
+  Buffer to_context_slices(const Tensor& whole) const;
+  Buffer all_to_all(const Tensor& packed) const;
   Tensor block_of_peer(const Tensor& packed, int peer) const;
 
   const ModelContext& context_;
   int peers_;
-  HeadShare tensor_heads_;
-  HeadShare own_heads_;  ///< Counted within `tensor_heads_`.
+  HeadShard tensor_heads_;
+  HeadShard own_heads_;  ///< Counted within `tensor_heads_`.
   int64_t layer_;
   DropoutSite dropout_;
 };
 
 /// The three column ranges of a fused [q | k | v].
-kernels::Qkv split_qkv(const Tensor& fused, const HeadShare& heads, int64_t head_size);
+kernels::Qkv split_qkv(const Tensor& fused, const HeadShard& heads, int64_t head_size);
 
 }  // namespace weft

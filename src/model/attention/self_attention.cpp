@@ -10,32 +10,32 @@ namespace {
 using kernels::Qkv;
 using kernels::Rotation;
 
-Share head_features(const ModelConfig& config, int64_t first_head, int64_t heads) {
+ShardRange head_features(const ModelConfig& config, int64_t first_head, int64_t heads) {
   return {first_head * config.head_size, heads * config.head_size, heads * config.head_size};
 }
 
 std::vector<InputProjection::Outputs> qkv_outputs(const ModelConfig& config, int64_t layer,
-                                                  const HeadShare& heads) {
-  const Share kv_share = head_features(config, heads.first_kv_head, heads.kv_heads);
+                                                  const HeadShard& heads) {
+  const ShardRange kv_shard = head_features(config, heads.first_kv_head, heads.kv_heads);
   const int64_t kv_width = config.kv_heads * config.head_size;
-  std::vector<OutputCut> cuts{
+  std::vector<OutputShard> shards{
       {{}, config.heads * config.head_size, head_features(config, heads.first_head, heads.heads)},
-      {{}, kv_width, kv_share},
-      {{}, kv_width, kv_share}};
+      {{}, kv_width, kv_shard},
+      {{}, kv_width, kv_shard}};
 
   const bool fused_on_disk = config.names.qkv.size() == 1;
-  const int64_t fused_width = cuts[0].outputs + 2 * kv_width;
+  const int64_t fused_width = shards[0].outputs + 2 * kv_width;
   int64_t offset = 0;
-  for (size_t index = 0; index < cuts.size(); ++index) {
-    OutputCut& cut = cuts[index];
-    cut.module = block_module(config, layer, config.names.qkv[fused_on_disk ? 0 : index]);
+  for (size_t index = 0; index < shards.size(); ++index) {
+    OutputShard& part = shards[index];
+    part.module = block_module(config, layer, config.names.qkv[fused_on_disk ? 0 : index]);
     if (!fused_on_disk) continue;
-    cut.share.first += offset;
-    offset += std::exchange(cut.outputs, fused_width);
+    part.shard.first += offset;
+    offset += std::exchange(part.outputs, fused_width);
   }
 
-  if (heads.kv_replicas == 1) return {{cuts}};
-  return {{{cuts[0]}}, {{cuts[1], cuts[2]}, {.tensor_ranks = heads.kv_replicas}}};
+  if (heads.kv_replicas == 1) return {{shards}};
+  return {{{shards[0]}}, {{shards[1], shards[2]}, {.tensor_ranks = heads.kv_replicas}}};
 }
 
 std::optional<NormLayer> head_norm(const ModelContext& context, ParameterTable& table,

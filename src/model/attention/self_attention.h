@@ -43,7 +43,7 @@ class SelfAttention {
   Tensor queries_and_keys(const Tensor& qkv) const;
 
   const ModelContext& context_;
-  HeadShare heads_;
+  HeadShard heads_;
   Tensor rotary_table_;
   InputProjection in_;
   std::optional<NormLayer> query_norm_;

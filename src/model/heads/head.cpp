@@ -38,15 +38,15 @@ Head::Head(const ModelContext& context, ParameterTable& table)
       norm_(context, table,
             dense_ ? context.config.names.head_norm : context.config.names.final_norm,
             context.config.hidden),
-      classes_(vocabulary_share(context.config, context.mesh)),
+      classes_(vocabulary_shard(context.config, context.mesh)),
       linear_(context.compute,
               table.declare(
                   vocabulary_matrix(context.config, context.mesh, head_module(context.config))),
               false) {
   const ModelConfig& config = context.config;
   if (config.task != ModelTask::masked) return;
-  bias_ =
-      &table.declare(output_cut_bias({{config.names.head_bias, config.vocabulary, classes_}}, {}));
+  bias_ = &table.declare(
+      column_parallel_bias({{config.names.head_bias, config.vocabulary, classes_}}, {}));
 }
 
 Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {

@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "kernels/cross_entropy.h"
-#include "model/layers/cuts.h"
 #include "model/layers/dense_layer.h"
 #include "model/layers/norm_layer.h"
+#include "model/layers/shards.h"
 #include "model/unit.h"
 
 namespace weft {
@@ -33,7 +33,7 @@ class Head final : public Unit {
   const ModelContext& context_;
   std::optional<DenseLayer> dense_;
   NormLayer norm_;
-  Share classes_;
+  ShardRange classes_;
   Linear linear_;
   Parameter* bias_ = nullptr;
 };

@@ -1,7 +1,7 @@
 #include "model/layers/dense_layer.h"
 
 #include "kernels/elementwise.h"
-#include "model/layers/cuts.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 
@@ -9,12 +9,13 @@ DenseLayer::DenseLayer(const ModelContext& context, ParameterTable& table,
                        const std::string& module, int64_t outputs, bool has_bias)
     : context_(context),
       linear_(context.compute,
-              table.declare(uncut(ParameterKind::matrix,
-                                  {module + ".weight", {outputs, context.config.hidden}},
-                                  context.mesh)),
+              table.declare(replicated(ParameterKind::matrix,
+                                       {module + ".weight", {outputs, context.config.hidden}},
+                                       context.mesh)),
               false) {
   if (!has_bias) return;
-  bias_ = &table.declare(uncut(ParameterKind::bias, {module + ".bias", {outputs}}, context.mesh));
+  bias_ =
+      &table.declare(replicated(ParameterKind::bias, {module + ".bias", {outputs}}, context.mesh));
 }
 
 Buffer DenseLayer::forward(const Tensor& x) const {

@@ -7,7 +7,7 @@
 
 namespace weft {
 
-/// A linear module of a head that is not cut: each tensor rank applies all of it to its own rows.
+/// A linear module of a head. Each tensor rank applies all of it to its own rows.
 class DenseLayer {
  public:
   DenseLayer(const ModelContext& context, ParameterTable& table, const std::string& module,

@@ -11,10 +11,10 @@ struct Activations final : FeedForward::Saved {
 };
 
 InputProjection::Outputs expansion(const ModelConfig& config, int64_t layer,
-                                   const Mlp::Shape& shape, const Share& share) {
+                                   const Mlp::Shape& shape, const ShardRange& shard) {
   InputProjection::Outputs outputs;
   for (const std::string& module : shape.in_modules) {
-    outputs.cuts.push_back({block_module(config, layer, module), shape.width, share});
+    outputs.shards.push_back({block_module(config, layer, module), shape.width, shard});
   }
   return outputs;
 }
@@ -23,11 +23,11 @@ InputProjection::Outputs expansion(const ModelConfig& config, int64_t layer,
 
 Mlp::Mlp(const ModelContext& context, ParameterTable& table, int64_t layer, const Shape& shape)
     : context_(context),
-      share_(share_of(shape.width, context.mesh)),
-      in_(context, table, {expansion(context.config, layer, shape, share_)},
+      shard_(shard_range(shape.width, context.mesh)),
+      in_(context, table, {expansion(context.config, layer, shape, shard_)},
           context.config.mlp_bias),
       out_(context, table, block_module(context.config, layer, shape.out_module), shape.width,
-           share_, context.config.mlp_bias, {shape.dropout, layer, DropoutSite::Place::mlp_out}) {}
+           shard_, context.config.mlp_bias, {shape.dropout, layer, DropoutSite::Place::mlp_out}) {}
 
 std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels::Values& input,
                                          std::unique_ptr<Saved> /*replayed*/) const {
@@ -38,7 +38,7 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
     kept->activated = out_.input(kernels::Activated{context_.config.activation, kept->expanded},
                                  is_kept ? Along::both : Along::rows);
   } else {
-    kept->activated = Operand(context_.allocate(context_.rows.all_rows, share_.padded));
+    kept->activated = Operand(context_.allocate(context_.rows.all_rows, shard_.padded));
     kept->expanded = in_.forward_then_activate(std::get<Tensor>(input), kept->activated.rows);
   }
   return kept;

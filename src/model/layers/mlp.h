@@ -31,7 +31,7 @@ class Mlp final : public FeedForward {
 
  private:
   const ModelContext& context_;
-  Share share_;
+  ShardRange shard_;
   InputProjection in_;
   OutputProjection out_;
 };

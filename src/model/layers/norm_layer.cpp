@@ -1,6 +1,6 @@
 #include "model/layers/norm_layer.h"
 
-#include "model/layers/cuts.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 
@@ -8,10 +8,10 @@ NormLayer::NormLayer(const ModelContext& context, ParameterTable& table, const s
                      int64_t width)
     : context_(context),
       weight_(table.declare(
-          uncut(ParameterKind::norm_weight, {module + ".weight", {width}}, context.mesh))) {
+          replicated(ParameterKind::norm_weight, {module + ".weight", {width}}, context.mesh))) {
   if (context.config.norm != NormKind::layer) return;
-  bias_ =
-      &table.declare(uncut(ParameterKind::norm_bias, {module + ".bias", {width}}, context.mesh));
+  bias_ = &table.declare(
+      replicated(ParameterKind::norm_bias, {module + ".bias", {width}}, context.mesh));
 }
 
 kernels::Norm NormLayer::norm() const {

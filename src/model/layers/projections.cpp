@@ -62,11 +62,11 @@ InputProjection::InputProjection(const ModelContext& context, ParameterTable& ta
     : context_(context),
       inputs_(context, OperandSource::Kind::values),
       gradients_(context, OperandSource::Kind::gradients) {
-  for (const auto& [cuts, replication] : outputs) {
-    Parameter& weight = table.declare(output_cut_matrix(context.config, cuts, replication));
+  for (const auto& [shards, replication] : outputs) {
+    Parameter& weight = table.declare(column_parallel_matrix(context.config, shards, replication));
     matrices_.push_back({
         .linear = block_linear(context, weight),
-        .bias = has_bias ? &table.declare(output_cut_bias(cuts, replication)) : nullptr,
+        .bias = has_bias ? &table.declare(column_parallel_bias(shards, replication)) : nullptr,
         .first_col = width_,
     });
     width_ += matrices_.back().linear.outputs();
@@ -125,17 +125,18 @@ const InputProjection::Matrix& InputProjection::only_matrix() const {
 }
 
 OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& table,
-                                   const std::string& module, int64_t inputs, const Share& share,
-                                   bool has_bias, const DropoutSite& dropout)
+                                   const std::string& module, int64_t inputs,
+                                   const ShardRange& shard, bool has_bias,
+                                   const DropoutSite& dropout)
     : context_(context),
       inputs_(context, OperandSource::Kind::values),
       gradients_(context, OperandSource::Kind::gradients),
-      linear_(block_linear(context,
-                           table.declare(input_cut_matrix(context.config, module, inputs, share)))),
+      linear_(block_linear(
+          context, table.declare(row_parallel_matrix(context.config, module, inputs, shard)))),
       dropout_(dropout) {
   if (!has_bias) return;
   bias_ = &table.declare(
-      uncut(ParameterKind::bias, {module + ".bias", {context.config.hidden}}, context.mesh));
+      replicated(ParameterKind::bias, {module + ".bias", {context.config.hidden}}, context.mesh));
 }
 
 Buffer OutputProjection::forward(const MicroBatch& batch, const Operand& x,

@@ -1,13 +1,13 @@
 // The two ends of a branch of the residual stream. Between them, a tensor rank has all rows and
-// its share of the features; outside, its own rows and all features.
+// its shard of the features; outside, its own rows and all features.
 #pragma once
 
 #include <functional>
 #include <vector>
 
 #include "model/context.h"
-#include "model/layers/cuts.h"
 #include "model/layers/linear.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 
@@ -20,7 +20,7 @@ class InputProjection {
  public:
   /// Outputs that have the same replicas, and so can be one matrix.
   struct Outputs {
-    std::vector<OutputCut> cuts;
+    std::vector<OutputShard> shards;
     Replication replication;
   };
 
@@ -62,7 +62,8 @@ class InputProjection {
 class OutputProjection {
  public:
   OutputProjection(const ModelContext& context, ParameterTable& table, const std::string& module,
-                   int64_t inputs, const Share& share, bool has_bias, const DropoutSite& dropout);
+                   int64_t inputs, const ShardRange& shard, bool has_bias,
+                   const DropoutSite& dropout);
 
   /// `forward` sums along the input's rows, and `backward` along its columns.
   Operand input(const kernels::Values& values, Along along) const {

@@ -18,19 +18,19 @@ void write_even_offsets(int64_t slots, const Tensor& all_offsets) {
 
 }  // namespace
 
-Shipment::Shipment(Stream& compute, Buffer sent, Buffer received, Event done)
+DispatchBuffer::DispatchBuffer(Stream& compute, Buffer sent, Buffer received, Event done)
     : compute_(&compute),
       sent_(std::move(sent)),
       received_(std::move(received)),
       done_(std::move(done)) {}
 
-const Tensor& Shipment::rows() {
+const Tensor& DispatchBuffer::rows() {
   if (compute_ != nullptr) compute_->wait(std::exchange(done_, {}));
   sent_ = {};
   return received_;
 }
 
-Buffer Shipment::take() {
+Buffer DispatchBuffer::take() {
   rows();
   return std::move(received_);
 }
@@ -43,7 +43,7 @@ Dispatch::Dispatch(const ModelContext& context, const Tensor& choices)
       expert_rows_(choices.size()) {
   Stream& compute = context.compute;
   kernels::sort_by_expert(compute, choices, slots_, offsets_);
-  if (!travels()) return;
+  if (!communicates()) return;
 
   // A row of offsets from each member, then one for this rank's experts. The upload may outlast
   // the buffer, which is safe: the host writes to such memory only after waiting for the stream.
@@ -131,14 +131,14 @@ Buffer Dispatch::allocate(int64_t cols) const {
   return context_.allocate(most_of_a_member * context_.dispatch_ranks.size(), cols);
 }
 
-Shipment Dispatch::send_rows(const Tensor& own) const {
+DispatchBuffer Dispatch::send_rows(const Tensor& own) const {
   Buffer sorted = context_.allocate(slots_.size(), own.cols);
   kernels::permute(context_.compute, slots_, own, sorted);
   return send(std::move(sorted));
 }
 
-Shipment Dispatch::send(Buffer sorted) const {
-  if (!travels()) return Shipment(std::move(sorted));
+DispatchBuffer Dispatch::send(Buffer sorted) const {
+  if (!communicates()) return DispatchBuffer(std::move(sorted));
   Buffer received = allocate(sorted.cols);
   context_.link.wait(context_.compute);
   context_.dispatch_ranks.exchange(context_.link, slot_messages(sorted, 0),
@@ -146,8 +146,8 @@ Shipment Dispatch::send(Buffer sorted) const {
   return {context_.compute, std::move(sorted), std::move(received), context_.link.record()};
 }
 
-Shipment Dispatch::send_back(Buffer partial) const {
-  if (!travels()) return Shipment(std::move(partial));
+DispatchBuffer Dispatch::send_back(Buffer partial) const {
+  if (!communicates()) return DispatchBuffer(std::move(partial));
   Buffer returned =
       context_.allocate(context_.mesh.layout().expert_tensor * slots_.size(), partial.cols);
   context_.link.wait(context_.compute);

@@ -9,12 +9,12 @@
 
 namespace weft {
 
-/// Rows that may still be on their way.
-class Shipment {
+/// The rows of an all-to-all that may still be running.
+class DispatchBuffer {
  public:
-  Shipment() = default;
-  explicit Shipment(Buffer here) : received_(std::move(here)) {}
-  Shipment(Stream& compute, Buffer sent, Buffer received, Event done);
+  DispatchBuffer() = default;
+  explicit DispatchBuffer(Buffer here) : received_(std::move(here)) {}
+  DispatchBuffer(Stream& compute, Buffer sent, Buffer received, Event done);
 
   const Tensor& rows();
   Buffer take();
@@ -26,21 +26,21 @@ class Shipment {
   Event done_;
 };
 
-/// The ways of one micro-batch's rows in one layer. A rank sorts its choices into slots, as in
-/// routing.h; its experts get their rows in the order of expert, then sender, then slot.
+/// The all-to-all plan of one MoE layer for one micro-batch. A rank sorts its choices into slots,
+/// as in routing.h. Its experts get their rows in the order of expert, then sender, then slot.
 class Dispatch {
  public:
   /// Collective. Waits for the device, unless the experts are all on this rank.
   Dispatch(const ModelContext& context, const Tensor& choices);
 
-  bool travels() const { return context_.dispatch_ranks.size() > 1; }
+  bool communicates() const { return context_.dispatch_ranks.size() > 1; }
 
   // On the side of the rows' owner.
   const Tensor& slots() const { return slots_; }
   /// Sorts own rows into slots and sends them.
-  Shipment send_rows(const Tensor& own) const;
+  DispatchBuffer send_rows(const Tensor& own) const;
   /// Sends each slot, of the first rows of `sorted`, to every rank that has a slice of its expert.
-  Shipment send(Buffer sorted) const;
+  DispatchBuffer send(Buffer sorted) const;
   /// What `send_back` delivered.
   kernels::ExpertResults results(const Tensor& returned, const Tensor& gates = {}) const;
 
@@ -53,7 +53,7 @@ class Dispatch {
   /// Without that excess, as far as the host knows it.
   Tensor in_use(const Tensor& rows) const { return rows.row_range(0, expert_rows_); }
   /// Delivers a matrix of slots from each expert-tensor rank, one after another.
-  Shipment send_back(Buffer partial) const;
+  DispatchBuffer send_back(Buffer partial) const;
 
  private:
   /// Rows that go to or come from one member of the group.

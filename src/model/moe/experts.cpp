@@ -8,8 +8,8 @@ namespace {
 /// The grouped GEMM wants rows that start on 16 bytes.
 int64_t width_alignment(const ModelContext& context) { return context.fp8 ? kernels::fp8_unit : 8; }
 
-Share slice_of(int64_t total, const Mesh& mesh, int64_t alignment) {
-  return share_of(total, mesh.layout().expert_tensor, mesh.expert_tensor_rank(), alignment);
+ShardRange slice_of(int64_t total, const Mesh& mesh, int64_t alignment) {
+  return shard_range(total, mesh.layout().expert_tensor, mesh.expert_tensor_rank(), alignment);
 }
 
 /// This rank's experts one below the other. `one` is the spec of any of them, whose tensors are
@@ -32,13 +32,13 @@ ParameterSpec stacked(const ModelContext& context, int64_t layer, const Paramete
   return spec;
 }
 
-std::vector<OutputCut> expansion(const ModelConfig& config, const Share& width) {
-  std::vector<OutputCut> cuts;
-  cuts.reserve(config.names.expert_in.size());
+std::vector<OutputShard> expansion(const ModelConfig& config, const ShardRange& width) {
+  std::vector<OutputShard> shards;
+  shards.reserve(config.names.expert_in.size());
   for (const std::string& module : config.names.expert_in) {
-    cuts.push_back({module, config.moe.expert_width, width});
+    shards.push_back({module, config.moe.expert_width, width});
   }
-  return cuts;
+  return shards;
 }
 
 Operand operand_of(const OperandSource& source, const Dispatch& dispatch,
@@ -61,21 +61,21 @@ Experts::Experts(const ModelContext& context, ParameterTable& table, int64_t lay
       in_(context, table.declare(stacked(context, layer,
                                          stacked_rows(expansion(context.config, width_),
                                                       context.config.hidden, {})))),
-      out_(context,
-           table.declare(stacked(context, layer,
-                                 cut_columns(context.config.names.expert_out, context.config.hidden,
-                                             context.config.moe.expert_width, width_)))) {
+      out_(context, table.declare(stacked(
+                        context, layer,
+                        sharded_columns(context.config.names.expert_out, context.config.hidden,
+                                        context.config.moe.expert_width, width_)))) {
   const ModelConfig& config = context.config;
   if (!config.mlp_bias) return;
-  const auto declare_bias = [&](const std::vector<OutputCut>& cuts) {
-    return &table.declare(stacked(context, layer, output_cut_bias(cuts, {})));
+  const auto declare_bias = [&](const std::vector<OutputShard>& shards) {
+    return &table.declare(stacked(context, layer, column_parallel_bias(shards, {})));
   };
   in_.bias = declare_bias(expansion(config, width_));
   out_.bias = declare_bias({{config.names.expert_out, config.hidden, bias_columns_}});
 }
 
-Shipment Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
-                          Saved& saved) const {
+DispatchBuffer Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
+                                Saved& saved) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
   if (context_.fp8) {
@@ -89,7 +89,7 @@ Shipment Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buf
   kernels::grouped_forward(compute, offsets, saved.input, in_.weights.make(Along::rows),
                            saved.expanded);
   saved.input.keep_for_weight_gradient();
-  if (!context_.fp8 && !dispatch.travels()) saved.input = {};
+  if (!context_.fp8 && !dispatch.communicates()) saved.input = {};
   if (in_.bias != nullptr) {
     kernels::add_expert_bias(compute, offsets, in_.bias->value, saved.expanded);
   }
@@ -165,14 +165,14 @@ Operand Experts::differentiate_in_fp8(const Dispatch& dispatch, const Tensor& ex
   return operand_of(in_.gradients, dispatch, expanded, Along::both);
 }
 
-Shipment Experts::backward_to_input(const Dispatch& dispatch, Saved saved) const {
+DispatchBuffer Experts::backward_to_input(const Dispatch& dispatch, Saved saved) const {
   Stream& compute = context_.compute;
   const Tensor& offsets = dispatch.offsets();
-  // The input's gradient travels while the weight's is computed.
+  // The input's gradient is communicated while the weight's is computed.
   Buffer d_input = dispatch.allocate(context_.config.hidden);
   kernels::grouped_input_gradient(compute, offsets, saved.d_expanded,
                                   in_.weights.make(Along::columns), d_input);
-  Shipment returning = dispatch.send_back(std::move(d_input));
+  DispatchBuffer returning = dispatch.send_back(std::move(d_input));
   kernels::add_grouped_weight_gradient(compute, offsets, saved.input, saved.d_expanded,
                                        in_.weight.gradient);
   if (in_.bias != nullptr) {

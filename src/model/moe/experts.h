@@ -1,7 +1,7 @@
 #pragma once
 
-#include "model/layers/cuts.h"
 #include "model/layers/operand.h"
+#include "model/layers/shards.h"
 #include "model/moe/dispatch.h"
 
 namespace weft {
@@ -14,20 +14,20 @@ class Experts {
 
   struct Saved {
     /// It holds each row once for every choice, and sorting again takes one pass. So in 16 bits it
-    /// is dropped, unless it travelled.
+    /// is dropped, unless it was communicated.
     Operand input;
     Buffer expanded;
     Operand d_expanded;  ///< Between the halves of backward.
   };
 
   /// The result is on its way back to the rows' owners.
-  Shipment forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
-                   Saved& saved) const;
+  DispatchBuffer forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
+                         Saved& saved) const;
 
   /// Backward's first half, which makes `saved.d_expanded`.
   void backward_to_expanded(const Dispatch& dispatch, Saved& saved, Buffer d_output) const;
   /// Needs `saved.input`, and sends its gradient back.
-  Shipment backward_to_input(const Dispatch& dispatch, Saved saved) const;
+  DispatchBuffer backward_to_input(const Dispatch& dispatch, Saved saved) const;
 
  private:
   /// The experts' matrices at one end, and the sources of their products' factors.
@@ -49,9 +49,9 @@ class Experts {
                                Buffer d_output) const;
 
   const ModelContext& context_;
-  Share width_;
+  ShardRange width_;
   /// Each expert-tensor rank adds its own columns of the output bias, which so counts once.
-  Share bias_columns_;
+  ShardRange bias_columns_;
   Stack in_;
   Stack out_;
 };

@@ -8,8 +8,8 @@ namespace {
 struct Activations final : FeedForward::Saved {
   Activations(const ModelContext& context, Router::Saved chosen)
       : routing(std::move(chosen)), dispatch(context, routing.choices) {}
-  Activations(Router::Saved chosen, Dispatch ways)
-      : routing(std::move(chosen)), dispatch(std::move(ways)) {}
+  Activations(Router::Saved chosen, Dispatch plan)
+      : routing(std::move(chosen)), dispatch(std::move(plan)) {}
 
   /// A replay that routed again could flip a near tie.
   std::unique_ptr<Saved> take_for_replay() override {
@@ -20,7 +20,7 @@ struct Activations final : FeedForward::Saved {
   Router::Saved routing;
   Dispatch dispatch;
   Experts::Saved experts;
-  Shipment results;
+  DispatchBuffer results;
   std::unique_ptr<Saved> shared;
 };
 
@@ -45,7 +45,7 @@ std::unique_ptr<FeedForward::Saved> MixtureOfExperts::forward(
   std::unique_ptr<Saved> saved = std::move(replayed);
   if (!saved) saved = std::make_unique<Activations>(context_, router_.forward(batch, input));
   auto& kept = static_cast<Activations&>(*saved);
-  Shipment arriving = kept.dispatch.send_rows(input);
+  DispatchBuffer arriving = kept.dispatch.send_rows(input);
   if (shared_) kept.shared = shared_->forward(batch, input, nullptr);
   kept.results = experts_.forward(batch, kept.dispatch, arriving.take(), kept.experts);
   return saved;
@@ -84,7 +84,7 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
   Buffer results = kept.results.take();
   kernels::combine_backward(compute, dispatch.results(results, gates), d_branch,
                             results.row_range(0, gates.size()), d_gates);
-  Shipment d_results = dispatch.send(std::move(results));
+  DispatchBuffer d_results = dispatch.send(std::move(results));
 
   Buffer d_input;
   if (shared_) d_input = shared_->backward(batch, std::move(kept.shared), input, d_branch);
@@ -93,7 +93,7 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
 
   experts_.backward_to_expanded(dispatch, kept.experts, d_results.take());
   if (!kept.experts.input) kept.experts.input = Operand(dispatch.send_rows(input).take());
-  Shipment d_slots = experts_.backward_to_input(dispatch, std::move(kept.experts));
+  DispatchBuffer d_slots = experts_.backward_to_input(dispatch, std::move(kept.experts));
   kernels::combine(compute, dispatch.results(d_slots.rows()), d_input, d_input);
   return d_input;
 }

@@ -24,7 +24,7 @@ class MixtureOfExperts final : public FeedForward {
   const ModelContext& context_;
   Router router_;
   Experts experts_;
-  std::optional<Mlp> shared_;  ///< Computes while rows travel.
+  std::optional<Mlp> shared_;  ///< It computes while rows are being communicated.
   DropoutSite dropout_;
 };
 

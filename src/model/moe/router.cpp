@@ -3,7 +3,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
 #include "kernels/routing.h"
-#include "model/layers/cuts.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 
@@ -11,10 +11,10 @@ Router::Router(const ModelContext& context, ParameterTable& table, int64_t layer
     : context_(context),
       layer_(layer),
       weight_(table.declare(
-          uncut(ParameterKind::router,
-                {block_module(context.config, layer, context.config.names.router) + ".weight",
-                 {context.config.moe.experts, context.config.hidden}},
-                context.mesh))) {}
+          replicated(ParameterKind::router,
+                     {block_module(context.config, layer, context.config.names.router) + ".weight",
+                      {context.config.moe.experts, context.config.hidden}},
+                     context.mesh))) {}
 
 /// None if the tensor has that type already.
 Buffer Router::converted(const Tensor& tensor, DType dtype) const {

@@ -1,4 +1,4 @@
-#include "model/layers/cuts.h"
+#include "model/layers/shards.h"
 
 #include <algorithm>
 #include <utility>
@@ -23,81 +23,83 @@ ParameterSpec as_stored(const ModelConfig& config, ParameterSpec spec) {
 
 }  // namespace
 
-Share share_of(int64_t total, int ranks, int rank, int64_t alignment) {
+ShardRange shard_range(int64_t total, int ranks, int rank, int64_t alignment) {
   const int64_t most = divide_up(total, ranks);
   const int64_t first = std::min(most * rank, total);
   return {first, std::min(most, total - first), round_up(most, alignment)};
 }
 
-Share share_of(int64_t total, const Mesh& mesh, int64_t alignment) {
-  return share_of(total, mesh.layout().tensor, mesh.tensor_rank(), alignment);
+ShardRange shard_range(int64_t total, const Mesh& mesh, int64_t alignment) {
+  return shard_range(total, mesh.layout().tensor, mesh.tensor_rank(), alignment);
 }
 
-HeadShare::HeadShare(int64_t all_heads, int64_t all_kv_heads, int ranks, int rank)
+HeadShard::HeadShard(int64_t all_heads, int64_t all_kv_heads, int ranks, int rank)
     : heads(all_heads / ranks),
       first_head(heads * rank),
       kv_heads(divide_up(all_kv_heads, ranks)),
       kv_replicas(narrow(divide_up(ranks, all_kv_heads))),
       first_kv_head(kv_heads * (rank / kv_replicas)) {}
 
-ParameterSpec stacked_rows(const std::vector<OutputCut>& cuts, int64_t cols,
+ParameterSpec stacked_rows(const std::vector<OutputShard>& shards, int64_t cols,
                            const Replication& replication) {
   ParameterSpec spec{.cols = cols, .replication = replication};
-  for (const auto& [module, outputs, share] : cuts) {
+  for (const auto& [module, outputs, shard] : shards) {
     spec.parts.push_back({.tensor = {module + ".weight", {outputs, cols}},
-                          .box = {share.first, 0, share.count, cols},
+                          .box = {shard.first, 0, shard.count, cols},
                           .row = spec.rows});
-    spec.rows += share.padded;
+    spec.rows += shard.padded;
   }
   return spec;
 }
 
-ParameterSpec cut_columns(const std::string& module, int64_t rows, int64_t cols,
-                          const Share& share) {
+ParameterSpec sharded_columns(const std::string& module, int64_t rows, int64_t cols,
+                              const ShardRange& shard) {
   const ParameterPart part{.tensor = {module + ".weight", {rows, cols}},
-                           .box = {0, share.first, rows, share.count}};
-  return {.rows = rows, .cols = share.padded, .parts = {part}};
+                           .box = {0, shard.first, rows, shard.count}};
+  return {.rows = rows, .cols = shard.padded, .parts = {part}};
 }
 
-ParameterSpec output_cut_matrix(const ModelConfig& config, const std::vector<OutputCut>& cuts,
-                                const Replication& replication) {
-  return as_stored(config, stacked_rows(cuts, config.hidden, replication));
+ParameterSpec column_parallel_matrix(const ModelConfig& config,
+                                     const std::vector<OutputShard>& shards,
+                                     const Replication& replication) {
+  return as_stored(config, stacked_rows(shards, config.hidden, replication));
 }
 
-ParameterSpec output_cut_bias(const std::vector<OutputCut>& cuts, const Replication& replication) {
+ParameterSpec column_parallel_bias(const std::vector<OutputShard>& shards,
+                                   const Replication& replication) {
   ParameterSpec spec{.kind = ParameterKind::bias,
                      .role = ParameterRole::vector,
                      .rows = 1,
                      .replication = replication};
-  for (const auto& [module, outputs, share] : cuts) {
+  for (const auto& [module, outputs, shard] : shards) {
     spec.parts.push_back({.tensor = {module + ".bias", {outputs}},
-                          .box = {0, share.first, 1, share.count},
+                          .box = {0, shard.first, 1, shard.count},
                           .col = spec.cols});
-    spec.cols += share.padded;
+    spec.cols += shard.padded;
   }
   return spec;
 }
 
-ParameterSpec input_cut_matrix(const ModelConfig& config, const std::string& module, int64_t inputs,
-                               const Share& share) {
-  return as_stored(config, cut_columns(module, config.hidden, inputs, share));
+ParameterSpec row_parallel_matrix(const ModelConfig& config, const std::string& module,
+                                  int64_t inputs, const ShardRange& shard) {
+  return as_stored(config, sharded_columns(module, config.hidden, inputs, shard));
 }
 
-Share vocabulary_share(const ModelConfig& config, const Mesh& mesh) {
-  return share_of(config.vocabulary, mesh, vocabulary_alignment);
+ShardRange vocabulary_shard(const ModelConfig& config, const Mesh& mesh) {
+  return shard_range(config.vocabulary, mesh, vocabulary_alignment);
 }
 
 ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh,
                                 const std::string& module) {
   const bool is_used_twice = config.tied_embeddings && config.task != ModelTask::classify;
   ParameterSpec spec =
-      stacked_rows({{module, config.vocabulary, vocabulary_share(config, mesh)}}, config.hidden,
+      stacked_rows({{module, config.vocabulary, vocabulary_shard(config, mesh)}}, config.hidden,
                    {.both_ends = is_used_twice && mesh.layout().pipeline > 1});
   spec.role = ParameterRole::embedding;
   return spec;
 }
 
-ParameterSpec uncut(ParameterKind kind, const NamedTensor& tensor, const Mesh& mesh) {
+ParameterSpec replicated(ParameterKind kind, const NamedTensor& tensor, const Mesh& mesh) {
   return {.kind = kind,
           .role = kind == ParameterKind::router   ? ParameterRole::hidden_matrix
                   : kind == ParameterKind::matrix ? ParameterRole::embedding
