@@ -5,6 +5,7 @@
 #include "kernels/device.h"
 #include "kernels/random.h"
 #include "memory/options.h"
+#include "model/layers/weight_gradients.h"
 #include "model/sums.h"
 #include "parallel/communicator.h"
 #include "parallel/mesh.h"
@@ -65,6 +66,7 @@ struct ModelContext {
   /// Without one, rows that are sent to this rank's experts get room for the worst routing.
   ExpertPool* expert_pool = nullptr;
   KvCache* kv_cache = nullptr;  ///< Only in generation.
+  mutable WeightGradients weight_gradients{compute};
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);

@@ -80,14 +80,17 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
     norm_->backward(kept.sum, kept.norm, d_output);
   }
   GatheredRows d_all(context_, d_output);
-  if (positions_ != nullptr) {
+  if (gradient_of(positions_)) {
     kernels::embed_backward(compute, position_lookup(), -1, d_output, positions_->gradient);
   }
-  if (token_types_ != nullptr) {
+  if (gradient_of(token_types_)) {
     kernels::embed_backward(compute, {batch.token_types}, -1, d_output, token_types_->gradient);
   }
-  kernels::embed_backward(compute, token_lookup(batch), context_.config.padding_token, d_all.rows(),
-                          real_rows(tokens_.gradient));
+  const Tensor& d_tokens = d_all.rows();
+  if (tokens_.gradient) {
+    kernels::embed_backward(compute, token_lookup(batch), context_.config.padding_token, d_tokens,
+                            real_rows(tokens_.gradient));
+  }
   return {};
 }
 

@@ -82,32 +82,45 @@ SelfAttention::Saved SelfAttention::forward(const MicroBatch& batch,
 Buffer SelfAttention::add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const {
   const bool is_kept =
       feeds_backward(context_, batch) && context_.recompute != Recompute::selective;
-  saved.projected = out_.input(saved.attended, is_kept ? Along::both : Along::rows);
+  saved.projected = out_.linear().input_source().make(saved.attended, along_for_input(is_kept));
   Buffer sum = out_.forward(batch, saved.projected, residual);
-  saved.projected.keep_for_weight_gradient();
+  saved.projected.keep_if(is_kept);
   return sum;
 }
 
 Buffer SelfAttention::backward(const MicroBatch& batch, Saved saved, const kernels::Values& input,
                                const Tensor& d_sum) const {
-  const Buffer d_qkv = allocate_with_zero_padding(saved.qkv.cols);
-  if (!saved.projected) saved.projected = out_.input(saved.attended, Along::columns);
-  Buffer d_attended = out_.backward(batch, std::exchange(saved.projected, {}), d_sum);
+  Operand d_qkv = allocate_with_zero_padding(saved.qkv.cols);
+  const Linear& last = out_.linear();
+  if (!saved.projected) saved.projected = last.input_source().make(saved.attended, Along::columns);
+  Operand d_out = out_.gradient(batch, d_sum);
+  last.add_weight_gradient(std::move(saved.projected), d_out);
+  Buffer d_attended = context_.allocate(saved.attended.rows, saved.attended.cols);
+  last.input_gradient(d_out, d_attended);
+  d_out = {};
+
+  const Qkv d_parts = split(d_qkv.rows);
   attention_.backward(batch, saved.attention, attention_input(saved), token_rows(saved.attended),
-                      token_rows(d_attended), split(d_qkv));
+                      token_rows(d_attended), d_parts);
   d_attended = {};
-  if (rotates_in_cast()) {
+
+  // Norms and biases need the gradient in 16 bits. Without them, a cast can rotate it on its way.
+  const OperandSource& source = in_.linear().gradient_source();
+  const kernels::RotaryGradient rotated{rotary_table_, positions(), d_qkv.rows,
+                                        queries_and_keys(d_qkv.rows).cols};
+  if (rotary_table_ && !query_norm_ && !context_.config.qkv_bias && source.fuses(rotated)) {
     saved = {};
-    return in_.backward(input, kernels::RotaryGradient{rotary_table_, positions(), d_qkv,
-                                                       queries_and_keys(d_qkv).cols});
+    d_qkv = source.make(rotated, Along::both);
+    return in_.backward(input, d_qkv);
   }
-  rotate(Rotation::backward, queries_and_keys(d_qkv));
+  rotate(Rotation::backward, queries_and_keys(d_qkv.rows));
   if (query_norm_ && key_norm_) {
-    query_norm_->backward(split(saved.qkv).q, saved.query_norm, split(d_qkv).q);
-    key_norm_->backward(split(saved.qkv).k, saved.key_norm, split(d_qkv).k);
+    query_norm_->backward(split(saved.qkv).q, saved.query_norm, d_parts.q);
+    key_norm_->backward(split(saved.qkv).k, saved.key_norm, d_parts.k);
   }
   saved = {};
-  in_.add_bias_gradient(d_qkv);
+  in_.add_bias_gradient(d_qkv.rows);
+  d_qkv = source.take(std::move(d_qkv), Along::both);
   return in_.backward(input, d_qkv);
 }
 
@@ -127,13 +140,6 @@ Tensor SelfAttention::queries_and_keys(const Tensor& qkv) const {
 void SelfAttention::rotate(Rotation direction, const Tensor& heads) const {
   if (!rotary_table_) return;
   kernels::rotate(context_.compute, direction, rotary_table_, positions(), heads);
-}
-
-/// Norms and biases need the gradient in bf16.
-bool SelfAttention::rotates_in_cast() const {
-  const ModelConfig& config = context_.config;
-  return context_.fp8 && rotary_table_ && !config.qk_norm && !config.qkv_bias &&
-         config.head_size % kernels::fp8_unit == 0;
 }
 
 TokenRows SelfAttention::positions() const {

@@ -38,7 +38,7 @@ class SelfAttention {
   kernels::Qkv attention_input(const Saved& saved) const;
   Buffer allocate_with_zero_padding(int64_t cols) const;
   void rotate(kernels::Rotation direction, const Tensor& heads) const;
-  bool rotates_in_cast() const;
+
   TokenRows positions() const;
   Tensor queries_and_keys(const Tensor& qkv) const;
 

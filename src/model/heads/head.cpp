@@ -39,10 +39,10 @@ Head::Head(const ModelContext& context, ParameterTable& table)
             dense_ ? context.config.names.head_norm : context.config.names.final_norm,
             context.config.hidden),
       classes_(vocabulary_shard(context.config, context.mesh)),
-      linear_(context.compute,
+      linear_(context,
               table.declare(
                   vocabulary_matrix(context.config, context.mesh, head_module(context.config))),
-              false) {
+              Linear::Of::head) {
   const ModelConfig& config = context.config;
   if (config.task != ModelTask::masked) return;
   bias_ = &table.declare(

@@ -8,11 +8,11 @@ namespace weft {
 DenseLayer::DenseLayer(const ModelContext& context, ParameterTable& table,
                        const std::string& module, int64_t outputs, bool has_bias)
     : context_(context),
-      linear_(context.compute,
+      linear_(context,
               table.declare(replicated(ParameterKind::matrix,
                                        {module + ".weight", {outputs, context.config.hidden}},
                                        context.mesh)),
-              false) {
+              Linear::Of::head) {
   if (!has_bias) return;
   bias_ =
       &table.declare(replicated(ParameterKind::bias, {module + ".bias", {outputs}}, context.mesh));

@@ -1,59 +1,63 @@
 #include "model/layers/linear.h"
 
+#include <utility>
+
 #include "kernels/gemm.h"
+#include "kernels/grouped_gemm.h"
 
 namespace weft {
+namespace {
 
-Linear::Linear(Stream& stream, Parameter& weight, bool transposed)
-    : stream_(stream), weight_(weight), transposed_(transposed), weights_(weight) {}
+std::optional<DType> cast_format(const ModelContext& context, Linear::Of owner, DType format) {
+  return context.fp8 && owner != Linear::Of::head ? std::optional(format) : std::nullopt;
+}
 
-Linear::Linear(const ModelContext& context, Parameter& weight)
-    : stream_(context.compute),
+}  // namespace
+
+Linear::Linear(const ModelContext& context, Parameter& weight, Of owner)
+    : context_(context),
       weight_(weight),
-      transposed_(context.config.transposed_matrices),
-      weights_(context, weight) {}
+      transposed_(owner == Of::block && context.config.transposed_matrices),
+      inputs_(context.compute, cast_format(context, owner, DType::fp8)),
+      gradients_(context.compute, cast_format(context, owner, DType::fp8_wide)),
+      weights_(context, weight, cast_format(context, owner, DType::fp8)) {}
 
-void Linear::forward(const Factor& x, const Tensor& out, const Tensor& bias,
+void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {
   multiply_by_weight(x, !transposed_, bias, addend, out);
 }
 
-void Linear::forward_then_activate(const Tensor& x, const Tensor& out, const Tensor& bias,
-                                   Activation activation, const Tensor& activated) const {
+void Linear::forward_then_activate(const Operand& x, const Tensor& out, const Tensor& bias,
+                                   const Tensor& activated) const {
   kernels::gemm_then_activate(
-      stream_, {.a = x, .b = weight_.value, .transpose_b = !transposed_, .bias = bias, .out = out},
-      activation, activated);
+      context_.compute,
+      {.a = x.rows, .b = weight_.value, .transpose_b = !transposed_, .bias = bias, .out = out},
+      context_.config.activation, activated);
 }
 
-void Linear::input_gradient(const Factor& d_out, const Tensor& d_x, const Tensor& addend) const {
+void Linear::input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend) const {
   multiply_by_weight(d_out, transposed_, {}, addend, d_x);
 }
 
-void Linear::add_weight_gradient(const Factor& x, const Factor& d_out) const {
-  const Factor& a = transposed_ ? x : d_out;
-  const Factor& b = transposed_ ? d_out : x;
-  const Tensor& sums = weight_.gradient;
-  if (x.scale) {
-    kernels::gemm_fp8(stream_, {a.columns, a.scale, b.columns, b.scale, {}, sums, sums});
-  } else {
-    kernels::gemm(stream_,
-                  {.a = a.rows, .transpose_a = true, .b = b.rows, .addend = sums, .out = sums});
-  }
+void Linear::add_weight_gradient(Operand x, Operand d_out) const {
+  if (transposed_) std::swap(x, d_out);
+  context_.weight_gradients.add(weight_, std::move(x), std::move(d_out));
 }
 
-void Linear::multiply_by_weight(const Factor& x, bool transpose_weight, const Tensor& bias,
+void Linear::multiply_by_weight(const Operand& x, bool transpose_weight, const Tensor& bias,
                                 const Tensor& addend, const Tensor& out) const {
-  if (x.scale) {
-    const Operand w = weights_.make(transpose_weight ? Along::rows : Along::columns);
-    kernels::gemm_fp8(stream_, {x.rows, x.scale, transpose_weight ? w.rows : w.columns, w.scale,
+  Stream& compute = context_.compute;
+  const Operand w = weights_.make(transpose_weight ? Along::rows : Along::columns);
+  if (x.sorted.offsets) {
+    expect(!bias && !addend, "experts' products to have nothing added");
+    const auto product =
+        transpose_weight ? kernels::grouped_forward : kernels::grouped_input_gradient;
+    product(compute, x.sorted.offsets, x, w, out);
+  } else if (x.scale) {
+    kernels::gemm_fp8(compute, {x.rows, x.scale, transpose_weight ? w.rows : w.columns, w.scale,
                                 bias, addend, out});
   } else {
-    kernels::gemm(stream_, {.a = x.rows,
-                            .b = weight_.value,
-                            .transpose_b = transpose_weight,
-                            .bias = bias,
-                            .addend = addend,
-                            .out = out});
+    kernels::gemm(compute, {x.rows, false, w.rows, transpose_weight, bias, addend, out});
   }
 }
 

@@ -1,38 +1,41 @@
 #pragma once
 
-#include "model/layers/operand.h"
+#include "model/context.h"
 
 namespace weft {
 
-/// The three products of a weight matrix.
+/// The three products of a weight matrix, and the sources of their operands.
 class Linear {
  public:
-  using Factor = kernels::Factor;
+  /// A head's matrix is never cast to fp8. A block's is [in, out] if the family stores it so, and
+  /// all others are [out, in]. Experts' matrices are stacked, and take rows sorted by expert.
+  enum class Of { head, block, experts };
 
-  /// The weight is [out, in], or [in, out] if it is `transposed`.
-  Linear(Stream& stream, Parameter& weight, bool transposed);
-  /// A block's, whose factors are all fp8 if the context says so.
-  Linear(const ModelContext& context, Parameter& weight);
+  Linear(const ModelContext& context, Parameter& weight, Of owner);
 
   int64_t inputs() const { return transposed_ ? weight_.spec.rows : weight_.spec.cols; }
   int64_t outputs() const { return transposed_ ? weight_.spec.cols : weight_.spec.rows; }
+  const OperandSource& input_source() const { return inputs_; }
+  const OperandSource& gradient_source() const { return gradients_; }
 
-  void forward(const Factor& x, const Tensor& out, const Tensor& bias = {},
+  /// Experts take no bias and no addend here.
+  void forward(const Operand& x, const Tensor& out, const Tensor& bias = {},
                const Tensor& addend = {}) const;
-  /// Not in fp8.
-  void forward_then_activate(const Tensor& x, const Tensor& out, const Tensor& bias,
-                             Activation activation, const Tensor& activated) const;
-  void input_gradient(const Factor& d_out, const Tensor& d_x, const Tensor& addend = {}) const;
-  /// The GEMM itself accumulates, in fp32.
-  void add_weight_gradient(const Factor& x, const Factor& d_out) const;
+  /// Also writes the activation of `out`, in the same kernel if there is one. `x` is not a cast.
+  void forward_then_activate(const Operand& x, const Tensor& out, const Tensor& bias,
+                             const Tensor& activated) const;
+  void input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend = {}) const;
+  void add_weight_gradient(Operand x, Operand d_out) const;
 
  private:
-  void multiply_by_weight(const Factor& x, bool transpose_weight, const Tensor& bias,
+  void multiply_by_weight(const Operand& x, bool transpose_weight, const Tensor& bias,
                           const Tensor& addend, const Tensor& out) const;
 
-  Stream& stream_;
+  const ModelContext& context_;
   Parameter& weight_;
   bool transposed_;
+  OperandSource inputs_;
+  OperandSource gradients_;
   WeightSource weights_;
 };
 

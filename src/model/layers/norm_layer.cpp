@@ -41,13 +41,17 @@ kernels::Values NormLayer::output(const Tensor& x, Saved& saved) const {
 
 void NormLayer::backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
                          const Tensor& d_residual, const Tensor& residual_sums) const {
+  // The kernel always sums the weight's gradient, so that of a frozen weight goes to scratch
+  // memory.
+  const Buffer dropped =
+      weight_.gradient ? Buffer() : context_.compute.allocate(DType::fp32, 1, weight_.spec.cols);
   kernels::norm_backward(context_.compute, norm(),
                          {.x = x,
                           .statistics = saved.statistics,
                           .d_out = gradient,
                           .d_residual = d_residual,
                           .d_x = gradient,
-                          .d_weight = weight_.gradient,
+                          .d_weight = dropped ? dropped : weight_.gradient,
                           .d_bias = gradient_of(bias_),
                           .residual_sums = residual_sums});
 }

@@ -2,7 +2,6 @@
 // its shard of the features; outside, its own rows and all features.
 #pragma once
 
-#include <functional>
 #include <vector>
 
 #include "model/context.h"
@@ -27,16 +26,22 @@ class InputProjection {
   InputProjection(const ModelContext& context, ParameterTable& table,
                   const std::vector<Outputs>& outputs, bool has_bias);
 
-  /// Values other than a Tensor need fp8. As an input, they also need a single tensor rank.
-  Buffer forward(const kernels::Values& own_input) const;
-  /// For a projection of one matrix, and not in fp8.
-  Buffer forward_then_activate(const Tensor& own_input, const Tensor& activated) const;
-  /// Leaves the bias to the caller, who can often sum it in a pass that is needed anyway.
-  Buffer backward(const kernels::Values& own_input, const kernels::Values& d_out) const;
+  /// Whether the input may be such values, in place of a Tensor. Gathered rows have to be written.
+  bool fuses(const kernels::Values& own_input) const {
+    return context_.tensor_ranks.size() == 1 && linear().input_source().fuses(own_input);
+  }
+  /// The first matrix. Its sources make the operands of all.
+  const Linear& linear() const { return matrices_[0].linear; }
+
+  /// The optional `activated` receives the result's activation. That needs a single matrix.
+  Buffer forward(const kernels::Values& own_input, const Tensor& activated = {}) const;
+  /// `d_out` comes from the gradient source. The bias is left to the calls below, because the
+  /// kernel that writes `d_out` can often sum it.
+  Buffer backward(const kernels::Values& own_input, const Operand& d_out) const;
 
   void add_bias_gradient(const Tensor& d_out) const;
-  /// For a projection of one matrix; none without a bias.
-  Tensor bias_gradient() const;
+  /// That of the first matrix; none without a bias.
+  Tensor bias_gradient() const { return gradient_of(matrices_[0].bias); }
 
  private:
   struct Matrix {
@@ -50,11 +55,9 @@ class InputProjection {
     }
   };
 
-  const Matrix& only_matrix() const;
+  Operand input_operand(const kernels::Values& own, Operand gathered, Along along) const;
 
   const ModelContext& context_;
-  OperandSource inputs_;
-  OperandSource gradients_;
   std::vector<Matrix> matrices_;
   int64_t width_ = 0;
 };
@@ -65,31 +68,18 @@ class OutputProjection {
                    int64_t inputs, const ShardRange& shard, bool has_bias,
                    const DropoutSite& dropout);
 
-  /// `forward` sums along the input's rows, and `backward` along its columns.
-  Operand input(const kernels::Values& values, Along along) const {
-    return inputs_.make(values, along);
-  }
+  const Linear& linear() const { return linear_; }
 
   /// dropout(projection of x), plus the optional residual.
   Buffer forward(const MicroBatch& batch, const Operand& x, const Tensor& residual) const;
-  /// The gradient of x. That of the residual is `d_sum` itself. After either `backward`, the caller
-  /// must add the column sums of `d_sum` to `unsummed_bias`.
-  Buffer backward(const MicroBatch& batch, const Operand& x, const Tensor& d_sum) const;
-  /// For an x that was not kept. `recover` is given the gradient of x, and overwrites it with x.
-  void backward(const MicroBatch& batch, const std::function<void(const Tensor&)>& recover,
-                const Tensor& d_sum) const;
+  /// The gradient of the projection's output, on all rows, as an operand.
+  Operand gradient(const MicroBatch& batch, const Tensor& d_sum) const;
   /// The bias's gradient, or none if `backward` completes it. It is left to the caller because a
   /// norm's backward pass often reads `d_sum` anyway.
   Tensor unsummed_bias() const;
 
  private:
-  /// Calls `products` with the gradient of the projection's output.
-  void with_output_gradient(const MicroBatch& batch, const Tensor& d_sum,
-                            const std::function<void(const Operand&)>& products) const;
-
   const ModelContext& context_;
-  OperandSource inputs_;
-  OperandSource gradients_;
   Linear linear_;
   Parameter* bias_ = nullptr;
   DropoutSite dropout_;

@@ -4,19 +4,25 @@
 
 namespace weft {
 
-GatheredRows::GatheredRows(const ModelContext& context, const Tensor& own)
-    : compute_(context.compute), all_(own) {
+GatheredRows::GatheredRows(const ModelContext& context, Operand own)
+    : compute_(context.compute), own_(std::move(own)), all_(own_) {
   if (context.tensor_ranks.size() == 1) return;
-  storage_ = compute_.allocate(own.dtype, own.rows * context.tensor_ranks.size(), own.cols);
-  all_ = storage_;
+  const Tensor& part = own_.rows;
+  all_ = compute_.allocate(part.dtype, part.rows * context.tensor_ranks.size(), part.cols);
   context.link.wait(compute_);
-  context.tensor_ranks.all_gather(context.link, own, all_);
+  context.tensor_ranks.all_gather(context.link, part, all_.rows);
   done_ = context.link.record();
 }
 
 const Tensor& GatheredRows::rows() {
   compute_.wait(std::exchange(done_, {}));
-  return all_;
+  own_ = {};
+  return all_.rows;
+}
+
+Operand GatheredRows::take() {
+  rows();
+  return std::move(all_);
 }
 
 SummedRows::SummedRows(const ModelContext& context, Buffer partial) : compute_(context.compute) {

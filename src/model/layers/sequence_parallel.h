@@ -6,16 +6,17 @@
 
 namespace weft {
 
-/// Every tensor rank's rows. `own` must outlive the first call of `rows`.
+/// Every tensor rank's rows. If `own` borrows its memory, that must outlive the gather.
 class GatheredRows {
  public:
-  GatheredRows(const ModelContext& context, const Tensor& own);
+  GatheredRows(const ModelContext& context, Operand own);
   const Tensor& rows();
+  Operand take();
 
  private:
   Stream& compute_;
-  Buffer storage_;
-  Tensor all_;
+  Operand own_;
+  Operand all_;
   Event done_;
 };
 

@@ -45,13 +45,9 @@ class Dispatch {
   kernels::ExpertResults results(const Tensor& returned, const Tensor& gates = {}) const;
 
   // On the side of the experts.
-  const Tensor& offsets() const { return offsets_; }
+  ExpertRows expert_rows() const { return {offsets_, &arena(), expert_rows_}; }
   /// Room for the experts' rows, and maybe more.
   Buffer allocate(int64_t cols) const;
-  /// Where that room lies, and any other whose size follows from it.
-  Arena& arena() const;
-  /// Without that excess, as far as the host knows it.
-  Tensor in_use(const Tensor& rows) const { return rows.row_range(0, expert_rows_); }
   /// Delivers a matrix of slots from each expert-tensor rank, one after another.
   DispatchBuffer send_back(Buffer partial) const;
 
@@ -63,6 +59,7 @@ class Dispatch {
     int64_t count = 0;
   };
 
+  Arena& arena() const;
   void gather_offsets(const Tensor& staged) const;
   void list_runs(const Tensor& all_offsets, const Tensor& expert_offsets);
   std::vector<Message> slot_messages(const Tensor& sorted, int64_t part_rows) const;

@@ -1,12 +1,9 @@
 #include "model/moe/experts.h"
 
-#include "kernels/grouped_gemm.h"
+#include <utility>
 
 namespace weft {
 namespace {
-
-/// The grouped GEMM wants rows that start on 16 bytes.
-int64_t width_alignment(const ModelContext& context) { return context.fp8 ? kernels::fp8_unit : 8; }
 
 ShardRange slice_of(int64_t total, const Mesh& mesh, int64_t alignment) {
   return shard_range(total, mesh.layout().expert_tensor, mesh.expert_tensor_rank(), alignment);
@@ -41,143 +38,78 @@ std::vector<OutputShard> expansion(const ModelConfig& config, const ShardRange& 
   return shards;
 }
 
-Operand operand_of(const OperandSource& source, const Dispatch& dispatch,
-                   const kernels::Values& values, Along along) {
-  return source.make(values, along, dispatch.offsets(), dispatch.arena());
-}
-
 }  // namespace
-
-Experts::Stack::Stack(const ModelContext& context, Parameter& matrices)
-    : weight(matrices),
-      weights(context, matrices),
-      inputs(context, OperandSource::Kind::values),
-      gradients(context, OperandSource::Kind::gradients) {}
 
 Experts::Experts(const ModelContext& context, ParameterTable& table, int64_t layer)
     : context_(context),
-      width_(slice_of(context.config.moe.expert_width, context.mesh, width_alignment(context))),
+      width_(slice_of(context.config.moe.expert_width, context.mesh, operand_alignment(context))),
       bias_columns_(slice_of(context.config.hidden, context.mesh, 1)),
-      in_(context, table.declare(stacked(context, layer,
-                                         stacked_rows(expansion(context.config, width_),
-                                                      context.config.hidden, {})))),
-      out_(context, table.declare(stacked(
-                        context, layer,
-                        sharded_columns(context.config.names.expert_out, context.config.hidden,
-                                        context.config.moe.expert_width, width_)))) {
+      in_(context,
+          table.declare(
+              stacked(context, layer,
+                      stacked_rows(expansion(context.config, width_), context.config.hidden, {}))),
+          Linear::Of::experts),
+      out_(context,
+           table.declare(
+               stacked(context, layer,
+                       sharded_columns(context.config.names.expert_out, context.config.hidden,
+                                       context.config.moe.expert_width, width_))),
+           Linear::Of::experts) {
   const ModelConfig& config = context.config;
   if (!config.mlp_bias) return;
   const auto declare_bias = [&](const std::vector<OutputShard>& shards) {
     return &table.declare(stacked(context, layer, column_parallel_bias(shards, {})));
   };
-  in_.bias = declare_bias(expansion(config, width_));
-  out_.bias = declare_bias({{config.names.expert_out, config.hidden, bias_columns_}});
+  in_bias_ = declare_bias(expansion(config, width_));
+  out_bias_ = declare_bias({{config.names.expert_out, config.hidden, bias_columns_}});
 }
 
 DispatchBuffer Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
                                 Saved& saved) const {
   Stream& compute = context_.compute;
-  const Tensor& offsets = dispatch.offsets();
-  if (context_.fp8) {
-    saved.input = operand_of(in_.inputs, dispatch, input,
-                             feeds_backward(context_, batch) ? Along::both : Along::rows);
-    input = {};
-  } else {
-    saved.input = Operand(std::move(input));
-  }
-  saved.expanded = dispatch.allocate((context_.config.activation.gated ? 2 : 1) * width_.padded);
-  kernels::grouped_forward(compute, offsets, saved.input, in_.weights.make(Along::rows),
-                           saved.expanded);
-  saved.input.keep_for_weight_gradient();
-  if (!context_.fp8 && !dispatch.communicates()) saved.input = {};
-  if (in_.bias != nullptr) {
-    kernels::add_expert_bias(compute, offsets, in_.bias->value, saved.expanded);
+  const ExpertRows sorted = dispatch.expert_rows();
+  const bool is_kept = feeds_backward(context_, batch) && (context_.fp8 || dispatch.communicates());
+  saved.input = in_.input_source().take({std::move(input), sorted}, along_for_input(is_kept));
+  saved.expanded = {dispatch.allocate((context_.config.activation.gated ? 2 : 1) * width_.padded),
+                    sorted};
+  in_.forward(saved.input, saved.expanded.rows);
+  saved.input.keep_if(is_kept);
+  if (in_bias_ != nullptr) {
+    kernels::add_expert_bias(compute, sorted.offsets, in_bias_->value, saved.expanded.rows);
   }
 
-  Operand activated = activate(dispatch, saved.expanded);
+  Operand activated = activate(context_, saved.expanded, out_, Along::rows);
   Buffer output = dispatch.allocate(context_.config.hidden);
-  kernels::grouped_forward(compute, offsets, activated, out_.weights.make(Along::rows), output);
+  out_.forward(activated, output);
   activated = {};
-  if (out_.bias != nullptr) {
-    kernels::add_expert_bias(compute, offsets, out_.bias->value.col_range(0, bias_columns_.count),
+  if (out_bias_ != nullptr) {
+    kernels::add_expert_bias(compute, sorted.offsets,
+                             out_bias_->value.col_range(0, bias_columns_.count),
                              output.col_range(bias_columns_.first, bias_columns_.count));
   }
   return dispatch.send_back(std::move(output));
 }
 
-Operand Experts::activate(const Dispatch& dispatch, const Tensor& expanded) const {
-  const Activation activation = context_.config.activation;
-  if (context_.fp8) {
-    return operand_of(out_.inputs, dispatch, kernels::Activated{activation, expanded}, Along::rows);
-  }
-  Buffer activated = dispatch.allocate(width_.padded);
-  kernels::activation_forward(context_.compute, activation, dispatch.in_use(expanded),
-                              dispatch.in_use(activated));
-  return Operand(std::move(activated));
-}
-
-void Experts::backward_to_expanded(const Dispatch& dispatch, Saved& saved, Buffer d_output) const {
-  if (out_.bias != nullptr) {
-    kernels::add_expert_column_sums(context_.compute, dispatch.offsets(),
-                                    d_output.col_range(bias_columns_.first, bias_columns_.count),
-                                    out_.bias->gradient.col_range(0, bias_columns_.count));
-  }
-  saved.d_expanded = context_.fp8
-                         ? differentiate_in_fp8(dispatch, saved.expanded, std::move(d_output))
-                         : differentiate_plainly(dispatch, saved.expanded, d_output);
-}
-
-Operand Experts::differentiate_plainly(const Dispatch& dispatch, const Tensor& expanded,
-                                       const Tensor& d_output) const {
-  Stream& compute = context_.compute;
-  const Tensor& offsets = dispatch.offsets();
-  // The activation's output was not kept: its backward pass writes that again, over its gradient.
-  const Buffer activated = dispatch.allocate(width_.padded);
-  kernels::grouped_input_gradient(compute, offsets, d_output, out_.weight.value, activated);
-  kernels::activation_backward(compute, context_.config.activation, dispatch.in_use(expanded),
-                               dispatch.in_use(activated), {}, dispatch.in_use(activated));
-  kernels::add_grouped_weight_gradient(compute, offsets, activated, d_output, out_.weight.gradient);
-  return Operand(expanded);
-}
-
-Operand Experts::differentiate_in_fp8(const Dispatch& dispatch, const Tensor& expanded,
+Operand Experts::backward_to_expanded(const Dispatch& dispatch, Operand expanded,
                                       Buffer d_output) const {
-  Stream& compute = context_.compute;
-  const Tensor& offsets = dispatch.offsets();
-  const Activation activation = context_.config.activation;
-  Operand d_y = operand_of(out_.gradients, dispatch, d_output, Along::both);
-  d_output = {};
-  kernels::add_grouped_weight_gradient(
-      compute, offsets,
-      operand_of(out_.inputs, dispatch, kernels::Activated{activation, expanded}, Along::columns),
-      d_y, out_.weight.gradient);
-  const Buffer d_activated = dispatch.allocate(width_.padded);
-  kernels::grouped_input_gradient(compute, offsets, d_y, out_.weights.make(Along::columns),
-                                  d_activated);
-  d_y = {};
-  if (in_.bias == nullptr) {
-    return operand_of(in_.gradients, dispatch,
-                      kernels::ActivationGradient{activation, expanded, d_activated}, Along::both);
+  const ExpertRows sorted = dispatch.expert_rows();
+  if (const Tensor d_bias = gradient_of(out_bias_)) {
+    kernels::add_expert_column_sums(context_.compute, sorted.offsets,
+                                    d_output.col_range(bias_columns_.first, bias_columns_.count),
+                                    d_bias.col_range(0, bias_columns_.count));
   }
-  // A bias's gradient is summed from bf16, so with one that has to be written.
-  kernels::activation_backward(compute, activation, dispatch.in_use(expanded),
-                               dispatch.in_use(d_activated), {});
-  return operand_of(in_.gradients, dispatch, expanded, Along::both);
+  Operand d_out = out_.gradient_source().take({std::move(d_output), sorted}, Along::both);
+  return backward_through_activation(context_, in_, gradient_of(in_bias_),
+                                     {.expanded = std::move(expanded)}, out_, std::move(d_out));
 }
 
-DispatchBuffer Experts::backward_to_input(const Dispatch& dispatch, Saved saved) const {
-  Stream& compute = context_.compute;
-  const Tensor& offsets = dispatch.offsets();
+DispatchBuffer Experts::backward_to_input(const Dispatch& dispatch, Operand input,
+                                          Operand d_expanded) const {
   // The input's gradient is communicated while the weight's is computed.
   Buffer d_input = dispatch.allocate(context_.config.hidden);
-  kernels::grouped_input_gradient(compute, offsets, saved.d_expanded,
-                                  in_.weights.make(Along::columns), d_input);
+  in_.input_gradient(d_expanded, d_input);
   DispatchBuffer returning = dispatch.send_back(std::move(d_input));
-  kernels::add_grouped_weight_gradient(compute, offsets, saved.input, saved.d_expanded,
-                                       in_.weight.gradient);
-  if (in_.bias != nullptr) {
-    kernels::add_expert_column_sums(compute, offsets, saved.expanded, in_.bias->gradient);
-  }
+  in_.add_weight_gradient(std::move(input), std::move(d_expanded));
   return returning;
 }
 

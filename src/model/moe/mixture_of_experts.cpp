@@ -91,9 +91,12 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
   if (shared_ && masked) kernels::add_column_sums(compute, masked, shared_->unsummed_bias());
   d_input = router_.backward(batch, kept.routing, input, d_gates, std::move(d_input));
 
-  experts_.backward_to_expanded(dispatch, kept.experts, d_results.take());
-  if (!kept.experts.input) kept.experts.input = Operand(dispatch.send_rows(input).take());
-  DispatchBuffer d_slots = experts_.backward_to_input(dispatch, std::move(kept.experts));
+  auto& [sorted, expanded] = kept.experts;
+  Operand d_expanded =
+      experts_.backward_to_expanded(dispatch, std::move(expanded), d_results.take());
+  if (!sorted) sorted = {dispatch.send_rows(input).take(), dispatch.expert_rows()};
+  DispatchBuffer d_slots =
+      experts_.backward_to_input(dispatch, std::move(sorted), std::move(d_expanded));
   kernels::combine(compute, dispatch.results(d_slots.rows()), d_input, d_input);
   return d_input;
 }

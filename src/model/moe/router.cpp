@@ -80,11 +80,7 @@ Buffer Router::backward(const MicroBatch& batch, const Saved& saved, const Tenso
                             .z_scale = batch.scales.z,
                             .balance_sum = counts ? balance_sum : Tensor{}},
                            d_logits);
-  kernels::gemm(compute, {.a = d_logits,
-                          .transpose_a = true,
-                          .b = input,
-                          .addend = weight_.gradient,
-                          .out = weight_.gradient});
+  context_.weight_gradients.add(weight_, input, d_logits);
 
   const Buffer rounded = converted(weight_.value, input.dtype);
   const Tensor addend = d_input;

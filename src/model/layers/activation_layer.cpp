@@ -1,0 +1,52 @@
+#include "model/layers/activation_layer.h"
+
+#include <utility>
+
+#include "kernels/routing.h"
+
+namespace weft {
+
+Operand activate(const ModelContext& context, const Operand& expanded, const Linear& last,
+                 Along along) {
+  const kernels::Activated values{context.config.activation, expanded.rows};
+  const OperandSource& source = last.input_source();
+  if (source.fuses(values)) return source.make(values, along, expanded.sorted);
+  Operand activated = allocate_like(context, expanded, last.inputs());
+  kernels::activation_forward(context.compute, values.activation, expanded.used_rows(),
+                              activated.used_rows());
+  return activated;
+}
+
+Operand backward_through_activation(const ModelContext& context, const Linear& first,
+                                    const Tensor& d_bias, SavedActivation saved, const Linear& last,
+                                    Operand d_out) {
+  auto& [expanded, activated] = saved;
+  // An activation that was not kept comes back inside a cast, or else inside its own backward
+  // kernel, which writes it over its gradient.
+  const bool is_overwritten = !activated && !last.input_source().fuses(kernels::Activated{});
+  if (!is_overwritten) {
+    if (!activated) activated = activate(context, expanded, last, Along::columns);
+    last.add_weight_gradient(std::move(activated), d_out);
+  }
+  Operand d_activated = allocate_like(context, expanded, last.inputs());
+  last.input_gradient(d_out, d_activated.rows);
+  if (!is_overwritten) d_out = {};
+
+  // A bias's gradient is summed from 16 bits, so with a bias those have to be written.
+  const kernels::ActivationGradient values{context.config.activation, expanded.rows,
+                                           d_activated.rows};
+  const OperandSource& source = first.gradient_source();
+  if (!d_bias && source.fuses(values)) return source.make(values, Along::both, expanded.sorted);
+  const Tensor offsets = expanded.sorted.offsets;
+  kernels::activation_backward(context.compute, values.activation, expanded.used_rows(),
+                               d_activated.used_rows(), offsets ? Tensor{} : d_bias,
+                               is_overwritten ? d_activated.used_rows() : Tensor{});
+  if (offsets && d_bias) {
+    kernels::add_expert_column_sums(context.compute, offsets, expanded.rows, d_bias);
+  }
+  if (is_overwritten) last.add_weight_gradient(d_activated, std::move(d_out));
+  d_activated = {};
+  return source.take(std::move(expanded), Along::both);
+}
+
+}  // namespace weft

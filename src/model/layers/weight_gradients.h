@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "model/layers/operand.h"
+
+namespace weft {
+
+/// Every product that adds to a weight matrix's gradient goes through here. It runs at once, unless
+/// it is deferred, or dropped because the weight is frozen.
+class WeightGradients {
+ public:
+  explicit WeightGradients(Stream& compute) : compute_(compute) {}
+
+  /// Adds the transpose of `d_out` times `x` to the gradient, in fp32. If the rows are sorted by
+  /// expert, each expert's rows add to its own matrix.
+  void add(const Parameter& weight, Operand x, Operand d_out);
+
+  /// From now on, the products of the weights that `filter` accepts wait for `run_deferred`. They
+  /// keep the memory that their operands own, and copy what those only borrow.
+  void defer(std::function<bool(const Parameter&)> filter) { defers_ = std::move(filter); }
+  /// Runs the waiting products in their order, so deferring changes no bit of a gradient. The store
+  /// must not have started to reduce their gradients.
+  void run_deferred();
+
+ private:
+  struct Product {
+    const Parameter* weight = nullptr;
+    Operand x;
+    Operand d_out;
+    Operand offsets;
+  };
+
+  void run(const Product& product) const;
+
+  Stream& compute_;
+  std::function<bool(const Parameter&)> defers_;
+  std::vector<Product> deferred_;
+};
+
+}  // namespace weft
