@@ -25,6 +25,9 @@ struct TensorNames {
   std::string key_norm;
   std::string attention_out;
   std::string mlp_norm;
+  /// Norms of the branches' outputs, before those join the residual stream.
+  std::string attention_output_norm;
+  std::string mlp_output_norm;
   /// Gate and up, or up alone.
   std::vector<std::string> mlp_in;
   std::string mlp_out;

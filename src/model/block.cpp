@@ -1,114 +1,206 @@
 #include "model/block.h"
 
+#include <utility>
+
+#include "model/attention/self_attention.h"
 #include "model/layers/mlp.h"
 #include "model/moe/mixture_of_experts.h"
 
 namespace weft {
 namespace {
 
-std::unique_ptr<FeedForward> make_feed_forward(const ModelContext& context, ParameterTable& table,
-                                               int64_t layer) {
-  const ModelConfig& config = context.config;
-  if (config.layers[layer].has_experts) {
-    return std::make_unique<MixtureOfExperts>(context, table, layer);
+/// Declares those of a block's own modules that the model has.
+struct BlockModules {
+  const ModelContext& context;
+  ParameterTable& table;
+  int64_t layer;
+
+  std::optional<NormLayer> norm(const std::string& module, bool exists = true) const {
+    if (!exists || module.empty()) return std::nullopt;
+    const ModelConfig& config = context.config;
+    return NormLayer(context, table, block_module(config, layer, module), config.hidden);
   }
-  return std::make_unique<Mlp>(context, table, layer,
-                               Mlp::Shape{config.names.mlp_in, config.names.mlp_out,
-                                          config.mlp_width, config.residual_dropout});
-}
 
-/// In fp8 a norm's output is only ever cast, unless its rows must first be gathered.
-NormLayer::Saved normalize_for_projection(const ModelContext& context, const NormLayer& norm,
-                                          const Tensor& x) {
-  return context.fp8 && context.tensor_ranks.size() == 1 ? norm.defer(x) : norm.forward(x);
-}
-
-void drop_output(NormLayer::Saved& norm) {
-  if (norm.out) norm = {};
-}
+  Parameter* bias(const std::string& module, bool exists) const {
+    if (!exists) return nullptr;
+    const ModelConfig& config = context.config;
+    const NamedTensor tensor{block_module(config, layer, module) + ".bias", {config.hidden}};
+    return &table.declare(replicated(ParameterKind::bias, tensor, context.mesh));
+  }
+};
 
 }  // namespace
 
-struct Block::Activations final : Saved {
+/// Each norm has its input before it.
+struct Block::SavedSublayer {
   Buffer input;
-  NormLayer::Saved attention_norm;
-  SelfAttention::Saved attention;
-  Buffer middle;
-  NormLayer::Saved mlp_norm;
-  std::unique_ptr<FeedForward::Saved> mlp;
+  NormLayer::Saved input_norm;
+  std::unique_ptr<Branch::Saved> branch;
+  Buffer output;
+  NormLayer::Saved output_norm;
+  Buffer sum;
+  NormLayer::Saved sum_norm;
+};
+
+struct Block::SavedBlock final : Saved {
+  std::array<SavedSublayer, 2> sublayers;
 };
 
 Block::Block(const ModelContext& context, ParameterTable& table, int64_t layer,
              const Tensor& rotary_table)
     : context_(context),
-      has_experts_(context.config.layers[layer].has_experts),
-      attention_norm_(context, table,
-                      block_module(context.config, layer, context.config.names.attention_norm),
-                      context.config.hidden),
-      attention_(context, table, layer, rotary_table),
-      mlp_norm_(context, table, block_module(context.config, layer, context.config.names.mlp_norm),
-                context.config.hidden),
-      mlp_(make_feed_forward(context, table, layer)) {}
+      sublayers_{attention(context, table, layer, rotary_table),
+                 feed_forward(context, table, layer)} {}
 
-std::unique_ptr<Block::Activations> Block::activations(
-    const MicroBatch& batch, Buffer input, std::unique_ptr<FeedForward::Saved> replayed) const {
-  auto kept = std::make_unique<Activations>();
-  kept->input = std::move(input);
-  {
-    const Region region(context_.compute.device(), "attention");
-    kept->attention_norm = normalize_for_projection(context_, attention_norm_, kept->input);
-    kept->attention =
-        attention_.forward(batch, attention_norm_.output(kept->input, kept->attention_norm));
-    kept->middle = attention_.add_to(batch, kept->attention, kept->input);
+Block::Sublayer Block::attention(const ModelContext& context, ParameterTable& table, int64_t layer,
+                                 const Tensor& rotary_table) {
+  const ModelConfig& config = context.config;
+  const BlockModules modules{context, table, layer};
+  return {.forward_region = "attention",
+          .backward_region = "attention backward",
+          .input_norm = modules.norm(config.names.attention_norm, !config.post_norm),
+          .branch = std::make_unique<SelfAttention>(context, table, layer, rotary_table),
+          .bias = modules.bias(config.names.attention_out, config.attention_out_bias),
+          .output_norm = modules.norm(config.names.attention_output_norm),
+          .dropout = {config.residual_dropout, layer, DropoutSite::Place::attention_out},
+          .sum_norm = modules.norm(config.names.attention_norm, config.post_norm)};
+}
+
+Block::Sublayer Block::feed_forward(const ModelContext& context, ParameterTable& table,
+                                    int64_t layer) {
+  const ModelConfig& config = context.config;
+  const TensorNames& names = config.names;
+  const BlockModules modules{context, table, layer};
+  const bool has_experts = config.layers[layer].has_experts;
+  const auto branch = [&]() -> std::unique_ptr<Branch> {
+    if (has_experts) return std::make_unique<MixtureOfExperts>(context, table, layer);
+    return std::make_unique<Mlp>(context, table, layer,
+                                 Mlp::Shape{names.mlp_in, names.mlp_out, config.mlp_width});
+  };
+  return {.forward_region = "mlp",
+          .backward_region = "mlp backward",
+          .input_norm = modules.norm(names.mlp_norm, !config.post_norm),
+          .branch = branch(),
+          // Routed experts add their own biases, because the gates weigh those.
+          .bias = modules.bias(has_experts ? names.shared_out : names.mlp_out,
+                               config.mlp_bias && (!has_experts || config.moe.shared_width > 0)),
+          .output_norm = modules.norm(names.mlp_output_norm),
+          .dropout = {config.residual_dropout, layer, DropoutSite::Place::mlp_out},
+          .sum_norm = modules.norm(names.mlp_norm, config.post_norm)};
+}
+
+/// The forward pass, and its replay.
+Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
+  for (size_t index = 0; index < sublayers_.size(); ++index) {
+    const Sublayer& sublayer = sublayers_[index];
+    SavedSublayer& kept = saved.sublayers[index];
+    const Region region(context_.compute.device(), sublayer.forward_region);
+    kept.input = std::move(x);
+    kept.branch =
+        sublayer.branch->forward(batch, branch_input(sublayer, kept), std::move(kept.branch));
+    // Backward reads the block's last sum only through a norm, so a replay can often end here.
+    const bool is_last = index + 1 == sublayers_.size();
+    if (batch.replay && is_last && !sublayer.output_norm && !sublayer.sum_norm) return {};
+
+    Epilogue epilogue{.bias = value_of(sublayer.bias),
+                      .dropout = sublayer.dropout.mask(context_, batch),
+                      .rows = own_token_rows(context_, batch),
+                      .residual = kept.input};
+    if (sublayer.output_norm) {
+      kept.output =
+          sublayer.branch->finish(batch, *kept.branch, {.bias = std::exchange(epilogue.bias, {})});
+      kept.output_norm = sublayer.output_norm->forward(kept.output);
+      x = epilogue.apply(context_, std::move(kept.output_norm.out));
+    } else {
+      x = sublayer.branch->finish(batch, *kept.branch, epilogue);
+    }
+    if (sublayer.sum_norm) {
+      kept.sum = std::move(x);
+      kept.sum_norm = sublayer.sum_norm->forward(kept.sum);
+      x = std::move(kept.sum_norm.out);
+    }
   }
-  const Region region(context_.compute.device(), "mlp");
-  kept->mlp_norm = has_experts_ ? mlp_norm_.forward(kept->middle)
-                                : normalize_for_projection(context_, mlp_norm_, kept->middle);
-  kept->mlp =
-      mlp_->forward(batch, mlp_norm_.output(kept->middle, kept->mlp_norm), std::move(replayed));
-  return kept;
+  return x;
+}
+
+/// Computes the input norm, unless it is still there or the branch does that on its way.
+kernels::Values Block::branch_input(const Sublayer& sublayer, SavedSublayer& kept) const {
+  if (!sublayer.input_norm) return kept.input;
+  if (sublayer.branch->fuses(kernels::Normalized{})) {
+    return sublayer.input_norm->fused(kept.input, kept.input_norm);
+  }
+  if (!kept.input_norm.out) kept.input_norm = sublayer.input_norm->forward(kept.input);
+  return kept.input_norm.out;
 }
 
 Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
-  std::unique_ptr<Activations> kept = activations(batch, std::move(input), nullptr);
-  const Region region(context_.compute.device(), "mlp");
-  Buffer output = mlp_->add_to(batch, *kept->mlp, kept->middle);
+  auto saved = std::make_unique<SavedBlock>();
+  Buffer output = run(batch, std::move(input), *saved);
 
+  auto& [first, second] = saved->sublayers;
   if (context_.recompute == Recompute::full) {
-    auto least = std::make_unique<Activations>();
-    least->input = std::move(kept->input);
-    least->mlp = kept->mlp->take_for_replay();
-    kept = std::move(least);
+    first = {.input = std::move(first.input), .branch = first.branch->take_for_replay()};
+    second = {.branch = second.branch->take_for_replay()};
   } else if (context_.recompute == Recompute::selective) {
-    // What comes back without a matrix product or a collective.
-    drop_output(kept->attention_norm);
-    drop_output(kept->mlp_norm);
+    first.input_norm.out = {};
+    second.input_norm.out = {};
+    if (sublayers_[0].sum_norm) second.input = {};
   }
-  return {std::move(output), std::move(kept)};
+  return {std::move(output), std::move(saved)};
 }
 
 Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                        Buffer d_output) const {
+  Stream& compute = context_.compute;
+  auto& block = static_cast<SavedBlock&>(*saved);
   if (context_.recompute == Recompute::full) {
-    auto& least = static_cast<Activations&>(*saved);
-    saved = activations(replay_of(batch), std::move(least.input), std::move(least.mlp));
+    run(replay_of(batch), std::move(block.sublayers[0].input), block);
   }
-  auto& kept = static_cast<Activations&>(*saved);
 
-  Buffer d_middle;
-  {
-    const Region region(context_.compute.device(), "mlp backward");
-    d_middle = mlp_->backward(batch, std::move(kept.mlp),
-                              mlp_norm_.output(kept.middle, kept.mlp_norm), d_output);
-    mlp_norm_.backward(kept.middle, kept.mlp_norm, d_middle, d_output, mlp_->unsummed_bias());
+  Buffer d_x = std::move(d_output);
+  for (size_t index = sublayers_.size(); index-- > 0;) {
+    const Sublayer& sublayer = sublayers_[index];
+    SavedSublayer kept = std::move(block.sublayers[index]);
+    const Region region(compute.device(), sublayer.backward_region);
+    if (sublayer.sum_norm) {
+      d_x = sublayer.sum_norm->backward(kept.sum, kept.sum_norm, std::move(d_x));
+      kept.sum = {};
+    }
+
+    // From here on `d_x` is also the gradient of the residual, so it must stay as it is.
+    Operand d_branch = d_x;
+    const Dropout mask = sublayer.dropout.mask(context_, batch);
+    const bool differs = mask.rate != 0 || sublayer.output_norm;
+    if (differs) d_branch = context_.allocate(d_x.rows, d_x.cols);
+    if (mask.rate != 0) {
+      kernels::add_branch(compute, {.branch = d_x,
+                                    .dropout = mask,
+                                    .rows = own_token_rows(context_, batch),
+                                    .out = d_branch.rows});
+    }
+    if (sublayer.output_norm) {
+      sublayer.output_norm->backward_into(
+          kept.output, kept.output_norm,
+          {.d_out = mask.rate != 0 ? d_branch.rows : d_x, .d_x = d_branch.rows});
+    }
+    // The input norm reads `d_x` anyway, and can sum it for the bias.
+    Tensor d_bias = gradient_of(sublayer.bias);
+    if (differs || !sublayer.input_norm) {
+      kernels::add_column_sums(compute, d_branch.rows, std::exchange(d_bias, {}));
+    }
+
+    if (!kept.input) kept.input = sublayers_[0].sum_norm->forward(block.sublayers[0].sum).out;
+    const Buffer d_input = sublayer.branch->backward(
+        batch, std::move(kept.branch), branch_input(sublayer, kept), std::move(d_branch));
+    if (sublayer.input_norm) {
+      sublayer.input_norm->backward_into(
+          kept.input, kept.input_norm,
+          {.d_out = d_input, .d_residual = d_x, .d_x = d_x, .residual_sums = d_bias});
+    } else {
+      kernels::add(compute, d_input, d_x);
+    }
   }
-  const Region region(context_.compute.device(), "attention backward");
-  Buffer d_input =
-      attention_.backward(batch, std::move(kept.attention),
-                          attention_norm_.output(kept.input, kept.attention_norm), d_middle);
-  attention_norm_.backward(kept.input, kept.attention_norm, d_input, d_middle,
-                           attention_.unsummed_bias());
-  return d_input;
+  return d_x;
 }
 
 }  // namespace weft

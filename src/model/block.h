@@ -1,11 +1,18 @@
 #pragma once
 
-#include "model/attention/self_attention.h"
-#include "model/layers/feed_forward.h"
+#include <array>
+#include <optional>
+
+#include "model/layers/branch.h"
+#include "model/layers/norm_layer.h"
 #include "model/unit.h"
 
 namespace weft {
 
+/// A transformer block: attention, and then an MLP or experts. Each of these two branches changes
+/// the residual stream x as follows, where a model has any of the three norms, or none:
+///
+///   x = sum_norm(x + dropout(output_norm(branch(input_norm(x)) + bias)))
 class Block final : public Unit {
  public:
   Block(const ModelContext& context, ParameterTable& table, int64_t layer,
@@ -16,17 +23,28 @@ class Block final : public Unit {
                   Buffer d_output) const override;
 
  private:
-  struct Activations;
+  struct Sublayer {
+    const char* forward_region;
+    const char* backward_region;
+    std::optional<NormLayer> input_norm;
+    std::unique_ptr<Branch> branch;
+    Parameter* bias;
+    std::optional<NormLayer> output_norm;
+    DropoutSite dropout;
+    std::optional<NormLayer> sum_norm;
+  };
+  struct SavedSublayer;
+  struct SavedBlock;
 
-  std::unique_ptr<Activations> activations(const MicroBatch& batch, Buffer input,
-                                           std::unique_ptr<FeedForward::Saved> replayed) const;
+  static Sublayer attention(const ModelContext& context, ParameterTable& table, int64_t layer,
+                            const Tensor& rotary_table);
+  static Sublayer feed_forward(const ModelContext& context, ParameterTable& table, int64_t layer);
+
+  Buffer run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const;
+  kernels::Values branch_input(const Sublayer& sublayer, SavedSublayer& kept) const;
 
   const ModelContext& context_;
-  bool has_experts_;
-  NormLayer attention_norm_;
-  SelfAttention attention_;
-  NormLayer mlp_norm_;
-  std::unique_ptr<FeedForward> mlp_;
+  std::array<Sublayer, 2> sublayers_;
 };
 
 }  // namespace weft

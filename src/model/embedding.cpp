@@ -77,7 +77,7 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
   drop_out(batch, d_output);
   if (norm_) {
     const auto& kept = static_cast<SavedForNorm&>(*saved);
-    norm_->backward(kept.sum, kept.norm, d_output);
+    d_output = norm_->backward(kept.sum, kept.norm, std::move(d_output));
   }
   GatheredRows d_all(context_, d_output);
   if (gradient_of(positions_)) {

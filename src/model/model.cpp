@@ -7,7 +7,6 @@
 #include "model/embedding.h"
 #include "model/heads/classifier.h"
 #include "model/heads/head.h"
-#include "model/post_norm_block.h"
 
 namespace weft {
 
@@ -50,11 +49,7 @@ Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(cont
     if (virtual_stage % layout.pipeline != context.mesh.stage()) continue;
     if (virtual_stage == 0) add_unit<Embedding>(virtual_stage, context);
     for (int64_t layer = first_layer; layer < first_layer + blocks[virtual_stage]; ++layer) {
-      if (context.config.post_norm) {
-        add_unit<PostNormBlock>(virtual_stage, context, layer, rotary_table_);
-      } else {
-        add_unit<Block>(virtual_stage, context, layer, rotary_table_);
-      }
+      add_unit<Block>(virtual_stage, context, layer, rotary_table_);
     }
     if (virtual_stage < layout.total_virtual_stages() - 1) continue;
     if (context.config.task == ModelTask::classify) {

@@ -71,7 +71,8 @@ class Trunk {
     Buffer gradient = context_.allocate(hidden.rows, hidden.cols);
     kernels::fill(compute, loss_scale / static_cast<float>(samples * length * hidden.cols),
                   gradient);
-    visit({2, true, true}, [&] { norm_->backward(hidden, norm_->forward(hidden), gradient); });
+    visit({2, true, true},
+          [&] { gradient = norm_->backward(hidden, norm_->forward(hidden), std::move(gradient)); });
     for (int unit = 1; unit >= 0; --unit) {
       visit({unit, true, true}, [&] {
         gradient = blocks_[unit]->backward(batch, std::move(saved[unit]), std::move(gradient));

@@ -47,6 +47,15 @@ std::optional<NormLayer> head_norm(const ModelContext& context, ParameterTable& 
 
 }  // namespace
 
+struct SelfAttention::SavedAttention final : Saved {
+  Buffer qkv;  ///< It is rotated in place, unless the norms below take Q and K from it.
+  NormLayer::Saved query_norm;
+  NormLayer::Saved key_norm;
+  ContextAttention::Saved attention;
+  Buffer attended;
+  Operand projected;  ///< `attended` as the last projection's weight gradient takes it, if kept.
+};
+
 SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
                              const Tensor& rotary_table)
     : context_(context),
@@ -59,48 +68,52 @@ SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table,
       attention_(context, heads_, layer),
       out_(context, table, block_module(context.config, layer, context.config.names.attention_out),
            context.config.heads * context.config.head_size,
-           head_features(context.config, heads_.first_head, heads_.heads),
-           context.config.attention_out_bias,
-           {context.config.residual_dropout, layer, DropoutSite::Place::attention_out}) {}
+           head_features(context.config, heads_.first_head, heads_.heads)) {}
 
-SelfAttention::Saved SelfAttention::forward(const MicroBatch& batch,
-                                            const kernels::Values& input) const {
-  Saved saved{.qkv = in_.forward(input)};
+std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,
+                                                      const kernels::Values& input,
+                                                      std::unique_ptr<Saved> /*replayed*/) const {
+  auto saved = std::make_unique<SavedAttention>();
+  SavedAttention& kept = *saved;
+  kept.qkv = in_.forward(input);
   if (query_norm_ && key_norm_) {
-    saved.query_norm = query_norm_->forward(split(saved.qkv).q);
-    saved.key_norm = key_norm_->forward(split(saved.qkv).k);
-    rotate(Rotation::forward, saved.query_norm.out);
-    rotate(Rotation::forward, saved.key_norm.out);
+    kept.query_norm = query_norm_->forward(split(kept.qkv).q);
+    kept.key_norm = key_norm_->forward(split(kept.qkv).k);
+    rotate(Rotation::forward, kept.query_norm.out);
+    rotate(Rotation::forward, kept.key_norm.out);
   } else {
-    rotate(Rotation::forward, queries_and_keys(saved.qkv));
+    rotate(Rotation::forward, queries_and_keys(kept.qkv));
   }
-  saved.attended = allocate_with_zero_padding(heads_.heads * context_.config.head_size);
-  saved.attention = attention_.forward(batch, attention_input(saved), token_rows(saved.attended));
+  kept.attended = allocate_with_zero_padding(heads_.heads * context_.config.head_size);
+  kept.attention = attention_.forward(batch, attention_input(kept), token_rows(kept.attended));
   return saved;
 }
 
-Buffer SelfAttention::add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const {
+Buffer SelfAttention::finish(const MicroBatch& batch, Saved& saved,
+                             const Epilogue& epilogue) const {
+  auto& kept = static_cast<SavedAttention&>(saved);
   const bool is_kept =
       feeds_backward(context_, batch) && context_.recompute != Recompute::selective;
-  saved.projected = out_.linear().input_source().make(saved.attended, along_for_input(is_kept));
-  Buffer sum = out_.forward(batch, saved.projected, residual);
-  saved.projected.keep_if(is_kept);
+  kept.projected = out_.linear().input_source().make(kept.attended, along_for_input(is_kept));
+  Buffer sum = out_.forward(kept.projected, epilogue);
+  kept.projected.keep_if(is_kept);
   return sum;
 }
 
-Buffer SelfAttention::backward(const MicroBatch& batch, Saved saved, const kernels::Values& input,
-                               const Tensor& d_sum) const {
-  Operand d_qkv = allocate_with_zero_padding(saved.qkv.cols);
+Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
+                               const kernels::Values& input, Operand d_output) const {
+  auto& kept = static_cast<SavedAttention&>(*saved);
+  Operand d_qkv = allocate_with_zero_padding(kept.qkv.cols);
   const Linear& last = out_.linear();
-  if (!saved.projected) saved.projected = last.input_source().make(saved.attended, Along::columns);
-  Operand d_out = out_.gradient(batch, d_sum);
-  last.add_weight_gradient(std::move(saved.projected), d_out);
-  Buffer d_attended = context_.allocate(saved.attended.rows, saved.attended.cols);
+  if (!kept.projected) kept.projected = last.input_source().make(kept.attended, Along::columns);
+  Operand d_out = out_.gradient(std::move(d_output));
+  last.add_weight_gradient(std::move(kept.projected), d_out);
+  Buffer d_attended = context_.allocate(kept.attended.rows, kept.attended.cols);
   last.input_gradient(d_out, d_attended);
   d_out = {};
 
   const Qkv d_parts = split(d_qkv.rows);
-  attention_.backward(batch, saved.attention, attention_input(saved), token_rows(saved.attended),
+  attention_.backward(batch, kept.attention, attention_input(kept), token_rows(kept.attended),
                       token_rows(d_attended), d_parts);
   d_attended = {};
 
@@ -109,16 +122,18 @@ Buffer SelfAttention::backward(const MicroBatch& batch, Saved saved, const kerne
   const kernels::RotaryGradient rotated{rotary_table_, positions(), d_qkv.rows,
                                         queries_and_keys(d_qkv.rows).cols};
   if (rotary_table_ && !query_norm_ && !context_.config.qkv_bias && source.fuses(rotated)) {
-    saved = {};
+    saved.reset();
     d_qkv = source.make(rotated, Along::both);
     return in_.backward(input, d_qkv);
   }
   rotate(Rotation::backward, queries_and_keys(d_qkv.rows));
   if (query_norm_ && key_norm_) {
-    query_norm_->backward(split(saved.qkv).q, saved.query_norm, d_parts.q);
-    key_norm_->backward(split(saved.qkv).k, saved.key_norm, d_parts.k);
+    query_norm_->backward_into(split(kept.qkv).q, kept.query_norm,
+                               {.d_out = d_parts.q, .d_x = d_parts.q});
+    key_norm_->backward_into(split(kept.qkv).k, kept.key_norm,
+                             {.d_out = d_parts.k, .d_x = d_parts.k});
   }
-  saved = {};
+  saved.reset();
   in_.add_bias_gradient(d_qkv.rows);
   d_qkv = source.take(std::move(d_qkv), Along::both);
   return in_.backward(input, d_qkv);
@@ -128,9 +143,9 @@ Qkv SelfAttention::split(const Tensor& qkv) const {
   return split_qkv(token_rows(qkv), heads_, context_.config.head_size);
 }
 
-Qkv SelfAttention::attention_input(const Saved& saved) const {
-  const Qkv projected = split(saved.qkv);
-  return query_norm_ ? Qkv{saved.query_norm.out, saved.key_norm.out, projected.v} : projected;
+Qkv SelfAttention::attention_input(const SavedAttention& kept) const {
+  const Qkv projected = split(kept.qkv);
+  return query_norm_ ? Qkv{kept.query_norm.out, kept.key_norm.out, projected.v} : projected;
 }
 
 Tensor SelfAttention::queries_and_keys(const Tensor& qkv) const {

@@ -68,7 +68,7 @@ Buffer Classifier::normalise_and_score(const MicroBatch& batch, const NormLayer&
                                        const Tensor& x) const {
   const NormLayer::Saved normed = norm.forward(x);
   Buffer gradient = score(batch, normed.out);
-  if (gradient) norm.backward(x, normed, gradient);
+  if (gradient) gradient = norm.backward(x, normed, std::move(gradient));
   return gradient;
 }
 

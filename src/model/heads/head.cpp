@@ -82,7 +82,7 @@ Buffer Head::transform_and_score(const MicroBatch& batch, const Tensor& own_hidd
 Buffer Head::normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {
   const NormLayer::Saved normed = norm_.forward(own_hidden);
   Buffer gradient = score(batch, normed.out);
-  if (gradient) norm_.backward(own_hidden, normed, gradient);
+  if (gradient) gradient = norm_.backward(own_hidden, normed, std::move(gradient));
   return gradient;
 }
 

@@ -7,7 +7,7 @@
 namespace weft {
 namespace {
 
-struct SavedMlp final : FeedForward::Saved {
+struct SavedMlp final : Branch::Saved {
   SavedActivation activation;
 };
 
@@ -28,7 +28,7 @@ Mlp::Mlp(const ModelContext& context, ParameterTable& table, int64_t layer, cons
       in_(context, table, {expansion(context.config, layer, shape, shard_)},
           context.config.mlp_bias),
       out_(context, table, block_module(context.config, layer, shape.out_module), shape.width,
-           shard_, context.config.mlp_bias, {shape.dropout, layer, DropoutSite::Place::mlp_out}) {}
+           shard_) {}
 
 std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels::Values& input,
                                          std::unique_ptr<Saved> /*replayed*/) const {
@@ -47,16 +47,16 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   return kept;
 }
 
-Buffer Mlp::add_to(const MicroBatch& batch, Saved& saved, const Tensor& residual) const {
+Buffer Mlp::finish(const MicroBatch& batch, Saved& saved, const Epilogue& epilogue) const {
   Operand& activated = static_cast<SavedMlp&>(saved).activation.activated;
-  Buffer sum = out_.forward(batch, activated, residual);
+  Buffer sum = out_.forward(activated, epilogue);
   activated.keep_if(feeds_backward(context_, batch) && !context_.recomputes_activation());
   return sum;
 }
 
-Buffer Mlp::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
-                     const kernels::Values& input, const Tensor& d_sum) const {
-  Operand d_out = out_.gradient(batch, d_sum);
+Buffer Mlp::backward(const MicroBatch& /*batch*/, std::unique_ptr<Saved> saved,
+                     const kernels::Values& input, Operand d_output) const {
+  Operand d_out = out_.gradient(std::move(d_output));
   const Operand d_expanded = backward_through_activation(
       context_, in_.linear(), in_.bias_gradient(),
       std::move(static_cast<SavedMlp&>(*saved).activation), out_.linear(), std::move(d_out));

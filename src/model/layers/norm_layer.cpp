@@ -28,32 +28,30 @@ NormLayer::Saved NormLayer::forward(const Tensor& x) const {
   return saved;
 }
 
-NormLayer::Saved NormLayer::defer(const Tensor& x) const {
-  return {.statistics = allocate_statistics(x),
-          .fp8_scale = context_.compute.allocate(DType::fp32, 1, 1)};
+kernels::Values NormLayer::fused(const Tensor& x, Saved& saved) const {
+  if (!saved.fp8_scale) {
+    saved = {.statistics = allocate_statistics(x),
+             .fp8_scale = context_.compute.allocate(DType::fp32, 1, 1)};
+  }
+  return kernels::Normalized{norm(), x, saved.statistics, saved.fp8_scale};
 }
 
-kernels::Values NormLayer::output(const Tensor& x, Saved& saved) const {
-  if (saved.fp8_scale) return kernels::Normalized{norm(), x, saved.statistics, saved.fp8_scale};
-  if (!saved.out) saved = forward(x);
-  return saved.out;
+Buffer NormLayer::backward(const Tensor& x, const Saved& saved, Buffer gradient) const {
+  backward_into(x, saved, {.d_out = gradient, .d_x = gradient});
+  return gradient;
 }
 
-void NormLayer::backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
-                         const Tensor& d_residual, const Tensor& residual_sums) const {
+void NormLayer::backward_into(const Tensor& x, const Saved& saved,
+                              kernels::NormBackward gradients) const {
   // The kernel always sums the weight's gradient, so that of a frozen weight goes to scratch
   // memory.
   const Buffer dropped =
       weight_.gradient ? Buffer() : context_.compute.allocate(DType::fp32, 1, weight_.spec.cols);
-  kernels::norm_backward(context_.compute, norm(),
-                         {.x = x,
-                          .statistics = saved.statistics,
-                          .d_out = gradient,
-                          .d_residual = d_residual,
-                          .d_x = gradient,
-                          .d_weight = dropped ? dropped : weight_.gradient,
-                          .d_bias = gradient_of(bias_),
-                          .residual_sums = residual_sums});
+  gradients.x = x;
+  gradients.statistics = saved.statistics;
+  gradients.d_weight = dropped ? dropped : weight_.gradient;
+  gradients.d_bias = gradient_of(bias_);
+  kernels::norm_backward(context_.compute, norm(), gradients);
 }
 
 }  // namespace weft

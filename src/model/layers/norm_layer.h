@@ -17,19 +17,18 @@ class NormLayer {
   struct Saved {
     Buffer out;
     Buffer statistics;
-    Buffer fp8_scale;  ///< In place of `out`, after `defer`.
+    Buffer fp8_scale;  ///< In place of `out`, after `fused`.
   };
 
   Saved forward(const Tensor& x) const;
-  /// Computes nothing: the cast of `output` to fp8 will.
-  Saved defer(const Tensor& x) const;
-  /// After either. Makes `saved.out` again if it was dropped.
-  kernels::Values output(const Tensor& x, Saved& saved) const;
+  /// The output as values that a cast to fp8 computes on its way. The first such cast fills
+  /// `saved`.
+  kernels::Values fused(const Tensor& x, Saved& saved) const;
 
-  /// Turns `gradient` from the output's into the input's, plus the optional `d_residual`, whose
-  /// column sums it adds to the optional `residual_sums`.
-  void backward(const Tensor& x, const Saved& saved, const Tensor& gradient,
-                const Tensor& d_residual = {}, const Tensor& residual_sums = {}) const;
+  /// Turns `gradient` from the output's into the input's.
+  Buffer backward(const Tensor& x, const Saved& saved, Buffer gradient) const;
+  /// The general form. `gradients` has those of the output, the input and any residual.
+  void backward_into(const Tensor& x, const Saved& saved, kernels::NormBackward gradients) const;
 
  private:
   kernels::Norm norm() const;

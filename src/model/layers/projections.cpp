@@ -16,17 +16,6 @@ Tensor matrix_of(const kernels::Values& values) {
 
 }  // namespace
 
-Buffer dropout_backward(const ModelContext& context, const MicroBatch& batch,
-                        const DropoutSite& dropout, const Tensor& d_sum) {
-  const Dropout mask = dropout.mask(context, batch);
-  if (mask.rate == 0) return {};
-  Buffer masked = context.allocate(d_sum.rows, d_sum.cols);
-  kernels::add_branch(
-      context.compute,
-      {.branch = d_sum, .dropout = mask, .rows = own_token_rows(context, batch), .out = masked});
-  return masked;
-}
-
 InputProjection::InputProjection(const ModelContext& context, ParameterTable& table,
                                  const std::vector<Outputs>& outputs, bool has_bias)
     : context_(context) {
@@ -87,45 +76,24 @@ void InputProjection::add_bias_gradient(const Tensor& d_out) const {
 
 OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& table,
                                    const std::string& module, int64_t inputs,
-                                   const ShardRange& shard, bool has_bias,
-                                   const DropoutSite& dropout)
+                                   const ShardRange& shard)
     : context_(context),
       linear_(context, table.declare(row_parallel_matrix(context.config, module, inputs, shard)),
-              Linear::Of::block),
-      dropout_(dropout) {
-  if (!has_bias) return;
-  bias_ = &table.declare(
-      replicated(ParameterKind::bias, {module + ".bias", {context.config.hidden}}, context.mesh));
-}
+              Linear::Of::block) {}
 
-Buffer OutputProjection::forward(const MicroBatch& batch, const Operand& x,
-                                 const Tensor& residual) const {
-  const Dropout mask = dropout_.mask(context_, batch);
+Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) const {
   Buffer out = context_.allocate(context_.rows.all_rows, linear_.outputs());
-  if (context_.tensor_ranks.size() == 1 && mask.rate == 0) {
-    linear_.forward(x, out, value_of(bias_), residual);
+  if (context_.tensor_ranks.size() == 1 && epilogue.dropout.rate == 0) {
+    linear_.forward(x, out, epilogue.bias, epilogue.residual);
     return out;
   }
   linear_.forward(x, out);
-  out = SummedRows(context_, std::move(out)).take();
-  kernels::add_branch(context_.compute, {.branch = out,
-                                         .bias = value_of(bias_),
-                                         .residual = residual,
-                                         .dropout = mask,
-                                         .rows = own_token_rows(context_, batch),
-                                         .out = out});
-  return out;
+  return epilogue.apply(context_, SummedRows(context_, std::move(out)).take());
 }
 
-Tensor OutputProjection::unsummed_bias() const {
-  return dropout_.drops() ? Tensor{} : gradient_of(bias_);
-}
-
-Operand OutputProjection::gradient(const MicroBatch& batch, const Tensor& d_sum) const {
-  Buffer masked = dropout_backward(context_, batch, dropout_, d_sum);
-  if (masked) kernels::add_column_sums(context_.compute, masked, gradient_of(bias_));
-  GatheredRows d_out(context_, masked ? Operand(std::move(masked)) : Operand(d_sum));
-  return linear_.gradient_source().take(d_out.take(), Along::both);
+Operand OutputProjection::gradient(Operand d_own_output) const {
+  Operand d_output = GatheredRows(context_, std::move(d_own_output)).take();
+  return linear_.gradient_source().take(std::move(d_output), Along::both);
 }
 
 }  // namespace weft

@@ -4,16 +4,11 @@
 
 #include <vector>
 
-#include "model/context.h"
+#include "model/layers/branch.h"
 #include "model/layers/linear.h"
 #include "model/layers/shards.h"
 
 namespace weft {
-
-/// The gradient of a branch, given that of residual + dropout(branch). None without dropout, where
-/// the two are the same.
-Buffer dropout_backward(const ModelContext& context, const MicroBatch& batch,
-                        const DropoutSite& dropout, const Tensor& d_sum);
 
 class InputProjection {
  public:
@@ -65,24 +60,17 @@ class InputProjection {
 class OutputProjection {
  public:
   OutputProjection(const ModelContext& context, ParameterTable& table, const std::string& module,
-                   int64_t inputs, const ShardRange& shard, bool has_bias,
-                   const DropoutSite& dropout);
+                   int64_t inputs, const ShardRange& shard);
 
   const Linear& linear() const { return linear_; }
 
-  /// dropout(projection of x), plus the optional residual.
-  Buffer forward(const MicroBatch& batch, const Operand& x, const Tensor& residual) const;
-  /// The gradient of the projection's output, on all rows, as an operand.
-  Operand gradient(const MicroBatch& batch, const Tensor& d_sum) const;
-  /// The bias's gradient, or none if `backward` completes it. It is left to the caller because a
-  /// norm's backward pass often reads `d_sum` anyway.
-  Tensor unsummed_bias() const;
+  Buffer forward(const Operand& x, const Epilogue& epilogue) const;
+  /// Gathers the gradient of the output from all tensor ranks, as an operand of `linear`.
+  Operand gradient(Operand d_own_output) const;
 
  private:
   const ModelContext& context_;
   Linear linear_;
-  Parameter* bias_ = nullptr;
-  DropoutSite dropout_;
 };
 
 }  // namespace weft
