@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "model/attention/self_attention.h"
+#include "model/keep_policy.h"
 #include "model/layers/mlp.h"
 #include "model/moe/mixture_of_experts.h"
 
@@ -138,10 +139,11 @@ Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
   Buffer output = run(batch, std::move(input), *saved);
 
   auto& [first, second] = saved->sublayers;
-  if (context_.recompute == Recompute::full) {
+  const KeepPolicy keep = keep_policy(context_, batch);
+  if (!keep.products) {
     first = {.input = std::move(first.input), .branch = first.branch->take_for_replay()};
     second = {.branch = second.branch->take_for_replay()};
-  } else if (context_.recompute == Recompute::selective) {
+  } else if (!keep.norm_outputs) {
     first.input_norm.out = {};
     second.input_norm.out = {};
     if (sublayers_[0].sum_norm) second.input = {};
@@ -153,8 +155,10 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                        Buffer d_output) const {
   Stream& compute = context_.compute;
   auto& block = static_cast<SavedBlock&>(*saved);
-  if (context_.recompute == Recompute::full) {
-    run(replay_of(batch), std::move(block.sublayers[0].input), block);
+  if (!keep_policy(context_, batch).products) {
+    MicroBatch replay = batch;
+    replay.replay = true;
+    run(replay, std::move(block.sublayers[0].input), block);
   }
 
   Buffer d_x = std::move(d_output);

@@ -71,12 +71,6 @@ struct ModelContext {
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);
   }
-
-  /// Whether an MLP's activation is made again in backward, which costs one write. Models with
-  /// experts are short of memory, so they do that unless it is fp8.
-  bool recomputes_activation() const {
-    return recompute == Recompute::selective || (config.moe.experts > 0 && !fp8);
-  }
 };
 
 /// What backward starts from: for each loss, the loss scale and its coefficient over the number of
@@ -114,16 +108,6 @@ struct MicroBatch {
   Tensor sum(const std::string& name) const { return sums != nullptr ? (*sums)[name] : Tensor{}; }
 };
 
-/// Whether backward will use what this forward pass of a block saves.
-inline bool feeds_backward(const ModelContext& context, const MicroBatch& batch) {
-  return batch.training && (batch.replay || context.recompute != Recompute::full);
-}
-
-inline MicroBatch replay_of(MicroBatch batch) {
-  batch.replay = true;
-  return batch;
-}
-
 /// One of the model's dropouts.
 class DropoutSite {
  public:
@@ -133,7 +117,6 @@ class DropoutSite {
       : rate_(rate),
         site_(narrow<uint32_t>(layer * static_cast<int>(Place::count) + static_cast<int>(place))) {}
 
-  bool drops() const { return rate_ > 0; }
   Dropout mask(const ModelContext& context, const MicroBatch& batch) const {
     return {batch.training ? rate_ : 0, context.seed, batch.step, site_};
   }

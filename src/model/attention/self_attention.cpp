@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
+#include "model/keep_policy.h"
 
 namespace weft {
 namespace {
@@ -92,8 +93,7 @@ std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,
 Buffer SelfAttention::finish(const MicroBatch& batch, Saved& saved,
                              const Epilogue& epilogue) const {
   auto& kept = static_cast<SavedAttention&>(saved);
-  const bool is_kept =
-      feeds_backward(context_, batch) && context_.recompute != Recompute::selective;
+  const bool is_kept = keep_policy(context_, batch).attention_cast;
   kept.projected = out_.linear().input_source().make(kept.attended, along_for_input(is_kept));
   Buffer sum = out_.forward(kept.projected, epilogue);
   kept.projected.keep_if(is_kept);

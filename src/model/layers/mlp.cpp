@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "model/keep_policy.h"
 #include "model/layers/activation_layer.h"
 
 namespace weft {
@@ -38,7 +39,7 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   // The activation joins the cast that follows it, or else the product that precedes it.
   if (last.input_source().fuses(kernels::Activated{})) {
     expanded = in_.forward(input);
-    const bool is_kept = feeds_backward(context_, batch) && !context_.recomputes_activation();
+    const bool is_kept = keep_policy(context_, batch).activations;
     activated = activate(context_, expanded, last, along_for_input(is_kept));
   } else {
     activated = context_.allocate(context_.rows.all_rows, last.inputs());
@@ -50,7 +51,7 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
 Buffer Mlp::finish(const MicroBatch& batch, Saved& saved, const Epilogue& epilogue) const {
   Operand& activated = static_cast<SavedMlp&>(saved).activation.activated;
   Buffer sum = out_.forward(activated, epilogue);
-  activated.keep_if(feeds_backward(context_, batch) && !context_.recomputes_activation());
+  activated.keep_if(keep_policy(context_, batch).activations);
   return sum;
 }
 

@@ -49,7 +49,7 @@ void NormLayer::backward_into(const Tensor& x, const Saved& saved,
       weight_.gradient ? Buffer() : context_.compute.allocate(DType::fp32, 1, weight_.spec.cols);
   gradients.x = x;
   gradients.statistics = saved.statistics;
-  gradients.d_weight = dropped ? dropped : weight_.gradient;
+  gradients.d_weight = dropped ? Tensor(dropped) : weight_.gradient;
   gradients.d_bias = gradient_of(bias_);
   kernels::norm_backward(context_.compute, norm(), gradients);
 }

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "model/keep_policy.h"
+
 namespace weft {
 namespace {
 
@@ -68,7 +70,7 @@ DispatchBuffer Experts::forward(const MicroBatch& batch, const Dispatch& dispatc
                                 Saved& saved) const {
   Stream& compute = context_.compute;
   const ExpertRows sorted = dispatch.expert_rows();
-  const bool is_kept = feeds_backward(context_, batch) && (context_.fp8 || dispatch.communicates());
+  const bool is_kept = keep_policy(context_, batch).expert_inputs;
   saved.input = in_.input_source().take({std::move(input), sorted}, along_for_input(is_kept));
   saved.expanded = {dispatch.allocate((context_.config.activation.gated ? 2 : 1) * width_.padded),
                     sorted};

@@ -13,9 +13,7 @@ class Experts {
   Experts(const ModelContext& context, ParameterTable& table, int64_t layer);
 
   struct Saved {
-    /// It holds each row once for every choice, and sorting again takes one pass. So in 16 bits it
-    /// is dropped, unless it was communicated.
-    Operand input;
+    Operand input;  ///< Empty if the policy does not keep it.
     Operand expanded;
   };
 
