@@ -5,6 +5,7 @@ project(weft VERSION 0.1.0 LANGUAGES C CXX
 option(WEFT_CUDA "Train on NVIDIA GPUs; needs a Kokkos built for CUDA" OFF)
 option(WEFT_CHECK_BINDINGS "In a CPU build, also compile the cuBLASLt, cuDNN and NCCL bindings" OFF)
 option(WEFT_TESTS "Build the tests and benchmarks" ON)
+option(WEFT_UNITY "Compile each library as one source, which makes a cold build much faster" ON)
 option(WEFT_WERROR "Treat warnings as errors" OFF)
 set(WEFT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 

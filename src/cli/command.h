@@ -42,6 +42,8 @@ struct Arguments {
 /// The types in which weights are stored and used.
 std::vector<std::string> dtype_choices();
 
+inline void print_note(const std::string& text) { fmt::print(stderr, "note: {}\n", text); }
+
 struct Command {
   std::string name;
   std::vector<std::string> operands;  ///< As "MODEL". The last may end in "...": one or more.

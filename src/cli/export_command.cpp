@@ -6,7 +6,7 @@
 namespace weft {
 namespace {
 
-ExportOptions options_of(const Arguments& arguments) {
+ExportOptions export_options(const Arguments& arguments) {
   ExportOptions options;
   if (arguments.text("format") == "torch") options.format = WeightFormat::torch;
   options.dtype = arguments.dtype("dtype");
@@ -18,7 +18,7 @@ ExportOptions options_of(const Arguments& arguments) {
 }
 
 ExitCode run_export(const Arguments& arguments) {
-  const ExportOptions options = options_of(arguments);
+  const ExportOptions options = export_options(arguments);
   const std::string& folder = arguments.operands[1];
   const ModelFiles model =
       open_model(arguments.operands[0], arguments.text("from-variant").value_or(""));

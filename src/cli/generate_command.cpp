@@ -46,8 +46,6 @@ void print_at_once(const std::string& text) {
   }
 }
 
-void print_note(const std::string& note) { fmt::print(stderr, "note: {}\n", note); }
-
 std::string describe(const GenerationSummary& summary) {
   using Stop = GenerationSummary::Stop;
   std::string text = fmt::format("Stopped at {}, after {}. The prompt's {} took {}",

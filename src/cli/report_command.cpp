@@ -28,8 +28,6 @@ Json describe(const Curve& curve) {
   return {{"last", curve.last_value()}, {"points", std::move(points)}};
 }
 
-void print_note(const std::string& text) { fmt::print(stderr, "note: {}\n", text); }
-
 /// The curves are worth showing without these, as for a run of a later version of weft.
 Json describe_settings(const fs::path& deck) {
   Json settings = Json::object();

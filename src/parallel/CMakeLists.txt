@@ -5,6 +5,7 @@ weft_library(parallel EXCEPT mpi_ nccl_
 # nccl_network.cpp and mpi_network.cpp both define make_network, and one of them is linked.
 if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   add_library(weft_nccl_bindings OBJECT nccl_communicator.cpp nccl_network.cpp)
+  set_target_properties(weft_nccl_bindings PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(weft_nccl_bindings PRIVATE weft_options fmt::fmt weft::NCCL CUDA::cudart)
 endif()
 

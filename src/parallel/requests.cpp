@@ -9,7 +9,7 @@ namespace {
 constexpr size_t piece_bytes = size_t{1} << 20;
 
 /// Tags select nothing, as in NCCL. They only let a receiver see where a message ends.
-enum Tag { more_follows, last_piece };
+enum RequestTag { more_follows, last_piece };
 
 template <class Byte, class Post>
 void for_each_piece(std::span<Byte> bytes, const Post& post) {
