@@ -8,12 +8,12 @@ class Inventory {
   explicit Inventory(const ModelConfig& config) : config_(config) {}
 
   void add_table(const std::string& module, int64_t rows) {
-    tensors_.push_back({module + ".weight", {rows, config_.hidden}});
+    add_matrix(module, {rows, config_.hidden});
   }
 
   void add_norm(const std::string& module, int64_t width) {
-    tensors_.push_back({module + ".weight", {width}});
-    if (config_.norm == NormKind::layer) tensors_.push_back({module + ".bias", {width}});
+    add_vector(module + ".weight", width);
+    if (config_.norm == NormKind::layer) add_vector(module + ".bias", width);
   }
 
   void add_block(size_t layer) {
@@ -38,7 +38,7 @@ class Inventory {
       add_norm(names.head_norm, config_.hidden);
     }
     if (!config_.tied_embeddings) add_table(names.head, config_.vocabulary);
-    if (masked) tensors_.push_back({names.head_bias + ".bias", {config_.vocabulary}});
+    if (masked) add_vector(names.head_bias + ".bias", config_.vocabulary);
   }
 
   void add_classifier() {
@@ -48,13 +48,22 @@ class Inventory {
     add_linear(names.classifier, config_.hidden, std::ssize(config_.classes), pools, false);
   }
 
-  std::vector<NamedTensor> take() { return std::move(tensors_); }
+  std::vector<TensorSpec> take() { return std::move(tensors_); }
 
  private:
+  void add_matrix(const std::string& module, std::vector<int64_t> shape) {
+    const bool in_block = module.starts_with(config_.names.block);
+    tensors_.push_back({{module + ".weight", std::move(shape)},
+                        in_block ? ParameterRole::hidden_matrix : ParameterRole::embedding});
+  }
+
+  void add_vector(const std::string& name, int64_t size) {
+    tensors_.push_back({{name, {size}}, ParameterRole::vector});
+  }
+
   void add_linear(const std::string& module, int64_t in, int64_t out, bool bias, bool transposed) {
-    tensors_.push_back(
-        {module + ".weight", transposed ? std::vector{in, out} : std::vector{out, in}});
-    if (bias) tensors_.push_back({module + ".bias", {out}});
+    add_matrix(module, transposed ? std::vector{in, out} : std::vector{out, in});
+    if (bias) add_vector(module + ".bias", out);
   }
 
   void add_attention(const std::string& block) {
@@ -95,12 +104,12 @@ class Inventory {
   }
 
   const ModelConfig& config_;
-  std::vector<NamedTensor> tensors_;
+  std::vector<TensorSpec> tensors_;
 };
 
 }  // namespace
 
-std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
+std::vector<TensorSpec> tensor_specs(const ModelConfig& config) {
   Inventory inventory(config);
   inventory.add_table(config.names.token_embedding, config.vocabulary);
   if (config.learned_positions) {
@@ -118,6 +127,12 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
     inventory.add_language_head();
   }
   return inventory.take();
+}
+
+std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
+  std::vector<NamedTensor> tensors;
+  for (TensorSpec& spec : tensor_specs(config)) tensors.push_back(std::move(spec.tensor));
+  return tensors;
 }
 
 int64_t parameter_count(const ModelConfig& config) {

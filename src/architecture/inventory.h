@@ -4,11 +4,12 @@
 #include <vector>
 
 #include "architecture/config.h"
-#include "memory/named_tensor.h"
+#include "memory/parameter.h"
 
 namespace weft {
 
 /// Every trained tensor in order of use, as `save_pretrained` writes it. A tied head is left out.
+std::vector<TensorSpec> tensor_specs(const ModelConfig& config);
 std::vector<NamedTensor> named_tensors(const ModelConfig& config);
 
 int64_t parameter_count(const ModelConfig& config);

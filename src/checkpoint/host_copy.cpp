@@ -2,16 +2,32 @@
 
 #include <algorithm>
 
+#include "kernels/convert.h"
+
 namespace weft::checkpoint {
 namespace {
 
 constexpr int64_t most_streaming_values = int64_t{1} << 20;
 
+bool needs_copy(const Segment& segment) {
+  return segment.space == Space::device || segment.values.dtype != DType::fp32;
+}
+
 /// Starts to copy `part` of a segment, counted from the segment's corner, to the start of `room`.
 Segment copy_to_host(Stream& stream, const Segment& segment, const Box& part, const Tensor& room) {
   const Tensor copy = room.col_range(0, part.size()).reshaped(part.rows, part.cols);
-  stream.transfer(segment.values.row_range(part.row, part.rows).col_range(part.col, part.cols),
-                  copy);
+  const Tensor values =
+      segment.values.row_range(part.row, part.rows).col_range(part.col, part.cols);
+  if (values.dtype == DType::fp32) {
+    stream.transfer(values, copy);
+  } else {
+    // A checkpoint holds fp32, so 16-bit state is widened here.
+    std::vector<char> bytes(values.bytes());
+    const Tensor narrower = Tensor::over(bytes.data(), values.dtype, part.rows, part.cols);
+    stream.transfer(values, narrower);
+    stream.synchronize();
+    host::convert(narrower, copy);
+  }
   const Box box{segment.box.row + part.row, segment.box.col + part.col, part.rows, part.cols};
   return {segment.tensor, box, copy, Space::host};
 }
@@ -42,7 +58,7 @@ std::vector<Segment> take_snapshot(Device& device, const std::vector<Segment>& s
 int64_t streaming_values(const std::vector<Segment>& segments) {
   int64_t largest = 0;
   for (const Segment& segment : segments) {
-    if (segment.space == Space::device) largest = std::max(largest, segment.box.size());
+    if (needs_copy(segment)) largest = std::max(largest, segment.box.size());
   }
   return std::min(largest, most_streaming_values);
 }
@@ -52,7 +68,7 @@ void stream_through(Device& device, const std::vector<Segment>& segments, const 
   Stream& stream = device.stream(Stream::Role::download);
   for (const Segment& segment : segments) {
     const Box& box = segment.box;
-    if (segment.space == Space::host || box.size() == 0) {
+    if (!needs_copy(segment) || box.size() == 0) {
       consume(segment);
       continue;
     }

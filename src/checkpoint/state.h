@@ -13,9 +13,7 @@ inline constexpr int64_t checkpoint_format_version = 2;
 /// A tensor's name in a checkpoint is a prefix, then its Hugging Face name. Tensors under other
 /// prefixes than these are stored and read in the same way.
 inline constexpr const char* weights_prefix = "model/";
-inline constexpr const char* exp_avg_prefix = "optimizer/exp_avg/";
-inline constexpr const char* exp_avg_sq_prefix = "optimizer/exp_avg_sq/";
-inline constexpr const char* momentum_prefix = "optimizer/momentum_buffer/";
+inline constexpr const char* optimizer_prefix = "optimizer/";  ///< Then a state's name and "/".
 
 /// All that affects a run's result. A key is a deck key, as `optimizer.lr`, or a deck key, a space
 /// and a detail, as `data.train web.bin` for that file's fingerprint.

@@ -1,1 +1,1 @@
-weft_library(deck PUBLIC weft_data weft_kernels)
+weft_library(deck PUBLIC weft_data weft_optim)

@@ -6,6 +6,7 @@
 #include "deck/deck_file.h"
 #include "deck/keys.h"
 #include "deck/values.h"
+#include "optim/rules.h"
 
 namespace weft {
 namespace {
@@ -125,10 +126,14 @@ std::vector<std::string> idle_key_notes(const Settings& settings) {
       }
     }
   };
-  const bool sgd = settings.optimizer.rule == kernels::UpdateRule::sgd;
+  const OptimizerKind& optimizer = optimizer_kind(settings.optimizer.name);
+  std::set<std::string> unread;
+  for (const OptimizerKind& kind : optimizer_kinds())
+    unread.insert(kind.keys.begin(), kind.keys.end());
+  for (const std::string& key : optimizer.keys) unread.erase(key);
+  for (const std::string& key : unread)
+    idle_if(true, {key.c_str()}, ("on " + optimizer.name).c_str());
   const LrSchedule schedule = settings.optimizer.schedule;
-  idle_if(sgd, {"optimizer.beta1", "optimizer.beta2", "optimizer.eps"}, "on SGD");
-  idle_if(!sgd, {"optimizer.momentum"}, "on AdamW");
   idle_if(schedule == LrSchedule::constant, {"optimizer.min-lr"}, "on a constant schedule");
   idle_if(schedule != LrSchedule::wsd, {"optimizer.decay-steps"}, "unless the schedule is wsd");
   idle_if(settings.train.precision != DType::fp16, {"optimizer.loss-scale"}, "outside fp16");

@@ -40,9 +40,10 @@ size_t choose(std::string_view word, const std::vector<std::string>& choices);
 
 template <class T>
 Type<T> one_of(const std::vector<std::string>& names, const std::vector<T>& values) {
-  return {"WORD", [=](std::string_view word, const auto&) { return values[choose(word, names)]; },
-          [=](T value) { return names.at(std::ranges::find(values, value) - values.begin()); },
-          names};
+  return {
+      "WORD", [=](std::string_view word, const auto&) { return values[choose(word, names)]; },
+      [=](const T& value) { return names.at(std::ranges::find(values, value) - values.begin()); },
+      names};
 }
 
 bool equals_word(std::string_view text, std::string_view word);

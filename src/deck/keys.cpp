@@ -6,6 +6,7 @@
 #include "base/edit_distance.h"
 #include "deck/key_types.h"
 #include "deck/values.h"
+#include "optim/rules.h"
 
 namespace weft {
 namespace {
@@ -142,14 +143,13 @@ void add_train_keys(std::vector<Key>& keys) {
 
 void add_optimizer_keys(std::vector<Key>& keys) {
   using O = OptimizerOptions;
-  using kernels::UpdateRule;
   const Section<O> optimizer{keys, &Settings::optimizer};
   const auto add = [&](const char* name, auto field, const auto& type, const char* meaning) {
     optimizer.add(name, field, type, shapes_result, meaning);
   };
-  add("optimizer.name", &O::rule,
-      one_of<UpdateRule>({"adamw", "sgd"}, {UpdateRule::adamw, UpdateRule::sgd}),
-      "The same arithmetic as torch.optim.");
+  std::vector<std::string> names;
+  for (const OptimizerKind& kind : optimizer_kinds()) names.push_back(kind.name);
+  add("optimizer.name", &O::name, one_of(names, names), "The same arithmetic as torch.optim.");
   add("optimizer.lr", &O::lr, non_negative(), "The peak learning rate.");
   add("optimizer.min-lr", &O::min_lr, non_negative(), "Where the schedule ends.");
   add("optimizer.warmup-steps", &O::warmup_steps, count(0), "Step s of these uses lr * s / count.");

@@ -11,11 +11,10 @@ std::unique_ptr<ExpertPool> make_expert_pool(const EngineOptions& options, Devic
 }
 
 ChunkOptions chunk_options(const EngineOptions& options) {
-  return {.zero = options.memory.zero,
+  return {.memory = options.memory,
           .dtype = options.precision,
-          .reduce_dtype = options.memory.reduce_dtype,
-          .moments = options.moments,
-          .trains = options.trains};
+          .rules = options.trains ? options.rules : UpdateRules{},
+          .device_chunks = options.device_chunks};
 }
 
 }  // namespace
@@ -47,8 +46,7 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
       context_(make_context(options_, rank, device, network, expert_pool_.get())),
       pipeline_(network.connect(mesh().pipeline_group(), Network::Links::ring)),
       model_(context_),
-      store_(plan_chunks(model_.parameters().units(), mesh(), options_.memory.chunk_bytes),
-             chunk_options(options_), options_.device_chunks, device, network, mesh()),
+      store_(model_.parameters().units(), chunk_options(options_), device, network, mesh()),
       schedule_(training_schedule(options_.layout, mesh().stage(), narrow(options_.micro_batches))),
       ids_(context_, options_.micro_batches),
       sums_(device.compute()),

@@ -7,6 +7,7 @@
 #include "engine/executor.h"
 #include "model/heads/objective.h"
 #include "model/moe/expert_pool.h"
+#include "optim/rules.h"
 
 namespace weft {
 
@@ -20,7 +21,7 @@ struct EngineOptions {
   int64_t micro_batches = 1;  ///< In one step, on each data-parallel rank.
   uint64_t seed = 0;
   MemoryOptions memory;
-  int moments = 0;
+  UpdateRules rules = update_rules({.name = "sgd"});  ///< The default keeps no state.
   bool trains = true;
   /// How many chunks rest on the device; see fit_memory().
   int64_t device_chunks = std::numeric_limits<int64_t>::max();

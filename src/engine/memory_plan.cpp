@@ -49,10 +49,7 @@ void compute_dry_gradients(Engine& engine) {
       {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)});
 }
 
-void update_dry(Engine& engine) {
-  const bool is_adam = engine.options().moments == 2;
-  engine.store().update({.rule = is_adam ? kernels::UpdateRule::adamw : kernels::UpdateRule::sgd});
-}
+void update_dry(Engine& engine) { engine.store().update({}); }
 
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network) {

@@ -1,6 +1,7 @@
 #include "engine/saved_state.h"
 
 #include <algorithm>
+#include <set>
 
 #include "architecture/inventory.h"
 #include "checkpoint/state.h"
@@ -9,45 +10,50 @@
 namespace weft {
 namespace {
 
-struct SavedField {
-  Field field;
-  const char* prefix;
-};
-
-std::vector<SavedField> saved_fields(const EngineOptions& options) {
-  std::vector<SavedField> fields{{Field::master, weights_prefix}};
-  if (options.moments == 1) fields.push_back({Field::first_moment, momentum_prefix});
-  if (options.moments == 2) {
-    fields.push_back({Field::first_moment, exp_avg_prefix});
-    fields.push_back({Field::second_moment, exp_avg_sq_prefix});
-  }
-  return fields;
+std::string checkpoint_prefix(std::string_view field) {
+  return field == Field::master ? weights_prefix : fmt::format("{}{}/", optimizer_prefix, field);
 }
 
-bool has_prefix(const TensorSource& source, const char* prefix) {
-  return std::ranges::any_of(
-      source.tensors(), [&](const NamedTensor& tensor) { return tensor.name.starts_with(prefix); });
+/// The weights, and then the state that any of the update rules declares.
+std::vector<std::string> saved_fields(const UpdateRules& rules) {
+  std::vector<std::string> fields{std::string(Field::master)};
+  for (const auto& rule : {rules.hidden_matrix, rules.embedding, rules.vector}) {
+    if (!rule) continue;
+    for (const StateSpec& state : rule->state) {
+      if (std::ranges::count(fields, state.name) == 0) fields.push_back(state.name);
+    }
+  }
+  return fields;
 }
 
 }  // namespace
 
 std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options) {
+  const std::vector<TensorSpec> specs = tensor_specs(options.config);
   std::vector<NamedTensor> tensors;
-  for (const auto& [field, prefix] : saved_fields(options)) {
-    for (const NamedTensor& tensor : named_tensors(options.config)) {
-      tensors.push_back({prefix + tensor.name, tensor.shape});
+  for (const std::string& field : saved_fields(options.rules)) {
+    const std::string prefix = checkpoint_prefix(field);
+    for (const TensorSpec& spec : specs) {
+      const UpdateRule* rule = options.rules.of(spec.role, spec.frozen);
+      if (field == Field::master ||
+          (rule != nullptr && std::ranges::count(rule->state, field, &StateSpec::name) > 0)) {
+        tensors.push_back({prefix + spec.tensor.name, spec.tensor.shape});
+      }
     }
   }
   return tensors;
 }
 
 int64_t checkpoint_bytes(const EngineOptions& options) {
-  return parameter_count(options.config) * std::ssize(saved_fields(options)) * size_of(DType::fp32);
+  int64_t values = 0;
+  for (const NamedTensor& tensor : checkpoint_tensors(options)) values += tensor.size();
+  return values * size_of(DType::fp32);
 }
 
 std::vector<Segment> checkpoint_segments(Engine& engine) {
   std::vector<Segment> segments;
-  for (const auto& [field, prefix] : saved_fields(engine.options())) {
+  for (const std::string& field : saved_fields(engine.options().rules)) {
+    const std::string prefix = checkpoint_prefix(field);
     for (Segment& segment : engine.store().owned_segments(field)) {
       segment.tensor.name.insert(0, prefix);
       segments.push_back(std::move(segment));
@@ -57,15 +63,22 @@ std::vector<Segment> checkpoint_segments(Engine& engine) {
 }
 
 bool restore_moments(Engine& engine, TensorSource* checkpoint) {
-  bool restored = checkpoint != nullptr;
-  for (const auto& [field, prefix] : saved_fields(engine.options())) {
+  bool restores = checkpoint != nullptr;
+  if (restores) {
+    std::set<std::string> stored;
+    for (NamedTensor& tensor : checkpoint->tensors()) stored.insert(std::move(tensor.name));
+    restores = std::ranges::all_of(checkpoint_tensors(engine.options()), [&](const auto& tensor) {
+      return stored.contains(tensor.name);
+    });
+  }
+  Stream& stream = engine.device().compute();
+  for (const std::string& field : saved_fields(engine.options().rules)) {
     if (field == Field::master) continue;
-    restored = restored && has_prefix(*checkpoint, prefix);
-    engine.store().fill(field, restored
-                                   ? source_filler(engine.device().compute(), *checkpoint, prefix)
+    engine.store().fill(field, restores
+                                   ? source_filler(stream, *checkpoint, checkpoint_prefix(field))
                                    : SegmentFiller());
   }
-  return restored;
+  return restores;
 }
 
 }  // namespace weft

@@ -21,9 +21,7 @@ Continuation::Continuation(const ModelConfig& config, TensorSource& weights, DTy
       network_(std::make_unique<LoneNetwork>()),
       context_(make_context(options_, 0, device, *network_)),
       model_(context_),
-      store_(plan_chunks(model_.parameters().units(), context_.mesh, std::nullopt),
-             {.dtype = precision, .trains = false}, options_.device_chunks, device, *network_,
-             context_.mesh),
+      store_(model_.parameters().units(), {.dtype = precision}, device, *network_, context_.mesh),
       cache_(context_.compute, config, precision, tokens) {
   context_.kv_cache = &cache_;
   store_.fill(Field::master, source_filler(context_.compute, weights));

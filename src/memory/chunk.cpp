@@ -1,6 +1,7 @@
 #include "memory/chunk.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "kernels/elementwise.h"
 
@@ -9,36 +10,49 @@ namespace weft {
 using Role = Stream::Role;
 
 Chunk::Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& device,
-             Communicator& replicas)
+             Network& network, const Mesh& mesh)
     : spec_(std::move(spec)),
-      options_(options),
+      reduce_dtype_(options.memory.reduce_dtype),
       space_(space),
       device_(device),
-      replicas_(replicas),
-      dtype_(spec_.traits().stays_fp32() ? DType::fp32 : options.dtype),
-      owned_size_(spec_.size / replicas.size()),
-      owned_first_(owned_size_ * replicas.rank()),
-      held_size_(options.zero == 0 ? spec_.size : owned_size_),
-      held_first_(options.zero == 0 ? 0 : owned_first_) {
+      dtype_(spec_.traits().stays_fp32() ? DType::fp32 : options.dtype) {
+  const Group replicas = mesh.replica_group(spec_.traits().replication);
+  const int count = narrow(std::ssize(replicas));
+  const int position = position_in(replicas, mesh.rank());
+  const int zero = options.memory.zero;
+  const int shards = zero == 0 ? 1 : std::gcd(options.memory.shard_ranks, count);
+  const auto first_shard_rank = replicas.begin() + (position - position % shards);
+  Group copies;
+  for (int index = position % shards; index < count; index += shards) {
+    copies.push_back(replicas[index]);
+  }
+  shard_ranks_ = &network.connect(Group(first_shard_rank, first_shard_rank + shards));
+  copy_ranks_ = &network.connect(copies);
+  held_size_ = spec_.size / shards;
+  held_first_ = held_size_ * shard_ranks_->rank();
+  owned_size_ = spec_.size / count;
+  owned_first_ = held_first_ + owned_size_ * copy_ranks_->rank();
+
   const bool on_device = space == Space::device;
-  const bool shard_is_whole = on_device && replicas.size() == 1;
-  weights_are_resident_ = options.zero < 3 || spec_.shared || shard_is_whole;
-  gradient_is_resident_ = options.zero < 2 || spec_.shared || shard_is_whole;
+  const bool stays_whole = spec_.shared || (on_device && count == 1);
+  weights_are_resident_ = zero < 3 || stays_whole;
+  gradient_is_resident_ = spec_.rule != nullptr && (zero < 2 || stays_whole);
 
   Stream& compute = device.compute();
   if (weights_are_resident_) whole_weights_ = compute.allocate(dtype_, 1, spec_.size);
   weights_ = weights_are_resident_ && on_device ? held(whole_weights_)
                                                 : allocate_shard(dtype_, &StateBytes::weights);
-  if (dtype_ == DType::fp32) master_ = weights_;
-  if (!options.trains) return;
+  master_ = weights_;
+  if (spec_.rule == nullptr) return;
 
   if (gradient_is_resident_) whole_gradient_ = compute.allocate(DType::fp32, 1, spec_.size);
   gradient_ = gradient_is_resident_ && on_device
                   ? held(whole_gradient_)
                   : allocate_shard(DType::fp32, &StateBytes::gradients);
-  if (!master_) master_ = allocate_shard(DType::fp32, &StateBytes::optimizer);
-  if (options.moments > 0) first_moment_ = allocate_shard(DType::fp32, &StateBytes::optimizer);
-  if (options.moments > 1) second_moment_ = allocate_shard(DType::fp32, &StateBytes::optimizer);
+  if (dtype_ != DType::fp32) master_ = allocate_shard(DType::fp32, &StateBytes::optimizer);
+  for (const StateSpec& state : spec_.rule->state) {
+    state_.push_back(allocate_shard(state.dtype, &StateBytes::optimizer));
+  }
   clear_gradient();
 }
 
@@ -84,7 +98,7 @@ void Chunk::gather_weights() {
   Stream& state = device_.stream(Role::state);
   state.wait(device_.compute());
   state.wait(weights_ready_);
-  replicas_.all_gather(state, held(whole_weights_), whole_weights_);
+  shard_ranks_->all_gather(state, held(whole_weights_), whole_weights_);
   weights_ready_ = state.record();
 }
 
@@ -108,6 +122,7 @@ void Chunk::evict() {
 }
 
 void Chunk::acquire_gradient() {
+  if (spec_.rule == nullptr) return;
   if (!whole_gradient_) {
     whole_gradient_ = device_.compute().allocate(DType::fp32, 1, spec_.size);
     kernels::fill(device_.compute(), 0, whole_gradient_);
@@ -123,18 +138,17 @@ Reduction Chunk::start_reduction(bool last) {
   if (!gradient_is_resident_) reduction.transient = std::move(whole_gradient_);
   bind(&Parameter::gradient, {});
 
-  if (replicas_.size() > 1) {
-    if (options_.reduce_dtype != DType::fp32) {
-      reduction.narrowed = compute.allocate(options_.reduce_dtype, 1, spec_.size);
+  if (owned_size_ < spec_.size) {
+    if (reduce_dtype_ != DType::fp32) {
+      reduction.narrowed = compute.allocate(reduce_dtype_, 1, spec_.size);
       kernels::copy(compute, communicated, reduction.narrowed);
       communicated = reduction.narrowed;
     }
     state.wait(compute);
-    if (options_.zero == 0) {
-      replicas_.all_reduce(state, communicated);
-    } else {
-      replicas_.reduce_scatter(state, communicated, held(communicated));
+    if (shard_ranks_->size() > 1) {
+      shard_ranks_->reduce_scatter(state, communicated, held(communicated));
     }
+    if (copy_ranks_->size() > 1) copy_ranks_->all_reduce(state, held(communicated));
     reduction.done = state.record();
   }
   if (has_sum_ && space_ == Space::host) {
@@ -172,24 +186,21 @@ void Chunk::finish_reduction(Reduction& reduction, const Tensor& squares) {
   has_sum_ = !reduction.last;
 }
 
-void Chunk::update(kernels::Update rule) {
-  if (!spec_.traits().decays()) rule.weight_decay = 0;
-  const kernels::UpdateTensors tensors{
+void Chunk::update(const UpdateStep& step) {
+  const UpdateShard shard{
+      .device = device_,
+      .space = space_,
+      .decays = spec_.traits().decays(),
       .master = master_,
       .gradient = gradient_,
-      .first_moment = first_moment_,
-      .second_moment = second_moment_,
+      .state = state_,
       .rounded = dtype_ == DType::fp32 ? Tensor{} : weights_,
       .clear_gradient = gradient_.data == whole_gradient_.data && held_size_ == spec_.size,
   };
-  if (space_ == Space::device) {
-    kernels::update(device_.compute(), rule, tensors);
-  } else {
-    device_.synchronize(downloaded_);
-    kernels::update_on_host(device_, rule, tensors);
-  }
+  if (space_ == Space::host) device_.synchronize(downloaded_);
+  spec_.rule->apply(step, shard);
   publish_weights();
-  if (!tensors.clear_gradient) clear_gradient();
+  if (!shard.clear_gradient) clear_gradient();
 }
 
 void Chunk::clear_gradient() {
@@ -202,9 +213,13 @@ void Chunk::share_weights() {
   if (weights_are_resident_) gather_weights();
 }
 
-const Tensor& Chunk::shard_of(Field field) const {
-  const Tensor* shards[] = {&master_, &gradient_, &first_moment_, &second_moment_};
-  return *shards[static_cast<int>(field)];
+Tensor Chunk::shard_of(std::string_view field) const {
+  if (field == Field::master) return master_;
+  if (field == Field::gradient) return gradient_;
+  for (size_t index = 0; index < state_.size(); ++index) {
+    if (spec_.rule->state[index].name == field) return state_[index];
+  }
+  return {};
 }
 
 void Chunk::visit_segments(int64_t first, const Tensor& values, Space space,
@@ -220,31 +235,39 @@ void Chunk::visit_segments(int64_t first, const Tensor& values, Space space,
   }
 }
 
-void Chunk::fill(Field field, const SegmentFiller& filler) {
-  // Values are made on the device wherever they rest, so that placement cannot change them.
+void Chunk::store(const Tensor& values, const Tensor& shard) {
   Stream& compute = device_.compute();
-  const Tensor& shard = shard_of(field);
+  if (space_ == Space::device) return kernels::copy(compute, values, shard);
+  if (shard.dtype == DType::fp32) return compute.transfer(values, shard);
+  const Buffer rounded = compute.allocate(shard.dtype, 1, held_size_);
+  kernels::copy(compute, values, rounded);
+  compute.transfer(rounded, shard);
+}
+
+void Chunk::fill(std::string_view field, const SegmentFiller& filler) {
+  const Tensor shard = shard_of(field);
+  if (!shard) return;
+  // Values are made in fp32 on the device, wherever they rest, so that placement cannot change
+  // them.
+  Stream& compute = device_.compute();
   Buffer staging;
-  if (!shard || space_ == Space::host) staging = compute.allocate(DType::fp32, 1, held_size_);
+  if (shard.dtype != DType::fp32 || space_ == Space::host) {
+    staging = compute.allocate(DType::fp32, 1, held_size_);
+  }
   const Tensor values = staging ? staging : shard;
   kernels::fill(compute, 0, values);
   if (filler) visit_segments(held_first_, values, Space::device, filler);
-  if (shard && staging) compute.transfer(staging, shard);
+  if (staging) store(values, shard);
   if (field != Field::master) return;
-
-  if (dtype_ != DType::fp32 && space_ == Space::device) {
-    kernels::copy(compute, values, weights_);
-  } else if (dtype_ != DType::fp32) {
-    const Buffer rounded = compute.allocate(dtype_, 1, held_size_);
-    kernels::copy(compute, values, rounded);
-    compute.transfer(rounded, weights_);
-  }
+  if (weights_.dtype != master_.dtype) store(values, weights_);
   publish_weights();
 }
 
-std::vector<Segment> Chunk::owned_segments(Field field) const {
+std::vector<Segment> Chunk::owned_segments(std::string_view field) const {
+  const Tensor shard = shard_of(field);
+  if (!shard) return {};
   std::vector<Segment> segments;
-  visit_segments(owned_first_, owned(shard_of(field)), space_,
+  visit_segments(owned_first_, owned(shard), space_,
                  [&](const ParameterSpec&, Segment part) { segments.push_back(std::move(part)); });
   return segments;
 }

@@ -1,24 +1,32 @@
 #pragma once
 
 #include <functional>
+#include <limits>
+#include <string_view>
 #include <vector>
 
-#include "kernels/update.h"
 #include "memory/chunk_plan.h"
-#include "parallel/communicator.h"
+#include "memory/options.h"
+#include "parallel/network.h"
 
 namespace weft {
 
 /// What every chunk of a store has in common.
 struct ChunkOptions {
-  int zero = 1;
+  MemoryOptions memory;
   DType dtype = DType::fp32;
-  DType reduce_dtype = DType::fp32;
-  int moments = 2;     ///< How many the optimizer keeps.
-  bool trains = true;  ///< Without training there are only weights.
+  UpdateRules rules;  ///< Without rules nothing is trained, and there are only weights.
+  /// The shards of this many chunks rest on the device, and those of later chunks on the host. The
+  /// latter finish their backward pass first, and are copied while it goes on.
+  int64_t device_chunks = std::numeric_limits<int64_t>::max();
 };
 
-enum class Field { master, gradient, first_moment, second_moment };
+/// Names for the values that a chunk keeps for each weight. An update rule's state goes by the name
+/// that the rule gives it. For a chunk that is not trained, `master` means the weights themselves.
+struct Field {
+  static constexpr std::string_view master = "master";
+  static constexpr std::string_view gradient = "gradient";
+};
 
 /// Writes the values of one segment, which lies on the device.
 using SegmentFiller = std::function<void(const ParameterSpec&, const Segment&)>;
@@ -27,12 +35,13 @@ using SegmentFiller = std::function<void(const ParameterSpec&, const Segment&)>;
 struct StateBytes {
   int64_t weights = 0;
   int64_t gradients = 0;
-  int64_t optimizer = 0;  ///< Master weights and moments.
+  int64_t optimizer = 0;  ///< Master weights and the update rule's state.
 
   int64_t total() const { return weights + gradients + optimizer; }
 };
 
-/// A gradient on its way to its owners. It keeps alive what the other streams are using.
+/// A gradient that is being summed over the replicas. It keeps alive what the other streams are
+/// using.
 struct Reduction {
   Buffer transient;    ///< The whole gradient, unless that is resident.
   Buffer narrowed;     ///< The same, in the type that is communicated.
@@ -43,10 +52,14 @@ struct Reduction {
 
 /// One flat run of parameters, and this rank's shard of their state. The ZeRO stages differ only
 /// in which whole buffers are resident, and placement only in where the shard rests.
+///
+/// The replicas form a grid. The shard ranks together hold the state once, and the copy ranks hold
+/// the same shard. ZeRO 0 has only copy ranks, and by default the other stages have only shard
+/// ranks.
 class Chunk {
  public:
-  Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& device,
-        Communicator& replicas);
+  Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& device, Network& network,
+        const Mesh& mesh);
 
   const ChunkSpec& spec() const { return spec_; }
   Space space() const { return space_; }
@@ -66,24 +79,27 @@ class Chunk {
   void finish_reduction(Reduction& reduction, const Tensor& squares);
 
   // The update. `share_weights` is collective, and follows `update` or the master's `fill`.
-  void update(kernels::Update rule);
+  void update(const UpdateStep& step);
   void clear_gradient();
   void share_weights();
 
-  void fill(Field field, const SegmentFiller& filler);
+  /// These two do nothing for a field that the chunk lacks.
+  void fill(std::string_view field, const SegmentFiller& filler);
   /// Across the replicas, these cover each element once.
-  std::vector<Segment> owned_segments(Field field) const;
+  std::vector<Segment> owned_segments(std::string_view field) const;
 
  private:
   using SegmentVisitor = std::function<void(const ParameterSpec&, Segment)>;
 
   Tensor allocate_shard(DType dtype, int64_t StateBytes::*category);
-  /// The part of a whole buffer that this rank updates: its own, or all of it under ZeRO 0.
+  /// The part of a whole buffer that this rank updates.
   Tensor held(const Tensor& whole) const { return whole.col_range(held_first_, held_size_); }
+  /// The part of a shard that this rank, among its copy ranks, counts in the norm and saves.
   Tensor owned(const Tensor& shard) const {
     return shard.col_range(owned_first_ - held_first_, owned_size_);
   }
-  const Tensor& shard_of(Field field) const;
+  Tensor shard_of(std::string_view field) const;
+  void store(const Tensor& values, const Tensor& shard);
   void visit_segments(int64_t first, const Tensor& values, Space space,
                       const SegmentVisitor& visitor) const;
   void bind(Tensor Parameter::*member, const Tensor& whole) const;
@@ -93,10 +109,11 @@ class Chunk {
   void gather_weights();
 
   ChunkSpec spec_;
-  ChunkOptions options_;
+  DType reduce_dtype_;
   Space space_;
   Device& device_;
-  Communicator& replicas_;
+  Communicator* shard_ranks_;
+  Communicator* copy_ranks_;
   DType dtype_;
   int64_t owned_size_;
   int64_t owned_first_;
@@ -116,8 +133,7 @@ class Chunk {
   Tensor weights_;
   Tensor gradient_;
   Tensor master_;
-  Tensor first_moment_;
-  Tensor second_moment_;
+  std::vector<Tensor> state_;
   std::vector<Buffer> storage_;
   StateBytes storage_bytes_;
 };

@@ -18,12 +18,13 @@ constexpr int64_t search_points = 56;
 
 struct Use {
   Parameter* parameter = nullptr;
+  const UpdateRule* rule = nullptr;
   int virtual_stage = 0;
   std::vector<int> units;
   bool shared = false;
 };
 
-std::vector<Use> list_uses(const std::vector<UnitParameters>& units) {
+std::vector<Use> list_uses(const std::vector<UnitParameters>& units, const UpdateRules& rules) {
   std::vector<Use> uses;
   std::map<Parameter*, size_t> known;
   for (size_t unit = 0; unit < units.size(); ++unit) {
@@ -32,6 +33,7 @@ std::vector<Use> list_uses(const std::vector<UnitParameters>& units) {
       if (is_new)
         uses.push_back({.parameter = parameter, .virtual_stage = units[unit].virtual_stage});
       Use& use = uses[entry->second];
+      use.rule = rules.of(parameter->spec.role, parameter->spec.frozen);
       use.units.push_back(narrow(static_cast<int64_t>(unit)));
       use.shared =
           use.virtual_stage != units[unit].virtual_stage || parameter->spec.replication.both_ends;
@@ -48,7 +50,7 @@ bool stands_alone(const Use& use) { return use.shared || use.units.size() > 1; }
 bool belong_together(const Use& a, const Use& b) {
   const ParameterSpec& x = a.parameter->spec;
   const ParameterSpec& y = b.parameter->spec;
-  return a.virtual_stage == b.virtual_stage && x.replication == y.replication &&
+  return a.virtual_stage == b.virtual_stage && a.rule == b.rule && x.replication == y.replication &&
          x.decays() == y.decays() && x.stays_fp32() == y.stays_fp32();
 }
 
@@ -71,7 +73,9 @@ ChunkPlan pack(const std::vector<Use>& uses, const Mesh& mesh, int64_t chunk_byt
         index = kind->second;
       }
     }
-    if (index == plan.chunks.size()) plan.chunks.push_back({.shared = use.shared});
+    if (index == plan.chunks.size()) {
+      plan.chunks.push_back({.shared = use.shared, .rule = use.rule});
+    }
     ChunkSpec& chunk = plan.chunks[index];
     chunk.slots.push_back({use.parameter, chunk.size});
     chunk.size += round_up(size, alignment);
@@ -107,8 +111,8 @@ int64_t waste(const ChunkPlan& plan, const std::vector<int64_t>& unit_sizes) {
 }  // namespace
 
 ChunkPlan plan_chunks(const std::vector<UnitParameters>& units, const Mesh& mesh,
-                      std::optional<int64_t> chunk_bytes) {
-  const std::vector<Use> uses = list_uses(units);
+                      std::optional<int64_t> chunk_bytes, const UpdateRules& rules) {
+  const std::vector<Use> uses = list_uses(units, rules);
   if (chunk_bytes) return pack(uses, mesh, *chunk_bytes);
 
   std::vector<int64_t> unit_sizes(units.size());

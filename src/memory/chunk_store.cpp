@@ -4,18 +4,19 @@
 
 namespace weft {
 
-ChunkStore::ChunkStore(ChunkPlan plan, const ChunkOptions& options, int64_t device_chunks,
+ChunkStore::ChunkStore(const std::vector<UnitParameters>& units, ChunkOptions options,
                        Device& device, Network& network, const Mesh& mesh)
-    : device_(device), squares_(device.compute().allocate(DType::fp64, 1, 1)) {
+    : options_(std::move(options)),
+      device_(device),
+      squares_(device.compute().allocate(DType::fp64, 1, 1)),
+      unit_chunks_(units.size()) {
+  ChunkPlan plan = plan_chunks(units, mesh, options_.memory.chunk_bytes, options_.rules);
   int64_t elements = 0;
   for (ChunkSpec& spec : plan.chunks) {
-    const Space space = std::ssize(chunks_) < device_chunks ? Space::device : Space::host;
-    Communicator& replicas = network.connect(mesh.replica_group(spec.traits().replication));
-    Chunk& chunk = chunks_.emplace_back(std::move(spec), options, space, device, replicas);
-    for (const int unit : chunk.spec().units) {
-      if (unit >= std::ssize(unit_chunks_)) unit_chunks_.resize(unit + 1);
-      unit_chunks_[unit].push_back(&chunk);
-    }
+    const Space space = std::ssize(chunks_) < options_.device_chunks ? Space::device : Space::host;
+    Chunk& chunk = chunks_.emplace_back(std::move(spec), options_, space, device, network, mesh);
+    if (chunk.spec().rule != nullptr) trained_.push_back(&chunk);
+    for (const int unit : chunk.spec().units) unit_chunks_[unit].push_back(&chunk);
     chunk.count_bytes(summary_.device, summary_.host);
     summary_.host_chunks += space == Space::host ? 1 : 0;
     elements += chunk.spec().size;
@@ -44,8 +45,8 @@ void ChunkStore::release(const Visit& visit) {
     if (!visit.next_unit || !std::binary_search(users.begin(), users.end(), *visit.next_unit)) {
       chunk->evict();
     }
-    if (visit.backward && visit.unit == users.front() && !chunk->spec().shared &&
-        (visit.last_micro_batch || !chunk->gradient_is_resident())) {
+    if (visit.backward && chunk->spec().rule != nullptr && visit.unit == users.front() &&
+        !chunk->spec().shared && (visit.last_micro_batch || !chunk->gradient_is_resident())) {
       complete.push_back(chunk);
     }
   }
@@ -72,31 +73,31 @@ void ChunkStore::advance_reductions() {
 
 void ChunkStore::finish_gradients() {
   std::vector<Chunk*> shared;
-  for (Chunk& chunk : chunks_) {
-    if (chunk.spec().shared) shared.push_back(&chunk);
+  for (Chunk* chunk : trained_) {
+    if (chunk->spec().shared) shared.push_back(chunk);
   }
   reduce(shared, true);
   while (!reducing_.empty() || !downloading_.empty()) advance_reductions();
 }
 
-void ChunkStore::update(const kernels::Update& rule) {
+void ChunkStore::update(const UpdateStep& step) {
   // The device works through its chunks while the host takes its own in the order they arrive.
   // Collectives keep the order of the chunks, since replicas may place them differently.
-  const auto first_on_host = chunks_.end() - summary_.host_chunks;
-  std::for_each(chunks_.begin(), first_on_host, [&](Chunk& chunk) {
-    chunk.update(rule);
-    chunk.share_weights();
+  const auto first_on_host = std::ranges::find(trained_, Space::host, &Chunk::space);
+  std::for_each(trained_.begin(), first_on_host, [&](Chunk* chunk) {
+    chunk->update(step);
+    chunk->share_weights();
   });
-  std::for_each(chunks_.rbegin(), std::make_reverse_iterator(first_on_host),
-                [&](Chunk& chunk) { chunk.update(rule); });
-  std::for_each(first_on_host, chunks_.end(), [](Chunk& chunk) { chunk.share_weights(); });
+  std::for_each(trained_.rbegin(), std::make_reverse_iterator(first_on_host),
+                [&](Chunk* chunk) { chunk->update(step); });
+  std::for_each(first_on_host, trained_.end(), [](Chunk* chunk) { chunk->share_weights(); });
 }
 
 void ChunkStore::discard_gradients() {
   for (Chunk& chunk : chunks_) chunk.clear_gradient();
 }
 
-void ChunkStore::fill(Field field, const SegmentFiller& filler) {
+void ChunkStore::fill(std::string_view field, const SegmentFiller& filler) {
   for (Chunk& chunk : chunks_) chunk.fill(field, filler);
 }
 
@@ -104,7 +105,7 @@ void ChunkStore::share_weights() {
   for (Chunk& chunk : chunks_) chunk.share_weights();
 }
 
-std::vector<Segment> ChunkStore::owned_segments(Field field) const {
+std::vector<Segment> ChunkStore::owned_segments(std::string_view field) const {
   std::vector<Segment> segments;
   for (const Chunk& chunk : chunks_) {
     for (Segment& segment : chunk.owned_segments(field)) segments.push_back(std::move(segment));

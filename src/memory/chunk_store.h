@@ -5,8 +5,6 @@
 #include <vector>
 
 #include "memory/chunk.h"
-#include "memory/options.h"
-#include "parallel/network.h"
 
 namespace weft {
 
@@ -21,9 +19,8 @@ struct Visit {
 /// One rank's weights, gradients and optimizer state: data parallelism, ZeRO and offload at once.
 class ChunkStore {
  public:
-  /// The shards of the first `device_chunks` chunks rest on the device, the others on the host.
-  /// Those on the host then finish their backward pass first, and are copied while it goes on.
-  ChunkStore(ChunkPlan plan, const ChunkOptions& options, int64_t device_chunks, Device& device,
+  /// Collective. Packs the parameters of `units` into chunks, and allocates their state.
+  ChunkStore(const std::vector<UnitParameters>& units, ChunkOptions options, Device& device,
              Network& network, const Mesh& mesh);
 
   /// Makes the unit's parameters usable, and starts fetching the next unit's.
@@ -37,15 +34,15 @@ class ChunkStore {
   const Tensor& squares() const { return squares_; }
 
   /// Either of these ends a step, and leaves the gradients at zero.
-  void update(const kernels::Update& rule);
+  void update(const UpdateStep& step);
   void discard_gradients();
 
   /// Zeroes a field and lets `filler`, if there is one, write what this rank holds.
-  void fill(Field field, const SegmentFiller& filler);
+  void fill(std::string_view field, const SegmentFiller& filler);
   /// After filling the master weights. Collective.
   void share_weights();
-  /// Across all ranks, these cover each element of each named tensor once.
-  std::vector<Segment> owned_segments(Field field) const;
+  /// Across all ranks, these cover once each element of each named tensor that has the field.
+  std::vector<Segment> owned_segments(std::string_view field) const;
 
   struct Summary {
     StateBytes device;
@@ -61,9 +58,11 @@ class ChunkStore {
   void reduce(const std::vector<Chunk*>& complete, bool last);
   void advance_reductions();
 
+  ChunkOptions options_;  ///< Keeps the rules alive.
   Device& device_;
   Buffer squares_;
   std::deque<Chunk> chunks_;
+  std::vector<Chunk*> trained_;  ///< Those on the device come first.
   std::vector<std::vector<Chunk*>> unit_chunks_;
   std::vector<std::pair<Chunk*, Reduction>> reducing_;
   std::vector<Reduction> downloading_;

@@ -35,7 +35,8 @@ struct Box {
   bool operator==(const Box&) const = default;
 };
 
-/// A box of a named tensor, and the fp32 memory in which this rank keeps it.
+/// A box of a named tensor, and the memory in which this rank keeps it. That memory is fp32, except
+/// for frozen weights and for optimizer state that is declared with another type.
 struct Segment {
   NamedTensor tensor;
   Box box;

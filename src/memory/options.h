@@ -12,6 +12,8 @@ enum class Recompute { none, selective, full };
 /// The deck's memory.* keys, and parallel.reduce-dtype.
 struct MemoryOptions {
   int zero = 1;
+  /// Hybrid sharding: ZeRO shards over at most this many neighbouring replicas. 0 is all of them.
+  int shard_ranks = 0;
   /// Bytes of fp32 in a chunk. None searches for a size; 0 gives each parameter its own chunk.
   std::optional<int64_t> chunk_bytes;
   Placement placement = Placement::device;

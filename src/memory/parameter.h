@@ -28,6 +28,13 @@ enum class ParameterRole {
   buffer,         ///< It is saved with the weights, and no gradient changes it.
 };
 
+/// A named tensor, and what it is to training.
+struct TensorSpec {
+  NamedTensor tensor;
+  ParameterRole role = ParameterRole::hidden_matrix;
+  bool frozen = false;
+};
+
 enum class ParameterKind {
   matrix,       ///< Starts at random, and decays.
   router,       ///< A matrix that stays fp32 in every precision.

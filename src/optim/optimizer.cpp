@@ -11,11 +11,6 @@ constexpr double largest_loss_scale = 0x1p64;
 
 }  // namespace
 
-int moment_count(const OptimizerOptions& options) {
-  if (options.rule == kernels::UpdateRule::adamw) return 2;
-  return options.momentum != 0 ? 1 : 0;
-}
-
 Optimizer::Optimizer(const OptimizerOptions& options, DType precision)
     : options_(options),
       scales_loss_(precision == DType::fp16),
@@ -26,16 +21,11 @@ void Optimizer::restore(const OptimizerCounters& saved, bool saved_in_fp16) {
   if (scales_loss_ && saved_in_fp16) counters_ = saved;
 }
 
-kernels::Update Optimizer::next_update(double lr, double norm) {
+UpdateStep Optimizer::next_update(double lr, double norm) {
   const double clipping =
       options_.clip_norm > 0 ? std::min(options_.clip_norm / (norm + clip_epsilon), 1.0) : 1.0;
-  const kernels::Update update{
-      .rule = options_.rule,
+  const UpdateStep update{
       .lr = lr,
-      .beta1 = options_.rule == kernels::UpdateRule::adamw ? options_.beta1 : options_.momentum,
-      .beta2 = options_.beta2,
-      .eps = options_.eps,
-      .weight_decay = options_.weight_decay,
       .count = ++counters_.updates,
       .gradient_scale = static_cast<float>(clipping / counters_.loss_scale),
   };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "memory/update_rule.h"
 #include "optim/options.h"
 
 namespace weft {
@@ -11,10 +12,7 @@ struct OptimizerCounters {
   int64_t good_steps = 0;  ///< Since the scale last changed.
 };
 
-/// How many values for each weight the update rule keeps.
-int moment_count(const OptimizerOptions& options);
-
-/// Decides what each step does: clipping, the dynamic loss scale and the rule's constants. It sees
+/// Decides what each step does: clipping and the dynamic loss scale. It sees
 /// only numbers that all ranks share, so they all decide alike.
 class Optimizer {
  public:
@@ -29,7 +27,7 @@ class Optimizer {
   bool scales_loss() const { return scales_loss_; }
 
   /// The update for a finite gradient whose norm, without the loss scale, is `norm`.
-  kernels::Update next_update(double lr, double norm);
+  UpdateStep next_update(double lr, double norm);
 
   /// After an overflow: halves the scale. False if a smaller scale cannot be the cure.
   bool back_off();

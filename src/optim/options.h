@@ -1,6 +1,7 @@
 #pragma once
 
-#include "kernels/update.h"
+#include <cstdint>
+#include <string>
 
 namespace weft {
 
@@ -8,7 +9,7 @@ enum class LrSchedule { constant, linear, cosine, wsd };
 
 /// The deck's optimizer.* keys.
 struct OptimizerOptions {
-  kernels::UpdateRule rule = kernels::UpdateRule::adamw;
+  std::string name = "adamw";  ///< One of optimizer_kinds().
   double lr = 3e-4;
   double min_lr = 0;
   int64_t warmup_steps = 0;

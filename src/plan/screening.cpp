@@ -31,7 +31,10 @@ struct Screening::State {
     const double shard =
         memory.placement == Placement::device ? 1 / static_cast<double>(replicas.size()) : 0;
     const auto weight = static_cast<double>(size_of(options.precision));
-    const double optimizer = 4 * options.moments + (options.precision == DType::fp32 ? 0 : 4);
+    double optimizer = options.precision == DType::fp32 ? 0 : 4;
+    for (const StateSpec& state : options.rules.hidden_matrix->state) {
+      optimizer += static_cast<double>(size_of(state.dtype));
+    }
     device_bytes += parameters * (weight * (memory.zero < 3 ? 1 : shard) +
                                   4 * (memory.zero < 2 ? 1 : shard) + optimizer * shard);
     if (replicas.size() == 1) return;

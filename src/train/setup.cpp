@@ -10,7 +10,6 @@
 #include "kernels/fp8.h"
 #include "kernels/gpu_sheets.h"
 #include "memory/fillers.h"
-#include "optim/optimizer.h"
 
 namespace weft {
 namespace {
@@ -86,7 +85,7 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
           .micro_batches = train.global_batch / settings.layout.data / train.micro_batch,
           .seed = static_cast<uint64_t>(train.seed),
           .memory = settings.memory,
-          .moments = moment_count(settings.optimizer),
+          .rules = update_rules(settings.optimizer),
           .balance_loss = settings.moe.balance_loss.value_or(0),
           .z_loss = settings.moe.z_loss.value_or(0)};
 }

@@ -171,7 +171,7 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
     return opened;
   });
   EngineOptions options = engine_options(settings, model.config);
-  options.moments = 0;
+  options.rules = update_rules({.name = "sgd"});
   const EngineOptions reference = one_rank_options(options);
 
   const std::unique_ptr<Device> device = open_device(world, settings);

@@ -4,3 +4,4 @@ weft_tests(expert_trunk SOURCES expert_trunk_test.cpp LIBRARIES weft_train weft_
 weft_tests(start_up SOURCES start_up_test.cpp LIBRARIES weft_train weft_four_ranks OWN_MAIN RANKS 4)
 weft_tests(objective SOURCES objective_test.cpp LIBRARIES weft_train weft_four_ranks
            OWN_MAIN RANKS 4)
+weft_tests(saved_state SOURCES saved_state_test.cpp LIBRARIES weft_engine)

@@ -45,9 +45,9 @@ class Trunk {
     }
     table_.begin_unit(0);
     norm_.emplace(context_, table_, options_.config.names.final_norm, options_.config.hidden);
-    store_.emplace(plan_chunks(table_.units(), context_.mesh, {}),
-                   ChunkOptions{.zero = 1, .dtype = precision, .moments = 0},
-                   options_.device_chunks, *device, links, context_.mesh);
+    const UpdateRules sgd = update_rules({.name = "sgd", .weight_decay = 0});
+    store_.emplace(table_.units(), ChunkOptions{.dtype = precision, .rules = sgd}, *device, links,
+                   context_.mesh);
     store_->fill(Field::master, random_filler(context_.compute, 0, 0.2F));
     store_->share_weights();
   }
@@ -79,7 +79,7 @@ class Trunk {
       });
     }
     store_->finish_gradients();
-    store_->update({.rule = kernels::UpdateRule::sgd, .lr = 1, .gradient_scale = 1 / loss_scale});
+    store_->update({.lr = 1, .gradient_scale = 1 / loss_scale});
   }
 
   /// Adds the weights that this rank owns, times `sign`.

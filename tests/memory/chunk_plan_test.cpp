@@ -60,7 +60,7 @@ TEST_CASE("any run of a fused, padded matrix maps to the right elements of its t
 TEST_CASE("chunks keep to their size, and a larger parameter gets its own") {
   const ParameterTable table = blocks(4);
   const Mesh mesh({.data = 3}, 0);
-  const ChunkPlan plan = plan_chunks(table.units(), mesh, 2048 * 4);
+  const ChunkPlan plan = plan_chunks(table.units(), mesh, 2048 * 4, {});
   std::vector<size_t> slots;
   for (const ChunkSpec& chunk : plan.chunks) {
     slots.push_back(chunk.slots.size());
@@ -68,12 +68,12 @@ TEST_CASE("chunks keep to their size, and a larger parameter gets its own") {
   }
   CHECK(slots == std::vector<size_t>{4, 4, 1, 1, 4, 1, 1});
   CHECK(plan.chunks[1].units == std::vector{0, 1});
-  CHECK(plan_chunks(table.units(), mesh, 0).chunks.size() == 16);
+  CHECK(plan_chunks(table.units(), mesh, 0, {}).chunks.size() == 16);
 }
 
 TEST_CASE("the search finds a size at which no chunk straddles two blocks") {
   const ParameterTable table = blocks(6);
-  const ChunkPlan plan = plan_chunks(table.units(), Mesh({}, 0), std::nullopt);
+  const ChunkPlan plan = plan_chunks(table.units(), Mesh({}, 0), std::nullopt, {});
   REQUIRE(plan.chunks.size() == 7);
   for (const ChunkSpec& chunk : plan.chunks) {
     CHECK(chunk.units.size() == (chunk.traits().decays() ? 1 : 6));
@@ -87,7 +87,7 @@ TEST_CASE("a parameter that two virtual stages use comes first, alone") {
     table.declare(matrix("own" + std::to_string(virtual_stage), 2, 2));
     table.declare(matrix("tied", 2, 2));
   }
-  const ChunkPlan plan = plan_chunks(table.units(), Mesh({}, 0), 1 << 20);
+  const ChunkPlan plan = plan_chunks(table.units(), Mesh({}, 0), 1 << 20, {});
   REQUIRE(plan.chunks.size() == 3);
   CHECK(plan.chunks[0].shared);
   CHECK(plan.chunks[0].units == std::vector{0, 1});

@@ -40,7 +40,7 @@ EngineOptions options_for(const char* config, const Layout& layout) {
           .precision = DType::bf16,
           .sequence_length = 7,
           .micro_batches = 3,
-          .moments = 2};
+          .rules = update_rules({})};
 }
 
 constexpr unsigned first_seed_with_other_heads = 80;

@@ -20,7 +20,7 @@ Job job_for(const Layout& layout, int64_t micro_batches) {
                       .precision = DType::bf16,
                       .sequence_length = 4096,
                       .micro_batches = micro_batches,
-                      .moments = 2},
+                      .rules = update_rules({})},
           .machine = make_machine("h100", "ib-ndr", DType::bf16, layout.ranks())};
 }
 

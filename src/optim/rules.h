@@ -1,0 +1,30 @@
+// The optimizers that optimizer.name can choose. To add one, write its update rules in a file of
+// rules/, and give it a row in rules.cpp. Memory, checkpoints and plans follow from the rules.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/update.h"
+#include "memory/update_rule.h"
+#include "optim/options.h"
+
+namespace weft {
+
+struct OptimizerKind {
+  std::string name;
+  UpdateRules (*rules)(const OptimizerOptions& options) = nullptr;
+  std::vector<std::string>
+      keys;  ///< The deck keys that it reads and some other optimizer does not.
+};
+
+const std::vector<OptimizerKind>& optimizer_kinds();
+const OptimizerKind& optimizer_kind(const std::string& name);
+
+UpdateRules update_rules(const OptimizerOptions& options);
+
+/// Runs the fused update kernel wherever the shard lies. The kernel takes the shard's state as its
+/// moments, and `constants` supplies what `step` does not.
+void run_update_kernel(kernels::Update constants, const UpdateStep& step, const UpdateShard& shard);
+
+}  // namespace weft
