@@ -25,30 +25,30 @@ Settings agreed_settings(World& world, const Arguments& arguments,
 }
 
 ExitCode run_train(World& world, const Arguments& arguments) {
-  Settings settings = agreed_settings(world, arguments, require_training_keys);
+  const Settings settings = agreed_settings(world, arguments, require_training_keys);
   if (world.rank() == 0) {
     for (const std::string& note : idle_key_notes(settings)) fmt::print("note: {}\n", note);
   }
-  return train(world, std::move(settings));
+  return train(world, settings);
 }
 
 ExitCode run_eval(World& world, const Arguments& arguments) {
   std::optional<fs::path> model;
-  Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
+  const Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
     require_key(deck, "data.valid");
     if (const auto text = arguments.text("model")) model = anchor_path(*text, fs::current_path());
   });
-  evaluate(world, std::move(settings), model);
+  evaluate(world, settings, model);
   return ExitCode::done;
 }
 
 ExitCode run_verify(World& world, const Arguments& arguments) {
   std::optional<int64_t> layers;
-  Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
+  const Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
     require_training_keys(deck);
     layers = arguments.count("layers");
   });
-  return verify(world, std::move(settings), layers);
+  return verify(world, settings, layers);
 }
 
 }  // namespace

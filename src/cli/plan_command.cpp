@@ -71,9 +71,8 @@ SearchResult search(const Arguments& arguments, Settings settings, const OpenMod
   // The deck's own layout need not work on these ranks, so the rest is completed without it.
   const Layout layout = std::exchange(settings.layout, {});
   const int64_t micro_batch = std::exchange(settings.train.micro_batch, 1);
-  complete_settings(settings, model, 1);
   refuse_endless(space.global_batch / ranks, model.config);
-  Job job = make_job(settings, model.config, std::move(machine));
+  Job job = make_job(complete_settings(settings, model, 1), model.config, std::move(machine));
   job.options.layout = layout;
   job.options.micro_batch = micro_batch;
   return search_layouts(job, space);
@@ -81,19 +80,18 @@ SearchResult search(const Arguments& arguments, Settings settings, const OpenMod
 
 ExitCode run_plan(const Arguments& arguments) {
   const int ranks = rank_count(arguments, "ranks").value_or(1);
-  Settings settings = read_settings(arguments, chosen_gpu(arguments) != no_gpu);
+  const Settings settings = read_settings(arguments, chosen_gpu(arguments) != no_gpu);
   const Machine machine = read_machine(arguments, settings.train.precision, ranks);
   const OpenModel model(open_config(settings), settings.model);
   const bool as_json = arguments.has("json");
 
   if (arguments.has("search")) {
-    SearchResult result = search(arguments, std::move(settings), model, machine, ranks);
+    SearchResult result = search(arguments, settings, model, machine, ranks);
     if (arguments.has("check")) check_collectives(result.best);
     fmt::print("{}", as_json ? search_json(result) : search_text(result));
     return ExitCode::done;
   }
-  complete_settings(settings, model, ranks);
-  const Job job = make_job(settings, model.config, machine);
+  const Job job = make_job(complete_settings(settings, model, ranks), model.config, machine);
   refuse_endless(job.options.micro_batches, model.config);
   JobPlan plan = plan_job(job);
   if (arguments.has("check")) check_collectives(plan);

@@ -36,6 +36,13 @@ Batch dry_batch(const EngineOptions& options) {
 
 }  // namespace
 
+EngineOptions MemoryPlan::applied_to(EngineOptions options) const {
+  options.device_chunks = device_chunks;
+  options.expert_pool_bytes = expert_pool_bytes;
+  options.has_room_for_fp8_weights = has_room_for_fp8_weights;
+  return options;
+}
+
 std::optional<double> MemoryPlan::routing_room() const {
   if (!expert_pool_bytes) return std::nullopt;
   const int64_t even_pool_bytes = *expert_pool_bytes - (device_bytes - even_routing_bytes);
@@ -123,17 +130,14 @@ void connect_groups(World& world, Network& network, const EngineOptions& options
   for (const auto& [group, links] : dry_network.connections()) network.connect(group, links);
 }
 
-MemoryPlan reserve_memory(World& world, Device& device, Network& network, EngineOptions& options,
-                          const Duties& duties) {
+MemoryPlan reserve_memory(World& world, Device& device, Network& network,
+                          const EngineOptions& options, const Duties& duties) {
   connect_groups(world, network, options);
   const DeviceLimit limit = device_limit(world, device, options.memory);
   MemoryPlan plan;
   world.agree(
       [&] { plan = fit_memory(options, duties, world.rank(), device.options(), limit.bytes); });
   refuse_unless_it_fits(world, device, plan, options, limit);
-  options.device_chunks = plan.device_chunks;
-  options.expert_pool_bytes = plan.expert_pool_bytes;
-  options.has_room_for_fp8_weights = plan.has_room_for_fp8_weights;
   world.agree([&] {
     device.arena(Space::device).reserve(plan.device_bytes);
     device.arena(Space::host).reserve(plan.host_bytes);

@@ -22,6 +22,8 @@ struct MemoryPlan {
   std::optional<int64_t> expert_pool_bytes;  ///< Part of `device_bytes`.
   bool has_room_for_fp8_weights = true;
 
+  /// The options of an engine that keeps to this plan.
+  EngineOptions applied_to(EngineOptions options) const;
   /// Activations, gathered chunks and scratch.
   int64_t working_bytes() const { return device_bytes - store.device.total(); }
   /// What it takes of the node's memory, where a CPU keeps the device's bytes too.
@@ -55,11 +57,11 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
 /// memory for each one, so the free memory means nothing until this is done.
 void connect_groups(World& world, Network& network, const EngineOptions& options);
 
-/// Collective. Connects the groups, plans this rank within the memory that is then free, sets the
-/// options' chunks and expert pool, and reserves the memory, so that no step asks the driver for
-/// more. Refuses a run that some rank cannot hold.
-MemoryPlan reserve_memory(World& world, Device& device, Network& network, EngineOptions& options,
-                          const Duties& duties);
+/// Collective. Connects the groups, plans this rank within the memory that is then free, and
+/// reserves that memory, so that no step asks the driver for more. Refuses a run that some rank
+/// cannot hold.
+MemoryPlan reserve_memory(World& world, Device& device, Network& network,
+                          const EngineOptions& options, const Duties& duties);
 
 /// Collective. The one that needs most device memory.
 int heaviest_rank(World& world, const MemoryPlan& plan);

@@ -49,20 +49,24 @@ void check_head(const World& world, const OpenModel& model) {
   }
 }
 
+/// The score does not depend on the batch, so this takes one that every layout divides.
+Settings scoring_settings(Settings deck, const OpenModel& model, int ranks) {
+  const int64_t rounds = deck.layout.pipeline > 1 ? micro_batches_per_stage : 1;
+  deck.train.global_batch = rounds * ranks * deck.train.micro_batch;
+  return complete_settings(std::move(deck), model, ranks);
+}
+
 }  // namespace
 
-void evaluate(World& world, Settings settings, const std::optional<fs::path>& model_path) {
+void evaluate(World& world, const Settings& deck, const std::optional<fs::path>& model_path) {
   OpenModel model = agreed(world, [&] {
-    OpenModel opened(open_scored_model(settings, model_path), settings.model);
+    OpenModel opened(open_scored_model(deck, model_path), deck.model);
     check_head(world, opened);
-    // The score does not depend on the batch, so take one that every layout divides.
-    const int64_t rounds = settings.layout.pipeline > 1 ? micro_batches_per_stage : 1;
-    settings.train.global_batch = rounds * world.size() * settings.train.micro_batch;
-    complete_settings(settings, opened, world.size());
     return opened;
   });
-  EngineOptions options = engine_options(settings, model.config);
-  options.trains = false;
+  const Settings settings =
+      agreed(world, [&] { return scoring_settings(deck, model, world.size()); });
+  const EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
@@ -70,7 +74,7 @@ void evaluate(World& world, Settings settings, const std::optional<fs::path>& mo
   prepare_sources(world, settings.data, false);
   const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(settings.data); });
 
-  Engine engine(options, world.rank(), *device, *network);
+  Engine engine(plan.applied_to(options), world.rank(), *device, *network);
   print_summary(world, model, engine, plan);
   for (const std::string& note : set->notes()) say(world, note);
   world.agree([&] { load_weights(engine, model); });

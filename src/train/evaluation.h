@@ -9,6 +9,7 @@
 namespace weft {
 
 /// `weft eval`: scores `model`, else the newest checkpoint, else model.path, on all of data.valid.
-void evaluate(World& world, Settings settings, const std::optional<std::filesystem::path>& model);
+void evaluate(World& world, const Settings& deck,
+              const std::optional<std::filesystem::path>& model);
 
 }  // namespace weft

@@ -9,7 +9,7 @@
 #include "checkpoint/layout.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
-#include "data/prepare.h"
+#include "engine/saved_state.h"
 #include "hub/generation_ids.h"
 #include "io/json_file.h"
 #include "optim/learning_rate.h"
@@ -128,30 +128,49 @@ const RunLock& RunStart::lock() {
   return *lock_;
 }
 
-CheckpointState RunStart::resume(Settings& settings, TrainingStream& stream) {
-  CheckpointState state;
-  world_.agree([&] {
-    if (settings.train.epochs) settings.train.steps = steps_of_epochs(settings.train, stream);
-    if (checkpoint_) {
-      state = checkpoint_->state();
-    } else if (const fs::path& earlier = settings.data.continue_from; !earlier.empty()) {
-      const std::optional<fs::path> folder = locate_checkpoint(earlier);
-      if (!folder)
-        refuse("data.continue-from: {} is no checkpoint or run folder", earlier.string());
-      stream.take_over(Checkpoint(*folder).state().data_position);
-    }
-    state.config = model_->config_text;
-    state.side_files = side_files_in_effect(settings.data, *model_);
-    state.deck = deck_text(settings);
-    const std::string saved_model = state.settings["model.path"];
-    state.settings = result_settings(settings, stream);
-    if (settings.model.path.empty()) state.settings["model.path"] = saved_model;
-    state.settings[config_key] = config_fingerprint_;
-    if (!checkpoint_) return;
-    print_changes(settings, state);
-    stream.restore(state.data_position);
-  });
+Settings RunStart::place(Settings settings, TrainingStream& stream) const {
+  if (checkpoint_) {
+    stream.restore(checkpoint_->state().data_position);
+  } else if (const fs::path& earlier = settings.data.continue_from; !earlier.empty()) {
+    const std::optional<fs::path> folder = locate_checkpoint(earlier);
+    if (!folder) refuse("data.continue-from: {} is no checkpoint or run folder", earlier.string());
+    stream.take_over(Checkpoint(*folder).state().data_position);
+  }
+  if (settings.train.epochs) settings.train.steps = steps_of_epochs(settings.train, stream);
+  return settings;
+}
+
+CheckpointState RunStart::first_state(const Settings& settings,
+                                      const TrainingStream& stream) const {
+  CheckpointState state = checkpoint_ ? checkpoint_->state() : CheckpointState{};
+  state.format_version = checkpoint_format_version;
+  state.config = model_->config_text;
+  state.side_files = side_files_in_effect(settings.data, *model_);
+  state.deck = deck_text(settings);
+  const std::string saved_model = state.settings["model.path"];
+  state.settings = result_settings(settings, stream);
+  if (settings.model.path.empty()) state.settings["model.path"] = saved_model;
+  state.settings[config_key] = config_fingerprint_;
+  if (checkpoint_) print_changes(settings, state);
   return state;
+}
+
+void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimizer,
+                    TrainingStream& stream) {
+  world_.agree([&] {
+    if (checkpoint_ && !model_->weights.value().absent().empty()) {
+      refuse(
+          "{} has no {}, and a resume cannot add a head. Name it in model.path, with a new run.dir",
+          checkpoint_->folder().string(), model_->weights->absent().front());
+    }
+    if (checkpoint_) return;
+    load_weights(engine, *model_);
+    restore_moments(engine, nullptr);
+  });
+  checkpoint_ ? restore(world_, *checkpoint_, settings, engine, optimizer, stream)
+              : engine.store().share_weights();
+  model_.reset();
+  checkpoint_.reset();
 }
 
 void RunStart::print_changes(const Settings& settings, const CheckpointState& state) const {
@@ -173,17 +192,6 @@ void RunStart::print_changes(const Settings& settings, const CheckpointState& st
 
 void record_learning_rate(CheckpointState& state, double lr) {
   state.settings[rate_key] = fmt::format("{:.6g}", lr);
-}
-
-bool was_trained_in_fp16(const CheckpointState& state) {
-  const auto precision = state.settings.find("train.precision");
-  return precision != state.settings.end() && precision->second == name_of(DType::fp16);
-}
-
-void RunStart::close_files() {
-  model_->weights.reset();
-  model_->files.weights.reset();
-  checkpoint_.reset();
 }
 
 }  // namespace weft

@@ -5,7 +5,7 @@
 
 #include "checkpoint/reader.h"
 #include "checkpoint/run_lock.h"
-#include "train/setup.h"
+#include "train/restore.h"
 
 namespace weft {
 
@@ -15,20 +15,21 @@ class RunStart {
  public:
   RunStart(World& world, const Settings& settings);
 
-  /// Null for a fresh run.
-  Checkpoint* checkpoint() const { return checkpoint_.get(); }
   /// With the checkpoint's weights if there is one.
   OpenModel& model() { return *model_; }
 
   /// Collective. Creates the folder if need be.
   const RunLock& lock();
 
-  /// Collective. Moves the stream to where the run goes on, sets `settings.train.steps`, refuses
-  /// changes that were not allowed and prints those that were. Returns the state to go on from.
-  CheckpointState resume(Settings& settings, TrainingStream& stream);
+  /// Moves the stream to where the run goes on. Returns the settings with the steps that
+  /// train.epochs makes.
+  Settings place(Settings settings, TrainingStream& stream) const;
 
-  /// Lets go of the files, once the weights and moments have been read.
-  void close_files();
+  /// The state to go on from. Refuses changes that were not allowed, and prints those that were.
+  CheckpointState first_state(const Settings& settings, const TrainingStream& stream) const;
+
+  /// Collective. Fills the run from the checkpoint or the model, and then lets go of their files.
+  void load(const Settings& settings, Engine& engine, Optimizer& optimizer, TrainingStream& stream);
 
  private:
   ModelFiles open_files(const Settings& settings);
@@ -44,7 +45,5 @@ class RunStart {
 
 /// Keeps the rate of the state's step, which a resume with changed keys prints.
 void record_learning_rate(CheckpointState& state, double lr);
-
-bool was_trained_in_fp16(const CheckpointState& state);
 
 }  // namespace weft

@@ -46,7 +46,7 @@ OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
                   changes_head(files.config, config_text) ? StoredHead::other : StoredHead::same);
 }
 
-void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
+Settings complete_settings(Settings settings, const OpenModel& model, int ranks) {
   const ModelConfig& config = model.config;
   DataOptions& data = settings.data;
   if (data.sequence_length == 0) {
@@ -71,9 +71,10 @@ void complete_settings(Settings& settings, const OpenModel& model, int ranks) {
   complete_moe_options(settings.moe, config.moe);
   settings.layout = complete_layout(config, settings.layout, ranks,
                                     {settings.train.global_batch, settings.train.micro_batch});
+  return settings;
 }
 
-EngineOptions engine_options(const Settings& settings, const ModelConfig& config) {
+EngineOptions engine_options(const Settings& settings, const ModelConfig& config, bool trains) {
   const TrainOptions& train = settings.train;
   const bool fp8 = train.precision == DType::fp8;
   return {.config = config,
@@ -86,6 +87,7 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
           .seed = static_cast<uint64_t>(train.seed),
           .memory = settings.memory,
           .rules = update_rules(settings.optimizer),
+          .trains = trains,
           .balance_loss = settings.moe.balance_loss.value_or(0),
           .z_loss = settings.moe.z_loss.value_or(0)};
 }

@@ -29,12 +29,13 @@ struct OpenModel {
   std::optional<StrictWeights> weights;  ///< None for a bare config.json.
 };
 
-/// Fills in the settings that follow from the model and the number of ranks, and refuses those that
-/// do not fit them.
-void complete_settings(Settings& settings, const OpenModel& model, int ranks);
+/// The settings with the values that follow from the model and the number of ranks. Refuses those
+/// that do not fit them.
+Settings complete_settings(Settings settings, const OpenModel& model, int ranks);
 
 /// For completed settings.
-EngineOptions engine_options(const Settings& settings, const ModelConfig& config);
+EngineOptions engine_options(const Settings& settings, const ModelConfig& config,
+                             bool trains = true);
 Duties duties_of(const Settings& settings);
 BatchShare batch_share(const EngineOptions& options, int rank);
 

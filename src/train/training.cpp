@@ -1,7 +1,6 @@
 #include "train/training.h"
 
 #include "engine/memory_plan.h"
-#include "engine/saved_state.h"
 #include "io/atomic_file.h"
 #include "parallel/launch_checks.h"
 #include "train/output/summary.h"
@@ -20,30 +19,6 @@ void print_data(World& world, const TrainingStream& stream, const ValidationSet&
   for (const std::string& note : validation.notes()) say(world, "        " + note);
 }
 
-/// Fills the engine's weights and moments, and returns the optimizer that goes with them.
-Optimizer load_state(World& world, Engine& engine, RunStart& start, const Settings& settings) {
-  Optimizer optimizer(settings.optimizer, settings.train.precision);
-  world.agree([&] {
-    Checkpoint* checkpoint = start.checkpoint();
-    if (const auto& weights = start.model().weights;
-        checkpoint != nullptr && weights && !weights->absent().empty()) {
-      refuse(
-          "{} has no {}, and a resume cannot add a head. Name it in model.path, with a new run.dir",
-          checkpoint->folder().string(), weights->absent().front());
-    }
-    load_weights(engine, start.model());
-    const bool has_moments = restore_moments(engine, checkpoint);
-    if (checkpoint == nullptr) return;
-    if (!has_moments) say(world, "        the optimizer has changed, so its moments start at 0");
-    const CheckpointState& saved = checkpoint->state();
-    optimizer.restore({has_moments ? saved.updates : 0, saved.loss_scale, saved.good_steps},
-                      was_trained_in_fp16(saved));
-  });
-  start.close_files();
-  engine.store().share_weights();
-  return optimizer;
-}
-
 void write_deck(const std::filesystem::path& run_dir, const std::string& text) {
   // The file may be the very deck that this run was started with.
   AtomicFile file(run_dir / "deck.ini");
@@ -53,35 +28,38 @@ void write_deck(const std::filesystem::path& run_dir, const std::string& text) {
 
 }  // namespace
 
-ExitCode train(World& world, Settings settings) {
-  Stopping stopping({.time_limit = settings.run.time_limit_s,
+ExitCode train(World& world, const Settings& deck) {
+  Stopping stopping({.time_limit = deck.run.time_limit_s,
                      .slurm_left = world.rank() == 0 ? slurm_seconds_left() : std::nullopt});
-  RunStart start(world, settings);
-  world.agree([&] { complete_settings(settings, start.model(), world.size()); });
-  EngineOptions options = engine_options(settings, start.model().config);
+  RunStart start(world, deck);
+  const Settings job =
+      agreed(world, [&] { return complete_settings(deck, start.model(), world.size()); });
+  const EngineOptions options = engine_options(job, start.model().config);
 
-  const std::unique_ptr<Device> device = open_device(world, settings);
+  const std::unique_ptr<Device> device = open_device(world, job);
   const std::unique_ptr<Network> network = make_network(world, *device);
-  const MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(settings));
+  const MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(job));
 
-  prepare_sources(world, settings.data, true);
+  prepare_sources(world, job.data, true);
   std::optional<TrainingStream> stream;
   std::optional<ValidationSet> validation;
   world.agree([&] {
-    stream.emplace(settings.data, batch_share(options, world.rank()));
-    validation.emplace(settings.data);
+    stream.emplace(job.data, batch_share(options, world.rank()));
+    validation.emplace(job.data);
   });
-  CheckpointState state = start.resume(settings, *stream);
+  const Settings settings = agreed(world, [&] { return start.place(job, *stream); });
+  CheckpointState state = agreed(world, [&] { return start.first_state(settings, *stream); });
   if (state.step >= last_step(settings)) {
     say(world, fmt::format("The run has reached step {}, and there is nothing to do.", state.step));
     return ExitCode::done;
   }
 
-  Engine engine(options, world.rank(), *device, *network);
+  Engine engine(plan.applied_to(options), world.rank(), *device, *network);
+  Optimizer optimizer(settings.optimizer, settings.train.precision);
   print_summary(world, start.model(), engine, plan);
+  start.load(settings, engine, optimizer, *stream);
   print_data(world, *stream, *validation, settings.train.steps.value_or(0) - state.step);
   if (const auto warning = binding_warning(world)) say(world, "warning: " + *warning);
-  Optimizer optimizer = load_state(world, engine, start, settings);
 
   const RunLock& lock = start.lock();
   world.agree([&] {

@@ -6,6 +6,6 @@
 namespace weft {
 
 /// `weft train`: checks all input, starts or resumes the run, and takes its steps.
-ExitCode train(World& world, Settings settings);
+ExitCode train(World& world, const Settings& deck);
 
 }  // namespace weft

@@ -158,20 +158,25 @@ Gradients reference_gradients(const EngineOptions& options, const Settings& sett
                            counts);
 }
 
+/// Gradients are compared in fp32, and no update follows, so plain SGD saves the moments' memory.
+Settings verifying_settings(Settings deck, const OpenModel& model, int ranks) {
+  deck.train.precision = deck.memory.reduce_dtype = DType::fp32;
+  deck.optimizer = {.name = "sgd"};
+  return complete_settings(std::move(deck), model, ranks);
+}
+
 }  // namespace
 
-ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) {
-  settings.train.precision = DType::fp32;
-  settings.memory.reduce_dtype = DType::fp32;
+ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layers) {
   OpenModel model = agreed(world, [&] {
-    const std::string variant = settings.model.path.empty() ? "" : settings.model.variant;
-    OpenModel opened(open_model(starting_model(settings), variant), settings.model);
+    const std::string variant = deck.model.path.empty() ? "" : deck.model.variant;
+    OpenModel opened(open_model(starting_model(deck), variant), deck.model);
     if (layers) opened.config = parse_model_config(with_first_layers(opened.config_text, *layers));
-    complete_settings(settings, opened, world.size());
     return opened;
   });
-  EngineOptions options = engine_options(settings, model.config);
-  options.rules = update_rules({.name = "sgd"});
+  const Settings settings =
+      agreed(world, [&] { return verifying_settings(deck, model, world.size()); });
+  const EngineOptions options = engine_options(settings, model.config);
   const EngineOptions reference = one_rank_options(options);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
@@ -195,7 +200,7 @@ ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers) 
 
   Gradients own;
   {
-    Engine engine(options, world.rank(), *device, *network);
+    Engine engine(plan.applied_to(options), world.rank(), *device, *network);
     print_summary(world, model, engine, plan);
     world.agree([&] { load_weights(engine, model); });
     own = compute_gradients(engine, batch, counts);

@@ -8,6 +8,6 @@
 namespace weft {
 
 /// `weft verify`: the first step's fp32 gradients under the deck's layout, against one rank's.
-ExitCode verify(World& world, Settings settings, std::optional<int64_t> layers);
+ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layers);
 
 }  // namespace weft

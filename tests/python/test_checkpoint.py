@@ -82,6 +82,19 @@ def test_another_layout_resumes(new_run, tiny_config, unbroken):
     assert_same_training(run, unbroken)
 
 
+@pytest.mark.parametrize(
+    ("layout", "ranks"),
+    [({"train.precision": "fp16"}, 1), ({"memory.zero": 3, "memory.placement": "host"}, 2)],
+)
+def test_a_checkpoint_can_be_restored_in_the_middle_of_a_run(new_run, tiny_config, layout, ranks):
+    run = new_run(tiny_config("llama"), {**SETTINGS, **layout, "optimizer.schedule": "constant"})
+    run.train({"run.stop-at": 2}, ranks=ranks)
+    printed = weft(run.deck, program="restore_check", ranks=ranks).stdout.splitlines()
+    run.train(ranks=ranks)
+    later_steps = [[line["loss"], line["grad_norm"]] for line in run.metrics()[2:]]
+    assert [list(map(float, line.split())) for line in printed] == 2 * later_steps
+
+
 def test_a_branch_with_no_change_equals_its_parent(new_run, tiny_config, unbroken):
     branch = new_run(tiny_config("llama"), {**SETTINGS, "run.from": unbroken.checkpoint(2)})
     branch.train({"run.stop-at": 3})

@@ -32,12 +32,12 @@ void write_rows(const std::string& path, const Tensor& logits, const Engine& eng
   file.close();
 }
 
-void write_logits(World& world, Settings settings, const std::string& path) {
+void write_logits(World& world, const Settings& deck, const std::string& path) {
   world.agree([&] {
     if (world.rank() == 0) std::ofstream(path).close();
   });
-  OpenModel model(open_model(settings.model.path), settings.model);
-  complete_settings(settings, model, world.size());
+  OpenModel model(open_model(deck.model.path), deck.model);
+  const Settings settings = complete_settings(deck, model, world.size());
   const EngineOptions options = engine_options(settings, model.config);
   const std::unique_ptr<Device> opened = open_device(world, settings);
   Device& device = *opened;

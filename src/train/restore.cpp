@@ -1,0 +1,27 @@
+#include "train/restore.h"
+
+#include "engine/saved_state.h"
+#include "memory/fillers.h"
+#include "optim/optimizer.h"
+
+namespace weft {
+
+void restore(World& world, Checkpoint& checkpoint, const Settings& settings, Engine& engine,
+             Optimizer& optimizer, TrainingStream& stream) {
+  // The last step's update may still be running.
+  engine.device().synchronize();
+  world.agree([&] {
+    CheckpointState saved = checkpoint.state();
+    stream.restore(saved.data_position);
+    engine.store().fill(Field::master,
+                        source_filler(engine.device().compute(), checkpoint, weights_prefix));
+    const bool has_moments = restore_moments(engine, &checkpoint);
+    if (!has_moments) say(world, "        the optimizer has changed, so its moments start at 0");
+    optimizer = Optimizer(settings.optimizer, settings.train.precision);
+    optimizer.restore({has_moments ? saved.updates : 0, saved.loss_scale, saved.good_steps},
+                      saved.settings["train.precision"] == name_of(DType::fp16));
+  });
+  engine.store().share_weights();
+}
+
+}  // namespace weft

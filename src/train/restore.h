@@ -1,0 +1,15 @@
+#pragma once
+
+#include "checkpoint/reader.h"
+#include "train/setup.h"
+
+namespace weft {
+
+class Optimizer;
+
+/// Collective. Puts a checkpoint's weights, optimizer state, counters and data position into a live
+/// run, whatever that held before. It may be called at the start and between any two steps.
+void restore(World& world, Checkpoint& checkpoint, const Settings& settings, Engine& engine,
+             Optimizer& optimizer, TrainingStream& stream);
+
+}  // namespace weft
