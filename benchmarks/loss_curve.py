@@ -46,7 +46,7 @@ class Recipe:
     def rate(self, step: int) -> float:
         if step <= self.warmup_steps:
             return self.lr * step / self.warmup_steps
-        progress = (step - self.warmup_steps) / (self.steps - self.warmup_steps)
+        progress = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
         return self.min_lr + (self.lr - self.min_lr) * (1 + math.cos(math.pi * progress)) / 2
 
 

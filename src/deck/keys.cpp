@@ -151,7 +151,7 @@ void add_optimizer_keys(std::vector<Key>& keys) {
   for (const OptimizerKind& kind : optimizer_kinds()) names.push_back(kind.name);
   add("optimizer.name", &O::name, one_of(names, names), "The same arithmetic as torch.optim.");
   add("optimizer.lr", &O::lr, non_negative(), "The peak learning rate.");
-  add("optimizer.min-lr", &O::min_lr, non_negative(), "Where the schedule ends.");
+  add("optimizer.min-lr", &O::min_lr, non_negative(), "The rate that the decay falls towards.");
   add("optimizer.warmup-steps", &O::warmup_steps, count(0), "Step s of these uses lr * s / count.");
   add("optimizer.schedule", &O::schedule,
       one_of<LrSchedule>(
@@ -159,7 +159,7 @@ void add_optimizer_keys(std::vector<Key>& keys) {
           {LrSchedule::constant, LrSchedule::linear, LrSchedule::cosine, LrSchedule::wsd}),
       "After warm-up. wsd is constant, then linear over the last optimizer.decay-steps.");
   add("optimizer.decay-steps", &O::decay_steps, count(1),
-      "For wsd. The checkpoint where the decay begins is saved and kept.");
+      "For wsd. The last checkpoint before the decay is saved and kept.");
   add("optimizer.beta1", &O::beta1, below_one(), "AdamW's decay of the first moment.");
   add("optimizer.beta2", &O::beta2, below_one(), "AdamW's decay of the second moment.");
   add("optimizer.eps", &O::eps, positive(), "Added to AdamW's divisor.");

@@ -16,11 +16,10 @@ double learning_rate(const OptimizerOptions& options, int64_t step, int64_t step
     return static_cast<double>(part) / static_cast<double>(whole);
   };
   if (step <= options.warmup_steps) return options.lr * ratio(step, options.warmup_steps);
-  const int64_t peak =
-      last_stable_step(options, steps).value_or(std::max<int64_t>(options.warmup_steps, 1));
+  const int64_t peak = last_stable_step(options, steps).value_or(options.warmup_steps);
   if (options.schedule == LrSchedule::constant || step <= peak) return options.lr;
 
-  const double progress = ratio(step - peak, steps - peak);
+  const double progress = ratio(step - 1 - peak, steps - peak);
   const double remaining = options.schedule == LrSchedule::cosine
                                ? (1 + std::cos(std::numbers::pi * progress)) / 2
                                : 1 - progress;

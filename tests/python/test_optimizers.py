@@ -18,6 +18,8 @@ RECIPES = {
     "linear": {**DECAY, "optimizer.schedule": "linear"},
     "cosine": {**DECAY, "optimizer.schedule": "cosine"},
     "cosine-without-warm-up": {"optimizer.schedule": "cosine"},
+    "linear-without-warm-up": {"optimizer.schedule": "linear"},
+    "wsd-of-one-step": {"optimizer.schedule": "wsd", "optimizer.decay-steps": 1},
     "wsd": {**DECAY, "optimizer.schedule": "wsd", "optimizer.decay-steps": 4},
 }
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch.optim import lr_scheduler
 
 from harness.launch import is_cuda_build
 from harness.runs import Run, Settings, Tensors
@@ -88,26 +87,29 @@ def _make_optimizer(model: Any, settings: Settings) -> Any:
     return torch.optim.AdamW(groups, betas=betas, eps=settings["optimizer.eps"], **common)
 
 
-def _learning_rates(settings: Settings) -> list[float]:
-    """A warm-up, a plateau, and a decay by torch's scheduler that ends on optimizer.min-lr."""
+def learning_rates(settings: Settings) -> list[float]:
+    """weft's warm-up, which does not start at 0, and then the rates of transformers' scheduler."""
+    settings = {**_DEFAULTS, **settings}
     peak, least = settings["optimizer.lr"], settings["optimizer.min-lr"]
-    steps, warmup = settings["train.steps"], max(settings["optimizer.warmup-steps"], 1)
+    steps, warmup = settings["train.steps"], settings["optimizer.warmup-steps"]
     schedule = settings["optimizer.schedule"]
     decay = {"constant": 0, "wsd": settings.get("optimizer.decay-steps")}.get(
         schedule, steps - warmup
     )
-    rates = [peak * step / warmup for step in range(1, warmup + 1)]
-    rates += [peak] * (steps - warmup - decay)
-    if decay:
-        optimizer = torch.optim.SGD([torch.zeros(1)], lr=peak)
-        if schedule == "cosine":
-            scheduler = lr_scheduler.CosineAnnealingLR(optimizer, decay, least)
-        else:
-            scheduler = lr_scheduler.LinearLR(optimizer, 1, least / peak, decay)
-        for _ in range(decay):
-            optimizer.step()
-            scheduler.step()
-            rates += scheduler.get_last_lr()
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=peak)
+    scheduler = transformers.get_wsd_schedule(
+        optimizer,
+        warmup,
+        decay,
+        steps,
+        decay_type="cosine" if schedule == "cosine" else "linear",
+        min_lr_ratio=least / peak if least else 0,
+    )
+    rates = []
+    for step in range(1, steps + 1):
+        rates.append(peak * step / warmup if step <= warmup else scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
     return rates
 
 
@@ -146,7 +148,7 @@ def train(
         shape = settings["train.global-batch"], settings["data.sequence-length"]
         batches = batches_in_order(settings["data.train"], *shape)
 
-    result = Reference(rates=_learning_rates(settings))
+    result = Reference(rates=learning_rates(settings))
     for rate, batch in zip(result.rates, batches, strict=False):
         optimizer.zero_grad()
         loss = loss_of(model, batch, precision)
