@@ -112,7 +112,9 @@ struct ModelConfig {
   float classifier_dropout = 0;
 
   float initializer_range = 0.02F;
-  int64_t padding_token = -1;  ///< Its embedding gets no gradient from lookups.
+  /// The projections into the residual stream start narrower, by the root of twice the layers.
+  bool scaled_init = false;
+  int64_t padding_token = -1;  ///< Its embedding starts at zero, and gets no gradient from lookups.
 
   TensorNames names;
 };

@@ -1,5 +1,7 @@
 #include "architecture/inventory.h"
 
+#include <cmath>
+
 namespace weft {
 namespace {
 
@@ -13,6 +15,7 @@ class Inventory {
 
   void add_norm(const std::string& module, int64_t width) {
     add_vector(module + ".weight", width);
+    tensors_.back().init.constant = 1;
     if (config_.norm == NormKind::layer) add_vector(module + ".bias", width);
   }
 
@@ -54,7 +57,17 @@ class Inventory {
   void add_matrix(const std::string& module, std::vector<int64_t> shape) {
     const bool in_block = module.starts_with(config_.names.block);
     tensors_.push_back({{module + ".weight", std::move(shape)},
-                        in_block ? ParameterRole::hidden_matrix : ParameterRole::embedding});
+                        in_block ? ParameterRole::hidden_matrix : ParameterRole::embedding,
+                        {.deviation = config_.initializer_range}});
+    Init& init = tensors_.back().init;
+    const TensorNames& names = config_.names;
+    if (module == names.token_embedding) init.zero_row = config_.padding_token;
+    for (const std::string& out :
+         {names.attention_out, names.mlp_out, names.expert_out, names.shared_out}) {
+      if (!config_.scaled_init || out.empty() || !module.ends_with("." + out)) continue;
+      init.deviation /= std::sqrt(2 * static_cast<float>(config_.layers.size()));
+      break;
+    }
   }
 
   void add_vector(const std::string& name, int64_t size) {

@@ -78,6 +78,11 @@ void add_model_keys(std::vector<Key>& keys) {
       "from config.json");
   model.add_repeatable("model.set", &O::set, config_override(), shapes_result,
                        "Laid over config.json. The command line's merge with the deck's by KEY.");
+  model.add("model.init", &O::init,
+            one_of<ModelInit>({"family", "scaled"}, {ModelInit::family, ModelInit::scaled}),
+            shapes_result,
+            "How random weights start: as in transformers, or with the projections into the "
+            "residual stream divided by the root of twice the layers, as GPT-2's always are.");
 }
 
 void add_data_keys(std::vector<Key>& keys) {

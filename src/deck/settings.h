@@ -16,12 +16,15 @@
 
 namespace weft {
 
+enum class ModelInit { family, scaled };
+
 /// The deck's model.* keys.
 struct ModelOptions {
   std::filesystem::path path;  ///< Empty if the deck has none.
   std::string variant;
   std::optional<ModelTask> task;  ///< None follows config.json, until the settings are completed.
   std::vector<std::string> set;   ///< KEY=VALUE, laid over config.json; each KEY once.
+  ModelInit init = ModelInit::family;
 };
 
 /// The deck's train.* keys.

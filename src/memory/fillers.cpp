@@ -1,6 +1,7 @@
 #include "memory/fillers.h"
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 #include "base/hash.h"
@@ -20,18 +21,23 @@ uint64_t hash_name(const std::string& name) {
 
 }  // namespace
 
-SegmentFiller random_filler(Stream& stream, uint64_t seed, float deviation) {
-  return [&stream, seed, deviation](const ParameterSpec& spec, const Segment& segment) {
-    if (spec.kind == ParameterKind::norm_weight) kernels::fill(stream, 1, segment.values);
-    if (!spec.is_matrix()) return;
-    const int64_t cols = segment.tensor.cols();
+SegmentFiller random_filler(Stream& stream, uint64_t seed, const std::vector<TensorSpec>& tensors) {
+  std::map<std::string, Init> inits;
+  for (const TensorSpec& spec : tensors) inits[spec.tensor.name] = spec.init;
+  return [&stream, seed, inits = std::move(inits)](const ParameterSpec&, const Segment& segment) {
+    const auto& [tensor, box, values, space] = segment;
+    const Init& init = inits.at(tensor.name);
+    if (init.deviation == 0) return kernels::fill(stream, init.constant, values);
     kernels::fill_normal(stream,
                          {.seed = seed,
-                          .purpose = hash_name(segment.tensor.name),
-                          .deviation = deviation,
-                          .first_index = segment.box.row * cols + segment.box.col,
-                          .index_stride = cols},
-                         segment.values);
+                          .purpose = hash_name(tensor.name),
+                          .deviation = init.deviation,
+                          .first_index = box.row * tensor.cols() + box.col,
+                          .index_stride = tensor.cols()},
+                         values);
+    if (const int64_t row = init.zero_row - box.row; row >= 0 && row < box.rows) {
+      kernels::fill(stream, 0, values.row_range(row, 1));
+    }
   };
 }
 

@@ -8,7 +8,7 @@
 namespace weft {
 
 /// A fresh model: each element is a function of the seed, its tensor's name and its place there.
-SegmentFiller random_filler(Stream& stream, uint64_t seed, float deviation);
+SegmentFiller random_filler(Stream& stream, uint64_t seed, const std::vector<TensorSpec>& tensors);
 
 /// Reads `prefix` + each tensor's name, a bounded block at a time.
 SegmentFiller source_filler(Stream& stream, TensorSource& source, std::string prefix = {});

@@ -28,19 +28,27 @@ enum class ParameterRole {
   buffer,         ///< It is saved with the weights, and no gradient changes it.
 };
 
+/// How a tensor starts if no file holds it.
+struct Init {
+  float deviation = 0;    ///< Of a normal distribution about zero.
+  float constant = 0;     ///< Every element's value, if the deviation is 0.
+  int64_t zero_row = -1;  ///< The padding token's embedding is not drawn.
+};
+
 /// A named tensor, and what it is to training.
 struct TensorSpec {
   NamedTensor tensor;
   ParameterRole role = ParameterRole::hidden_matrix;
+  Init init;
   bool frozen = false;
 };
 
 enum class ParameterKind {
-  matrix,       ///< Starts at random, and decays.
-  router,       ///< A matrix that stays fp32 in every precision.
-  bias,         ///< Starts at 0.
-  norm_weight,  ///< Starts at 1, and stays fp32 too.
-  norm_bias,    ///< Starts at 0, and stays fp32 too.
+  matrix,  ///< Decays.
+  router,  ///< A matrix that stays fp32 in every precision.
+  bias,
+  norm_weight,  ///< Stays fp32 too.
+  norm_bias,    ///< Stays fp32 too.
 };
 
 /// This rank's slice of a parameter, of one shape on all ranks of a stage. What no part covers is

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "architecture/inventory.h"
 #include "architecture/layout_check.h"
 #include "data/prepare.h"
 #include "hub/config_text.h"
@@ -41,6 +42,7 @@ OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
     : files(std::move(model_files)),
       config_text(with_task(with_overrides(files.config, options.set), options.task)),
       config(parse_model_config(config_text)) {
+  config.scaled_init |= options.init == ModelInit::scaled;
   if (!files.weights) return;
   weights.emplace(*files.weights, config, files.origin.string(),
                   changes_head(files.config, config_text) ? StoredHead::other : StoredHead::same);
@@ -128,7 +130,7 @@ void prepare_sources(World& world, const DataOptions& data, bool for_training) {
 void load_weights(Engine& engine, OpenModel& model) {
   Stream& stream = engine.device().compute();
   const SegmentFiller draw =
-      random_filler(stream, engine.options().seed, model.config.initializer_range);
+      random_filler(stream, engine.options().seed, tensor_specs(model.config));
   const SegmentFiller read = model.weights ? source_filler(stream, *model.weights) : draw;
   engine.store().fill(Field::master, [&](const ParameterSpec& spec, const Segment& segment) {
     (model.weights && model.weights->has(segment.tensor.name) ? read : draw)(spec, segment);

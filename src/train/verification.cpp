@@ -171,7 +171,10 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
   OpenModel model = agreed(world, [&] {
     const std::string variant = deck.model.path.empty() ? "" : deck.model.variant;
     OpenModel opened(open_model(starting_model(deck), variant), deck.model);
-    if (layers) opened.config = parse_model_config(with_first_layers(opened.config_text, *layers));
+    if (layers) {
+      opened.config = parse_model_config(with_first_layers(opened.config_text, *layers));
+      opened.config.scaled_init |= deck.model.init == ModelInit::scaled;
+    }
     return opened;
   });
   const Settings settings =

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <map>
 
+#include "architecture/inventory.h"
 #include "engine/engine.h"
 #include "hub/config_text.h"
 #include "kernels/elementwise.h"
@@ -24,7 +25,7 @@ constexpr float loss_scale = 1024;
 const char* const deepseek = R"({"model_type": "deepseek", "num_hidden_layers": 2,
     "hidden_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 32,
     "moe_intermediate_size": 32, "n_routed_experts": 4, "n_shared_experts": 1,
-    "num_experts_per_tok": 1, "vocab_size": 8})";
+    "num_experts_per_tok": 1, "vocab_size": 8, "initializer_range": 0.2})";
 
 /// By name, whole tensors with zeros where another rank is the owner.
 using Weights = std::map<std::string, std::vector<double>>;
@@ -48,7 +49,7 @@ class Trunk {
     const UpdateRules sgd = update_rules({.name = "sgd", .weight_decay = 0});
     store_.emplace(table_.units(), ChunkOptions{.dtype = precision, .rules = sgd}, *device, links,
                    context_.mesh);
-    store_->fill(Field::master, random_filler(context_.compute, 0, 0.2F));
+    store_->fill(Field::master, random_filler(context_.compute, 0, tensor_specs(options_.config)));
     store_->share_weights();
   }
 

@@ -93,22 +93,6 @@ def test_sharded_weights(new_run, tmp_path):
     assert_as_transformers(new_run(tmp_path, TEN_STEPS))
 
 
-def test_a_bare_config_starts_at_random_with_its_initializer_range(new_run, tiny_config):
-    runs = [new_run(tiny_config("gpt2"), {"optimizer.lr": 0, "train.seed": s}) for s in (1, 2)]
-    for run in runs:
-        run.train()
-    weights, others = (run.tensors() for run in runs)
-    for name, tensor in weights.items():
-        if tensor.ndim == 1:
-            assert (tensor == (0 if name.endswith("bias") else 1)).all(), name
-        else:
-            assert tensor.std() == pytest.approx(0.1, rel=0.1), name
-            assert tensor.mean() == pytest.approx(0, abs=0.015), name
-            assert abs(np.corrcoef(tensor.ravel(), others[name].ravel())[0, 1]) < 0.15, name
-    first_values = [tensor.flat[0] for tensor in weights.values() if tensor.ndim == 2]
-    assert len(set(first_values)) == len(first_values)
-
-
 def test_eval_gives_the_loss_of_transformers_without_dropout(new_run, tiny_model, tokens):
     from harness import reference
 

@@ -76,7 +76,10 @@ ModelConfig model_config(const nlohmann::json& config) {
   model.family = family.model_type;
   model.vocabulary = fields.count("vocab_size", families::max_vocabulary);
   model.tied_embeddings = fields.flag("tie_word_embeddings");
-  model.initializer_range = static_cast<float>(fields.number("initializer_range", 0, 1));
+  // transformers reads a range of 0 as the default, since such a model could not learn.
+  if (const double range = fields.number("initializer_range", 0, 1); range > 0) {
+    model.initializer_range = static_cast<float>(range);
+  }
   families::read_task(values, fields, model);
   return model;
 }

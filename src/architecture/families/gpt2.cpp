@@ -32,6 +32,7 @@ ModelConfig read_gpt2(const Fields& fields) {
   config.learned_positions = true;
   config.qkv_bias = config.attention_out_bias = config.mlp_bias = true;
   config.transposed_matrices = true;
+  config.scaled_init = true;
 
   config.embedding_dropout = fields.dropout("embd_pdrop");
   config.attention_dropout = fields.dropout("attn_pdrop");
