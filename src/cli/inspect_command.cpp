@@ -74,6 +74,7 @@ Inspection inspect_hub_model(const fs::path& path, const std::string& variant, b
     StrictWeights strict = whole_weights(files, parse_model_config(files.config));
     read_every_value(strict);
     found.verdict = "the tensors fit config.json and can be read; any zip checksums match";
+    for (const std::string& note : strict.notes()) found.verdict += "; " + note;
   }
   return found;
 }

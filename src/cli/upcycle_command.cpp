@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include "architecture/inventory.h"
 #include "base/units.h"
 #include "checkpoint/folders.h"
@@ -24,13 +26,17 @@ ExitCode run_upcycle(const Arguments& arguments) {
   const std::string& folder = arguments.operands[1];
   const ModelFiles dense =
       open_model(arguments.operands[0], arguments.text("from-variant").value_or(""));
-  const ModelFiles sparse = upcycle(dense, options);
+  std::vector<std::string> left_out;
+  const ModelFiles sparse = upcycle(dense, options, left_out);
   write_model(sparse, data_position_of(dense), folder, arguments.has("force"));
 
   const ModelConfig config = parse_model_config(sparse.config);
   fmt::print("Upcycled {} to {}: model_type {}, {} of width {}, top {}, {} parameters.\n",
              dense.origin.string(), folder, config.family, format_count(options.experts, "expert"),
              config.moe.expert_width, options.top_k, format_count(parameter_count(config)));
+  if (!left_out.empty()) {
+    fmt::print(stderr, "note: this task leaves out the files' {}.\n", fmt::join(left_out, ", "));
+  }
   if (options.starves_router()) {
     fmt::print(
         stderr,

@@ -7,7 +7,14 @@
 
 namespace weft {
 
-enum class DrawPurpose : uint64_t { order = 1, training_mask, validation_mask, router, generation };
+enum class DrawPurpose : uint64_t {
+  order = 1,
+  training_mask,
+  validation_mask,
+  router,
+  generation,
+  new_token
+};
 
 /// Four independent numbers for each key and counter.
 std::array<uint64_t, 4> draw(uint64_t seed, DrawPurpose purpose,

@@ -103,7 +103,7 @@ std::string pack_tokens(std::span<const int32_t> ids, TokenType type) {
 void refuse_token(const std::string& place, const std::string& id, int64_t vocabulary) {
   refuse(
       "{}: token id {} is outside the model's vocabulary of {}. Use the model's own tokenizer for "
-      "the data, or a model with a larger vocab_size.",
+      "the data, or resize the embedding for added tokens with model.set=vocab_size=N.",
       place, id, vocabulary);
 }
 

@@ -125,11 +125,12 @@ void refuse_unless_it_fits(const Device& device, const ModelConfig& config, DTyp
 GenerationSummary generate(const ModelFiles& model, const GenerationOptions& options,
                            const GenerationListener& listener) {
   const ModelConfig config = causal_config(model);
-  StrictWeights weights(*model.weights, config, model.origin.string());
+  StrictWeights weights = whole_weights(model, config);
   if (!weights.absent().empty()) {
     refuse("{} has no head: it lacks {}. Train one with weft train.", model.origin.string(),
            weights.absent().front());
   }
+  for (const std::string& note : weights.notes()) listener.note(note + ".");
   const Tokenizer tokenizer = open_tokenizer(model, options.tokenizer);
   Ids ids = encode_prompt(tokenizer, options.prompt, config);
   const GenerationConfig asked = read_generation_config(model.side_files);

@@ -41,4 +41,18 @@ bool changes_head(const std::string& config, const std::string& edited) {
   return differ_in_head(parse(config), parse(edited));
 }
 
+std::vector<std::string> config_notes(const std::string& config) {
+  const json values = parse(config);
+  std::vector<std::string> notes;
+  if (values.value("output_router_logits", json()) == true) {
+    notes.emplace_back(
+        "output_router_logits has no effect: moe.balance-loss sets the routers' loss");
+  }
+  if (!values.value("auto_map", json()).empty()) {
+    notes.emplace_back(
+        "the code that auto_map names is not run: weft computes the plain model_type");
+  }
+  return notes;
+}
+
 }  // namespace weft

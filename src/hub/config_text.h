@@ -24,4 +24,8 @@ std::string with_task(const std::string& config, std::optional<ModelTask> task);
 /// Whether `edited` asks for another task or other classes than `config`.
 bool changes_head(const std::string& config, const std::string& edited);
 
+/// One line for each field that can change what transformers computes, and that weft does not
+/// follow.
+std::vector<std::string> config_notes(const std::string& config);
+
 }  // namespace weft

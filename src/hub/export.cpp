@@ -24,8 +24,8 @@ using nlohmann::json;
 constexpr std::pair<const char*, DType> dtype_names[] = {
     {"float32", DType::fp32}, {"bfloat16", DType::bf16}, {"float16", DType::fp16}};
 
-/// A model's tensors under the names that they get in the files. BERT's pooler and next-sentence
-/// head go along even if the task has no use for them.
+/// A model's tensors under the names that they get in the files. Heads that the task does not
+/// use go along, if the exported class has a place for them.
 class ExportedWeights final : public TensorSource {
  public:
   ExportedWeights(StrictWeights& strict, TensorSource& files, const ModelConfig& shape,
@@ -34,9 +34,11 @@ class ExportedWeights final : public TensorSource {
     for (const NamedTensor& tensor : strict.tensors()) add(tensor, strict);
     for (const NamedTensor& tensor : files.tensors()) {
       if (std::ranges::count(strict.unused(), tensor.name) == 0) continue;
-      if (headless && tensor.name.starts_with(shape.names.next_sentence)) {
+      const bool in_trunk = is_in_module(tensor.name, shape.names.pooler);
+      if (headless && !in_trunk) {
         left_out_.push_back(tensor.name);
       } else {
+        has_other_head_ |= !in_trunk;
         add(tensor, files);
       }
     }
@@ -49,7 +51,7 @@ class ExportedWeights final : public TensorSource {
     source->read(name_there, box, out);
   }
 
-  bool has(const std::string& name) const { return origins_.contains(name); }
+  bool has_other_head() const { return has_other_head_; }
   const std::vector<std::string>& left_out() const { return left_out_; }
 
  private:
@@ -63,6 +65,7 @@ class ExportedWeights final : public TensorSource {
   std::vector<NamedTensor> tensors_;
   std::map<std::string, std::pair<TensorSource*, std::string>> origins_;
   std::vector<std::string> left_out_;
+  bool has_other_head_ = false;
 };
 
 DType dtype_of(const json& config) {
@@ -82,13 +85,13 @@ bool is_headless(const StrictWeights& weights, const json& config, const ClassNa
          (weights.headless() && config.value("architectures", json()) == json{classes.headless});
 }
 
-/// A BertForPreTraining stays one as long as it has its next-sentence head.
+/// A class with several heads, such as BertForPreTraining, stays as long as it has them.
 std::string class_with_head(const ExportedWeights& weights, const json& config,
-                            const ModelConfig& shape) {
-  constexpr const char* pre_training = "BertForPreTraining";
-  const bool stays = config.value("architectures", json()) == json{pre_training} &&
-                     weights.has(shape.names.next_sentence + ".weight");
-  return stays ? pre_training : class_names(shape).with_head;
+                            const ClassNames& classes) {
+  const json named = config.value("architectures", json());
+  const bool stays = weights.has_other_head() && named.is_array() && named.size() == 1 &&
+                     named[0].is_string() && named[0] != classes.headless;
+  return stays ? named[0].get<std::string>() : classes.with_head;
 }
 
 json exported_config(const json& source, const ExportSummary& summary) {
@@ -162,15 +165,17 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
                            const ExportOptions& options) {
   check_request(model, options);
   const json source_config = parse_json(model.config, "config.json");
-  const ModelConfig shape = model_config(config_of_weights(model));
+  const json weights_config = config_of_weights(model);
+  const ModelConfig shape = model_config(weights_config);
   StrictWeights strict = whole_weights(model, shape);
   const ClassNames classes = class_names(shape);
   const bool headless = is_headless(strict, source_config, classes);
   ExportedWeights weights(strict, *model.weights, shape, headless);
 
-  ExportSummary summary{
-      .architecture = headless ? classes.headless : class_with_head(weights, source_config, shape),
-      .dtype = options.dtype ? *options.dtype : dtype_of(source_config)};
+  ExportSummary summary{.architecture = headless
+                                            ? classes.headless
+                                            : class_with_head(weights, weights_config, classes),
+                        .dtype = options.dtype ? *options.dtype : dtype_of(source_config)};
   const std::vector<Shard> shards =
       cut_into_shards(weights, summary.dtype, options.max_shard_bytes);
   summary.shards = std::ssize(shards);

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "architecture/inventory.h"
+#include "base/units.h"
 #include "hub/band_reader.h"
 #include "hub/fused_experts.h"
 #include "hub/tensor_matching.h"
@@ -31,8 +32,7 @@ bool same_values(TensorSource& files, const NamedTensor& a, const NamedTensor& b
   return true;
 }
 
-std::string first_few(std::vector<std::string> names) {
-  constexpr size_t most = 4;
+std::string first_few(std::vector<std::string> names, size_t most = 4) {
   if (names.size() <= most) return fmt::format("{}", fmt::join(names, ", "));
   const size_t others = names.size() - most;
   names.resize(most);
@@ -56,17 +56,23 @@ std::string modern_name(const std::string& name) {
   return name.ends_with("LayerNorm.beta") ? module + ".bias" : name;
 }
 
+/// The module directly below the model that holds the tensor, with its dot.
+std::string top_module(const std::string& name) { return name.substr(0, name.find('.') + 1); }
+
 /// By the name that the inventory would give each.
 Stored list_stored(const TensorSource& files, const ModelConfig& config, bool prefixed) {
+  const TensorNames& names = config.names;
+  const std::string prefix = top_prefix(config);
+  const auto trunk = {names.token_embedding, names.position_embedding, names.block,
+                      names.final_norm, names.pooler};
   Stored stored;
   for (const NamedTensor& tensor : files.tensors()) {
     if (is_derived_buffer(tensor.name)) continue;
-    const bool in_head = is_in_module(tensor.name, config.names.head) ||
-                         is_in_module(tensor.name, config.names.classifier) ||
-                         is_in_module(tensor.name, config.names.head_bias) ||
-                         is_in_module(tensor.name, config.names.next_sentence);
-    const std::string name =
-        (prefixed || in_head ? "" : top_prefix(config)) + modern_name(tensor.name);
+    const auto holds_it = [&](const std::string& module) {
+      return (module + ".").starts_with(prefix + top_module(tensor.name));
+    };
+    const bool lacks_prefix = !prefixed && std::ranges::any_of(trunk, holds_it);
+    const std::string name = (lacks_prefix ? prefix : "") + modern_name(tensor.name);
     // A second spelling of one tensor is then left over, and so refused.
     stored.emplace(stored.contains(name) ? name + " again" : name, tensor);
   }
@@ -85,100 +91,144 @@ bool is_from_pre_training(const std::string& name, const NamedTensor& tensor,
          is_of_linear(config.names.next_sentence, 2);
 }
 
-/// Takes out the tensors of heads that the config does not use, and returns their names.
-std::vector<std::string> take_other_heads(Stored& stored, const ModelConfig& config,
-                                          StoredHead stored_head) {
-  Stored wanted;
-  for (const NamedTensor& tensor : named_tensors(config)) wanted[tensor.name] = tensor;
+/// Takes out the tensors of the heads that the task does not use. A stray tensor in the trunk or in
+/// the task's own head stays, since the model may compute something else with it.
+Stored take_unused_heads(Stored& stored, const ModelConfig& config, bool has_new_head) {
   const TensorNames& names = config.names;
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const NamedTensor& tensor : named_tensors(config)) shapes[tensor.name] = tensor.shape;
+  const std::string own_head = config.task == ModelTask::classify ? names.classifier : names.head;
   const auto is_unused = [&](const std::string& name, const NamedTensor& tensor) {
-    if (const auto entry = wanted.find(name); entry != wanted.end()) {
-      return stored_head == StoredHead::other && is_in_module(name, names.classifier) &&
-             entry->second.shape != tensor.shape;
+    if (const auto wanted = shapes.find(name); wanted != shapes.end()) {
+      return has_new_head && is_in_module(name, names.classifier) && wanted->second != tensor.shape;
     }
-    return is_from_pre_training(name, tensor, config) ||
-           (stored_head == StoredHead::other && !name.starts_with(top_prefix(config)));
+    if (is_from_pre_training(name, tensor, config)) return true;
+    return top_module(name) != top_prefix(config) &&
+           (has_new_head || top_module(name) != top_module(own_head + "."));
   };
-  std::vector<std::string> unused;
-  std::erase_if(stored, [&](const auto& entry) {
-    if (!is_unused(entry.first, entry.second)) return false;
-    unused.push_back(entry.second.name);
-    return true;
-  });
+  Stored unused;
+  for (const auto& [name, tensor] : stored) {
+    if (is_unused(name, tensor)) unused[name] = tensor;
+  }
+  for (const auto& [name, tensor] : unused) stored.erase(name);
   return unused;
 }
 
 /// Whether the tensor belongs to a head of which the files have nothing. A classifier that was
 /// trained cannot do without its pooler.
 bool may_be_absent(const std::string& name, const Stored& stored, const ModelConfig& config,
-                   StoredHead stored_head) {
+                   bool has_new_head) {
   const std::string prefix = top_prefix(config);
   const bool in_pooler = is_in_module(name, config.names.pooler);
   if (name.starts_with(prefix) && !in_pooler) return false;
   return std::none_of(stored.begin(), stored.end(), [&](const auto& entry) {
     if (in_pooler && is_in_module(entry.first, config.names.pooler)) return true;
-    return !entry.first.starts_with(prefix) && (!in_pooler || stored_head == StoredHead::same);
+    return !entry.first.starts_with(prefix) && (!in_pooler || !has_new_head);
   });
+}
+
+/// Those of `unused` that no head of the family has. They may be the task's head under a wrong
+/// name.
+Stored unknown_heads(Stored unused, const TensorNames& names) {
+  for (const std::string& module : {names.token_embedding, names.head, names.classifier}) {
+    std::erase_if(unused, [&](const auto& entry) {
+      return top_module(entry.first) == top_module(module + ".");
+    });
+  }
+  return unused;
+}
+
+/// The number of tokens that the files have, if that is less than the config's and may be.
+int64_t stored_vocabulary(const Stored& stored, const ModelConfig& config, bool may_grow,
+                          const std::string& origin) {
+  const auto embedding = stored.find(config.names.token_embedding + ".weight");
+  if (embedding == stored.end() || embedding->second.cols() != config.hidden)
+    return config.vocabulary;
+  const int64_t rows = embedding->second.rows();
+  if (rows == 0 || rows >= config.vocabulary) return config.vocabulary;
+  if (may_grow) return rows;
+  refuse(
+      "the weights of {0} do not fit the config: {1} has {2} rows, and vocab_size is {3}. Correct "
+      "config.json, or add rows for the new tokens by training with model.set=vocab_size={3}.",
+      origin, embedding->second.name, rows, config.vocabulary);
 }
 
 }  // namespace
 
 StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
-                             const std::string& origin, StoredHead stored_head)
+                             const std::string& origin, ConfigEdits edits)
     : files_(hub::with_unfused_experts(files, config, origin)) {
-  const std::string embedding = config.names.token_embedding + ".weight";
-  const std::string head = config.names.head + ".weight";
   const bool prefixed = has_top_prefix(*files_, config);
   Stored stored = list_stored(*files_, config, prefixed);
-  headless_ = !prefixed && !stored.contains(head);
+  const std::string head = config.names.head;
+  headless_ = !prefixed && !stored.contains(head + ".weight");
 
-  const auto tied_head = config.tied_embeddings ? take(stored, head) : std::nullopt;
-  if (tied_head) stored.emplace(embedding, *tied_head);
-  const std::string bias = config.names.head_bias + ".bias";
-  const auto tied_bias =
-      config.task == ModelTask::masked ? take(stored, config.names.head + ".bias") : std::nullopt;
-  if (tied_bias) stored.emplace(bias, *tied_bias);
-  unused_ = take_other_heads(stored, config, stored_head);
+  // A tied tensor may be stored under its second name as well, or only under that.
+  const auto tie = [&](const std::string& name, const std::string& second_name, const char* cure) {
+    if (config.task == ModelTask::classify && stored.contains(name)) return;
+    const std::optional<NamedTensor> second = take(stored, second_name);
+    if (!second) return;
+    const auto [first, is_only_copy] = stored.emplace(name, *second);
+    if (is_only_copy || same_values(files, first->second, *second)) return;
+    refuse("{} holds a {} that differs from {}, though the config ties them. {}.", origin,
+           second_name, name, cure);
+  };
+  if (config.tied_embeddings) {
+    tie(config.names.token_embedding + ".weight", head + ".weight",
+        "Set tie_word_embeddings to false, in config.json or with model.set");
+  }
+  if (config.task == ModelTask::masked) {
+    tie(config.names.head_bias + ".bias", head + ".bias", "Remove the one that was not trained");
+  }
+  const Stored unused = take_unused_heads(stored, config, edits.head);
+  for (const auto& [name, tensor] : unused) unused_.push_back(tensor.name);
+  Stored unknown = edits.head ? Stored() : unknown_heads(unused, config.names);
 
+  ModelConfig as_saved = config;
+  as_saved.vocabulary = stored_vocabulary(stored, config, edits.vocabulary, origin);
+  new_tokens_ = config.vocabulary - as_saved.vocabulary;
+  const std::vector<NamedTensor> wanted = named_tensors(config);
+  const std::vector<NamedTensor> saved = new_tokens_ > 0 ? named_tensors(as_saved) : wanted;
   std::vector<std::string> missing;
   Stored left_over = stored;
-  for (const NamedTensor& wanted : named_tensors(config)) {
-    if (const auto found = take(left_over, wanted.name)) {
-      match(wanted, *found, origin);
-    } else {
-      (may_be_absent(wanted.name, stored, config, stored_head) ? absent_ : missing)
-          .push_back(wanted.name);
+  for (size_t index = 0; index < wanted.size(); ++index) {
+    const std::string& name = wanted[index].name;
+    const std::optional<NamedTensor> found = take(left_over, name);
+    if (!found) {
+      const bool is_new = unknown.empty() && may_be_absent(name, stored, config, edits.head);
+      (is_new ? absent_ : missing).push_back(name);
+      continue;
     }
+    require_shape(*found, saved[index].shape, origin);
+    present_.push_back(wanted[index]);
+    stored_names_[name] = found->name;
+    if (saved[index] != wanted[index]) grown_.try_emplace(name, *files_, *found);
   }
+  if (!missing.empty()) left_over.merge(unknown);
   refuse_differences(missing, left_over, origin);
-
-  if (tied_head && stored_names_.at(embedding) != head &&
-      !same_values(files, {stored_names_.at(embedding), {config.vocabulary, config.hidden}},
-                   *tied_head)) {
-    refuse(
-        "{} holds a {} that differs from {}, though the config ties them. Set "
-        "tie_word_embeddings to false, in config.json or with model.set.",
-        origin, head, embedding);
-  }
-  if (tied_bias && stored_names_.at(bias) != tied_bias->name &&
-      !same_values(files, {stored_names_.at(bias), {config.vocabulary}}, *tied_bias)) {
-    refuse(
-        "{} holds a {} that differs from {}, though the head has one bias. Remove the one that "
-        "was not trained.",
-        origin, tied_bias->name, bias);
-  }
-}
-
-void StrictWeights::match(const NamedTensor& wanted, const NamedTensor& stored,
-                          const std::string& origin) {
-  require_shape(stored, wanted.shape, origin);
-  present_.push_back(wanted);
-  stored_names_[wanted.name] = stored.name;
 }
 
 void StrictWeights::read(const std::string& name, const Box& box, const Tensor& out) {
   expect(has(name), "a tensor that is not absent");
+  if (const auto grown = grown_.find(name); grown != grown_.end())
+    return grown->second.read(box, out);
   files_->read(stored_names_.at(name), box, out);
+}
+
+std::vector<std::string> StrictWeights::notes() const {
+  std::vector<std::string> notes;
+  if (!absent_.empty()) {
+    notes.push_back(fmt::format("the files lack {}, which start{} at random",
+                                fmt::join(absent_, ", "), absent_.size() == 1 ? "s" : ""));
+  }
+  if (!unused_.empty()) {
+    notes.push_back("this task leaves out the files' " + first_few(unused_, 12));
+  }
+  if (new_tokens_ > 0) {
+    notes.push_back(fmt::format("the vocabulary grows by {}, drawn about the mean of the old ones",
+                                format_count(new_tokens_, "token")));
+  }
+  return notes;
 }
 
 }  // namespace weft

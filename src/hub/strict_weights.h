@@ -1,4 +1,4 @@
-// Weights checked against a config, under the names of model/inventory.h.
+// Weights checked against a config, under the names of architecture/inventory.h.
 #pragma once
 
 #include <map>
@@ -7,22 +7,25 @@
 #include <vector>
 
 #include "architecture/config.h"
-#include "memory/named_tensor.h"
+#include "hub/grown_vocabulary.h"
 
 namespace weft {
 
-/// Whether the files were saved for the config's task and classes.
-enum class StoredHead { same, other };
+/// What the user has changed in the config since the files were saved.
+struct ConfigEdits {
+  bool head = false;        ///< The task or the classes.
+  bool vocabulary = false;  ///< Only then may the files have too few tokens.
+};
 
-/// Files may lack the top prefix or the whole head, hold buffers such as rotary_emb.inv_freq, and
-/// hold a tied matrix under either name or both. Experts may be fused, and norms may have gamma and
-/// beta. Any other missing, extra or misshapen tensor is refused by name.
+/// Files may lack the top prefix or the whole head, hold other heads and buffers such as
+/// rotary_emb.inv_freq, and hold a tied matrix under either name or both. Experts may be fused, and
+/// norms may have gamma and beta. Any other missing, extra or misshapen tensor is refused by name.
 class StrictWeights final : public TensorSource {
  public:
   /// `files` must outlive this. `origin` names it in messages. To load only the first layers, pass
   /// the whole model's config and read what is needed.
   StrictWeights(TensorSource& files, const ModelConfig& config, const std::string& origin,
-                StoredHead stored_head = StoredHead::same);
+                ConfigEdits edits = {});
 
   /// Those of named_tensors() that are not absent, in the same order.
   std::vector<NamedTensor> tensors() const override { return present_; }
@@ -31,19 +34,23 @@ class StrictWeights final : public TensorSource {
   bool has(const std::string& name) const { return stored_names_.contains(name); }
   /// The tensors of a head that the files lack.
   const std::vector<std::string>& absent() const { return absent_; }
-  /// The tensors of heads that the files have and the model does not.
+  /// The tensors of heads that the files have and the task does not use.
   const std::vector<std::string>& unused() const { return unused_; }
+  /// How many tokens the config has beyond those of the files.
+  int64_t new_tokens() const { return new_tokens_; }
+  /// One line for each way in which the model differs from its files.
+  std::vector<std::string> notes() const;
   /// The files are those of a bare LlamaModel or the like: no head and no top prefix.
   bool headless() const { return headless_; }
 
  private:
-  void match(const NamedTensor& wanted, const NamedTensor& stored, const std::string& origin);
-
   std::unique_ptr<TensorSource> files_;
   std::vector<NamedTensor> present_;
   std::map<std::string, std::string> stored_names_;
+  std::map<std::string, hub::GrownTensor> grown_;
   std::vector<std::string> absent_;
   std::vector<std::string> unused_;
+  int64_t new_tokens_ = 0;
   bool headless_ = false;
 };
 

@@ -22,7 +22,9 @@ bool is_in_module(const std::string& name, const std::string& module) {
 }
 
 bool is_derived_buffer(const std::string& name) {
-  const auto endings = {"rotary_emb.inv_freq", "position_ids", ".attn.bias", ".attn.masked_bias"};
+  const auto endings = {
+      "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "position_ids",
+      ".attn.bias",          ".attn.masked_bias"};
   return std::any_of(endings.begin(), endings.end(),
                      [&](const char* ending) { return name.ends_with(ending); });
 }

@@ -25,9 +25,9 @@ double standard_normal(const std::array<uint64_t, 4>& bits) {
 
 class UpcycledWeights final : public TensorSource {
  public:
-  UpcycledWeights(const ModelFiles& files, const ModelConfig& dense, const ModelConfig& sparse,
+  UpcycledWeights(StrictWeights weights, const ModelConfig& dense, const ModelConfig& sparse,
                   const UpcycleOptions& options)
-      : dense_(*files.weights, dense, files.origin.string()),
+      : dense_(std::move(weights)),
         options_(options),
         deviation_(dense.initializer_range),
         tensors_(named_tensors(sparse)) {
@@ -141,7 +141,8 @@ void check_options(const ModelConfig& dense, const UpcycleOptions& options) {
 
 }  // namespace
 
-ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options) {
+ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options,
+                   std::vector<std::string>& left_out) {
   const nlohmann::json dense_config = config_of_weights(dense);
   const ModelConfig shape = model_config(dense_config);
   if (!shape.names.router.empty()) {
@@ -156,8 +157,11 @@ ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options) {
       config_with_experts(dense_config, {.experts = options.experts,
                                          .top_k = options.top_k,
                                          .expert_width = shape.mlp_width / options.granularity});
-  return {dense.origin, json_file_text(config), dense.side_files,
-          std::make_unique<UpcycledWeights>(dense, shape, model_config(config), options)};
+  StrictWeights weights = whole_weights(dense, shape);
+  left_out = weights.unused();
+  return {
+      dense.origin, json_file_text(config), dense.side_files,
+      std::make_unique<UpcycledWeights>(std::move(weights), shape, model_config(config), options)};
 }
 
 }  // namespace weft

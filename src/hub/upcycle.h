@@ -17,6 +17,8 @@ struct UpcycleOptions {
 };
 
 /// The result's weights hold nothing: each box is read from `dense`, which must outlive them.
-ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options);
+/// `left_out` receives the tensors of the heads that the task does not use.
+ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options,
+                   std::vector<std::string>& left_out);
 
 }  // namespace weft

@@ -8,6 +8,16 @@
 #include "io/json_file.h"
 
 namespace weft {
+namespace {
+
+bool names_unknown_head(const ModelFiles& model) {
+  const nlohmann::json named = parse_json(model.config, "config.json");
+  nlohmann::json known = named;
+  set_task(known, model_config(named).task);
+  return differ_in_head(named, known);
+}
+
+}  // namespace
 
 nlohmann::json config_of_weights(const ModelFiles& model) {
   if (!model.weights) {
@@ -30,17 +40,16 @@ nlohmann::json config_of_weights(const ModelFiles& model) {
 
 StrictWeights whole_weights(const ModelFiles& model, const ModelConfig& config) {
   try {
-    return {*model.weights, config, model.origin.string()};
+    StrictWeights weights(*model.weights, config, model.origin.string());
+    if (weights.absent().empty() || !names_unknown_head(model)) return weights;
+    refuse("{} lacks {}.", model.origin.string(), weights.absent().front());
   } catch (const Error& error) {
     // A class of any name passes if its tensors fit, so the name is only an explanation.
-    const nlohmann::json named = parse_json(model.config, "config.json");
-    nlohmann::json known = named;
-    set_task(known, model_config(named).task);
-    if (error.code() != ExitCode::bad_input || !differ_in_head(named, known)) throw;
+    if (error.code() != ExitCode::bad_input || !names_unknown_head(model)) throw;
     refuse(
         "{} config.json names {:.80}, whose head weft lacks. weft train can put another in its "
         "place: set model.task.",
-        error.what(), named.at("architectures").front().dump());
+        error.what(), parse_json(model.config, "config.json").at("architectures").front().dump());
   }
 }
 

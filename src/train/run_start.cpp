@@ -163,6 +163,10 @@ void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimiz
           "{} has no {}, and a resume cannot add a head. Name it in model.path, with a new run.dir",
           checkpoint_->folder().string(), model_->weights->absent().front());
     }
+    if (checkpoint_ && model_->weights.value().new_tokens() > 0) {
+      refuse("a resume cannot grow the vocabulary of {}. Name it in model.path, with a new run.dir",
+             checkpoint_->folder().string());
+    }
     if (checkpoint_) return;
     load_weights(engine, *model_);
     restore_moments(engine, nullptr);

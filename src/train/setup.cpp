@@ -44,8 +44,12 @@ OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
       config(parse_model_config(config_text)) {
   config.scaled_init |= options.init == ModelInit::scaled;
   if (!files.weights) return;
+  const auto sets_vocabulary = [](const std::string& edit) {
+    return edit.starts_with("vocab_size=");
+  };
   weights.emplace(*files.weights, config, files.origin.string(),
-                  changes_head(files.config, config_text) ? StoredHead::other : StoredHead::same);
+                  ConfigEdits{.head = changes_head(files.config, config_text),
+                              .vocabulary = std::ranges::any_of(options.set, sets_vocabulary)});
 }
 
 Settings complete_settings(Settings settings, const OpenModel& model, int ranks) {

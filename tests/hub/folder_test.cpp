@@ -57,8 +57,8 @@ TEST_CASE("loading names each tensor that is missing, extra or misshapen") {
   files.entries["model.layers.0.self_attn.rotary_emb.inv_freq"] = {{1}};
   CHECK(refusal().empty());
   files.entries.erase("model.norm.weight");
-  files.entries["score.weight"] = {{2, 4}};
-  CHECK_THAT(refusal(), ContainsSubstring("Missing: model.norm.weight. Unexpected: score.weight."));
+  files.entries["lm_head.bias"] = {{2, 4}};
+  CHECK_THAT(refusal(), ContainsSubstring("Missing: model.norm.weight. Unexpected: lm_head.bias."));
   files.entries[embedding].shape = {4, 11};
   CHECK_THAT(refusal(), ContainsSubstring(embedding + " is [4, 11], and should be [11, 4]"));
 }

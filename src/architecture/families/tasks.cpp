@@ -26,12 +26,13 @@ bool names_classifier(const json& config) {
   return !names.empty() && names[0].ends_with(classifier_ending);
 }
 
-/// Whether a class of transformers has no head, or that of the model's task.
+/// Whether a class of transformers has no head, or that of the model's task among others.
 bool fits_task(const std::string& name, const ModelConfig& model) {
   if (name == class_names(model).headless) return true;
   switch (model.task) {
     case ModelTask::causal:
-      return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel");
+      return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") ||
+             name.ends_with("DoubleHeadsModel") || name.ends_with("WithValueHead");
     case ModelTask::masked:
       return name.ends_with("ForMaskedLM") || name.ends_with("ForPreTraining");
     default:

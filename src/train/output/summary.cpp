@@ -45,14 +45,9 @@ std::string describe_model(const OpenModel& model) {
     text += fmt::format("\n        classifies into {} classes, by each sample's {} token",
                         config.classes.size(), config.bidirectional ? "first" : "last");
   }
+  for (const std::string& note : config_notes(model.config_text)) text += "\n        " + note;
   if (!model.weights) return text;
-  if (const auto& absent = model.weights->absent(); !absent.empty()) {
-    text += fmt::format("\n        the files lack {}, which start{} at random",
-                        fmt::join(absent, ", "), absent.size() == 1 ? "s" : "");
-  }
-  if (const auto& unused = model.weights->unused(); !unused.empty()) {
-    text += fmt::format("\n        this task leaves out the files' {}", fmt::join(unused, ", "));
-  }
+  for (const std::string& note : model.weights->notes()) text += "\n        " + note;
   return text + describe_renaming(model);
 }
 

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <vector>
+
+#include "memory/named_tensor.h"
+
+namespace weft::hub {
+
+/// Continues an embedding, a head or its bias past the tokens that the files have. A new token gets
+/// the mean of the old ones and a little noise, so that the model's predictions hardly change. Its
+/// values depend only on the old values and on their own position, and so not on the layout.
+class GrownTensor {
+ public:
+  /// `files` must outlive this.
+  GrownTensor(TensorSource& files, NamedTensor stored)
+      : files_(&files), stored_(std::move(stored)) {}
+
+  /// The box may reach past the stored tensor's first dimension.
+  void read(const Box& box, const Tensor& out);
+
+ private:
+  /// Reads the whole tensor, so only the ranks that hold new tokens do it.
+  void measure();
+
+  TensorSource* files_;
+  NamedTensor stored_;
+  std::vector<double> means_;  ///< For each feature, of which a bias has one.
+  std::vector<double> mean_squares_;
+};
+
+}  // namespace weft::hub
