@@ -17,7 +17,15 @@ ModelFiles open_model(const std::filesystem::path& path, const std::string& vari
     if (is_side_file_name(name)) continue;
     refuse("{} holds a file that no model folder may: '{}'", folder->string(), name);
   }
-  return {*folder, state.config, state.side_files, tensors_under(checkpoint)};
+  ModelFiles model{*folder, state.config, state.side_files, tensors_under(checkpoint)};
+  if (const auto precision = state.settings.find(precision_key);
+      precision != state.settings.end()) {
+    // An fp8 run casts its factors from bf16 weights.
+    model.dtype = precision->second == name_of(DType::fp32)   ? DType::fp32
+                  : precision->second == name_of(DType::fp16) ? DType::fp16
+                                                              : DType::bf16;
+  }
+  return model;
 }
 
 }  // namespace weft

@@ -18,6 +18,7 @@ inline constexpr const char* optimizer_prefix = "optimizer/";  ///< Then a state
 /// All that affects a run's result. A key is a deck key, as `optimizer.lr`, or a deck key, a space
 /// and a detail, as `data.train web.bin` for that file's fingerprint.
 using ResultSettings = std::map<std::string, std::string>;
+inline constexpr const char* precision_key = "train.precision";
 
 struct CheckpointState {
   int64_t format_version = checkpoint_format_version;  ///< That of the file it was read from.

@@ -75,6 +75,7 @@ void write_model(const ModelFiles& model, const std::string& data_position, cons
                         .config = model.config,
                         .side_files = model.side_files},
               .layout = layout_for(std::move(tensors), CheckpointOptions().shard_bytes)};
+  if (model.dtype) index.state.settings[precision_key] = name_of(*model.dtype);
 
   hub::Staging staging(folder);
   const std::vector<std::string> replaced = clear_folder(folder, model.origin, force);

@@ -34,26 +34,28 @@ ExitCode run_export(const Arguments& arguments) {
 }  // namespace
 
 Command export_command() {
-  return {
-      .name = "export",
-      .operands = {"MODEL", "DIR"},
-      .summary = "Write a model as a Hugging Face folder",
-      .details =
-          "MODEL is a run folder (its newest checkpoint), a checkpoint or a Hugging Face "
-          "folder. DIR gets the weights, config.json, and the source's tokenizer, chat "
-          "template, generation config and auto_map code.\n"
-          "A DIR that holds a model is refused, unless this one is another variant of it or "
-          "--force replaces it.",
-      .flags = {{"format",
-                 "FORMAT",
-                 "The weights' format (default: safetensors)",
-                 {"safetensors", "torch"}},
-                {"dtype", "DTYPE", "The weights' type (default: the config's)", dtype_choices()},
-                {"max-shard-size", "SIZE", "The most weights in one file (default: 5GB)"},
-                {"variant", "NAME", "Put NAME in the weight files' names"},
-                {"from-variant", "NAME", "The variant to read, if MODEL holds several"},
-                {"force", "", "Replace the model in DIR"}},
-      .run = run_export};
+  return {.name = "export",
+          .operands = {"MODEL", "DIR"},
+          .summary = "Write a model as a Hugging Face folder",
+          .details =
+              "MODEL is a run folder (its newest checkpoint), a checkpoint or a Hugging Face "
+              "folder. DIR gets the weights, config.json, and the source's tokenizer, chat "
+              "template, generation config and auto_map code.\n"
+              "A DIR that holds a model is refused, unless this one is another variant of it or "
+              "--force replaces it.",
+          .flags = {{"format",
+                     "FORMAT",
+                     "The weights' format (default: safetensors)",
+                     {"safetensors", "torch"}},
+                    {"dtype", "DTYPE",
+                     "The weights' type (default: the config's, or fp32 if it was trained or "
+                     "stored in another)",
+                     dtype_choices()},
+                    {"max-shard-size", "SIZE", "The most weights in one file (default: 5GB)"},
+                    {"variant", "NAME", "Put NAME in the weight files' names"},
+                    {"from-variant", "NAME", "The variant to read, if MODEL holds several"},
+                    {"force", "", "Replace the model in DIR"}},
+          .run = run_export};
 }
 
 }  // namespace weft

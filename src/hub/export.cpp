@@ -68,13 +68,12 @@ class ExportedWeights final : public TensorSource {
   bool has_other_head_ = false;
 };
 
-DType dtype_of(const json& config) {
-  for (const char* key : {"dtype", "torch_dtype"}) {
-    if (!config.contains(key) || config[key].is_null()) continue;
-    for (const auto& [name, dtype] : dtype_names) {
-      if (config[key] == name) return dtype;
-    }
-    refuse("config.json: {} is not float32, bfloat16 or float16. Choose one with --dtype.", key);
+/// Never narrower than the config says, than the weights are stored, or than their run computed.
+DType default_dtype(const json& config, const ModelFiles& model) {
+  json named = config.value("dtype", json());
+  if (named.is_null()) named = config.value("torch_dtype", json());
+  for (const auto& [name, dtype] : dtype_names) {
+    if (named == name) return hub::common_type(model.dtype, dtype);
   }
   return DType::fp32;
 }
@@ -175,7 +174,7 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
   ExportSummary summary{.architecture = headless
                                             ? classes.headless
                                             : class_with_head(weights, weights_config, classes),
-                        .dtype = options.dtype ? *options.dtype : dtype_of(source_config)};
+                        .dtype = options.dtype.value_or(default_dtype(source_config, model))};
   const std::vector<Shard> shards =
       cut_into_shards(weights, summary.dtype, options.max_shard_bytes);
   summary.shards = std::ssize(shards);

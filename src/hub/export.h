@@ -10,7 +10,7 @@ namespace weft {
 
 struct ExportOptions {
   WeightFormat format = WeightFormat::safetensors;
-  std::optional<DType> dtype;  ///< If not given, the config's, or else fp32.
+  std::optional<DType> dtype;  ///< By default, one that loses nothing of the model.
   /// Of tensor data in one file. A larger tensor gets a file to itself.
   int64_t max_shard_bytes = 5'000'000'000;
   std::string variant;

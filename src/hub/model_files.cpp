@@ -77,7 +77,7 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& index) {
   return shards;
 }
 
-std::unique_ptr<TensorSource> open_weights(const fs::path& folder, const WeightFile& entry) {
+std::unique_ptr<hub::StoredWeights> open_weights(const fs::path& folder, const WeightFile& entry) {
   auto weights = std::make_unique<hub::StoredWeights>();
   const fs::path file = folder / entry.name;
   if (entry.role == FileRole::single) {
@@ -116,7 +116,9 @@ ModelFiles open_hub_model(const fs::path& path, const std::string& variant) {
   ModelFiles model{.origin = path};
   if (fs::is_directory(status)) {
     model.config = read_config(path / "config.json");
-    model.weights = open_weights(path, choose_weights(path, variant));
+    auto weights = open_weights(path, choose_weights(path, variant));
+    model.dtype = weights->dtype();
+    model.weights = std::move(weights);
     model.side_files = read_side_files(path, model.config);
     return model;
   }

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "hub/side_files.h"
@@ -16,6 +17,8 @@ struct ModelFiles {
   SideFiles side_files;
   /// Under the names in the files; see StrictWeights. Null for a bare config.json.
   std::unique_ptr<TensorSource> weights;
+  /// The type in which the weights are stored or, for a checkpoint, in which its run computed.
+  std::optional<DType> dtype;
 };
 
 /// Opens a Hugging Face folder, which must hold weights, or a config.json, of any name, with the

@@ -59,6 +59,7 @@ std::vector<std::string> StoredWeights::add_file(const std::filesystem::path& fi
           "is not quantised.",
           file.string(), name, stored.type.safetensors_name);
     }
+    dtype_ = common_type(dtype_, *stored.type.real);
     const auto [entry, added] = entries_.try_emplace(name, Entry{stored, files_.size() - 1});
     if (!added) {
       refuse("{} is stored twice, in {} and in {}.", name, files_[entry->second.file].string(),

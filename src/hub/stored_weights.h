@@ -19,6 +19,9 @@ class StoredWeights final : public TensorSource {
   /// Returns the names in the file, the buffers among them.
   std::vector<std::string> add_file(const std::filesystem::path& file, WeightFormat format);
 
+  /// The common type of all the weights.
+  std::optional<DType> dtype() const { return dtype_; }
+
   std::vector<NamedTensor> tensors() const override;
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
@@ -44,6 +47,7 @@ class StoredWeights final : public TensorSource {
   std::vector<std::filesystem::path> files_;
   std::map<std::string, Entry> entries_;
   std::set<std::pair<size_t, int64_t>> verified_;  ///< Files and zip entries, which views share.
+  std::optional<DType> dtype_;
   size_t open_file_ = 0;
   std::unique_ptr<File> plain_;
   std::unique_ptr<ZipReader> zip_;

@@ -3,6 +3,7 @@
 // dense MLP. It must come after the activation, which is not linear.
 #include "hub/upcycle.h"
 
+#include <bit>
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <numbers>
@@ -159,9 +160,11 @@ ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options,
                                          .expert_width = shape.mlp_width / options.granularity});
   StrictWeights weights = whole_weights(dense, shape);
   left_out = weights.unused();
+  const bool gain_is_exact = std::has_single_bit(static_cast<uint64_t>(options.granularity));
   return {
       dense.origin, json_file_text(config), dense.side_files,
-      std::make_unique<UpcycledWeights>(std::move(weights), shape, model_config(config), options)};
+      std::make_unique<UpcycledWeights>(std::move(weights), shape, model_config(config), options),
+      gain_is_exact ? dense.dtype : DType::fp32};
 }
 
 }  // namespace weft
