@@ -62,6 +62,12 @@ Clearance clear_for_export(const fs::path& folder, const json& config, const Sid
   if (path_exists(folder / "index.h5") || path_exists(folder / "metrics.jsonl")) {
     refuse("{} is a checkpoint or a run's folder. Export to a folder of its own.", folder.string());
   }
+  if (const auto adapter = adapter_file_in(folder)) {
+    refuse(
+        "{} holds a PEFT adapter ({}), which transformers would apply to the export. Choose "
+        "another folder.",
+        folder.string(), *adapter);
+  }
   std::vector<WeightFile> own = list_weight_files(folder);
   std::vector<WeightFile> others = own;
   std::erase_if(own, [&](const WeightFile& file) { return file.variant != options.variant; });

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "architecture/families/fields.h"
 #include "hub/stored_weights.h"
 #include "io/json_file.h"
 
@@ -54,6 +55,31 @@ bool stays_inside(const std::string& name) {
   const auto is_control = [](unsigned char letter) { return letter < ' '; };
   return path.is_relative() && std::none_of(name.begin(), name.end(), is_control) &&
          std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+/// A config may name its weights' file itself, and transformers then opens no other.
+WeightFile weights_entry(const fs::path& folder, const std::string& config,
+                         const std::string& variant) {
+  const nlohmann::json values = parse_json(config, "config.json");
+  const families::Fields fields(values, nullptr);
+  const std::string key = "transformers_weights";
+  if (!fields.has(key) || !variant.empty()) return choose_weights(folder, variant);
+  const std::string name = fields.text(key);
+  const bool is_index = name.ends_with(".safetensors.index.json");
+  if (!stays_inside(name) || !(is_index || name.ends_with(".safetensors"))) {
+    fields.reject(key, "must name a safetensors file or index inside the model's folder");
+  }
+  return {.role = is_index ? FileRole::index : FileRole::single, .name = name};
+}
+
+void refuse_adapter(const fs::path& folder) {
+  const std::optional<std::string> file = hub::adapter_file_in(folder);
+  if (!file) return;
+  refuse(
+      "{} holds a PEFT adapter such as LoRA ({}), which weft cannot apply. Merge it with PEFT's "
+      "merge_and_unload() and save that to a new folder, or name a folder with only the base "
+      "model.",
+      folder.string(), *file);
 }
 
 /// The names that the index expects in each shard.
@@ -115,13 +141,15 @@ ModelFiles open_hub_model(const fs::path& path, const std::string& variant) {
   }
   ModelFiles model{.origin = path};
   if (fs::is_directory(status)) {
+    refuse_adapter(path);
     model.config = read_config(path / "config.json");
-    auto weights = open_weights(path, choose_weights(path, variant));
+    auto weights = open_weights(path, weights_entry(path, model.config, variant));
     model.dtype = weights->dtype();
     model.weights = std::move(weights);
     model.side_files = read_side_files(path, model.config);
     return model;
   }
+  if (path.filename().string().starts_with("adapter_")) refuse_adapter(path.parent_path());
   if (path.extension() == ".safetensors" || path.extension() == ".bin") {
     refuse("{} is a weight file. Name its folder instead.", path.string());
   }

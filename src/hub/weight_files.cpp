@@ -5,6 +5,8 @@
 #include <optional>
 #include <tuple>
 
+#include "io/file.h"
+
 namespace weft::hub {
 namespace {
 
@@ -74,6 +76,14 @@ bool is_variant_name(const std::string& variant) {
   };
   return variant.size() <= longest && std::all_of(variant.begin(), variant.end(), plain) &&
          !ends_as_shard(variant);
+}
+
+std::optional<std::string> adapter_file_in(const std::filesystem::path& folder) {
+  for (const char* name :
+       {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
+    if (name_is_taken(folder / name)) return name;
+  }
+  return std::nullopt;
 }
 
 std::vector<WeightFile> list_weight_files(const std::filesystem::path& folder) {

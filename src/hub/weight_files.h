@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,9 @@ std::string shard_file_name(WeightFormat format, const std::string& variant, int
 
 /// Whether files of this variant get names that are safe, and are found again.
 bool is_variant_name(const std::string& variant);
+
+/// The name of a file in `folder` that belongs to a PEFT adapter, which transformers would apply.
+std::optional<std::string> adapter_file_in(const std::filesystem::path& folder);
 
 /// The weight files of all variants in `folder`, in the order in which transformers prefers them.
 std::vector<WeightFile> list_weight_files(const std::filesystem::path& folder);

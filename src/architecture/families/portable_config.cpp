@@ -41,6 +41,7 @@ void spell_out_rope(json& portable, const families::Family& family) {
 json portable_config(const json& config) {
   const families::Family family = families::family_of(config);
   json portable = families::respelt(config, family);
+  portable.erase("transformers_weights");  // The weights get the usual file names.
   const ModelConfig model = model_config(config);
   if (model.task == ModelTask::classify) families::respell_classes(portable, model.classes);
   if (!model.rotary.frequencies.empty()) spell_out_rope(portable, family);
