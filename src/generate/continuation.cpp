@@ -4,24 +4,13 @@
 #include "memory/fillers.h"
 
 namespace weft {
-namespace {
-
-/// Needs neither MPI nor NCCL, since a group of one is never created.
-class LoneNetwork final : public Network {
-  std::unique_ptr<Communicator> create(const Group& /*group*/) override {
-    fail("internal error: a lone rank has no peers. Please report this.");
-  }
-};
-
-}  // namespace
 
 Continuation::Continuation(const ModelConfig& config, TensorSource& weights, DType precision,
                            int64_t tokens, Device& device)
     : options_{.config = config, .precision = precision, .sequence_length = tokens},
-      network_(std::make_unique<LoneNetwork>()),
-      context_(make_context(options_, 0, device, *network_)),
+      context_(make_context(options_, 0, device, network_)),
       model_(context_),
-      store_(model_.parameters().units(), {.dtype = precision}, device, *network_, context_.mesh),
+      store_(model_.parameters().units(), {.dtype = precision}, device, network_, context_.mesh),
       cache_(context_.compute, config, precision, tokens) {
   context_.kv_cache = &cache_;
   store_.fill(Field::master, source_filler(context_.compute, weights));

@@ -5,6 +5,7 @@
 
 #include "engine/engine.h"
 #include "model/attention/kv_cache.h"
+#include "parallel/counting_network.h"
 
 namespace weft {
 
@@ -26,7 +27,7 @@ class Continuation {
   Buffer run(int unit, const MicroBatch& batch, Buffer input);
 
   EngineOptions options_;
-  std::unique_ptr<Network> network_;
+  CountingNetwork network_{0};  ///< Groups of one need neither MPI nor NCCL.
   ModelContext context_;
   Model model_;
   ChunkStore store_;

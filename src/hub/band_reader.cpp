@@ -1,8 +1,10 @@
 #include "hub/band_reader.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "io/file.h"
+#include "kernels/convert.h"
 
 namespace weft::hub {
 
@@ -20,6 +22,17 @@ bool BandReader::next() {
   return true;
 }
 
-std::string_view BandReader::bytes() const { return bytes_of(values_.data(), values_.size()); }
+std::string_view BandReader::bytes(DType dtype) {
+  constexpr float overflows_fp16 = 65520;
+  if (dtype == DType::fp32) return bytes_of(values_.data(), values_.size());
+  for (const float value : values_) {
+    if (dtype != DType::fp16 || std::abs(value) < overflows_fp16 || !std::isfinite(value)) continue;
+    refuse("{} holds {}, which is too large for fp16. Use --dtype bf16 or fp32.", tensor_.name,
+           value);
+  }
+  encoded_.resize(box_.size() * size_of(dtype));
+  host::convert(values(), Tensor::over(encoded_.data(), dtype, box_.rows, box_.cols));
+  return {encoded_.data(), encoded_.size()};
+}
 
 }  // namespace weft::hub

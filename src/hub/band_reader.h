@@ -19,15 +19,22 @@ class BandReader {
   const Box& box() const { return box_; }
   Tensor values() { return Tensor::over(values_.data(), DType::fp32, box_.rows, box_.cols); }
   std::span<const float> elements() const { return values_; }
-  std::string_view bytes() const;
-
-  const NamedTensor& tensor() const { return tensor_; }
+  /// The band as a file of this type holds it. Refuses a value that the type cannot hold.
+  std::string_view bytes(DType dtype = DType::fp32);
 
  private:
   TensorSource* source_;
   NamedTensor tensor_;
   Box box_;
   std::vector<float> values_;
+  std::vector<char> encoded_;
+};
+
+/// One weight file to write.
+struct Shard {
+  TensorSource* source = nullptr;
+  std::vector<NamedTensor> tensors;
+  DType dtype = DType::fp32;
 };
 
 }  // namespace weft::hub

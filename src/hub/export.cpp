@@ -180,8 +180,9 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
   summary.shards = std::ssize(shards);
   if (!classes.in_transformers) summary.warning = loading_warning(source_config, shape);
   if (!weights.left_out().empty()) {
-    summary.warning = fmt::format("the export leaves out {}, for which a {} has no place.",
-                                  fmt::join(weights.left_out(), ", "), summary.architecture);
+    summary.warning += fmt::format("{}the export leaves out {}, for which a {} has no place.",
+                                   summary.warning.empty() ? "" : " Also, ",
+                                   fmt::join(weights.left_out(), ", "), summary.architecture);
   }
   for (const NamedTensor& tensor : weights.tensors()) summary.parameters += tensor.size();
   const json config = exported_config(source_config, summary);

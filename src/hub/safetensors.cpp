@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "base/units.h"
 #include "io/atomic_file.h"
 #include "io/json_file.h"
 
@@ -94,10 +93,7 @@ std::vector<StoredTensor> list_safetensors(const File& file) {
   if (length < 0 || length > file.size() - length_bytes) {
     refuse_broken(file.path(), "it is cut off in its header, or not a safetensors file");
   }
-  if (length > max_header_bytes) {
-    refuse("{} has a header of {}; weft reads at most {}. Save the model in more shards.",
-           file.path().string(), format_bytes(length), format_bytes(max_header_bytes));
-  }
+  check_header_size(length, "a header", file.path());
   const json header =
       parse_json(read_bytes(file, length_bytes, length), "the header of " + file.path().string());
   if (!header.is_object()) refuse_broken(file.path(), "its header is not a JSON object");
@@ -114,8 +110,7 @@ void write_safetensors(const std::filesystem::path& path, const Shard& shard) {
   AtomicFile file(path);
   file.append(header_of(shard.tensors, shard.dtype));
   for (const NamedTensor& tensor : shard.tensors) {
-    TensorEncoder encoder(*shard.source, tensor, shard.dtype);
-    for (auto band = encoder.next(); !band.empty(); band = encoder.next()) file.append(band);
+    for (BandReader band(*shard.source, tensor); band.next();) file.append(band.bytes(shard.dtype));
   }
   file.publish();
 }

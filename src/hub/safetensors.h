@@ -1,9 +1,9 @@
 // A safetensors file: the length of a JSON header, the header, then the tensors without gaps.
 #pragma once
 
+#include "hub/band_reader.h"
 #include "hub/reading.h"
 #include "hub/stored_tensor.h"
-#include "hub/tensor_encoder.h"
 
 namespace weft::hub {
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/units.h"
 #include "hub/reading.h"
 
 namespace weft::hub {
@@ -28,6 +29,12 @@ void check_limits(const NamedTensor& tensor, const std::filesystem::path& file) 
     if (extent < 0 || extent > room) refuse_broken(file, tensor.name + " has an impossible shape");
     room /= std::max<int64_t>(extent, 1);
   }
+}
+
+void check_header_size(int64_t bytes, const std::string& part, const std::filesystem::path& file) {
+  if (bytes <= max_header_bytes) return;
+  refuse("{} has {} of {}; weft reads at most {}. Save the model in more shards.", file.string(),
+         part, format_bytes(bytes), format_bytes(max_header_bytes));
 }
 
 std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape) {

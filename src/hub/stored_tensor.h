@@ -59,6 +59,9 @@ struct StoredTensor {
 /// Refuses a name or a shape beyond the limits above, so that its size can be computed.
 void check_limits(const NamedTensor& tensor, const std::filesystem::path& file);
 
+/// Refuses a header, a zip directory or a pickle above `max_header_bytes`. `part` names it.
+void check_header_size(int64_t bytes, const std::string& part, const std::filesystem::path& file);
+
 std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape);
 
 }  // namespace weft::hub

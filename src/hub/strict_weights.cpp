@@ -8,15 +8,11 @@
 #include "architecture/inventory.h"
 #include "base/units.h"
 #include "hub/band_reader.h"
-#include "hub/fused_experts.h"
-#include "hub/tensor_matching.h"
 
 namespace weft {
 namespace {
 
-using Stored = std::map<std::string, NamedTensor>;
-
-std::optional<NamedTensor> take(Stored& stored, const std::string& name) {
+std::optional<StoredPart> take(StoredParts& stored, const std::string& name) {
   auto node = stored.extract(name);
   if (node.empty()) return std::nullopt;
   return std::move(node.mapped());
@@ -39,7 +35,7 @@ std::string first_few(std::vector<std::string> names, size_t most = 4) {
   return fmt::format("{} and {} more", fmt::join(names, ", "), others);
 }
 
-void refuse_differences(const std::vector<std::string>& missing, const Stored& left_over,
+void refuse_differences(const std::vector<std::string>& missing, const StoredParts& left_over,
                         const std::string& origin) {
   if (missing.empty() && left_over.empty()) return;
   std::vector<std::string> extra;
@@ -59,13 +55,12 @@ std::string modern_name(const std::string& name) {
 /// The module directly below the model that holds the tensor, with its dot.
 std::string top_module(const std::string& name) { return name.substr(0, name.find('.') + 1); }
 
-/// By the name that the inventory would give each.
-Stored list_stored(const TensorSource& files, const ModelConfig& config, bool prefixed) {
+StoredParts list_stored(const TensorSource& files, const ModelConfig& config, bool prefixed) {
   const TensorNames& names = config.names;
   const std::string prefix = top_prefix(config);
   const auto trunk = {names.token_embedding, names.position_embedding, names.block,
                       names.final_norm, names.pooler};
-  Stored stored;
+  StoredParts stored;
   for (const NamedTensor& tensor : files.tensors()) {
     if (is_derived_buffer(tensor.name)) continue;
     const auto holds_it = [&](const std::string& module) {
@@ -74,7 +69,7 @@ Stored list_stored(const TensorSource& files, const ModelConfig& config, bool pr
     const bool lacks_prefix = !prefixed && std::ranges::any_of(trunk, holds_it);
     const std::string name = (lacks_prefix ? prefix : "") + modern_name(tensor.name);
     // A second spelling of one tensor is then left over, and so refused.
-    stored.emplace(stored.contains(name) ? name + " again" : name, tensor);
+    stored.emplace(stored.contains(name) ? name + " again" : name, StoredPart{tensor});
   }
   return stored;
 }
@@ -93,7 +88,7 @@ bool is_from_pre_training(const std::string& name, const NamedTensor& tensor,
 
 /// Takes out the tensors of the heads that the task does not use. A stray tensor in the trunk or in
 /// the task's own head stays, since the model may compute something else with it.
-Stored take_unused_heads(Stored& stored, const ModelConfig& config, bool has_new_head) {
+StoredParts take_unused_heads(StoredParts& stored, const ModelConfig& config, bool has_new_head) {
   const TensorNames& names = config.names;
   std::map<std::string, std::vector<int64_t>> shapes;
   for (const NamedTensor& tensor : named_tensors(config)) shapes[tensor.name] = tensor.shape;
@@ -106,7 +101,7 @@ Stored take_unused_heads(Stored& stored, const ModelConfig& config, bool has_new
     return top_module(name) != top_prefix(config) &&
            (has_new_head || top_module(name) != top_module(own_head + "."));
   };
-  Stored unused;
+  StoredParts unused;
   for (const auto& [name, tensor] : stored) {
     if (is_unused(name, tensor)) unused[name] = tensor;
   }
@@ -116,7 +111,7 @@ Stored take_unused_heads(Stored& stored, const ModelConfig& config, bool has_new
 
 /// Whether the tensor belongs to a head of which the files have nothing. A classifier that was
 /// trained cannot do without its pooler.
-bool may_be_absent(const std::string& name, const Stored& stored, const ModelConfig& config,
+bool may_be_absent(const std::string& name, const StoredParts& stored, const ModelConfig& config,
                    bool has_new_head) {
   const std::string prefix = top_prefix(config);
   const bool in_pooler = is_in_module(name, config.names.pooler);
@@ -129,7 +124,7 @@ bool may_be_absent(const std::string& name, const Stored& stored, const ModelCon
 
 /// Those of `unused` that no head of the family has. They may be the task's head under a wrong
 /// name.
-Stored unknown_heads(Stored unused, const TensorNames& names) {
+StoredParts unknown_heads(StoredParts unused, const TensorNames& names) {
   for (const std::string& module : {names.token_embedding, names.head, names.classifier}) {
     std::erase_if(unused, [&](const auto& entry) {
       return top_module(entry.first) == top_module(module + ".");
@@ -139,7 +134,7 @@ Stored unknown_heads(Stored unused, const TensorNames& names) {
 }
 
 /// The number of tokens that the files have, if that is less than the config's and may be.
-int64_t stored_vocabulary(const Stored& stored, const ModelConfig& config, bool may_grow,
+int64_t stored_vocabulary(const StoredParts& stored, const ModelConfig& config, bool may_grow,
                           const std::string& origin) {
   const auto embedding = stored.find(config.names.token_embedding + ".weight");
   if (embedding == stored.end() || embedding->second.cols() != config.hidden)
@@ -157,16 +152,17 @@ int64_t stored_vocabulary(const Stored& stored, const ModelConfig& config, bool 
 
 StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
                              const std::string& origin, ConfigEdits edits)
-    : files_(hub::with_unfused_experts(files, config, origin)) {
-  const bool prefixed = has_top_prefix(*files_, config);
-  Stored stored = list_stored(*files_, config, prefixed);
-  const std::string head = config.names.head;
+    : files_(&files) {
+  const bool prefixed = has_top_prefix(files, config);
+  StoredParts stored = list_stored(files, config, prefixed);
+  unfuse_experts(stored, config, origin);
+  const std::string& head = config.names.head;
   headless_ = !prefixed && !stored.contains(head + ".weight");
 
   // A tied tensor may be stored under its second name as well, or only under that.
   const auto tie = [&](const std::string& name, const std::string& second_name, const char* cure) {
     if (config.task == ModelTask::classify && stored.contains(name)) return;
-    const std::optional<NamedTensor> second = take(stored, second_name);
+    const std::optional<StoredPart> second = take(stored, second_name);
     if (!second) return;
     const auto [first, is_only_copy] = stored.emplace(name, *second);
     if (is_only_copy || same_values(files, first->second, *second)) return;
@@ -180,9 +176,9 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
   if (config.task == ModelTask::masked) {
     tie(config.names.head_bias + ".bias", head + ".bias", "Remove the one that was not trained");
   }
-  const Stored unused = take_unused_heads(stored, config, edits.head);
+  const StoredParts unused = take_unused_heads(stored, config, edits.head);
   for (const auto& [name, tensor] : unused) unused_.push_back(tensor.name);
-  Stored unknown = edits.head ? Stored() : unknown_heads(unused, config.names);
+  StoredParts unknown = edits.head ? StoredParts() : unknown_heads(unused, config.names);
 
   ModelConfig as_saved = config;
   as_saved.vocabulary = stored_vocabulary(stored, config, edits.vocabulary, origin);
@@ -190,10 +186,10 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
   const std::vector<NamedTensor> wanted = named_tensors(config);
   const std::vector<NamedTensor> saved = new_tokens_ > 0 ? named_tensors(as_saved) : wanted;
   std::vector<std::string> missing;
-  Stored left_over = stored;
+  StoredParts left_over = stored;
   for (size_t index = 0; index < wanted.size(); ++index) {
     const std::string& name = wanted[index].name;
-    const std::optional<NamedTensor> found = take(left_over, name);
+    const std::optional<StoredPart> found = take(left_over, name);
     if (!found) {
       const bool is_new = unknown.empty() && may_be_absent(name, stored, config, edits.head);
       (is_new ? absent_ : missing).push_back(name);
@@ -201,8 +197,8 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
     }
     require_shape(*found, saved[index].shape, origin);
     present_.push_back(wanted[index]);
-    stored_names_[name] = found->name;
-    if (saved[index] != wanted[index]) grown_.try_emplace(name, *files_, *found);
+    parts_[name] = *found;
+    if (saved[index] != wanted[index]) grown_.try_emplace(name, files, *found);
   }
   if (!missing.empty()) left_over.merge(unknown);
   refuse_differences(missing, left_over, origin);
@@ -212,7 +208,8 @@ void StrictWeights::read(const std::string& name, const Box& box, const Tensor& 
   expect(has(name), "a tensor that is not absent");
   if (const auto grown = grown_.find(name); grown != grown_.end())
     return grown->second.read(box, out);
-  files_->read(stored_names_.at(name), box, out);
+  const StoredPart& part = parts_.at(name);
+  files_->read(part.name, {part.first_row + box.row, box.col, box.rows, box.cols}, out);
 }
 
 std::vector<std::string> StrictWeights::notes() const {

@@ -2,12 +2,11 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "architecture/config.h"
 #include "hub/grown_vocabulary.h"
+#include "hub/tensor_matching.h"
 
 namespace weft {
 
@@ -31,7 +30,7 @@ class StrictWeights final : public TensorSource {
   std::vector<NamedTensor> tensors() const override { return present_; }
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
-  bool has(const std::string& name) const { return stored_names_.contains(name); }
+  bool has(const std::string& name) const { return parts_.contains(name); }
   /// The tensors of a head that the files lack.
   const std::vector<std::string>& absent() const { return absent_; }
   /// The tensors of heads that the files have and the task does not use.
@@ -44,9 +43,9 @@ class StrictWeights final : public TensorSource {
   bool headless() const { return headless_; }
 
  private:
-  std::unique_ptr<TensorSource> files_;
+  TensorSource* files_;
   std::vector<NamedTensor> present_;
-  std::map<std::string, std::string> stored_names_;
+  StoredParts parts_;
   std::map<std::string, hub::GrownTensor> grown_;
   std::vector<std::string> absent_;
   std::vector<std::string> unused_;

@@ -1,6 +1,7 @@
 // The small rules by which the tensors of Hugging Face files are matched to a config.
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -8,6 +9,17 @@
 #include "memory/named_tensor.h"
 
 namespace weft {
+
+/// A tensor of the files, or some of its rows. The name is the one in the files.
+struct StoredPart : NamedTensor {
+  int64_t first_row = 0;
+};
+/// By the name that the inventory would give each.
+using StoredParts = std::map<std::string, StoredPart>;
+
+/// Replaces transformers 5's mlp.experts.gate_up_proj and .down_proj with one part for each matrix
+/// of each expert. Refuses a misshapen one by its name.
+void unfuse_experts(StoredParts& stored, const ModelConfig& config, const std::string& origin);
 
 /// "model." or "transformer.": what the names outside the head start with.
 std::string top_prefix(const ModelConfig& config);

@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "base/units.h"
 #include "hub/pickle.h"
 #include "hub/zip_reader.h"
 
@@ -132,10 +131,7 @@ class StateDict {
 std::optional<std::string> read_record(ZipReader& zip, const std::string& name, const path& file) {
   const std::optional<ZipReader::Entry> entry = zip.find(name);
   if (!entry) return std::nullopt;
-  if (entry->size > max_header_bytes) {
-    refuse("{}: {} has {}; weft reads at most {}. Save the model in more shards.", file.string(),
-           shown(name), format_bytes(entry->size), format_bytes(max_header_bytes));
-  }
+  check_header_size(entry->size, "a record " + shown(name), file);
   if (!zip.matches_checksum(entry->index)) {
     refuse_broken(file, shown(name) + " does not match its checksum");
   }

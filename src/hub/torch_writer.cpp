@@ -1,5 +1,7 @@
 #include "hub/torch_writer.h"
 
+#include <optional>
+
 #include "hub/pickle.h"
 #include "hub/stored_tensor.h"
 #include "hub/zip_writer.h"
@@ -70,12 +72,12 @@ void write_torch_file(const std::filesystem::path& path, const Shard& shard) {
   std::vector<ZipEntry> entries = {
       ZipEntry::of("archive/data.pkl", state_dict_pickle(shard.tensors, shard.dtype)),
       ZipEntry::of("archive/byteorder", "little"), ZipEntry::of("archive/version", "3\n")};
-  // Entries are written in order, so one encoder's buffers at a time will do.
-  std::optional<TensorEncoder> encoder;
+  // Entries are written in order, so one reader's buffers at a time will do.
+  std::optional<BandReader> band;
   for (size_t key = 0; key < shard.tensors.size(); ++key) {
-    const auto next = [&shard, &encoder, key](int64_t written) {
-      if (written == 0) encoder.emplace(*shard.source, shard.tensors[key], shard.dtype);
-      return encoder->next();
+    const auto next = [&shard, &band, key](int64_t written) {
+      if (written == 0) band.emplace(*shard.source, shard.tensors[key]);
+      return band->next() ? band->bytes(shard.dtype) : std::string_view();
     };
     entries.push_back({.name = fmt::format("archive/data/{}", key),
                        .size = shard.tensors[key].size() * size_of(shard.dtype),

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "hub/tensor_encoder.h"
+#include "hub/band_reader.h"
 
 namespace weft::hub {
 

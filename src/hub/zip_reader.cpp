@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/units.h"
 #include "hub/reading.h"
 #include "hub/stored_tensor.h"
 
@@ -47,9 +46,7 @@ void refuse_costly_directory(const File& file) {
     if (std::cmp_greater(bytes, file.size())) {
       refuse_broken(file.path(), "its zip directory has an impossible size");
     }
-    refuse("{} has a zip directory of {}; weft reads at most {}. Save the model in more shards.",
-           file.path().string(), format_bytes(static_cast<int64_t>(bytes)),
-           format_bytes(max_header_bytes));
+    check_header_size(static_cast<int64_t>(bytes), "a zip directory", file.path());
   }
 }
 
@@ -105,12 +102,12 @@ bool ZipReader::matches_checksum(int64_t entry) {
   expect(zip_stat_index(archive_.get(), entry, 0, &status) == 0, "an entry that find() gave");
   if (status.crc == 0) return true;
   const auto size = static_cast<int64_t>(status.size);
-  std::vector<char> piece(std::min<int64_t>(size, 1 << 20));
+  std::vector<char> block(std::min<int64_t>(size, 1 << 20));
   uLong checksum = 0;
-  for (int64_t done = 0; done < size; done += std::ssize(piece)) {
-    piece.resize(std::min(std::ssize(piece), size - done));
-    read(entry, done, piece);
-    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(piece.data()), piece.size());
+  for (int64_t done = 0; done < size; done += std::ssize(block)) {
+    block.resize(std::min(std::ssize(block), size - done));
+    read(entry, done, block);
+    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(block.data()), block.size());
   }
   return checksum == status.crc;
 }

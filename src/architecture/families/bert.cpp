@@ -62,8 +62,8 @@ ModelConfig read_bert(const Fields& fields) {
 
 Family bert() {
   return {.model_type = "bert",
-          .headless_class = "BertModel",
-          .language_class = "BertForMaskedLM",
+          .class_prefix = "Bert",
+          .language_suffix = "ForMaskedLM",
           .defaults = R"({
             "vocab_size": 30522, "hidden_size": 768, "num_hidden_layers": 12,
             "num_attention_heads": 12, "intermediate_size": 3072, "hidden_act": "gelu",

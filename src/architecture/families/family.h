@@ -17,8 +17,9 @@ struct Alias {
 
 struct Family {
   std::string_view model_type;
-  std::string_view headless_class;
-  std::string_view language_class;  ///< With a causal head, or a masked one if bidirectional.
+  /// The classes of transformers are this prefix and "Model", or this prefix and a head's suffix.
+  std::string_view class_prefix;
+  std::string_view language_suffix = "ForCausalLM";
   /// A JSON object of every key that the family reads, with the default of transformers.
   std::string defaults;
   std::vector<Alias> aliases;

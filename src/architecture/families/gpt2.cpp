@@ -57,8 +57,8 @@ ModelConfig read_gpt2(const Fields& fields) {
 
 Family gpt2() {
   return {.model_type = "gpt2",
-          .headless_class = "GPT2Model",
-          .language_class = "GPT2LMHeadModel",
+          .class_prefix = "GPT2",
+          .language_suffix = "LMHeadModel",
           .defaults = R"({
             "vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12,
             "n_inner": null, "activation_function": "gelu_new", "layer_norm_epsilon": 1e-5,

@@ -157,8 +157,7 @@ void add_qk_norms(ModelConfig& config) {
 
 Family llama() {
   return {.model_type = "llama",
-          .headless_class = "LlamaModel",
-          .language_class = "LlamaForCausalLM",
+          .class_prefix = "Llama",
           .defaults = llama_defaults(R"(
             "vocab_size": 32000, "intermediate_size": 11008, "num_key_value_heads": null,
             "head_dim": null, "max_position_embeddings": 2048, "attention_bias": false,
@@ -168,8 +167,7 @@ Family llama() {
 
 Family mistral() {
   return {.model_type = "mistral",
-          .headless_class = "MistralModel",
-          .language_class = "MistralForCausalLM",
+          .class_prefix = "Mistral",
           .defaults = llama_defaults(R"(
             "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
             "head_dim": null, "max_position_embeddings": 131072, "sliding_window": 4096)"),
@@ -178,16 +176,14 @@ Family mistral() {
 
 Family qwen2() {
   return {.model_type = "qwen2",
-          .headless_class = "Qwen2Model",
-          .language_class = "Qwen2ForCausalLM",
+          .class_prefix = "Qwen2",
           .defaults = qwen_defaults(R"("head_dim": null)"),
           .read = read_qwen2};
 }
 
 Family qwen3() {
   return {.model_type = "qwen3",
-          .headless_class = "Qwen3Model",
-          .language_class = "Qwen3ForCausalLM",
+          .class_prefix = "Qwen3",
           .defaults = qwen_defaults(R"("head_dim": 128, "attention_bias": false)"),
           .read = read_qwen3};
 }

@@ -125,8 +125,7 @@ ModelConfig read_extended(const Fields& fields) {
 
 Family mixtral() {
   return {.model_type = "mixtral",
-          .headless_class = "MixtralModel",
-          .language_class = "MixtralForCausalLM",
+          .class_prefix = "Mixtral",
           .defaults = llama_defaults(R"(
             "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
             "head_dim": null, "max_position_embeddings": 131072, "sliding_window": null,
@@ -138,8 +137,7 @@ Family mixtral() {
 
 Family qwen3_moe() {
   return {.model_type = "qwen3_moe",
-          .headless_class = "Qwen3MoeModel",
-          .language_class = "Qwen3MoeForCausalLM",
+          .class_prefix = "Qwen3Moe",
           .defaults = llama_defaults(R"(
             "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
             "num_hidden_layers": 24, "num_key_value_heads": 4, "head_dim": null,
@@ -153,8 +151,7 @@ Family qwen3_moe() {
 
 Family deepseek() {
   return {.model_type = "deepseek",
-          .headless_class = "DeepseekModel",
-          .language_class = "DeepseekForCausalLM",
+          .class_prefix = "Deepseek",
           .defaults = llama_defaults(R"(
             "vocab_size": 102400, "intermediate_size": 11008, "num_hidden_layers": 30,
             "num_key_value_heads": 32, "max_position_embeddings": 2048, "attention_bias": false,
@@ -169,8 +166,7 @@ Family deepseek() {
 Family extended(const Fields& fields) {
   Family family = base_of(fields);
   family.model_type = extended_type;
-  family.headless_class = "WeftModel";
-  family.language_class = "WeftForCausalLM";
+  family.class_prefix = "Weft";
   family.defaults.insert(family.defaults.rfind('}'), R"(,
     "base_model_type": "llama", "linear_bias": null, "num_experts": 0, "num_experts_per_tok": null,
     "moe_intermediate_size": null, "norm_topk_prob": true, "aux_loss_alpha": 0.001)");

@@ -114,12 +114,10 @@ ModelTask language_task(const ModelConfig& config) {
 
 ClassNames class_names(const ModelConfig& config) {
   const families::Family family = families::family_of({{"model_type", config.family}});
-  const std::string_view stem =
-      family.headless_class.substr(0, family.headless_class.rfind("Model"));
-  return {.headless = std::string(family.headless_class),
-          .with_head = config.task == ModelTask::classify
-                           ? fmt::format("{}{}", stem, classifier_ending)
-                           : std::string(family.language_class),
+  const bool classifies = config.task == ModelTask::classify;
+  return {.headless = fmt::format("{}Model", family.class_prefix),
+          .with_head = fmt::format("{}{}", family.class_prefix,
+                                   classifies ? classifier_ending : family.language_suffix),
           .in_transformers = family.in_transformers};
 }
 
