@@ -15,7 +15,7 @@ std::array<uint64_t, 4> draw(uint64_t seed, DrawPurpose purpose,
   return {words[0], words[1], words[2], words[3]};
 }
 
-int64_t shuffled(int64_t position, int64_t count, uint64_t seed, int64_t pass) {
+int64_t shuffled(int64_t position, int64_t count, uint64_t seed, int64_t epoch) {
   // A Feistel network permutes the numbers of 2 * half_bits bits. Applying it again until the
   // result is below `count` permutes those. With fewer bits, some orders would be far likelier than
   // others.
@@ -27,7 +27,7 @@ int64_t shuffled(int64_t position, int64_t count, uint64_t seed, int64_t pass) {
     int64_t left = position >> half_bits;
     int64_t right = position & mask;
     for (int64_t round = 0; round < rounds; ++round) {
-      const uint64_t noise = draw(seed, DrawPurpose::order, {right, round, pass, count})[0];
+      const uint64_t noise = draw(seed, DrawPurpose::order, {right, round, epoch, count})[0];
       left = std::exchange(right, left ^ (static_cast<int64_t>(noise) & mask));
     }
     position = left << half_bits | right;

@@ -20,9 +20,9 @@ enum class DrawPurpose : uint64_t {
 std::array<uint64_t, 4> draw(uint64_t seed, DrawPurpose purpose,
                              const std::array<int64_t, 4>& counter);
 
-/// The sample at `position` of a pass over `count` samples. Each pass is another permutation, and
+/// The sample at `position` of an epoch of `count` samples. Each epoch is another permutation, and
 /// none is ever stored.
-int64_t shuffled(int64_t position, int64_t count, uint64_t seed, int64_t pass);
+int64_t shuffled(int64_t position, int64_t count, uint64_t seed, int64_t epoch);
 
 /// A word of a draw as a number in [0, 1).
 inline double unit_fraction(uint64_t word) { return static_cast<double>(word >> 11) * 0x1p-53; }

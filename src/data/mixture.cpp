@@ -8,15 +8,15 @@ namespace weft {
 
 Pick Mixture::next_pick() {
   // A source's nth sample falls due at (n - 1/2) / weight. That keeps every source close to its
-  // share at all times, and with weights equal to sizes, all of them end a pass together.
+  // proportion at all times, and with weights equal to sizes, all of them end an epoch together.
   size_t earliest = 0;
   double earliest_due = INFINITY;
   for (size_t i = 0; i < sources.size(); ++i) {
     const MixedSource& source = sources[i];
     if (source.weight == 0) continue;
-    const int64_t passes = source.taken_here / source.samples;
+    const int64_t epochs = source.taken_here / source.samples;
     const double due = one_after_another
-                           ? static_cast<double>(passes)
+                           ? static_cast<double>(epochs)
                            : (static_cast<double>(source.taken_here) + 0.5) / source.weight;
     if (due < earliest_due) {
       earliest = i;

@@ -11,11 +11,11 @@ namespace weft {
 struct MixedSource {
   std::string name;
   std::string fingerprint;
-  int64_t samples = 0;  ///< In one pass.
+  int64_t samples = 0;  ///< In one epoch.
   double weight = 0;
   /// The sequence length that its stream is cut to; 0 for rows.
   int64_t window = 0;
-  int64_t taken = 0;       ///< Over all passes and mixtures.
+  int64_t taken = 0;       ///< Over all epochs and mixtures.
   int64_t taken_here = 0;  ///< Since this mixture began.
 };
 

@@ -22,7 +22,7 @@ struct StepRange {
 
 /// The deck's data.* keys, and what the data needs to know of the run and the model.
 struct DataOptions {
-  /// Entries as the user wrote them, "[SHARE] PATH_OR_GLOB", after anchor_source().
+  /// Entries as the user wrote them, "[WEIGHT] PATH_OR_GLOB", after anchor_source().
   std::vector<std::string> train;
   std::vector<std::string> valid;
   std::string tokenizer;        ///< A folder, a tokenizer.json or "bytes". Empty: the model's.
@@ -45,7 +45,7 @@ struct DataOptions {
   std::optional<int32_t> model_end_token;
 };
 
-/// Makes the path of a data.train or data.valid entry absolute, and keeps its leading share.
+/// Makes the path of a data.train or data.valid entry absolute, and keeps its leading weight.
 std::string anchor_source(std::string_view text, const std::filesystem::path& base);
 
 /// The tokenizer in effect, for a checkpoint to carry: data.tokenizer's files, else the model's.

@@ -53,8 +53,8 @@ bool has(const std::vector<std::optional<size_t>>& found, size_t index) {
 /// As many tokens as were taken in windows of another length.
 int64_t taken_in_new_windows(const MixedSource& before, const MixedSource& now) {
   if (before.window == 0 || now.window == 0 || before.window == now.window) return before.taken;
-  const int64_t into_pass = divide_up(before.taken % before.samples * before.window, now.window);
-  return before.taken / before.samples * now.samples + std::min(into_pass, now.samples);
+  const int64_t into_epoch = divide_up(before.taken % before.samples * before.window, now.window);
+  return before.taken / before.samples * now.samples + std::min(into_epoch, now.samples);
 }
 
 }  // namespace
@@ -106,7 +106,7 @@ std::vector<std::string> carry_over(const Mixture& saved, Mixture& now) {
                 (saved.seed != now.seed || known[*found[i]].samples != source.samples))) {
       notes.push_back(fmt::format(
           "{} goes on in another order, since the seed, data.shuffle or its number of samples "
-          "has changed; this pass may repeat samples",
+          "has changed; this epoch may repeat samples",
           source.name));
     }
   }

@@ -18,8 +18,8 @@ namespace fs = std::filesystem;
 namespace {
 
 struct Entry {
-  std::string_view share_text;
-  std::optional<double> share;
+  std::string_view weight_text;
+  std::optional<double> weight;
   std::string_view path;
 };
 
@@ -37,10 +37,10 @@ Entry split_entry(std::string_view text) {
   const std::string_view word = text.substr(0, blank);
   const bool percent = word.ends_with('%');
   const char* end = word.data() + word.size() - (percent ? 1 : 0);
-  double share = 0;
-  const auto parsed = std::from_chars(word.data(), end, share);
+  double weight = 0;
+  const auto parsed = std::from_chars(word.data(), end, weight);
   if (parsed.ec != std::errc() || parsed.ptr != end) return {.path = text};
-  return {word, percent ? share / 100 : share, unquoted(text.substr(blank))};
+  return {word, percent ? weight / 100 : weight, unquoted(text.substr(blank))};
 }
 
 bool names_data(const fs::path& path) {
@@ -99,17 +99,17 @@ SourceFile identify(const fs::path& path, const std::string& key) {
 
 SourcePaths find_source(const std::string& text, const std::string& key) {
   const Entry entry = split_entry(text);
-  if (entry.share && !(*entry.share >= 0 && std::isfinite(*entry.share))) {
-    refuse("{}: the share {} of {} is not a number from 0 up.", key, entry.share_text, entry.path);
+  if (entry.weight && !(*entry.weight >= 0 && std::isfinite(*entry.weight))) {
+    refuse("{}: the weight {} of {} is not a number from 0 up.", key, entry.weight_text, entry.path);
   }
-  SourcePaths source{std::string(entry.path), entry.share, {}};
+  SourcePaths source{std::string(entry.path), entry.weight, {}};
   for (const fs::path& path : expand(source.name)) source.files.push_back(identify(path, key));
   if (source.files.empty()) {
     const bool has_megatron_suffix = path_exists(source.name + "_text_document.idx");
     refuse("{}: no file matches {}. {}", key, source.name,
            has_megatron_suffix ? "Add _text_document to the prefix."
            : source.name.find(' ') != std::string::npos
-               ? "An entry is one path or glob, after an optional share; repeat the key for more."
+               ? "An entry is one path or glob, after an optional weight; repeat the key for more."
                : "Check the path; in a deck it is relative to the deck.");
   }
   std::sort(source.files.begin(), source.files.end(),
@@ -123,7 +123,7 @@ SourcePaths find_source(const std::string& text, const std::string& key) {
 
 std::string anchor_source(std::string_view text, const fs::path& base) {
   Entry entry = split_entry(text);
-  if (entry.share && names_data(base / unquoted(text))) entry = {.path = unquoted(text)};
+  if (entry.weight && names_data(base / unquoted(text))) entry = {.path = unquoted(text)};
   fs::path path = entry.path;
   if (const char* home = std::getenv("HOME"); home != nullptr && entry.path.starts_with("~/")) {
     path = fs::path(home) / entry.path.substr(2);
@@ -136,7 +136,7 @@ std::string anchor_source(std::string_view text, const fs::path& base) {
       fs::equivalent(path.parent_path(), path.parent_path().lexically_normal(), ignored)) {
     path = path.lexically_normal();
   }
-  return entry.share ? fmt::format("{} {}", entry.share_text, path.string()) : path.string();
+  return entry.weight ? fmt::format("{} {}", entry.weight_text, path.string()) : path.string();
 }
 
 std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries,
@@ -144,8 +144,8 @@ std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries,
   std::vector<SourcePaths> sources;
   for (const std::string& entry : entries) {
     sources.push_back(find_source(entry, key));
-    if (sources.back().share.has_value() != sources.front().share.has_value()) {
-      refuse("{}: only one of {} and {} has a share. Give one to all sources, or to none.", key,
+    if (sources.back().weight.has_value() != sources.front().weight.has_value()) {
+      refuse("{}: only one of {} and {} has a weight. Give one to all sources, or to none.", key,
              sources.front().name, sources.back().name);
     }
   }

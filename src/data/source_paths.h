@@ -22,7 +22,7 @@ struct SourceFile {
 /// One entry. A glob is one source, with its files in the order of their names.
 struct SourcePaths {
   std::string name;
-  std::optional<double> share;
+  std::optional<double> weight;
   std::vector<SourceFile> files;
 };
 

@@ -70,17 +70,17 @@ class TrainingStream::Impl {
   void mix(const std::vector<SourcePaths>& paths) {
     mixture.shuffle = options.shuffle;
     mixture.seed = options.seed;
-    mixture.one_after_another = !options.shuffle && !paths[0].share;
+    mixture.one_after_another = !options.shuffle && !paths[0].weight;
     for (size_t i = 0; i < sources.size(); ++i) {
       const Source& source = sources[i];
       mixture.sources.push_back(
           {.name = source.name(),
            .fingerprint = source.fingerprint(),
            .samples = source.samples(),
-           .weight = paths[i].share.value_or(static_cast<double>(source.samples())),
+           .weight = paths[i].weight.value_or(static_cast<double>(source.samples())),
            .window = source.is_stream() ? options.sequence_length : 0});
     }
-    if (total_weight() == 0) refuse("data.train: every share is 0. Raise one.");
+    if (total_weight() == 0) refuse("data.train: every weight is 0. Raise one.");
   }
 
   void read_ahead() {
@@ -139,10 +139,10 @@ std::vector<SourceSummary> TrainingStream::sources(int64_t further_steps) const 
   std::vector<SourceSummary> summaries;
   for (size_t i = 0; i < impl_->sources.size(); ++i) {
     const MixedSource& source = impl_->mixture.sources[i];
-    const double share = source.weight / total_weight;
-    const double taken = static_cast<double>(source.taken) + share * further;
+    const double weight = source.weight / total_weight;
+    const double taken = static_cast<double>(source.taken) + weight * further;
     summaries.push_back({source.name, source.fingerprint, source.samples,
-                         impl_->sources[i].tokens(), share,
+                         impl_->sources[i].tokens(), weight,
                          taken / static_cast<double>(source.samples)});
   }
   return summaries;

@@ -22,10 +22,10 @@ struct SourceSummary {
   std::string name;  ///< The entry's path or glob.
   /// Of the content, wherever the files lie. For text, of the tokens that it became.
   std::string fingerprint;
-  int64_t samples = 0;  ///< In one pass.
+  int64_t samples = 0;  ///< In one epoch.
   int64_t tokens = 0;
-  double share = 0;   ///< Of the samples drawn; the shares sum to 1.
-  double passes = 0;  ///< Made so far plus those of the steps asked about.
+  double weight = 0;  ///< Its proportion of the samples. The weights sum to 1.
+  double epochs = 0;  ///< Those done so far, plus those of the steps asked about.
 };
 
 class TrainingStream {

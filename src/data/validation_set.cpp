@@ -9,7 +9,7 @@ struct ValidationSet::Impl {
   DataOptions options;
   std::vector<Source> sources;
   std::optional<Masking> masking;
-  bool has_shares = false;
+  bool has_weights = false;
 };
 
 ValidationSet::ValidationSet(const DataOptions& options)
@@ -18,7 +18,7 @@ ValidationSet::ValidationSet(const DataOptions& options)
   if (paths.empty()) return;
   TextCache cache(impl_->options);
   impl_->sources = open_sources(paths, impl_->options, Tail::kept, cache);
-  impl_->has_shares = paths[0].share.has_value();
+  impl_->has_weights = paths[0].weight.has_value();
   if (options.task == ModelTask::masked) {
     impl_->masking.emplace(options, cache.tokenizer(), DrawPurpose::validation_mask);
   }
@@ -48,8 +48,8 @@ Batch ValidationSet::read(int64_t first, int64_t samples) const {
 
 std::vector<std::string> ValidationSet::notes() const {
   std::vector<std::string> notes;
-  if (impl_->has_shares) {
-    notes.emplace_back("the shares of data.valid have no effect: each sample is scored once");
+  if (impl_->has_weights) {
+    notes.emplace_back("the weights of data.valid have no effect: each sample is scored once");
   }
   for (const Source& source : impl_->sources) {
     for (std::string& note : source.notes()) notes.push_back(std::move(note));

@@ -61,7 +61,7 @@ Type<double> below_one() {
   return number([](double value) { return value >= 0 && value < 1; }, "0 or more, and below 1");
 }
 
-Type<double> share() {
+Type<double> fraction() {
   return number([](double value) { return value > 0 && value <= 1; }, "above 0, and at most 1");
 }
 

@@ -22,7 +22,7 @@ Type<double> non_negative();
 Type<double> positive();
 Type<double> at_least_one();
 Type<double> below_one();
-Type<double> share();
+Type<double> fraction();
 Type<bool> on_or_off();
 Type<int64_t> byte_size(int64_t least);
 Type<double> duration();

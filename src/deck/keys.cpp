@@ -90,7 +90,7 @@ void add_data_keys(std::vector<Key>& keys) {
   const Section<O> data{keys, &Settings::data};
   data.add_repeatable("data.train", &O::train, data_source(), shapes_result,
                       "A Megatron prefix, an llm.c .bin, a .txt, a .jsonl or a glob. A leading "
-                      "number is the source's share of samples, for all sources or none.");
+                      "number is the source's blending weight, for all sources or none.");
   data.add_repeatable("data.valid", &O::valid, data_source(), free_to_change,
                       "The same, for validation and weft eval.");
   data.add("data.tokenizer", &O::tokenizer, tokenizer_source(), shapes_result,
@@ -103,9 +103,9 @@ void add_data_keys(std::vector<Key>& keys) {
   data.add("data.continue-from", &O::continue_from, path(), shapes_result,
            "A checkpoint whose data position a new run takes over.");
   data.add("data.skip-steps", &O::skip_steps, step_range(), shapes_result,
-           "Passes over these steps' batches, to get past a loss spike.");
-  data.add("data.mask-rate", &O::mask_rate, share(), shapes_result,
-           "The share of tokens that model.task=masked picks to predict.");
+           "Skips these steps' batches, to get past a loss spike.");
+  data.add("data.mask-rate", &O::mask_rate, fraction(), shapes_result,
+           "The fraction of tokens that model.task=masked picks to predict.");
   // The default stays unwritten, so that deck.ini with another run.dir leaves the first one alone.
   data.add("data.cache", &O::cache_folder, path(), free_to_change,
            "Where tokenised text is kept. All ranks must see it.", "cache, in run.dir")
@@ -125,7 +125,7 @@ void add_train_keys(std::vector<Key>& keys) {
     return settings.train.epochs ? Texts{} : given(settings);
   };
   train.add("train.epochs", &O::epochs, optional(positive()), shapes_result,
-            "Passes over the data.");
+            "Epochs over the data.");
   train.add("train.global-batch", &O::global_batch, count(1, 1 << 30), shapes_result,
             "Samples per step, whatever the layout.");
   train.add("train.micro-batch", &O::micro_batch, count(1, 1 << 30), free_to_change,

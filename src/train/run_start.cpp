@@ -48,7 +48,7 @@ ResultSettings result_settings(const Settings& settings, const TrainingStream& s
   for (const SourceSummary& source : stream.sources()) {
     const std::string name = fs::path(source.name).filename();
     values["data.train"] +=
-        fmt::format("{}{:.6g} {}", values["data.train"].empty() ? "" : ", ", source.share, name);
+        fmt::format("{}{:.6g} {}", values["data.train"].empty() ? "" : ", ", source.weight, name);
     values["data.train " + name] += source.fingerprint;
   }
   return values;

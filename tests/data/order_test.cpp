@@ -49,7 +49,7 @@ TEST_CASE("a shuffle is a permutation, of any size, in which every place is as l
     CHECK(sorted(order) == counting(0, count));
   }
   std::array<int, 10> times{};
-  for (int pass = 0; pass < 10000; ++pass) ++times.at(shuffled(3, 10, 0, pass));
+  for (int epoch = 0; epoch < 10000; ++epoch) ++times.at(shuffled(3, 10, 0, epoch));
   for (int count : times) CHECK(std::abs(count - 1000) < 120);
 
   constexpr int64_t huge = int64_t{1} << 41;
@@ -77,7 +77,7 @@ TEST_CASE_METHOD(ThreeSources, "each epoch has every sample once, in an order of
   const Ids all = first_tokens(in_order, 7);
   options.shuffle = true;
   TrainingStream stream(options, six);
-  CHECK(stream.sources(14)[1].passes == Approx(2));
+  CHECK(stream.sources(14)[1].epochs == Approx(2));
   const Ids first = first_tokens(stream, 7);
   const Ids second = first_tokens(stream, 7);
   CHECK(sorted(first) == all);
@@ -89,7 +89,7 @@ TEST_CASE_METHOD(ThreeSources, "each epoch has every sample once, in an order of
   CHECK(first_tokens(reseeded, 7) != first);
 }
 
-TEST_CASE_METHOD(ThreeSources, "a mixture keeps its shares at every step") {
+TEST_CASE_METHOD(ThreeSources, "a mixture keeps its weights at every step") {
   options.train = {"0.2 " + a, "70% " + b, "0.1 " + c, "0 " + megatron("d", counting(3000, 9))};
   TrainingStream stream(options, {1, 0, 1});
   const Ids ids = first_tokens(stream, 100);
@@ -148,7 +148,7 @@ TEST_CASE_METHOD(ThreeSources, "a source is known by its content, then by its na
   TrainingStream stream(options, six);
   stream.next();
   const SourceSummary before = stream.sources()[0];
-  REQUIRE(before.passes > 0);
+  REQUIRE(before.epochs > 0);
   const auto in_place_of_a = [&](const std::string& entry) {
     options.train = {entry, b};
     TrainingStream resumed(options, six);
@@ -156,13 +156,13 @@ TEST_CASE_METHOD(ThreeSources, "a source is known by its content, then by its na
     return resumed.sources()[0];
   };
   const SourceSummary moved = in_place_of_a(megatron("moved", counting(0, 123)));
-  CHECK(moved.passes == before.passes);
+  CHECK(moved.epochs == before.epochs);
   CHECK(moved.fingerprint == before.fingerprint);
-  CHECK(in_place_of_a(c).passes == 0);
+  CHECK(in_place_of_a(c).epochs == 0);
   Ids ids = counting(0, 123);
   ids[60] = 0;
   const SourceSummary edited = in_place_of_a(megatron("a", ids));
-  CHECK(edited.passes == before.passes);
+  CHECK(edited.epochs == before.epochs);
   CHECK(edited.fingerprint != before.fingerprint);
   CHECK_THAT(refusal_of([&] { stream.restore("{}"); }), ContainsSubstring("data position"));
 }

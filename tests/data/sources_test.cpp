@@ -116,7 +116,7 @@ TEST_CASE_METHOD(Corpus, "bad token files are refused by name") {
              ContainsSubstring("c.bin is cut off"));
 }
 
-TEST_CASE_METHOD(Corpus, "an entry's path is anchored, and its share kept") {
+TEST_CASE_METHOD(Corpus, "an entry's path is anchored, and its weight kept") {
   folder.write("2024 talks.txt", "text");
   CHECK(anchor_source("0.7  \"my web/*\"", folder.path()) == "0.7 " + path("my web/*"));
   CHECK(anchor_source("x/../2024", folder.path()) == path("2024"));

@@ -127,9 +127,9 @@ void print_summary(World& world, const OpenModel& model, const Engine& engine,
 }
 
 std::string describe_source(const SourceSummary& source) {
-  return fmt::format("data    {}: {} tokens, {:.0f}% of the samples, {} passes", source.name,
-                     format_count(source.tokens), 100 * source.share,
-                     format_three_digits(source.passes));
+  return fmt::format("data    {}: {} tokens, {:.0f}% of the samples, {} epochs", source.name,
+                     format_count(source.tokens), 100 * source.weight,
+                     format_three_digits(source.epochs));
 }
 
 }  // namespace weft
