@@ -68,7 +68,7 @@ std::vector<po::option> split_words(const Command& command, const std::vector<st
 }
 
 void add_option(Arguments& arguments, const Command& command, const po::option& option) {
-  const std::string name = lower_case(option.string_key);
+  const std::string name = folded(option.string_key);
   if (option.unregistered) refuse_unknown(command, name);
   std::string value = option.value.empty() ? "" : option.value[0];
   const auto flag = std::ranges::find(command.flags, name, &Flag::name);

@@ -100,7 +100,8 @@ SourceFile identify(const fs::path& path, const std::string& key) {
 SourcePaths find_source(const std::string& text, const std::string& key) {
   const Entry entry = split_entry(text);
   if (entry.weight && !(*entry.weight >= 0 && std::isfinite(*entry.weight))) {
-    refuse("{}: the weight {} of {} is not a number from 0 up.", key, entry.weight_text, entry.path);
+    refuse("{}: the weight {} of {} is not a number from 0 up.", key, entry.weight_text,
+           entry.path);
   }
   SourcePaths source{std::string(entry.path), entry.weight, {}};
   for (const fs::path& path : expand(source.name)) source.files.push_back(identify(path, key));

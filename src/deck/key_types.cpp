@@ -39,10 +39,7 @@ Type<int64_t> count(int64_t least, int64_t most) {
 
 Type<int> small_count(int least, int most) {
   const Type<int64_t> wide = count(least, most);
-  return {
-      wide.value_name,
-      [=](std::string_view text, const fs::path& base) { return narrow(wide.parse(text, base)); },
-      wide.spell};
+  return {wide.value_name, wide.parse, wide.spell};
 }
 
 Type<double> non_negative() {
@@ -119,7 +116,7 @@ Type<std::string> data_source() { return {"PATH", anchor_source, as_it_is}; }
 Type<std::string> tokenizer_source() {
   return {"PATH",
           [](std::string_view text, const fs::path& base) {
-            return equals_word(text, "bytes") ? "bytes" : anchor_path(text, base).string();
+            return folded(text) == "bytes" ? "bytes" : anchor_path(text, base).string();
           },
           as_it_is,
           {"bytes"}};
@@ -144,20 +141,17 @@ Type<std::optional<int64_t>> chunk_size() {
   const auto size = optional(byte_size(4), "auto");
   return {size.value_name,
           [=](std::string_view text, const fs::path& base) {
-            return equals_word(text, "off") ? std::optional<int64_t>(0) : size.parse(text, base);
+            return folded(text) == "off" ? std::optional<int64_t>(0) : size.parse(text, base);
           },
           [=](std::optional<int64_t> bytes) { return bytes == 0 ? "off" : size.spell(bytes); },
           {"auto", "off"}};
 }
 
 size_t choose(std::string_view word, const std::vector<std::string>& choices) {
-  const std::string lower = lower_case(word);
-  const auto found = std::ranges::find(choices, lower);
+  const auto found = std::ranges::find(choices, folded(word));
   if (found != choices.end()) return found - choices.begin();
   refuse("expected one of: {}", fmt::join(choices, ", "));
 }
-
-bool equals_word(std::string_view text, std::string_view word) { return lower_case(text) == word; }
 
 }  // namespace key_types
 }  // namespace weft

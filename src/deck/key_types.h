@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/words.h"
 #include "deck/keys.h"
 
 namespace weft::key_types {
@@ -46,14 +47,12 @@ Type<T> one_of(const std::vector<std::string>& names, const std::vector<T>& valu
       names};
 }
 
-bool equals_word(std::string_view text, std::string_view word);
-
 /// `word`, if there is one, spells the lack of a value.
 template <class T>
 Type<std::optional<T>> optional(const Type<T>& type, const std::string& word = "") {
   return {type.value_name,
           [=](std::string_view text, const auto& base) {
-            return equals_word(text, word) ? std::nullopt : std::optional(type.parse(text, base));
+            return folded(text) == word ? std::nullopt : std::optional(type.parse(text, base));
           },
           [=](const std::optional<T>& value) { return value ? type.spell(*value) : word; },
           word.empty() ? type.choices : std::vector{word}};

@@ -230,7 +230,7 @@ Key checkpoint_interval() {
           "",
           {"off"}};
   key.read = [](Settings& settings, std::string_view text, const fs::path& base) {
-    const bool off = equals_word(text, "off");
+    const bool off = folded(text) == "off";
     const bool steps = text.find_first_not_of("0123456789+-_.,eE") == std::string_view::npos;
     settings.checkpoint.every_steps = steps ? count(1).parse(text, base) : 0;
     settings.checkpoint.every_seconds = steps || off ? 0 : duration().parse(text, base);
@@ -262,7 +262,7 @@ Key allowed_changes() {
           "A key that affects the result, and that this resume may change all the same."};
   key.repeatable = true;
   key.read = [](Settings& settings, std::string_view text, const fs::path&) {
-    std::string list = lower_case(text);
+    std::string list = folded(text);
     std::ranges::replace(list, ',', ' ');
     std::istringstream names(list);
     for (std::string name; names >> name;) settings.run.allow_change.push_back(find_key(name).name);

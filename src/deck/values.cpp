@@ -89,9 +89,9 @@ std::optional<double> take_quantity(std::string_view& text, std::span<const Unit
   const auto number = read_whole_text<double>(text.substr(0, digits));
   const std::string_view rest = trim(text.substr(digits));
   const size_t letters = std::ranges::find_if_not(rest, is_letter) - rest.begin();
-  const std::string name = lower_case(rest.substr(0, letters));
+  const std::string name = folded(rest.substr(0, letters));
   const auto unit =
-      std::ranges::find(units, name, [](const Unit& known) { return lower_case(known.name); });
+      std::ranges::find(units, name, [](const Unit& known) { return folded(known.name); });
   if (!number || *number < 0 || unit == units.end()) return std::nullopt;
   text = trim(rest.substr(letters));
   return *number * unit->size;
@@ -154,14 +154,6 @@ std::string_view trim(std::string_view text) {
   return text;
 }
 
-std::string lower_case(std::string_view text) {
-  std::string lower(text);
-  for (char& c : lower) {
-    if (c >= 'A' && c <= 'Z') c = static_cast<char>(c - 'A' + 'a');
-  }
-  return lower;
-}
-
 int64_t parse_count(std::string_view text) {
   if (const auto count = read_whole_text<int64_t>(text)) return *count;
   refuse_comma(text);
@@ -182,7 +174,7 @@ double parse_number(std::string_view text) {
 }
 
 bool parse_switch(std::string_view text) {
-  const std::string word = lower_case(text);
+  const std::string word = folded(text);
   if (word == "true" || word == "yes" || word == "on" || word == "1") return true;
   if (word == "false" || word == "no" || word == "off" || word == "0") return false;
   refuse("expected true or false");

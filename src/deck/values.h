@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "base/counts.h"
+#include "base/words.h"
 
 namespace weft {
 
@@ -33,8 +34,7 @@ std::string quote_value(std::string_view value);
 /// Undoes quote_value, and drops a trailing comment. `text` is all that follows a line's "=".
 std::string unquote_value(std::string_view text);
 
+/// Without blanks at the ends, no-break spaces included.
 std::string_view trim(std::string_view text);
-/// ASCII letters only.
-std::string lower_case(std::string_view text);
 
 }  // namespace weft
