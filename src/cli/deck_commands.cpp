@@ -1,7 +1,7 @@
 // The commands that run a deck on all ranks.
 #include "cli/commands.h"
 #include "deck/deck.h"
-#include "deck/values.h"
+#include "io/anchor_path.h"
 #include "parallel/world.h"
 #include "train/evaluation.h"
 #include "train/training.h"

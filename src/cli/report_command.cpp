@@ -4,7 +4,7 @@
 #include "cli/commands.h"
 #include "cli/run_history.h"
 #include "deck/deck_file.h"
-#include "deck/values.h"
+#include "io/anchor_path.h"
 #include "io/file.h"
 #include "report_page.h"
 #include "train/output/metrics.h"

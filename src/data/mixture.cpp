@@ -1,5 +1,6 @@
 #include "data/mixture.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "data/draws.h"
@@ -27,13 +28,14 @@ Pick Mixture::next_pick() {
   return {earliest, sources[earliest].taken++};
 }
 
-std::vector<Pick> Mixture::next_step(int64_t batch, const StepRange& skip) {
+std::vector<Pick> Mixture::next_step(int64_t batch, const StepRange& skip, int64_t most_samples) {
   ++steps;
   if (steps >= skip.first && steps <= skip.last && skip != skipped) {
     for (int64_t left = (skip.last - steps + 1) * batch; left > 0; --left) next_pick();
     skipped = skip;
   }
-  std::vector<Pick> picks(batch);
+  std::vector<Pick> picks(std::clamp<int64_t>(most_samples - samples, 0, batch));
+  samples += std::ssize(picks);
   for (Pick& pick : picks) pick = next_pick();
   return picks;
 }
@@ -41,7 +43,10 @@ std::vector<Pick> Mixture::next_step(int64_t batch, const StepRange& skip) {
 int64_t Mixture::sample_of(const Pick& pick) const {
   const int64_t count = sources[pick.source].samples;
   const int64_t position = pick.number % count;
-  return shuffle ? shuffled(position, count, seed, pick.number / count) : position;
+  const InheritedOrder& inherited = sources[pick.source].inherited;
+  const InheritedOrder order =
+      pick.number < inherited.until ? inherited : InheritedOrder{shuffle, seed};
+  return order.shuffle ? shuffled(position, count, order.seed, pick.number / count) : position;
 }
 
 }  // namespace weft

@@ -8,6 +8,13 @@
 
 namespace weft {
 
+/// The order in which another run began an epoch that this run finishes.
+struct InheritedOrder {
+  bool shuffle = false;
+  uint64_t seed = 0;
+  int64_t until = 0;  ///< The value of `taken` at which that epoch ends.
+};
+
 struct MixedSource {
   std::string name;
   std::string fingerprint;
@@ -17,6 +24,7 @@ struct MixedSource {
   int64_t window = 0;
   int64_t taken = 0;       ///< Over all epochs and mixtures.
   int64_t taken_here = 0;  ///< Since this mixture began.
+  InheritedOrder inherited;
 };
 
 struct Pick {
@@ -32,11 +40,13 @@ struct Mixture {
   bool one_after_another = false;
   bool shuffle = true;
   uint64_t seed = 0;
-  int64_t steps = 0;  ///< Batches handed out.
-  StepRange skipped;  ///< The data.skip-steps that was last carried out.
+  int64_t steps = 0;    ///< Batches handed out.
+  int64_t samples = 0;  ///< In those batches.
+  StepRange skipped;    ///< The data.skip-steps that was last carried out.
 
-  /// The picks of the next step, after passing over those that `skip` names.
-  std::vector<Pick> next_step(int64_t batch, const StepRange& skip);
+  /// The picks of the next step, after passing over those that `skip` names. They are fewer than
+  /// `batch` if `samples` would go beyond `most_samples`.
+  std::vector<Pick> next_step(int64_t batch, const StepRange& skip, int64_t most_samples);
   /// The sample of its source that a pick stands for.
   int64_t sample_of(const Pick& pick) const;
 

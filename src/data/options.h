@@ -35,7 +35,9 @@ struct DataOptions {
   /// data.cache: where tokenised text is kept, for all ranks to read. The caller replaces an empty
   /// one with run.dir/cache. It is created only if a source is text.
   std::filesystem::path cache_folder;
+  std::optional<int> bare_token_bytes;  ///< data.token-type, as the size of an id.
 
+  std::filesystem::path run_dir;  ///< What the run writes there is never taken for data.
   uint64_t seed = 0;
   int64_t vocabulary = 0;
   ModelTask task = ModelTask::causal;
@@ -47,6 +49,9 @@ struct DataOptions {
 
 /// Makes the path of a data.train or data.valid entry absolute, and keeps its leading weight.
 std::string anchor_source(std::string_view text, const std::filesystem::path& base);
+
+/// Refuses weights that only some entries of a key have, or that pause every training source.
+void check_source_weights(const DataOptions& options);
 
 /// The tokenizer in effect, for a checkpoint to carry: data.tokenizer's files, else the model's.
 TokenizerFiles tokenizer_in_effect(const DataOptions& options);

@@ -9,10 +9,11 @@
 namespace weft {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StepRange, first, last)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(InheritedOrder, shuffle, seed, until)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MixedSource, name, fingerprint, samples, weight, window, taken,
-                                   taken_here)
+                                   taken_here, inherited)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mixture, sources, resting, one_after_another, shuffle, seed,
-                                   steps, skipped)
+                                   steps, samples, skipped)
 
 namespace {
 
@@ -50,6 +51,10 @@ bool has(const std::vector<std::optional<size_t>>& found, size_t index) {
   return std::find(found.begin(), found.end(), index) != found.end();
 }
 
+bool same_order(const Mixture& one, const Mixture& other) {
+  return one.shuffle == other.shuffle && (!one.shuffle || one.seed == other.seed);
+}
+
 /// As many tokens as were taken in windows of another length.
 int64_t taken_in_new_windows(const MixedSource& before, const MixedSource& now) {
   if (before.window == 0 || now.window == 0 || before.window == now.window) return before.taken;
@@ -64,7 +69,7 @@ std::string save_position(const Mixture& mixture) {
   return nlohmann::json(mixture).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
-Mixture parse_position(const std::string& text) {
+Mixture parse_position(const std::string& text, int64_t global_batch) {
   constexpr const char* name = "the checkpoint's data position";
   if (text.empty()) {
     refuse(
@@ -73,7 +78,13 @@ Mixture parse_position(const std::string& text) {
   }
   Mixture mixture;
   try {
-    parse_json(text, name).get_to(mixture);
+    // Checkpoint format 1 lacks these fields. Its batches were all full.
+    nlohmann::json values = parse_json(text, name);
+    values.emplace("samples", values.at("steps").get<int64_t>() * global_batch);
+    for (const char* list : {"sources", "resting"}) {
+      for (nlohmann::json& source : values.at(list)) source.emplace("inherited", InheritedOrder{});
+    }
+    values.get_to(mixture);
   } catch (const nlohmann::json::exception& error) {
     refuse("{} cannot be read: {}", name, error.what());
   }
@@ -83,6 +94,18 @@ Mixture parse_position(const std::string& text) {
     }
   }
   return mixture;
+}
+
+Mixture for_new_run(Mixture saved, const Mixture& now) {
+  for (auto* sources : {&saved.sources, &saved.resting}) {
+    for (MixedSource& source : *sources) {
+      if (same_order(saved, now) || source.taken < source.inherited.until) continue;
+      source.inherited = {saved.shuffle, saved.seed, round_up(source.taken, source.samples)};
+    }
+  }
+  saved.steps = saved.samples = 0;
+  saved.skipped = {};
+  return saved;
 }
 
 std::vector<std::string> carry_over(const Mixture& saved, Mixture& now) {
@@ -101,9 +124,18 @@ std::vector<std::string> carry_over(const Mixture& saved, Mixture& now) {
     source.taken = found[i] ? taken_in_new_windows(known[*found[i]], source) : 0;
     if (!found[i]) {
       notes.push_back(fmt::format("{} is new, and starts at its first sample", source.name));
-    } else if (saved.shuffle != now.shuffle ||
-               (now.shuffle &&
-                (saved.seed != now.seed || known[*found[i]].samples != source.samples))) {
+      continue;
+    }
+    const MixedSource& before = known[*found[i]];
+    const bool resized = before.samples != source.samples;
+    const bool inherits = before.taken < before.inherited.until;
+    if (inherits && !resized) {
+      source.inherited = before.inherited;
+      notes.push_back(fmt::format(
+          "{} finishes its epoch in the order of data.continue-from, so that no sample repeats",
+          source.name));
+    } else if (before.taken % before.samples != 0 &&
+               (inherits || !same_order(saved, now) || (now.shuffle && resized))) {
       notes.push_back(fmt::format(
           "{} goes on in another order, since the seed, data.shuffle or its number of samples "
           "has changed; this epoch may repeat samples",
@@ -115,6 +147,7 @@ std::vector<std::string> carry_over(const Mixture& saved, Mixture& now) {
     if (!has(found, k)) now.resting.push_back(known[k]);
   }
   now.steps = saved.steps;
+  now.samples = saved.samples;
   now.skipped = saved.skipped;
   return notes;
 }

@@ -89,8 +89,8 @@ class Preparation {
 
 void prepare_data(const DataOptions& options, const PrepareOptions& how) {
   std::vector<SourcePaths> train;
-  if (how.train) train = find_sources(options.train, "data.train");
-  const std::vector<SourcePaths> valid = find_sources(options.valid, "data.valid");
+  if (how.train) train = training_sources(options);
+  const std::vector<SourcePaths> valid = validation_sources(options);
   Preparation preparation(options, how);
   try {
     preparation.prepare(train, Tail::dropped);

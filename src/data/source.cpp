@@ -42,10 +42,13 @@ std::vector<Source> open_sources(const std::vector<SourcePaths>& paths, const Da
 
 Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, TextCache& cache,
                int64_t open_files)
-    : options_(options), name_(paths.name) {
+    : options_(options), name_(paths.name), left_out_(paths.left_out) {
   int64_t first = 0;
   for (const FileGroup files : group_files(paths)) {
     Part part = open_part(files, cache);
+    if (part.tokens.count == 0) {
+      refuse("{} is empty. Remove it, or name only the other files.", part.tokens.name);
+    }
     const bool stream = !part.cached || part.cached->kind == RowKind::document;
     if (!parts_.empty() && stream != is_stream_) {
       refuse("{} matches files of \"prompt\" rows and files of text. Give each kind an entry.",
@@ -73,7 +76,7 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, 
 Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
   const SourceFile& file = files[0];
   if (file.kind == FileKind::megatron) return {open_megatron(file.path)};
-  if (file.kind == FileKind::llm_c) return {open_llm_c(file.path)};
+  if (file.kind == FileKind::llm_c) return {open_llm_c(file.path, options_.bare_token_bytes)};
   std::optional<CachedText> text = cache.find(files);
   if (!text) {
     refuse(
@@ -122,6 +125,12 @@ std::vector<std::string> Source::notes() const {
     if (part.cached) counts += part.cached->counts;
   }
   std::vector<std::string> notes;
+  if (!left_out_.empty()) {
+    notes.push_back(fmt::format(
+        "{}: left out of training, because data.valid has {}: {}{}", name_,
+        left_out_.size() == 1 ? "it" : "them", left_out_[0].path.string(),
+        left_out_.size() == 1 ? "" : fmt::format(" and {} more", left_out_.size() - 1)));
+  }
   if (counts.truncated > 0) {
     notes.push_back(fmt::format("{}: {} of {} truncated to data.sequence-length = {}", name_,
                                 counts.truncated, format_count(samples_, "row"),

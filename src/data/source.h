@@ -55,6 +55,7 @@ class Source {
 
   const DataOptions& options_;
   std::string name_;
+  std::vector<SourceFile> left_out_;
   std::vector<Part> parts_;
   bool is_stream_ = true;
   int64_t tokens_ = 0;

@@ -1,15 +1,17 @@
 #include "data/source_paths.h"
 
-#include <glob.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <memory>
+#include <set>
 
 #include "base/words.h"
-#include "data/options.h"
+#include "data/file_pattern.h"
+#include "io/anchor_path.h"
 #include "io/file.h"
+#include "io/output_path.h"
 
 namespace weft {
 
@@ -48,76 +50,117 @@ bool names_data(const fs::path& path) {
          path_exists(path.string() + ".bin");
 }
 
-/// Folders that exist are taken as they are spelt, even with a bracket in their name.
-std::string as_glob(const fs::path& path) {
-  fs::path walked;
-  fs::path pattern;
-  for (const fs::path& part : path) {
-    walked /= part;
-    const bool literal = path_exists(walked);
-    std::string spelt;
-    for (char letter : part.string()) {
-      if (literal && std::string_view("*?[]{}\\").find(letter) != std::string::npos) spelt += '\\';
-      spelt += letter;
-    }
-    pattern /= spelt;
-  }
-  return pattern;
+/// A folder that has the name of a Megatron prefix beside it usually holds that prefix's text.
+bool is_data_folder(const fs::path& path) {
+  return !path_exists(path.string() + ".idx") && name_is_taken(path) && is_folder(path);
 }
 
-std::vector<fs::path> expand(const fs::path& path) {
-  if (names_data(path)) return {path};
-  for (const char* suffix : {"", ".idx"}) {
-    glob_t found{};
-    const std::unique_ptr<glob_t, void (*)(glob_t*)> release(&found, globfree);
-    if (glob((as_glob(path) + suffix).c_str(), GLOB_BRACE | GLOB_NOSORT, nullptr, &found) == 0) {
-      return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
-    }
+std::optional<SourceFile> identify(const fs::path& path) {
+  const std::string name = path;
+  if (path_exists(name + ".idx")) return SourceFile{FileKind::megatron, path};
+  if (!path_exists(path)) return SourceFile{FileKind::llm_c, name + ".bin"};
+  const fs::path prefix = path.parent_path() / path.stem();
+  if (path.extension() == ".idx") return SourceFile{FileKind::megatron, prefix};
+  if (path.extension() == ".bin") {
+    if (path_exists(prefix.string() + ".idx")) return SourceFile{FileKind::megatron, prefix};
+    return SourceFile{FileKind::llm_c, path};
   }
+  if (const auto kind = text_kind(path)) return SourceFile{*kind, path};
   return {};
 }
 
-SourceFile identify(const fs::path& path, const std::string& key) {
-  const std::string name = path;
-  if (path_exists(name + ".idx")) return {FileKind::megatron, path};
-  if (!path_exists(path) && path_exists(name + ".bin")) return {FileKind::llm_c, name + ".bin"};
-  if (std::error_code ignored; fs::is_directory(path, ignored)) {
-    refuse("{}: {} is a folder. Name the files in it, as in {}.", key, name,
-           (path / "*.jsonl").string());
+/// Adds a file, or all files below a folder. What the run itself writes is never its data.
+void add_files(const fs::path& path, const DataOptions& options, std::vector<SourceFile>& files) {
+  if (is_data_folder(path)) {
+    const std::vector<fs::path> entries = visible_entries(path);
+    if (entries.empty() && !lies_in(path, options.run_dir) &&
+        !lies_in(path, options.cache_folder)) {
+      refuse("the folder {} is empty. Remove it, or name only the other files.", path.string());
+    }
+    for (const fs::path& entry : entries) add_files(entry, options, files);
+    return;
   }
-  const fs::path prefix = path.parent_path() / path.stem();
-  if (path.extension() == ".idx") return {FileKind::megatron, prefix};
-  if (path.extension() == ".bin") {
-    if (path_exists(prefix.string() + ".idx")) return {FileKind::megatron, prefix};
-    return {FileKind::llm_c, path};
+  const std::optional<SourceFile> file = identify(path);
+  if ((!file || path.filename() == "metrics.jsonl") && belongs_to_run(path, options.run_dir))
+    return;
+  if (!file) {
+    if (lies_in(path, options.cache_folder)) return;
+    refuse(
+        "{} is not a Megatron prefix, a .bin, a .txt or a .jsonl. Rename or convert it, or name "
+        "only the other files with a glob such as **/*.txt.",
+        path.string());
   }
-  if (const auto kind = text_kind(path)) return {*kind, path};
-  refuse(
-      "{}: {} is not a Megatron prefix, an llm.c .bin, a .txt or a .jsonl. Rename or convert it.",
-      key, name);
+  if (std::error_code ignored; file->is_text() && fs::file_size(path, ignored) == 0) {
+    refuse("{} is empty. Remove it, or name only the other files.", path.string());
+  }
+  files.push_back(*file);
 }
 
-SourcePaths find_source(const std::string& text, const std::string& key) {
+std::vector<fs::path> matches_of(const std::string& pattern) {
+  if (names_data(pattern)) return {pattern};
+  for (const char* suffix : {"", ".idx"}) {
+    if (std::vector<fs::path> found = match_pattern(pattern + suffix); !found.empty()) return found;
+  }
+  refuse("no file matches {}. {}", pattern,
+         path_exists(pattern + "_text_document.idx") ? "Add _text_document to the prefix."
+         : pattern.find(' ') != std::string::npos
+             ? "An entry is one path or glob, after an optional weight; repeat the key for more."
+             : "Check the path; in a deck it is relative to the deck.");
+}
+
+SourcePaths find_source(const std::string& text, const DataOptions& options) {
   const Entry entry = split_entry(text);
-  if (entry.weight && !(*entry.weight >= 0 && std::isfinite(*entry.weight))) {
-    refuse("{}: the weight {} of {} is not a number from 0 up.", key, entry.weight_text,
-           entry.path);
+  SourcePaths source{.name = std::string(entry.path), .weight = entry.weight};
+  for (const std::string& pattern :
+       names_data(source.name) ? std::vector{source.name} : expand_braces(source.name)) {
+    for (const fs::path& path : matches_of(pattern)) add_files(path, options, source.files);
   }
-  SourcePaths source{std::string(entry.path), entry.weight, {}};
-  for (const fs::path& path : expand(source.name)) source.files.push_back(identify(path, key));
   if (source.files.empty()) {
-    const bool has_megatron_suffix = path_exists(source.name + "_text_document.idx");
-    refuse("{}: no file matches {}. {}", key, source.name,
-           has_megatron_suffix ? "Add _text_document to the prefix."
-           : source.name.find(' ') != std::string::npos
-               ? "An entry is one path or glob, after an optional weight; repeat the key for more."
-               : "Check the path; in a deck it is relative to the deck.");
+    refuse("{} holds nothing but what this run writes. Name other data, or another run.dir.",
+           source.name);
   }
-  std::sort(source.files.begin(), source.files.end(),
-            [](const SourceFile& left, const SourceFile& right) { return left.path < right.path; });
+  std::ranges::sort(source.files, {}, &SourceFile::path);
   source.files.erase(std::unique(source.files.begin(), source.files.end()), source.files.end());
   for (SourceFile& file : source.files) file.is_last = &file == &source.files.back();
   return source;
+}
+
+std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries, const char* key,
+                                      const DataOptions& options) {
+  std::vector<SourcePaths> sources;
+  try {
+    for (const std::string& entry : entries) sources.push_back(find_source(entry, options));
+  } catch (const Error& error) {
+    throw Error(error.code(), fmt::format("{}: {}", key, error.what()));
+  }
+  return sources;
+}
+
+/// Equal for two paths that lead to one file.
+std::pair<dev_t, ino_t> inode_of(const SourceFile& file) {
+  const struct stat status =
+      File(file.path.string() + (file.kind == FileKind::megatron ? ".bin" : "")).status();
+  return {status.st_dev, status.st_ino};
+}
+
+void leave_out_validation(SourcePaths& source, const std::vector<SourcePaths>& valid) {
+  const bool names_one_file = names_data(source.name) && !is_data_folder(source.name);
+  if (valid.empty() || names_one_file) return;
+  if (std::ranges::count(valid, source.name, &SourcePaths::name) > 0) return;
+  std::set<std::pair<dev_t, ino_t>> held_out;
+  for (const SourcePaths& other : valid) {
+    for (const SourceFile& file : other.files) held_out.insert(inode_of(file));
+  }
+  for (const SourceFile& file : std::exchange(source.files, {})) {
+    (held_out.contains(inode_of(file)) ? source.left_out : source.files).push_back(file);
+  }
+  if (source.files.empty()) {
+    refuse(
+        "data.train: every file of {} is in data.valid, so none is left to train on. Narrow "
+        "data.valid, or give both keys the same entry if that is meant.",
+        source.name);
+  }
+  source.files.back().is_last = true;
 }
 
 }  // namespace
@@ -125,31 +168,38 @@ SourcePaths find_source(const std::string& text, const std::string& key) {
 std::string anchor_source(std::string_view text, const fs::path& base) {
   Entry entry = split_entry(text);
   if (entry.weight && names_data(base / unquoted(text))) entry = {.path = unquoted(text)};
-  fs::path path = entry.path;
-  if (const char* home = std::getenv("HOME"); home != nullptr && entry.path.starts_with("~/")) {
-    path = fs::path(home) / entry.path.substr(2);
+  if (entry.path.empty()) refuse("the entry names no file");
+  if (entry.weight && !(*entry.weight >= 0 && std::isfinite(*entry.weight))) {
+    refuse("the weight {} is not a number from 0 up", entry.weight_text);
   }
-  if (path.empty()) refuse("an entry of data.train or data.valid names no file.");
-  path = fs::absolute(base / path);
-  // Behind a symbolic link, ".." leads elsewhere than the spelling suggests.
-  std::error_code ignored;
-  if (!path_exists(path.parent_path()) ||
-      fs::equivalent(path.parent_path(), path.parent_path().lexically_normal(), ignored)) {
-    path = path.lexically_normal();
-  }
-  return entry.weight ? fmt::format("{} {}", entry.weight_text, path.string()) : path.string();
+  const std::string path = anchor_path(entry.path, base);
+  return entry.weight ? fmt::format("{} {}", entry.weight_text, path) : path;
 }
 
-std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries,
-                                      const std::string& key) {
-  std::vector<SourcePaths> sources;
-  for (const std::string& entry : entries) {
-    sources.push_back(find_source(entry, key));
-    if (sources.back().weight.has_value() != sources.front().weight.has_value()) {
-      refuse("{}: only one of {} and {} has a weight. Give one to all sources, or to none.", key,
-             sources.front().name, sources.back().name);
+void check_source_weights(const DataOptions& options) {
+  for (const auto* entries : {&options.train, &options.valid}) {
+    for (const std::string& text : *entries) {
+      const Entry first = split_entry(entries->front());
+      const Entry entry = split_entry(text);
+      if (entry.weight.has_value() == first.weight.has_value()) continue;
+      refuse("only one of {} and {} has a weight. Give one to all sources, or to none.", first.path,
+             entry.path);
     }
   }
+  const auto is_paused = [](const std::string& text) { return split_entry(text).weight == 0; };
+  if (!options.train.empty() && std::ranges::all_of(options.train, is_paused)) {
+    refuse("data.train: every weight is 0. Raise one.");
+  }
+}
+
+std::vector<SourcePaths> validation_sources(const DataOptions& options) {
+  return find_sources(options.valid, "data.valid", options);
+}
+
+std::vector<SourcePaths> training_sources(const DataOptions& options) {
+  std::vector<SourcePaths> sources = find_sources(options.train, "data.train", options);
+  const std::vector<SourcePaths> valid = validation_sources(options);
+  for (SourcePaths& source : sources) leave_out_validation(source, valid);
   return sources;
 }
 

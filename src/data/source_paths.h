@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "data/options.h"
+
 namespace weft {
 
 enum class FileKind { megatron, llm_c, text, json_lines };
@@ -19,16 +21,18 @@ struct SourceFile {
   bool operator==(const SourceFile&) const = default;
 };
 
-/// One entry. A glob is one source, with its files in the order of their names.
+/// One entry. A glob or a folder is one source, with its files in the order of their names.
 struct SourcePaths {
   std::string name;
   std::optional<double> weight;
   std::vector<SourceFile> files;
+  std::vector<SourceFile> left_out;  ///< Files that the entry matches, but data.valid has too.
 };
 
-/// `key` is "data.train" or "data.valid", for messages.
-std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries,
-                                      const std::string& key);
+/// Both refuse any part of an entry that yields nothing or cannot be read. A glob or a folder of
+/// data.train leaves out the files of data.valid, unless the very same entry is in data.valid.
+std::vector<SourcePaths> training_sources(const DataOptions& options);
+std::vector<SourcePaths> validation_sources(const DataOptions& options);
 
 /// By the name, without any .gz or .zst: .txt; .jsonl, .ndjson or .json.
 std::optional<FileKind> text_kind(const std::filesystem::path& path);

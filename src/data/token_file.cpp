@@ -84,6 +84,28 @@ void require_size(const File& file, int64_t expected, const char* according_to) 
          according_to, expected);
 }
 
+/// Read as uint16, each uint32 id would pass for two valid ones, of which the second is tiny.
+bool looks_like_uint32(const File& file) {
+  std::vector<uint16_t> halves(std::min<int64_t>(file.size() / 2, 4096));
+  file.read_at(0, halves.data(), 2 * std::ssize(halves));
+  std::array<int, 2> highest{};
+  for (size_t i = 0; i < halves.size(); ++i)
+    highest[i % 2] = std::max<int>(highest[i % 2], halves[i]);
+  return halves.size() >= 64 && highest[1] < 16 && highest[0] > 256 * highest[1];
+}
+
+TokenFile open_bare(const File& file, int bytes) {
+  const std::string name = file.path();
+  if (file.size() % bytes != 0) {
+    refuse("{} has {} bytes, which are no whole number of uint{} ids. Check data.token-type.", name,
+           file.size(), 8 * bytes);
+  }
+  if (bytes == 2 && looks_like_uint32(file)) {
+    refuse("every second id of {} is 0 or nearly so. Set data.token-type to uint32.", name);
+  }
+  return {name, name, bytes == 2 ? TokenType::u16 : TokenType::i32, 0, file.size() / bytes};
+}
+
 }  // namespace
 
 int64_t size_of(TokenType type) {
@@ -132,7 +154,7 @@ TokenFile open_megatron(const std::filesystem::path& prefix) {
   return {tokens.path(), tokens.path(), header.type, 0, tokens.size() / size_of(header.type)};
 }
 
-TokenFile open_llm_c(const std::filesystem::path& path) {
+TokenFile open_llm_c(const std::filesystem::path& path, std::optional<int> bare_bytes) {
   constexpr int64_t header_bytes = 1024;
   const File file(path);
   std::array<int32_t, 3> header{};
@@ -140,8 +162,11 @@ TokenFile open_llm_c(const std::filesystem::path& path) {
   const auto [magic, version, count] = header;
   if (magic == 20240522) refuse("{} is an llm.c evaluation file, not tokens.", path.string());
   if (magic != 20240520 && magic != 20240801) {
-    refuse("{} has no llm.c header, and there is no Megatron index {} beside it.", path.string(),
-           path.stem().string() + ".idx");
+    if (bare_bytes) return open_bare(file, *bare_bytes);
+    refuse(
+        "{} has no llm.c header, and there is no Megatron index {} beside it. If it holds nothing "
+        "but token ids, as nanoGPT's files do, set data.token-type to uint16 or uint32.",
+        path.string(), path.stem().string() + ".idx");
   }
   const bool small = magic == 20240520;
   if (version != (small ? 1 : 7)) {

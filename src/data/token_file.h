@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -34,7 +35,8 @@ struct TokenFile {
 
 /// Both take the same time for any size of file.
 TokenFile open_megatron(const std::filesystem::path& prefix);
-TokenFile open_llm_c(const std::filesystem::path& path);
+/// A file without llm.c's header holds nothing but ids of `bare_bytes` each, if that is given.
+TokenFile open_llm_c(const std::filesystem::path& path, std::optional<int> bare_bytes);
 
 [[noreturn]] void refuse_token(const std::string& place, const std::string& id, int64_t vocabulary);
 

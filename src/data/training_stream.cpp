@@ -1,5 +1,7 @@
 #include "data/training_stream.h"
 
+#include <algorithm>
+#include <cmath>
 #include <future>
 
 #include "data/masking.h"
@@ -7,12 +9,16 @@
 #include "data/source.h"
 
 namespace weft {
-namespace {
 
-/// Skipping takes time in proportion, so a slip of the finger must not look like a hang.
-constexpr double max_skipped_samples = 1e10;
-
-}  // namespace
+int64_t samples_of_epochs(double epochs, int64_t samples_per_epoch) {
+  const double samples = epochs * static_cast<double>(samples_per_epoch);
+  if (samples > 1e15) {
+    refuse("train.epochs={} over {} samples is too long a run. Lower it", epochs,
+           samples_per_epoch);
+  }
+  // In binary, 1.1 times 10 is a hair above 11.
+  return static_cast<int64_t>(std::ceil(samples * (1 - 4e-16)));
+}
 
 class TrainingStream::Impl {
  public:
@@ -20,14 +26,8 @@ class TrainingStream::Impl {
       : options(std::move(data_options)), share(batch_share) {
     expect(share.first >= 0 && share.first + share.count <= share.global_batch,
            "a share inside the global batch");
-    if (options.train.empty()) refuse("data.train is not set. Name the data to train on.");
-    const double skipped_steps = static_cast<double>(options.skip_steps.last) -
-                                 static_cast<double>(options.skip_steps.first);
-    if (skipped_steps * static_cast<double>(share.global_batch) > max_skipped_samples) {
-      refuse("data.skip-steps passes over more than {:g} samples.", max_skipped_samples);
-    }
     TextCache cache(options);
-    const std::vector<SourcePaths> paths = find_sources(options.train, "data.train");
+    const std::vector<SourcePaths> paths = training_sources(options);
     sources = open_sources(paths, options, Tail::dropped, cache);
     if (options.task == ModelTask::masked) {
       masking.emplace(options, cache.tokenizer(), DrawPurpose::training_mask);
@@ -59,6 +59,7 @@ class TrainingStream::Impl {
   std::vector<Source> sources;
   std::optional<Masking> masking;
   Mixture mixture;  ///< After the batches that were handed out.
+  int64_t most_samples = INT64_MAX;
   std::vector<std::string> restore_notes;
 
  private:
@@ -80,7 +81,6 @@ class TrainingStream::Impl {
            .weight = paths[i].weight.value_or(static_cast<double>(source.samples())),
            .window = source.is_stream() ? options.sequence_length : 0});
     }
-    if (total_weight() == 0) refuse("data.train: every weight is 0. Raise one.");
   }
 
   void read_ahead() {
@@ -90,8 +90,8 @@ class TrainingStream::Impl {
   Step read_step(const Mixture& from) const {
     Step step{empty_batch(share.count, options), from};
     const std::vector<Pick> picks =
-        step.mixture_after.next_step(share.global_batch, options.skip_steps);
-    for (int64_t row = 0; row < share.count; ++row) {
+        step.mixture_after.next_step(share.global_batch, options.skip_steps, most_samples);
+    for (int64_t row = 0; row < std::min(share.count, std::ssize(picks) - share.first); ++row) {
       const Pick& pick = picks[share.first + row];
       const Source& source = sources[pick.source];
       source.read(from.sample_of(pick), step.batch, row);
@@ -114,14 +114,17 @@ Batch TrainingStream::next() { return impl_->next(); }
 std::string TrainingStream::position() const { return save_position(impl_->mixture); }
 
 void TrainingStream::restore(const std::string& position) {
-  impl_->restore(parse_position(position));
+  impl_->restore(parse_position(position, impl_->share.global_batch));
 }
 
 void TrainingStream::take_over(const std::string& position) {
-  Mixture saved = parse_position(position);
-  saved.steps = 0;
-  saved.skipped = {};
-  impl_->restore(saved);
+  impl_->restore(for_new_run(parse_position(position, impl_->share.global_batch), impl_->mixture));
+}
+
+int64_t TrainingStream::end_after(double epochs) {
+  impl_->most_samples = samples_of_epochs(epochs, samples_per_epoch());
+  const int64_t left = std::max<int64_t>(impl_->most_samples - impl_->mixture.samples, 0);
+  return impl_->mixture.steps + divide_up(left, impl_->share.global_batch);
 }
 
 int64_t TrainingStream::samples_per_epoch() const {
@@ -134,7 +137,8 @@ int64_t TrainingStream::samples_per_epoch() const {
 
 std::vector<SourceSummary> TrainingStream::sources(int64_t further_steps) const {
   const double further =
-      static_cast<double>(further_steps) * static_cast<double>(impl_->share.global_batch);
+      std::min(static_cast<double>(further_steps) * static_cast<double>(impl_->share.global_batch),
+               static_cast<double>(impl_->most_samples - impl_->mixture.samples));
   const double total_weight = impl_->total_weight();
   std::vector<SourceSummary> summaries;
   for (size_t i = 0; i < impl_->sources.size(); ++i) {

@@ -28,6 +28,9 @@ struct SourceSummary {
   double epochs = 0;  ///< Those done so far, plus those of the steps asked about.
 };
 
+/// A fraction of a sample counts as a whole one.
+int64_t samples_of_epochs(double epochs, int64_t samples_per_epoch);
+
 class TrainingStream {
  public:
   /// Follows prepare_data().
@@ -44,6 +47,11 @@ class TrainingStream {
   void restore(const std::string& position);
   /// The same for data.continue-from: the new run counts its steps from 1.
   void take_over(const std::string& position);
+
+  /// Ends the run once it has taken that many epochs' samples, those before a resume included, and
+  /// returns its last step. That step's batch may be short, and is then filled with samples that
+  /// are all padding. Call it after restore() and before next().
+  int64_t end_after(double epochs);
 
   /// The samples of all sources together.
   int64_t samples_per_epoch() const;

@@ -1,7 +1,8 @@
-// All of data.valid, source after source, in order. A stream's short last sample is kept.
+// The samples of data.valid, source after source, in order. A stream's short last sample is kept.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,9 @@ namespace weft {
 
 class ValidationSet {
  public:
-  /// Follows prepare_data(). Without data.valid the set is empty.
-  explicit ValidationSet(const DataOptions& options);
+  /// Follows prepare_data(). Without data.valid the set is empty. `most_samples` picks a fixed
+  /// sample that is spread over each source, and has at least one from each.
+  explicit ValidationSet(const DataOptions& options, std::optional<int64_t> most_samples = {});
   ~ValidationSet();
 
   int64_t count() const;

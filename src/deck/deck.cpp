@@ -6,6 +6,7 @@
 #include "deck/deck_file.h"
 #include "deck/keys.h"
 #include "deck/values.h"
+#include "io/anchor_path.h"
 #include "optim/rules.h"
 
 namespace weft {
@@ -66,6 +67,14 @@ void check_agreement(const Settings& settings) {
   if (optimizer.schedule == LrSchedule::wsd && optimizer.decay_steps == 0) {
     refuse("optimizer.schedule = wsd needs optimizer.decay-steps");
   }
+  check_source_weights(settings.data);
+  // Skipping takes time in proportion, so a slip of the finger must not look like a hang.
+  constexpr int64_t most_skipped_samples = 10'000'000'000;
+  const StepRange& skip = settings.data.skip_steps;
+  if (skip.last - skip.first >
+      most_skipped_samples / std::max<int64_t>(settings.train.global_batch, 1)) {
+    refuse("data.skip-steps skips more than {} samples. Shorten it", most_skipped_samples);
+  }
 }
 
 }  // namespace
@@ -91,6 +100,7 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   std::ranges::sort(settings.model.set, {},
                     [](const std::string& entry) { return entry.substr(0, entry.find('=')); });
   if (settings.run.dir.empty()) settings.run.dir = here / "runs" / file.stem();
+  settings.data.run_dir = settings.run.dir;
   if (settings.data.cache_folder.empty()) {
     settings.data.cache_folder = default_cache_folder(settings.run);
   }

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "deck/values.h"
+#include "io/anchor_path.h"
 
 namespace weft {
 

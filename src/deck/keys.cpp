@@ -89,10 +89,13 @@ void add_data_keys(std::vector<Key>& keys) {
   using O = DataOptions;
   const Section<O> data{keys, &Settings::data};
   data.add_repeatable("data.train", &O::train, data_source(), shapes_result,
-                      "A Megatron prefix, an llm.c .bin, a .txt, a .jsonl or a glob. A leading "
-                      "number is the source's blending weight, for all sources or none.");
+                      "A Megatron prefix, a .bin, a .txt, a .jsonl, a folder or a glob. A "
+                      "leading number is the source's blending weight, for all sources or none.");
   data.add_repeatable("data.valid", &O::valid, data_source(), free_to_change,
                       "The same, for validation and weft eval.");
+  data.add("data.token-type", &O::bare_token_bytes,
+           optional(one_of<int>({"uint16", "uint32"}, {2, 4})), shapes_result,
+           "The type of the ids in a .bin that has neither a header nor an index.");
   data.add("data.tokenizer", &O::tokenizer, tokenizer_source(), shapes_result,
            "A folder with tokenizer.json, that file, or bytes.", "the model's");
   data.add("data.eos", &O::eos, text(), shapes_result, "The end token.", "the tokenizer's");
@@ -141,7 +144,8 @@ void add_train_keys(std::vector<Key>& keys) {
   train.add("train.eval-every", &O::eval_every, count(0), free_to_change,
             "Steps between validations; 0 is never.");
   train.add("train.eval-samples", &O::eval_samples, optional(count(1), "all"), free_to_change,
-            "How many samples of data.valid a validation during training scores.");
+            "How many samples a validation during training scores, spread over all of "
+            "data.valid.");
   train.add("train.deterministic", &O::deterministic, on_or_off(), free_to_change,
             "Bit-identical reruns of one layout; false unless set on a GPU, true on a CPU.");
 }

@@ -6,14 +6,11 @@
 #include <array>
 #include <charconv>
 #include <cmath>
-#include <cstdlib>
 #include <optional>
 #include <span>
 
 namespace weft {
 namespace {
-
-namespace fs = std::filesystem;
 
 struct Unit {
   std::string_view name;
@@ -120,15 +117,6 @@ std::string spell(double value, std::span<const Unit> units) {
   return fmt::format("{}{}", value / unit.size, unit.name);
 }
 
-/// A shell would have replaced these, but it sees neither a deck nor the text after "--key=".
-std::string expand_home(std::string_view text) {
-  if (text.starts_with('$')) refuse("variables are not replaced here. Write the path out");
-  if (text != "~" && !text.starts_with("~/")) return std::string(text);
-  const char* home = std::getenv("HOME");
-  if (home == nullptr) refuse("HOME is not set, so ~ means nothing. Write the path out");
-  return home + std::string(text.substr(1));
-}
-
 bool is_quote(char c) { return c == '"' || c == '\''; }
 
 /// A comment's mark follows a blank, so that "run#2" stays whole.
@@ -204,21 +192,6 @@ double parse_seconds(std::string_view text) {
   constexpr double ten_years = 3650 * 86400.0;
   if (seconds > ten_years) refuse("the time is longer than ten years");
   return seconds;
-}
-
-fs::path anchor_path(std::string_view text, const fs::path& base) {
-  fs::path anchored;
-  for (const fs::path& part : base / expand_home(text)) {
-    if (part == "..") {
-      // Where ".." leads depends on the links before it.
-      std::error_code error;
-      const fs::path real = fs::canonical(anchored, error);
-      anchored = (error ? anchored : real).parent_path();
-    } else if (part != "." && !part.empty()) {
-      anchored /= part;
-    }
-  }
-  return anchored;
 }
 
 std::string spell_bytes(int64_t bytes) { return spell(static_cast<double>(bytes), byte_units); }

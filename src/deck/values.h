@@ -2,7 +2,6 @@
 // A parser refuses with the cause alone; its caller says where the text stood.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -21,9 +20,6 @@ bool parse_switch(std::string_view text);
 int64_t parse_bytes(std::string_view text);
 /// "90s", "15m", "1h 30m", "2d" or "04:00:00".
 double parse_seconds(std::string_view text);
-
-/// An absolute path without "." or "..". Links keep their names, and "~/" is the home folder.
-std::filesystem::path anchor_path(std::string_view text, const std::filesystem::path& base);
 
 /// Exact, in the largest unit that divides the value.
 std::string spell_bytes(int64_t bytes);

@@ -1,6 +1,5 @@
 #include "train/run_start.h"
 
-#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/changes.h"
@@ -25,16 +24,6 @@ constexpr const char* rate_key = "learning rate";  // A record, and no setting.
 std::string fingerprint_of_config(const std::string& text) {
   const std::string canonical = parse_json(text, "config.json").dump();
   return fmt::format("{:08x}", checkpoint::checksum(canonical));
-}
-
-int64_t steps_of_epochs(const TrainOptions& train, const TrainingStream& stream) {
-  const double samples = train.epochs.value_or(0) * static_cast<double>(stream.samples_per_epoch());
-  const double steps = std::floor(samples / static_cast<double>(train.global_batch));
-  if (steps < 1 || steps > 1e15) {
-    refuse("train.epochs={} over {} samples makes {} steps of train.global-batch={}. Change either",
-           train.epochs.value_or(0), stream.samples_per_epoch(), steps, train.global_batch);
-  }
-  return static_cast<int64_t>(steps);
 }
 
 /// Files count by their content and last name, so that a project can be moved and then resumed.
@@ -136,7 +125,7 @@ Settings RunStart::place(Settings settings, TrainingStream& stream) const {
     if (!folder) refuse("data.continue-from: {} is no checkpoint or run folder", earlier.string());
     stream.take_over(Checkpoint(*folder).state().data_position);
   }
-  if (settings.train.epochs) settings.train.steps = steps_of_epochs(settings.train, stream);
+  if (settings.train.epochs) settings.train.steps = stream.end_after(*settings.train.epochs);
   return settings;
 }
 

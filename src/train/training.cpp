@@ -45,7 +45,7 @@ ExitCode train(World& world, const Settings& deck) {
   std::optional<ValidationSet> validation;
   world.agree([&] {
     stream.emplace(job.data, batch_share(options, world.rank()));
-    validation.emplace(job.data);
+    validation.emplace(job.data, job.train.eval_samples);
   });
   const Settings settings = agreed(world, [&] { return start.place(job, *stream); });
   CheckpointState state = agreed(world, [&] { return start.first_state(settings, *stream); });

@@ -219,8 +219,7 @@ class TrainingLoop {
   }
 
   void add_validation(MetricsLine& line) {
-    const int64_t count = run_.validation.count();
-    const int64_t samples = std::min(settings_.train.eval_samples.value_or(count), count);
+    const int64_t samples = run_.validation.count();
     std::optional<Score> score;
     between_steps([&] {
       score = validate(run_.world, run_.engine, run_.validation, samples, [&] {
