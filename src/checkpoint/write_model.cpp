@@ -1,6 +1,5 @@
 #include "checkpoint/write_model.h"
 
-#include "checkpoint/folders.h"
 #include "checkpoint/options.h"
 #include "checkpoint/shard_files.h"
 #include "checkpoint/value_writer.h"
@@ -8,6 +7,7 @@
 #include "hub/staging.h"
 #include "hub/weight_files.h"
 #include "io/file.h"
+#include "io/output_path.h"
 
 namespace weft {
 
@@ -31,18 +31,12 @@ std::vector<std::string> model_files_in(const fs::path& folder) {
 }
 
 std::vector<std::string> clear_folder(const fs::path& folder, const fs::path& origin, bool force) {
-  std::error_code ignored;
-  if (fs::equivalent(folder, origin, ignored)) {
-    refuse("{} is the model that is being read. Choose another folder.", folder.string());
-  }
-  if (path_exists(folder / "checkpoints") || path_exists(folder / "metrics.jsonl")) {
-    refuse("{} is a run's folder. Choose another.", folder.string());
-  }
-  const fs::path run_dir = folder / ".." / "..";
-  for (const PublishedCheckpoint& published : list_checkpoints(run_dir)) {
-    if (!fs::equivalent(folder, published.folder, ignored)) continue;
-    refuse("{} is a run's checkpoint. Choose another folder.", folder.string());
-  }
+  const auto paths_in = [](const fs::path& model) {
+    std::vector<fs::path> paths;
+    for (const std::string& name : model_files_in(model)) paths.push_back(model / name);
+    return paths;
+  };
+  check_model_output(folder, paths_in(folder), paths_in(origin));
   std::vector<std::string> names = model_files_in(folder);
   if (!names.empty() && !force) {
     refuse("{} already holds a model ({}). Choose another folder, or replace it with --force.",

@@ -10,6 +10,7 @@
 #include "cli/help.h"
 #include "deck/key_types.h"
 #include "deck/values.h"
+#include "io/anchor_path.h"
 
 namespace weft {
 namespace {
@@ -140,6 +141,12 @@ std::optional<int64_t> Arguments::count(const std::string& flag, int64_t least) 
 
 std::optional<int64_t> Arguments::bytes(const std::string& flag) const {
   return parse_flag(*this, flag, parse_bytes);
+}
+
+std::optional<std::filesystem::path> Arguments::path(const std::string& flag) const {
+  return parse_flag(*this, flag, [](std::string_view text) {
+    return anchor_path(text, std::filesystem::current_path());
+  });
 }
 
 std::optional<double> Arguments::number(const std::string& flag) const {

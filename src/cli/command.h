@@ -1,6 +1,7 @@
 // A command describes itself once; parsing, help and completion all follow that description.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <optional>
@@ -34,6 +35,8 @@ struct Arguments {
   /// Refuses a count below `least`.
   std::optional<int64_t> count(const std::string& flag, int64_t least = 1) const;
   std::optional<int64_t> bytes(const std::string& flag) const;
+  /// Absolute, and read like a path in a deck.
+  std::optional<std::filesystem::path> path(const std::string& flag) const;
   std::optional<double> number(const std::string& flag) const;
   /// For a flag whose choices are dtype_choices().
   std::optional<DType> dtype(const std::string& flag) const;

@@ -1,9 +1,10 @@
 // The commands that run a deck on all ranks.
 #include "cli/commands.h"
 #include "deck/deck.h"
-#include "io/anchor_path.h"
+#include "io/output_path.h"
 #include "parallel/world.h"
 #include "train/evaluation.h"
+#include "train/output/run_folder.h"
 #include "train/training.h"
 #include "train/verification.h"
 
@@ -19,13 +20,17 @@ Settings agreed_settings(World& world, const Arguments& arguments,
   world.agree([&] {
     settings = read_deck(arguments.operands[0], arguments.overrides);
     check(settings);
+    check_output_folder(settings.data.cache_folder, "data.cache");
   });
   world.set_timeout(std::chrono::duration<double>(settings.run.timeout_s));
   return settings;
 }
 
 ExitCode run_train(World& world, const Arguments& arguments) {
-  const Settings settings = agreed_settings(world, arguments, require_training_keys);
+  const Settings settings = agreed_settings(world, arguments, [](const Settings& deck) {
+    require_training_keys(deck);
+    check_run_folder(deck);
+  });
   if (world.rank() == 0) {
     for (const std::string& note : idle_key_notes(settings)) fmt::print("note: {}\n", note);
   }
@@ -36,7 +41,7 @@ ExitCode run_eval(World& world, const Arguments& arguments) {
   std::optional<fs::path> model;
   const Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
     require_key(deck, "data.valid");
-    if (const auto text = arguments.text("model")) model = anchor_path(*text, fs::current_path());
+    model = arguments.path("model");
   });
   evaluate(world, settings, model);
   return ExitCode::done;

@@ -2,9 +2,23 @@
 #include "checkpoint/open_model.h"
 #include "cli/commands.h"
 #include "hub/export.h"
+#include "hub/weight_files.h"
+#include "io/output_path.h"
 
 namespace weft {
 namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<fs::path> weight_paths(const fs::path& folder,
+                                   const std::optional<std::string>& variant) {
+  std::vector<fs::path> paths;
+  if (std::error_code ignored; !fs::is_directory(folder, ignored)) return paths;
+  for (const hub::WeightFile& file : hub::list_weight_files(folder)) {
+    if (!variant || file.variant == *variant) paths.push_back(folder / file.name);
+  }
+  return paths;
+}
 
 ExportOptions export_options(const Arguments& arguments) {
   ExportOptions options;
@@ -20,8 +34,12 @@ ExportOptions export_options(const Arguments& arguments) {
 ExitCode run_export(const Arguments& arguments) {
   const ExportOptions options = export_options(arguments);
   const std::string& folder = arguments.operands[1];
-  const ModelFiles model =
-      open_model(arguments.operands[0], arguments.text("from-variant").value_or(""));
+  const std::string from_variant = arguments.text("from-variant").value_or("");
+  const ModelFiles model = open_model(arguments.operands[0], from_variant);
+  // Another variant may go into the model's own folder. A lone variant is read without being named.
+  std::vector<fs::path> inputs = weight_paths(model.origin, from_variant);
+  if (inputs.empty()) inputs = weight_paths(model.origin, {});
+  check_model_output(folder, weight_paths(folder, options.variant), inputs);
   const ExportSummary summary = export_model(model, folder, options);
   fmt::print("Exported {} to {}: {}, {} parameters in {}, {} in {}.\n", model.origin.string(),
              folder, summary.architecture, format_count(summary.parameters), name_of(summary.dtype),
@@ -42,7 +60,7 @@ Command export_command() {
               "folder. DIR gets the weights, config.json, and the source's tokenizer, chat "
               "template, generation config and auto_map code.\n"
               "A DIR that holds a model is refused, unless this one is another variant of it or "
-              "--force replaces it.",
+              "--force replaces it. The weights that are being read are never replaced.",
           .flags = {{"format",
                      "FORMAT",
                      "The weights' format (default: safetensors)",

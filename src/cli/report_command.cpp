@@ -6,8 +6,9 @@
 #include "deck/deck_file.h"
 #include "io/anchor_path.h"
 #include "io/file.h"
+#include "io/output_path.h"
 #include "report_page.h"
-#include "train/output/metrics.h"
+#include "train/output/run_folder.h"
 
 namespace weft {
 namespace {
@@ -52,7 +53,7 @@ Json describe_run(const std::string& operand) {
   return {{"path", anchor_path(folder.string(), {}).string()},
           {"steps", history.last_step},
           {"restarts", history.restarts},
-          {"settings", describe_settings(folder / "deck.ini")},
+          {"settings", describe_settings(saved_deck_path(folder))},
           {"curves", std::move(curves)}};
 }
 
@@ -67,23 +68,18 @@ std::string page_with(const Json& runs) {
   return page.replace(page.find(slot), slot.size(), data);
 }
 
-void refuse_to_overwrite_input(const fs::path& output, const fs::path& run_dir) {
-  for (const char* name : {metrics_file_name, "deck.ini"}) {
-    if (std::error_code absent; fs::equivalent(output, run_dir / name, absent)) {
-      refuse("the page would overwrite {}. Give --output another file", (run_dir / name).string());
-    }
-  }
-}
-
 ExitCode write_report(const Arguments& arguments) {
   Json runs = Json::array();
   for (const std::string& operand : arguments.operands) runs.push_back(describe_run(operand));
-  const fs::path output =
-      anchor_path(arguments.text("output").value_or("report.html"), fs::current_path());
+  const fs::path output = arguments.path("output").value_or(fs::current_path() / "report.html");
   if (fs::is_directory(output) || !fs::is_directory(output.parent_path())) {
     refuse("cannot write {}. Give --output a file in a folder that exists", output.string());
   }
-  for (const std::string& operand : arguments.operands) refuse_to_overwrite_input(output, operand);
+  // Writing to a pipe or a device, such as /dev/stdout, destroys nothing.
+  if (!fs::is_other(output)) {
+    check_output_file(output, "--output", "a report",
+                      has_mark(output, "<title>weft report<", 1024));
+  }
   File(output, File::Mode::replace).append(page_with(runs));
   fmt::print("{}\n", output.string());
   return ExitCode::done;

@@ -4,6 +4,7 @@
 #include "data/corpus_encoder.h"
 #include "data/megatron_writer.h"
 #include "io/new_folders.h"
+#include "io/output_path.h"
 
 namespace weft {
 namespace {
@@ -27,17 +28,31 @@ int64_t total_bytes(const std::vector<std::string>& files) {
   return bytes;
 }
 
-fs::path output_prefix(const Arguments& arguments) {
-  fs::path prefix = *arguments.text("output");
-  if (!prefix.has_filename()) {
-    refuse("--output is the start of two file names, as in {}.", (prefix / "corpus").string());
+/// An index that does not describe the .bin beside it says nothing about what that file is.
+bool is_megatron_output(const std::string& prefix) {
+  if (!has_mark(prefix + ".idx", megatron_magic, std::ssize(megatron_magic))) return false;
+  try {
+    if (name_is_taken(prefix + ".bin")) open_megatron(prefix);
+    return true;
+  } catch (const Error&) {
+    return false;
   }
-  for (const char* suffix : {".bin", ".idx"}) {
+}
+
+fs::path output_prefix(const Arguments& arguments) {
+  const fs::path typed = *arguments.text("output");
+  if (!typed.has_filename() || typed.filename() == "." || typed.filename() == "..") {
+    refuse("--output is the start of two file names, as in {}.", (typed / "corpus").string());
+  }
+  const std::string prefix = *arguments.path("output");
+  const bool replaces_pair = is_megatron_output(prefix);
+  for (const std::string& file : {prefix + ".bin", prefix + ".idx"}) {
     for (const std::string& input : arguments.operands) {
-      if (std::error_code ignored; fs::equivalent(input, prefix.string() + suffix, ignored)) {
+      if (std::error_code ignored; fs::equivalent(input, file, ignored)) {
         refuse("the output would replace the input {}. Choose another --output.", input);
       }
     }
+    check_output_file(file, "--output", "one of a pair of Megatron token files", replaces_pair);
   }
   return prefix;
 }
@@ -74,7 +89,7 @@ ExitCode tokenize(const Arguments& arguments) {
   const RowFormat format{.end_token = end_token(arguments, tokenizer)};
   const TokenType type = format.token_type(tokenizer);
 
-  const NewFolders folders(fs::absolute(prefix).parent_path());
+  const NewFolders folders(prefix.parent_path());
   MegatronWriter writer(prefix, type);
   std::vector<SourceFile> files;
   for (const std::string& file : arguments.operands) {
@@ -89,7 +104,7 @@ ExitCode tokenize(const Arguments& arguments) {
   writer.publish();
 
   progress.clear();
-  fmt::print("{0}.bin and {0}.idx: {1}, {2} as {3}, in {4}\n", prefix.string(),
+  fmt::print("{0}.bin and {0}.idx: {1}, {2} as {3}, in {4}\n", *arguments.text("output"),
              format_count(writer.documents(), "document"), format_count(writer.tokens(), "token"),
              type == TokenType::u16 ? "uint16" : "int32", format_duration(progress.seconds()));
   return ExitCode::done;

@@ -67,6 +67,7 @@ void check_agreement(const Settings& settings) {
   if (optimizer.schedule == LrSchedule::wsd && optimizer.decay_steps == 0) {
     refuse("optimizer.schedule = wsd needs optimizer.decay-steps");
   }
+  if (settings.model.task) check_mask_rate(settings.data, *settings.model.task);
   check_source_weights(settings.data);
   // Skipping takes time in proportion, so a slip of the finger must not look like a hang.
   constexpr int64_t most_skipped_samples = 10'000'000'000;
@@ -93,6 +94,7 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   const fs::path here = fs::current_path();
   const fs::path deck_folder = anchor_path((here / file).parent_path().string(), here);
   for (const Assignment& line : lines) assign(settings, line, deck_folder);
+  follow_copied_run(settings, deck_folder / file.filename());
   for (const Assignment& assignment : overrides) assign(settings, assignment, here);
   check_agreement(settings);
 
@@ -105,6 +107,11 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
     settings.data.cache_folder = default_cache_folder(settings.run);
   }
   return settings;
+}
+
+void check_mask_rate(const DataOptions& data, ModelTask task) {
+  if (task == ModelTask::masked || data.mask_rate == DataOptions{}.mask_rate) return;
+  refuse("data.mask-rate is set, but only model.task=masked hides tokens. Leave it out");
 }
 
 void require_key(const Settings& settings, std::string_view name) {

@@ -9,6 +9,9 @@ namespace weft {
 /// Refuses, with file, line and cause, whatever is wrong with the values alone.
 Settings read_deck(const std::filesystem::path& file, const std::vector<Assignment>& overrides);
 
+/// Refuses data.mask-rate for a task that masks nothing.
+void check_mask_rate(const DataOptions& data, ModelTask task);
+
 /// Refuses settings in which the key `name` has no value.
 void require_key(const Settings& settings, std::string_view name);
 

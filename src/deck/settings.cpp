@@ -5,11 +5,34 @@
 
 #include "deck/keys.h"
 #include "deck/values.h"
+#include "io/file.h"
+#include "io/output_path.h"
 
 namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view saved_header =
+    "# Written by weft. `weft train` on this file goes on with the run beside it.\n";
+/// Runs of checkpoint format 1 wrote this first line, and an absolute run.dir.
+constexpr std::string_view format_1_header =
+    "# Every value in effect. `weft train` on this file repeats the run.\n";
+
+bool has_header(const fs::path& file, std::string_view header) {
+  return has_mark(file, header, std::ssize(header));
+}
+
+void move_outputs(Settings& settings, const fs::path& run_dir) {
+  const fs::path cache = settings.data.cache_folder.lexically_relative(settings.run.dir);
+  if (!cache.empty() && *cache.begin() != "..") settings.data.cache_folder = run_dir / cache;
+  settings.run.dir = run_dir;
+}
+
+}  // namespace
 
 std::string deck_text(const Settings& settings) {
-  std::string text = "# Every value in effect. `weft train` on this file repeats the run.\n";
+  std::string text = "# Every value in effect.\n";
   std::string section;
   for (const Key& key : deck_keys()) {
     if (key.section() != section) {
@@ -21,6 +44,29 @@ std::string deck_text(const Settings& settings) {
     }
   }
   return text;
+}
+
+std::string saved_deck_text(Settings settings) {
+  move_outputs(settings, ".");
+  return std::string(saved_header) + deck_text(settings);
+}
+
+bool is_saved_deck(const fs::path& file) {
+  return has_header(file, saved_header) || has_header(file, format_1_header);
+}
+
+void follow_copied_run(Settings& settings, const fs::path& deck) {
+  const fs::path folder = deck.parent_path();
+  if (settings.run.dir.empty() || !is_run_folder(folder)) return;
+  if (deck.filename() == "deck.ini" && has_header(deck, format_1_header)) {
+    return move_outputs(settings, folder);
+  }
+  // A deck that the user keeps inside the run's folder has a twin in the original.
+  const fs::path twin = settings.run.dir / deck.filename();
+  if (path_exists(twin) && !is_saved_deck(twin) && !lies_in(folder, settings.run.dir)) {
+    refuse("{} seems to be in a copy of its run.dir, {}. Say which one is meant with --run.dir",
+           deck.string(), settings.run.dir.string());
+  }
 }
 
 std::map<std::string, std::string> result_affecting_values(const Settings& settings) {

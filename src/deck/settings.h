@@ -74,8 +74,19 @@ struct Settings {
   RunOptions run;
 };
 
-/// The text of deck.ini: every value in effect, so that `weft train` on it repeats the run.
+/// Every value in effect, as a deck.
 std::string deck_text(const Settings& settings);
+
+/// The text of a run's deck.ini. What the run writes is named relative to that file, so the deck of
+/// a copied run trains the copy.
+std::string saved_deck_text(Settings settings);
+
+/// Whether a run wrote this file, or the file that it was edited from.
+bool is_saved_deck(const std::filesystem::path& file);
+
+/// If `deck` was copied or moved along with its run but still names the old run.dir, puts the run's
+/// outputs into the folder of `deck`. Refuses where only the user can know which run is meant.
+void follow_copied_run(Settings& settings, const std::filesystem::path& deck);
 
 /// By key, the values that a resume must not change unasked. Equal values have equal text; a key
 /// without a value has empty text.

@@ -59,8 +59,8 @@ void refuse_overwriting(const fs::path& folder, Likeness likeness, const SideFil
 
 Clearance clear_for_export(const fs::path& folder, const json& config, const SideFiles& side_files,
                            const ExportOptions& options) {
-  if (path_exists(folder / "index.h5") || path_exists(folder / "metrics.jsonl")) {
-    refuse("{} is a checkpoint or a run's folder. Export to a folder of its own.", folder.string());
+  if (path_exists(folder / "index.h5")) {
+    refuse("{} is a checkpoint. Export to a folder of its own.", folder.string());
   }
   if (const auto adapter = adapter_file_in(folder)) {
     refuse(

@@ -31,20 +31,19 @@ bool is_run_checkpoint(const fs::path& folder) {
          (folder.parent_path().filename() == "checkpoints" || path_exists(folder / "index.h5"));
 }
 
-std::vector<fs::path> checkpoints_in(const fs::path& folder) {
-  std::vector<fs::path> found;
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(folder / "checkpoints", absent)) {
-    if (is_run_checkpoint(entry.path())) found.push_back(entry.path());
-  }
-  return found;
-}
-
 }  // namespace
 
 bool lies_in(const fs::path& path, const fs::path& folder) {
   return !folder.empty() &&
          (real_path(path) / "").string().starts_with((real_path(folder) / "").string());
+}
+
+bool is_run_folder(const fs::path& folder) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder / "checkpoints", absent)) {
+    if (is_run_checkpoint(entry.path())) return true;
+  }
+  return path_exists(folder / "metrics.jsonl");
 }
 
 bool belongs_to_run(const fs::path& path, const fs::path& run_dir) {
@@ -68,7 +67,7 @@ void check_output_folder(const fs::path& folder, std::string_view name) {
 void check_model_output(const fs::path& folder, const std::vector<fs::path>& replaced,
                         const std::vector<fs::path>& inputs) {
   check_output_folder(folder, "folder");
-  if (path_exists(folder / "metrics.jsonl") || !checkpoints_in(folder).empty()) {
+  if (is_run_folder(folder)) {
     refuse("{} is a run's folder. Give the model a folder of its own.", folder.string());
   }
   // A file is replaced by its name, so a link to an input may go, unless it is the way to it.

@@ -3,6 +3,7 @@
 // gave the path, for messages.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <string_view>
 #include <vector>
@@ -11,6 +12,9 @@ namespace weft {
 
 /// Whether `path` is `folder` or lies below it.
 bool lies_in(const std::filesystem::path& path, const std::filesystem::path& folder);
+
+/// Whether the folder has a run's checkpoints or metrics.
+bool is_run_folder(const std::filesystem::path& folder);
 
 /// Whether a run in `run_dir` may write, replace or remove `path`.
 bool belongs_to_run(const std::filesystem::path& path, const std::filesystem::path& run_dir);

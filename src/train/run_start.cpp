@@ -5,7 +5,6 @@
 #include "checkpoint/changes.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/folders.h"
-#include "checkpoint/layout.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
 #include "engine/saved_state.h"
@@ -63,11 +62,6 @@ SideFiles side_files_in_effect(const DataOptions& data, const OpenModel& model) 
 RunStart::RunStart(World& world, const Settings& settings)
     : world_(world), run_dir_(settings.run.dir) {
   std::error_code ignored;
-  world.agree([&] {
-    // Whatever opened the folder later would find that model, and not the run's checkpoints.
-    if (!fs::exists(run_dir_ / checkpoint::index_name, ignored)) return;
-    refuse("run.dir is {}, which is itself a checkpoint. Choose another folder", run_dir_.string());
-  });
   if (world.any(world.rank() == 0 && fs::exists(run_dir_, ignored))) {
     lock_ = std::make_unique<RunLock>(world, run_dir_);
     checkpoint_ = find_resume_point(
@@ -135,7 +129,7 @@ CheckpointState RunStart::first_state(const Settings& settings,
   state.format_version = checkpoint_format_version;
   state.config = model_->config_text;
   state.side_files = side_files_in_effect(settings.data, *model_);
-  state.deck = deck_text(settings);
+  state.deck = saved_deck_text(settings);
   const std::string saved_model = state.settings["model.path"];
   state.settings = result_settings(settings, stream);
   if (settings.model.path.empty()) state.settings["model.path"] = saved_model;

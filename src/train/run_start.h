@@ -18,6 +18,9 @@ class RunStart {
   /// With the checkpoint's weights if there is one.
   OpenModel& model() { return *model_; }
 
+  /// The deck in the checkpoint, or nothing for a new run.
+  std::string resumed_deck() const { return checkpoint_ ? checkpoint_->state().deck : ""; }
+
   /// Collective. Creates the folder if need be.
   const RunLock& lock();
 

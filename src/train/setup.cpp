@@ -6,6 +6,7 @@
 #include "architecture/inventory.h"
 #include "architecture/layout_check.h"
 #include "data/prepare.h"
+#include "deck/deck.h"
 #include "hub/config_text.h"
 #include "hub/generation_ids.h"
 #include "kernels/fp8.h"
@@ -65,9 +66,7 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
         data.sequence_length, config.max_positions,
         config.bidirectional ? "max_position_embeddings" : "n_positions");
   }
-  if (config.task != ModelTask::masked && data.mask_rate != DataOptions{}.mask_rate) {
-    refuse("data.mask-rate is set, but only model.task=masked hides tokens. Leave it out");
-  }
+  check_mask_rate(data, config.task);
   settings.model.task = data.task = config.task;
   data.class_names = config.classes;
   data.seed = settings.train.seed;

@@ -1,8 +1,8 @@
 #include "train/training.h"
 
 #include "engine/memory_plan.h"
-#include "io/atomic_file.h"
 #include "parallel/launch_checks.h"
+#include "train/output/run_folder.h"
 #include "train/output/summary.h"
 #include "train/run_start.h"
 #include "train/training_loop.h"
@@ -17,13 +17,6 @@ void print_data(World& world, const TrainingStream& stream, const ValidationSet&
   }
   for (const std::string& note : stream.notes()) say(world, "        " + note);
   for (const std::string& note : validation.notes()) say(world, "        " + note);
-}
-
-void write_deck(const std::filesystem::path& run_dir, const std::string& text) {
-  // The file may be the very deck that this run was started with.
-  AtomicFile file(run_dir / "deck.ini");
-  file.append(text);
-  file.publish();
 }
 
 }  // namespace
@@ -57,13 +50,16 @@ ExitCode train(World& world, const Settings& deck) {
   Engine engine(plan.applied_to(options), world.rank(), *device, *network);
   Optimizer optimizer(settings.optimizer, settings.train.precision);
   print_summary(world, start.model(), engine, plan);
+  const std::string resumed_deck = start.resumed_deck();
   start.load(settings, engine, optimizer, *stream);
   print_data(world, *stream, *validation, settings.train.steps.value_or(0) - state.step);
   if (const auto warning = binding_warning(world)) say(world, "warning: " + *warning);
 
   const RunLock& lock = start.lock();
   world.agree([&] {
-    if (world.rank() == 0) write_deck(settings.run.dir, state.deck);
+    if (world.rank() != 0) return;
+    const auto earlier = claim_run_folder(settings.run.dir, state.deck, resumed_deck);
+    if (!earlier.empty()) say(world, "kept    what run.dir held before, in " + earlier.string());
   });
   return run_steps(
       {world, settings, *network, engine, optimizer, *stream, *validation, stopping, lock},

@@ -1,0 +1,23 @@
+// What a run may do to run.dir, under the rule of io/output_path.h.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "deck/settings.h"
+
+namespace weft {
+
+/// Refuses a run.dir where the run would hide a model or prune one of its own inputs.
+void check_run_folder(const Settings& settings);
+
+/// Where a run records its settings: deck.ini, unless that is the user's own file.
+std::filesystem::path saved_deck_path(const std::filesystem::path& run_dir);
+
+/// Writes the run's deck. The metrics of an earlier run that left no checkpoint, and a saved deck
+/// that is not the checkpoint's `resumed_deck`, are first kept in a new folder under earlier-runs/.
+/// Returns that folder, or an empty path. Call it on one rank, with the run locked.
+std::filesystem::path claim_run_folder(const std::filesystem::path& run_dir,
+                                       const std::string& deck, const std::string& resumed_deck);
+
+}  // namespace weft
