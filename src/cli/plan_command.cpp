@@ -46,11 +46,22 @@ ModelFiles open_config(const Settings& settings) {
   return files;
 }
 
+/// A plan needs no data, so epochs count as steps only where the data is there and is tokenised.
+std::optional<int64_t> planned_steps(const Settings& settings) {
+  if (!settings.train.epochs || settings.data.train.empty()) return settings.train.steps;
+  try {
+    return TrainingStream(settings.data, {settings.train.global_batch})
+        .end_after(*settings.train.epochs);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 Job make_job(const Settings& settings, const ModelConfig& config, Machine machine) {
   return {.options = engine_options(settings, config),
           .duties = duties_of(settings),
           .deterministic = settings.train.deterministic,
-          .steps = settings.train.steps,
+          .steps = planned_steps(settings),
           .machine = std::move(machine)};
 }
 

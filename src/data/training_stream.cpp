@@ -10,16 +10,6 @@
 
 namespace weft {
 
-int64_t samples_of_epochs(double epochs, int64_t samples_per_epoch) {
-  const double samples = epochs * static_cast<double>(samples_per_epoch);
-  if (samples > 1e15) {
-    refuse("train.epochs={} over {} samples is too long a run. Lower it", epochs,
-           samples_per_epoch);
-  }
-  // In binary, 1.1 times 10 is a hair above 11.
-  return static_cast<int64_t>(std::ceil(samples * (1 - 4e-16)));
-}
-
 class TrainingStream::Impl {
  public:
   Impl(DataOptions data_options, const BatchShare& batch_share)
@@ -122,7 +112,10 @@ void TrainingStream::take_over(const std::string& position) {
 }
 
 int64_t TrainingStream::end_after(double epochs) {
-  impl_->most_samples = samples_of_epochs(epochs, samples_per_epoch());
+  const double samples = epochs * static_cast<double>(samples_per_epoch());
+  if (samples > 1e15) refuse("train.epochs={} makes {:g} samples. Lower it", epochs, samples);
+  // A fraction of a sample counts as one, but in binary 1.1 times 10 is a hair above 11.
+  impl_->most_samples = static_cast<int64_t>(std::ceil(samples * (1 - 4e-16)));
   const int64_t left = std::max<int64_t>(impl_->most_samples - impl_->mixture.samples, 0);
   return impl_->mixture.steps + divide_up(left, impl_->share.global_batch);
 }

@@ -28,9 +28,6 @@ struct SourceSummary {
   double epochs = 0;  ///< Those done so far, plus those of the steps asked about.
 };
 
-/// A fraction of a sample counts as a whole one.
-int64_t samples_of_epochs(double epochs, int64_t samples_per_epoch);
-
 class TrainingStream {
  public:
   /// Follows prepare_data().

@@ -89,6 +89,70 @@ TEST_CASE_METHOD(ThreeSources, "each epoch has every sample once, in an order of
   CHECK(first_tokens(reseeded, 7) != first);
 }
 
+TEST_CASE_METHOD(ThreeSources, "the epochs asked for take every sample, also once extended") {
+  options.train = {a, c};
+  options.shuffle = GENERATE(true, false);
+  TrainingStream endless(options, {1, 0, 1});
+  const Ids expected = first_tokens(endless, 2 * 37);
+  Ids seen;
+  std::string position;
+  int64_t steps = 0;
+  for (const auto& [epochs, samples, last_step] :
+       {std::tuple(0.5, 19, 4), std::tuple(1.0, 37, 7), std::tuple(2.0, 74, 14)}) {
+    TrainingStream stream(options, six);
+    if (!position.empty()) stream.restore(position);
+    CHECK(stream.end_after(epochs) == last_step);
+    for (; steps < last_step; ++steps) {
+      for (int32_t id : first_tokens(stream, 1)) {
+        if (id != padding_token) seen.push_back(id);
+      }
+    }
+    CHECK(seen == part(expected, 0, samples));
+    position = stream.position();
+  }
+  options.train = {a};
+  CHECK(TrainingStream(options, {}).end_after(0.1) == 3);
+  CHECK(TrainingStream(options, {}).end_after(1.1) == 33);
+}
+
+TEST_CASE_METHOD(ThreeSources, "a validation's sample is fixed, and spread over each source") {
+  options.valid = {a, b, c};
+  const auto scored = [&](int64_t most) {
+    const ValidationSet set(options, most);
+    Ids firsts;
+    for (int64_t n = 0; n < set.count(); ++n) firsts.push_back(set.read(n, 1).tokens[0]);
+    return firsts;
+  };
+  const Ids ids = scored(8);
+  REQUIRE(ids.size() == 8);
+  CHECK(from_source(ids, 1000).size() == 2);
+  CHECK(from_source(ids, 2000).size() == 2);
+  CHECK(ids[0] < 32);
+  CHECK(ids[3] >= 92);
+  options.seed = 1;
+  CHECK(scored(8) == ids);
+  CHECK(scored(1).size() == 3);
+  CHECK(scored(99).size() == 31 + 12 + 7);
+}
+
+TEST_CASE_METHOD(ThreeSources, "a new run finishes the epoch that it takes over, with any seed") {
+  options.train = {a};
+  options.shuffle = GENERATE(true, false);
+  options.seed = 7;
+  TrainingStream parent(options, six);
+  first_tokens(parent, 2);
+  const std::string position = parent.position();
+  options.shuffle = true;
+  options.seed = 0;
+  TrainingStream child(options, six);
+  child.take_over(position);
+  CHECK(first_tokens(child, 1) == first_tokens(parent, 1));
+  TrainingStream resumed(options, six);
+  resumed.restore(child.position());
+  CHECK(first_tokens(resumed, 2) == first_tokens(parent, 2));
+  CHECK(first_tokens(resumed, 5) != first_tokens(parent, 5));
+}
+
 TEST_CASE_METHOD(ThreeSources, "a mixture keeps its weights at every step") {
   options.train = {"0.2 " + a, "70% " + b, "0.1 " + c, "0 " + megatron("d", counting(3000, 9))};
   TrainingStream stream(options, {1, 0, 1});
@@ -99,9 +163,6 @@ TEST_CASE_METHOD(ThreeSources, "a mixture keeps its weights at every step") {
   }
   CHECK(from_source(ids, 0).size() == 20);
   CHECK(from_source(ids, 3000).empty());
-  options.train = {"0.5 " + a, b};
-  CHECK_THAT(refusal_of([&] { prepare_data(options); }),
-             ContainsSubstring("all sources, or to none"));
 }
 
 TEST_CASE_METHOD(ThreeSources, "a resume in the second epoch on other ranks keeps the order") {

@@ -1,4 +1,7 @@
 // What the samples of each kind of file hold.
+#include <sys/fsuid.h>
+
+#include "data/source_paths.h"
 #include "io/text_file.h"
 #include "tests/data/corpus.h"
 
@@ -100,7 +103,6 @@ TEST_CASE_METHOD(Corpus, "bad token files are refused by name") {
   CHECK_THAT(refusal_to_read(megatron("minus", {1, -1})), ContainsSubstring("token id -1"));
   CHECK_THAT(refusal_to_read(megatron("empty", {})), ContainsSubstring("is empty"));
   CHECK_THAT(refusal_to_read(path("none*")), ContainsSubstring("no file matches"));
-  CHECK_THAT(refusal_to_read(folder.path()), ContainsSubstring("is a folder"));
   CHECK_THAT(refusal_to_read(folder.write("a.csv", "1,2")), ContainsSubstring("a.csv is not"));
   fs::resize_file(path("a.bin"), 20);
   CHECK_THAT(refusal_to_read(path("a")), ContainsSubstring("a.bin is cut off"));
@@ -114,6 +116,92 @@ TEST_CASE_METHOD(Corpus, "bad token files are refused by name") {
   CHECK_THAT(refusal_to_read(path("a")), ContainsSubstring("no Megatron index a.idx"));
   CHECK_THAT(refusal_to_read(folder.write("c.bin", llm_c_header(20240520, 1, 9) + "ab")),
              ContainsSubstring("c.bin is cut off"));
+}
+
+TEST_CASE_METHOD(Corpus, "a bare token file of the wrong type is refused") {
+  options.bare_token_bytes = 2;
+  CHECK_THAT(refusal_to_read(folder.write("a.bin", raw(counting(70000, 99)))),
+             ContainsSubstring("Set data.token-type to uint32"));
+  CHECK_THAT(refusal_to_read(folder.write("b.bin", "odd")), ContainsSubstring("no whole number"));
+  options.bare_token_bytes = 4;
+  CHECK(read_all({path("a.bin")}).tokens[1] == 70001);
+}
+
+/// Text files on three levels, a hidden one, and a link that leads in a circle.
+struct Tree : Corpus {
+  Tree() {
+    for (const char* name : {"t/a.txt", "t/x/b.txt", "t/x/y/c.txt", "t/.git/d.txt"}) {
+      folder.write(name, "text");
+    }
+    fs::create_directory_symlink("..", path("t/x/up"));
+  }
+
+  /// The first letters of the files that an entry of data.train trains on.
+  std::string letters(const std::string& entry) {
+    options.train = {path(entry)};
+    const std::vector<SourcePaths> sources = training_sources(options);
+    std::string found;
+    for (const SourceFile& file : sources[0].files) found += file.path.filename().string()[0];
+    return found;
+  }
+
+  std::string refusal(const std::string& entry) {
+    return refusal_of([&] { letters(entry); });
+  }
+};
+
+TEST_CASE_METHOD(Tree, "** and folders recurse") {
+  for (const char* entry : {"t", "t/*", "t/**", "t/**/*.txt", "t/**.txt", "t/{a.txt,x/{b*,y}}"}) {
+    INFO(entry);
+    CHECK(letters(entry) == "abc");
+  }
+  CHECK(letters("t/*.txt") == "a");
+  CHECK(letters("t/**/y/*") == "c");
+
+  options.run_dir = path("t/run");
+  options.cache_folder = path("t/run/cache");
+  for (const char* name : {"metrics.jsonl", "deck.ini", "cache/a.tokens"}) {
+    folder.write(std::string("t/run/") + name, "the run's own");
+  }
+  CHECK(letters("t") == "abc");
+}
+
+TEST_CASE_METHOD(Tree, "a part of a source that yields nothing is refused") {
+  CHECK_THAT(refusal("t/{a,z}.txt"), ContainsSubstring("no file matches " + path("t/z.txt")));
+  folder.write("t/x/notes.md", "text");
+  CHECK_THAT(refusal("t"), ContainsSubstring("notes.md is not"));
+  fs::create_directory(path("t/x/y/none"));
+  CHECK_THAT(refusal("t/x/y"), ContainsSubstring("none is empty"));
+  folder.write("t/e.txt", "");
+  CHECK_THAT(refusal("t/*.txt"), ContainsSubstring("e.txt is empty"));
+  fs::create_directory_symlink("unmounted", path("t/x/far"));
+  CHECK_THAT(refusal("t/x/**/*.txt"), ContainsSubstring("cannot read " + path("t/x/far")));
+  megatron("part-1", counting(0, 9));
+  megatron("part-2", {});
+  CHECK_THAT(refusal_to_read(path("part-*")), ContainsSubstring("part-2.bin is empty"));
+}
+
+TEST_CASE_METHOD(Tree, "a folder that cannot be listed is refused") {
+  fs::permissions(folder.path(), fs::perms::others_exec | fs::perms::others_read,
+                  fs::perm_options::add);
+  fs::permissions(path("t/x/y"), fs::perms::none);
+  // The superuser can list any folder, so this thread takes another user's rights for a moment.
+  const int user = setfsuid(65534);
+  const std::string message = refusal("t/**/*.txt");
+  setfsuid(user);
+  fs::permissions(path("t/x/y"), fs::perms::owner_all);
+  CHECK_THAT(message, ContainsSubstring("cannot read " + path("t/x/y")));
+}
+
+TEST_CASE_METHOD(Tree, "validation files are left out of a training glob, unless both are meant") {
+  fs::create_symlink("t/x/y/c.txt", path("valid.txt"));
+  options.valid = {path("valid.txt")};
+  CHECK(letters("t/**/*.txt") == "ab");
+  CHECK(letters("t") == "ab");
+  CHECK(letters("t/x/y/c.txt") == "c");
+  CHECK_THAT(refusal("t/x/y/*"), ContainsSubstring("none is left to train on"));
+  options.valid = {path("t/**/*.txt")};
+  CHECK(letters("t/**/*.txt") == "abc");
 }
 
 TEST_CASE_METHOD(Corpus, "an entry's path is anchored, and its weight kept") {

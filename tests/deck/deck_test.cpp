@@ -50,6 +50,7 @@ set = rope_scaling={"factor": 2}
 train = 0.7 /data/web
 train = 0.3 /data/code
 valid = /data/valid-*.txt
+token-type = uint32
 tokenizer = bytes
 eos = """# end"" "
 sequence-length = 128
@@ -195,6 +196,8 @@ TEST_CASE_METHOD(Decks, "paths follow the deck, or the working directory") {
   CHECK(settings.run.from == fs::canonical(folder.path()) / "far/old");
   CHECK(settings.data.tokenizer == folder.path() / "t");
   CHECK(settings.run.dir == fs::current_path() / "out");
+  folder.write("$5/a.txt", "text");
+  CHECK(read("data.train = $5/*.txt").data.train == Words{folder.path() / "$5/*.txt"});
 }
 
 TEST_CASE_METHOD(Decks, "a deck as people save it gives the clean deck's values") {
@@ -240,6 +243,14 @@ TEST_CASE_METHOD(Decks, "a bad deck is refused with file, line and cause") {
       {"run.timeout = 10", "with a unit"},
       {"run.time-limit = 4:30", "with a unit"},
       {"run.dir = $SCRATCH/a", "variables are not replaced"},
+      {"run.dir = /scratch/${USER}/a", "variables are not replaced"},
+      {"data.train = 0.7 $SCRATCH/web", "line 1: data.train = 0.7 $SCRATCH/web: variables"},
+      {"data.valid = ~alice/web", "only ~/ is replaced"},
+      {"data.train = -1 a", "from 0 up"},
+      {"data.train = 1 a\ndata.train = b", "all sources, or to none"},
+      {"data.train = 0 a\ndata.train = 0% b", "every weight is 0"},
+      {"data.skip-steps = 1-1e11", "skips more than"},
+      {"model.task = causal\ndata.mask-rate = 0.2", "only model.task=masked"},
       {"run.dir = \"a", "not closed"},
       {"data.train = \"a\" \"b\"", "one value a line"},
       {"data.skip-steps = 7-5", "ends before"},

@@ -98,7 +98,22 @@ def test_deck_ini_repeats_the_run_from_anywhere(tiny_config, tmp_path):
     assert_identical(read_tensors(second / last), read_tensors(first / last))
     deck = (first / "deck.ini").read_text()
     assert "sequence-length = 128\n" in deck
-    assert (second / "deck.ini").read_text() == deck.replace(f'"{first}"', str(second))
+    assert (second / "deck.ini").read_text() == deck
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        (["--data.train=0.5 $SCRATCH/web"], "variables are not replaced"),
+        (["--train.global-batch="], "train.global-batch is not set"),
+        (["--train.micro-batch=3"], "does not divide into micro-batches"),
+        (["--data.train=1 a", "--data.train=b"], "all sources, or to none"),
+    ],
+)
+def test_show_deck_refuses_what_train_will(new_run, tiny_config, options, phrase):
+    run = new_run(tiny_config("llama"))
+    for command in ("show-deck", "train"):
+        assert phrase in weft(command, run.deck, *options, expect=2).stderr
 
 
 def test_the_manual_lists_the_keys_of_help():

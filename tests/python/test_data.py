@@ -23,6 +23,35 @@ def test_uint16_and_int32_give_one_loss(new_run, tiny_config, tmp_path):
     assert losses[0] == losses[1]
 
 
+@pytest.mark.parametrize("token_type", ["uint16", "uint32"])
+def test_a_bare_token_file_is_read_with_its_type(new_run, tiny_config, tmp_path, token_type):
+    ids = random_tokens(100, VOCABULARY)
+    ids.astype(token_type).tofile(tmp_path / "bare.bin")
+    run = new_run(tiny_config("llama"), {"data.valid": tmp_path / "bare.bin"})
+    assert "data.token-type" in run.command("eval", expect=2).stderr
+    expected = run.evaluate({"data.valid": write_megatron(tmp_path / "indexed", [ids])})
+    assert run.evaluate({"data.token-type": token_type}) == expected
+
+
+def test_a_glob_recurses_and_leaves_out_the_validation_file(new_run, tiny_config, tmp_path):
+    for name in ("a", "sub/b", "sub/deep/c", "sub/valid"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.txt").write_text("x" * 100)
+    settings = {"data.train": tmp_path / "**/*.txt", "data.valid": tmp_path / "sub/valid.txt"}
+    log = new_run(tiny_config("llama"), {**settings, "data.tokenizer": "bytes"}).train().stdout
+    assert "302 tokens" in log
+    assert f"left out of training, because data.valid has it: {tmp_path}/sub/valid.txt" in log
+
+
+def test_eval_samples_come_from_every_source(new_run, tiny_config, tmp_path):
+    """All samples of a source are alike, so any fair sample of them has the loss of the whole."""
+    valid = [write_megatron(tmp_path / f"v{n}", [[n] * (64 * n + 1)]) for n in (1, 2)]
+    settings = {"data.valid": valid, "train.eval-every": 1, "train.eval-samples": 3}
+    run = new_run(tiny_config("llama"), settings)
+    run.train()
+    assert run.column("valid_loss") == [pytest.approx(run.evaluate()["loss"], abs=1e-5)]
+
+
 def test_a_mixture_resumes_inside_its_second_epoch_on_other_ranks(new_run, tiny_config, tmp_path):
     for seed, size in enumerate((10, 6)):
         write_megatron(tmp_path / f"s{seed}", [random_tokens(16 * size + 1, VOCABULARY, seed)])
