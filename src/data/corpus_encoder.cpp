@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/units.h"
+#include "base/words.h"
 #include "io/utf8.h"
 
 namespace weft {
@@ -64,7 +65,7 @@ void CorpusEncoder::encode(std::span<const SourceFile> files, const RowFormat& f
 }
 
 void CorpusEncoder::Pipeline::add_text(const std::filesystem::path& path) {
-  TextReader reader(path);
+  TextReader reader(path, Cleaning::none);
   std::string text;
   int64_t line = 1;
   bool starts = true;
@@ -108,7 +109,7 @@ void CorpusEncoder::Pipeline::add_json_lines(const std::filesystem::path& path) 
       for (int64_t number = first_line; !rest.empty(); ++number) {
         const std::string_view row = rest.substr(0, rest.find('\n'));
         rest.remove_prefix(row.size() + 1);
-        if (!holds_row(row)) continue;
+        if (without_blanks(row).empty()) continue;
         format_.append(parse_row(row, name, number), encoder, chunk.values, chunk.counts);
         chunk.ends.push_back(chunk.values.size());
       }

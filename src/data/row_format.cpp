@@ -35,15 +35,18 @@ void append_completion(const RowFormat& format, const JsonRow& row, Encoder& enc
 
 int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
   if (!row.label) refuse("{}: the row has no \"label\", which classification needs.", row.place);
-  if (row.label_is_string) {
-    const auto same = [&](const std::string& name) { return folded(name) == folded(*row.label); };
-    auto name = std::find(names.begin(), names.end(), *row.label);
+  using Type = JsonValue::Type;
+  std::string label = row.label->text;
+  if (row.label->type == Type::boolean) label = label == "true" ? "1" : "0";
+  if (row.label->type == Type::string) {
+    const auto same = [&](const std::string& name) { return folded(name) == folded(label); };
+    auto name = std::find(names.begin(), names.end(), label);
     if (name == names.end() && std::count_if(names.begin(), names.end(), same) == 1) {
       name = std::find_if(names.begin(), names.end(), same);
     }
     if (name != names.end()) return narrow<int32_t>(name - names.begin());
   }
-  const std::string_view text = without_blanks(*row.label);
+  const std::string_view text = without_blanks(label);
   int32_t number = -1;
   const char* end = text.data() + text.size();
   const bool is_number = !text.empty() && std::from_chars(text.data(), end, number).ptr == end;
@@ -53,13 +56,13 @@ int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
         "{0}: the label {1} is ambiguous: numbers count the classes from 0, but \"{2}\" is the "
         "name of class {3}. Write the labels as strings, such as \"{2}\", or give id2label names "
         "that are not numbers.",
-        row.place, *row.label, *namesake, namesake - names.begin());
+        row.place, label, *namesake, namesake - names.begin());
   }
   if (!is_number || number < 0 || number >= std::ssize(names)) {
     refuse(
         "{}: the label {} is none of the model's {} classes, which go by their number from 0 or "
         "their name ({}). Set num_labels or id2label with model.set.",
-        row.place, *row.label, names.size(), fmt::join(names, ", "));
+        row.place, label, names.size(), fmt::join(names, ", "));
   }
   return number;
 }

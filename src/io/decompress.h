@@ -1,7 +1,8 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
+#include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -12,22 +13,25 @@ namespace weft {
 /// Reads a plain, gzip or zstd file. Its first bytes say which, whatever its name.
 class Decompressor {
  public:
-  class Codec;
+  /// One call of zlib or zstd, which shortens both ranges by what it used. It returns whether a
+  /// frame has ended, with its checksum verified.
+  using Codec = std::function<bool(std::string_view& in, std::span<char>& out)>;
 
   explicit Decompressor(const std::filesystem::path& path);
-  ~Decompressor();
 
-  /// Appends the next piece, which is short only at the end. False if there was none.
-  bool read(std::string& out);
+  /// The next piece, which lasts until the next call. It is short only at the end, and then empty.
+  std::string_view read();
   int64_t stored_bytes_read() const { return stored_bytes_read_; }
 
  private:
   bool refill();
 
   File file_;
-  std::unique_ptr<Codec> codec_;
-  std::string buffer_;
+  Codec codec_;
+  bool between_frames_ = false;
+  std::string stored_;
   std::string_view unread_;
+  std::string piece_;
   int64_t stored_bytes_read_ = 0;
 };
 

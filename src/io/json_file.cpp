@@ -1,9 +1,13 @@
 #include "io/json_file.h"
 
+#include <rapidjson/error/en.h>
+#include <rapidjson/memorystream.h>
+#include <rapidjson/reader.h>
+
 #include <algorithm>
-#include <cctype>
-#include <istream>
+#include <charconv>
 #include <nlohmann/json.hpp>
+#include <vector>
 
 #include "base/words.h"
 #include "io/utf8.h"
@@ -13,52 +17,42 @@ namespace {
 
 using nlohmann::json;
 
-/// Strings that start so carry the numbers that JSON lacks through the parser.
-constexpr std::string_view non_finite_mark = "\xEF\xB7\x90non-finite ";
+template <class Number>
+bool reads_as(std::string_view text, Number& number) {
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size();
+}
 
-/// Lets the builder ask how far the parser has read.
-class ViewBuffer : public std::streambuf {
- public:
-  explicit ViewBuffer(std::string_view text) {
-    char* begin = const_cast<char*>(text.data());
-    setg(begin, begin, begin + text.size());
-  }
-  size_t offset() const { return gptr() - eback(); }
-};
-
-/// Builds the value as nlohmann's own parser would, but minds depth and repeated keys.
-class Builder {
+/// Turns RapidJSON's events into nlohmann's tree, and minds depth and repeated keys.
+class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeBuilder> {
  public:
   json root = json::object();
   std::string fault;
 
-  bool null() { return add(nullptr); }
-  bool boolean(bool value) { return add(value); }
-  bool number_integer(int64_t value) { return add(value); }
-  bool number_unsigned(uint64_t value) { return add(value); }
-  bool number_float(double value, const std::string& /*text*/) { return add(value); }
-  bool binary(json::binary_t& /*value*/) { return false; }
-  bool string(std::string& value) {
-    if (!value.starts_with(non_finite_mark)) return add(std::move(value));
-    return add(std::strtod(value.c_str() + non_finite_mark.size(), nullptr));
-  }
-  bool key(std::string& name) {
-    open_.back().key = std::move(name);
-    return true;
-  }
-  bool start_object(size_t /*size*/) { return start(json::object()); }
-  bool start_array(size_t /*size*/) { return start(json::array()); }
-  bool end_object() { return end(); }
-  bool end_array() { return end(); }
-
-  bool parse_error(size_t /*offset*/, const std::string& /*token*/, const json::exception& error) {
-    // "[json.exception...] parse error at ...: syntax error while ... - CAUSE; last read: '...'"
-    fault = error.what();
-    fault = fault.substr(0, fault.find("; last read"));
-    const size_t dash = fault.find(" - ");
-    fault = "not valid JSON: " + fault.substr(dash != fault.npos ? dash + 3 : fault.find("] ") + 2);
+  // NOLINTBEGIN(readability-identifier-naming): RapidJSON chooses these names.
+  bool Null() { return add(nullptr); }
+  bool Bool(bool value) { return add(value); }
+  /// Numbers come as text, because RapidJSON 1.1 does not round every one correctly.
+  bool RawNumber(const char* text, unsigned size, bool /*copy*/) {
+    if (uint64_t count = 0; reads_as({text, size}, count)) return add(count);
+    if (int64_t integer = 0; reads_as({text, size}, integer)) return add(integer);
+    if (double real = 0; reads_as({text, size}, real)) return add(real);
+    fault = "the number is out of range";
     return false;
   }
+  /// Python writes a byte of a path that is not UTF-8 as an escape for half a character.
+  bool String(const char* text, unsigned size, bool /*copy*/) {
+    return add(as_valid_utf8({text, size}));
+  }
+  bool Key(const char* text, unsigned size, bool /*copy*/) {
+    open_.back().key = as_valid_utf8({text, size});
+    return true;
+  }
+  bool StartObject() { return start(json::object()); }
+  bool StartArray() { return start(json::array()); }
+  bool EndObject(unsigned /*members*/) { return end(); }
+  bool EndArray(unsigned /*elements*/) { return end(); }
+  // NOLINTEND(readability-identifier-naming)
 
  private:
   struct Open {
@@ -104,96 +98,37 @@ class Builder {
   std::vector<Open> open_;
 };
 
-bool is_word_byte(char byte) {
-  return std::isalnum(static_cast<unsigned char>(byte)) != 0 || byte == '_' || byte == '-' ||
-         byte == '.';
-}
-
-std::string strict_word(std::string_view word) {
-  std::string lower = folded(word);
-  if (lower == "true" || lower == "false" || lower == "null") return lower;
-  if (lower == "none") return "null";
-  if (lower == "nan" || lower == "infinity" || lower == "-infinity") {
-    return fmt::format("\"{}{}\"", non_finite_mark, lower);
-  }
-  if (lower.find_first_not_of("-0123456789_") != std::string::npos) return std::string(word);
-  std::erase(lower, '_');
-  return lower;
-}
-
-size_t string_size(std::string_view text) {
-  size_t at = 1;
-  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-  return std::min(at + 1, text.size());
-}
-
-/// Rewrites what people and Python add to JSON, keeping every line where it is.
-std::string to_strict_json(std::string_view text) {
-  std::string out;
-  size_t open_comma = std::string::npos;
-  while (!text.empty()) {
-    size_t size = 1;
-    if (text[0] == '#' || text.starts_with("//")) {
-      size = std::min(text.find('\n'), text.size());
-    } else if (text.starts_with("/*") && text.find("*/", 2) == std::string_view::npos) {
-      return out += text;
-    } else if (text.starts_with("/*")) {
-      size = text.find("*/", 2) + 2;
-      out += ' ';
-      out.append(std::count(text.begin(), text.begin() + size, '\n'), '\n');
-    } else if (std::isspace(static_cast<unsigned char>(text[0])) != 0) {
-      out += text[0];
-    } else {
-      if ((text[0] == '}' || text[0] == ']') && open_comma != out.npos) out[open_comma] = ' ';
-      open_comma = text[0] == ',' ? out.size() : out.npos;
-      if (is_word_byte(text[0])) {
-        size = std::find_if_not(text.begin(), text.end(), is_word_byte) - text.begin();
-        out += strict_word(text.substr(0, size));
-      } else {
-        if (text[0] == '"') size = string_size(text);
-        out += text.substr(0, size);
-      }
-    }
-    text.remove_prefix(size);
-  }
-  if (open_comma != out.npos) out[open_comma] = ' ';
-  return out;
-}
-
-/// The end of the line up to `offset`, to show where the fault is.
-std::string_view text_before(std::string_view text, size_t offset) {
+/// The rest of the line from `offset` on, to show where the fault is.
+std::string_view text_from(std::string_view text, size_t offset) {
   constexpr size_t shown = 30;
-  while (offset < text.size() && is_continuation(text[offset])) ++offset;
-  const size_t start = character_start(text, offset - std::min(offset, shown));
-  text = without_blanks(text.substr(start, offset - start));
-  const auto control =
-      std::find_if(text.rbegin(), text.rend(), [](unsigned char byte) { return byte < ' '; });
-  return without_blanks(text.substr(text.rend() - control));
-}
-
-bool build(std::string_view text, Builder& builder, size_t& offset) {
-  ViewBuffer buffer(text);
-  std::istream stream(&buffer);
-  const bool parsed = json::sax_parse(stream, &builder);
-  offset = buffer.offset();
-  // The parser takes a zero byte for the end, and would drop what follows.
-  if (parsed && offset < text.size()) builder.fault = "not valid JSON: a zero byte";
-  return builder.fault.empty();
+  text.remove_prefix(character_start(text, offset));
+  text = text.substr(0, character_start(text, shown));
+  const auto is_control = [](unsigned char byte) { return byte < ' '; };
+  return text.substr(0, std::ranges::find_if(text, is_control) - text.begin());
 }
 
 }  // namespace
 
-json parse_json(std::string_view text, const std::string& name, int64_t first_line) {
-  size_t offset = 0;
-  if (Builder builder; build(text, builder, offset)) return std::move(builder.root);
-
-  const std::string strict = to_strict_json(text);
-  if (without_blanks(strict).empty()) refuse("{} is empty, where JSON is expected.", name);
-  Builder builder;
-  if (build(strict, builder, offset)) return std::move(builder.root);
-  const std::string_view read = std::string_view(strict).substr(0, std::max<size_t>(offset, 1) - 1);
-  refuse("{}:{}: {}, at `{}`", name, first_line + std::count(read.begin(), read.end(), '\n'),
-         builder.fault, text_before(strict, offset));
+json parse_json(std::string_view text, const std::string& name) {
+  using namespace rapidjson;
+  constexpr unsigned flags = kParseCommentsFlag | kParseTrailingCommasFlag | kParseNanAndInfFlag |
+                             kParseNumbersAsStringsFlag;
+  require_utf8(text, name, 1);
+  MemoryStream stream(text.data(), text.size());
+  TreeBuilder builder;
+  const ParseResult result = Reader().Parse<flags>(stream, builder);
+  // The parser takes a zero byte for the end, and would drop what follows.
+  const size_t offset = result.IsError() ? result.Offset() : stream.Tell();
+  if (!result.IsError() && offset == text.size()) return std::move(builder.root);
+  if (result.Code() == kParseErrorDocumentEmpty && offset == text.size()) {
+    refuse("{} is empty, where JSON is expected.", name);
+  }
+  std::string_view cause = result.IsError() ? GetParseError_En(result.Code()) : "a zero byte";
+  if (cause.ends_with('.')) cause.remove_suffix(1);
+  const std::string_view rest = text_from(text, offset);
+  refuse("{}:{}: {}{}", name, 1 + std::ranges::count(text.substr(0, offset), '\n'),
+         builder.fault.empty() ? fmt::format("not valid JSON: {}", cause) : builder.fault,
+         without_blanks(rest).empty() ? "" : fmt::format(", at `{}`", rest));
 }
 
 json decode_json(std::string_view bytes, const std::string& name) {

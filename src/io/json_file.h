@@ -12,9 +12,9 @@ namespace weft {
 
 constexpr int max_json_depth = 64;
 
-/// Takes comments, trailing commas and a BOM. Python's NaN and Infinity are read as such. Refuses a
-/// key that is given twice with different values. `name` and `first_line` are for messages.
-nlohmann::json parse_json(std::string_view text, const std::string& name, int64_t first_line = 1);
+/// Takes // and /* */ comments, trailing commas, and Python's NaN and Infinity. Refuses a key that
+/// is given twice with different values. `name` is for messages.
+nlohmann::json parse_json(std::string_view text, const std::string& name);
 
 /// From the bytes of a file, in any encoding that decode_text() takes.
 nlohmann::json decode_json(std::string_view bytes, const std::string& name);

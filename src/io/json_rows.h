@@ -12,18 +12,24 @@ namespace weft {
 
 constexpr int64_t max_row_bytes = int64_t{1} << 30;
 
+struct JsonValue {
+  enum class Type { string, number, boolean, null, array, object, invalid };
+
+  Type type = Type::null;
+  std::string text;  ///< The content of a string. For the other types, how a message shows them.
+
+  bool operator==(const JsonValue&) const = default;
+};
+
 struct JsonRow {
   std::string place;            ///< "FILE:LINE"
   bool has_completion = false;  ///< `first` is a prompt and `second` its completion.
   std::string first;
   std::optional<std::string> second;  ///< Otherwise, the text_pair.
-  std::optional<std::string> label;   ///< A number's digits, or a string.
-  bool label_is_string = false;
+  std::optional<JsonValue> label;
 };
 
-/// False for blank lines and comments.
-bool holds_row(std::string_view line);
-/// Fields that weft has no use for are passed over.
+/// A field that weft has no use for is passed over, whatever it holds.
 JsonRow parse_row(std::string_view line, const std::string& file, int64_t line_number);
 /// Refuses a file without rows.
 JsonRow first_row(const std::filesystem::path& file);

@@ -1,6 +1,9 @@
 #include "io/text_file.h"
 
+#include <iconv.h>
+
 #include <algorithm>
+#include <cerrno>
 
 #include "base/units.h"
 #include "io/decompress.h"
@@ -13,31 +16,36 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view utf8_mark = "\xEF\xBB\xBF";
 
-/// Turns the pieces of a file into UTF-8, if its first piece shows it to be UTF-16.
-class Transcoder {
+struct CloseConverter {
+  void operator()(iconv_t converter) const { iconv_close(converter); }
+};
+
+/// Turns the pieces of a file into UTF-8, from the encoding that its byte-order mark names.
+class TextDecoder {
  public:
-  explicit Transcoder(std::string name) : name_(std::move(name)) {}
+  TextDecoder(std::string name, Cleaning cleaning) : name_(std::move(name)), cleaning_(cleaning) {}
 
   void append(std::string_view bytes, std::string& out) {
-    if (!std::exchange(started_, true)) detect(bytes);
-    if (!utf16_) {
+    const bool first = !std::exchange(started_, true);
+    if (first) choose_converter(bytes);
+    if (converter_) bytes = convert(bytes);
+    if (cleaning_ == Cleaning::none) {
       out += bytes;
       return;
     }
-    pending_ += bytes;
-    size_t at = 0;
-    for (; at + 2 <= pending_.size(); at += 2) {
-      char32_t character = unit(at);
-      if ((character & 0xF800) == 0xD800) {
-        if (at + 4 > pending_.size()) break;
-        if (character >= 0xDC00 || (unit(at + 2) & 0xFC00) != 0xDC00) refuse_broken();
-        at += 2;
-        character = 0x10000 + ((character & 0x3FF) << 10 | (unit(at) & 0x3FF));
-      }
-      line_ += character == '\n' ? 1 : 0;
-      append_character(character, out);
+    while (first && bytes.starts_with(utf8_mark)) bytes.remove_prefix(utf8_mark.size());
+    if (first && bytes.substr(0, 256).find('\0') != std::string_view::npos) {
+      refuse("{} is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8.", name_);
     }
-    pending_.erase(0, at);
+    while (!bytes.empty()) {
+      if (std::exchange(after_return_, false) && bytes[0] == '\n') bytes.remove_prefix(1);
+      const size_t end = bytes.find('\r');
+      out += bytes.substr(0, end);
+      if (end == std::string_view::npos) break;
+      out += '\n';
+      after_return_ = true;
+      bytes.remove_prefix(end + 1);
+    }
   }
 
   void finish() const {
@@ -45,62 +53,57 @@ class Transcoder {
   }
 
  private:
-  void detect(std::string_view& bytes) {
-    if (bytes.starts_with("\xFF\xFE\0\0"sv) || bytes.starts_with("\0\0\xFE\xFF"sv)) {
-      refuse("{} is UTF-32. Save it as UTF-8.", name_);
+  void choose_converter(std::string_view start) {
+    if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) encoding_ = "UTF-16";
+    if (start.starts_with("\xFF\xFE\0\0"sv) || start.starts_with("\0\0\xFE\xFF"sv)) {
+      encoding_ = "UTF-32";
     }
-    if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-      utf16_ = true;
-      big_endian_ = bytes[0] == '\xFE';
-      bytes.remove_prefix(2);
-      return;
+    if (encoding_ == nullptr) return;
+    iconv_t converter = iconv_open("UTF-8", encoding_);
+    if (reinterpret_cast<intptr_t>(converter) == -1) {
+      refuse("{} is {}, which this system's iconv lacks. Save it as UTF-8.", name_, encoding_);
     }
-    // Without a mark, UTF-16 shows as a zero in every other byte.
-    const size_t units = std::min<size_t>(bytes.size() / 2, 256);
-    std::array<size_t, 2> zeros{};
-    for (size_t i = 0; i < 2 * units; ++i) zeros[i % 2] += bytes[i] == 0 ? 1 : 0;
-    big_endian_ = zeros[0] > zeros[1];
-    const auto [fewer, more] = std::minmax(zeros[0], zeros[1]);
-    utf16_ = units >= 2 && 2 * more > units && 2 * fewer < more;
+    converter_.reset(converter);
   }
 
-  char32_t unit(size_t at) const {
-    const auto first = static_cast<unsigned char>(pending_[at]);
-    const auto second = static_cast<unsigned char>(pending_[at + 1]);
-    return big_endian_ ? first << 8 | second : second << 8 | first;
+  /// The bytes of a character that is not whole yet wait for the next piece.
+  std::string_view convert(std::string_view bytes) {
+    pending_ += bytes;
+    converted_.resize(2 * pending_.size());
+    char* in = pending_.data();
+    char* out = converted_.data();
+    size_t unread = pending_.size();
+    size_t room = converted_.size();
+    const bool broken = iconv(converter_.get(), &in, &unread, &out, &room) != 0 && errno == EILSEQ;
+    converted_.resize(converted_.size() - room);
+    pending_.erase(0, pending_.size() - unread);
+    line_ += std::ranges::count(converted_, '\n');
+    if (broken) refuse_broken();
+    return converted_;
   }
 
   [[noreturn]] void refuse_broken() const {
-    refuse("{}:{}: half a UTF-16 character. Save the file as UTF-8.", name_, line_);
+    refuse("{}:{}: half a {} character. Save the file as UTF-8.", name_, line_, encoding_);
   }
 
   std::string name_;
+  Cleaning cleaning_;
+  const char* encoding_ = nullptr;
+  std::unique_ptr<void, CloseConverter> converter_;
   std::string pending_;
+  std::string converted_;
   int64_t line_ = 1;
   bool started_ = false;
-  bool utf16_ = false;
-  bool big_endian_ = false;
+  bool after_return_ = false;
 };
-
-std::string with_plain_line_ends(std::string_view text) {
-  std::string result;
-  result.reserve(text.size());
-  for (size_t end = 0; (end = text.find('\r')) != std::string_view::npos;) {
-    result += text.substr(0, end);
-    text.remove_prefix(end + 1);
-    if (!text.starts_with('\n')) result += '\n';
-  }
-  result += text;
-  return result;
-}
 
 }  // namespace
 
 std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes) {
   Decompressor reader(file);
   std::string bytes;
-  while (reader.read(bytes)) {
-    if (std::ssize(bytes) > max_bytes) {
+  for (std::string_view piece; !(piece = reader.read()).empty();) {
+    if (std::ssize(bytes += piece) > max_bytes) {
       refuse("{} is larger than {}, the limit for such a file. Is it the right one?", file.string(),
              format_bytes(max_bytes));
     }
@@ -109,12 +112,10 @@ std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes
 }
 
 std::string decode_text(std::string_view bytes, const std::string& name) {
-  Transcoder transcoder(name);
+  TextDecoder decoder(name, Cleaning::marks_and_line_ends);
   std::string text;
-  transcoder.append(bytes, text);
-  transcoder.finish();
-  while (text.starts_with(utf8_mark)) text.erase(0, utf8_mark.size());
-  text = with_plain_line_ends(text);
+  decoder.append(bytes, text);
+  decoder.finish();
   require_utf8(text, name, 1);
   if (text.find('\0') != std::string::npos) refuse("{} is not text: it holds zero bytes.", name);
   return text;
@@ -125,60 +126,46 @@ std::string read_text_file(const std::filesystem::path& file, int64_t max_bytes)
 }
 
 struct TextReader::Impl {
-  explicit Impl(const std::filesystem::path& file) : name(file), stored(file), transcoder(name) {}
+  Impl(const std::filesystem::path& file, Cleaning cleaning)
+      : name(file), stored(file), decoder(name, cleaning) {}
 
   std::string name;
   Decompressor stored;
-  Transcoder transcoder;
-  std::string piece;
+  TextDecoder decoder;
   std::string lines;  ///< Read and not yet returned, from `next` on.
   size_t next = 0;
-  bool after_return = false;
   int64_t line_number = 0;
 };
 
-TextReader::TextReader(const std::filesystem::path& file) : impl_(std::make_unique<Impl>(file)) {}
+TextReader::TextReader(const std::filesystem::path& file, Cleaning cleaning)
+    : impl_(std::make_unique<Impl>(file, cleaning)) {}
 TextReader::~TextReader() = default;
 
 int64_t TextReader::line_number() const { return impl_->line_number; }
 int64_t TextReader::stored_bytes_read() const { return impl_->stored.stored_bytes_read(); }
 
 bool TextReader::read(std::string& out) {
-  impl_->piece.clear();
-  if (!impl_->stored.read(impl_->piece)) {
-    impl_->transcoder.finish();
-    return false;
-  }
-  impl_->transcoder.append(impl_->piece, out);
-  return true;
+  const std::string_view piece = impl_->stored.read();
+  piece.empty() ? impl_->decoder.finish() : impl_->decoder.append(piece, out);
+  return !piece.empty();
 }
 
 bool TextReader::read_line(std::string& line, int64_t max_bytes) {
   Impl& self = *impl_;
   line.clear();
-  for (bool ended = false; !ended;) {
-    if (self.next == self.lines.size()) {
-      self.lines.clear();
-      self.next = 0;
-      if (read(self.lines)) continue;
-      if (line.empty()) return false;
-      break;
-    }
-    std::string_view rest = std::string_view(self.lines).substr(self.next);
-    if (std::exchange(self.after_return, false) && rest.starts_with('\n')) {
-      ++self.next;
-      continue;
-    }
-    const size_t feed = rest.find('\n');
-    const size_t size = std::min(rest.substr(0, feed).find('\r'), feed);
-    ended = size != std::string_view::npos;
-    line += rest.substr(0, size);
-    self.next += ended ? size + 1 : rest.size();
-    self.after_return = ended && rest[size] == '\r';
+  while (true) {
+    const size_t end = self.lines.find('\n', self.next);
+    line.append(self.lines, self.next, end - self.next);
     if (std::ssize(line) > max_bytes) {
       refuse("{}:{}: the line is longer than the limit of {}. Split it.", self.name,
              self.line_number + 1, format_bytes(max_bytes));
     }
+    self.next = end == std::string::npos ? 0 : end + 1;
+    if (end != std::string::npos) break;
+    self.lines.clear();
+    if (read(self.lines)) continue;
+    if (line.empty()) return false;
+    break;
   }
   ++self.line_number;
   // Files joined with cat have a mark wherever one of them began.

@@ -23,16 +23,20 @@ std::string decode_text(std::string_view bytes, const std::string& name);
 /// The file's bytes, decompressed and otherwise as they are.
 std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes);
 
+/// Whether a byte-order mark is dropped, and \r\n and \r become \n.
+enum class Cleaning { marks_and_line_ends, none };
+
 /// Reads a file of any size, a piece at a time.
 class TextReader {
  public:
-  explicit TextReader(const std::filesystem::path& file);
+  explicit TextReader(const std::filesystem::path& file,
+                      Cleaning cleaning = Cleaning::marks_and_line_ends);
   ~TextReader();
 
-  /// Appends some more to `out`, maybe half a character; false at the end. UTF-16 becomes UTF-8.
-  /// Nothing else is changed or checked.
+  /// Appends some more to `out`, maybe half a character; false at the end. UTF-16 becomes UTF-8,
+  /// and other bytes are not checked.
   bool read(std::string& out);
-  /// The next line, without its \n, \r\n or \r and without a BOM; false at the end. Refuses one
+  /// The next line, without its line end and without a BOM; false at the end. Refuses one
   /// that is too long or not UTF-8. Do not mix with read().
   bool read_line(std::string& line, int64_t max_bytes);
 

@@ -5,6 +5,20 @@
 #include "base/error.h"
 
 namespace weft {
+namespace {
+
+/// How many bytes one U+FFFD stands for: as many as could still begin a character.
+size_t broken_prefix_size(std::string_view bytes) {
+  const size_t full = character_size(bytes[0]);
+  for (size_t size = std::min(full - 1, bytes.size()); size > 1; --size) {
+    std::string completed(bytes.substr(0, size));
+    completed.resize(full, '\x80');
+    if (find_invalid_utf8(completed) == std::string::npos) return size;
+  }
+  return 1;
+}
+
+}  // namespace
 
 size_t find_invalid_utf8(std::string_view text) {
   const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(text.data());
@@ -20,6 +34,16 @@ size_t find_invalid_utf8(std::string_view text) {
     at += size;
   }
   return std::string_view::npos;
+}
+
+std::string as_valid_utf8(std::string_view bytes) {
+  std::string text;
+  for (size_t at = 0; (at = find_invalid_utf8(bytes)) != bytes.npos;) {
+    text.append(bytes.substr(0, at)).append(replacement_character);
+    bytes.remove_prefix(at + broken_prefix_size(bytes.substr(at)));
+  }
+  text += bytes;
+  return text;
 }
 
 void require_utf8(std::string_view text, const std::string& name, int64_t first_line) {

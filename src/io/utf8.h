@@ -3,6 +3,7 @@
 
 #include <utf8proc.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
@@ -14,6 +15,9 @@ constexpr std::string_view replacement_character = "\xEF\xBF\xBD";
 
 /// The offset of the first byte that is not part of valid UTF-8, or npos.
 size_t find_invalid_utf8(std::string_view text);
+
+/// The text with U+FFFD in place of what is not UTF-8.
+std::string as_valid_utf8(std::string_view bytes);
 
 /// Refuses text that is not UTF-8, naming the file and the line.
 void require_utf8(std::string_view text, const std::string& name, int64_t first_line);
@@ -27,11 +31,10 @@ inline size_t character_size(char lead) {
 
 /// The character at `at`, which moves past it.
 inline char32_t next_character(std::string_view text, size_t& at) {
-  const size_t size = character_size(text[at]);
-  char32_t character = static_cast<unsigned char>(text[at++]);
-  if (size > 1) character &= 0xFF >> (size + 1);
-  for (size_t i = 1; i < size; ++i) character = character << 6 | (text[at++] & 0x3F);
-  return character;
+  const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(&text[at]);
+  utf8proc_int32_t character = *bytes;
+  at += character < 0x80 ? 1 : std::max<int64_t>(utf8proc_iterate(bytes, -1, &character), 1);
+  return static_cast<char32_t>(character);
 }
 
 /// The start of the character that holds byte `at`.

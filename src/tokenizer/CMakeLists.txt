@@ -1,1 +1,1 @@
-weft_library(tokenizer PUBLIC weft_io PRIVATE weft::PCRE2 weft::utf8proc)
+weft_library(tokenizer PUBLIC weft_io PRIVATE weft::PCRE2)

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "io/utf8.h"
 #include "tokenizer/byte_alphabet.h"
 #include "tokenizer/pre_tokenizer.h"
 #include "tokenizer/spec.h"
@@ -10,27 +11,6 @@ namespace weft::tokenizing {
 namespace {
 
 using Tokens = Decoder::Tokens;
-
-/// How many bytes one U+FFFD stands for: as many as could still begin a character.
-size_t broken_prefix_size(std::string_view bytes) {
-  const size_t full = character_size(bytes[0]);
-  for (size_t size = std::min(full - 1, bytes.size()); size > 1; --size) {
-    std::string completed(bytes.substr(0, size));
-    completed.resize(full, '\x80');
-    if (find_invalid_utf8(completed) == std::string::npos) return size;
-  }
-  return 1;
-}
-
-std::string as_valid_text(std::string_view bytes) {
-  std::string text;
-  for (size_t at = 0; (at = find_invalid_utf8(bytes)) != bytes.npos;) {
-    text.append(bytes.substr(0, at)).append(replacement_character);
-    bytes.remove_prefix(at + broken_prefix_size(bytes.substr(at)));
-  }
-  text += bytes;
-  return text;
-}
 
 void fuse(Tokens& tokens) {
   std::string text;
@@ -41,7 +21,7 @@ void fuse(Tokens& tokens) {
 void read_byte_alphabet(Tokens& tokens) {
   for (std::string& token : tokens) token = spelt_bytes(token).value_or(token);
   fuse(tokens);
-  tokens[0] = as_valid_text(tokens[0]);
+  tokens[0] = as_valid_utf8(tokens[0]);
 }
 
 std::optional<char> fallback_byte(const std::string& token) {

@@ -215,7 +215,7 @@ TEST_CASE_METHOD(Corpus, "an entry's path is anchored, and its weight kept") {
 TEST_CASE_METHOD(Corpus, "documents are packed with the end token between them") {
   options.model_tokenizer = tiny_llama();
   options.sequence_length = 9;
-  folder.write("1.jsonl", "{\"text\": \"a\", \"id\": 3}\r\n\r\n {\"Text\": \"b\"} // last");
+  folder.write("1.jsonl", "{\"text\": \"a\", \"id\": 3}\r\n\r\n {\"Text\": \"b\"}");
   folder.write("2.txt", "ab");
   const Batch batch = read_all({path("[12].*")});
   CHECK(batch.tokens == Ids{1, 4, 2, 1, 9, 2, 1, 4, -1});

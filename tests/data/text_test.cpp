@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "io/json_file.h"
+#include "io/json_rows.h"
 #include "tests/data/support.h"
 #include "tokenizer/tokenizer.h"
 
@@ -65,7 +66,7 @@ TEST_CASE("text reads the same however it was saved") {
       {"BOM and CRLF", "\xEF\xBB\xBF" + windows},
       {"CR", old_mac},
       {"UTF-16", "\xFF\xFE" + utf16(wide, false)},
-      {"UTF-16 big-endian without a mark", utf16(wide, true)},
+      {"UTF-16 big-endian", "\xFE\xFF" + utf16(wide, true)},
       {"two gzip members", gzip(head) + gzip(tail)},
       {"two zstd frames", zstd(head) + zstd(tail)},
       {"UTF-16 in gzip", gzip("\xFE\xFF" + utf16(wide, true))}};
@@ -88,6 +89,12 @@ TEST_CASE("text that cannot be read is refused with its file, line and cause") {
   CHECK_THAT(reading("one\ncaf\xE9\n"), ContainsSubstring("f.txt:2: byte 0xE9 is not UTF-8"));
   CHECK_THAT(reading("\xFF\xFE" + utf16(u"a\nb", false) + "c"), ContainsSubstring("f.txt:2: half"));
   CHECK_THAT(reading("binary\0data"s), ContainsSubstring("not text"));
+  CHECK_THAT(reading(utf16(u"a\nb", false)), ContainsSubstring("without a byte-order mark"));
+  CHECK_THAT(reading("\xFF\xFE" + utf16(u"a\n\n\xDC00z", false)),
+             ContainsSubstring("f.txt:3: half"));
+  std::string wrong_checksum = gzip(text);
+  wrong_checksum[wrong_checksum.size() - 8] ^= 1;
+  CHECK_THAT(reading(wrong_checksum), ContainsSubstring("damaged"));
   CHECK_THAT(reading(gzip(text).substr(0, 20)), ContainsSubstring("cut off"));
   CHECK_THAT(reading(zstd(text).substr(0, 12)), ContainsSubstring("cut off"));
   CHECK_THAT(reading(gzip(text) + "garbage"), ContainsSubstring("damaged"));
@@ -99,8 +106,8 @@ TEST_CASE("text that cannot be read is refused with its file, line and cause") {
 
 TEST_CASE("JSON may be typed loosely, but never ambiguously") {
   const auto value = parse_json(R"({ // size
-    "a": 10_000, # more
-    "b": [True, None, 1e4,], /* "c": 1, */
+    "a": 10000, "path": "caf\udce9", "tenth": 0.1, "long": 1000000000000000019884624838656,
+    "b": [true, null, 1e4,], /* "c": 1, */
     "text": "# // /* \" ,] NaN", "a": 10000, "far": -Infinity,
   })",
                                 "f");
@@ -108,7 +115,10 @@ TEST_CASE("JSON may be typed loosely, but never ambiguously") {
   CHECK(value.at("b") == nlohmann::json::parse("[true, null, 10000]"));
   CHECK(value.at("text") == "# // /* \" ,] NaN");
   CHECK(value.at("far").get<double>() == -INFINITY);
-  CHECK(value.size() == 4);
+  CHECK(value.at("tenth").get<double>() == 0.1);
+  CHECK(value.at("long").get<double>() == 1e30);
+  CHECK(value.at("path").get<std::string>().starts_with("caf\uFFFD"));
+  CHECK(value.size() == 7);
 
   const auto parsing = [](const std::string& text) {
     return refusal_of([&] { parse_json(text, "f"); });
@@ -117,8 +127,30 @@ TEST_CASE("JSON may be typed loosely, but never ambiguously") {
   CHECK_THAT(parsing("{\"a\": 1,\n\"a\": 2\n}"), ContainsSubstring("f:2: \"a\" is given twice"));
   CHECK_THAT(parsing(std::string(100000, '[')), ContainsSubstring("nested more than 64"));
   CHECK_THAT(parsing("{}\0{}"s), ContainsSubstring("zero byte"));
+  for (const std::string word : {"10_000", "True", "None", "1 # one", "1e999", "\"\\ud83d\""}) {
+    CHECK_THAT(parsing("{\n\"a\": " + word + "}"), ContainsSubstring("f:2: "));
+  }
   CHECK_THAT(parsing("{} {}"), ContainsSubstring("f:1"));
   CHECK_THAT(parsing(" // nothing"), ContainsSubstring("empty"));
+}
+
+TEST_CASE("a field that weft does not use cannot stop a row") {
+  const std::string deep = std::string(1000, '[') + std::string(1000, ']');
+  for (const std::string& value : {R"("cut \ud83d")"s, R"("\udce9")"s, R"({"a": ["\ud83d"]})"s,
+                                   "NaN"s, "-Infinity"s, "1e999"s, std::string(40, '9'), deep}) {
+    for (const char* key : {"meta", "prompt", "label", "\\ud83d"}) {
+      const std::string line = fmt::format(R"({{"{0}": {1}, "text": "é", "z": {1}}})", key, value);
+      CHECK(parse_row(line, "f", 1).first == "é");
+    }
+  }
+  CHECK(parse_row(R"({"id": 1, "id": 2, "Text": "b", "te\u0078t": "a"})", "f", 1).first == "a");
+
+  for (const char* line :
+       {R"({"text": "\ud83d"})", R"({"text": "\udce9"})", R"({"text": True})", R"({"text": "a",})",
+        R"({"text": "a", "text": "b"})", R"({"text": "a", "b": {"c": 1})", R"({"text": "a"}})",
+        R"({"text": "a" "b": 1})", R"({"text": "a"} // b)", R"({"text": "a", "b": })", "# note"}) {
+    CHECK_THAT(refusal_of([&] { parse_row(line, "f", 7); }), ContainsSubstring("f:7: "));
+  }
 }
 
 TEST_CASE("decoding restores the text, and a stream of it never splits a character") {

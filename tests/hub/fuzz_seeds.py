@@ -1,5 +1,6 @@
 """fuzz_seeds.py FOLDER: for each parser, a model's folder and sound files to start from."""
 
+import gzip
 import json
 import sys
 from collections import OrderedDict
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 
 
 def main(root: Path) -> None:
-    for parser in ("safetensors", "zip", "pickle", "index"):
+    for parser in ("safetensors", "zip", "pickle", "index", "rows"):
         for part in ("corpus", "model"):
             (root / parser / part).mkdir(parents=True, exist_ok=True)
         (root / parser / "model/config.json").write_text("{}")
@@ -30,6 +31,12 @@ def main(root: Path) -> None:
         save_file({name: tensor}, root / f"index/model/{name}.shard")
     index = {"metadata": {"total_size": 64}, "weight_map": {key: f"{key}.shard" for key in plain}}
     (root / "index/corpus/plain").write_text(json.dumps(index))
+
+    rows = [{"text": "é😀", "label": 1.5, "meta": [{"a": None}]}, {"prompt": "a", "completion": "b"}]
+    lines = "".join(json.dumps(row) + "\r\n" for row in rows)
+    (root / "rows/corpus/plain").write_bytes(lines.encode())
+    (root / "rows/corpus/wide").write_bytes(lines.encode("utf-16"))
+    (root / "rows/corpus/packed").write_bytes(gzip.compress(lines.encode()))
 
 
 if __name__ == "__main__":

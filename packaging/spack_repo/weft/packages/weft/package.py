@@ -34,6 +34,8 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("nlohmann-json@3.11:", type="build")
     depends_on("pcre2+jit")
     depends_on("random123", type="build")
+    depends_on("rapidjson@1.1:", type="build")
+    depends_on("simdjson@3:")
     depends_on("utf8proc")
     depends_on("xxhash@0.8:")
     depends_on("zlib-api")
