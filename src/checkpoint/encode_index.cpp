@@ -1,10 +1,7 @@
-#include <functional>
-#include <limits>
-#include <numeric>
-
 #include "checkpoint/hdf5_handle.h"
 #include "checkpoint/index.h"
 #include "checkpoint/seal.h"
+#include "checkpoint/tensor_views.h"
 
 namespace weft::checkpoint {
 namespace {
@@ -27,20 +24,18 @@ Handle create_group(hid_t file, const std::string& name) {
       H5Gcreate2(file, name.c_str(), H5P_DEFAULT, hdf5::timeless(H5P_GROUP_CREATE), H5P_DEFAULT));
 }
 
-Handle create_dataset(hid_t file, const std::string& name, hid_t type, hid_t space,
-                      hid_t properties) {
-  // HDF5 could create the groups on the way, but would stamp them with the time.
-  for (size_t end = name.find('/'); end != std::string::npos; end = name.find('/', end + 1)) {
-    const std::string group = name.substr(0, end);
-    if (check(H5Lexists(file, group.c_str(), H5P_DEFAULT)) == 0) create_group(file, group);
-  }
-  return Handle(H5Dcreate2(file, name.c_str(), type, space, H5P_DEFAULT, properties, H5P_DEFAULT));
+void ensure_group(hid_t file, const std::string& name) {
+  if (check(H5Lexists(file, name.c_str(), H5P_DEFAULT)) == 0) create_group(file, name);
 }
 
 template <class Array>
 void put_array(hid_t file, const std::string& name, hid_t type, const Array& values) {
-  const Handle dataset = create_dataset(file, name, type, hdf5::dataspace({std::ssize(values)}),
-                                        hdf5::timeless(H5P_DATASET_CREATE));
+  // HDF5 could create the groups on the way, but would stamp them with the time.
+  for (size_t end = name.find('/'); end != std::string::npos; end = name.find('/', end + 1)) {
+    ensure_group(file, name.substr(0, end));
+  }
+  const Handle dataset(H5Dcreate2(file, name.c_str(), type, hdf5::dataspace({std::ssize(values)}),
+                                  H5P_DEFAULT, hdf5::timeless(H5P_DATASET_CREATE), H5P_DEFAULT));
   if (!values.empty()) check(H5Dwrite(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
 }
 
@@ -72,51 +67,17 @@ void put_state(hid_t file, const CheckpointState& state) {
   if (!state.required.empty()) put_texts(file, "required", state.required);
 }
 
-/// Selects in `space` the largest box that starts at element `first` in row-major order, is
-/// unbroken in that order, and has at most `most` elements. Returns how many it has.
-int64_t select_box(hid_t space, const std::vector<int64_t>& shape, int64_t first, int64_t most) {
-  if (shape.empty()) return 1;
-  std::vector<hsize_t> start(shape.size(), 0);
-  std::vector<hsize_t> extent(shape.begin(), shape.end());
-  int64_t slice = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-  for (size_t axis = 0;; ++axis) {
-    slice /= shape[axis];
-    const int64_t position = first / slice;
-    first %= slice;
-    start[axis] = position;
-    extent[axis] = 1;
-    if (first != 0 || most < slice) continue;
-    const int64_t slices = std::min(most / slice, shape[axis] - position);
-    extent[axis] = slices;
-    check(
-        H5Sselect_hyperslab(space, H5S_SELECT_SET, start.data(), nullptr, extent.data(), nullptr));
-    return slices * slice;
+/// The same facts as the virtual datasets hold, in a form that is quick to read.
+void put_tensor_table(hid_t storage, const StreamLayout& layout) {
+  std::string names;
+  std::vector<int64_t> shapes;
+  for (const NamedTensor& tensor : layout.tensors()) {
+    names.append(tensor.name).push_back('\0');
+    shapes.push_back(std::ssize(tensor.shape));
+    shapes.insert(shapes.end(), tensor.shape.begin(), tensor.shape.end());
   }
-}
-
-/// A virtual dataset. It names the shards without a folder, so HDF5 looks next to the index.
-void put_tensor(hid_t file, const StreamLayout& layout, size_t place) {
-  const NamedTensor& tensor = layout.tensors()[place];
-  const Range whole = layout.range_of(place);
-  const Handle space = hdf5::dataspace(tensor.shape);
-  const Handle properties = hdf5::timeless(H5P_DATASET_CREATE);
-  // HDF5 reads a missing shard as this value, with no error. Zeros would look like weights.
-  const float missing = std::numeric_limits<float>::quiet_NaN();
-  check(H5Pset_fill_value(properties, H5T_IEEE_F32LE, &missing));
-  layout.shards().split(whole, [&](int64_t shard, Range piece) {
-    const Range held = layout.shards().part(shard);
-    const Handle source = hdf5::dataspace({held.count});
-    for (int64_t first = piece.first; first < piece.end();) {
-      const int64_t count =
-          select_box(space, tensor.shape, first - whole.first, piece.end() - first);
-      select_box(source, {held.count}, first - held.first, count);
-      check(H5Pset_virtual(properties, space, shard_name(shard).c_str(), shard_dataset, source));
-      first += count;
-    }
-  });
-  const Handle dataset =
-      create_dataset(file, tensor.name, H5T_IEEE_F32LE, hdf5::dataspace(tensor.shape), properties);
-  put_integer(dataset, "first_value", whole.first);
+  put_array(storage, "tensor_names", H5T_STD_U8LE, names);
+  put_array(storage, "tensor_shapes", H5T_STD_I64LE, shapes);
 }
 
 void put_storage(hid_t file, const Index& index) {
@@ -126,21 +87,20 @@ void put_storage(hid_t file, const Index& index) {
   put_array(storage, "header_bytes", H5T_STD_I64LE, index.headers.bytes);
   put_array(storage, "header_crc32", H5T_STD_U32LE, index.headers.checksums);
   put_array(storage, "block_crc32", H5T_STD_U32LE, index.block_checksums);
+  put_tensor_table(storage, index.layout);
 }
 
 }  // namespace
 
 std::string encode_index(const Index& index) {
-  hdf5::initialise();
-  const Handle file = hdf5::create_in_memory();
+  const auto lock = hdf5::lock_library();
+  const Handle file = hdf5::open_in_memory(encode_tensor_views(index.layout), /*writable=*/true);
+  // These bounds allow any number of attributes, and any reader from HDF5 1.10 on.
+  check(H5Fset_libver_bounds(file, H5F_LIBVER_V18, H5F_LIBVER_V110));
   put_integer(file, "format_version", index.state.format_version);
   put_state(file, index.state);
   put_storage(file, index);
-  create_group(file, "model");
-  create_group(file, "optimizer");
-  for (size_t place = 0; place < index.layout.tensors().size(); ++place) {
-    put_tensor(file, index.layout, place);
-  }
+  for (const char* group : {"model", "optimizer"}) ensure_group(file, group);
   return seal(hdf5::image_of(file), index.state.format_version);
 }
 

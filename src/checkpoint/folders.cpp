@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <charconv>
+#include <chrono>
+#include <thread>
 
 #include "checkpoint/layout.h"
 #include "io/file.h"
+#include "io/shared_storage.h"
 
 namespace weft {
 
@@ -20,15 +23,49 @@ constexpr const char* keep_marker = "keep";
 
 /// Only a folder that does not exist counts as empty: any other error could hide a checkpoint.
 std::vector<fs::path> entries_of(const fs::path& folder, std::string_view prefix = {}) {
-  std::vector<fs::path> entries;
-  std::error_code error;
-  fs::directory_iterator entry(folder, error);
-  for (; !error && entry != fs::directory_iterator(); entry.increment(error)) {
-    if (entry->path().filename().string().starts_with(prefix)) entries.push_back(entry->path());
+  constexpr int attempts = 4;
+  for (int attempt = 1;; ++attempt) {
+    refresh_names(folder);
+    std::vector<fs::path> entries;
+    std::error_code error;
+    fs::directory_iterator entry(folder, error);
+    for (; !error && entry != fs::directory_iterator(); entry.increment(error)) {
+      if (entry->path().filename().string().starts_with(prefix)) entries.push_back(entry->path());
+    }
+    if (error == std::errc::permission_denied) throw FileError("list", folder, EACCES);
+    if (!error || !name_is_taken(folder)) return entries;
+    if (error == std::errc::not_a_directory || !path_exists(folder)) {
+      throw FileError("list", folder, error.value());
+    }
+    if (attempt == attempts) {
+      report_lost("cannot list {}: {}. Run the same command again when the file system is back.",
+                  folder.string(), error.message());
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(300) * attempt);
   }
-  if (error && name_is_taken(folder)) throw FileError("list", folder, error.value());
-  if (error == std::errc::permission_denied) throw FileError("list", folder, EACCES);
-  return entries;
+}
+
+/// NFS grants an exclusive lock only on a file that is open for writing. Other file systems grant
+/// it on a write-protected one too.
+std::optional<File> open_to_lock(const fs::path& index) {
+  for (const File::Mode mode : {File::Mode::write, File::Mode::read}) {
+    try {
+      return File(index, mode);
+    } catch (const FileError&) {
+      continue;
+    }
+  }
+  return std::nullopt;
+}
+
+/// Hides a checkpoint for clear_leftovers(), unless it is marked or someone is reading it. The
+/// rename keeps a kill from leaving half a checkpoint under a published name.
+void retire(const fs::path& folder) {
+  refresh_names(folder);
+  if (name_is_taken(folder / keep_marker)) return;
+  const std::optional<File> index = open_to_lock(folder / checkpoint::index_name);
+  if (!index || try_lock(*index, LockKind::exclusive))
+    rename_path(folder, unpublished_name(folder));
 }
 
 }  // namespace
@@ -51,6 +88,7 @@ std::vector<PublishedCheckpoint> list_checkpoints(const fs::path& run_dir) {
 }
 
 std::optional<fs::path> locate_checkpoint(const fs::path& path) {
+  refresh_names(path);
   if (name_is_taken(path / checkpoint::index_name) ||
       name_is_taken(path / checkpoint::shard_name(0))) {
     return path;
@@ -83,9 +121,7 @@ void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options
   const std::vector<PublishedCheckpoint> found = list_checkpoints(run_dir);
   for (auto age = std::max<int64_t>(options.keep, 1); age < std::ssize(found); ++age) {
     const PublishedCheckpoint& old = found[age];
-    if (options.is_milestone(old.step) || name_is_taken(old.folder / keep_marker)) continue;
-    // Renamed first, so that a kill cannot leave half a checkpoint under a published name.
-    rename_path(old.folder, unpublished_name(old.folder));
+    if (!options.is_milestone(old.step)) retire(old.folder);
   }
   clear_leftovers(run_dir);
 }

@@ -30,6 +30,7 @@ std::filesystem::path unpublished_name(const std::filesystem::path& folder);
 /// Makes a complete folder durable, then gives it its name.
 void publish(const std::filesystem::path& unpublished, const std::filesystem::path& folder);
 void protect_from_pruning(const std::filesystem::path& folder);
+/// A checkpoint that someone is reading stays until a later call.
 void prune_checkpoints(const std::filesystem::path& run_dir, const CheckpointOptions& options);
 void clear_leftovers(const std::filesystem::path& run_dir);
 

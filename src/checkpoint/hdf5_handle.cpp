@@ -14,7 +14,12 @@ herr_t keep_innermost(unsigned depth, const H5E_error2_t* error, void* message) 
 
 }  // namespace
 
-void initialise() { H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr); }
+std::unique_lock<std::mutex> lock_library() {
+  static std::mutex mutex;
+  std::unique_lock lock(mutex);
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  return lock;
+}
 
 int64_t check(int64_t result) {
   if (result >= 0) return result;
@@ -45,11 +50,7 @@ Handle timeless(hid_t property_class) {
 Handle create_in_memory() {
   const Handle access(H5Pcreate(H5P_FILE_ACCESS));
   check(H5Pset_fapl_core(access, memory_increment, false));
-  Handle file(H5Fcreate(memory_name, H5F_ACC_TRUNC, timeless(H5P_FILE_CREATE), access));
-  // Only now, so that the superblock is of the oldest kind: H5Fget_file_image spoils the checksum
-  // of newer ones. These bounds allow any number of attributes, and any reader from HDF5 1.10 on.
-  check(H5Fset_libver_bounds(file, H5F_LIBVER_V18, H5F_LIBVER_V110));
-  return file;
+  return Handle(H5Fcreate(memory_name, H5F_ACC_TRUNC, timeless(H5P_FILE_CREATE), access));
 }
 
 std::string image_of(const Handle& file) {
@@ -59,11 +60,11 @@ std::string image_of(const Handle& file) {
   return image;
 }
 
-Handle open_in_memory(std::string_view image) {
+Handle open_in_memory(std::string_view image, bool writable) {
   const Handle access(H5Pcreate(H5P_FILE_ACCESS));
   check(H5Pset_fapl_core(access, memory_increment, false));
   check(H5Pset_file_image(access, const_cast<char*>(image.data()), image.size()));  // Copies.
-  return Handle(H5Fopen(memory_name, H5F_ACC_RDONLY, access));
+  return Handle(H5Fopen(memory_name, writable ? H5F_ACC_RDWR : H5F_ACC_RDONLY, access));
 }
 
 }  // namespace weft::checkpoint::hdf5

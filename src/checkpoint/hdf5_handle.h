@@ -1,8 +1,9 @@
-// HDF5's C interface with its results checked. It is not thread-safe: main thread only.
+// HDF5's C interface with its results checked.
 #pragma once
 
 #include <hdf5.h>
 
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -17,8 +18,9 @@ class LibraryError : public Error {
   explicit LibraryError(const std::string& message) : Error(ExitCode::failed, message) {}
 };
 
-/// Call first: errors then come as exceptions only, and are not printed.
-void initialise();
+/// HDF5 is not thread-safe, so hold this lock while you use it. It also stops HDF5 from printing
+/// errors, which come as exceptions.
+[[nodiscard]] std::unique_lock<std::mutex> lock_library();
 
 /// Throws HDF5's own account of a negative result, and returns any other.
 int64_t check(int64_t result);
@@ -46,8 +48,8 @@ Handle text_type();
 Handle timeless(hid_t property_class);
 
 Handle create_in_memory();
-/// The bytes of a file from create_in_memory().
+Handle open_in_memory(std::string_view image, bool writable = false);
+/// The bytes of a file in memory.
 std::string image_of(const Handle& file);
-Handle open_in_memory(std::string_view image);
 
 }  // namespace weft::checkpoint::hdf5

@@ -1,12 +1,12 @@
 // index.h5, as docs/checkpoints.md describes it.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
 #include "checkpoint/layout.h"
 #include "checkpoint/state.h"
+#include "io/file.h"
 
 namespace weft::checkpoint {
 
@@ -31,6 +31,6 @@ struct Index {
 /// The bytes of the file.
 std::string encode_index(const Index& index);
 /// Throws DamagedCheckpoint or FileError, or refuses a newer format or an unknown feature.
-Index read_index(const std::filesystem::path& path);
+Index read_index(const File& index_file);
 
 }  // namespace weft::checkpoint

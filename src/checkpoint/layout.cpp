@@ -8,6 +8,7 @@ StreamLayout::StreamLayout(std::vector<NamedTensor> tensors, int64_t shard_value
                            int64_t block_values)
     : tensors_(std::move(tensors)) {
   int64_t total = 0;
+  places_.reserve(tensors_.size());
   for (const NamedTensor& tensor : tensors_) {
     expect(places_.emplace(tensor.name, firsts_.size()).second, "each tensor to be listed once");
     firsts_.push_back(total);
@@ -25,9 +26,8 @@ size_t StreamLayout::find(const std::string& name, const Box& box, const Tensor&
   expect(box.row >= 0 && box.rows >= 0 && box.row + box.rows <= tensor.rows() && box.col >= 0 &&
              box.cols >= 0 && box.col + box.cols <= tensor.cols(),
          "a box inside its tensor");
-  expect(box.size() == 0 ||
-             (values.dtype == DType::fp32 && values.rows == box.rows && values.cols == box.cols),
-         "fp32 values in the shape of their box");
+  expect(box.size() == 0 || (values.rows == box.rows && values.cols == box.cols),
+         "values in the shape of their box");
   return place->second;
 }
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "memory/named_tensor.h"
@@ -28,6 +28,16 @@ struct Range {
   int64_t count = 0;
 
   int64_t end() const { return first + count; }
+};
+
+/// Where a box of a tensor lies in the stream: row r starts at value `first` + r * `stride`.
+struct StreamBox {
+  int64_t first = 0;
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t stride = 0;
+
+  int64_t end() const { return first + (rows - 1) * stride + cols; }
 };
 
 /// The stream in parts of `length` values; the last may be shorter.
@@ -65,25 +75,15 @@ class StreamLayout {
   size_t find(const std::string& name, const Box& box, const Tensor& values) const;
   Range range_of(size_t tensor) const { return {firsts_[tensor], tensors_[tensor].size()}; }
   const NamedTensor& tensor_at(int64_t value) const;
-
-  /// Calls visit(range, its values in memory) for each stretch that is unbroken in both.
-  template <class Visit>
-  void for_each_run(const std::string& name, const Box& box, const Tensor& values,
-                    Visit visit) const {
-    const size_t tensor = find(name, box, values);
+  StreamBox place_of(size_t tensor, const Box& box) const {
     const int64_t cols = tensors_[tensor].cols();
-    const int64_t first = firsts_[tensor] + box.row * cols + box.col;
-    const int64_t rows_at_once = box.cols == cols && values.contiguous() ? box.rows : 1;
-    for (int64_t row = 0; row < box.rows && box.cols > 0; row += rows_at_once) {
-      visit(Range{first + row * cols, rows_at_once * box.cols},
-            values.as<float>() + row * values.stride);
-    }
+    return {firsts_[tensor] + box.row * cols + box.col, box.rows, box.cols, cols};
   }
 
  private:
   std::vector<NamedTensor> tensors_;
   std::vector<int64_t> firsts_;
-  std::map<std::string, size_t> places_;
+  std::unordered_map<std::string, size_t> places_;
   Partition shards_;
   Partition blocks_;
 };

@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <array>
+#include <map>
+#include <unordered_set>
 
 #include "checkpoint/damaged.h"
 #include "checkpoint/hdf5_handle.h"
@@ -49,18 +51,31 @@ Array get_array(hid_t file, const std::string& name, hid_t type, int64_t most_el
   return values;
 }
 
-/// The paths of all datasets. Refuses links that lead elsewhere.
-std::vector<std::string> list_datasets(hid_t file) {
-  const auto collect = [](hid_t, const char* name, const H5L_info_t* link, void* names) {
-    static_cast<std::vector<std::string>*>(names)->emplace_back(name);
-    return link->type == H5L_TYPE_HARD ? 0 : 1;
-  };
+herr_t collect_hard_link(hid_t, const char* name, const H5L_info_t* link, void* names) {
+  static_cast<std::vector<std::string>*>(names)->emplace_back(name);
+  return link->type == H5L_TYPE_HARD ? 0 : 1;
+}
+
+/// Refuses links in the group itself that lead elsewhere.
+void check_links(hid_t group) {
   std::vector<std::string> names;
-  require(check(H5Lvisit(file, H5_INDEX_NAME, H5_ITER_NATIVE, collect, &names)) == 0, "a link");
-  std::erase_if(names, [&](const std::string& name) {
-    return H5Iget_type(Handle(H5Oopen(file, name.c_str(), H5P_DEFAULT))) != H5I_DATASET;
-  });
-  return names;
+  require(check(H5Literate(group, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect_hard_link,
+                           &names)) == 0,
+          "a link");
+}
+
+/// Calls visit(path inside the group, dataset) for each dataset under a group. Refuses links that
+/// lead elsewhere.
+template <class Visit>
+void for_each_dataset(hid_t file, const char* group_name, Visit visit) {
+  const Handle group(H5Gopen2(file, group_name, H5P_DEFAULT));
+  std::vector<std::string> names;
+  require(check(H5Lvisit(group, H5_INDEX_NAME, H5_ITER_NATIVE, collect_hard_link, &names)) == 0,
+          "a link");
+  for (const std::string& name : names) {
+    const Handle object(H5Oopen(group, name.c_str(), H5P_DEFAULT));
+    if (H5Iget_type(object) == H5I_DATASET) visit(name, object);
+  }
 }
 
 /// The attributes of a group, which may be absent.
@@ -82,7 +97,7 @@ std::map<std::string, std::string> get_texts(hid_t file, const char* group_name)
   return texts;
 }
 
-CheckpointState get_state(hid_t file, const std::vector<std::string>& datasets, int64_t bytes) {
+CheckpointState get_state(hid_t file, int64_t bytes) {
   const auto get_text = [&](const std::string& name) {
     auto text = get_array<std::string>(file, name, H5T_STD_U8LE, bytes);
     bytes -= std::ssize(text);
@@ -99,47 +114,75 @@ CheckpointState get_state(hid_t file, const std::vector<std::string>& datasets, 
   state.settings = get_texts(file, "settings");
   state.records = get_texts(file, "records");
   state.required = get_texts(file, "required");
-  constexpr std::string_view files = "files/";
-  for (const std::string& name : datasets) {
-    if (name.starts_with(files)) state.side_files[name.substr(files.size())] = get_text(name);
-  }
+  for_each_dataset(file, "files", [&](const std::string& name, hid_t) {
+    state.side_files[name] = get_text("files/" + name);
+  });
   return state;
 }
 
-NamedTensor describe_tensor(hid_t dataset, const std::string& name) {
-  const Handle space(H5Dget_space(dataset));
-  std::vector<hsize_t> extent(check(H5Sget_simple_extent_ndims(space)));
-  check(H5Sget_simple_extent_dims(space, extent.data(), nullptr));
-  hsize_t room = most_values;
-  for (const hsize_t length : extent) {
-    require(length <= room, "the shape of " + name);
-    room /= std::max<hsize_t>(length, 1);
+NamedTensor checked_tensor(std::string name, std::vector<int64_t> shape) {
+  int64_t room = most_values;
+  for (const int64_t length : shape) {
+    require(length >= 0 && length <= room, "the shape of a tensor");
+    room /= std::max<int64_t>(length, 1);
   }
-  return {name, {extent.begin(), extent.end()}};
+  return {std::move(name), std::move(shape)};
 }
 
-/// In the order of the stream, which they must fill without a gap.
-std::vector<NamedTensor> get_tensors(hid_t file, const std::vector<std::string>& datasets) {
-  std::multimap<Range, NamedTensor, bool (*)(Range, Range)> ordered(
-      [](Range a, Range b) { return std::pair(a.first, a.count) < std::pair(b.first, b.count); });
-  for (const std::string& name : datasets) {
-    const Handle dataset(H5Dopen2(file, name.c_str(), H5P_DEFAULT));
-    if (check(H5Aexists(dataset, "first_value")) == 0) continue;
-    const NamedTensor tensor = describe_tensor(dataset, name);
-    ordered.emplace(Range{get_count(dataset, "first_value"), tensor.size()}, tensor);
+/// Format 1 has no table, so each virtual dataset is asked for its shape and its place.
+std::vector<NamedTensor> get_tensors_of_format_1(hid_t file) {
+  std::multimap<std::pair<int64_t, int64_t>, NamedTensor> ordered;
+  for (const char* group : {"model", "optimizer"}) {
+    for_each_dataset(file, group, [&](const std::string& name, hid_t dataset) {
+      const Handle space(H5Dget_space(dataset));
+      std::vector<hsize_t> extent(check(H5Sget_simple_extent_ndims(space)));
+      check(H5Sget_simple_extent_dims(space, extent.data(), nullptr));
+      const NamedTensor tensor =
+          checked_tensor(fmt::format("{}/{}", group, name), {extent.begin(), extent.end()});
+      ordered.emplace(std::pair(get_count(dataset, "first_value"), tensor.size()), tensor);
+    });
   }
   std::vector<NamedTensor> tensors;
   int64_t end = 0;
   for (auto& [range, tensor] : ordered) {
-    require(range.first == end && range.end() <= most_values, "the place of " + tensor.name);
-    end = range.end();
+    require(range.first == end, "the place of " + tensor.name);
+    end += range.second;
     tensors.push_back(std::move(tensor));
   }
   return tensors;
 }
 
-void get_storage(hid_t file, std::vector<NamedTensor> tensors, int64_t bytes, Index& index) {
+std::vector<NamedTensor> get_tensor_table(hid_t storage, int64_t bytes) {
+  const auto names = get_array<std::string>(storage, "tensor_names", H5T_STD_U8LE, bytes);
+  const auto shapes =
+      get_array<std::vector<int64_t>>(storage, "tensor_shapes", H5T_STD_I64LE, bytes);
+  std::vector<NamedTensor> tensors;
+  auto shape = shapes.begin();
+  for (size_t name = 0; name < names.size(); name += tensors.back().name.size() + 1) {
+    require(shape != shapes.end() && *shape >= 0 && *shape < shapes.end() - shape, "tensor_shapes");
+    const auto end = shape + 1 + *shape;
+    tensors.push_back(checked_tensor(&names[name], {shape + 1, end}));
+    shape = end;
+  }
+  return tensors;
+}
+
+void check_tensors(const std::vector<NamedTensor>& tensors) {
+  std::unordered_set<std::string_view> names(tensors.size());
+  int64_t total = 0;
+  for (const NamedTensor& tensor : tensors) {
+    total += tensor.size();
+    require(total <= most_values && names.insert(tensor.name).second, "the list of tensors");
+  }
+}
+
+void get_storage(hid_t file, int64_t bytes, Index& index) {
   const Handle storage(H5Gopen2(file, "storage", H5P_DEFAULT));
+  check_links(storage);
+  std::vector<NamedTensor> tensors = index.state.format_version == 1
+                                         ? get_tensors_of_format_1(file)
+                                         : get_tensor_table(storage, bytes);
+  check_tensors(tensors);
   const int64_t shard_values = get_count(storage, "shard_values");
   const int64_t block_values = get_count(storage, "block_values");
   require(shard_values > 0, "shard_values");
@@ -162,8 +205,9 @@ void get_storage(hid_t file, std::vector<NamedTensor> tensors, int64_t bytes, In
 
 }  // namespace
 
-Index read_index(const std::filesystem::path& path) {
-  const SealedImage sealed = read_sealed(path);
+Index read_index(const File& index_file) {
+  const std::filesystem::path& path = index_file.path();
+  const SealedImage sealed = read_sealed(index_file);
   if (sealed.version > checkpoint_format_version) {
     refuse(
         "{} has checkpoint format version {}, and this weft reads up to version {}. "
@@ -171,17 +215,17 @@ Index read_index(const std::filesystem::path& path) {
         path.string(), sealed.version, checkpoint_format_version);
   }
   try {
-    hdf5::initialise();
+    const auto lock = hdf5::lock_library();
     const Handle file = hdf5::open_in_memory(sealed.image);
-    const std::vector<std::string> datasets = list_datasets(file);
-    Index index{.state = get_state(file, datasets, std::ssize(sealed.image))};
+    check_links(file);
+    Index index{.state = get_state(file, std::ssize(sealed.image))};
     index.state.format_version = sealed.version;
     for (const auto& [feature, description] : index.state.required) {
       if (std::ranges::count(known_features, feature) > 0) continue;
       refuse("{} needs the feature '{}' ({}), which this weft does not have. Use a newer weft.",
              path.string(), feature, description);
     }
-    get_storage(file, get_tensors(file, datasets), std::ssize(sealed.image), index);
+    get_storage(file, std::ssize(sealed.image), index);
     return index;
   } catch (const hdf5::LibraryError& error) {
     throw DamagedCheckpoint(fmt::format("{} is malformed ({})", path.string(), error.what()));

@@ -1,11 +1,18 @@
 #include "checkpoint/reader.h"
 
+#include <sys/resource.h>
+
+#include <algorithm>
 #include <cerrno>
+#include <chrono>
+#include <map>
 #include <optional>
+#include <thread>
 
 #include "checkpoint/checksum.h"
+#include "checkpoint/folders.h"
 #include "checkpoint/index.h"
-#include "io/file.h"
+#include "io/shared_storage.h"
 
 namespace weft {
 
@@ -13,33 +20,53 @@ using namespace checkpoint;
 
 namespace {
 
-/// Missing bytes are damage. A lack of permission or descriptors is not, and must
-/// not make a resume pass over a sound checkpoint.
-template <class Work>
-void reporting_damage(Work work) {
+namespace fs = std::filesystem;
+
+class CheckpointGone : public Error {
+ public:
+  explicit CheckpointGone(const fs::path& folder)
+      : Error(ExitCode::lost, fmt::format("{} was removed, or this node cannot see it. Run the "
+                                          "same command again.",
+                                          folder.string())) {}
+};
+
+/// Opens a file of a checkpoint, so that its reads come from the file system.
+File open_uncached(const fs::path& path) {
   try {
-    work();
+    File file(path);
+    drop_cached_pages(file);
+    return file;
   } catch (const FileError& error) {
     const int number = error.number();
-    const bool is_no_file = number == EISDIR || number == ENOTDIR || number == ESPIPE;
-    if (number != ENOENT && number != ENODATA && !is_no_file) throw;
-    throw DamagedCheckpoint(error.what());
+    const bool is_missing = (number == ENOENT || number == ENOTDIR) && !path_exists(path);
+    if (is_missing || number == EISDIR || number == ESPIPE) throw DamagedCheckpoint(error.what());
+    throw;
   }
+}
+
+/// Whether the process is at fault and not the file system, so that another try cannot help.
+bool is_refusal(const FileError& error) {
+  const int number = error.number();
+  return number == EMFILE || (error.code() == ExitCode::bad_input && number == EACCES);
+}
+
+size_t most_open_shards() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return std::max<size_t>(limit.rlim_cur / 4, 1);
 }
 
 class Subset final : public TensorSource {
  public:
   Subset(std::shared_ptr<TensorSource> source, std::string prefix)
-      : source_(std::move(source)), prefix_(std::move(prefix)) {}
-
-  std::vector<NamedTensor> tensors() const override {
-    std::vector<NamedTensor> subset;
+      : source_(std::move(source)), prefix_(std::move(prefix)) {
     for (const NamedTensor& tensor : source_->tensors()) {
       if (!tensor.name.starts_with(prefix_)) continue;
-      subset.push_back({tensor.name.substr(prefix_.size()), tensor.shape});
+      tensors_.push_back({tensor.name.substr(prefix_.size()), tensor.shape});
     }
-    return subset;
   }
+
+  std::vector<NamedTensor> tensors() const override { return tensors_; }
 
   void read(const std::string& name, const Box& box, const Tensor& out) override {
     source_->read(prefix_ + name, box, out);
@@ -48,25 +75,74 @@ class Subset final : public TensorSource {
  private:
   std::shared_ptr<TensorSource> source_;
   std::string prefix_;
+  std::vector<NamedTensor> tensors_;
 };
 
 }  // namespace
 
 struct Checkpoint::Contents {
-  std::filesystem::path folder;
+  fs::path folder;
+  std::optional<File> index_file;  ///< Its shared lock tells a running job not to prune the folder.
   Index index;
   int64_t file_bytes = 0;
+  /// They stay open, because most file systems keep an open file that someone removes.
+  std::map<int64_t, File> shards;
+  size_t most_shards = most_open_shards();
   std::vector<bool> verified;  ///< By block.
-  std::vector<float> block_buffer;
-  std::optional<File> open_file;
-  int64_t open_shard = 0;
+  std::vector<float> block_values;
+  int64_t buffered_block = -1;
+
+  /// The one rule for all reads: only a fault that two reads from the file system in a row show in
+  /// the same way is damage. Any other is retried, and ends as ExitCode::lost if it lasts.
+  template <class Read>
+  void with_retries(Read read) {
+    constexpr int attempts = 4;
+    std::string damage_before;
+    for (int attempt = 0;; ++attempt) {
+      std::string fault;
+      bool is_damage = false;
+      try {
+        return read();
+      } catch (const DamagedCheckpoint& error) {
+        fault = error.what();
+        is_damage = true;
+      } catch (const FileError& error) {
+        if (is_refusal(error)) throw;
+        fault = error.what();
+      }
+      refresh_names(folder);
+      const bool is_proven = is_damage && fault == damage_before;
+      if (is_proven || attempt + 1 == attempts) {
+        if (!path_exists(folder)) throw CheckpointGone(folder);
+        if (is_proven) throw DamagedCheckpoint(fault);
+        report_lost("{}. Run the same command again when the file system reads reliably.", fault);
+      }
+      damage_before = is_damage ? fault : "";
+      std::this_thread::sleep_for(std::chrono::milliseconds(300) * attempt);
+      for (const auto& [shard, file] : shards) drop_cached_pages(file);
+    }
+  }
 
   std::string path_of(int64_t shard) const { return folder / shard_name(shard); }
 
   const File& file_of(int64_t shard) {
-    if (!open_file || open_shard != shard) open_file.emplace(path_of(shard), File::Mode::read);
-    open_shard = shard;
-    return *open_file;
+    if (const auto open = shards.find(shard); open != shards.end()) return open->second;
+    if (shards.size() == most_shards) shards.erase(std::prev(shards.end()));
+    return shards.emplace(shard, open_uncached(path_of(shard))).first->second;
+  }
+
+  void open() {
+    shards.clear();
+    index_file.emplace(open_uncached(folder / index_name));
+    // A job holds the exclusive lock only while it renames a folder that it is about to remove.
+    for (int tries = 0; tries < 100 && !try_lock(*index_file, LockKind::shared); ++tries) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+    refresh_names(folder);
+    index = read_index(*index_file);
+    file_bytes = index_file->size();
+    for (int64_t shard = 0; shard < index.layout.shards().count(); ++shard) check_shard(shard);
+    verified.assign(index.block_checksums.size(), false);
   }
 
   void check_shard(int64_t shard) {
@@ -77,53 +153,59 @@ struct Checkpoint::Contents {
       throw DamagedCheckpoint(
           fmt::format("{} has {} bytes and should have {}", path_of(shard), file.size(), bytes));
     }
-    if (checksum(file.read_up_to(header)) != index.headers.checksums[shard]) {
-      throw DamagedCheckpoint(path_of(shard) + " fails its checksum in the header");
+    std::string text(header, '\0');
+    file.read_at(0, text.data(), header);
+    if (const uint32_t found = checksum(text); found != index.headers.checksums[shard]) {
+      throw_mismatch(path_of(shard), " in the header", found);
     }
     file_bytes += bytes;
   }
 
   void read_unverified(Range range, float* out) {
-    index.layout.shards().split(range, [&](int64_t shard, Range piece) {
-      const int64_t offset = index.byte_offset(shard, piece.first);
-      file_of(shard).read_at(offset, out + (piece.first - range.first), piece.count * value_bytes);
+    index.layout.shards().split(range, [&](int64_t shard, Range part) {
+      const int64_t offset = index.byte_offset(shard, part.first);
+      file_of(shard).read_at(offset, out + (part.first - range.first), part.count * value_bytes);
     });
   }
 
-  void verify_block(int64_t block) {
-    if (verified[block]) return;
+  void load_block(int64_t block) {
     const Range range = index.layout.blocks().part(block);
-    block_buffer.resize(range.count);
-    read_unverified(range, block_buffer.data());
-    if (checksum(bytes_of(block_buffer.data(), range.count)) != index.block_checksums[block]) {
-      throw DamagedCheckpoint(describe_mismatch(range));
-    }
+    buffered_block = -1;
+    block_values.resize(range.count);
+    with_retries([&] {
+      read_unverified(range, block_values.data());
+      const uint32_t found = checksum(bytes_of(block_values.data(), range.count));
+      if (found == index.block_checksums[block]) return;
+      const std::string& from = index.layout.tensor_at(range.first).name;
+      const std::string& to = index.layout.tensor_at(range.end() - 1).name;
+      throw_mismatch(path_of(range.first / index.layout.shards().length),
+                     from == to ? " in " + from : fmt::format(" between {} and {}", from, to),
+                     found);
+    });
+    buffered_block = block;
     verified[block] = true;
   }
 
-  std::string describe_mismatch(Range range) const {
-    const int64_t shard = range.first / index.layout.shards().length;
-    const std::string& from = index.layout.tensor_at(range.first).name;
-    const std::string& to = index.layout.tensor_at(range.end() - 1).name;
-    return fmt::format("{} fails its checksum {}", path_of(shard),
-                       from == to ? "in " + from : fmt::format("between {} and {}", from, to));
+  void read(Range range, float* out) {
+    index.layout.blocks().split(range, [&](int64_t block, Range part) {
+      float* values = out + (part.first - range.first);
+      if (!verified[block]) load_block(block);
+      if (block != buffered_block) return with_retries([&] { read_unverified(part, values); });
+      std::copy_n(&block_values[part.first - index.layout.blocks().part(block).first], part.count,
+                  values);
+    });
   }
 };
 
-Checkpoint::Checkpoint(std::filesystem::path folder) : contents_(std::make_unique<Contents>()) {
+Checkpoint::Checkpoint(fs::path folder) : contents_(std::make_unique<Contents>()) {
   contents_->folder = std::move(folder);
-  reporting_damage([&] {
-    const std::filesystem::path index = contents_->folder / index_name;
-    contents_->index = read_index(index);
-    contents_->file_bytes = File(index, File::Mode::read).size();
-    for (int64_t shard = 0; shard < shard_count(); ++shard) contents_->check_shard(shard);
-  });
-  contents_->verified.resize(contents_->index.block_checksums.size());
+  refresh_names(contents_->folder);
+  contents_->with_retries([&] { contents_->open(); });
 }
 
 Checkpoint::~Checkpoint() = default;
 
-const std::filesystem::path& Checkpoint::folder() const { return contents_->folder; }
+const fs::path& Checkpoint::folder() const { return contents_->folder; }
 const CheckpointState& Checkpoint::state() const { return contents_->index.state; }
 int64_t Checkpoint::format_version() const { return state().format_version; }
 int64_t Checkpoint::shard_count() const { return contents_->index.layout.shards().count(); }
@@ -131,26 +213,37 @@ int64_t Checkpoint::file_bytes() const { return contents_->file_bytes; }
 std::vector<NamedTensor> Checkpoint::tensors() const { return contents_->index.layout.tensors(); }
 
 void Checkpoint::read(const std::string& name, const Box& box, const Tensor& out) {
+  expect(out.dtype == DType::fp32, "a checkpoint to be read as fp32");
   const StreamLayout& layout = contents_->index.layout;
-  const auto read_run = [&](Range run, float* values) {
-    layout.blocks().split(run, [&](int64_t block, Range piece) {
-      contents_->verify_block(block);
-      contents_->read_unverified(piece, values + (piece.first - run.first));
-    });
-  };
-  reporting_damage([&] { layout.for_each_run(name, box, out, read_run); });
+  const StreamBox place = layout.place_of(layout.find(name, box, out), box);
+  const int64_t rows_at_once = place.cols == place.stride && out.contiguous() ? place.rows : 1;
+  for (int64_t row = 0; row < place.rows && place.cols > 0; row += rows_at_once) {
+    contents_->read({place.first + row * place.stride, rows_at_once * place.cols},
+                    out.as<float>() + row * out.stride);
+  }
 }
 
 void Checkpoint::verify(int share, int shares) {
   const int64_t blocks = contents_->index.layout.blocks().count();
-  reporting_damage([&] {
-    for (int64_t block = blocks * share / shares; block < blocks * (share + 1) / shares; ++block) {
-      contents_->verify_block(block);
-    }
-  });
+  for (int64_t block = blocks * share / shares; block < blocks * (share + 1) / shares; ++block) {
+    if (!contents_->verified[block]) contents_->load_block(block);
+  }
 }
 
 void Checkpoint::trust() { contents_->verified.assign(contents_->verified.size(), true); }
+
+std::shared_ptr<Checkpoint> open_checkpoint(const fs::path& path) {
+  std::optional<fs::path> folder = locate_checkpoint(path);
+  while (folder) {
+    try {
+      return std::make_shared<Checkpoint>(*folder);
+    } catch (const CheckpointGone&) {
+      const std::optional<fs::path> gone = std::exchange(folder, locate_checkpoint(path));
+      if (!folder || folder == gone) throw;
+    }
+  }
+  return nullptr;
+}
 
 std::unique_ptr<TensorSource> tensors_under(std::shared_ptr<TensorSource> source,
                                             std::string prefix) {

@@ -9,8 +9,10 @@
 
 namespace weft {
 
-/// A checkpoint folder, with tensors under their full names. It needs no MPI and takes no locks.
-/// No value is handed out before its checksum has been verified.
+/// A checkpoint folder, with tensors under their full names. It needs no MPI and no permission to
+/// write, and no job prunes the folder while it lives. No value is handed out before its checksum
+/// has been verified. Only proven damage throws DamagedCheckpoint; a read that keeps failing throws
+/// ExitCode::lost.
 class Checkpoint : public TensorSource {
  public:
   /// Checks the index and each shard's size and header. Refuses a newer format.
@@ -35,6 +37,10 @@ class Checkpoint : public TensorSource {
   struct Contents;
   std::unique_ptr<Contents> contents_;
 };
+
+/// The checkpoint that locate_checkpoint() finds, or null. If a running job prunes that one first,
+/// it opens the one that has replaced it.
+std::shared_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& path);
 
 /// The tensors under `prefix`, named without it.
 std::unique_ptr<TensorSource> tensors_under(std::shared_ptr<TensorSource> source,

@@ -17,9 +17,7 @@ constexpr size_t checksum_digits = 8;
 constexpr size_t checked_from = magic.size() + checksum_digits;
 constexpr std::string_view version_label = " version=";
 
-std::string checksum_text(std::string_view file) {
-  return fmt::format("{:08x}", checksum(file.substr(checked_from)));
-}
+std::string checksum_text(uint32_t value) { return fmt::format("{:08x}", value); }
 
 }  // namespace
 
@@ -30,20 +28,23 @@ std::string seal(std::string_view image, int64_t version) {
   if (std::ssize(file) > most_bytes) {
     fail("the tokenizer and other side files pass the limit of {}", format_bytes(most_bytes));
   }
-  return file.replace(magic.size(), checksum_digits, checksum_text(file));
+  const uint32_t sum = checksum(std::string_view(file).substr(checked_from));
+  file.replace(magic.size(), checksum_digits, checksum_text(sum));
+  return file;
 }
 
-SealedImage read_sealed(const std::filesystem::path& path) {
-  const File file(path, File::Mode::read);
+SealedImage read_sealed(const File& file) {
+  const std::filesystem::path& path = file.path();
   const int64_t size = file.size();
-  if (size <= int64_t{user_block_bytes} || size > most_bytes ||
-      file.read_up_to(magic.size()) != magic) {
+  const bool fits = size > int64_t{user_block_bytes} && size <= most_bytes;
+  std::string bytes(fits ? size : 0, '\0');
+  file.read_at(0, bytes.data(), std::ssize(bytes));
+  if (!bytes.starts_with(magic)) {
     throw DamagedCheckpoint(path.string() + " is not the index of a weft checkpoint");
   }
-  std::string bytes(size, '\0');
-  file.read_at(0, bytes.data(), size);
-  if (bytes.compare(magic.size(), checksum_digits, checksum_text(bytes)) != 0) {
-    throw DamagedCheckpoint(path.string() + " fails its checksum");
+  const uint32_t found = checksum(std::string_view(bytes).substr(checked_from));
+  if (bytes.compare(magic.size(), checksum_digits, checksum_text(found)) != 0) {
+    throw_mismatch(path.string(), "", found);
   }
   int64_t version = 0;
   std::from_chars(&bytes[checked_from + version_label.size()], &bytes[user_block_bytes], version);

@@ -2,11 +2,10 @@
 // and the format version before HDF5 parses anything. Later versions must keep it as it is.
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <string_view>
 
-#include "base/counts.h"
+#include "io/file.h"
 
 namespace weft::checkpoint {
 
@@ -17,6 +16,6 @@ struct SealedImage {
 
 std::string seal(std::string_view image, int64_t version);
 /// Throws DamagedCheckpoint or FileError.
-SealedImage read_sealed(const std::filesystem::path& path);
+SealedImage read_sealed(const File& file);
 
 }  // namespace weft::checkpoint

@@ -2,11 +2,14 @@
 // ever overwrites a header that rank 0 has just written and reserved, and never writes values.
 #include "checkpoint/shard_files.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "checkpoint/checksum.h"
+#include "checkpoint/extents.h"
 #include "checkpoint/hdf5_handle.h"
 #include "io/file.h"
+#include "io/shared_storage.h"
 #include "parallel/world_mpi.h"
 
 namespace weft::checkpoint {
@@ -19,6 +22,8 @@ using hdf5::Handle;
 constexpr int64_t alignment = 64;
 // Set aside in one piece, so that no metadata comes after the values.
 constexpr int64_t metadata_bytes = 1024;
+// Of Lustre, for one shard. A large checkpoint has many shards, and so reaches more targets.
+constexpr int64_t most_targets = 64;
 // Open MPI 4 copies a file's name, and a suffix, into 256 bytes.
 constexpr size_t longest_mpi_path = 200;
 
@@ -38,6 +43,8 @@ fs::path path_for_mpi(const fs::path& folder, const File& open_folder, const std
 /// Empty HDF5 files. They exist beforehand because H5Fcreate would give the space back.
 void reserve_shards(const fs::path& folder, const Partition& shards) {
   create_folder(folder);
+  const int64_t stripes = divide_up(shards.length * value_bytes, largest_extent_bytes);
+  stripe_new_files(folder, largest_extent_bytes, std::min(stripes, most_targets));
   std::string header = hdf5::image_of(hdf5::create_in_memory());
   header.resize(shard_header_room);
   for (int64_t shard = 0; shard < shards.count(); ++shard) {
@@ -118,14 +125,14 @@ uint32_t finish_header(const fs::path& folder, int64_t shard, int64_t header, in
 }  // namespace
 
 ShardHeaders create_shards(World& world, const fs::path& folder, const Partition& shards) {
-  hdf5::initialise();
+  const auto lock = hdf5::lock_library();
   world.agree([&] {
     if (world.rank() == 0) reserve_shards(folder, shards);
   });
   std::optional<File> open_folder;
   world.agree([&] {
-    std::error_code ignored;
-    if (!fs::exists(folder, ignored)) {
+    refresh_names(folder);
+    if (!path_exists(folder)) {
       fail("{} is not visible from this node. Put run.dir on a file system that all nodes share.",
            folder.parent_path().string());
     }
@@ -142,7 +149,7 @@ ShardHeaders create_shards(World& world, const fs::path& folder, const Partition
 }
 
 ShardHeaders create_shards_alone(const fs::path& folder, const Partition& shards) {
-  hdf5::initialise();
+  const auto lock = hdf5::lock_library();
   reserve_shards(folder, shards);
   const Handle access = shard_access();
   ShardHeaders headers;

@@ -1,7 +1,6 @@
 #include "checkpoint/tiling.h"
 
 #include "checkpoint/checksum.h"
-#include "checkpoint/reduce.h"
 
 namespace weft::checkpoint {
 namespace {
@@ -24,6 +23,8 @@ uint64_t signature_of(const Box& box) {
          corner_hash(bottom, box.col) + corner_hash(bottom, right);
 }
 
+}  // namespace
+
 void check_same_layout(World& world, const StreamLayout& layout) {
   std::string listing = std::to_string(layout.shards().length);
   for (const NamedTensor& tensor : layout.tensors()) {
@@ -35,10 +36,8 @@ void check_same_layout(World& world, const StreamLayout& layout) {
   }
 }
 
-}  // namespace
-
-void check_tiling(World& world, const StreamLayout& layout, const std::vector<Segment>& segments) {
-  check_same_layout(world, layout);
+void check_tiling(World& world, const SaveGroup& group, const StreamLayout& layout,
+                  const std::vector<Segment>& segments) {
   const std::vector<NamedTensor>& tensors = layout.tensors();
   std::vector<uint64_t> signatures(tensors.size());
   world.agree([&] {
@@ -48,7 +47,7 @@ void check_tiling(World& world, const StreamLayout& layout, const std::vector<Se
       signatures[place] += signature_of(segment.box);
     }
   });
-  reduce_in_place(world, signatures, MPI_UINT64_T, MPI_SUM);
+  group.sum(signatures);
   for (size_t place = 0; place < tensors.size(); ++place) {
     const NamedTensor& tensor = tensors[place];
     if (signatures[place] == signature_of({0, 0, tensor.rows(), tensor.cols()})) continue;

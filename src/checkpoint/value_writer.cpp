@@ -8,36 +8,27 @@ namespace weft::checkpoint {
 namespace {
 
 constexpr size_t most_open_files = 64;
-// Shorter pieces are not worth a thread, and may share their pages with another rank's, which an
-// early writeback would send twice.
-constexpr size_t long_piece_bytes = size_t{512} << 10;
+/// Shorter ranges are worth neither a thread nor a request to the disk of their own.
+constexpr int64_t long_range_bytes = int64_t{512} << 10;
 
 }  // namespace
 
-ValueWriter::ValueWriter(std::filesystem::path folder, const Index& index,
-                         const std::atomic<bool>& cancelled)
-    : folder_(std::move(folder)),
-      index_(index),
-      cancelled_(cancelled),
-      checksum_terms_(index.layout.blocks().count()) {}
+ValueWriter::ValueWriter(std::filesystem::path folder, const Index& index)
+    : folder_(std::move(folder)), index_(index), checksum_terms_(index.layout.blocks().count()) {}
 
-void ValueWriter::write(const Segment& segment) {
-  const Partition& blocks = index_.layout.blocks();
-  const auto write_run = [&](Range run, const float* run_values) {
-    blocks.split(run, [&](int64_t block, Range piece) {
-      if (cancelled_) fail("the save was abandoned");
-      const float* values = run_values + (piece.first - run.first);
-      const int64_t bytes_after = (blocks.part(block).end() - piece.end()) * value_bytes;
-      const std::string_view bytes = bytes_of(values, piece.count);
-      // On a fast disk the checksum takes half as long as the write, so the two overlap.
-      const auto when =
-          bytes.size() >= long_piece_bytes ? std::launch::async : std::launch::deferred;
-      std::future<uint32_t> term = std::async(when, checksum_term, bytes, bytes_after);
-      store(piece, values);
-      checksum_terms_[block] ^= term.get();
-    });
-  };
-  index_.layout.for_each_run(segment.tensor.name, segment.box, segment.values, write_run);
+void ValueWriter::write(Range range, const float* values) {
+  const bool is_long = range.count * value_bytes >= long_range_bytes;
+  // On a fast disk the checksum takes half as long as the write, so the two overlap.
+  std::future<void> checksums = std::async(is_long ? std::launch::async : std::launch::deferred,
+                                           [&] { add_checksum_terms(range, values); });
+  index_.layout.shards().split(range, [&](int64_t shard, Range part) {
+    const std::string_view bytes = bytes_of(values + (part.first - range.first), part.count);
+    const int64_t offset = index_.byte_offset(shard, part.first);
+    File& file = file_of(shard);
+    file.write(offset, bytes);
+    if (is_long) file.start_writeback(offset, std::ssize(bytes));
+  });
+  checksums.get();
 }
 
 std::vector<uint32_t> ValueWriter::finish() {
@@ -45,13 +36,12 @@ std::vector<uint32_t> ValueWriter::finish() {
   return std::move(checksum_terms_);
 }
 
-void ValueWriter::store(Range range, const float* values) {
-  index_.layout.shards().split(range, [&](int64_t shard, Range piece) {
-    const std::string_view bytes = bytes_of(values + (piece.first - range.first), piece.count);
-    const int64_t offset = index_.byte_offset(shard, piece.first);
-    File& file = file_of(shard);
-    file.write(offset, bytes);
-    if (bytes.size() >= long_piece_bytes) file.start_writeback(offset, std::ssize(bytes));
+void ValueWriter::add_checksum_terms(Range range, const float* values) {
+  const Partition& blocks = index_.layout.blocks();
+  blocks.split(range, [&](int64_t block, Range part) {
+    checksum_terms_[block] ^=
+        checksum_term(bytes_of(values + (part.first - range.first), part.count),
+                      (blocks.part(block).end() - part.end()) * value_bytes);
   });
 }
 

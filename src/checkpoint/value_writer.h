@@ -1,33 +1,32 @@
 #pragma once
 
-#include <atomic>
+#include <cstdint>
+#include <filesystem>
 #include <map>
+#include <vector>
 
 #include "checkpoint/index.h"
 #include "io/file.h"
 
 namespace weft::checkpoint {
 
-/// Writes one rank's values into shards that exist. It uses neither MPI nor HDF5, so any thread
-/// may.
+/// Writes ranges of the stream into shards that exist. It uses neither MPI nor HDF5.
 class ValueWriter {
  public:
-  /// `index` has the layout and the headers' sizes. Once `cancelled` is set, write() throws.
-  ValueWriter(std::filesystem::path folder, const Index& index, const std::atomic<bool>& cancelled);
+  /// `index` has the layout and the sizes of the headers, and must outlive this.
+  ValueWriter(std::filesystem::path folder, const Index& index);
 
-  /// The segment lies in host memory.
-  void write(const Segment& segment);
-  /// Syncs, and returns this rank's term of each block's checksum.
+  void write(Range range, const float* values);
+  /// Syncs, and returns the term that these ranges add to each block's checksum.
   std::vector<uint32_t> finish();
 
  private:
-  void store(Range range, const float* values);
+  void add_checksum_terms(Range range, const float* values);
   File& file_of(int64_t shard);
   void sync_and_close();
 
   std::filesystem::path folder_;
   const Index& index_;
-  const std::atomic<bool>& cancelled_;
   std::map<int64_t, File> files_;
   std::vector<uint32_t> checksum_terms_;
 };

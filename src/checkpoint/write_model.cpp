@@ -48,12 +48,11 @@ std::vector<std::string> clear_folder(const fs::path& folder, const fs::path& or
 /// Returns the blocks' checksums.
 std::vector<uint32_t> write_values(TensorSource& weights, const Index& index,
                                    const fs::path& folder) {
-  const std::atomic<bool> cancelled = false;
-  ValueWriter writer(folder, index, cancelled);
+  ValueWriter writer(folder, index);
+  int64_t written = 0;
   for (const NamedTensor& tensor : weights.tensors()) {
-    const NamedTensor stored{weights_prefix + tensor.name, tensor.shape};
-    for (hub::BandReader band(weights, tensor); band.next();) {
-      writer.write({stored, band.box(), band.values(), Space::host});
+    for (hub::BandReader band(weights, tensor); band.next(); written += band.box().size()) {
+      writer.write({written, band.box().size()}, band.elements().data());
     }
   }
   return writer.finish();

@@ -1,16 +1,18 @@
-// A save has three phases: all ranks create the shards, each writes its values, and rank 0
-// publishes. The last two may run on a thread; MPI and HDF5 are called only between phases.
+// The main thread creates the shards with parallel HDF5 and takes a snapshot of the values. All the
+// rest of a save is one task, which runs on a thread of its own if the save is asynchronous.
 #include "checkpoint/writer.h"
 
+#include <algorithm>
+#include <exception>
 #include <future>
+#include <numeric>
 
 #include "base/clock.h"
+#include "checkpoint/exchange.h"
 #include "checkpoint/folders.h"
-#include "checkpoint/host_copy.h"
-#include "checkpoint/reduce.h"
+#include "checkpoint/reader.h"
 #include "checkpoint/shard_files.h"
 #include "checkpoint/tiling.h"
-#include "checkpoint/value_writer.h"
 
 namespace weft {
 
@@ -21,9 +23,21 @@ namespace {
 namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
-int64_t buffer_values(const CheckpointOptions& options, const std::vector<Segment>& segments) {
-  if (options.off()) return 0;
-  return options.async ? snapshot_values(segments) : streaming_values(segments);
+int64_t snapshot_values(const CheckpointOptions& options, const std::vector<Segment>& segments) {
+  if (!options.async) return 0;
+  int64_t total = 0;
+  for (const Segment& segment : segments) total += segment.box.size();
+  return total;
+}
+
+/// The rank whose writes this rank reads back. It lies halfway round the ranks in the order of
+/// their hosts, and so on another node unless one node has most of the ranks.
+int rank_to_read_back(const World& world) {
+  std::vector<int> ranks(world.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  std::ranges::stable_sort(ranks, {}, [&](int rank) { return world.host_of(rank); });
+  const auto position = std::ranges::find(ranks, world.rank()) - ranks.begin();
+  return ranks[(position + world.size() / 2) % world.size()];
 }
 
 }  // namespace
@@ -32,16 +46,20 @@ class CheckpointWriter::Impl {
  public:
   Impl(World& world, Device& device, const RunLock& run, CheckpointOptions options,
        std::vector<NamedTensor> tensors)
-      : world_(world), device_(device), run_(run), options_(options) {
-    index_.layout = layout_for(std::move(tensors), options.shard_bytes);
+      : world_(world),
+        device_(device),
+        run_(run),
+        options_(options),
+        group_(world),
+        rank_to_read_back_(rank_to_read_back(world)),
+        index_{.layout = layout_for(std::move(tensors), options.shard_bytes)} {
+    check_same_layout(world, index_.layout);
   }
 
-  ~Impl() { abandon(); }
-
   void reserve(const std::vector<Segment>& segments) {
-    const int64_t values = buffer_values(options_, segments);
-    if (values <= buffer_.size()) return;
-    expect(phase_ == Phase::idle, "no save while its buffer is replaced");
+    const int64_t values = exchange_values() + snapshot_values(options_, segments);
+    if (options_.off() || values <= buffer_.size()) return;
+    expect(!task_.valid(), "no save while its buffer is replaced");
     buffer_ = {};
     buffer_ = device_.arena(Space::host).allocate(DType::fp32, 1, values);
   }
@@ -50,38 +68,47 @@ class CheckpointWriter::Impl {
     expect(!options_.off(), "no save when checkpoints are off");
     device_.synchronize();  // The step's own work is no part of the stall.
     const Clock::time_point called = Clock::now();
-    advance(true);
+    end_save();
     started_ = Clock::now();
     report_ = {.step = state.step, .folder = checkpoint_folder(run_.run_dir(), state.step)};
     keep_ = keep || options_.is_milestone(state.step);
-    attempt([&] {
+    naming_the_step([&] {
       if (is_new_step()) begin(state, segments);
     });
-    if (!options_.async) advance(true);
+    if (!options_.async) end_save();
     return seconds_since(called);
   }
 
   std::vector<SaveReport> collect(bool wait) {
-    advance(wait);
+    if (task_.valid() && (wait || !world_.any(task_is_running()))) end_save();
     return std::exchange(published_, {});
   }
 
  private:
-  enum class Phase { idle, writing, publishing };
-
   bool leads() const { return world_.rank() == 0; }
 
-  /// Runs a part of the current save, and counts its time as a stall.
-  void attempt(const std::function<void()>& part) {
-    const Clock::time_point start = Clock::now();
+  int64_t exchange_values() const {
+    return exchange_buffer_values(index_.layout.shards().total, world_.size());
+  }
+
+  bool task_is_running() const {
+    return task_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
+  }
+
+  /// Runs a collective part of the current save, and cleans up if it fails.
+  void naming_the_step(const std::function<void()>& part) {
     try {
       part();
     } catch (const AgreedError& error) {
-      abandon();
+      if (leads()) remove_unpublished();
       throw AgreedError(error.code(), fmt::format("the checkpoint of step {} failed: {}",
                                                   report_.step, error.what()));
     }
-    report_.stall_seconds += seconds_since(start);
+  }
+
+  void remove_unpublished() {
+    std::error_code ignored;  // The next start clears what is left.
+    if (!unpublished_.empty()) fs::remove_all(unpublished_, ignored);
   }
 
   bool is_new_step() {
@@ -89,113 +116,115 @@ class CheckpointWriter::Impl {
     world_.agree([&] {
       if (!leads()) return;
       run_.confirm();
-      present = fs::exists(report_.folder);
+      present = path_exists(report_.folder);
       if (present && keep_) protect_from_pruning(report_.folder);
     });
     return !world_.any(present);
   }
 
   void begin(const CheckpointState& state, const std::vector<Segment>& segments) {
-    check_tiling(world_, index_.layout, segments);
+    check_tiling(world_, group_, index_.layout, segments);
     unpublished_ = world_.broadcast(unpublished_name(report_.folder));
     index_.headers = create_shards(world_, unpublished_, index_.layout.shards());
+    Stream& download = device_.stream(Stream::Role::download);
     world_.agree([&] {
       if (leads()) index_.state = state;
       index_.state.format_version = checkpoint_format_version;
       reserve(segments);
-      if (!options_.async) return write_values(segments);
-      task_ = std::async(std::launch::async, &Impl::write_values, this,
-                         take_snapshot(device_, segments, buffer_));
+      owned_ = OwnedValues(index_.layout, segments);
+      if (!options_.async) return;
+      const int64_t used = exchange_values();
+      owned_.take_snapshot(download, buffer_.col_range(used, buffer_.cols - used));
     });
-    phase_ = Phase::writing;
+    task_ = options_.async ? std::async(std::launch::async, &Impl::complete, this, nullptr)
+                           : std::async(std::launch::deferred, &Impl::complete, this, &download);
   }
 
-  /// Off the main thread, the segments are all in host memory.
-  void write_values(const std::vector<Segment>& segments) {
-    ValueWriter writer(unpublished_, index_, cancelled_);
-    stream_through(device_, segments, buffer_, [&](const Segment& piece) { writer.write(piece); });
-    index_.block_checksums = writer.finish();
+  void end_save() {
+    if (!task_.valid()) return;
+    naming_the_step([&] { world_.agree([&] { task_.get(); }); });
+    world_.max(std::span(&report_.bytes, 1));
+    world_.max(std::span(&report_.total_seconds, 1));
+    published_.push_back(report_);
   }
 
-  void advance(bool wait) {
-    while (phase_ != Phase::idle) {
-      const Phase before = phase_;
-      attempt([&] {
-        if (wait || !world_.any(task_is_running())) end_phase();
-      });
-      if (phase_ == before) return;
-      if (phase_ == Phase::idle) published_.push_back(report_);
+  /// The task. No rank starts a part before all have finished the one before, and if one fails,
+  /// all stop there and that one throws.
+  void complete(Stream* download) {
+    std::exception_ptr failure;
+    const auto on_all_ranks = [&](const std::function<void()>& part) {
+      if (group_.any(failure != nullptr)) return;
+      try {
+        part();
+      } catch (const std::exception&) {
+        failure = std::current_exception();
+      }
+    };
+    on_all_ranks([&] {
+      index_.block_checksums =
+          exchange_and_write(group_, owned_, download, buffer_, unpublished_, index_);
+    });
+    on_all_ranks([&] {
+      group_.bitwise_xor(index_.block_checksums);
+      if (leads()) write_index_and_publish();
+    });
+    // It is published first, so that a job that is killed in this check still leaves its work.
+    bool damaged = false;
+    if (!has_read_back_) on_all_ranks([&] { read_back(damaged); });
+    report_.total_seconds = seconds_since(started_);
+    const bool withdraw = group_.any(damaged);
+    on_all_ranks([&] {
+      has_read_back_ = true;
+      if (leads()) prune_checkpoints(run_.run_dir(), options_);
+    });
+    if (withdraw && leads()) rename_path(report_.folder, unpublished_);
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  void write_index_and_publish() {
+    const std::string bytes = encode_index(index_);
+    {
+      File index(unpublished_ / index_name, File::Mode::create);
+      index.write(0, bytes);
+      index.sync();
     }
-  }
-
-  bool task_is_running() const {
-    return task_.valid() && task_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
-  }
-
-  void end_phase() {
-    world_.agree([&] {
-      if (task_.valid()) task_.get();
-    });
-    if (phase_ == Phase::publishing) return conclude();
-    reduce_in_place(world_, index_.block_checksums, MPI_UINT32_T, MPI_BXOR);
-    world_.agree([&] {
-      if (!leads()) return;
-      task_ = std::async(std::launch::async, &Impl::publish_with, this, encode_index(index_));
-    });
-    phase_ = Phase::publishing;
-  }
-
-  void publish_with(const std::string& index_bytes) {
-    File index(unpublished_ / index_name, File::Mode::create);
-    index.write(0, index_bytes);
-    index.sync();
     if (keep_) protect_from_pruning(unpublished_);
     run_.confirm();
     publish(unpublished_, report_.folder);
-    index_file_bytes_ = std::ssize(index_bytes);
-    published_after_ = seconds_since(started_);
-    prune_checkpoints(run_.run_dir(), options_);
+    report_.bytes = std::reduce(index_.headers.bytes.begin(), index_.headers.bytes.end()) +
+                    index_.layout.shards().total * value_bytes + std::ssize(bytes);
   }
 
-  void conclude() {
-    world_.max(std::span(&index_file_bytes_, 1));
-    world_.max(std::span(&published_after_, 1));
-    report_.bytes =
-        std::exchange(index_file_bytes_, 0) + index_.layout.shards().total * value_bytes;
-    for (const int64_t header : index_.headers.bytes) report_.bytes += header;
-    report_.total_seconds = std::exchange(published_after_, 0);
-    unpublished_.clear();
-    phase_ = Phase::idle;
-  }
-
-  void abandon() noexcept {
-    cancelled_ = true;
-    task_ = {};  // Waits for the thread.
-    cancelled_ = false;
-    std::error_code ignored;  // The next start clears what is left.
-    if (leads() && !unpublished_.empty()) fs::remove_all(unpublished_, ignored);
-    unpublished_.clear();
-    phase_ = Phase::idle;
+  void read_back(bool& damaged) const {
+    try {
+      Checkpoint(report_.folder).verify(rank_to_read_back_, group_.size());
+    } catch (const DamagedCheckpoint& error) {
+      damaged = true;
+      fail(
+          "the file system does not return what was written to it: {}. No older checkpoint was "
+          "removed. Put run.dir on another file system, or report this to its administrator.",
+          error.what());
+    }
   }
 
   World& world_;
   Device& device_;
   const RunLock& run_;
   CheckpointOptions options_;
-  Buffer buffer_;
+  SaveGroup group_;
+  int rank_to_read_back_;
+  Buffer buffer_;  ///< The exchange's buffers, then the snapshot.
   std::vector<SaveReport> published_;
 
-  // The current save. While the task runs, the main thread changes only the report's stall.
-  Phase phase_ = Phase::idle;
+  // The current save. The main thread leaves these alone while the task runs.
   Index index_;
+  OwnedValues owned_;
   SaveReport report_;
   bool keep_ = false;
+  bool has_read_back_ = false;
   fs::path unpublished_;
   Clock::time_point started_;
-  int64_t index_file_bytes_ = 0;
-  double published_after_ = 0;
-  std::atomic<bool> cancelled_ = false;
-  std::future<void> task_;
+  std::future<void> task_;  ///< It comes last, so that it ends before the rest is destroyed.
 };
 
 CheckpointWriter::CheckpointWriter(World& world, Device& device, const RunLock& run,
@@ -205,8 +234,12 @@ CheckpointWriter::CheckpointWriter(World& world, Device& device, const RunLock& 
 CheckpointWriter::~CheckpointWriter() = default;
 
 int64_t CheckpointWriter::host_bytes(const CheckpointOptions& options,
-                                     const std::vector<Segment>& segments) {
-  return buffer_values(options, segments) * value_bytes;
+                                     const std::vector<Segment>& segments, int64_t total_bytes,
+                                     int ranks) {
+  if (options.off()) return 0;
+  return (exchange_buffer_values(total_bytes / value_bytes, ranks) +
+          snapshot_values(options, segments)) *
+         value_bytes;
 }
 
 void CheckpointWriter::reserve(const std::vector<Segment>& segments) { impl_->reserve(segments); }

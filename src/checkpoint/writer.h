@@ -17,12 +17,12 @@ struct SaveReport {
   int64_t step = 0;
   std::filesystem::path folder;
   int64_t bytes = 0;
-  double stall_seconds = 0;  ///< How long this rank spent inside the writer.
-  double total_seconds = 0;  ///< From save() until it was published.
+  double total_seconds = 0;  ///< From save() until it was published and, if need be, read back.
 };
 
-/// Saves checkpoints, one at a time. save(), poll() and finish() are collective, and a failure
-/// comes out of one of them on all ranks, with nothing published and nothing older removed.
+/// Saves checkpoints, one at a time. The constructor, save(), poll() and finish() are collective,
+/// and a failure comes out of one of them on all ranks, with nothing older removed. A writer prunes
+/// nothing until it has read its first checkpoint back from the file system.
 class CheckpointWriter {
  public:
   /// Into the run's checkpoints/step-N. All ranks pass the same `tensors`, with their prefixes.
@@ -30,11 +30,13 @@ class CheckpointWriter {
                    std::vector<NamedTensor> tensors);
   CheckpointWriter(const CheckpointWriter&) = delete;
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
-  /// Abandons a save that finish() has not seen through.
+  /// Waits for a save that is still running, but does not report its failure.
   ~CheckpointWriter();
 
   /// The one buffer that a writer takes from the host arena, and holds until it is destroyed.
-  static int64_t host_bytes(const CheckpointOptions& options, const std::vector<Segment>& segments);
+  /// `total_bytes` counts the values of all `ranks` together.
+  static int64_t host_bytes(const CheckpointOptions& options, const std::vector<Segment>& segments,
+                            int64_t total_bytes, int ranks);
   /// Takes that buffer now and not in the first save. Not collective.
   void reserve(const std::vector<Segment>& segments);
 
@@ -44,7 +46,7 @@ class CheckpointWriter {
   double save(const CheckpointState& state, const std::vector<Segment>& segments,
               bool keep_for_good = false);
 
-  /// For each step: moves a save along without waiting, and is free when there is none. Returns
+  /// For each step: looks at a save without waiting, and is free when there is none. Returns
   /// the checkpoints published since the last poll() or finish(), synchronous ones too.
   std::vector<SaveReport> poll();
   /// As poll(), but waits until the save is published.

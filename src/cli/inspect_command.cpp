@@ -6,7 +6,6 @@
 
 #include "architecture/inventory.h"
 #include "base/units.h"
-#include "checkpoint/folders.h"
 #include "checkpoint/reader.h"
 #include "cli/commands.h"
 #include "hub/band_reader.h"
@@ -23,7 +22,7 @@ using Json = nlohmann::ordered_json;
 struct Inspection {
   fs::path path;
   std::string kind;
-  std::unique_ptr<Checkpoint> checkpoint;  ///< Null for Hugging Face files.
+  std::shared_ptr<Checkpoint> checkpoint;  ///< Null for Hugging Face files.
   std::vector<NamedTensor> weights;
   std::vector<std::string> side_files;
   std::map<std::string, int64_t> optimizer_values;  ///< By kind, as exp_avg.
@@ -36,8 +35,8 @@ struct Inspection {
   }
 };
 
-Inspection inspect_checkpoint(const fs::path& folder, bool check) {
-  Inspection found{folder, "checkpoint", std::make_unique<Checkpoint>(folder)};
+Inspection inspect_checkpoint(const std::shared_ptr<Checkpoint>& checkpoint, bool check) {
+  Inspection found{checkpoint->folder(), "checkpoint", checkpoint};
   for (const NamedTensor& tensor : found.checkpoint->tensors()) {
     const std::string rest = tensor.name.substr(tensor.name.find('/') + 1);
     if (tensor.name.starts_with(weights_prefix)) {
@@ -96,8 +95,11 @@ void print_json(const Inspection& found) {
   json["parameters"] = found.parameters();
   json["files"] = found.side_files;
   json["checked"] = !found.verdict.empty();
-  json["tensors"] = Json::object();
-  for (const NamedTensor& tensor : found.weights) json["tensors"][tensor.name] = tensor.shape;
+  // Inserting by name would search the whole ordered object for each tensor.
+  Json::object_t tensors;
+  tensors.reserve(found.weights.size());
+  for (const NamedTensor& tensor : found.weights) tensors.emplace_back(tensor.name, tensor.shape);
+  json["tensors"] = std::move(tensors);
   fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
 }
 
@@ -149,10 +151,11 @@ ExitCode inspect(const Arguments& arguments) {
   const fs::path path = arguments.operands.at(0);
   const bool check = arguments.has("check");
   const std::string variant = arguments.text("variant").value_or("");
-  const std::optional<fs::path> folder = locate_checkpoint(path);
-  if (folder && !variant.empty()) refuse("{} is a checkpoint, and has no variants", path.string());
+  const std::shared_ptr<Checkpoint> checkpoint = open_checkpoint(path);
+  if (checkpoint && !variant.empty())
+    refuse("{} is a checkpoint, and has no variants", path.string());
   const Inspection found =
-      folder ? inspect_checkpoint(*folder, check) : inspect_hub_model(path, variant, check);
+      checkpoint ? inspect_checkpoint(checkpoint, check) : inspect_hub_model(path, variant, check);
   (arguments.has("json") ? print_json : print_text)(found);
   return ExitCode::done;
 }

@@ -77,7 +77,8 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
   Arena& host = dry_device.arena(Space::host);
   if (duties.checkpoints) {
     plan.checkpoint_buffer_bytes =
-        CheckpointWriter::host_bytes(*duties.checkpoints, checkpoint_segments(engine));
+        CheckpointWriter::host_bytes(*duties.checkpoints, checkpoint_segments(engine),
+                                     checkpoint_bytes(options), options.layout.ranks());
     host.allocate(DType::u8, 1, plan.checkpoint_buffer_bytes);
   }
   plan.device_bytes = dry_device.arena(Space::device).peak_bytes();

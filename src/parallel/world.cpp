@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <exception>
 #include <optional>
 
@@ -38,6 +39,9 @@ constexpr double longest_wait_with_error = 30;
 
 void start_mpi() {
   prepare_mpi_if_alone();
+  // HDF5 uses no shared file pointers. These two ways of keeping one make Open MPI create files
+  // for every rank beside each shard of a checkpoint.
+  setenv("OMPI_MCA_sharedfp", "^lockedfile,individual", /*overwrite=*/0);
   int provided = 0;
   check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);

@@ -31,7 +31,8 @@ MemoryPlan memory_of_heaviest(const Job& job, int stage) {
     CountingNetwork network(rank);
     Engine engine(options, rank, device, network);
     const int64_t bytes =
-        CheckpointWriter::host_bytes(*job.duties.checkpoints, checkpoint_segments(engine));
+        CheckpointWriter::host_bytes(*job.duties.checkpoints, checkpoint_segments(engine),
+                                     checkpoint_bytes(options), options.layout.ranks());
     if (bytes <= most) continue;
     most = bytes;
     heaviest = rank;

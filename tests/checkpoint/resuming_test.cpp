@@ -15,7 +15,7 @@ namespace {
 
 void edit_index(const fs::path& folder, const std::function<void(checkpoint::Index&)>& edit) {
   on_first_rank([&] {
-    checkpoint::Index index = checkpoint::read_index(folder / "index.h5");
+    checkpoint::Index index = checkpoint::read_index(File(folder / "index.h5"));
     edit(index);
     std::ofstream(folder / "index.h5", std::ios::binary) << checkpoint::encode_index(index);
   });
@@ -99,6 +99,16 @@ TEST_CASE("a newer format is refused by name, and not taken for damage") {
   edit_index(run.folder(2), [](checkpoint::Index& index) { index.state.format_version = 12; });
   CHECK_THROWS_WITH(run.resume(), ContainsSubstring("format version 12"));
   CHECK(run.entries() == Names{"step-00000001", "step-00000002"});
+}
+
+TEST_CASE("a feature that this weft lacks is refused by name, and not taken for damage") {
+  TestRun run;
+  run.save(1);
+  edit_index(run.folder(1), [](checkpoint::Index& index) {
+    index.state.required["teleport"] = "weights from afar";
+  });
+  CHECK_THROWS_WITH(run.resume(), ContainsSubstring("'teleport' (weights from afar)"));
+  CHECK(run.entries() == Names{"step-00000001"});
 }
 
 TEST_CASE("an index that is sealed but does not add up is refused") {

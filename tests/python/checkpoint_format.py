@@ -35,5 +35,11 @@ def read_checked(folder: Path) -> dict[str, np.ndarray]:
                 tensors[name] = stream[item.attrs["first_value"] :][: item.size].reshape(item.shape)
 
         index.visititems(take)
+        if index.attrs["format_version"] >= 2:
+            # The table lists the same tensors, in the order of the stream.
+            names = storage["tensor_names"][()].tobytes().decode().split("\0")[:-1]
+            assert names == sorted(tensors, key=lambda name: index[name].attrs["first_value"])
+            shapes = [n for name in names for n in (tensors[name].ndim, *tensors[name].shape)]
+            assert shapes == list(storage["tensor_shapes"][()])
     assert sum(tensor.size for tensor in tensors.values()) == len(stream)
     return tensors

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "parallel/requests.h"
+#include "parallel/world.h"
+
+namespace weft::checkpoint {
+
+/// All ranks, on a communicator of their own. A save's thread can therefore use it while the main
+/// thread uses World. Creating it and every call but rank() and size() are collective.
+class SaveGroup {
+ public:
+  explicit SaveGroup(World& world);
+  SaveGroup(const SaveGroup&) = delete;
+  SaveGroup& operator=(const SaveGroup&) = delete;
+  ~SaveGroup();
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  /// For sends and receives between single ranks.
+  Requests requests() const { return {activity_, communicator_, "the save of a checkpoint"}; }
+
+  bool any(bool flag) const;
+  void bitwise_xor(std::span<uint32_t> values) const;
+  /// The sums wrap around.
+  void sum(std::span<uint64_t> values) const;
+
+  /// Sends one element to each rank, and returns the one that each rank sent here.
+  template <class Message>
+  std::vector<Message> all_to_all(const std::vector<Message>& outgoing) const {
+    std::vector<Message> incoming(outgoing.size());
+    Requests pending = requests();
+    check_mpi(MPI_Ialltoall(outgoing.data(), sizeof(Message), MPI_BYTE, incoming.data(),
+                            sizeof(Message), MPI_BYTE, communicator_, pending.add()),
+              "MPI_Ialltoall");
+    pending.wait();
+    return incoming;
+  }
+
+ private:
+  void all_reduce(void* values, int64_t count, MPI_Datatype type, MPI_Op operation) const;
+
+  Activity& activity_;
+  int rank_;
+  int size_;
+  MPI_Comm communicator_ = MPI_COMM_NULL;
+};
+
+}  // namespace weft::checkpoint

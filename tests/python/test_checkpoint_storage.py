@@ -1,0 +1,224 @@
+"""Checkpoints on a file system that nodes share, as tests/support/network_disk.c models it."""
+
+import errno
+import os
+import shutil
+import subprocess
+import time
+from collections import defaultdict
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+import pytest
+
+from checkpoint_format import read_checked
+from harness import REPOSITORY, assert_identical, finish, start, weft
+
+PAGE = 64 * 1024
+MIB = 2**20
+SETTINGS = {"train.steps": 9, "checkpoint.every": 1, "checkpoint.shard-size": "300KiB"}
+
+
+class Call(NamedTuple):
+    rank: int
+    name: str
+    inode: int
+    offset: int
+    size: int
+    path: str
+
+
+@pytest.fixture(scope="module")
+def network_disk(tmp_path_factory):
+    library = tmp_path_factory.mktemp("preload") / "network_disk.so"
+    source = REPOSITORY / "tests/support/network_disk.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": sanitizer}
+
+
+@pytest.fixture(scope="module")
+def two_steps(new_run, tiny_config):
+    run = new_run(tiny_config("llama"), SETTINGS)
+    run.train({"run.stop-at": 2})
+    return run
+
+
+@pytest.fixture
+def run(new_run, tiny_config, two_steps):
+    """A run of its own with the checkpoints of steps 1 and 2."""
+    copy = new_run(tiny_config("llama"), SETTINGS)
+    shutil.copytree(two_steps.dir, copy.dir)
+    return copy
+
+
+def logged_calls(folder):
+    calls = []
+    for log in folder.iterdir():
+        for line in log.read_text().splitlines():
+            name, inode, offset, size, path = line.split(" ", 4)
+            calls.append(Call(int(log.name), name, int(inode), int(offset), int(size), path))
+    return calls
+
+
+def writers_of_pages(calls):
+    writers = defaultdict(set)
+    for call in calls:
+        if call.name == "write":
+            for page in range(call.offset // PAGE, (call.offset + call.size - 1) // PAGE + 1):
+                writers[call.inode, page].add(call.rank)
+    return writers
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def names_in(run):
+    return sorted(path.name for path in (run.dir / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", {"memory.zero": 3}),
+        ("gpt2", {"parallel.tensor": 2, "checkpoint.async": False}),
+        ("llama", {"parallel.pipeline": 2}),
+        ("mixtral", {"parallel.expert": 2}),
+    ],
+)
+def test_each_page_has_one_writer(new_run, tiny_config, network_disk, tmp_path, family, layout):
+    run = new_run(tiny_config(family), {**SETTINGS, "run.stop-at": 1, **layout})
+    run.train(ranks=2, env={**network_disk, "DISK_LOG": str(tmp_path)})
+    calls = logged_calls(tmp_path)
+    writers = writers_of_pages(calls)
+    # Rank 0 writes an empty file under a draft name, and parallel HDF5 then writes its header.
+    headers = [call for call in calls if call.name == "write" and "-shard-" in call.path]
+    assert len(headers) > len({call.inode for call in headers})
+    assert {tuple(ranks) for ranks in writers.values()} == {(0,), (1,)}
+    files = list(run.checkpoint().iterdir())
+    assert len(writers) == sum(-(-file.stat().st_size // PAGE) for file in files)
+
+    tensors = read_checked(run.checkpoint())
+    with h5py.File(run.checkpoint() / "index.h5") as index:
+        assert_identical({name: index[name][()] for name in tensors}, tensors)
+
+
+def test_a_save_makes_few_files_and_large_writes(new_run, tiny_config, network_disk, tmp_path):
+    model = tiny_config("llama", hidden_size=256, intermediate_size=2048)
+    settings = {"parallel.tensor": 2, "checkpoint.shard-size": "16MiB"}
+    run = new_run(model, settings)
+    run.train(ranks=2, env={**network_disk, "DISK_LOG": str(tmp_path)})
+    calls = logged_calls(tmp_path)
+    shards = list(run.checkpoint().glob("shard-*"))
+    assert len(shards) == 3
+    assert len([call for call in calls if call.name == "create"]) == len(shards) + 1
+    assert [(call.offset, call.size) for call in calls if call.name == "stripe"] == [(4, 4 * MIB)]
+
+    writes = [call for call in calls if call.name == "write" and "/shard-" in call.path]
+    assert np.mean([call.size for call in writes]) > 2 * MIB
+    shares = [sum(call.size for call in writes if call.rank == rank) for rank in (0, 1)]
+    assert min(shares) > 0.4 * sum(shares)
+
+    # The save is read back past the page cache, and mostly by the rank that did not write it.
+    writers = writers_of_pages(calls)
+    uncached, by_the_other = set(), []
+    for call in calls:
+        if call.name == "uncache":
+            uncached.add((call.rank, call.inode))
+        if call.name == "read" and "/step-" in call.path and call.offset > 0:
+            assert (call.rank, call.inode) in uncached
+            middle = (call.offset + call.size // 2) // PAGE
+            by_the_other.append(call.size * (writers[call.inode, middle] != {call.rank}))
+    assert sum(by_the_other) > 0.8 * sum(shares)
+
+
+def test_a_corrupted_first_save_is_noticed_before_anything_is_pruned(run, network_disk):
+    before = contents(run.dir / "checkpoints")
+    env = {**network_disk, "DISK_CORRUPTS": "1"}
+    result = run.train({"checkpoint.keep": 1}, ranks=2, env=env, expect=1)
+    assert result.stderr.count("does not return what was written") == 1
+    assert "saved" not in result.stdout
+    assert contents(run.dir / "checkpoints") == before
+
+
+def read_fault(number, path, times):
+    return {"READ_FAULT": str(number), "READ_FAULT_PATH": path, "READ_FAULT_TIMES": str(times)}
+
+
+@pytest.mark.parametrize(
+    ("number", "file"), [(errno.EIO, "shard-00002"), (errno.EBADMSG, "index"), (0, "shard-00001")]
+)
+def test_a_read_that_fails_once_is_no_damage(run, network_disk, number, file):
+    env = {**network_disk, **read_fault(number, f"step-00000002/{file}", 1)}
+    assert "after step 2" in run.train({"run.stop-at": 3}, env=env).stdout
+    assert names_in(run) == ["step-00000001", "step-00000002", "step-00000003"]
+
+
+def readers_of(run, branch, output):
+    """The command lines of everything that reads the run's newest checkpoint."""
+    return {
+        "export": ["export", run.dir, output],
+        "inspect": ["inspect", run.dir, "--check"],
+        "eval": ["eval", run.deck, f"--data.valid={run.settings['data.train']}"],
+        "generate": ["generate", run.dir, "--tokenizer=bytes", "--prompt=a", "--max-tokens=1"],
+        "run.from": ["train", branch.deck, f"--run.from={run.checkpoint()}", "--run.stop-at=3"],
+        "resume": ["train", run.deck],
+    }
+
+
+@pytest.mark.parametrize(
+    ("number", "file"), [(errno.EIO, "shard-00001"), (errno.EBADMSG, "index"), (0, "index")]
+)
+def test_a_read_that_keeps_failing_changes_nothing(
+    run, new_run, tiny_config, network_disk, tmp_path, number, file
+):
+    env = {**network_disk, **read_fault(number, f"step-00000002/{file}", 200)}
+    branch = new_run(tiny_config("llama"), SETTINGS)
+    before = contents(run.dir)
+    readers = readers_of(run, branch, tmp_path / "hub").values()
+    for process in [start(*arguments, env=env) for arguments in readers]:
+        result = finish(process, expect=69)
+        assert file in result.stderr
+        assert "damaged" not in result.output
+    assert contents(run.dir) == before
+    assert not (tmp_path / "hub").exists()
+    assert not branch.checkpoints()
+
+
+@pytest.mark.parametrize("reader", ["export", "eval", "run.from"])
+def test_a_checkpoint_is_not_pruned_under_its_reader(
+    run, new_run, tiny_config, network_disk, tmp_path, reader
+):
+    paused = tmp_path / "paused"
+    env = {**network_disk, "DISK_PAUSE": str(paused)}
+    if reader != "run.from":
+        env["DISK_READ_ONLY"] = "1"
+    branch = new_run(tiny_config("llama"), SETTINGS)
+    process = start(*readers_of(run, branch, tmp_path / "hub")[reader], env=env)
+    try:
+        while not paused.exists():
+            assert process.poll() is None
+            time.sleep(0.01)
+        run.train({"checkpoint.keep": 1, "run.stop-at": 4})
+        assert names_in(run) == ["step-00000002", "step-00000004"]
+    finally:
+        paused.unlink(missing_ok=True)
+        finish(process)
+    run.train({"checkpoint.keep": 1, "run.stop-at": 5})
+    assert names_in(run) == ["step-00000005"]
+
+
+def test_h5py_reads_and_extends_an_index_of_many_tensors(new_run, tiny_config):
+    run = new_run(tiny_config("qwen3_moe", num_experts=64), {"checkpoint.shard-size": "1MiB"})
+    run.train()
+    tensors = read_checked(run.checkpoint())
+    assert len(tensors) > 3 * 256
+    weft("inspect", run.dir, "--check")
+    with h5py.File(run.checkpoint() / "index.h5", "r+") as index:
+        index["model/model.layers.1.added"] = [1, 2]
+        assert_identical({name: index[name][()] for name in tensors}, tensors)
+        assert len(index["model"]) == len(tensors) // 3 + 1
+    (run.checkpoint() / "shard-00001.h5").unlink()
+    assert np.isnan(run.tensors()["model.embed_tokens.weight"]).all()
