@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "checkpoint/layout.h"
+#include "checkpoint/retention.h"
 #include "io/file.h"
 #include "io/shared_storage.h"
 
@@ -117,11 +118,15 @@ void protect_from_pruning(const fs::path& folder) {
   File(folder / keep_marker, File::Mode::create).sync();
 }
 
-void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options) {
-  const std::vector<PublishedCheckpoint> found = list_checkpoints(run_dir);
-  for (auto age = std::max<int64_t>(options.keep, 1); age < std::ssize(found); ++age) {
-    const PublishedCheckpoint& old = found[age];
-    if (!options.is_milestone(old.step)) retire(old.folder);
+bool is_protected_from_pruning(const fs::path& folder) {
+  return name_is_taken(folder / keep_marker);
+}
+
+void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options,
+                       const CheckpointState& newest) {
+  for (const PublishedCheckpoint& old :
+       expendable_checkpoints(list_checkpoints(run_dir), options, newest)) {
+    retire(old.folder);
   }
   clear_leftovers(run_dir);
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/options.h"
+#include "checkpoint/state.h"
 
 namespace weft {
 
@@ -30,8 +31,10 @@ std::filesystem::path unpublished_name(const std::filesystem::path& folder);
 /// Makes a complete folder durable, then gives it its name.
 void publish(const std::filesystem::path& unpublished, const std::filesystem::path& folder);
 void protect_from_pruning(const std::filesystem::path& folder);
+bool is_protected_from_pruning(const std::filesystem::path& folder);
 /// A checkpoint that someone is reading stays until a later call.
-void prune_checkpoints(const std::filesystem::path& run_dir, const CheckpointOptions& options);
+void prune_checkpoints(const std::filesystem::path& run_dir, const CheckpointOptions& options,
+                       const CheckpointState& newest);
 void clear_leftovers(const std::filesystem::path& run_dir);
 
 /// Renames a damaged checkpoint, and returns its new path.

@@ -13,6 +13,9 @@ struct CheckpointOptions {
   int64_t keep_every = 0;  ///< Multiples of this step stay for good; 0 is none.
   int64_t shard_bytes = int64_t{32} << 30;
   bool async = true;
+  /// Where `keep` came from, by which a resume tells a lowered key from a forgotten flag.
+  int64_t keep_in_deck = 0;  ///< 0 if the deck file has none.
+  bool keep_is_overridden = false;
 
   static constexpr int64_t least_shard_bytes = 4096;
 

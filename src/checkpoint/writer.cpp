@@ -175,7 +175,7 @@ class CheckpointWriter::Impl {
     const bool withdraw = group_.any(damaged);
     on_all_ranks([&] {
       has_read_back_ = true;
-      if (leads()) prune_checkpoints(run_.run_dir(), options_);
+      if (leads()) prune_checkpoints(run_.run_dir(), options_, index_.state);
     });
     if (withdraw && leads()) rename_path(report_.folder, unpublished_);
     if (failure) std::rethrow_exception(failure);

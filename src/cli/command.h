@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "deck/deck_file.h"
+#include "io/log.h"
 #include "kernels/tensor.h"
 
 namespace weft {
@@ -45,7 +46,7 @@ struct Arguments {
 /// The types in which weights are stored and used.
 std::vector<std::string> dtype_choices();
 
-inline void print_note(const std::string& text) { fmt::print(stderr, "note: {}\n", text); }
+inline void print_note(const std::string& text) { log_line(stderr, "note: " + text); }
 
 struct Command {
   std::string name;

@@ -5,6 +5,7 @@
 #include "parallel/world.h"
 #include "train/evaluation.h"
 #include "train/output/run_folder.h"
+#include "train/setup.h"
 #include "train/training.h"
 #include "train/verification.h"
 
@@ -31,9 +32,7 @@ ExitCode run_train(World& world, const Arguments& arguments) {
     require_training_keys(deck);
     check_run_folder(deck);
   });
-  if (world.rank() == 0) {
-    for (const std::string& note : idle_key_notes(settings)) fmt::print("note: {}\n", note);
-  }
+  for (const std::string& note : idle_key_notes(settings)) say(world, "note: " + note);
   return train(world, settings);
 }
 

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "hub/export.h"
 #include "hub/weight_files.h"
+#include "io/log.h"
 #include "io/output_path.h"
 
 namespace weft {
@@ -41,11 +42,12 @@ ExitCode run_export(const Arguments& arguments) {
   if (inputs.empty()) inputs = weight_paths(model.origin, {});
   check_model_output(folder, weight_paths(folder, options.variant), inputs);
   const ExportSummary summary = export_model(model, folder, options);
-  fmt::print("Exported {} to {}: {}, {} parameters in {}, {} in {}.\n", model.origin.string(),
-             folder, summary.architecture, format_count(summary.parameters), name_of(summary.dtype),
+  fmt::print("Exported {} to {}: {}, {} parameters in {}, {} in {}.\n",
+             escaped(model.origin.string()), escaped(folder), escaped(summary.architecture),
+             format_count(summary.parameters), name_of(summary.dtype),
              format_bytes(summary.parameters * size_of(summary.dtype)),
              format_count(summary.shards, "weight file"));
-  if (!summary.warning.empty()) fmt::print(stderr, "warning: {}\n", summary.warning);
+  if (!summary.warning.empty()) log_line(stderr, "warning: " + summary.warning);
   return ExitCode::done;
 }
 

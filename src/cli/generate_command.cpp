@@ -4,6 +4,7 @@
 #include "checkpoint/open_model.h"
 #include "cli/commands.h"
 #include "generate/generation.h"
+#include "io/log.h"
 
 namespace weft {
 namespace {

@@ -12,6 +12,7 @@
 #include "hub/config_text.h"
 #include "hub/model_files.h"
 #include "hub/whole_weights.h"
+#include "io/log.h"
 
 namespace weft {
 namespace {
@@ -113,7 +114,7 @@ void print_tensors(const std::vector<NamedTensor>& tensors) {
 }
 
 void print_line(std::string_view label, std::string_view text) {
-  fmt::print("{:12}{}\n", label, text);
+  fmt::print("{:12}{}\n", label, escaped(text));
 }
 
 void print_checkpoint(const Inspection& found) {

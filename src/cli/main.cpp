@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdio>
 
@@ -5,6 +8,7 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/help.h"
+#include "io/log.h"
 #include "kernels/device.h"
 #include "parallel/current_error.h"
 #include "parallel/world.h"
@@ -17,7 +21,7 @@ using Words = std::vector<std::string>;
 
 ExitCode report(const Error& error) {
   std::fflush(stdout);
-  std::fprintf(stderr, "weft: %s\n", error.what());
+  log_line(stderr, fmt::format("weft: {}", error.what()));
   return error.code();
 }
 
@@ -80,6 +84,10 @@ ExitCode run(const Words& words) {
 }  // namespace weft
 
 int main(int argc, char** argv) {
+  // Otherwise a file of the run could get the number of a closed output, and the log written to it.
+  for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(standard, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
   // A job's log should show each line when it happens.
   std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ);
   try {

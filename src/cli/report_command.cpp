@@ -6,6 +6,7 @@
 #include "deck/deck_file.h"
 #include "io/anchor_path.h"
 #include "io/file.h"
+#include "io/log.h"
 #include "io/output_path.h"
 #include "report_page.h"
 #include "train/output/run_folder.h"

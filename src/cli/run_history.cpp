@@ -1,7 +1,6 @@
 #include "cli/run_history.h"
 
 #include <algorithm>
-#include <fstream>
 
 #include "train/output/metrics.h"
 
@@ -9,7 +8,6 @@ namespace weft {
 namespace {
 
 constexpr size_t most_curves = 64;
-constexpr std::streamsize longest_line = 1 << 16;
 
 void merge(Curve::Bin& into, const Curve::Bin& next) {
   into.count += next.count;
@@ -21,18 +19,16 @@ void merge(Curve::Bin& into, const Curve::Bin& next) {
   into.most = std::max(into.most, next.most);
 }
 
-/// False if the line is not that of a later step.
-bool add_line(RunHistory& history, const MetricsLine& line) {
-  const auto step = line.find("step");
-  if (step == line.end() || !step->is_number_integer() || *step <= history.last_step) return false;
-  history.last_step = *step;
+/// False if the line has more fields than a page can show.
+bool add_line(RunHistory& history, int64_t step, const MetricsLine& line) {
+  history.last_step = step;
   const auto tokens = line.find("tokens");
   const double tokens_so_far =
       tokens != line.end() && tokens->is_number() ? tokens->get<double>() : 0;
-  if (line.contains("resumed") && line["resumed"] == true) history.restarts.push_back(*step);
+  if (line.contains("resumed") && line["resumed"] == true) history.restarts.push_back(step);
   for (const auto& [name, value] : scalars_of(line)) {
     if (history.curves.size() == most_curves && !history.curves.contains(name)) return false;
-    history.curves[name].add(step->get<double>(), tokens_so_far, value);
+    history.curves[name].add(static_cast<double>(step), tokens_so_far, value);
   }
   return true;
 }
@@ -56,18 +52,14 @@ void Curve::add(double step, double tokens, double value) {
 
 RunHistory read_history(const std::filesystem::path& run_dir) {
   const std::filesystem::path path = run_dir / metrics_file_name;
-  std::ifstream file(path);
-  if (!file) refuse("cannot read {}. Name the run.dir of a run that has begun", path.string());
+  if (!path_exists(path))
+    refuse("cannot read {}. Name the run.dir of a run that has begun", path.string());
   RunHistory history;
-  std::string text(longest_line, '\0');
-  while (file.getline(text.data(), longest_line)) {
-    const std::string_view line(text.data(), file.gcount() - (file.eof() ? 0 : 1));
-    if (line.find_first_not_of(" \r") == line.npos) continue;
-    const bool sound =
-        add_line(history, MetricsLine::parse(line, nullptr, /*allow_exceptions=*/false));
-    if (!sound && !file.eof()) ++history.damaged_lines;
-  }
-  if (!file.eof()) refuse("{} is unreadable, or has a line of over 64 KiB", path.string());
+  read_metrics(run_dir, [&](std::string_view text, int64_t step) {
+    if (step > 0 && add_line(history, step, MetricsLine::parse(text))) return;
+    const bool is_blank = text.find_first_not_of(" \r\n") == text.npos;
+    if (!is_blank && text.ends_with('\n')) ++history.damaged_lines;
+  });
   if (history.last_step == 0) refuse("{} holds no step yet", path.string());
   return history;
 }

@@ -9,6 +9,7 @@
 #include "cli/commands.h"
 #include "hub/config_text.h"
 #include "hub/upcycle.h"
+#include "io/log.h"
 
 namespace weft {
 namespace {
@@ -32,10 +33,11 @@ ExitCode run_upcycle(const Arguments& arguments) {
 
   const ModelConfig config = parse_model_config(sparse.config);
   fmt::print("Upcycled {} to {}: model_type {}, {} of width {}, top {}, {} parameters.\n",
-             dense.origin.string(), folder, config.family, format_count(options.experts, "expert"),
-             config.moe.expert_width, options.top_k, format_count(parameter_count(config)));
+             escaped(dense.origin.string()), escaped(folder), config.family,
+             format_count(options.experts, "expert"), config.moe.expert_width, options.top_k,
+             format_count(parameter_count(config)));
   if (!left_out.empty()) {
-    fmt::print(stderr, "note: this task leaves out the files' {}.\n", fmt::join(left_out, ", "));
+    print_note(fmt::format("this task leaves out the files' {}.", fmt::join(left_out, ", ")));
   }
   if (options.starves_router()) {
     fmt::print(

@@ -7,6 +7,7 @@
 
 #include "base/words.h"
 #include "data/batch.h"
+#include "io/log.h"
 #include "tokenizer/parts.h"
 
 namespace weft {
@@ -62,7 +63,7 @@ int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
     refuse(
         "{}: the label {} is none of the model's {} classes, which go by their number from 0 or "
         "their name ({}). Set num_labels or id2label with model.set.",
-        row.place, label, names.size(), fmt::join(names, ", "));
+        row.place, escaped(label), names.size(), fmt::join(names, ", "));
   }
   return number;
 }

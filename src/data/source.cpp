@@ -90,6 +90,13 @@ Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
 void Source::count_samples(Tail tail) {
   if (!is_stream_) {
     samples_ = parts_.back().first + parts_.back().count;
+    const auto has_no_label = [](const Part& part) {
+      return part.cached->counts.unlabelled == part.count;
+    };
+    if (samples_ > 0 && std::ranges::all_of(parts_, has_no_label)) {
+      refuse("{} has no token to score: every prompt fills data.sequence-length = {}. Raise it.",
+             name_, options_.sequence_length);
+    }
     return;
   }
   const int64_t length = options_.sequence_length;

@@ -86,6 +86,10 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   refuse_repeats(overrides);
   std::set<std::string> replaced;
   for (const Assignment& assignment : overrides) replaced.insert(target_of(assignment));
+  Settings in_deck{.checkpoint = {.keep = 0}};
+  for (const Assignment& line : lines) {
+    if (line.key == "checkpoint.keep") assign(in_deck, line, {});
+  }
   std::erase_if(lines, [&](const Assignment& line) {
     return replaced.contains(target_of(line)) || replaced.contains(line.key);
   });
@@ -96,6 +100,8 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   for (const Assignment& line : lines) assign(settings, line, deck_folder);
   follow_copied_run(settings, deck_folder / file.filename());
   for (const Assignment& assignment : overrides) assign(settings, assignment, here);
+  settings.checkpoint.keep_is_overridden = replaced.contains("checkpoint.keep");
+  settings.checkpoint.keep_in_deck = in_deck.checkpoint.keep;
   check_agreement(settings);
 
   // By KEY, so that the order of typing is no change, and an object comes before its fields.

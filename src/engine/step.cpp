@@ -104,11 +104,10 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
     engine.store().discard_gradients();
     result.skipped = true;
   } else {
-    throw AgreedError(
-        ExitCode::failed,
-        fmt::format("step {} is not finite: its loss is {} and its gradient norm {}. No weight or "
-                    "checkpoint was changed. Lower optimizer.lr, or pass over the batch with "
-                    "data.skip-steps",
+    throw NotFinite(
+        fmt::format("step {} is not finite: its loss is {} and its gradient norm {}. Lower "
+                    "optimizer.lr, pass over the batch with data.skip-steps, or branch from an "
+                    "earlier checkpoint with run.from",
                     step, loss, norm));
   }
   return result;

@@ -34,6 +34,12 @@ GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
 NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSums& own,
                         const BatchCounts& counts);
 
+/// A loss or a gradient is not finite, which may mean that the weights are ruined.
+class NotFinite : public AgreedError {
+ public:
+  explicit NotFinite(const std::string& message) : AgreedError(ExitCode::failed, message) {}
+};
+
 /// It is the same on every rank.
 struct StepResult {
   NamedValues metrics{{"loss", 0}, {"grad_norm", 0}};
@@ -43,7 +49,7 @@ struct StepResult {
 
 /// Collective. `batch` is this data-parallel rank's part of the global batch that has `counts`.
 /// Returns while the device is still updating the weights. A loss or gradient that is not finite,
-/// and that no smaller loss scale could cure, fails on all ranks and changes nothing.
+/// and that no smaller loss scale could cure, throws NotFinite and changes no weight.
 StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const Batch& batch,
                      const BatchCounts& counts, int64_t step, double lr);
 

@@ -101,8 +101,9 @@ bool can_examine(const std::filesystem::path& path, int flags) {
 
 }  // namespace
 
+/// A write that meets a passing error ends in ExitCode::lost, so that the job is requeued.
 FileError::FileError(std::string_view action, const std::filesystem::path& path, int number)
-    : FileError(ExitCode::failed,
+    : FileError(is_passing(number) ? ExitCode::lost : ExitCode::failed,
                 fmt::format("cannot {} {}: {}{}", action, path.string(),
                             std::generic_category().message(number),
                             number == ENOSPC || number == EDQUOT

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "base/clock.h"
+#include "io/log.h"
 #include "parallel/requests.h"
 
 namespace weft {
@@ -163,7 +164,7 @@ void Watchdog::end_job(const Error& error) {
 void Watchdog::print_and_abort(const Error& error) {
   speaking_.lock();  // For good: a second thread has nothing to add.
   std::fflush(stdout);
-  std::fputs(fmt::format("weft: {}\n", error.what()).c_str(), stderr);
+  log_line(stderr, fmt::format("weft: {}", error.what()));
   const int code = static_cast<int>(error.code());
   if (hosts_.size() > 1) MPI_Abort(MPI_COMM_WORLD, code);
   std::_Exit(code);

@@ -8,6 +8,7 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
 #include "engine/memory_plan.h"
+#include "io/log.h"
 #include "train/output/summary.h"
 #include "train/setup.h"
 #include "train/validation.h"
@@ -31,9 +32,20 @@ ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::p
   return open_model(path, locate_checkpoint(path) ? std::string() : settings.model.variant);
 }
 
-/// The score of a head that starts at random says nothing about the model.
-void check_head(const World& world, const OpenModel& model) {
-  if (!model.weights || model.weights->absent().empty()) return;
+/// The score of a model that starts at random says nothing about any training. Returns the part
+/// of it that is random, if any.
+const char* check_weights(const World& world, const OpenModel& model, const Settings& settings) {
+  const auto warn = [&](const std::string& text) {
+    if (world.rank() == 0) log_line(stderr, "warning: " + text);
+  };
+  if (!model.weights) {
+    warn(
+        fmt::format("{} has no weights, so the score is that of random weights. To score a trained "
+                    "model, give --model, or a run.dir other than {}.",
+                    model.files.origin.string(), settings.run.dir.string()));
+    return "random";
+  }
+  if (model.weights->absent().empty()) return nullptr;
   const std::string lack =
       fmt::format("{} has no {} for this task{}", model.files.origin.string(),
                   fmt::join(model.weights->absent(), ", "),
@@ -44,9 +56,8 @@ void check_head(const World& world, const OpenModel& model) {
         "model.task and model.set as the model was trained",
         lack);
   }
-  if (world.rank() == 0) {
-    fmt::print(stderr, "warning: {}, so the score is that of a random head.\n", lack);
-  }
+  warn(lack + ", so the score is that of a random head.");
+  return "random head";
 }
 
 /// The score does not depend on the batch, so this takes one that every layout divides.
@@ -59,9 +70,10 @@ Settings scoring_settings(Settings deck, const OpenModel& model, int ranks) {
 }  // namespace
 
 void evaluate(World& world, const Settings& deck, const std::optional<fs::path>& model_path) {
+  const char* random_part = nullptr;
   OpenModel model = agreed(world, [&] {
     OpenModel opened(open_scored_model(deck, model_path), deck.model);
-    check_head(world, opened);
+    random_part = check_weights(world, opened, deck);
     return opened;
   });
   const Settings settings =
@@ -95,7 +107,11 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
   line.update(score.means);
   if (model.config.task != ModelTask::classify) line["perplexity"] = std::exp(loss);
   line["tokens"] = score.tokens;
-  say(world, line.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  if (random_part != nullptr) line["weights"] = random_part;
+  say(world, line.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));
+  world.agree([] {
+    if (std::ferror(stdout) != 0) fail("cannot write to standard output");
+  });
 }
 
 }  // namespace weft

@@ -2,39 +2,113 @@
 
 #include "base/clock.h"
 #include "base/units.h"
+#include "deck/keys.h"
 #include "engine/saved_state.h"
+#include "io/hash.h"
 #include "optim/learning_rate.h"
 
 namespace weft {
+namespace {
 
-RunSaver::RunSaver(const Run& run, Progress& progress)
+/// Files count by their last name, so that a project can be moved.
+std::string name_of_validation_set(const Settings& settings) {
+  std::string text;
+  for (const char* key : {"data.valid", "train.eval-samples", "data.sequence-length"}) {
+    for (const std::string& value : find_key(key).write(settings)) {
+      text += std::filesystem::path(value).filename().string() + '\n';
+    }
+  }
+  return std::to_string(hash_bytes(text));
+}
+
+}  // namespace
+
+RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
     : run_(run),
+      state_(state),
       progress_(progress),
       writer_(run.world, run.engine.device(), run.lock, run.settings.checkpoint,
-              checkpoint_tensors(run.engine.options())) {
+              checkpoint_tensors(run.engine.options())),
+      saved_step_(state.step) {
+  const Settings& settings = run.settings;
+  record_keep(settings.checkpoint, state);
+  run.world.agree([&] {
+    if (run.world.rank() != 0) return;
+    history_ = LossHistory::resumed(state, settings.run.dir);
+    // The mark outlasts a later resume that leaves out checkpoint.keep-every.
+    for (const auto& [step, folder] : list_checkpoints(settings.run.dir)) {
+      if (is_kept_for_good(step) && !is_protected_from_pruning(folder))
+        protect_from_pruning(folder);
+    }
+  });
   writer_.reserve(checkpoint_segments(run.engine));
   run.stopping.expect_save_of(checkpoint_bytes(run.engine.options()));
 }
 
-bool RunSaver::is_due(int64_t step) const {
+void RunSaver::add_validation_loss(double loss) {
+  validation_ = {state_.step, loss};
+  if (state_.step != saved_step_) return;
+  history_.add_validation_loss(name_of_validation_set(run_.settings), state_.step, loss);
+}
+
+bool RunSaver::is_due() const {
   const CheckpointOptions& options = run_.settings.checkpoint;
+  const int64_t step = state_.step;
   const bool interval_is_over = options.every_steps > 0
                                     ? step % options.every_steps == 0
                                     : seconds_since(last_save_) >= options.every_seconds;
-  return interval_is_over || options.is_milestone(step) || is_branch_point(step) ||
-         step == last_step(run_.settings);
+  return step != saved_step_ &&
+         (interval_is_over || is_kept_for_good(step) || step == last_step(run_.settings));
 }
 
-double RunSaver::save(const CheckpointState& state) {
-  const double seconds = writer_.save(state, checkpoint_segments(run_.engine),
-                                      /*keep_for_good=*/is_branch_point(state.step));
-  last_save_ = std::chrono::steady_clock::now();
-  return seconds;
-}
-
-bool RunSaver::is_branch_point(int64_t step) const {
+bool RunSaver::is_kept_for_good(int64_t step) const {
   const Settings& settings = run_.settings;
-  return step == last_stable_step(settings.optimizer, settings.train.steps.value_or(0));
+  return settings.checkpoint.is_milestone(step) ||
+         step == last_stable_step(settings.optimizer, settings.train.steps.value_or(0));
+}
+
+void RunSaver::save() {
+  finish();
+  if (!may_save_ || state_.step == saved_step_) return;
+  try {
+    start_save();
+  } catch (const AgreedError& error) {
+    save_again(error);
+  }
+}
+
+void RunSaver::start_save() {
+  saved_step_ = state_.step;
+  if (validation_ && validation_->step == saved_step_) add_validation_loss(validation_->loss);
+  history_.record_in(state_);
+  const std::optional<int64_t> rise = history_.step_before_rise();
+  if (std::exchange(announced_rise_, rise) != rise && rise) {
+    progress_.note(fmt::format(
+        "The loss has risen since step {}. The last checkpoint before that stays until it falls.",
+        *rise + 1));
+  }
+  writer_.save(state_, checkpoint_segments(run_.engine), is_kept_for_good(saved_step_));
+  last_save_ = std::chrono::steady_clock::now();
+}
+
+void RunSaver::collect(bool wait) {
+  try {
+    announce(wait ? writer_.finish() : writer_.poll());
+  } catch (const AgreedError& error) {
+    save_again(error);
+  }
+}
+
+void RunSaver::save_again(const AgreedError& error) {
+  // Only a resume from an earlier checkpoint can make a missed step that was to be kept for good.
+  const bool has_missed_a_step = saved_step_ != state_.step && is_kept_for_good(saved_step_);
+  if (!std::exchange(may_save_, false) || error.code() != ExitCode::lost || has_missed_a_step) {
+    throw AgreedError(error);
+  }
+  progress_.note(fmt::format("warning: {}\n  Saving once more.", error.what()));
+  start_save();
+  announce(writer_.finish());
+  may_save_ = true;
 }
 
 void RunSaver::announce(const std::vector<SaveReport>& reports) {

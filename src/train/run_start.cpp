@@ -7,6 +7,7 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
+#include "checkpoint/retention.h"
 #include "engine/saved_state.h"
 #include "hub/generation_ids.h"
 #include "io/json_file.h"
@@ -114,6 +115,12 @@ const RunLock& RunStart::lock() {
 Settings RunStart::place(Settings settings, TrainingStream& stream) const {
   if (checkpoint_) {
     stream.restore(checkpoint_->state().data_position);
+    const int64_t keep = settings.checkpoint.keep;
+    settings.checkpoint = with_inherited_keep(settings.checkpoint, checkpoint_->state(), run_dir_);
+    if (settings.checkpoint.keep != keep) {
+      say(world_, fmt::format("checkpoint.keep stays at {}. To lower it, give --checkpoint.keep={}",
+                              settings.checkpoint.keep, keep));
+    }
   } else if (const fs::path& earlier = settings.data.continue_from; !earlier.empty()) {
     const std::optional<fs::path> folder = locate_checkpoint(earlier);
     if (!folder) refuse("data.continue-from: {} is no checkpoint or run folder", earlier.string());

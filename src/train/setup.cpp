@@ -9,6 +9,7 @@
 #include "deck/deck.h"
 #include "hub/config_text.h"
 #include "hub/generation_ids.h"
+#include "io/log.h"
 #include "kernels/fp8.h"
 #include "kernels/gpu_sheets.h"
 #include "memory/fillers.h"
@@ -30,9 +31,7 @@ void complete_moe_options(MoeOptions& options, const MoeConfig& moe) {
 }  // namespace
 
 void say(const World& world, std::string_view line) {
-  if (world.rank() != 0) return;
-  fmt::print("{}\n", line);
-  std::fflush(stdout);
+  if (world.rank() == 0) log_line(stdout, line);
 }
 
 const std::filesystem::path& starting_model(const Settings& settings) {
@@ -122,11 +121,13 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
   });
 }
 
-void prepare_sources(World& world, const DataOptions& data, bool for_training) {
+void prepare_sources(World& world, const DataOptions& data, bool for_training,
+                     const std::function<bool()>& should_stop) {
   world.agree([&] {
     if (world.rank() != 0) return;
-    prepare_data(
-        data, {.train = for_training, .log = [&](const std::string& line) { say(world, line); }});
+    prepare_data(data, {.train = for_training,
+                        .log = [&](const std::string& line) { say(world, line); },
+                        .should_stop = should_stop});
   });
 }
 

@@ -43,7 +43,8 @@ BatchShare batch_share(const EngineOptions& options, int rank);
 std::unique_ptr<Device> open_device(World& world, const Settings& settings);
 
 /// Collective. Rank 0 tokenises whatever text is not in the cache yet.
-void prepare_sources(World& world, const DataOptions& data, bool for_training);
+void prepare_sources(World& world, const DataOptions& data, bool for_training,
+                     const std::function<bool()>& should_stop = {});
 
 /// Reads this rank's slices, and draws those that the files lack. Not collective: the store's
 /// share_weights() follows.

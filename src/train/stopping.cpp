@@ -24,6 +24,21 @@ constexpr double longest_margin = 60;
 /// Keeps the clock's arithmetic in range.
 constexpr double longest_limit = 1e9;
 
+/// A short start-up gets this long to reach the loop, which stops more gently than an abort does.
+constexpr std::chrono::seconds start_up_grace(3);
+
+struct Cause {
+  int signal;
+  const char* text;
+};
+
+/// In the order of StopReason.
+constexpr Cause causes[] = {{0, "nothing asks for a stop"}, {0, "the Slurm job's end is near"},
+                            {0, "run.time-limit is near"},  {SIGPIPE, "the output was closed"},
+                            {SIGXCPU, "SIGXCPU arrived"},   {SIGHUP, "SIGHUP arrived"},
+                            {SIGINT, "SIGINT arrived"},     {SIGTERM, "SIGTERM arrived"},
+                            {SIGUSR2, "SIGUSR2 arrived"},   {SIGUSR1, "SIGUSR1 arrived"}};
+
 /// A signal handler can reach nothing but a global.
 std::atomic<int> caught_signal = 0;
 static_assert(decltype(caught_signal)::is_always_lock_free);
@@ -63,7 +78,13 @@ void catch_stop_signals() {
   struct sigaction action {};
   action.sa_handler = note_signal;
   action.sa_flags = SA_RESTART;
-  for (const int signal : {SIGUSR1, SIGTERM}) sigaction(signal, &action, nullptr);
+  struct sigaction on_hang_up {};
+  sigaction(SIGHUP, nullptr, &on_hang_up);
+  for (const Cause& cause : causes) {
+    const bool is_under_nohup = cause.signal == SIGHUP && on_hang_up.sa_handler == SIG_IGN;
+    if (cause.signal != 0 && !is_under_nohup) sigaction(cause.signal, &action, nullptr);
+  }
+  std::signal(SIGXFSZ, SIG_IGN);  // A write beyond `ulimit -f` then fails like any other.
 }
 
 std::optional<double> slurm_seconds_left() {
@@ -79,11 +100,7 @@ std::optional<double> slurm_seconds_left() {
   return left > 0 ? std::optional(left) : std::nullopt;
 }
 
-std::string describe(StopReason reason) {
-  constexpr const char* texts[] = {"nothing asks for a stop", "the Slurm job's end is near",
-                                   "run.time-limit is near", "SIGTERM arrived", "SIGUSR1 arrived"};
-  return texts[static_cast<int>(reason)];
-}
+std::string describe(StopReason reason) { return causes[static_cast<int>(reason)].text; }
 
 Stopping::Stopping(const Limits& limits) {
   catch_stop_signals();
@@ -93,6 +110,21 @@ Stopping::Stopping(const Limits& limits) {
   };
   if (limits.time_limit) time_limit_ = deadline(limits.start, *limits.time_limit);
   if (limits.slurm_left) slurm_end_ = deadline(Clock::now(), *limits.slurm_left);
+}
+
+void Stopping::watch_start_up(World& world) {
+  start_up_watch_ = std::jthread([this, &world](const std::stop_token& ended) {
+    for (Clock::time_point calm = Clock::now(); !ended.stop_requested();) {
+      const StopReason why = reason();
+      if (why == StopReason::none) calm = Clock::now();
+      if (Clock::now() - calm > start_up_grace) {
+        world.abort({ExitCode::stopped_early,
+                     fmt::format("stopped while starting: {}. Run the same command to go on.",
+                                 describe(why))});
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+  });
 }
 
 /// A long step is forgotten slowly: the first is often the longest, but may have its like.
@@ -118,7 +150,7 @@ bool Stopping::near(const std::optional<Deadline>& deadline, Clock::time_point n
 
 StopReason Stopping::reason(Clock::time_point now) const {
   if (const int signal = caught_signal; signal != 0) {
-    return signal == SIGTERM ? StopReason::terminate_signal : StopReason::warning_signal;
+    return static_cast<StopReason>(std::ranges::find(causes, signal, &Cause::signal) - causes);
   }
   if (near(time_limit_, now)) return StopReason::time_limit;
   return near(slurm_end_, now) ? StopReason::slurm_end : StopReason::none;

@@ -5,11 +5,14 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <thread>
+
+#include "parallel/world.h"
 
 namespace weft {
 
-/// From here on SIGUSR1 and SIGTERM only set a flag. Call it before MPI starts, since an early
-/// SIGUSR1 would otherwise kill the rank; Stopping calls it too.
+/// From here on, the signals that ask for a stop only set a flag. Call it before MPI starts, since
+/// an early one would otherwise kill the rank. Stopping calls it too.
 void catch_stop_signals();
 
 /// Seconds until Slurm ends this job, if this is a Slurm job with a time limit. It may ask the
@@ -17,7 +20,20 @@ void catch_stop_signals();
 std::optional<double> slurm_seconds_left();
 
 /// Ordered so that the maximum over ranks is the reason to give.
-enum class StopReason { none, slurm_end, time_limit, terminate_signal, warning_signal };
+enum class StopReason {
+  none,
+  slurm_end,
+  time_limit,
+  broken_pipe,
+  cpu_limit,
+  hang_up,
+  interrupt,
+  terminate_signal,
+  second_user_signal,
+  warning_signal,
+};
+
+inline bool is_signal(StopReason reason) { return reason > StopReason::time_limit; }
 
 /// As "SIGUSR1 arrived" or "run.time-limit is near".
 std::string describe(StopReason reason);
@@ -37,6 +53,11 @@ class Stopping {
   };
 
   explicit Stopping(const Limits& limits);
+
+  /// Until end_start_up(), a thread ends the job if a stop has gone unheeded for a few seconds.
+  /// Start-up has no work to save, and leaves its files whole wherever it is cut short.
+  void watch_start_up(World& world);
+  void end_start_up() { start_up_watch_ = {}; }
 
   /// The length of a step, or of whatever else lies between two calls of reason().
   void record_step(double seconds);
@@ -61,6 +82,7 @@ class Stopping {
   double step_seconds_ = 0;
   double guessed_save_seconds_ = 0;
   std::optional<double> save_seconds_;
+  std::jthread start_up_watch_;  ///< It is last, so that it is joined first.
 };
 
 }  // namespace weft

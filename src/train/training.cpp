@@ -24,6 +24,7 @@ void print_data(World& world, const TrainingStream& stream, const ValidationSet&
 ExitCode train(World& world, const Settings& deck) {
   Stopping stopping({.time_limit = deck.run.time_limit_s,
                      .slurm_left = world.rank() == 0 ? slurm_seconds_left() : std::nullopt});
+  stopping.watch_start_up(world);
   RunStart start(world, deck);
   const Settings job =
       agreed(world, [&] { return complete_settings(deck, start.model(), world.size()); });
@@ -33,7 +34,7 @@ ExitCode train(World& world, const Settings& deck) {
   const std::unique_ptr<Network> network = make_network(world, *device);
   const MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(job));
 
-  prepare_sources(world, job.data, true);
+  prepare_sources(world, job.data, true, [&] { return stopping.reason() != StopReason::none; });
   std::optional<TrainingStream> stream;
   std::optional<ValidationSet> validation;
   world.agree([&] {
@@ -42,7 +43,7 @@ ExitCode train(World& world, const Settings& deck) {
   });
   const Settings settings = agreed(world, [&] { return start.place(job, *stream); });
   CheckpointState state = agreed(world, [&] { return start.first_state(settings, *stream); });
-  if (state.step >= last_step(settings)) {
+  if (is_finished(world, settings, state)) {
     say(world, fmt::format("The run has reached step {}, and there is nothing to do.", state.step));
     return ExitCode::done;
   }

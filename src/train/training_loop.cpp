@@ -1,9 +1,13 @@
+// What lies between steps. The rule is that whatever ends a run while its weights are sound, be it
+// a signal, a limit or an error, the finished steps are saved first.
 #include "train/training_loop.h"
 
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <chrono>
+#include <cmath>
+#include <thread>
 
 #include "architecture/inventory.h"
 #include "base/clock.h"
@@ -22,6 +26,38 @@ namespace weft {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+
+/// A checkpoint holds its step's line of metrics if that could not be written.
+constexpr const char* unwritten_line_record = "unwritten metrics";
+/// An update that raises the loss of its own batch by more than this has ruined the weights.
+constexpr double ruinous_rise = 1;
+
+bool validation_is_due(const Settings& settings, int64_t step) {
+  const int64_t every = settings.train.eval_every;
+  return every > 0 && !settings.data.valid.empty() && step > 0 &&
+         (step % every == 0 || step == settings.train.steps);
+}
+
+/// What the job before left undone of the step that this one starts after. Only rank 0 looks.
+struct SavedStep {
+  SavedStep(const World& world, const Settings& settings, const CheckpointState& state) {
+    const bool is_due = validation_is_due(settings, state.step);
+    const bool has_record = state.records.contains(unwritten_line_record);
+    if (world.rank() != 0 || !(is_due || has_record)) return;
+    read_metrics(settings.run.dir, [&](std::string_view text, int64_t step) {
+      if (step == state.step) line = MetricsLine::parse(text);
+    });
+    is_unwritten = has_record && line.is_null();
+    if (is_unwritten) line = MetricsLine::parse(state.records.at(unwritten_line_record));
+    is_validated = line.contains("valid_loss") && line["valid_loss"].is_number();
+    needs_validation = is_due && !line.is_null() && !is_validated;
+  }
+
+  MetricsLine line;
+  bool is_unwritten = false;
+  bool is_validated = false;
+  bool needs_validation = false;
+};
 
 /// What one rank can find out and all must know. Each field is the maximum over the ranks.
 struct Status {
@@ -45,53 +81,71 @@ class TrainingLoop {
         last_step_(last_step(settings_)),
         progress_(state_.step, last_step_, run.world.rank() == 0 ? stdout : nullptr),
         slow_ranks_(run.world, run.network, settings_.layout) {
-    run.world.agree([&] {
-      if (run.world.rank() == 0) metrics_log_.emplace(settings_.run.dir, state_.step);
-    });
-    if (!settings_.checkpoint.off()) saver_.emplace(run, progress_);
+    if (!settings_.checkpoint.off()) saver_.emplace(run, state_, progress_);
     if (settings_.run.profile) profile_.emplace(device_.profile());
   }
 
   ExitCode run() {
     try {
+      open_metrics();
       while (prepare_step()) step();
-    } catch (const AgreedError& error) {
-      // Bad data shows before its step begins, so the steps so far are sound and worth keeping.
-      if (error.code() == ExitCode::bad_input && state_.step >= first_step_) save();
       finish();
+      share_status();  // The last save may have failed to sync the metrics.
+    } catch (const AgreedError& error) {
+      save_before_failing(dynamic_cast<const NotFinite*>(&error) != nullptr);
       throw;
     }
-    finish();
-    if (profile_) progress_.note(profile_->take_table());
-    if (state_.step == last_step_) return ExitCode::done;
-    progress_.note(fmt::format("Stopped after step {}: {}. {}", state_.step,
-                               describe(static_cast<StopReason>(status_.stop_reason)),
-                               saver_ ? "Run the same command to go on."
-                                      : "Nothing was saved, since checkpoint.every is off."));
+    if (profile_ && state_.step >= first_step_) progress_.note(profile_->take_table());
+    constexpr const char* unsaved = "Nothing was saved, since checkpoint.every is off.";
+    if (state_.step >= last_step_ && !validation_was_stopped_) {
+      if (!saver_) progress_.note(unsaved);
+      return ExitCode::done;
+    }
+    progress_.note(fmt::format(
+        "Stopped {} step {}: {}. {}", validation_was_stopped_ ? "in the validation of" : "after",
+        state_.step, describe(stop_reason()), saver_ ? "Run the same command to go on." : unsaved));
     return saver_ ? ExitCode::stopped_early : ExitCode::failed;
   }
 
  private:
+  /// This first completes the line of the step that the run resumes from.
+  void open_metrics() {
+    SavedStep saved = agreed(run_.world, [&] { return SavedStep(run_.world, settings_, state_); });
+    state_.records.erase(unwritten_line_record);
+    if (saved.is_validated && saver_) saver_->add_validation_loss(saved.line["valid_loss"]);
+    if (run_.world.any(saved.needs_validation)) add_validation(saved.line);
+    const bool has_changed = saved.needs_validation && !validation_was_stopped_;
+    if (has_changed)
+      progress_.note(fmt::format("step {}{}", state_.step, describe_validation(saved.line)));
+    run_.world.agree([&] {
+      if (run_.world.rank() != 0) return;
+      metrics_log_.emplace(settings_.run.dir, state_.step,
+                           has_changed || saved.is_unwritten ? saved.line : MetricsLine());
+    });
+  }
+
   /// Reads the next batch and counts it, which is the first of a step's two calls to all ranks. Any
   /// stop, error or save is dealt with here. Returns whether there is a further step to take.
   bool prepare_step() {
     BatchCounts own;
     if (state_.step < last_step_) {
       keep_error([&] {
-        batch_ = run_.stream.next();
-        check_token_types(run_.engine.options().config, batch_);
-        own.add(batch_);
+        next_.batch = run_.stream.next();
+        check_token_types(run_.engine.options().config, next_.batch);
+        own.add(next_.batch);
       });
     }
     own.alerts = error_ || own_status() != status_ ? 1 : 0;
-    counts_ = sum_counts(run_.world, settings_.layout, own);
-    if (counts_.alerts > 0) share_status();
+    next_.counts = sum_counts(run_.world, settings_.layout, own);
+    if (next_.counts.alerts > 0) share_status();
 
-    const bool goes_on = state_.step < last_step_ && (!stops() || state_.step < first_step_);
-    if (state_.step >= first_step_ && (status_.save_is_due != 0 || stops())) save();
-    status_.save_is_due = 0;
+    // However short its time limit, a job takes one step, so that repeating it gets somewhere.
+    const bool owes_a_step = state_.step < first_step_ && !is_signal(stop_reason());
+    const bool stops =
+        validation_was_stopped_ || (stop_reason() != StopReason::none && !owes_a_step);
+    if (std::exchange(status_.save_is_due, 0) != 0 || stops) save();
     if (saver_) saver_->poll();
-    return goes_on;
+    return state_.step < last_step_ && !stops;
   }
 
   /// The other ranks learn of an error in `work` from the next share_status().
@@ -106,9 +160,8 @@ class TrainingLoop {
 
   /// The status that the ranks last shared, with what this rank has seen since.
   Status own_status() const {
-    const bool save_is_due = saver_ && state_.step >= first_step_ && saver_->is_due(state_.step);
-    return {std::max(status_.stop_reason, static_cast<int64_t>(run_.stopping.reason())),
-            save_is_due ? 1 : 0,
+    return {static_cast<int64_t>(std::max(stop_reason(), run_.stopping.reason())),
+            saver_ && saver_->is_due() ? 1 : 0,
             std::max(status_.device_bytes, device_.arena(Space::device).peak_bytes()),
             std::max(status_.host_bytes, device_.arena(Space::host).peak_bytes())};
   }
@@ -122,28 +175,33 @@ class TrainingLoop {
     status_ = std::bit_cast<Status>(values);
   }
 
-  bool stops() const { return status_.stop_reason != 0; }
+  StopReason stop_reason() const { return static_cast<StopReason>(status_.stop_reason); }
 
   void step() {
     if (profile_) profile_->begin_step();
     const int64_t step = state_.step + 1;
+    const BatchCounts counts = next_.counts;
     const double lr = learning_rate(settings_.optimizer, step, steps_);
     const StepResult result =
-        take_step(run_.world, run_.engine, run_.optimizer, batch_, counts_, step, lr);
+        take_step(run_.world, run_.engine, run_.optimizer, next_.batch, counts, step, lr);
     const double seconds = seconds_since(std::exchange(step_start_, Clock::now()));
-    advance_state(lr);
+    advance_state(counts, lr);
     account_time(seconds);
-    if (counts_.labelled == 0) {
+    if (counts.labelled == 0) {
       progress_.note(
           fmt::format("Step {} has no labelled token and is skipped: {}.", step, why_unlabelled()));
+    } else if (const double loss = result.metrics.at("loss"); std::isfinite(loss)) {
+      learned_ = {std::move(next_), step, loss};
+      if (saver_) saver_->add_training_loss(loss);
     }
     if (step == first_step_) share_status();  // The first step sets the peaks of memory use.
 
-    MetricsLine line = measure(result, lr, seconds);
+    MetricsLine line = measure(result, counts, lr, seconds);
     try {
-      if (validation_is_due()) add_validation(line);
+      if (step == steps_) refuse_untrained_model();
+      if (validation_is_due(settings_, step)) add_validation(line);
     } catch (const AgreedError&) {
-      record(line);  // The step itself is sound, and will be saved.
+      record(line);
       throw;
     }
     record(line);
@@ -154,14 +212,21 @@ class TrainingLoop {
                                                      : "its prompts fill data.sequence-length";
   }
 
-  void advance_state(double lr) {
+  void refuse_untrained_model() const {
+    if (state_.updates > 0 || learned_ || settings_.model.task == ModelTask::masked) return;
+    throw AgreedError(ExitCode::bad_input,
+                      "nothing was trained, because every prompt of every step fills "
+                      "data.sequence-length. Raise it");
+  }
+
+  void advance_state(const BatchCounts& counts, double lr) {
     const OptimizerCounters& counters = run_.optimizer.counters();
     ++state_.step;
-    state_.tokens += counts_.tokens;
+    state_.tokens += counts.tokens;
     state_.updates = counters.updates;
     state_.loss_scale = counters.loss_scale;
     state_.good_steps = counters.good_steps;
-    // Not left to the save, which may follow a batch that failed halfway.
+    // This is not left to the save, by which time the next batch has been read.
     state_.data_position = run_.stream.position();
     record_learning_rate(state_, lr);
   }
@@ -174,9 +239,10 @@ class TrainingLoop {
     }
   }
 
-  MetricsLine measure(const StepResult& result, double lr, double seconds) {
+  MetricsLine measure(const StepResult& result, const BatchCounts& counts, double lr,
+                      double seconds) {
     const EngineOptions& options = run_.engine.options();
-    const double rate = static_cast<double>(counts_.tokens) / seconds;
+    const double rate = static_cast<double>(counts.tokens) / seconds;
     const double flops =
         rate * flops_per_token(options.config, options.sequence_length) / run_.world.size();
     MetricsLine line{{"step", state_.step},
@@ -195,27 +261,31 @@ class TrainingLoop {
     if (run_.optimizer.scales_loss()) line["loss_scale"] = result.loss_scale;
     if (run_.optimizer.scales_loss() || result.skipped) line["skipped"] = result.skipped;
     if (const auto stall = std::exchange(stall_seconds_, {})) line["checkpoint_stall_s"] = *stall;
+    if (state_.step == first_step_ && first_step_ > 1) line["resumed"] = true;
     return line;
   }
 
   void record(const MetricsLine& line) {
-    if (metrics_log_) keep_error([&] { metrics_log_->append(line); });
     progress_.step(line);
+    if (!metrics_log_) return;
+    try {
+      metrics_log_->append(line);
+    } catch (const Error&) {
+      // Opening the files again mends a torn line and a stale handle.
+      std::this_thread::sleep_for(std::chrono::seconds(1));
+      keep_error([&] { metrics_log_.emplace(settings_.run.dir, state_.step, line); });
+      if (!metrics_log_) state_.records[unwritten_line_record] = line.dump();
+    }
   }
 
-  /// Runs work that belongs to no step, and so to no step's speed.
+  /// Runs work that belongs to no step, and so to no step's speed. Returns its seconds.
   template <class Work>
-  void between_steps(const Work& work) {
+  double between_steps(const Work& work) {
     device_.synchronize();
     const Clock::time_point start = Clock::now();
     profile_ ? profile_->leave_out(work) : work();
     step_start_ += Clock::now() - start;
-  }
-
-  bool validation_is_due() const {
-    const int64_t every = settings_.train.eval_every;
-    return every > 0 && run_.validation.count() > 0 &&
-           (state_.step % every == 0 || state_.step == steps_);
+    return seconds_since(start);
   }
 
   void add_validation(MetricsLine& line) {
@@ -224,9 +294,10 @@ class TrainingLoop {
     between_steps([&] {
       score = validate(run_.world, run_.engine, run_.validation, samples, [&] {
         share_status();
-        return stops();
+        return stop_reason() != StopReason::none;
       });
     });
+    validation_was_stopped_ = !score;
     if (!score) return;
     if (score->tokens == 0) {
       progress_.note(fmt::format("Step {} has no valid loss, since no token was scored: {}.",
@@ -234,16 +305,22 @@ class TrainingLoop {
       return;
     }
     for (const auto& [name, mean] : score->means) line["valid_" + name] = mean;
+    const double loss = score->means.at("loss");
+    if (!std::isfinite(loss)) {
+      throw NotFinite(
+          fmt::format("the validation of step {} is not finite: its loss is {}. Lower "
+                      "optimizer.lr, or try a wider train.precision",
+                      state_.step, loss));
+    }
+    if (saver_) saver_->add_validation_loss(loss);
   }
 
   void save() {
     if (!saver_) return;
-    between_steps([&] {
-      run_.world.agree([&] {
-        // Or a node's crash could leave the checkpoint ahead of the metrics.
-        if (metrics_log_) metrics_log_->sync();
-      });
-      stall_seconds_ = saver_->save(state_);
+    stall_seconds_ = between_steps([&] {
+      // Otherwise a node's crash could leave the checkpoint ahead of the metrics.
+      if (metrics_log_) keep_error([&] { metrics_log_->sync(); });
+      saver_->save();
     });
   }
 
@@ -251,6 +328,45 @@ class TrainingLoop {
     device_.synchronize();
     if (saver_) saver_->finish();
   }
+
+  /// A value that is not finite comes either from the batch or from the weights. Only in the first
+  /// case do the weights still fit the batch that they last learned from.
+  bool weights_are_sound() {
+    const auto& [input, step, loss] = *learned_;
+    Engine& engine = run_.engine;
+    engine.store().discard_gradients();
+    const GradientScales scales = gradient_scales(input.counts, 1, engine.options());
+    const PassSums sums = engine.compute_gradients(input.batch, step, scales);
+    return sum_metrics(run_.world, engine.options(), sums, input.counts).at("loss") <
+           loss + ruinous_rise;
+  }
+
+  void save_before_failing(bool is_not_finite) {
+    try {
+      if (saver_ && is_not_finite) saver_->stop_pruning();
+      if (saver_ && learned_ && is_not_finite && !weights_are_sound()) {
+        progress_.note(
+            fmt::format("Step {} has ruined the weights, so nothing more is saved.", state_.step));
+        saver_->stop_saving();
+      }
+      if (learned_) save();
+      finish();
+    } catch (const AgreedError& error) {
+      progress_.note(fmt::format("warning: {}", error.what()));  // The first error is the cause.
+    }
+  }
+
+  /// This rank's part of a global batch, and the counts of the whole.
+  struct Input {
+    Batch batch;
+    BatchCounts counts;
+  };
+
+  struct LearnedInput {
+    Input input;
+    int64_t step = 0;
+    double loss = 0;
+  };
 
   const Run& run_;
   const Settings& settings_;
@@ -265,10 +381,11 @@ class TrainingLoop {
   std::optional<RunSaver> saver_;
   std::optional<StepProfile> profile_;
 
-  Batch batch_;  ///< This rank's part of the next step's batch.
-  BatchCounts counts_;
+  Input next_;
+  std::optional<LearnedInput> learned_;  ///< This job's last step that had a loss.
   Status status_;
   std::optional<Error> error_;
+  bool validation_was_stopped_ = false;
   /// Steps are timed from one's wait for the device to the next's, so each includes one update.
   Clock::time_point step_start_ = Clock::now();
   std::optional<double> stall_seconds_;  ///< Of a save that the next line has yet to report.
@@ -281,7 +398,14 @@ int64_t last_step(const Settings& settings) {
   return std::min(steps, settings.run.stop_at.value_or(steps));
 }
 
+bool is_finished(World& world, const Settings& settings, const CheckpointState& state) {
+  if (state.step < last_step(settings)) return false;
+  const SavedStep saved = agreed(world, [&] { return SavedStep(world, settings, state); });
+  return !world.any(saved.is_unwritten || saved.needs_validation);
+}
+
 ExitCode run_steps(const Run& run, CheckpointState state) {
+  run.stopping.end_start_up();
   TrainingLoop loop(run, std::move(state));
   try {
     return loop.run();

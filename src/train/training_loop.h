@@ -26,6 +26,9 @@ struct Run {
 /// train.steps, or run.stop-at if that comes first.
 int64_t last_step(const Settings& settings);
 
+/// Collective. Whether the run has taken its last step, and has validated and recorded it.
+bool is_finished(World& world, const Settings& settings, const CheckpointState& state);
+
 /// Takes the steps after `state.step`, with what lies between them: metrics, validation,
 /// checkpoints, and stopping in time.
 ExitCode run_steps(const Run& run, CheckpointState state);

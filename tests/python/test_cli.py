@@ -1,6 +1,7 @@
 """The command line as a user meets it: refusals, deck.ini, progress, help, completion."""
 
 import fcntl
+import json
 import os
 import pty
 import re
@@ -173,3 +174,23 @@ def test_bash_completes_commands_keys_values_and_files(tmp_path):
         "got: train small.ini --optimizer.schedule=wsd --memory.recompute full --run.from=small.ini"
         in on_a_terminal(["bash", "--rcfile", start, "-i"], keys)
     )
+
+
+def test_users_text_reaches_the_log_escaped(new_run, tiny_config, words, tmp_path):
+    rows = tmp_path / "\x1b[2J.jsonl"
+    rows.write_text(json.dumps({"text": "w5", "label": "\x1b]0;x\x07\0\nweft: forged"}) + "\n")
+    settings = {"data.train": tmp_path / "*.jsonl", "data.tokenizer": words}
+    result = new_run(tiny_config("bert"), {**settings, "model.task": "classify"}).train(expect=2)
+    assert r"\x1b[2J.jsonl" in result.stdout
+    assert r"\x1b]0;x\x07\x00" in result.stderr
+    assert "id2label" in result.stderr
+    assert not re.search("[\x00-\x09\x0b-\x1f]|^weft: forged", result.output, re.MULTILINE)
+
+
+def test_eval_says_that_the_weights_are_random(new_run, tiny_config, tokens):
+    run = new_run(tiny_config("llama"), {"data.valid": tokens, "data.sequence-length": 128})
+    result = run.command("eval")
+    assert result.last_json()["weights"] == "random"
+    assert "random weights" in result.stderr
+    run.train()
+    assert "weights" not in run.evaluate()

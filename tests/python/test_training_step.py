@@ -77,6 +77,16 @@ def test_a_step_without_labels_leaves_the_weights_finite(new_run, tiny_config, t
         assert all(np.isfinite(tensor).all() for tensor in run.tensors(group).values())
 
 
+@pytest.mark.parametrize("unreached", [[], [SHORT]], ids=["all rows", "all rows that are reached"])
+def test_a_run_in_which_every_prompt_fills_the_sequence_is_refused(
+    new_run, tiny_config, tmp_path, unreached
+):
+    rows = write_rows(tmp_path, [("x" * 200, "never seen")] * 4 + unreached)
+    run = new_run(tiny_config("llama"), {**COMPLETIONS, "data.train": rows, "train.steps": 2})
+    assert "fills data.sequence-length" in run.train(expect=2).stderr
+    assert not run.checkpoints()
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_a_matrix_tied_across_stages_enters_the_norm_once(assert_as_one_rank, tiny_model, ranks):
     model = tiny_model("llama", tie_word_embeddings=True)

@@ -4,6 +4,7 @@
 #include "base/units.h"
 #include "cli/run_history.h"
 #include "io/file.h"
+#include "io/log.h"
 #include "kernels/device.h"
 #include "tests/support/catch.h"
 #include "tests/support/temporary_folder.h"
@@ -27,7 +28,7 @@ struct RunFolder {
   void log_steps(int64_t steps_done, int64_t last, double loss) const {
     MetricsLog log(folder.path(), steps_done);
     for (int64_t step = steps_done + 1; step <= last; ++step)
-      log.append({{"step", step}, {"loss", loss}});
+      log.append({{"step", step}, {"loss", loss}, {"resumed", step > 1 && step == steps_done + 1}});
   }
 };
 
@@ -58,6 +59,30 @@ TEST_CASE_METHOD(RunFolder, "after a resume each step stands once") {
   for (const Curve::Bin& bin : history.curves.at("loss").bins()) {
     CHECK(bin.value == (bin.step <= static_cast<double>(saved) ? 1 : 2));
   }
+}
+
+TEST_CASE_METHOD(RunFolder, "a line with a wrong step costs no other line") {
+  const int64_t place = GENERATE(range(1, 7));
+  const int64_t wrong = GENERATE(-1, 1, 2, 3, 4, 5, 6, 99);
+  std::ofstream out(file);
+  for (int64_t step = 1; step <= 6; ++step) {
+    out << MetricsLine{{"step", step == place ? wrong : step}, {"place", step}} << '\n';
+  }
+  out.close();
+  const MetricsLog log(folder.path(), 6);
+  std::vector<int64_t> sound;
+  for (const std::string& text : lines_of(file)) {
+    if (const int64_t from = MetricsLine::parse(text)["place"]; from != place)
+      sound.push_back(from);
+  }
+  CAPTURE(place, wrong, sound);
+  CHECK(sound.size() == 5);
+}
+
+TEST_CASE("users' text cannot steer a terminal") {
+  CHECK(escaped("\x1b[2J\r\x7f") == R"(\x1b[2J\x0d\x7f)");
+  CHECK(escaped("caf\xc3\xa9\t\n\xc2\x9b") == "caf\xc3\xa9\t\n\\xc2\\x9b");
+  CHECK(escaped("\xff\xe2\x80") == R"(\xff\xe2\x80)");
 }
 
 TEST_CASE("a full disk is an error that names the file") {

@@ -18,6 +18,7 @@ class EventFile {
   EventFile(const std::filesystem::path& folder, int64_t first_step);
 
   void append(int64_t step, const Scalars& scalars);
+  void sync() { file_.sync(); }
 
  private:
   void write_event(int64_t step, std::string_view content);

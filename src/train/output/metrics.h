@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <nlohmann/json.hpp>
 
 #include "train/output/event_file.h"
@@ -9,6 +10,8 @@
 namespace weft {
 
 inline constexpr const char* metrics_file_name = "metrics.jsonl";
+/// The lines that a start takes out of metrics.jsonl are added to this file.
+inline constexpr const char* dropped_metrics_file_name = "metrics-dropped.jsonl";
 
 /// One line of metrics.jsonl, which always has a "step". docs/running.md lists the fields.
 using MetricsLine = nlohmann::ordered_json;
@@ -16,22 +19,27 @@ using MetricsLine = nlohmann::ordered_json;
 /// The numbers of a line that are points of curves.
 Scalars scalars_of(const MetricsLine& line);
 
+/// Visits each line of the run's metrics.jsonl, with its line break. The sound lines are the most
+/// that have rising steps, so one wrong line never costs another. For the rest, `step` is 0.
+void read_metrics(const std::filesystem::path& run_dir,
+                  const std::function<void(std::string_view text, int64_t step)>& visit);
+
 /// For one rank of a run.
 class MetricsLog {
  public:
-  /// `run_dir` exists. Lines after `steps_done`, and torn ones, are dropped in one rename, so each
-  /// step stands once. If `steps_done` is above 0, the next line has "resumed": true.
-  MetricsLog(const std::filesystem::path& run_dir, int64_t steps_done);
+  /// `run_dir` exists. Unsound lines and those after `steps_done` are moved out, so each step
+  /// stands once. If `last_line` is given, it becomes the line of `steps_done`.
+  MetricsLog(const std::filesystem::path& run_dir, int64_t steps_done,
+             const MetricsLine& last_line = {});
 
   /// Readers see the line when this returns.
-  void append(MetricsLine line);
+  void append(const MetricsLine& line);
   /// Waits until the lines so far are on disk.
-  void sync() { lines_.sync(); }
+  void sync();
 
  private:
   File lines_;
   EventFile events_;
-  bool resumed_;
 };
 
 }  // namespace weft

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "base/units.h"
+#include "io/log.h"
 
 namespace weft {
 namespace {
@@ -41,7 +42,7 @@ int terminal_columns(std::FILE* out) {
   return columns > 0 ? columns : columns_of_launcher();
 }
 
-/// A reader that has gone away must not end the run, so errors are ignored.
+/// Errors are ignored, since a log that cannot be written must not cost any training.
 void show(std::FILE* out, std::string_view text) {
   std::fwrite(text.data(), 1, text.size(), out);
   std::fflush(out);
@@ -53,6 +54,17 @@ double in_seconds(Duration duration) {
 }
 
 }  // namespace
+
+std::string describe_validation(const MetricsLine& line) {
+  constexpr std::string_view prefix = "valid_";
+  std::string text;
+  for (const auto& [name, value] : scalars_of(line)) {
+    if (!name.starts_with(prefix)) continue;
+    text += fmt::format("  {} {:.4f}",
+                        name == "valid_loss" ? "valid loss" : name.substr(prefix.size()), value);
+  }
+  return text;
+}
 
 Progress::Progress(int64_t steps_done, int64_t last_step, std::FILE* out)
     : out_(out),
@@ -75,21 +87,15 @@ void Progress::step(const MetricsLine& line) {
   if (!stays && step != last_step_ && in_seconds(now - last_shown_) < pause) return;
   last_shown_ = now;
 
-  std::string text = figures(line, now);
+  const std::string text = figures(line, now);
   if (terminal_) draw_bar(step, text);
   if (terminal_ && !stays) return;
-  constexpr std::string_view prefix = "valid_";
-  for (const auto& [name, value] : scalars_of(line)) {
-    if (!name.starts_with(prefix)) continue;
-    text += fmt::format("  {} {:.4f}",
-                        name == "valid_loss" ? "valid loss" : name.substr(prefix.size()), value);
-  }
-  note(text);
+  note(text + describe_validation(line));
 }
 
 void Progress::note(std::string_view text) {
   if (out_ == nullptr) return;
-  show(out_, fmt::format("{}{}\n{}", bar_.empty() ? "" : clear_line, text, bar_));
+  show(out_, fmt::format("{}{}\n{}", bar_.empty() ? "" : clear_line, escaped(text), bar_));
 }
 
 std::string Progress::figures(const MetricsLine& line, Clock::time_point now) const {

@@ -9,6 +9,9 @@
 
 namespace weft {
 
+/// As "  valid loss 2.1034  accuracy 0.8120". It is empty for a line without a validation.
+std::string describe_validation(const MetricsLine& line);
+
 /// Shows loss, speed and time left: a bar on a terminal, a line now and then in a log.
 class Progress {
  public:

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "architecture/inventory.h"
 #include "architecture/partition.h"
@@ -123,7 +124,9 @@ void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan) {
   const std::string memory =
       world.broadcast(describe_memory(plan, engine.options().memory), heaviest_rank(world, plan));
-  say(world, fmt::format("{}\n{}\n{}", describe_model(model), describe_layout(engine), memory));
+  say(world, describe_model(model));
+  std::istringstream lines(describe_layout(engine) + '\n' + memory);
+  for (std::string line; std::getline(lines, line);) say(world, line);
 }
 
 std::string describe_source(const SourceSummary& source) {

@@ -1,0 +1,72 @@
+"""Which checkpoints and which lines of metrics a run keeps."""
+
+import json
+import shutil
+
+import pytest
+
+from endless_runs import step_of
+from harness import weft, write_deck
+
+EACH_STEP = {"train.steps": 100, "checkpoint.every": 1}
+
+
+def steps_of(run):
+    return [step_of(checkpoint) for checkpoint in run.checkpoints()]
+
+
+@pytest.mark.parametrize("validates", [False, True])
+def test_a_run_that_diverges_keeps_its_good_checkpoint(new_run, tiny_config, tokens, validates):
+    settings = {"train.steps": 100, "checkpoint.every": 2}
+    if validates:
+        settings |= {"data.valid": tokens, "train.eval-every": 2, "train.eval-samples": 8}
+    run = new_run(tiny_config("llama"), settings)
+    run.train({"run.stop-at": 12})
+    assert len(steps_of(run)) <= 3 + validates
+
+    wild = {"optimizer.lr": 3, "run.allow-change": "optimizer.lr"}
+    assert "The loss has risen since step 13" in run.train({**wild, "run.stop-at": 20}).stdout
+    run.train({**wild, "run.stop-at": 26})
+    assert min(run.column("loss")[13:]) > 1.2 * max(run.column("loss")[:13])
+    scores = [(line["valid_loss"], line["step"]) for line in run.metrics() if "valid_loss" in line]
+    best = {min(scores)[1]} if validates else set()
+    assert set(steps_of(run)) == best | {12, 22, 24, 26}
+
+
+@pytest.mark.parametrize("in_deck", [None, 2])
+def test_what_was_kept_stays_until_the_key_is_lowered(new_run, tiny_config, in_deck):
+    run = new_run(tiny_config("llama"), {**EACH_STEP, "checkpoint.keep": in_deck})
+    run.train({"checkpoint.keep": 100, "run.stop-at": 5})
+    assert "checkpoint.keep stays at 100" in run.train({"run.stop-at": 6}).stdout
+    weft("train", run.dir / "deck.ini", "--run.stop-at=7")
+    run.train({"run.stop-at": 8})
+    assert steps_of(run) == [1, 2, 3, 4, 5, 6, 7, 8]
+
+    if in_deck:
+        write_deck(run.deck, {**run.settings, "checkpoint.keep": 3})
+    run.train({"run.stop-at": 9, "checkpoint.keep": None if in_deck else 3})
+    assert steps_of(run) == [7, 8, 9]
+
+
+def test_a_milestone_outlasts_its_key(new_run, tiny_config):
+    run = new_run(tiny_config("llama"), EACH_STEP)
+    run.train({"run.stop-at": 3})
+    run.train({"run.stop-at": 4, "checkpoint.keep-every": 2})
+    run.train({"run.stop-at": 9})
+    assert steps_of(run) == [2, 4, 7, 8, 9]
+
+
+def test_no_line_of_metrics_is_lost(new_run, tiny_config, tmp_path):
+    run = new_run(tiny_config("llama"), {"train.steps": 14, "checkpoint.every": 10})
+    run.train({"run.stop-at": 12})
+    shutil.rmtree(run.checkpoint(12))
+    lines = run.metrics()
+    lines[1]["step"] = 9
+    (run.dir / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert "left out 1 damaged line" in weft("report", run.dir, cwd=tmp_path).stderr
+
+    run.train()
+    assert run.metrics()[:9] == [lines[0], *lines[2:10]]
+    assert run.column("step")[9:] == [11, 12, 13, 14]
+    dropped = (run.dir / "metrics-dropped.jsonl").read_text().splitlines()
+    assert [json.loads(line) for line in dropped] == [lines[1], *lines[10:]]
