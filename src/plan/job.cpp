@@ -1,14 +1,68 @@
 #include "plan/job.h"
 
 #include <algorithm>
+#include <map>
 
 #include "kernels/node.h"
 
 namespace weft {
+namespace {
+
+/// The sizes are the defaults of NCCL 2.28. It counts channels by the links that it finds, so the
+/// counts here are those of a node of H100s, with or without NVLink.
+int64_t nccl_bytes_of(const Machine& machine, const Network::Connection& connection) {
+  constexpr int64_t channel_bytes = 12 << 20;        // To and from one peer, for all protocols.
+  constexpr int64_t multicast_bytes = 32 << 20;      // For each local member, on an NVSwitch.
+  constexpr int64_t network_pool_bytes = 128 << 20;  // Shared by the peers on other nodes.
+  const auto& [group, links] = connection;
+  const int64_t members = std::ssize(group);
+  const int64_t local = std::ranges::lower_bound(group, machine.ranks_per_node) - group.begin();
+  const bool nvlink = local > 1 && machine.node_bandwidth >= 100e9;
+
+  // Collectives have a ring and a tree on each channel.
+  int64_t bytes = channel_bytes * 2 * (nvlink ? 24 : 4);
+  if (nvlink && machine.capability >= 90) bytes += local * multicast_bytes;
+  if (links == Network::Links::collectives) return bytes;
+  const int64_t local_peers = std::min(local - 1, links == Network::Links::ring ? 2 : members);
+  // Every peer gets as few channels as the slowest link of the group.
+  bytes += local_peers * channel_bytes * (nvlink && local == members ? 32 : 2);
+  return bytes + (local < members ? network_pool_bytes : 0);
+}
+
+}  // namespace
+
+std::vector<Network::Connection> Job::connections() const {
+  // Building the model would name the replica groups, but is too slow for a search.
+  const ModelConfig& config = options.config;
+  const Mesh mesh(options.layout, 0);
+  Device device(dry_device());
+  CountingNetwork network(0);
+  make_context(options, 0, device, network);
+  network.connect(mesh.pipeline_group(), Network::Links::ring);
+  const int tensor = options.layout.tensor;
+  for (const int holders : {1, narrow(divide_up(tensor, config.kv_heads)), tensor}) {
+    network.connect(mesh.replica_group({.tensor_ranks = holders}));
+  }
+  network.connect(mesh.replica_group({.both_ends = config.tied_embeddings}));
+  network.connect(mesh.replica_group({.of_experts = config.moe.experts > 0}));
+  return network.connections();
+}
+
+int64_t Job::nccl_bytes() const {
+  if (!machine.gpu) return 0;
+  // A group that is connected again for more links still has one communicator.
+  std::map<Group, int64_t> by_group;
+  for (const auto& connection : connections()) {
+    by_group[connection.group] = nccl_bytes_of(machine, connection);
+  }
+  int64_t bytes = 0;
+  for (const auto& entry : by_group) bytes += entry.second;
+  return bytes;
+}
 
 DeviceLimit Job::limit() const {
-  const int64_t bytes = machine.device_bytes.value_or(no_limit);
-  return device_limit(bytes - (machine.gpu ? gpu_context_bytes : 0), machine.gpu, options.memory);
+  const int64_t taken = machine.gpu ? gpu_context_bytes + nccl_bytes() : 0;
+  return device_limit(machine.device_bytes.value_or(no_limit) - taken, machine.gpu, options.memory);
 }
 
 MemoryPlan Job::memory_of_rank(int rank) const {

@@ -31,7 +31,11 @@ struct Job {
            (!is_hopper(machine.capability) || options.precision == DType::fp32);
   }
 
-  /// What the run would find when it starts on an empty device.
+  /// The connections of the first rank, which has as many as any other.
+  std::vector<Network::Connection> connections() const;
+  /// An estimate of the device memory that NCCL allocates for them.
+  int64_t nccl_bytes() const;
+  /// What the run would find when it has connected its groups on an empty device.
   DeviceLimit limit() const;
   MemoryPlan memory_of_rank(int rank) const;
   /// What the heaviest node's ranks need of its memory.

@@ -100,6 +100,7 @@ Json json_of(const JobPlan& plan) {
       {"host_bytes", plan.host_bytes},
       {"node_host_bytes", plan.node_bytes},
       {"device_limit_bytes", limit.is_set || job.machine.device_bytes ? Json(limit.bytes) : Json()},
+      {"nccl_bytes", job.nccl_bytes()},
       {"fits", plan.fits()},
       {"ranks", job.options.layout.ranks()},
       {"layout", json_of(job.options.layout)},

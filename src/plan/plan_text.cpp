@@ -103,13 +103,16 @@ std::string describe_fit(const JobPlan& plan) {
   const Job& job = plan.job;
   const DeviceLimit limit = job.limit();
   std::string text;
+  if (const int64_t bytes = job.nccl_bytes(); bytes > 0) {
+    text = fmt::format("  NCCL's buffers take about {} more.\n", format_bytes(bytes));
+  }
   if (limit.is_set || job.machine.device_bytes) {
-    text = fmt::format(
-        "  It {}: a rank needs {}, and {} {}.\n",
-        plan.fits_device() ? "fits the device" : "DOES NOT FIT the device",
-        format_bytes(plan.device_bytes),
-        limit.is_set ? "memory.limit is" : "the GPU, less a reserve for CUDA and NCCL, has",
-        format_bytes(limit.bytes));
+    text += fmt::format("  It {}: a rank needs {}, and {} {}.\n",
+                        plan.fits_device() ? "fits the device" : "DOES NOT FIT the device",
+                        format_bytes(plan.device_bytes),
+                        limit.is_set ? "memory.limit is"
+                                     : "the GPU, less NCCL's buffers and a reserve for CUDA, has",
+                        format_bytes(limit.bytes));
   }
   if (!plan.fits_device()) {
     text += fmt::format("  --search finds what fits. These would help: {}.\n",

@@ -46,10 +46,15 @@ class Search {
   void run(const std::vector<Choice>& choices) {
     result_.considered += std::ssize(choices);
     std::priority_queue<Hope, std::vector<Hope>, std::greater<>> queue;
+    const Choice* previous = nullptr;
+    int64_t limit = 0;
     for (const Choice& choice : choices) {
       apply(choice, global_batch_, job_.options);
+      // NCCL's buffers, and so the limit, depend only on the mesh.
+      if (previous == nullptr || !same_mesh(*previous, choice)) limit = job_.limit().bytes;
+      previous = &choice;
       const Prospect prospect = screening_.judge(job_);
-      if (prospect.device_bytes > static_cast<double>(job_.limit().bytes)) continue;
+      if (prospect.device_bytes > static_cast<double>(limit)) continue;
       queue.emplace(prospect.step_seconds, &choice, false);
     }
 

@@ -121,6 +121,17 @@ TEST_CASE("in any layout, all ranks' collectives match, wherever each places its
   CHECK(find_traffic_fault(traffic).value_or("none") == "none");
 }
 
+TEST_CASE("in any layout, a plan counts NCCL's buffers for every group that a run connects") {
+  const Job job{.options = random_options(GENERATE(range(0U, 20U), range(90U, 120U))),
+                .machine = make_machine("h100", "ib-ndr", DType::bf16, 8)};
+  Device device({.dry = true});
+  CountingNetwork network(0);
+  for (const auto& [group, links] : job.connections()) network.connect(group, links);
+  const size_t counted = network.connections().size();
+  const Engine engine(job.options, 0, device, network);
+  CHECK(network.connections().size() == counted);
+}
+
 TEST_CASE("in any layout, a plan has the memory of each stage's heaviest rank") {
   const unsigned seed = GENERATE(range(0U, 12U), range(100U, 124U));
   const Job job{.options = random_options(seed),

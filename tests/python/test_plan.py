@@ -136,6 +136,19 @@ def test_own_figures_replace_the_data_sheets(bare_deck):
     assert plan(bare_deck, 8)["estimated"]["step_s"] < named["estimated"]["step_s"]
 
 
+def test_nccls_buffers_lower_the_limit():
+    deck = REPOSITORY / "input/deepseek-moe-16b.ini"
+    small = "--model.set=num_hidden_layers=2", "--train.global-batch=8"
+    alone = plan(deck, 1, *small, "--parallel.expert=1")
+    replicas = plan(deck, 8, *small, "--parallel.expert=1")
+    all_to_all = plan(deck, 8, *small)
+    assert 0 == alone["nccl_bytes"] < replicas["nccl_bytes"] < 1e9
+    # NCCL is reported to take 3.3 GB for an all-to-all on 8 H100s.
+    assert 3.3e9 <= all_to_all["nccl_bytes"] <= 4e9
+    lost = alone["device_limit_bytes"] - all_to_all["device_limit_bytes"]
+    assert lost == all_to_all["nccl_bytes"]
+
+
 def test_the_text_marks_estimates_and_says_what_does_not_fit(bare_deck):
     text = weft("plan", bare_deck, "--ranks=2", "--gpu-memory=4GiB", "--host-memory=1GiB").stdout
     counted, estimated = text.split("ESTIMATES")
