@@ -11,6 +11,7 @@
 #include "kernels/hopper_attention.h"
 #include "kernels/runtime/blocked_attention.h"
 #include "kernels/runtime/state.h"
+#include "kernels/warnings.h"
 
 namespace weft::kernels {
 namespace {
@@ -52,16 +53,12 @@ class CudaAttender : public Attender, AttentionSteps {
 
   void attend(const AttentionCall& call, const Tensor& workspace) override {
     if (suits_own_kernel(call)) return run_own_kernel(call, workspace);
-    const FusedAttention* fused = choose(call);
-    const Blocking blocking = gpu_blocking(call.attention);
-    const int64_t bytes =
-        fused ? fused->workspace_bytes() : size_of(DType::fp32) * scratch_size(call, blocking);
-    const Buffer larger =
-        bytes > workspace.bytes() ? stream_.allocate(DType::u8, 1, bytes) : Buffer();
-    void* memory = larger ? larger.data : workspace.data;
-    if (fused) return run(*fused, call, memory);
+    if (const FusedAttention* fused = choose(call)) return run(*fused, call, workspace);
+    const Blocking blocking = gpu_blocking(call, workspace.bytes());
     for (int64_t sample = 0; sample < call.attention.samples; ++sample) {
-      attend_in_blocks(*this, call, blocking, sample, 0, static_cast<float*>(memory));
+      for (int64_t head = 0; head < call.attention.kv_heads; head += blocking.kv_heads) {
+        attend_in_blocks(*this, call, blocking, sample, head, static_cast<float*>(workspace.data));
+      }
     }
   }
 
@@ -117,20 +114,37 @@ class CudaAttender : public Attender, AttentionSteps {
     if (fault != nullptr) fail("CUDA could not run attention: {}", fault);
   }
 
+  /// Null if the call must take blocked attention, which the log then explains.
   const FusedAttention* choose(const AttentionCall& call) {
+    const bool drops = call.attention.dropout.rate > 0;
     const AttentionCall forward = forward_of(call);
-    if (!suits_cudnn(forward)) return nullptr;
+    if (!suits_cudnn(call)) {
+      expect(!drops || !suits_cudnn(forward),
+             "attention's gradients to be aligned as its inputs are");
+      if (call.attention.length == 1) return nullptr;
+      return warn_of_slow_path(
+          "cuDNN needs a precision of at most 16 bits, and a head size that is a multiple of 8 and "
+          "at most 256");
+    }
     // Asking for both now lets them compile side by side.
     const AttentionCall backward = backward_of(call);
     for (const AttentionCall& pass : {forward, backward}) {
       if (!suits_own_kernel(pass)) kernel_for(pass);
     }
     // The two methods draw different masks, so with dropout both passes must take the same one.
-    const bool drops = call.attention.dropout.rate > 0;
-    if (drops && !(kernel_for(forward).get() && kernel_for(backward).get())) return nullptr;
-    const FusedAttention* fused = suits_cudnn(call) ? kernel_for(call).get().get() : nullptr;
-    expect(fused != nullptr || !drops, "attention's gradients to be aligned as its inputs are");
-    return fused;
+    for (const AttentionCall& pass : {drops ? forward : call, drops ? backward : call}) {
+      const std::optional<std::string>& refusal = kernel_for(pass).get()->refusal();
+      if (!refusal) continue;
+      return warn_of_slow_path(fmt::format(
+          "cuDNN refuses its {} pass with a head size of {}: {:.300}",
+          pass.backward() ? "backward" : "forward", call.attention.head_size, *refusal));
+    }
+    return kernel_for(call).get().get();
+  }
+
+  std::nullptr_t warn_of_slow_path(std::string_view reason) {
+    warn_once(device_, fmt::format("attention takes a slow path, because {}", reason));
+    return nullptr;
   }
 
   const Kernel& kernel_for(const AttentionCall& call) {
@@ -164,8 +178,17 @@ class CudaAttender : public Attender, AttentionSteps {
                     call.d_in.q.stride, call.d_in.k.stride, call.d_in.v.stride, call.d_out.stride}};
   }
 
-  void run(const FusedAttention& fused, const AttentionCall& call, void* workspace) {
+  void run(const FusedAttention& fused, const AttentionCall& call, const Tensor& workspace) {
     const Attention& attention = call.attention;
+    // A cuDNN that wants more than was planned gets it from the libraries' reserve.
+    Buffer larger;
+    if (fused.workspace_bytes() > workspace.bytes()) {
+      warn_once(
+          device_,
+          fmt::format("cuDNN's attention takes a workspace of {} MiB, where {} MiB were planned",
+                      fused.workspace_bytes() >> 20, workspace.bytes() >> 20));
+      larger = stream_.allocate(DType::u8, 1, fused.workspace_bytes());
+    }
     FusedAttention::Addresses addresses{
         call.in.q.data,     call.in.k.data,         call.in.v.data,        call.out.data,
         call.d_in.q.data,   call.d_in.k.data,       call.d_in.v.data,      call.d_out.data,
@@ -180,7 +203,7 @@ class CudaAttender : public Attender, AttentionSteps {
       addresses[AttentionShape::seed] = &on_device->seed;
       addresses[AttentionShape::offset] = &on_device->offset;
     }
-    fused.run(addresses, workspace);
+    fused.run(addresses, larger ? larger.data : workspace.data);
     // cuDNN promises nothing about the rows of padding.
     if (!attention.lengths) return;
     if (!call.backward()) return clear_padding(stream_, attention, call.out);

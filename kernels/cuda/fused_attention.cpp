@@ -33,13 +33,11 @@ class Graph : public FusedAttention {
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
     shape.backward ? describe_backward() : describe_forward();
+    fe::error_t status = graph_.build(created, {fe::HeurMode_t::A});
+    if (status.is_bad()) refusal_ = status.get_message();
   }
 
-  bool build() {
-    cudnnHandle_t handle = handle_.get();
-    return graph_.build(handle, {fe::HeurMode_t::A}).is_good();
-  }
-
+  const std::optional<std::string>& refusal() const override { return refusal_; }
   int64_t workspace_bytes() const override { return graph_.get_workspace_size(); }
 
   void run(const Addresses& addresses, void* workspace) const override {
@@ -120,14 +118,13 @@ class Graph : public FusedAttention {
   AttentionShape shape_;
   Owned<cudnnHandle_t, cudnnDestroy> handle_;
   fe::graph::Graph graph_;
+  std::optional<std::string> refusal_;
 };
 
 }  // namespace
 
 std::unique_ptr<FusedAttention> FusedAttention::compile(const AttentionShape& shape, void* stream) {
-  auto graph = std::make_unique<Graph>(shape, stream);
-  if (!graph->build()) return nullptr;
-  return graph;
+  return std::make_unique<Graph>(shape, stream);
 }
 
 }  // namespace weft::cuda

@@ -4,6 +4,8 @@
 #include <array>
 #include <compare>
 #include <memory>
+#include <optional>
+#include <string>
 
 #include "kernels/tensor.h"
 
@@ -40,10 +42,12 @@ class FusedAttention {
   /// Device memory for each port; null for those that the shape does not use.
   using Addresses = std::array<void*, AttentionShape::port_count>;
 
-  /// Null if cuDNN has no kernel for the shape. Slow, and safe in any thread that has the GPU set.
+  /// Slow, and safe in any thread that has the GPU set.
   static std::unique_ptr<FusedAttention> compile(const AttentionShape& shape, void* stream);
   virtual ~FusedAttention() = default;
 
+  /// cuDNN's reason if it has no kernel for the shape, in which case nothing else may be called.
+  virtual const std::optional<std::string>& refusal() const = 0;
   virtual int64_t workspace_bytes() const = 0;
   virtual void run(const Addresses& addresses, void* workspace) const = 0;
 };

@@ -34,6 +34,7 @@ std::unique_ptr<Attender> open_attender(Device& device);
 
 /// Whether the types, sizes and alignments are those of cuDNN's fused kernels.
 bool suits_cudnn(const AttentionCall& call);
+/// Enough for the fused kernels, and for blocked attention in case cuDNN refuses the shape.
 int64_t gpu_workspace_bytes(const AttentionCall& call, bool deterministic);
 
 }  // namespace weft::kernels

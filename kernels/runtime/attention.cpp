@@ -1,6 +1,7 @@
 #include "kernels/attention.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "kernels/runtime/blocked_attention.h"
 #include "kernels/runtime/state.h"
@@ -48,6 +49,18 @@ Cost cost_of(const AttentionCall& call) {
   return call.backward() ? Cost{2 * bytes, 2 * flops} : Cost{bytes, flops};
 }
 
+int64_t fused_workspace_bytes(const AttentionCall& call, bool deterministic) {
+  const Attention& attention = call.attention;
+  constexpr int64_t bookkeeping_bytes = 64 << 10;
+  if (!call.backward()) return bookkeeping_bytes;
+  // For each query: two fp32 numbers, and either its fp32 gradient or its 16-bit score gradients.
+  const int64_t length = round_up(attention.length, 128);
+  int64_t query_bytes = 8 + (deterministic ? 2 * length : 4 * attention.head_size);
+  // Shared keys and values first get a 16-bit gradient from each query head.
+  if (attention.kv_heads < attention.heads) query_bytes += 4 * attention.head_size;
+  return bookkeeping_bytes + attention.samples * attention.heads * length * query_bytes;
+}
+
 void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
   if (call.out.size() == 0) return;
@@ -71,16 +84,12 @@ bool suits_cudnn(const AttentionCall& call) {
 }
 
 int64_t gpu_workspace_bytes(const AttentionCall& call, bool deterministic) {
-  const Attention& attention = call.attention;
-  if (!suits_cudnn(call)) return size_of(DType::fp32) * scratch_size(call, gpu_blocking(attention));
-  constexpr int64_t bookkeeping_bytes = 64 << 10;
-  if (!call.backward()) return bookkeeping_bytes;
-  // For each query: two fp32 numbers, and either its fp32 gradient or its 16-bit score gradients.
-  const int64_t length = round_up(attention.length, 128);
-  int64_t query_bytes = 8 + (deterministic ? 2 * length : 4 * attention.head_size);
-  // Shared keys and values first get a 16-bit gradient from each query head.
-  if (attention.kv_heads < attention.heads) query_bytes += 4 * attention.head_size;
-  return bookkeeping_bytes + attention.samples * attention.heads * length * query_bytes;
+  // Only cuDNN knows whether it will refuse a shape that suits it. Blocked attention then works on
+  // as few as one head at a time, whose scratch is far below a step's peak.
+  const bool fused = suits_cudnn(call);
+  const Blocking blocking = gpu_blocking(call, fused ? 0 : std::numeric_limits<int64_t>::max());
+  return std::max(size_of(DType::fp32) * scratch_size(call, blocking),
+                  fused ? fused_workspace_bytes(call, deterministic) : 0);
 }
 
 void attention_forward(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& out,

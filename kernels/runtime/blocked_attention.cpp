@@ -180,6 +180,17 @@ int64_t scratch_size(const AttentionCall& call, Blocking blocking) {
   return Scratch(call, blocking, nullptr).size;
 }
 
+Blocking gpu_blocking(const AttentionCall& call, int64_t workspace_bytes) {
+  const int64_t kv_heads = call.attention.kv_heads;
+  Blocking blocking{kv_heads, 256};
+  while (blocking.kv_heads > 1 &&
+         (kv_heads % blocking.kv_heads != 0 ||
+          size_of(DType::fp32) * scratch_size(call, blocking) > workspace_bytes)) {
+    --blocking.kv_heads;
+  }
+  return blocking;
+}
+
 void attend_in_blocks(AttentionSteps& steps, const AttentionCall& call, Blocking blocking,
                       int64_t sample, int64_t first_kv_head, float* scratch) {
   Pass(steps, call, blocking, sample, first_kv_head, scratch).run();

@@ -26,8 +26,9 @@ struct Blocking {
   int64_t queries = 1;
 };
 
-/// Large blocks of all heads, to fill a GPU with few launches.
-inline Blocking gpu_blocking(const Attention& attention) { return {attention.kv_heads, 256}; }
+/// Large blocks of as many heads as `workspace_bytes` holds, to fill a GPU with few launches. One
+/// head is the least, whatever the workspace.
+Blocking gpu_blocking(const AttentionCall& call, int64_t workspace_bytes);
 
 /// In floats.
 int64_t scratch_size(const AttentionCall& call, Blocking blocking);

@@ -1,8 +1,11 @@
 #include "kernels/device.h"
 
+#include <cstdio>
+
 #include "kernels/dry_listener.h"
 #include "kernels/node.h"
 #include "kernels/runtime/state.h"
+#include "kernels/warnings.h"
 
 namespace weft {
 namespace {
@@ -19,6 +22,7 @@ Arena::SlabSource slabs_from(Backend* backend, Space space) {
 Device::State::State(const DeviceOptions& device_options)
     : options(device_options),
       host_threads(options.dry ? 1 : threads_for_rank(options.node_ranks)),
+      print_warning([](const std::string& line) { fmt::print(stderr, "{}\n", line); }),
       backend(options.dry ? nullptr : open_backend(options, host_threads)),
       device_arena(slabs_from(backend.get(), Space::device)),
       host_arena(slabs_from(backend.get(), Space::host)) {
@@ -84,6 +88,14 @@ void Device::synchronize() {
 }
 
 void Device::set_wait_check(std::function<void()> check) { state_->wait_check = std::move(check); }
+
+void warn_once(Device& device, const std::string& text) {
+  if (device.state().warnings.insert(text).second) device.state().print_warning("warning: " + text);
+}
+
+void send_warnings_to(Device& device, std::function<void(const std::string&)> print) {
+  device.state().print_warning = std::move(print);
+}
 
 const portable::Runtime& portable::runtime_of(Device& device) {
   expect(!device.dry(), "no kernel to run on a dry device");

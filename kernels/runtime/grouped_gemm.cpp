@@ -4,6 +4,7 @@
 #include "kernels/gpu_sheets.h"
 #include "kernels/portable/routing_shapes.h"
 #include "kernels/runtime/state.h"
+#include "kernels/warnings.h"
 
 namespace weft::kernels {
 namespace {
@@ -99,6 +100,12 @@ bool suits_grouped_kernel(const Call& call) {
   return call.a.dtype != DType::fp32 && suits(call.a) && suits(call.b) && suits(call.d);
 }
 
+const char* why_no_grouped_kernel(Device& device) {
+  if (!is_hopper(device.state().backend->capability())) return "a GPU of compute capability 9";
+  if (!WEFT_GROUPED_GEMM) return "a build with CUTLASS";
+  return "a precision of at most 16 bits, and widths that are multiples of 8";
+}
+
 /// Returns whether this build and this GPU have the kernel.
 template <Product product>
 bool launch_grouped_kernel([[maybe_unused]] Stream& stream, [[maybe_unused]] const Call& call,
@@ -153,6 +160,13 @@ void multiply(Stream& stream, std::string label, const Tensor& offsets, const Fa
        .flops = 2 * call.rows() * call.out() * call.in()});
   if (launch.dry()) return;
   if (suits_grouped_kernel(call) && launch_grouped_kernel<product>(stream, call, scratch)) return;
+  if (gpu) {
+    warn_once(
+        stream.device(),
+        fmt::format(
+            "the experts are multiplied one by one, which is slow. The grouped GEMM needs {}.",
+            why_no_grouped_kernel(stream.device())));
+  }
   loop_over_experts(stream, call);
 }
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <optional>
+#include <set>
 
 #include "kernels/portable/runtime.h"
 #include "kernels/runtime/attender.h"
@@ -17,6 +18,8 @@ struct Device::State {
   DeviceOptions options;
   int host_threads;
   WaitCheck wait_check;
+  std::function<void(const std::string&)> print_warning;
+  std::set<std::string> warnings;
   std::unique_ptr<Backend> backend;
   std::optional<portable::Runtime> kokkos;
   Arena device_arena;

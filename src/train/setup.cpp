@@ -12,6 +12,7 @@
 #include "io/log.h"
 #include "kernels/fp8.h"
 #include "kernels/gpu_sheets.h"
+#include "kernels/warnings.h"
 #include "memory/fillers.h"
 
 namespace weft {
@@ -117,6 +118,7 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
     if (settings.train.precision == DType::fp8 && !kernels::can_multiply_fp8(*device)) {
       refuse_fp8_on(device->name(), "Use bf16");
     }
+    send_warnings_to(*device, [&world](const std::string& line) { say(world, line); });
     return device;
   });
 }

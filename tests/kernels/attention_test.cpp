@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/runtime/blocked_attention.h"
+#include "kernels/warnings.h"
 #include "tests/kernels/support.h"
 
 using namespace weft;
@@ -227,4 +229,34 @@ TEST_CASE("attention survives scores whose exponentials overflow", "[attention]"
   problem.attention.scale = 32;
   // The rounding of a score grows with it.
   CHECK(worst_error(run(problem).out, reference(problem, {}).out) <= 32 * tolerance(DType::fp32));
+}
+
+TEST_CASE("the planned workspace holds blocked attention if cuDNN refuses a shape", "[attention]") {
+  const Attention shape = GENERATE(Attention{2, 8192, 32, 8, 128}, Attention{1, 4096, 6, 6, 256},
+                                   Attention{1, 512, 1, 1, 64}, Attention{4, 100, 4, 2, 12});
+  Device dry({.dry = true, .gpu = true});
+  const auto rows_of = [&](int64_t heads) {
+    return dry.compute().allocate(DType::bf16, shape.samples * shape.length,
+                                  heads * shape.head_size);
+  };
+  const Buffer q = rows_of(shape.heads);
+  const Buffer kv = rows_of(shape.kv_heads);
+  kernels::AttentionCall call{.attention = shape, .in = {q, kv, kv}, .out = q};
+  if (GENERATE(false, true)) {
+    call.d_out = call.out;
+    call.d_in = call.in;
+  }
+  const int64_t planned = kernels::gpu_workspace_bytes(call, /*deterministic=*/false);
+  const kernels::Blocking blocking = kernels::gpu_blocking(call, planned);
+  CHECK(shape.kv_heads % blocking.kv_heads == 0);
+  CHECK(size_of(DType::fp32) * kernels::scratch_size(call, blocking) <= planned);
+  if (!kernels::suits_cudnn(call)) CHECK(blocking.kv_heads == shape.kv_heads);
+}
+
+TEST_CASE("a slow path is reported once", "[attention]") {
+  Device dry({.dry = true});
+  std::vector<std::string> lines;
+  send_warnings_to(dry, [&](const std::string& line) { lines.push_back(line); });
+  for (const char* text : {"one", "two", "one"}) warn_once(dry, text);
+  CHECK(lines == std::vector<std::string>{"warning: one", "warning: two"});
 }
