@@ -69,8 +69,8 @@ std::string describe_routing(const JobPlan& plan) {
   }
   if (std::isinf(room) || !plan.fits_device()) return text;
   return text + fmt::format(
-                    "  The run takes all that the limit leaves, and fails if a rank's experts get "
-                    "over {:.1f} times their share.\n",
+                    "  The run takes all that the limit leaves, and spills to host memory, which "
+                    "is slow, if a rank's\n  experts get over {:.1f} times their even load.\n",
                     room);
 }
 

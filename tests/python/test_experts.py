@@ -132,14 +132,19 @@ def test_a_limit_below_the_worst_routing_is_kept(new_run, tiny_model, tmp_path):
     settings = {**EXPERT_4, "data.sequence-length": 128, "train.global-batch": 8}
     settings |= {"train.micro-batch": 2, "optimizer.eps": SMOOTH_EPS}
     roomy, tight = new_run(model, settings), new_run(model, settings)
-    assert "will fail" not in roomy.train(ranks=4).stdout
+    assert "will spill" not in roomy.train(ranks=4).stdout
     limit = {"memory.limit": roomy.column("device_bytes")[0] * 4 // 5}
-    assert "will fail" in tight.train(limit, ranks=4).stdout
+    assert "will spill" in tight.train(limit, ranks=4).stdout
     assert tight.column("device_bytes")[0] <= limit["memory.limit"]
     assert_same_training(tight, roomy)
 
-    lopsided = new_run(with_tied_routers(tmp_path, **wide), settings)
-    assert "more tokens than fit" in lopsided.train(limit, ranks=4, expect=1).stderr
+    # All tokens go to one rank, whose buffers then spill to the host.
+    model, settings = with_tied_routers(tmp_path, **wide), {**settings, "train.steps": 2}
+    lopsided, unlimited = new_run(model, settings), new_run(model, settings)
+    assert lopsided.train(limit, ranks=4).stderr.count("spill to host memory") == 1
+    assert max(lopsided.column("device_bytes")) <= limit["memory.limit"]
+    unlimited.train(ranks=4)
+    assert_same_training(lopsided, unlimited)
 
 
 @pytest.mark.parametrize(

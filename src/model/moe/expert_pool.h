@@ -4,21 +4,23 @@
 
 namespace weft {
 
-/// Device memory for the buffers whose size depends on the routing, shared by all layers. Apart
-/// from the others, they cannot move those from where a dry run placed them.
+/// Memory for the buffers whose size depends on the routing, shared by all layers. They are kept
+/// apart so that they cannot move any other buffer from where a dry run placed it. What does not
+/// fit on the device spills to pinned host memory, which a GPU can address too, only more slowly.
+/// No routing can therefore end a run.
 class ExpertPool {
  public:
   /// On a dry device the pool has no end, and `peak_bytes` says how large it has to be.
   ExpertPool(Device& device, int64_t bytes);
 
-  /// Its allocations fail when the pool is full.
-  Arena& arena() { return arena_; }
+  Arena& arena();
   int64_t peak_bytes() const { return arena_.peak_bytes(); }
 
  private:
-  Arena::Slab only_slab() const;
+  Arena::Slab next_slab(int64_t bytes);
 
   Buffer memory_;
+  Arena spill_;  ///< Keeps the host memory that it has taken, for the next overflow.
   Arena arena_;
 };
 

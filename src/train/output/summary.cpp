@@ -82,7 +82,7 @@ std::string describe_routing(const MemoryPlan& plan) {
   return fmt::format(
       "        even routing needs {}, and the worst {}{}\n", format_bytes(plan.even_routing_bytes),
       format_bytes(plan.worst_routing_bytes),
-      plan.expert_pool_bytes ? ", so a step that is routed too unevenly will fail" : "");
+      plan.expert_pool_bytes ? ", so very uneven routing will spill to the host" : "");
 }
 
 std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory) {
