@@ -75,7 +75,14 @@ if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   weft_find(CUDNN_FRONTEND HEADER cudnn_frontend.h)
 endif()
 if(WEFT_CUDA)
-  target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart CUDA::cuda_driver)
+  # kernels/cuda/driver.cpp stands in for libcuda, but a shared Kokkos names that library itself.
+  target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart)
+  if(NOT Kokkos_LIBRARY MATCHES "\\.a$")
+    target_link_libraries(weft::Kokkos INTERFACE CUDA::cuda_driver)
+    message(WARNING "${Kokkos_LIBRARY} is a shared library, so weft will start only where the "
+                    "NVIDIA driver is installed. To use weft on a login node too, build Kokkos "
+                    "with BUILD_SHARED_LIBS=OFF.")
+  endif()
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|all)")
     weft_find(CUTLASS OPTIONAL HEADER cutlass/gemm/group_array_problem_shape.hpp)
   endif()

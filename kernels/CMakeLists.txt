@@ -11,8 +11,8 @@ target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_portable>)
 
 if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   add_library(weft_cuda_bindings OBJECT
-    cuda/attender.cpp cuda/backend.cpp cuda/fused_attention.cpp cuda/lt_plan.cpp
-    cuda/multiplier.cpp)
+    cuda/attender.cpp cuda/backend.cpp cuda/driver.cpp cuda/fused_attention.cpp
+    cuda/lt_plan.cpp cuda/multiplier.cpp)
   set(cuda_libraries CUDA::cudart CUDA::cublasLt CUDA::nvrtc weft::CUDNN)
   target_link_libraries(weft_cuda_bindings
     PRIVATE weft_options fmt::fmt weft::CUDNN_FRONTEND ${cuda_libraries})
@@ -28,7 +28,7 @@ endif()
 
 if(WEFT_CUDA)
   target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_cuda_bindings>)
-  target_link_libraries(weft_kernels PRIVATE ${cuda_libraries} CUDA::cuda_driver)
+  target_link_libraries(weft_kernels PRIVATE ${cuda_libraries} ${CMAKE_DL_LIBS})
   add_subdirectory(cuda/hopper)
 else()
   target_sources(weft_kernels PRIVATE

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "kernels/cuda/driver.h"
 #include "kernels/cuda_check.h"
 #include "kernels/gpu_sheets.h"
 
@@ -58,8 +59,9 @@ class EventPool : public std::enable_shared_from_this<EventPool> {
   std::vector<OwnedEvent> idle_;
 };
 
-/// A launcher that shows each rank only its own GPU makes the count 1.
+/// The count is 1 if CUDA_VISIBLE_DEVICES shows each rank only its own GPU.
 int choose_gpu(int node_rank) {
+  cuda::require_driver();
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess || count == 0) {

@@ -48,7 +48,8 @@ class Weft(CMakePackage, CudaPackage):
     with when("+cuda"):
         depends_on("cuda@12.1:")
         depends_on("cudnn@9:")
-        depends_on("kokkos@4:+serial+cuda+wrapper")
+        # A shared Kokkos needs libcuda.so.1, which login nodes lack.
+        depends_on("kokkos@4:+serial+cuda+wrapper~shared+pic")
         for arch in CudaPackage.cuda_arch_values:
             depends_on(f"kokkos cuda_arch={arch}", when=f"cuda_arch={arch}")
             depends_on(f"nccl cuda_arch={arch}", when=f"cuda_arch={arch}")
