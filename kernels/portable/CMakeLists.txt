@@ -14,5 +14,8 @@ target_link_libraries(weft_portable
 # Loops with a comparison or a square root vectorise only so. Neither flag changes a result.
 target_compile_options(weft_portable PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math;-fno-math-errno>")
+# A Kokkos with OpenMP demands it of every compiler, and CMake's target passes no flag to nvcc.
+target_compile_options(weft_portable PRIVATE
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${OpenMP_CXX_FLAGS}>")
 # fmt 9 takes constexpr away under nvcc, and then does not compile as C++20.
 target_compile_definitions(weft_portable PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:FMT_USE_CONSTEXPR=1>")
