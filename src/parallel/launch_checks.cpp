@@ -3,7 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <map>
 
 #include "kernels/node.h"
@@ -59,7 +62,35 @@ std::optional<std::string> binding_warning(World& world) {
       count, world.size(), count == 1 ? "is" : "are");
 }
 
-void refuse_shared_gpus(World& world, const std::string& gpu) {
+void within_launch_timeout(const std::function<void()>& start) {
+  const char* const setting = std::getenv("WEFT_LAUNCH_TIMEOUT");
+  char* end = nullptr;
+  const long seconds = setting != nullptr ? std::strtol(setting, &end, 10) : 600;
+  if (seconds <= 0 || seconds > 1'000'000 || (end != nullptr && *end != '\0')) {
+    refuse("WEFT_LAUNCH_TIMEOUT must be a number of seconds from 1 to 1000000");
+  }
+  std::future<void> timer;
+  std::promise<void> started;  // Its destructor releases the timer, which is then joined.
+  timer = std::async(std::launch::async, [seconds, done = started.get_future()] {
+    if (done.wait_for(std::chrono::seconds(seconds)) != std::future_status::timeout) return;
+    fmt::print(stderr,
+               "weft: MPI did not start within {} s, so a rank or a node is missing. Run the job "
+               "again, or raise WEFT_LAUNCH_TIMEOUT if the launch was only slow.\n",
+               seconds);
+    std::_Exit(static_cast<int>(ExitCode::lost));
+  });
+  start();
+}
+
+int accessible_gpus(const std::filesystem::path& folder) {
+  int count = 0;
+  for (int minor = 0; minor < 255; ++minor) {
+    if (access((folder / fmt::format("nvidia{}", minor)).c_str(), R_OK | W_OK) == 0) ++count;
+  }
+  return count;
+}
+
+void check_gpu_assignment(World& world, const std::string& gpu, int accessible) {
   const std::vector<std::string> gpus = world.gather(gpu);
   world.agree([&] {
     std::map<std::string_view, int> users;
@@ -72,6 +103,12 @@ void refuse_shared_gpus(World& world, const std::string& gpu) {
           "CUDA_VISIBLE_DEVICES.",
           user->second, rank, world.host_of(rank));
     }
+    if (accessible == 0 || accessible >= world.node_size()) return;
+    refuse(
+        "a rank may open only {} of the {} GPUs that its node's ranks use, so NCCL cannot connect "
+        "them. Slurm confines ranks in this way under --gpus-per-task or --gpu-bind. Ask for "
+        "--gpus-per-node instead, or give srun --gpu-bind=none.",
+        accessible, world.node_size());
   });
 }
 

@@ -1,6 +1,8 @@
 // Mistakes in how a job was launched, found at start-up and told with their cures.
 #pragma once
 
+#include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -18,7 +20,16 @@ void refuse_copies_of_one_rank(int world_size);
 /// give.
 std::optional<std::string> binding_warning(World& world);
 
-/// Collective. Refuses ranks that name the same GPU; `gpu` is unique in the cluster.
-void refuse_shared_gpus(World& world, const std::string& gpu);
+/// Starts MPI by calling `start`. The watchdog needs MPI, so until then this ends the process with
+/// ExitCode::lost if the other ranks have not appeared within WEFT_LAUNCH_TIMEOUT seconds.
+void within_launch_timeout(const std::function<void()>& start);
+
+/// How many of the GPUs' device files in `folder` this process may open. A device cgroup lowers
+/// the count, and CUDA_VISIBLE_DEVICES does not.
+int accessible_gpus(const std::filesystem::path& folder = "/dev");
+
+/// Collective. Refuses ranks that name the same GPU, and ranks that are barred from the GPUs of
+/// their node's other ranks. `gpu` is unique in the cluster, and `accessible` is 0 if unknown.
+void check_gpu_assignment(World& world, const std::string& gpu, int accessible);
 
 }  // namespace weft

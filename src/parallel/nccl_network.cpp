@@ -18,7 +18,11 @@ class NcclNetwork final : public Network {
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
     // NCCL lets ranks share a GPU if they claim different hosts.
     const char* const claimed_host = std::getenv("NCCL_HOSTID");
-    refuse_shared_gpus(world, (claimed_host != nullptr ? claimed_host : "") + device.gpu_id());
+    // In that case, or when told so, it does not map the memory of a peer's GPU.
+    const char* const no_p2p = std::getenv("NCCL_P2P_DISABLE");
+    const bool maps_peers = claimed_host == nullptr && (no_p2p == nullptr || *no_p2p == '0');
+    check_gpu_assignment(world, (claimed_host != nullptr ? claimed_host : "") + device.gpu_id(),
+                         maps_peers ? accessible_gpus() : 0);
     device.set_wait_check([this] { check(); });
   }
 

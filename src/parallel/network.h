@@ -55,8 +55,8 @@ class Network {
   std::vector<Connection> connections_;
 };
 
-/// NCCL in a GPU build, MPI in a CPU build. Collective; refuses ranks that share a GPU. Both
-/// arguments must outlive the network.
+/// NCCL in a GPU build, MPI in a CPU build. Collective; refuses ranks that NCCL cannot connect.
+/// Both arguments must outlive the network.
 std::unique_ptr<Network> make_network(World& world, Device& device);
 
 }  // namespace weft

@@ -43,7 +43,9 @@ void start_mpi() {
   // for every rank beside each shard of a checkpoint.
   setenv("OMPI_MCA_sharedfp", "^lockedfile,individual", /*overwrite=*/0);
   int provided = 0;
-  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+  within_launch_timeout([&] {
+    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+  });
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   if (provided < MPI_THREAD_MULTIPLE) {
     refuse("this MPI lacks MPI_THREAD_MULTIPLE. Build weft with one that has it.");

@@ -2,6 +2,7 @@
 // build.
 #include <algorithm>
 #include <bit>
+#include <fstream>
 
 #include "kernels/convert.h"
 #include "kernels/device.h"
@@ -10,6 +11,7 @@
 #include "parallel/slow_ranks.h"
 #include "tests/support/catch.h"
 #include "tests/support/four_ranks.h"
+#include "tests/support/temporary_folder.h"
 
 namespace weft {
 namespace {
@@ -125,9 +127,21 @@ TEST_CASE("ranks agree on an error") {
 }
 
 TEST_CASE("ranks that share a GPU are refused") {
-  CHECK_NOTHROW(refuse_shared_gpus(*world, std::to_string(world->rank())));
-  CHECK_THROWS_WITH(refuse_shared_gpus(*world, std::to_string(world->rank() % 3)),
+  CHECK_NOTHROW(check_gpu_assignment(*world, std::to_string(world->rank()), ranks));
+  CHECK_THROWS_WITH(check_gpu_assignment(*world, std::to_string(world->rank() % 3), 3),
                     ContainsSubstring("ranks 0 and 3"));
+}
+
+TEST_CASE("ranks that are confined to their own GPU are told the cure") {
+  const std::string gpu = std::to_string(world->rank());
+  const TemporaryFolder devices;
+  CHECK_NOTHROW(check_gpu_assignment(*world, gpu, accessible_gpus(devices.path())));
+  for (const std::string& name : {"nvidia" + gpu, std::string("nvidiactl")}) {
+    std::ofstream(devices.path() / name).put(' ');
+  }
+  CHECK_THROWS_WITH(
+      check_gpu_assignment(*world, gpu, accessible_gpus(devices.path())),
+      ContainsSubstring("only 1 of the 4 GPUs") && ContainsSubstring("--gpu-bind=none"));
 }
 
 TEST_CASE("collectives, in groups that not every rank joins") {

@@ -111,6 +111,20 @@ def test_a_file_that_one_rank_cannot_read_is_named(new_run, tiny_config, tmp_pat
     assert absent.name in message
 
 
+def test_a_launch_that_hangs_ends_as_a_lost_rank(new_run, tiny_config):
+    run = new_run(tiny_config("llama"))
+    result = subprocess.run(
+        ["mpirun", "-n", "1", EXECUTABLE, "train", run.deck, ":", "-n", "1", "sleep", "100"],
+        env={**environment(), "WEFT_LAUNCH_TIMEOUT": "1"},
+        capture_output=True,
+        text=True,
+        timeout=50,
+        check=False,
+    )
+    assert result.returncode == 69, result.stderr
+    assert "MPI did not start within 1 s" in result.stderr
+
+
 def test_copies_of_a_one_rank_job_are_refused(new_run, tiny_config):
     run = new_run(tiny_config("llama"))
     result = run.train(ranks=None, env={"SLURM_STEP_NUM_TASKS": "4"}, expect=2)
