@@ -6,9 +6,10 @@
 #SBATCH --job-name=weft
 #SBATCH --output=%x-%j.log
 #
-# ---- Edit for your site.
+# ---- Edit for your site. --mem=0 is all of the node's memory.
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=16
+#SBATCH --mem=0
 #SBATCH --time=2:00:00
 ##SBATCH --partition=cpu
 ##SBATCH --account=project

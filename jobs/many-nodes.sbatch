@@ -8,22 +8,25 @@
 #SBATCH --open-mode=append
 #SBATCH --requeue
 #
-# ---- Edit for your site. One task for each GPU.
+# ---- Edit for your site. One task for each GPU; --mem=0 is all of a node's memory.
 #SBATCH --nodes=4
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=4:00:00
 # Seconds of warning: enough for one step and one save. --time must be longer.
 #SBATCH --signal=B:USR1@600
 ##SBATCH --partition=gpu
 ##SBATCH --account=project
 # Slurm reads no #SBATCH line after the first command.
-trap : USR1 # Keep this first, or an early warning would kill the job.
+trap 'warned=1' USR1 # Keep this first, or an early warning would kill the job.
 # module load openmpi cuda
 export WEFT=${WEFT:-weft}
 export WEFT_LAUNCHER=${WEFT_LAUNCHER:-srun} # or mpirun
+export WEFT_MPI=${WEFT_MPI:-pmix}                   # For srun: one of `srun --mpi=list`.
+export WEFT_LAUNCHER_FLAGS=${WEFT_LAUNCHER_FLAGS:-} # Such as --cpu-bind=ldoms for srun.
 # export NCCL_SOCKET_IFNAME=ib0 # if NCCL picks the wrong network
 # ----
 

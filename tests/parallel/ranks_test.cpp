@@ -2,7 +2,6 @@
 // build.
 #include <algorithm>
 #include <bit>
-#include <fstream>
 
 #include "kernels/convert.h"
 #include "kernels/device.h"
@@ -134,11 +133,10 @@ TEST_CASE("ranks that share a GPU are refused") {
 
 TEST_CASE("ranks that are confined to their own GPU are told the cure") {
   const std::string gpu = std::to_string(world->rank());
-  const TemporaryFolder devices;
+  const testing::TemporaryFolder devices;
   CHECK_NOTHROW(check_gpu_assignment(*world, gpu, accessible_gpus(devices.path())));
-  for (const std::string& name : {"nvidia" + gpu, std::string("nvidiactl")}) {
-    std::ofstream(devices.path() / name).put(' ');
-  }
+  devices.write("nvidia" + gpu, "");
+  devices.write("nvidiactl", "");
   CHECK_THROWS_WITH(
       check_gpu_assignment(*world, gpu, accessible_gpus(devices.path())),
       ContainsSubstring("only 1 of the 4 GPUs") && ContainsSubstring("--gpu-bind=none"));

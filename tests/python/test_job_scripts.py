@@ -53,18 +53,65 @@ def test_the_chain_refuses_before_it_queues(tmp_path):
 FAILS_ONCE = '[[ -e $0.failed ]] || { touch "$0.failed"; exit 1; }\n'
 
 
+QUICKSTART = REPOSITORY / "input/quickstart.ini"
+
+
+def start_job(folder, programs, name="one-node.sbatch", deck=QUICKSTART, **env):
+    """One start of job 7. Its programs find the batch shell's process id in BATCH."""
+    script = REPOSITORY / "jobs" / name
+    command = ["bash", "-c", 'export BATCH=$$; exec bash "$@"', "-", script, deck]
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1", "WEFT_JOBS": str(script.parent)}
+    quiet = {"squeue": "echo RUNNING", "scontrol": '[[ $1 == show ]] || echo "$@"'}
+    return without_slurm(folder, command, quiet | programs, **job | env)
+
+
 @pytest.mark.parametrize("name", ["one-node.sbatch", "many-nodes.sbatch"])
-def test_a_job_outlasts_an_early_warning_and_a_busy_controller(tmp_path, name):
-    script, deck = REPOSITORY / "jobs" / name, REPOSITORY / "input/quickstart.ini"
+def test_an_early_warning_requeues_the_job_despite_a_busy_controller(tmp_path, name):
+    script, deck = REPOSITORY / "jobs" / name, QUICKSTART
     programs = {
         "squeue": FAILS_ONCE
         + f'[[ $* == *%o ]] && kill -USR1 "$BATCH" && echo "{script} {deck}" || echo RUNNING',
-        "scontrol": FAILS_ONCE + 'echo "$@"',
-        # Bash cannot trap a signal that it inherits as ignored.
-        "mpirun": "trap 'exit 75' USR1\n"
-        + 'for _ in {1..100}; do kill -USR1 "$BATCH"; sleep 0.1; done',
+        "scontrol": "[[ $1 != show ]] || exit 1\n" + FAILS_ONCE + 'echo "$@"',
+        "mpirun": "echo launched",
     }
-    command = ["bash", "-c", 'export BATCH=$$; exec bash "$@"', "-", script, deck]
-    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1", "WEFT_LAUNCHER": "mpirun"}
-    result = without_slurm(tmp_path, command, programs, **job)
+    result = start_job(tmp_path, programs, name=name, WEFT_JOBS="", WEFT_LAUNCHER="mpirun")
     assert (result.returncode, result.stdout) == (75, "requeue 7\n"), result.stderr
+
+
+def test_a_warning_that_the_launcher_drops_is_repeated(tmp_path):
+    programs = {
+        "sleep": "exec /bin/sleep 0.1",
+        "mpirun": """trap 'trap "exit 75" USR1' USR1; kill -USR1 "$BATCH"
+                     for _ in {1..100}; do sleep 0.1; done""",
+    }
+    result = start_job(tmp_path, programs)
+    assert (result.returncode, result.stdout) == (75, "requeue 7\n"), result.stderr
+
+
+def test_the_site_chooses_the_mpi_type_and_the_launchers_flags(tmp_path):
+    def launch(launcher, **env):
+        result = start_job(tmp_path, {launcher: 'echo "$@"'}, WEFT_LAUNCHER=launcher, **env)
+        return result.stdout.split(str(EXECUTABLE))[0].split()
+
+    assert launch("srun") == ["--mpi=pmix", "--cpus-per-task=1"]
+    site = {"WEFT_MPI": "cray_shasta", "WEFT_LAUNCHER_FLAGS": "-l --cpu-bind=ldoms"}
+    words = "--mpi=cray_shasta --cpus-per-task=1 --gpu-bind=none -l --cpu-bind=ldoms"
+    assert launch("srun", SLURM_GPUS_PER_TASK="1", **site) == words.split()
+    assert launch("mpirun", WEFT_LAUNCHER_FLAGS="-q") == ["--bind-to", "none", "-q"]
+    assert launch("mpirun", WEFT_LAUNCHER_FLAGS="--bind-to numa") == ["--bind-to", "numa"]
+    for script in (REPOSITORY / "jobs").glob("*.sbatch"):
+        assert "\n#SBATCH --mem=0\n" in script.read_text()
+
+
+def test_a_job_that_is_preempted_before_it_saves_goes_on_and_saves_sooner(tmp_path):
+    deck = tmp_path / "deck.ini"
+    deck.write_text("[checkpoint]\nevery = 30m\n")
+    programs = {"mpirun": 'echo "${@: -1}"; kill -TERM "$BATCH"; exit 143'}
+    last_words = [start_job(tmp_path, programs, deck=deck).stdout.strip() for _ in range(5)]
+    assert last_words[1:] == [f"--checkpoint.every={time}s" for time in (600, 200, 66, 60)]
+
+
+def test_a_job_that_requeues_itself_without_progress_gives_up(tmp_path):
+    # Slurm answers a requeue with SIGTERM, which is no pre-emption.
+    programs = {"mpirun": "exit 69", "scontrol": '[[ $1 == show ]] || kill -TERM "$BATCH"'}
+    assert [start_job(tmp_path, programs).returncode for _ in range(4)] == [69, 69, 69, 1]

@@ -175,6 +175,22 @@ def test_a_job_resumes_after_its_launcher_loses_a_rank(slurm, jobs, new_run, tin
         assert run.column("step") == list(range(1, step_of(run.checkpoint()) + 1))
 
 
+SLOW_TO_SAVE = """
+trap 'sleep 4; touch "saved-$OMPI_COMM_WORLD_RANK"; exit 75' TERM
+touch "started-$OMPI_COMM_WORLD_RANK"
+while :; do sleep 0.1; done"""
+
+
+def test_mpirun_leaves_the_ranks_time_to_save_after_sigterm(slurm, jobs, new_run, tiny_config):
+    run = new_run(tiny_config("llama"))
+    env = stand_in(run.folder, SLOW_TO_SAVE)
+    job = Job(slurm, run.folder, "--nodes=2", jobs / "one-node.sbatch", run.deck, **env)
+    job.wait_until(lambda: len(list(run.folder.glob("started-*"))) == 4, "the launch")
+    slurm.run("scancel", job.id)
+    job.assert_ends("CANCELLED", restarts=0)
+    assert len(list(run.folder.glob("saved-*"))) == 4, job.log()
+
+
 DEAF_IN_THE_FIRST_START = """
 ((SLURM_RESTART_COUNT > 0)) && exit 0
 trap '' USR1
