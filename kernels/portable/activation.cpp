@@ -60,7 +60,8 @@ struct Backward {
   }
 };
 
-/// Calls `body` with the element type, the parts of `x`, and whether packs fit both tensors.
+/// Calls `body` with the element type, the number of parts in `x` (2 if gated), and whether both
+/// tensors are aligned for full packs.
 template <class Body>
 void with_layout(Activation activation, const Tensor& x, const Tensor& y, const Body& body) {
   expect(x.dtype == y.dtype && x.rows == y.rows && x.cols == y.cols * (activation.gated ? 2 : 1),

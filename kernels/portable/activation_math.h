@@ -1,5 +1,5 @@
-// The activations of a pack, for the kernels that store them and those that cast them to fp8.
-// T is the type that the results are rounded to. `Parts` is 2 for [gate | up], and else 1.
+// Activation functions on packs, shared by the activation kernels and the fused fp8 casts. T is the
+// type to which results are rounded. `Parts` is 2 for a gated input [gate | up], and otherwise 1.
 #pragma once
 
 #include "kernels/activation.h"
@@ -7,7 +7,8 @@
 
 namespace weft::portable {
 
-/// An activation at one point. The compiler drops the slope where nobody asks for it.
+/// An activation's value and derivative at one point. The compiler removes the derivative where it
+/// is unused.
 struct Point {
   float value;
   float slope;
@@ -19,16 +20,17 @@ WEFT_INLINE Point silu(float x) {
   return {x * s, s + x * s * (1 - s)};
 }
 
-/// (1 + tanh u) / 2 is sigmoid(2u), which does not cancel for negative u.
+/// Computes (1 + tanh u) / 2 as sigmoid(2u), which avoids cancellation for negative u.
 template <class T>
 WEFT_INLINE Point gelu_tanh(float x) {
-  constexpr float linear = 1.59576912F;  // The root of 8 / pi.
+  constexpr float linear = 1.59576912F;  // sqrt(8 / pi)
   constexpr float cubic = 0.044715F * linear;
   const float s = sigmoid<T>(x * (linear + cubic * (x * x)));
   return {x * s, s + x * s * (1 - s) * (linear + 3 * cubic * (x * x))};
 }
 
-/// The normal distribution's tail by Abramowitz and Stegun's 26.2.17, good to 7.5e-8.
+/// Approximates the tail of the normal distribution with formula 26.2.17 of Abramowitz and Stegun,
+/// whose absolute error is below 7.5e-8.
 template <class T>
 WEFT_INLINE Point gelu_erf(float x) {
   const float density = 0.39894228F * exponential<T>(-0.5F * x * x);
@@ -57,12 +59,12 @@ WEFT_INLINE void evaluate(ActivationKind kind, const Floats<W>& x, const Body& b
   }
 }
 
-/// A pack of the activation's input, from each of its parts.
+/// One pack of the activation's input or, if it is gated, one pack each of gate and up.
 template <class T, int W, int Parts>
 struct Preactivation {
   Packed<T, W> parts[Parts];
 
-  /// A part has `cols` columns.
+  /// `cols` is the width of one part.
   WEFT_INLINE static Preactivation read(const Matrix<T>& x, int64_t row, int64_t col,
                                         int64_t cols) {
     Preactivation in{{Packed<T, W>::read(x.at(row, col))}};

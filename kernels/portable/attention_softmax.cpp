@@ -11,7 +11,8 @@ using namespace portable;
 constexpr int width = wide<float>;
 using Pack = Floats<width>;
 
-/// A team takes a query at a time. It also writes the ends of rows that only fill up a pack.
+/// The masked softmax and its backward pass. A team handles one query at a time. It also writes the
+/// padding that rounds each row up to a whole pack.
 class Softmax {
  public:
   Softmax(const Attention& attention, const ScoreBlock& block)
@@ -30,7 +31,7 @@ class Softmax {
 
  private:
   struct Query {
-    int cols = 0;  ///< 0 for a team without a row, which only joins the reductions.
+    int cols = 0;  ///< 0 for a team without a row, which only takes part in the reductions.
     int first_seen = 0;
     int end_seen = 0;
     float* scores = nullptr;
@@ -71,7 +72,7 @@ class Softmax {
     return generate<width>([&](int i) { return pack[i] * factors[i]; });
   }
 
-  /// Replaces what the query does not see, which may be anything.
+  /// Replaces masked-out elements, which may hold garbage, with `otherwise`.
   WEFT_INLINE static Pack seen(const Query& query, int col, const Pack& pack, float otherwise) {
     return generate<width>([&](int i) {
       const float value = pack[i];
@@ -110,7 +111,8 @@ class Softmax {
     if (query.cols > 0 && team.lane == 0) *query.log_sum = padding ? 0 : offset + logf(total);
   }
 
-  /// With probabilities p and their gradient g, the logits' gradient is p g - p sum(p g).
+  /// With probabilities p and their gradient g, the gradient of the logits is p * g - p * sum(p *
+  /// g).
   WEFT_INLINE void backward(const Team& team, const Query& query) const {
     const float log_sum = query.end_seen > query.first_seen ? *query.log_sum : 0;
     Fold<width> sum;

@@ -1,4 +1,5 @@
-// One query reads each key and value once, so this is bound by memory and needs no matrix product.
+// Attention for decoding. A single query reads each key and value once, so it is memory-bound and
+// needs no GEMM.
 #include "kernels/cached_attention.h"
 
 #include "kernels/portable/launch.h"
@@ -12,7 +13,7 @@ constexpr int block_lanes = 256;
 
 struct Heads {
   int64_t size;
-  int64_t group;  ///< The query heads that share a key head.
+  int64_t group;  ///< The number of query heads that share a KV head.
 
   WEFT_INLINE int64_t key_col(int64_t head) const { return head / group * size; }
 };
@@ -36,7 +37,7 @@ struct Score {
   }
 };
 
-/// A team for each head.
+/// Applies softmax to the scores in place, with one team per head.
 struct Softmax {
   Matrix<float> scores;
   int keys;
@@ -89,7 +90,7 @@ void attend(Stream& stream, const Attention& attention, const Qkv& in, const Ten
       stream, "cache_softmax",
       {attention.heads, keys, attention.heads, lanes_for(keys, 4, block_lanes)},
       Softmax{scores, narrow(keys)});
-  // A GPU needs the threads more than the packs.
+  // On a GPU each thread takes one element, because here parallelism matters more than wide loads.
   constexpr int width = on_gpu ? 1 : W;  // NOLINT(bugprone-branch-clone): W may be 1.
   launch_packs<width>(stream, "cache_values", {attention.heads, heads.size},
                       WeighValues<T>{heads, keys, scores, in.v, out});

@@ -1,5 +1,7 @@
-// A team takes one row at a time. On a GPU it keeps the row's head in registers between the sum and
-// the gradient; so few rows are under way that the rest is still in the cache.
+// Fused cross-entropy and its gradient. A team handles one row of logits at a time. On a GPU it
+// keeps the start of the row (called the head here) in registers between the softmax sum and the
+// gradient. So few rows are in flight that the rest of the row is still in the cache when it is
+// read again.
 #include "kernels/cross_entropy.h"
 
 #include "kernels/portable/launch.h"
@@ -18,7 +20,7 @@ struct Summary {
   float sum = 0;
   float label_logit = 0;
 
-  /// Keeps the sum relative to the largest logit.
+  /// Raises the running maximum to `logit` and rescales the sum to match, as in online softmax.
   template <class T>
   WEFT_INLINE void raise(float logit) {
     const float raised = larger(largest, logit);
@@ -27,7 +29,8 @@ struct Summary {
   }
 };
 
-/// What to do with the rows. Any of the pointers may be null.
+/// Selects what the kernel computes. `holders` is the number of vocabulary shards in `summaries`,
+/// and any of the pointers may be null.
 struct Job {
   float* summary = nullptr;
   const float* summaries = nullptr;
@@ -46,7 +49,8 @@ struct Score {
   Matrix<T> logits;
   const int32_t* labels;
   int64_t first_class;
-  // A row's columns: packs in registers, more packs, single classes, padding.
+  // A row has four consecutive ranges, which end at these columns: the packs held in registers, the
+  // remaining whole packs, the leftover classes, and the padding.
   int head_end;
   int packs_end;
   int classes;
@@ -66,23 +70,23 @@ struct Score {
     summary.sum += sum.sum();
   }
 
-  /// Calls `body(strip, first, size)` for the packs after the head, in strips that stay in
-  /// registers or in the nearest cache.
+  /// Calls `body(strip, first, size)` for the packs after the head, in strips small enough to stay
+  /// in registers on a GPU, or in the L1 cache on a CPU.
   template <Reuse reuse, class Body>
   WEFT_INLINE void each_strip(const Team& team, const T* row, const Body& body) const {
     const int step = (Slots > 0 ? strip_slots : 128) * team.lanes * W;
     WEFT_ROLLED
     for (int first = head_end; first < packs_end; first += step) {
       const int size = packs_end - first < step ? packs_end - first : step;
-      // Left undefined, it would hold its registers throughout.
+      // The strip is initialised because an undefined one would occupy its registers throughout.
       HeldRow<T, W, strip_slots> strip{};
       strip.template fetch<reuse>(team, row + first, size);
       body(strip, first, size);
     }
   }
 
-  /// Asks for the columns that lie a head's length after [first, first + size), in this row and
-  /// then in the next, so that memory is busy while the team computes.
+  /// Prefetches the columns that lie one head's length after [first, first + size), continuing into
+  /// the next row, so that memory stays busy while the team computes.
   WEFT_INLINE void read_ahead(const Team& team, const T* row, const T* next, int first,
                               int size) const {
     if (Slots == 0 || !reads_ahead || team.lane != team.lanes - 1) return;
@@ -95,7 +99,7 @@ struct Score {
 
   WEFT_INLINE Summary summarize(const Team& team, const T* row, const T* next, const Head& head,
                                 int label) const {
-    // Behind a branch, this read would be waited for at once.
+    // This load is unconditional because inside a branch the thread would stall on it immediately.
     const T label_logit = row[label < 0 ? 0 : label];
     Summary summary;
     if (Slots > 0) absorb(team, head, head_end, summary);
@@ -126,7 +130,8 @@ struct Score {
     return summary;
   }
 
-  /// Writes the scaled probabilities, and refills each slot of `head` from `next` once it is free.
+  /// Writes the scaled probabilities, and refills each register slot of `head` from the row `next`
+  /// as soon as the slot is free.
   WEFT_INLINE void write_probabilities(const Team& team, T* row, Head& head, const T* next,
                                        float largest, float scale) const {
     const auto write = [&]<int N>(T* to, const Floats<N>& pack) {
@@ -151,7 +156,7 @@ struct Score {
     });
   }
 
-  /// The lane that writes a column.
+  /// Returns the lane that writes column `col`.
   WEFT_INLINE int lane_of(const Team& team, int col) const {
     return (col < packs_end ? col / W : col - packs_end) % team.lanes;
   }
@@ -167,7 +172,7 @@ struct Score {
     }
   }
 
-  /// A team has its block to itself, so it may stop when its rows end.
+  /// Each team is a whole thread block, so it can return as soon as it runs out of rows.
   WEFT_INLINE void operator()(Team team) const {
     if (Slots > 0) team.assume_lanes(block_lanes);
     int64_t row = team.row(0);
@@ -213,7 +218,7 @@ void launch_score(Stream& stream, const char* label, const Logits& logits, const
       Slots > 0 ? block_lanes : std::max(2 * warp_size, lanes_for(packs_end / W, 4, block_lanes));
   const int64_t teams =
       Slots > 0 ? std::min(values.rows, resident_teams(stream, lanes, block_lanes)) : values.rows;
-  // Strips that are read twice need all of the cache.
+  // Prefetching is off when strips are read twice, because they then need the whole cache.
   const bool reads_ahead = job.passes() == 1 || (job.passes() == 2 && head_end == packs_end);
   for_each_team<block_lanes>(
       stream, label, {values.rows, values.cols, teams, lanes},

@@ -81,7 +81,7 @@ struct AddBranch {
 
   template <int W>
   WEFT_INLINE void write(Width<W>, int64_t row, int64_t col, const Input<W>& in) const {
-    // The mask comes first, since it does not wait for memory.
+    // The mask is computed first, because that work can overlap the pending loads.
     const Floats<W> factors = mask ? mask.factors<W>(places(row), col) : repeated<W>(1);
     Floats<W> sum = in.branch.unpack();
     if (bias) sum += bias.template get<W>(0, col);
@@ -91,7 +91,7 @@ struct AddBranch {
   }
 };
 
-/// Runs a Copy or an Add, in packs that suit the wider type.
+/// Runs a Copy or an Add, with the pack width of the larger element type.
 template <template <class, class> class Kernel, class From, class To>
 void combine(Stream& stream, const char* label, Tensor from, Tensor to) {
   constexpr int width = std::min(wide<From>, wide<To>);
@@ -105,7 +105,7 @@ void combine(Stream& stream, const char* label, Tensor from, Tensor to) {
 
 bool same_shape(const Tensor& a, const Tensor& b) { return a.rows == b.rows && a.cols == b.cols; }
 
-/// The same memory as elements of another type, which must divide its rows.
+/// Reinterprets the tensor's memory as `dtype`, whose size must divide the tensor's element size.
 Tensor viewed_as(DType dtype, const Tensor& tensor) {
   const int64_t factor = size_of(tensor.dtype) / size_of(dtype);
   return {tensor.data, dtype, tensor.rows, tensor.cols * factor, tensor.stride * factor};
@@ -123,7 +123,7 @@ void fill(Stream& stream, float value, const Tensor& out) {
   }
   if (value == 0 && (area.dtype == DType::fp64 || area.dtype == DType::i32)) {
     area = viewed_as(DType::fp32, area);
-    value = 0;  // Not -0.
+    value = 0;  // Turns -0 into +0, whose bits are all zero.
   }
   with_float_type(area.dtype, [&]<class T>(T) {
     for_each_pack<wide<T>>(stream, "fill", {area.rows, area.cols}, aligned<wide<T>>({area}),

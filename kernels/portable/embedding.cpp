@@ -13,7 +13,7 @@ struct TableRows {
   int64_t count;
   int64_t skipped_id = -1;
 
-  /// The table's row for a token, or -1.
+  /// Returns the table row for a token, or -1 if its id is skipped or outside this shard.
   WEFT_INLINE int64_t operator()(int64_t token) const {
     const int64_t id = ids[token];
     return id >= first_id && id < first_id + count && id != skipped_id ? id - first_id : -1;
@@ -61,13 +61,15 @@ struct AddAtomically {
   }
 };
 
-/// A batch of tokens in order of id, and then of place.
+/// The indices of a batch of tokens, sorted by id and then by position.
 struct SortedTokens {
   int32_t* tokens;
-  int32_t* run_lengths;  ///< At the first token of each id, how many have it; elsewhere 0.
+  /// At the first token of each id, the number of tokens with that id. Elsewhere 0.
+  int32_t* run_lengths;
 };
 
-/// Finds each token's place by counting. That is quadratic, but batches are small.
+/// Finds each token's sorted position by counting the tokens that precede it. This takes quadratic
+/// time, but the batches are small.
 struct SortTokens {
   const int32_t* ids;
   int count;
@@ -142,7 +144,7 @@ void embed(Stream& stream, const Lookup& lookup, const Tensor& table, const Tens
   expect(table.cols == out.cols && (table.dtype == out.dtype || table.dtype == DType::fp32) &&
              absent_or_like(addend, out),
          "a table and an addend that match the embeddings");
-  // A row that is looked up again comes from the cache.
+  // The cost counts at most the whole table, because repeated lookups of a row hit the cache.
   const Tensor looked_up = table.row_range(0, std::min(table.rows, out.rows));
   const Launch launch(stream, "embed",
                       {bytes_of({lookup.ids, looked_up, addend, out}), addend.size()});

@@ -33,7 +33,8 @@ struct AddExpertBias {
   }
 };
 
-/// Row `expert * shares + share` of the launch sums one share of that expert's slots.
+/// Splits each expert's slots into `shares` interleaved subsets. Row `expert * shares + share` of
+/// the launch computes the column sums of one subset.
 template <class T>
 struct SumExpertShares {
   const int32_t* offsets;

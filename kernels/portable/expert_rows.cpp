@@ -1,4 +1,4 @@
-// Moving rows to their slots and back.
+// Permutes token rows into their expert slots, and combines the experts' results back into rows.
 #include "kernels/portable/launch.h"
 #include "kernels/portable/routing_shapes.h"
 #include "kernels/routing.h"
@@ -8,7 +8,7 @@ namespace {
 
 using namespace portable;
 
-/// How many packs a GPU thread reads before it uses any.
+/// The number of packs that a GPU thread loads before it uses any, to hide memory latency.
 constexpr int batch = on_gpu ? 4 : 1;
 
 template <class Body>
@@ -17,7 +17,7 @@ WEFT_INLINE void each_in_batch(const Body& body) {
   for (int i = 0; i < batch; ++i) body(i);
 }
 
-/// Reads each row once, however many slots it has.
+/// Copies each row to all of its slots, reading it only once.
 template <class T>
 struct Permute {
   Matrix<int32_t> slots;
@@ -35,7 +35,7 @@ struct Permute {
   }
 };
 
-/// ExpertResults as a kernel holds them.
+/// The kernel-side view of ExpertResults.
 template <class T>
 struct Results {
   const int32_t* slots;
@@ -96,7 +96,8 @@ struct Combine {
   }
 };
 
-/// A team for each choice. Those of one row run side by side, and share its gradient in the cache.
+/// One team handles each choice. The teams of one row run concurrently, so they share that row's
+/// gradient through the cache.
 template <class T, int W>
 struct CombineBackward {
   Results<T> results;

@@ -1,4 +1,5 @@
-// Counting and sorting choices. Each thread looks for one expert, so none needs an atomic.
+// Counts the router's choices and sorts them by expert. Each thread handles a single expert, so no
+// atomics are needed.
 #include "kernels/portable/launch.h"
 #include "kernels/portable/routing_shapes.h"
 #include "kernels/routing.h"
@@ -12,12 +13,14 @@ WEFT_INLINE int64_t clamped(int64_t value, int64_t most) {
   return value < 0 ? 0 : (value < most ? value : most);
 }
 
-/// A team for each sample and expert.
+/// Counts choices, with one team for each pair of sample and expert.
 struct CountInSamples {
   const int32_t* choices;
   int64_t size;
   int64_t per_sample;
-  int64_t before_first;  ///< The choices of the first sample that other ranks hold.
+  /// The number of choices that other ranks hold before this rank's first, counted from the start
+  /// of `first_sample`.
+  int64_t before_first;
   Divider by_sample;
   Matrix<int32_t> counts;
 
@@ -34,7 +37,8 @@ struct CountInSamples {
   }
 };
 
-/// The sort cuts the choices into runs. Its kernels have a row for each, and a column per expert.
+/// The counting sort splits the choices into runs of consecutive entries. Its kernels launch one
+/// row per run and one column per expert.
 struct Runs {
   static constexpr int batch = 16;
 
@@ -42,7 +46,8 @@ struct Runs {
   int64_t size;
   int64_t length;
 
-  /// Calls `body(index, expert)` in order. Reading ahead keeps a GPU thread from waiting for each.
+  /// Calls `body(index, expert)` for each choice of a run, in order. The choices are loaded in
+  /// batches, so that a GPU thread does not stall on each one.
   template <class Body>
   WEFT_INLINE void each_choice(int64_t run, const Body& body) const {
     const int64_t end = clamped((run + 1) * length, size);
@@ -123,7 +128,8 @@ void sort_by_expert(Stream& stream, const Tensor& choices, const Tensor& slots,
                     const Tensor& offsets) {
   expect(indexes_rows(choices, choices.rows) && one_for_each(slots, DType::i32, choices),
          "an i32 slot for each choice");
-  // A thread reads one run and a count of every run, so about as many runs as each is long.
+  // A thread reads one run, and one count from every run, so the work is least when the number of
+  // runs is close to their length.
   constexpr int64_t most_runs = 512;
   constexpr int64_t shortest_run = 128;
   const int64_t experts = experts_of(offsets);

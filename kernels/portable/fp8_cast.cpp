@@ -9,7 +9,7 @@ namespace {
 
 using namespace portable;
 
-/// What a launch needs to know of any source.
+/// The profile label and the input size of a cast, whatever its source.
 struct Inputs {
   const char* label;
   int64_t bytes;

@@ -1,4 +1,4 @@
-// The 8-bit floats. Conversions round to nearest even, saturate, and keep NaNs.
+// The fp8 formats. Conversions round to nearest even, saturate on overflow, and preserve NaNs.
 #pragma once
 
 #ifdef __CUDACC__
@@ -13,11 +13,11 @@ namespace weft::portable {
 
 template <int FractionBits, int Bias, int TopExponent, uint32_t LargestCode>
 struct Fp8Format {
-  /// The largest number is 1.75 times 2 to this power.
+  /// The largest finite value is 1.75 * 2^top_exponent.
   static constexpr int top_exponent = TopExponent;
 
 #ifdef __CUDACC__
-  /// The first value goes to the lowest byte.
+  /// Converts four values, and puts the first in the lowest byte.
   WEFT_INLINE static uint32_t encode(float a, float b, float c, float d) {
     constexpr auto format = FractionBits == 3 ? __NV_E4M3 : __NV_E5M2;
     return __nv_cvt_float2_to_fp8x2({a, b}, __NV_SATFINITE, format) |
@@ -30,7 +30,7 @@ struct Fp8Format {
 
   static uint32_t encode(float x) {
     const uint32_t magnitude = bits_of(x) & 0x7fffffff;
-    // The last place of `rounder` is the smallest step, so the addition does the rounding.
+    // One ULP of `rounder` equals the smallest subnormal, so adding it rounds to a subnormal.
     const uint32_t rounder = bits_of(smallest_step()) + (23 << 23);
     const uint32_t subnormal = bits_of(from_bits(magnitude) + from_bits(rounder)) - rounder;
     const uint32_t normal =
@@ -59,7 +59,8 @@ struct Fp8Format {
 using E4M3 = Fp8Format<3, 7, 8, 0x7e>;
 using E5M2 = Fp8Format<2, 15, 15, 0x7b>;
 
-/// Each hexadecimal digit of `choice` picks one of the eight bytes of `low` and `high`.
+/// Each hexadecimal digit of `choice` selects one of the eight bytes of `low` and `high`, as in
+/// CUDA's __byte_perm.
 WEFT_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
 #ifdef __CUDACC__
   return __byte_perm(low, high, choice);
@@ -72,7 +73,7 @@ WEFT_INLINE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
 #endif
 }
 
-/// Four rows of four bytes.
+/// A 4 x 4 matrix of bytes, with one row in each word.
 struct ByteSquare {
   uint32_t rows[4];
 

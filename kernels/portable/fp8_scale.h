@@ -1,4 +1,4 @@
-// How a cast to fp8 finds its scale. A cast's kernel has a Scaling, and runs once for each pass.
+// Scale selection for fp8 casts. Each cast kernel holds a Scaling, and is launched once per Pass.
 #pragma once
 
 #include <atomic>
@@ -12,7 +12,7 @@ namespace weft::portable {
 constexpr int cast_width = 8;
 using CastPack = Floats<cast_width>;
 
-/// A pack in fp8.
+/// One pack after conversion to fp8.
 struct CastBytes {
   uint32_t left;
   uint32_t right;
@@ -23,21 +23,21 @@ struct CastBytes {
   }
 };
 
-/// `guess` casts and finds the largest value, and `repair` casts again if the guess was wrong.
-/// `known` stands alone, for values whose scale an earlier cast has found.
+/// The `guess` pass casts with the guessed scale and finds the amax. The `repair` pass casts again
+/// if the guess was wrong. A `known` pass runs alone, for values whose scale an earlier cast found.
 enum class Pass { guess, repair, known };
 
 template <class Format>
 struct Scaling {
   Pass pass;
-  float* state;  ///< ScaleGuess::now(), or the known scale.
+  float* state;  ///< Points to ScaleGuess::now() or, in a `known` pass, to the scale.
   float* next_state;
   float* scale;
   float* scale_copy;  ///< Optional.
 
-  /// One team's part in a pass.
+  /// One team's state during a pass.
   struct Progress {
-    float multiplier;  ///< 0 if there is nothing to do.
+    float multiplier;  ///< The inverse of the scale, or 0 if a repair pass has nothing to do.
     float reported = 0;
     Fold<cast_width> seen{0};
 
@@ -68,23 +68,26 @@ struct Scaling {
   WEFT_INLINE void finish(const Team& team, const Progress& progress) const {
     if (pass != Pass::guess) return;
     const float most = team.max(progress.seen.max());
-    // Few teams have news, so few queue at this one address.
+    // Only a team that exceeds the amax it saw at its start issues the atomic, which keeps
+    // contention on that address low.
     if (team.lane == 0 && most > progress.reported) report(most);
   }
 
  private:
-  /// Scales lie this many binades apart. The wider the steps, the more often a guess is right, and
-  /// the less of the format's range is used: at worst 16 of E4M3's 18 binades, and 24 of E5M2's 32.
+  /// Scales are powers of two whose exponents are multiples of this. A larger step makes a guess
+  /// right more often, but uses less of the format's range: in the worst case 16 of E4M3's 18
+  /// binades, and 24 of E5M2's 32.
   static constexpr int step = std::is_same_v<Format, E4M3> ? 2 : 8;
 
   WEFT_INLINE static float power_of_two(int exponent) {
     return from_bits(static_cast<uint32_t>(exponent + 127) << 23);
   }
 
-  /// The power of two that brings `most` just inside the format.
+  /// Returns the largest allowed exponent e for which `most` * 2^e still fits the format.
   WEFT_INLINE static int exponent_for(float most) {
-    constexpr int limit = 120;  // A multiple of every step.
-    // A fraction above 1.75 would not fit under the format's top exponent, so it carries.
+    constexpr int limit = 120;  // This must be a multiple of every `step`.
+    // A significand above 1.75 would overflow at the format's top exponent, so the addition carries
+    // it into the next binade.
     const int room =
         Format::top_exponent + 127 - static_cast<int>((bits_of(most) + 0x1fffff) >> 23);
     return ((room < limit ? room : limit) + limit) / step * step - limit;
@@ -93,7 +96,8 @@ struct Scaling {
 #ifdef __CUDACC__
   WEFT_INLINE float largest_so_far() const { return __ldcg(state + 1); }
   WEFT_INLINE void report(float most) const {
-    atomicMax(reinterpret_cast<uint32_t*>(state + 1), bits_of(most));  // Their bits order them.
+    // Non-negative floats have the same order as their bit patterns.
+    atomicMax(reinterpret_cast<uint32_t*>(state + 1), bits_of(most));
   }
 #else
   float largest_so_far() const { return std::atomic_ref(state[1]).load(); }
@@ -105,7 +109,8 @@ struct Scaling {
 #endif
 };
 
-/// Calls `run(scaling, teams)` for both passes of work that `teams` teams of `lanes` could share.
+/// Calls `run(scaling, teams)` for the guess pass and then for the repair pass. The work can be
+/// divided among at most `teams` teams of `lanes` lanes.
 template <class Format, class Run>
 void guess_and_repair(Stream& stream, kernels::ScaleGuess& guess, const Tensor& scale,
                       const Tensor& scale_copy, int64_t teams, int lanes, const Run& run) {
@@ -113,12 +118,14 @@ void guess_and_repair(Stream& stream, kernels::ScaleGuess& guess, const Tensor& 
   Scaling<Format> scaling{Pass::guess, state, guess.advance().as<float>(), scale.as<float>(),
                           scale_copy.as<float>()};
   run(scaling, teams);
-  // The host never learns whether this pass has work, so it has few teams, to end quickly.
+  // The host cannot know whether a repair is needed, so it always launches this pass, with few
+  // teams so that an idle pass ends quickly.
   scaling.pass = Pass::repair;
   run(scaling, std::min(teams, resident_teams(stream, lanes, 512)));
 }
 
-/// The cast of a Normalized to rows, which is a norm's kernel and not a tile's.
+/// Does the row-major cast of a Normalized. It is a norm kernel (see norm_forward.cpp), not the
+/// tiled cast kernel.
 void normalize_to_fp8(Stream& stream, const kernels::Normalized& values, kernels::ScaleGuess& guess,
                       const kernels::Factor& out);
 

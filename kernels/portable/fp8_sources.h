@@ -1,6 +1,6 @@
-// What a cast to fp8 reads. A source gives `parts` packs at a time, in two steps, so that a thread
-// can keep several reads under way. `columns` has what a lane needs in every row, such as where in
-// the row each part goes.
+// The inputs of the tiled fp8 cast. A source produces `parts` packs at a time. `read` and `compute`
+// are separate steps, so that a thread can keep several loads in flight. `columns` precomputes what
+// a lane needs for every row, such as the output column of each part.
 #pragma once
 
 #include "kernels/portable/activation_math.h"
@@ -14,7 +14,7 @@ using PackedBf16 = Packed<Bf16, cast_width>;
 
 struct Columns {
   int64_t first;
-  int64_t step = 0;  ///< From one part to the next.
+  int64_t step = 0;  ///< The number of columns from one part to the next.
 };
 
 struct PlainSource {
@@ -102,7 +102,8 @@ struct ActivationGradientSource {
   }
 };
 
-/// Its columns count pairs, and its parts are the two halves of a head.
+/// The gradient of RoPE. A column index counts rotated pairs, and the two parts are the two halves
+/// of a head.
 struct RotaryGradientSource {
   static constexpr int parts = 2;
 

@@ -1,5 +1,5 @@
-// The kernel that casts a source to fp8 in both orientations. A team takes a tile, and each lane a
-// square patch of it, which it transposes in registers.
+// The kernel that casts a source to fp8, both row-major and transposed. A team handles one tile,
+// and each lane handles a square patch of the tile, which it transposes in registers.
 #pragma once
 
 #include "kernels/portable/fp8_scale.h"
@@ -10,8 +10,8 @@ constexpr int patch_edge = cast_width;
 constexpr int tile_edge = kernels::expert_spacing;
 constexpr int tile_patches = (tile_edge / patch_edge) * (tile_edge / patch_edge);
 
-/// The corner of a patch in its tile. A warp's patches lie 8 across and 4 down, so that it reads
-/// and writes whole sectors of memory in both orientations.
+/// The top-left corner of a patch within its tile. A warp's patches are arranged 8 across and 4
+/// down, so that it reads and writes whole memory sectors in both orientations.
 struct Corner {
   WEFT_INLINE explicit Corner(int patch)
       : row((patch / 64 * 4 + patch / 8 % 4) * patch_edge),
@@ -21,11 +21,12 @@ struct Corner {
   int col;
 };
 
-/// Tiles are laid out on the transpose, where no two experts share one.
+/// Maps a tile to its source rows. The tile grid is defined on the transposed output, where the
+/// experts are spaced so that no two share a tile.
 struct TileRows {
   struct Span {
     int64_t first;
-    int64_t end;  ///< Of the tile's expert, or of all rows.
+    int64_t end;  ///< The end of the rows of the tile's expert or, without experts, of all rows.
   };
 
   int64_t rows;
@@ -49,7 +50,7 @@ struct TileRows {
 template <class Source, class Format>
 struct CastTiles {
   static constexpr int parts = Source::parts;
-  /// How many rows a lane reads before it casts any.
+  /// The number of rows that a lane loads before it casts any, to hide memory latency.
   static constexpr int batch = sizeof(typename Source::Input) > 32 ? patch_edge / 2 : patch_edge;
   static constexpr int resident = sizeof(typename Source::Input) > 16 ? 512 : 1024;
 
@@ -58,7 +59,7 @@ struct CastTiles {
 
   Source source;
   TileRows tile_rows;
-  int64_t cols;  ///< Of one part.
+  int64_t cols;  ///< The width of one part.
   Divider by_tile_row;
   Matrix<uint8_t> out_rows;
   Matrix<uint8_t> out_columns;
@@ -82,7 +83,8 @@ struct CastTiles {
     scaling.finish(team, progress);
   }
 
-  /// Rows from `end` on are zeros in the transpose. The last row is read in their place.
+  /// Casts one patch. Rows at or past `end` become zeros in the transpose. To stay in bounds, the
+  /// last valid row is loaded in their place.
   template <class Columns>
   WEFT_INLINE void cast_patch(int64_t row, int64_t end, int64_t transposed_col, const Columns& at,
                               Progress& progress) const {
@@ -104,7 +106,7 @@ struct CastTiles {
         }
       }
     }
-    // Bytes may alias anything, so an earlier store would hold up the reads after it.
+    // All stores come last, because byte stores may alias anything and so would delay later loads.
     WEFT_UNROLL
     for (int part = 0; part < parts; ++part) {
       const int64_t col = at.first + part * at.step;

@@ -1,4 +1,4 @@
-// Loops on the CPU, compiled for several generations of x86-64 and chosen when they run.
+// CPU loops that are compiled for several x86-64 instruction sets and dispatched at run time.
 #pragma once
 
 #include <algorithm>
@@ -8,10 +8,11 @@
 
 namespace weft::portable {
 
-/// Does the tasks [first, last).
+/// Runs the tasks in [first, last).
 using TaskRange = std::function<void(int64_t first, int64_t last)>;
 
-/// Waking a thread costs as much as streaming some tens of thousands of elements.
+/// Limits the thread count for small work, because waking a thread costs as much as streaming tens
+/// of thousands of elements.
 inline int threads_worth_waking(int threads, int64_t tasks, int64_t elements) {
   return static_cast<int>(std::clamp<int64_t>(std::min(elements / 32768, tasks), 1, threads));
 }
@@ -26,7 +27,8 @@ inline void spread(int threads, int64_t tasks, const TaskRange& range) {
   }
 }
 
-// Each takes its own copy of the loop, whose fields the loop's stores then cannot alias.
+// These functions take the loop by value, so the compiler knows that the loop's stores cannot alias
+// its captured fields.
 template <class Loop>
 [[gnu::flatten]] void run_baseline(Loop loop, int64_t first, int64_t last) {
   loop(first, last);
@@ -45,7 +47,8 @@ template <class Loop>
 }
 #endif
 
-/// `loop`, with the widest vectors that this processor has.
+/// Returns the version of `loop` that uses the widest vectors of this processor. `loop` must
+/// outlive the result.
 template <class Loop>
 TaskRange vectorised(const Loop& loop) {
   auto* run = &run_baseline<Loop>;

@@ -1,11 +1,13 @@
-// The three ways to run a kernel. No result depends on the number of CPU threads.
+// The three ways to launch a portable kernel. No result depends on the number of CPU threads.
+// pack.h defines a pack, and team.h a team.
 //
-// for_each_pack   `kernel(width, row, col)` for every pack of a matrix. A kernel that reads little
-//                 splits that into `Input<W> in = kernel.read(width, row, col)` and
-//                 `kernel.write(width, row, col, in)`, so that a GPU thread can keep several reads
-//                 under way.
-// sum_over_rows   The split form, where `write` returns packs to be summed down the columns.
-// for_each_team   `kernel(team)`, for kernels that reduce along rows.
+//   for_each_pack  Calls `kernel(width, row, col)` for every pack of a matrix. A kernel that reads
+//                  little data can instead define `Input<W> in = kernel.read(width, row, col)` and
+//                  `kernel.write(width, row, col, in)`, so that a GPU thread can keep several
+//                  loads in flight.
+//   sum_over_rows  Takes a kernel with `read` and `write`, and sums the packs that `write` returns
+//                  down the columns.
+//   for_each_team  Calls `kernel(team)`, for kernels that reduce along rows.
 #pragma once
 
 #include "kernels/device.h"
@@ -20,15 +22,15 @@ struct Area {
   int64_t first_col = 0;
 };
 
-/// `teams` teams share `rows` rows of `cols` elements.
+/// The size of a for_each_team launch: `rows` rows of `cols` elements, divided among `teams` teams.
 struct TeamWork {
   int64_t rows;
   int64_t cols;
   int64_t teams;
-  int lanes;  ///< From lanes_for().
+  int lanes;  ///< The threads per team, from lanes_for().
 };
 
-/// What `write` returns to sum_over_rows: a pack for each of N matrices that lie side by side.
+/// The result of `write` in sum_over_rows: one pack for each of N matrices that lie side by side.
 template <int W, int N>
 struct Summands {
   static constexpr int count = N;
@@ -40,7 +42,8 @@ concept SplitKernel = requires {
   typename Kernel::template Input<1>;
 };
 
-/// How many teams run at once on a GPU. On a CPU, a fixed number that is enough for its threads.
+/// Returns the number of teams that are resident at once on a GPU. On a CPU it returns a constant
+/// that is large enough to occupy the threads.
 int64_t resident_teams(Stream& stream, int lanes, int threads_per_multiprocessor);
 
 inline int64_t bytes_of(std::initializer_list<Tensor> tensors) {
@@ -70,7 +73,8 @@ inline bool absent_or_vector(const Tensor& tensor, DType dtype, int64_t size) {
 
 namespace weft::portable {
 
-/// Uses packs of W if `packs_fit`, and single elements for the columns that remain.
+/// Runs `kernel` on packs of W elements if `packs_fit`, and on single elements for the remaining
+/// columns.
 template <int W, class Kernel>
 void for_each_pack(Stream& stream, const char* label, Area area, bool packs_fit,
                    const Kernel& kernel) {

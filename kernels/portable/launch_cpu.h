@@ -1,11 +1,11 @@
-// launch.h on a CPU. Include that.
+// The CPU implementation of launch.h. Include launch.h instead of this file.
 #pragma once
 
 #include "kernels/portable/host_loop.h"
 
 namespace weft::portable {
 
-/// Runs the tasks under Kokkos, on as many threads as `elements` are worth.
+/// Runs the tasks through Kokkos, on as many threads as the number of `elements` justifies.
 void run_tasks(Stream& stream, const char* label, int64_t tasks, int64_t elements,
                const TaskRange& range);
 
@@ -39,7 +39,7 @@ void for_each_team(Stream& stream, const char* label, TeamWork work, const Kerne
   run_tasks(stream, label, work.teams, work.rows * work.cols, vectorised(loop));
 }
 
-/// Returns the rows of `partials` that it filled with partial sums.
+/// Writes partial column sums to `partials`, and returns the rows that it filled.
 template <int W, class Kernel>
 Tensor sum_over_rows(Stream& stream, const char* label, Area area, const Tensor& partials,
                      const Kernel& kernel) {

@@ -1,4 +1,4 @@
-// launch.h on a GPU. Include that.
+// The GPU implementation of launch.h. Include launch.h instead of this file.
 #pragma once
 
 #include "kernels/portable/backend.h"
@@ -7,7 +7,8 @@ namespace weft::portable {
 
 constexpr int block_size = 256;
 
-/// Kokkos otherwise passes a kernel of over 512 bytes through constant memory, which waits.
+/// Launches with the light-weight hint. Without it, Kokkos passes a functor of over 512 bytes
+/// through constant memory, which makes the launch wait.
 template <class Policy, class Kernel>
 void launch(const char* label, const Policy& policy, const Kernel& kernel) {
   namespace Hints = Kokkos::Experimental;
@@ -15,7 +16,8 @@ void launch(const char* label, const Policy& policy, const Kernel& kernel) {
                        kernel);
 }
 
-/// With no ResidentThreads the compiler weighs registers against threads itself.
+/// `ResidentThreads` sets the launch bounds, in threads per SM. If it is 0, the compiler trades
+/// registers against occupancy itself.
 template <int ResidentThreads = 0, class Kernel>
 void launch_threads(Stream& stream, const char* label, int64_t threads, const Kernel& kernel) {
   using Bounds = Kokkos::LaunchBounds<block_size, ResidentThreads / block_size>;
@@ -23,7 +25,8 @@ void launch_threads(Stream& stream, const char* label, int64_t threads, const Ke
   launch(label, Policy(runtime_of(stream.device()).backend().space, 0, threads), kernel);
 }
 
-/// How many packs a thread reads before it writes any, to have about `bytes` under way.
+/// Returns how many packs a thread should load before it writes any, to have about `bytes` in
+/// flight.
 template <int W, class Kernel>
 constexpr int batch_for([[maybe_unused]] int bytes) {
   if constexpr (SplitKernel<Kernel> && W > 1) {
@@ -33,7 +36,8 @@ constexpr int batch_for([[maybe_unused]] int bytes) {
   }
 }
 
-/// Takes the rows from the end, as Team::row_from_end does.
+/// One thread of for_each_pack. It visits rows last to first, for the cache reuse that
+/// Team::row_from_end describes.
 template <int W, class Kernel>
 struct PackThread {
   static constexpr int batch = batch_for<W, Kernel>(32);
@@ -75,7 +79,8 @@ void launch_packs(Stream& stream, const char* label, Area area, const Kernel& ke
                  Thread{kernel, Divider(area.cols / W), packs, area.rows - 1, area.first_col});
 }
 
-/// A block is one team, or several that are no larger than a warp.
+/// One thread block of for_each_team. It holds either one team, or several teams of at most a warp
+/// each.
 template <class Kernel>
 struct TeamBlock {
   Kernel kernel;
@@ -93,7 +98,7 @@ struct TeamBlock {
   }
 };
 
-/// The compiler keeps to the registers that let `ResidentThreads` share a multiprocessor.
+/// The launch bounds limit register use so that `ResidentThreads` threads fit on one SM.
 template <int MostLanes, int ResidentThreads = MostLanes, class Kernel>
 void for_each_team(Stream& stream, const char* label, TeamWork work, const Kernel& kernel) {
   constexpr int shared_block = 128;
@@ -109,10 +114,11 @@ void for_each_team(Stream& stream, const char* label, TeamWork work, const Kerne
   launch(label, policy, TeamBlock<Kernel>{kernel, team, teams_per_block, lane_bits});
 }
 
-/// Keeps to one pack of columns, in every `groups`-th row.
+/// One thread of sum_over_rows. It sums one pack of columns over every `groups`-th row.
 template <int W, class Kernel>
 struct SummingThread {
-  /// Each thread leaves a partial sum to write and read again, so the lightest kernels have few.
+  /// Every thread's partial sum must be written and read back, so the kernels that read the least
+  /// data use fewer threads.
   static constexpr int resident = sizeof(typename Kernel::template Input<W>) == 16 ? 512 : 1024;
   static constexpr int batch = batch_for<W, Kernel>(65536 / resident);
 
@@ -144,7 +150,7 @@ struct SummingThread {
   }
 };
 
-/// Returns the rows of `partials` that it filled with partial sums.
+/// Writes partial column sums to `partials`, and returns the rows that it filled.
 template <int W, class Kernel>
 Tensor sum_over_rows(Stream& stream, const char* label, Area area, const Tensor& partials,
                      const Kernel& kernel) {

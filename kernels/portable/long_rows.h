@@ -1,10 +1,10 @@
-// What a GPU needs for rows so long that one team fills a multiprocessor, and no other team is
-// there to work while it waits.
+// GPU helpers for rows so long that one team occupies a whole SM, which leaves no other team to
+// hide its memory latency.
 #pragma once
 
 #include "kernels/portable/team.h"
 
-// For rare loops, which if unrolled would take the registers that hold the row.
+// Disables unrolling of a rarely run loop, which would otherwise take registers that hold the row.
 #ifdef __CUDACC__
 #define WEFT_ROLLED _Pragma("unroll 1")
 #else
@@ -13,7 +13,8 @@
 
 namespace weft::portable {
 
-/// Starts to bring whole, aligned packs into the shared cache, where one instruction can do that.
+/// Starts a bulk prefetch of whole, aligned packs into the L2 cache. It does nothing before Hopper,
+/// which introduced the instruction.
 template <class T>
 WEFT_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] int count) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
@@ -23,12 +24,12 @@ WEFT_INLINE void prefetch([[maybe_unused]] const T* from, [[maybe_unused]] int c
 #endif
 }
 
-/// The largest number in a lane's share of `cols` columns, or -FLT_MAX.
+/// Returns the maximum of this lane's elements among `cols` columns, or -FLT_MAX if it has none.
 template <class T, int W, int Slots>
 WEFT_INLINE float largest_of(const Team& team, const HeldRow<T, W, Slots>& row, int cols) {
 #ifdef __CUDACC__
   if constexpr (sizeof(T) == 2 && W > 1 && Slots > 0) {
-    // Comparing pairs as they are takes a quarter of the instructions.
+    // Comparing 16-bit pairs without unpacking them takes a quarter of the instructions.
     using Pair = std::conditional_t<std::is_same_v<T, Bf16>, __nv_bfloat162, __half2>;
     Pair largest(-HUGE_VALF, -HUGE_VALF);
     team.each_pack<W, Slots>(cols, [&](int slot, int) {

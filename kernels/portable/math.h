@@ -1,5 +1,6 @@
-// Functions of one float. A CPU's libm does not vectorise, so the CPU gets polynomials, accurate to
-// fp32's rounding. T is the type that the result is rounded to: for 16 bits a GPU may approximate.
+// Scalar math functions. Calls to libm do not vectorise, so the CPU versions are polynomials that
+// are accurate to fp32 rounding. T is the type to which the result will be rounded. If it has 16
+// bits, a GPU may use approximate instructions.
 #pragma once
 
 #include <cfloat>
@@ -9,7 +10,7 @@
 
 namespace weft::portable {
 
-/// `a` if `b` is NaN.
+/// Returns the maximum, or `a` if `b` is NaN.
 WEFT_INLINE float larger(float a, float b) { return on_gpu ? fmaxf(a, b) : (b > a ? b : a); }
 
 /// c0 + c1 x + c2 x^2 + ...
@@ -44,13 +45,16 @@ WEFT_INLINE float reciprocal(float x) {
 
 #else
 
-/// 0 below -87 and infinite above 88, a little before fp32 ends: subnormal results would be slow.
+/// Returns 0 below -87 and infinity above 88. These limits are slightly inside fp32's range,
+/// because subnormal results would be slow.
 template <class T = float>
 WEFT_INLINE float exponential(float x) {
-  constexpr float rounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the lowest bits.
+  // Adding this leaves the nearest integer in the lowest bits.
+  constexpr float rounder = 0x1.8p23F;
   const float shifted = x * log2_e + rounder;
   const float twos = shifted - rounder;
-  const float rest = (x - twos * 0.693359375F) + twos * 2.12194440e-4F;  // ln 2, in two parts.
+  // ln 2 is split into two constants for accuracy.
+  const float rest = (x - twos * 0.693359375F) + twos * 2.12194440e-4F;
   const float series = polynomial(rest, 1.0F, 1.0F, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120,
                                   1.0F / 720, 1.0F / 5040);
   const float result = series * from_bits((bits_of(shifted) + 127) << 23);

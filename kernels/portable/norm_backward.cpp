@@ -8,7 +8,8 @@ using namespace portable;
 
 constexpr int backward_slots = 2;
 
-/// A team's sums down the columns of its runs: in registers until the end, or else in place.
+/// Accumulates one team's column sums over its runs. With Slots > 0 they stay in registers until
+/// `finish`, and otherwise they are accumulated in memory.
 template <int W, int Slots>
 class TeamSums {
  public:
@@ -32,7 +33,7 @@ class TeamSums {
   Floats<W> held_[Slots > 0 ? Slots : 1]{};
 };
 
-/// Each team takes many runs, and reads the next one while it works on this one.
+/// Each team processes many runs, and loads the next run while it computes the current one.
 template <class T, int W, int Slots, bool SumResidual>
 struct Backward {
   struct Input {
@@ -49,7 +50,9 @@ struct Backward {
   Matrix<T> d_out;
   Matrix<T> d_residual;
   Matrix<T> d_x;
-  Matrix<float> partials;  ///< The weight's sums, then any bias's, then any residual's.
+  /// Each row holds a team's sums for the weight, then for the bias and the residual if those are
+  /// wanted.
+  Matrix<float> partials;
   bool sum_bias;
 
   WEFT_INLINE void fetch(const Team& team, int64_t run, Input& in) const {
@@ -99,7 +102,8 @@ struct Backward {
     if (SumResidual) residual_sums.finish(team);
   }
 
-  /// The gradient is the weighted one, less its parts along the directions that the norm removes.
+  /// Writes d_x. It is d_out * weight, minus its projections on the all-ones vector (LayerNorm
+  /// only) and on the normalised input, times the reciprocal standard deviation.
   WEFT_INLINE void write(const Team& team, int64_t run, const Input& in, float along_ones,
                          float along_x) const {
     T* result = runs.start(d_x, run);

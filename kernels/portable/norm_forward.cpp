@@ -12,7 +12,7 @@ struct Normalizer {
   Matrix<T> x;
   float* statistics;
 
-  /// Calls `write(col, pack)` for this lane's share of the run's output.
+  /// Normalises one run, and calls `write(col, pack)` for each of this lane's output packs.
   template <class Write>
   WEFT_INLINE void operator()(const Team& team, int64_t run, const Write& write) const {
     const int cols = runs.cols(run);
@@ -40,7 +40,7 @@ struct Normalizer {
   }
 };
 
-/// A team for each run.
+/// The forward kernel, with one team per run.
 template <class T, int W, int Slots>
 struct Forward {
   Normalizer<T, W, Slots> normalize;
@@ -82,7 +82,7 @@ void normalize_to_fp8(Stream& stream, const kernels::Normalized& values, kernels
   if (launch.dry()) return;
   const int64_t packs = x.cols / cast_width;
   const int lanes = lanes_for(packs, forward_slots, most_lanes);
-  // A team takes many rows, since finding the scale costs it as much as a short row.
+  // Each team processes many rows, because its work on the fp8 scale costs as much as a short row.
   const int64_t teams = std::min(x.rows, resident_teams(stream, lanes, 1024));
   const auto run = [&]<int Slots>(Width<Slots>) {
     const auto pass = [&](const Scaling<E4M3>& scaling, int64_t count) {

@@ -1,4 +1,4 @@
-// What the kernels of a norm share.
+// Code shared by the forward and backward norm kernels.
 #pragma once
 
 #include "kernels/norm.h"
@@ -10,7 +10,8 @@ using kernels::Norm;
 
 constexpr int most_lanes = 512;
 
-/// A Norm as a kernel holds it. A run is what is normalised together: a row, or a head of one.
+/// The kernel-side view of a Norm. A run is the elements that are normalised together: a row, or
+/// one head of a row.
 struct Runs {
   bool centred;
   float epsilon;
@@ -29,7 +30,7 @@ struct Runs {
         inverse_size(1.0F / static_cast<float>(size)),
         by_row(x.cols / size) {}
 
-  /// A team without a run works on no columns.
+  /// Returns 0 for a team without a run, so that its loops do nothing.
   WEFT_INLINE int cols(int64_t run) const { return run < 0 ? 0 : size; }
 
   template <class T>
@@ -39,7 +40,8 @@ struct Runs {
   }
 };
 
-/// A norm's weight and bias for one pack of columns. All kernels round alike through this.
+/// Applies a norm's weight and bias to one pack of columns. Every kernel uses this, so that all of
+/// them round identically.
 template <int W>
 struct Affine {
   Floats<W> weight;
@@ -54,7 +56,8 @@ struct Affine {
   }
 };
 
-/// Calls `body` with the type, the pack width, the slots and the lanes that suit runs of `size`.
+/// Calls `body` with the element type, pack width, register slots per lane and lanes per team that
+/// suit runs of `size` elements.
 template <int Slots, class Body>
 void with_layout(DType dtype, int64_t size, std::initializer_list<Tensor> tensors,
                  const Body& body) {
@@ -63,7 +66,7 @@ void with_layout(DType dtype, int64_t size, std::initializer_list<Tensor> tensor
     if (size % width != 0 || !aligned<width>(tensors)) {
       return body(type, Width<1>{}, Width<0>{}, lanes_for(size, 8, most_lanes));
     }
-    // Fewer than four lanes would read less than 64 bytes in a row.
+    // At least four lanes are used, so that a team reads at least 64 contiguous bytes.
     const int lanes = lanes_for(std::max<int64_t>(size / width, 4 * Slots), Slots, most_lanes);
     if (size / width > Slots * most_lanes) return body(type, Width<width>{}, Width<0>{}, lanes);
     body(type, Width<width>{}, Width<slots_on_gpu(Slots)>{}, lanes);

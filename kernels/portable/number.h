@@ -1,5 +1,5 @@
-// The 16-bit floats. Conversions round to nearest even and keep infinities and NaNs. Those for the
-// CPU have no branches, so that loops over them vectorise.
+// The 16-bit float types. Conversions round to nearest even and preserve infinities and NaNs. The
+// CPU versions are branch-free, so that loops over them vectorise.
 #pragma once
 
 #ifdef __CUDACC__
@@ -60,7 +60,7 @@ WEFT_INLINE Bf16 to_bf16(float x) {
 
 WEFT_INLINE Fp16 to_fp16(float x) {
   const uint32_t magnitude = bits_of(x) & 0x7fffffff;
-  // The last place of 0.5 is fp16's smallest step, so the addition does the rounding.
+  // One ULP of 0.5 equals fp16's smallest subnormal, so adding 0.5 rounds to a subnormal.
   const uint32_t subnormal = bits_of(from_bits(magnitude) + 0.5F) - bits_of(0.5F);
   const uint32_t normal = (magnitude - 0x38000000 + 0xfff + (magnitude >> 13 & 1)) >> 13;
   uint32_t result = magnitude < bits_of(0x1p-14F) ? subnormal : normal;

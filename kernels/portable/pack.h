@@ -1,4 +1,5 @@
-// Packs of neighbouring elements: one 16-byte access on a GPU, one vector on a CPU.
+// A pack is a group of consecutive elements that a thread handles together: one 16-byte access on a
+// GPU, or one SIMD vector on a CPU.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +10,7 @@
 
 namespace weft::portable {
 
-/// A pack as kernels compute with it.
+/// A pack converted to fp32, in which kernels compute.
 template <int W>
 struct Floats {
   float values[W];
@@ -18,7 +19,8 @@ struct Floats {
   WEFT_INLINE float operator[](int i) const { return values[i]; }
 };
 
-/// Calls `body(i)` for each element of a pack. No call may depend on another.
+/// Calls `body(i)` for each element of a pack. The calls must be independent, since they may be
+/// vectorised.
 template <int W, class Body>
 WEFT_INLINE void each_element(const Body& body) {
   WEFT_SIMD
@@ -42,10 +44,11 @@ WEFT_INLINE void operator+=(Floats<W>& sum, const Floats<W>& term) {
   each_element<W>([&](int i) { sum[i] += term[i]; });
 }
 
-/// A hint that a pack will not be needed again soon, so that it leaves the GPU's cache first.
+/// A cache hint. `none` marks a pack that will not be needed again soon, so a GPU evicts it first.
 enum class Reuse { likely, none };
 
-/// A pack as memory holds it. On a GPU the load is under way until the first `unpack`.
+/// A pack in its storage type. On a GPU, `read` only issues the load, and the thread does not wait
+/// for it until the first `unpack`.
 template <class T, int W>
 struct Packed {
   const T* address;
@@ -157,7 +160,7 @@ WEFT_INLINE void add_atomically(float* sums, const Floats<W>& pack) {
 }
 #endif
 
-/// A Tensor as a kernel holds it.
+/// The typed, kernel-side view of a Tensor.
 template <class T>
 struct Matrix {
   T* data;
@@ -169,7 +172,7 @@ struct Matrix {
   WEFT_INLINE T* at(int64_t row, int64_t col) const { return data + row * stride + col; }
 };
 
-/// Parameters, which may be fp32 beside activations of type T.
+/// The kernel-side view of a parameter, which has either the activations' type T or fp32.
 template <class T>
 struct Parameters {
   Matrix<T> rounded;
@@ -188,7 +191,8 @@ struct Parameters {
   }
 };
 
-/// Whether packs of W may start at every multiple of W in these tensors' rows.
+/// Whether these tensors are aligned for a pack of W elements at every column that is a multiple of
+/// W. This is always true on a CPU.
 template <int W>
 bool aligned(std::initializer_list<Tensor> tensors) {
   return !on_gpu || std::all_of(tensors.begin(), tensors.end(), [](const Tensor& tensor) {

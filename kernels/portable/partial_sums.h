@@ -1,15 +1,17 @@
-// Column sums in two steps and a fixed order: each team sums its own rows, then these are added.
+// Deterministic column sums in two steps: each team sums its own rows, and then the teams' partial
+// sums are added in a fixed order.
 #pragma once
 
 #include "kernels/stream.h"
 
 namespace weft::portable {
 
-/// Scratch with a row for each team. Its size follows from the shape alone, as a dry run needs.
+/// Allocates scratch memory with one row per team. Its size depends on the shape and not on the GPU
+/// model, so that a dry run can predict it.
 Buffer allocate_partial_sums(Stream& stream, int64_t rows, int64_t cols);
 
-/// Up to three fp32 vectors of one size, whose partial sums lie side by side. A default Tensor is
-/// left out.
+/// Up to three fp32 vectors of the same size, whose partial sums lie side by side. Absent tensors
+/// are skipped.
 struct ColumnSums {
   ColumnSums(const Tensor& first, const Tensor& second = {}, const Tensor& third = {})
       : vectors{first, second ? second : third, second ? third : Tensor{}} {}

@@ -1,4 +1,4 @@
-// Random bits as a function of a key and a counter, and the dropout mask made of them.
+// The counter-based Philox generator, and the dropout mask built on it.
 #pragma once
 
 #ifdef __CUDACC__
@@ -15,7 +15,7 @@
 
 namespace weft::portable {
 
-/// One of many independent streams of random bits.
+/// A stream of random bits. Different constructor arguments give independent streams.
 class RandomBits {
  public:
   enum class Use : uint32_t { normal, dropout };
@@ -27,7 +27,7 @@ class RandomBits {
     key_ = {{mixed.v[0], mixed.v[1]}};
   }
 
-  /// Four words, in `.v`.
+  /// Returns the four random words for a counter, in the member `v`.
   WEFT_INLINE philox4x32_ctr_t operator()(uint32_t a, uint32_t b, uint32_t c, uint32_t d) const {
     return philox4x32_R(rounds, {{a, b, c, d}}, key_);
   }
@@ -40,10 +40,10 @@ class RandomBits {
   philox4x32_key_t key_{};
 };
 
-/// Each element takes 16 bits, so one Philox call serves eight columns.
+/// Each element consumes 16 random bits, so one Philox call serves eight columns.
 class DropoutMask {
  public:
-  /// What names a row of the mask, whatever the layout.
+  /// Identifies a row of the mask by global indices, which do not depend on the parallel layout.
   struct Row {
     int64_t sample;
     int64_t position;
@@ -57,7 +57,8 @@ class DropoutMask {
 
   WEFT_INLINE explicit operator bool() const { return scale_ != 1; }
 
-  /// 0 or 1 / (1 - rate) for the W columns from `col`, which is a multiple of W.
+  /// Returns the factor, 0 or 1 / (1 - rate), for each of W columns from `col`, which must be a
+  /// multiple of W.
   template <int W>
   WEFT_INLINE Floats<W> factors(const Row& row, int64_t col) const {
     uint32_t draws[W];
@@ -69,7 +70,7 @@ class DropoutMask {
       WEFT_UNROLL
       for (int i = 0; i < (W < 8 ? W : 8); ++i) {
         const int place = W < 8 ? static_cast<int>(col & 7) + i : i;
-        // Indexing with a variable would move the words out of a GPU's registers.
+        // A dynamic array index would spill the words from GPU registers to local memory.
         const uint32_t word = place < 4 ? (place < 2 ? words.v[0] : words.v[1])
                                         : (place < 6 ? words.v[2] : words.v[3]);
         draws[first + i] = place % 2 == 0 ? word & 0xffff : word >> 16;
@@ -85,7 +86,7 @@ class DropoutMask {
   float scale_;
 };
 
-/// TokenRows as a kernel holds them.
+/// The kernel-side view of TokenRows, which maps a row to its sample and position.
 class TokenPlaces {
  public:
   TokenPlaces(const TokenRows& rows) : rows_(rows), by_sample_(rows.sample_rows) {}

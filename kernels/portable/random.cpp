@@ -8,9 +8,10 @@ namespace {
 
 using namespace portable;
 
-/// For a positive normal x.
+/// Returns the natural logarithm of x, which must be positive and not subnormal.
 WEFT_INLINE float logarithm(float x) {
-  // x = m 2^e with m within a factor of the root of 2 of 1, and ln m = 2 atanh((m - 1) / (m + 1)).
+  // Writes x = m * 2^e with m between 1 / sqrt(2) and sqrt(2), and then uses the series of ln m = 2
+  // atanh((m - 1) / (m + 1)).
   const int32_t e = static_cast<int32_t>(bits_of(x) - bits_of(0.70710678F)) >> 23;
   const float m = from_bits(bits_of(x) - (static_cast<uint32_t>(e) << 23));
   const float s = (m - 1) / (m + 1);
@@ -18,11 +19,12 @@ WEFT_INLINE float logarithm(float x) {
          s * polynomial(s * s, 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9);
 }
 
-/// Box and Muller's transform of two random words.
+/// Turns two random words into two normal draws with the Box-Muller transform.
 WEFT_INLINE void draw_pair(uint32_t a, uint32_t b, float deviation, float& first, float& second) {
   const float uniform = (static_cast<float>(static_cast<int32_t>(a >> 1)) + 0.5F) * 0x1p-31F;
   const float radius = deviation * sqrtf(-2 * logarithm(uniform));
-  // An angle within 45 degrees of 0. The two lowest bits mirror it into any quarter of the circle.
+  // The angle is within 45 degrees of 0, and the two lowest bits of `b` reflect it into any quarter
+  // of the circle.
   const float angle = static_cast<float>(static_cast<int32_t>(b)) * (0.78539816F * 0x1p-31F);
   const float square = angle * angle;
   const float sine =
@@ -33,7 +35,8 @@ WEFT_INLINE void draw_pair(uint32_t a, uint32_t b, float deviation, float& first
   second = radius * ((b & 2) != 0 ? along : sine);
 }
 
-/// Works in blocks of draws, not of columns, so that a draw is computed alike in any layout.
+/// Work is divided into aligned blocks of draw indices rather than of columns, so that a draw is
+/// computed identically however the tensor is sharded.
 struct FillNormal {
   static constexpr int calls = on_gpu ? 1 : 16;
   static constexpr int block = 4 * calls;

@@ -8,7 +8,7 @@ namespace {
 
 using namespace portable;
 
-/// Its columns count pairs.
+/// The RoPE kernel. Its column index counts rotated pairs rather than elements.
 template <class T>
 struct Rotate {
   Matrix<T> heads;

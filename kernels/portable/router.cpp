@@ -1,4 +1,4 @@
-// From logits to choices and gates, and back. A team takes one row.
+// The MoE router's top-k choices and gates, and their backward pass. One team handles each row.
 #include "kernels/elementwise.h"
 #include "kernels/portable/launch.h"
 #include "kernels/portable/routing_shapes.h"
@@ -18,7 +18,7 @@ struct Softmax {
   WEFT_INLINE float operator()(float logit) const { return exponential(logit - peak) / total; }
 };
 
-/// Over `logit(i)` for i below `count`.
+/// Computes the maximum and the denominator of a softmax over `logit(i)` for i in [0, count).
 template <class Logit>
 WEFT_INLINE Softmax softmax_of(const Team& team, int count, const Logit& logit) {
   float peak = -FLT_MAX;
@@ -29,7 +29,8 @@ WEFT_INLINE Softmax softmax_of(const Team& team, int count, const Logit& logit) 
   return {peak, team.sum(total)};
 }
 
-/// A team's row. Its counts are 0 if it is padding or does not exist, so that loops do nothing.
+/// One team's row. `experts` and `top_k` are 0 if the row is padding or does not exist, so that
+/// loops over them do nothing.
 struct RoutedRow {
   int64_t index;
   const float* logits;
@@ -71,7 +72,8 @@ struct RoutedRows {
   }
 };
 
-/// Larger for a larger logit, and of equal logits for the lower index. A NaN has a place too.
+/// Returns a sort key that is larger for a larger logit and, among equal logits, for the lower
+/// expert index. The order is total, even with NaNs.
 WEFT_INLINE uint64_t merit_of(float logit, int expert) {
   const uint32_t bits = logit == 0 ? 0 : bits_of(logit);
   const uint32_t ordered = bits >> 31 != 0 ? ~bits : bits | 0x80000000;
@@ -113,7 +115,7 @@ struct Weigh {
   }
 };
 
-/// The balance term is the sum over experts of weight(expert) * probability.
+/// A row's load-balancing term is the sum over experts of weight(expert) * probability(expert).
 struct BalanceWeights {
   const int32_t* counts = nullptr;
   float per_count = 0;
@@ -127,7 +129,7 @@ template <class T>
 struct RouterBackward {
   RoutedRows rows;
   const float* d_gates;
-  Matrix<int32_t> counts;  ///< With a stride of 0 if they are pooled.
+  Matrix<int32_t> counts;  ///< The stride is 0 if all samples share one row of counts.
   int64_t first_row;
   Divider by_sample;
   float balance_scale;

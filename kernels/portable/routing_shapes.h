@@ -5,13 +5,13 @@
 
 namespace weft::portable {
 
-/// Whether `table` has a contiguous entry of `dtype` for each of `choices`.
+/// Whether `table` is contiguous, of type `dtype`, and has one entry for each of `choices`.
 inline bool one_for_each(const Tensor& table, DType dtype, const Tensor& choices) {
   return table.dtype == dtype && table.rows == choices.rows && table.cols == choices.cols &&
          table.contiguous();
 }
 
-/// Whether `table` can be the choices or the slots of `rows` rows.
+/// Whether `table` has the type and shape of the choices or the slots of `rows` rows.
 inline bool indexes_rows(const Tensor& table, int64_t rows) {
   return table.dtype == DType::i32 && table.rows == rows && table.cols > 0 && table.contiguous();
 }

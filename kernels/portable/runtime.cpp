@@ -57,7 +57,7 @@ void run_tasks(Stream& stream, const char* label, int64_t tasks, int64_t element
                const TaskRange& range) {
   const Runtime::Backend& backend = runtime_of(stream.device()).backend();
   const int threads = threads_worth_waking(backend.threads, tasks, elements);
-  // A Kokkos with only its Serial back end leaves the threads to OpenMP.
+  // If Kokkos was built with only its Serial back end, `spread` runs the threads through OpenMP.
   const int shares = backend.space.concurrency() > 1 ? threads : 1;
   Kokkos::parallel_for(label, Kokkos::RangePolicy<ExecutionSpace>(backend.space, 0, shares),
                        [&](int64_t share) {

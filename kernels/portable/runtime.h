@@ -1,4 +1,4 @@
-// Kokkos's lifetime, behind a header that does not include it.
+// Manages the lifetime of Kokkos, without exposing the Kokkos headers.
 #pragma once
 
 #include <memory>
@@ -10,7 +10,7 @@ class Device;
 
 namespace portable {
 
-/// Initialises Kokkos and finalises it. Kokkos allows that once in a process.
+/// Initialises and finalises Kokkos, which allows this only once per process.
 class Runtime {
  public:
   /// Kernels run on `compute_stream`, a cudaStream_t of GPU number `gpu` that outlives this object.
@@ -31,7 +31,7 @@ class Runtime {
   std::unique_ptr<Backend> backend_;
 };
 
-/// The runtime of a device that is not dry. Defined in kernels/runtime.
+/// Returns the runtime of a device, which must not be dry. Defined in kernels/runtime.
 const Runtime& runtime_of(Device& device);
 
 }  // namespace portable

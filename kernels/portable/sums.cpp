@@ -5,14 +5,14 @@
 namespace weft::portable {
 namespace {
 
-/// A team for each pack of columns, with its lanes down the rows.
+/// Adds up partial sums. One team handles each pack of columns, and its lanes divide the rows.
 template <int W>
 struct AddPartials {
-  static constexpr int batch = on_gpu ? 8 : 1;  ///< Reads that a lane has under way.
+  static constexpr int batch = on_gpu ? 8 : 1;  ///< The loads that a lane keeps in flight.
 
   Matrix<float> partials;
   int64_t rows;
-  int64_t size;  ///< Of each vector.
+  int64_t size;  ///< The length of each output vector.
   float* first_sums;
   float* second_sums;
   float* third_sums;
@@ -59,8 +59,8 @@ constexpr int sum_lanes = 256;
 constexpr int segment_size = 4096;
 constexpr int64_t most_sum_teams = 4096;
 
-/// Sums in fp64, where no square of an fp32 overflows and a billion terms lose nothing that
-/// matters.
+/// Accumulates in fp64, where the square of an fp32 cannot overflow and the rounding error of a
+/// billion terms is negligible.
 template <int W>
 struct SumSegments {
   static constexpr int slots = slots_on_gpu(W > 1 ? segment_size / (sum_lanes * W) : 0);
@@ -134,7 +134,7 @@ void add_total(Stream& stream, const char* label, bool squares, Tensor x, const 
 }  // namespace
 
 Buffer allocate_partial_sums(Stream& stream, int64_t rows, int64_t cols) {
-  // Enough for every thread of the largest GPUs to keep 16 columns.
+  // This allows enough teams to fill the largest GPUs, with each thread accumulating 16 columns.
   constexpr int64_t multiprocessors = 160;
   const int64_t teams = stream.device().options().gpu
                             ? std::max(multiprocessors, multiprocessors * 1024 * 16 / cols)

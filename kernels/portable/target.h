@@ -1,5 +1,6 @@
-// Which back end a file is being compiled for. A kernel is a struct whose WEFT_INLINE members run
-// there. Back ends differ only in number.h, pack.h, math.h, team.h and the launch headers.
+// Defines the back end for which a file is compiled. A kernel is a struct whose WEFT_INLINE members
+// run on that back end. Most code that differs between back ends is in number.h, pack.h, math.h,
+// team.h, long_rows.h, fp8_number.h, fp8_scale.h and the launch headers.
 #pragma once
 
 #include <type_traits>
@@ -11,7 +12,8 @@
 #define WEFT_UNROLL _Pragma("unroll")
 #define WEFT_SIMD _Pragma("unroll")
 #else
-#define WEFT_INLINE inline  // Not always_inline, past which GCC stops flattening (host_loop.h).
+// This is not always_inline, because GCC stops flattening (see host_loop.h) at such functions.
+#define WEFT_INLINE inline
 #define WEFT_UNROLL
 #define WEFT_SIMD _Pragma("omp simd")
 #endif
@@ -28,12 +30,12 @@ constexpr bool on_gpu = false;
 template <int W>
 using Width = std::integral_constant<int, W>;
 
-/// Elements in a full pack: 16 bytes on a GPU, the widest vector of floats on a CPU.
+/// The number of elements in a full pack: 16 bytes on a GPU, or the widest float vector on a CPU.
 template <class T>
 constexpr int wide = on_gpu ? static_cast<int>(16 / sizeof(T)) : 16;
 
-/// Divides by multiplying, since a 64-bit division costs more than most kernels' whole work.
-/// Exact while the dividend times the divisor stays below 2^63.
+/// Divides by multiplying with a reciprocal, because a 64-bit division costs more than all the
+/// other work of most kernels. The result is exact while dividend * divisor is below 2^63.
 class Divider {
  public:
   struct Result {

@@ -1,4 +1,5 @@
-// A team is the threads, or lanes, that share a row: up to a block on a GPU, one on a CPU.
+// A team is the group of threads that cooperate on one row, and each of its threads is a lane. A
+// team is at most a thread block on a GPU, and is a single thread on a CPU.
 #pragma once
 
 #include "kernels/portable/math.h"
@@ -8,7 +9,8 @@ namespace weft::portable {
 
 constexpr int warp_size = 32;
 
-/// All lanes must take all `turns`, and reach each reduction and barrier, with a row or without.
+/// A team processes one row per turn. Every lane must run all `turns` and reach every reduction and
+/// barrier, even when its team has no row.
 struct Team {
   int64_t index;
   int64_t count;
@@ -22,24 +24,27 @@ struct Team {
   static constexpr int lanes = 1;
 #endif
 
-  /// False for the teams that only fill up a GPU's last block.
+  /// False for the surplus teams that pad a GPU's last thread block.
   WEFT_INLINE bool exists() const { return index < count; }
 
-  /// The team's row in this turn, or -1. GPU teams read side by side, a CPU core straight on.
+  /// Returns the team's row for this turn, or -1. On a GPU, neighbouring teams take neighbouring
+  /// rows. On a CPU, each team takes a contiguous range.
   WEFT_INLINE int64_t row(int64_t turn) const {
     const int64_t row = on_gpu ? turn * count + index : index * turns + turn;
     return exists() && turn < turns && row < rows ? row : -1;
   }
 
-  /// For kernels whose rows may come in any order. On a GPU, the last ones are the likeliest to be
-  /// in the cache still, and the first are then there for the next kernel.
+  /// Like `row`, but a GPU visits the rows last to first, for kernels that allow any order. The
+  /// last rows are the likeliest to be cached from the previous kernel, and the first rows are then
+  /// left in the cache for the next one.
   WEFT_INLINE int64_t row_from_end(int64_t turn) const {
     const int64_t index = row(turn);
     return on_gpu && index >= 0 ? rows - 1 - index : index;
   }
 
   /// Calls `body(slot, col)` for this lane's packs among `cols` columns, a multiple of W. With
-  /// Slots > 0 a lane has at most that many, and `slot` can index registers.
+  /// Slots > 0, a lane has at most that many packs and the loop is unrolled, so `slot` can index an
+  /// array in registers.
   template <int W, int Slots = 0, class Body>
   WEFT_INLINE void each_pack(int cols, const Body& body) const {
     if constexpr (Slots == 0) {
@@ -54,7 +59,7 @@ struct Team {
   }
 
 #ifdef __CUDACC__
-  /// Gives every lane the same result, combined in a fixed order.
+  /// All-reduces `value` across the team in a fixed order, so that every lane gets the same result.
   template <class Value, class Combine>
   WEFT_INLINE Value reduce(Value value, Value neutral, const Combine& combine) const {
     value = reduce_in_warp(value, lanes, combine);
@@ -86,7 +91,7 @@ struct Team {
 
   WEFT_INLINE void barrier() const { __syncthreads(); }
 
-  /// Once the compiler knows the lanes, the slots' offsets take no registers.
+  /// Makes the lane count a compile-time constant, so that the slots' offsets need no registers.
   WEFT_INLINE void assume_lanes(int known) { lanes = known; }
 #else
   template <class Value, class Combine>
@@ -111,10 +116,11 @@ struct Team {
   }
 };
 
-/// Packs that a lane can keep in registers. A CPU has its cache for that.
+/// The number of packs that a lane keeps in registers. It is 0 on a CPU, which relies on its cache.
 constexpr int slots_on_gpu(int slots) { return on_gpu ? slots : 0; }
 
-/// The fewest lanes that cover `packs` with `slots` each: a power of two, or whole warps.
+/// Returns the fewest lanes, up to `most`, that cover `packs` with `slots` packs each. The count is
+/// rounded up to a power of two within a warp, and to whole warps beyond that.
 constexpr int lanes_for(int64_t packs, int slots, int most) {
   const int64_t lanes = std::min<int64_t>(divide_up(packs, slots), most);
   if (!on_gpu) return 1;
@@ -122,7 +128,8 @@ constexpr int lanes_for(int64_t packs, int slots, int most) {
                                             : std::bit_ceil(static_cast<uint64_t>(lanes)));
 }
 
-/// A lane's share of a row. It is read once into `Slots` packs, or on every use if Slots is 0.
+/// One lane's part of a row. It is loaded once into `Slots` packs of registers or, if Slots is 0,
+/// reloaded on every use.
 template <class T, int W, int Slots>
 struct HeldRow {
   const T* data;
@@ -143,7 +150,8 @@ struct HeldRow {
   }
 };
 
-/// One lane's running sum or maximum of packs. A CPU folds its vector only at the end.
+/// One lane's running sum or maximum over packs. A CPU keeps a vector of accumulators, and reduces
+/// it only at the end.
 template <int W, class Value = float>
 class Fold {
  public:

@@ -1,4 +1,4 @@
-// The optimizer's arithmetic, which the device's kernel and the host's share.
+// The optimizer's arithmetic, shared by the device kernel and the host update.
 #pragma once
 
 #include <cmath>
@@ -107,7 +107,9 @@ class UpdateKernel {
   float rest1_;
   float rest2_;
   float eps_;
-  float decay_ = 0;  ///< AdamW's factor on the weights, or SGD's on what they add to the gradient.
+  /// For AdamW, the factor 1 - lr * weight_decay on the weights. For SGD, the coefficient with
+  /// which the weights are added to the gradient.
+  float decay_ = 0;
   float step_ = 0;
   float root_correction_ = 1;
 };
