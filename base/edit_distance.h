@@ -24,7 +24,7 @@ inline size_t edit_distance(std::string_view from, std::string_view to) {
   return row.back();
 }
 
-/// Whether `word` is so close to `meant` that it is most likely a slip of the finger.
+/// Whether `word` is so close to `meant` that it is most likely a typo.
 inline bool is_misspelling(std::string_view word, std::string_view meant) {
   constexpr size_t longest_name = 64;
   return edit_distance(word.substr(0, longest_name), meant) <= 2;

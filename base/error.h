@@ -1,4 +1,4 @@
-// The one error type. A message names the cause and, where there is one, the cure.
+// weft's only exception type. A message names the cause and, where there is one, the remedy.
 #pragma once
 
 #include <fmt/core.h>
@@ -20,25 +20,25 @@ class Error : public std::runtime_error {
   ExitCode code_;
 };
 
-/// The user's input is at fault.
+/// Throws an error for which the user's input is at fault.
 template <class... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) {
   throw Error(ExitCode::bad_input, fmt::format(message, std::forward<Args>(args)...));
 }
 
-/// Something went wrong while running.
+/// Throws an error for a failure at run time.
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Error(ExitCode::failed, fmt::format(message, std::forward<Args>(args)...));
 }
 
-/// A rank, device or link went away, so another try may work.
+/// Throws an error for a lost rank, device or network link, after which a restart may succeed.
 template <class... Args>
 [[noreturn]] void report_lost(fmt::format_string<Args...> message, Args&&... args) {
   throw Error(ExitCode::lost, fmt::format(message, std::forward<Args>(args)...));
 }
 
-/// Checks what a caller inside weft promised. A failure is a bug in weft.
+/// Asserts an internal precondition, which `promise` describes. A failure is a bug in weft.
 inline void expect(bool condition, const char* promise) {
   if (!condition) fail("internal error: expected {}. Please report this.", promise);
 }

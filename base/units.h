@@ -15,7 +15,7 @@ inline std::string format_three_digits(double value) {
   return fmt::format("{:.{}f}", value, size < 9.995 ? 2 : size < 99.95 ? 1 : 0);
 }
 
-/// "512 B", "1.50 GiB".
+/// Formats a size, such as "512 B" or "1.50 GiB".
 inline std::string format_bytes(int64_t bytes) {
   constexpr std::array units = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
   auto value = static_cast<double>(bytes);
@@ -25,7 +25,7 @@ inline std::string format_bytes(int64_t bytes) {
   return fmt::format("{} {}", format_three_digits(value), units[unit]);
 }
 
-/// "950", "12.3k", "124M", "8.03B".
+/// Formats a rounded count, such as "950", "12.3k", "124M" or "8.03B".
 inline std::string format_count(double count) {
   constexpr std::array units = {"", "k", "M", "B", "T"};
   size_t unit = 0;
@@ -36,7 +36,7 @@ inline std::string format_count(double count) {
 
 inline std::string format_count(int64_t count) { return format_count(static_cast<double>(count)); }
 
-/// "1 rank", "50,257 tokens": exact, with a noun whose plural takes an s.
+/// Formats an exact count, such as "1 rank" or "50,257 tokens". The noun's plural must add an s.
 inline std::string format_count(int64_t count, std::string_view noun) {
   std::string digits = std::to_string(count);
   const int first_digit = count < 0 ? 1 : 0;
@@ -44,7 +44,7 @@ inline std::string format_count(int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", digits, noun, count == 1 ? "" : "s");
 }
 
-/// "35.0 ms", "4.20 s", "3m 07s", "2h 05m", "3d 04h".
+/// Formats a duration, such as "35.0 ms", "4.20 s", "3m 07s", "2h 05m" or "3d 04h".
 inline std::string format_duration(double seconds) {
   if (seconds < 0.9995) return format_three_digits(seconds * 1000) + " ms";
   if (seconds < 59.95) return format_three_digits(seconds) + " s";

@@ -1,4 +1,4 @@
-// For names that users type in any letter case, with blanks around them.
+// Normalises names that users may type in any letter case and with white space around them.
 #pragma once
 
 #include <string>
@@ -13,7 +13,7 @@ inline std::string_view without_blanks(std::string_view text) {
   return text.substr(first, text.find_last_not_of(blanks) + 1 - first);
 }
 
-/// ASCII in lower case, without blanks at the ends.
+/// Trims white space from both ends and converts ASCII letters to lower case.
 inline std::string folded(std::string_view text) {
   std::string result(without_blanks(text));
   for (char& letter : result) {

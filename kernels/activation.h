@@ -8,7 +8,7 @@ enum class ActivationKind { gelu_tanh, gelu_erf, silu, relu };
 
 struct Activation {
   ActivationKind kind = ActivationKind::silu;
-  /// The input is [gate | up], twice as wide as the output, which is f(gate) * up.
+  /// If set, the input is [gate | up], twice as wide as the output, and the output is f(gate) * up.
   bool gated = false;
 };
 
@@ -17,7 +17,7 @@ namespace kernels {
 void activation_forward(Stream& stream, Activation activation, const Tensor& x, const Tensor& out);
 
 /// Overwrites `x` with its gradient, and adds that gradient's column sums to the optional fp32
-/// `d_bias`. The optional `out`, which may be `d_out`, receives the forward pass's output again.
+/// `d_bias`. The optional `out` receives the recomputed forward output, and may alias `d_out`.
 void activation_backward(Stream& stream, Activation activation, const Tensor& x,
                          const Tensor& d_out, const Tensor& d_bias, const Tensor& out = {});
 

@@ -12,28 +12,33 @@ struct Attention {
   int64_t head_size = 0;
   float scale = 1;
   bool causal = true;
-  int64_t window = 0;  ///< A query sees the keys after query - window; 0 is no limit.
-  /// The mask depends on the global sample and head, and on the query's and key's positions.
+  /// With a sliding window, a query sees only the keys after position query - window. 0 means no
+  /// window.
+  int64_t window = 0;
+  /// The dropout mask is a function of the global sample and head indices and of the query's and
+  /// key's positions.
   Dropout dropout;
   int64_t first_sample = 0;
   int64_t first_head = 0;
-  /// Optional, i32 on the device: each sample's real tokens, which may be 0. The positions after
-  /// them are padding, which no query sees and whose output and gradients are 0.
+  /// Optional, i32 on the device: the number of real tokens in each sample, which may be 0. Later
+  /// positions are padding: no query attends to them, and their output and gradients are 0.
   Tensor lengths;
 };
 
-/// Each is [samples * length, its heads * head_size], usually columns of one wider matrix.
+/// Each tensor is [samples * length, its heads * head_size], and is usually a column range of one
+/// fused QKV matrix.
 struct Qkv {
   Tensor q;
   Tensor k;
   Tensor v;
 };
 
-/// `log_sums` is fp32 [samples * heads, length], and is kept for the backward pass.
+/// Writes `out`, and saves each query's log-sum-exp for the backward pass in `log_sums`, which is
+/// fp32 [samples * heads, length].
 void attention_forward(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& out,
                        const Tensor& log_sums);
 
-/// Overwrites `d_in`.
+/// Overwrites `d_in` with the gradients of Q, K and V.
 void attention_backward(Stream& stream, const Attention& attention, const Qkv& in,
                         const Tensor& out, const Tensor& log_sums, const Tensor& d_out,
                         const Qkv& d_in);

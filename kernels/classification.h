@@ -1,4 +1,5 @@
-// What only a classifier needs. It has a row for each sample, so none of this is tuned.
+// Kernels that only the classification head needs. They see one row per sample, so they are not
+// tuned for speed.
 #pragma once
 
 #include "kernels/stream.h"
@@ -7,11 +8,11 @@ namespace weft::kernels {
 
 void tanh_forward(Stream& stream, const Tensor& in_place);
 
-/// Turns `gradient` from that of tanh's result `out` into that of its input.
+/// Replaces `gradient`, the gradient of tanh's output `out`, with the gradient of tanh's input.
 void tanh_backward(Stream& stream, const Tensor& out, const Tensor& gradient);
 
-/// hits[r] = 1 if the first of row r's largest logits is at labels[r], and else 0. `labels` is i32
-/// and `hits` fp32.
+/// Sets hits[r] to 1 if the argmax of row r is labels[r], and otherwise to 0. Ties go to the lowest
+/// index. `labels` is i32 and `hits` is fp32.
 void mark_correct(Stream& stream, const Tensor& logits, const Tensor& labels, const Tensor& hits);
 
 }  // namespace weft::kernels

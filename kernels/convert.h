@@ -4,7 +4,8 @@
 
 namespace weft::host {
 
-/// Copies between matrices of one shape on the calling thread. One of them is fp32.
+/// Copies between two matrices of the same shape on the calling thread, converting the type. At
+/// least one of them must be fp32.
 void convert(const Tensor& from, const Tensor& to);
 
 }  // namespace weft::host

@@ -4,26 +4,28 @@
 
 namespace weft::kernels {
 
-/// Some rows' logits for the classes [first_class, first_class + classes). Further columns are
-/// padding: they take no probability and get a zero gradient.
+/// One vocabulary shard of the logits, which covers the classes
+/// [first_class, first_class + classes). Any further columns are padding, with zero probability and
+/// zero gradient.
 struct Logits {
   Tensor values;
   int64_t first_class = 0;
   int64_t classes = 0;  ///< May be 0.
-  Tensor labels;        ///< i32, one for each row; a negative label has no loss and no gradient.
+  Tensor labels;  ///< i32, one per row. A row with a negative label has no loss and no gradient.
 };
 
 constexpr int64_t logit_summary_size = 3;
 
-/// What other holders of the same rows need to know, as fp32 [rows, 3]: the largest logit, the sum
-/// of exponentials below it, and the label's logit or else 0.
+/// Writes the statistics that the other shards need for vocabulary-parallel cross-entropy.
+/// `summary` is fp32 [rows, 3]: the largest logit, the sum of exp(logit - largest), and the label's
+/// logit (0 if the label is not in this shard).
 void summarize_logits(Stream& stream, const Logits& logits, const Tensor& summary);
 
 struct CrossEntropy {
-  /// Every holder's summary, one after another; none if these logits cover all classes.
+  /// The summaries of all shards, concatenated. Absent if these logits cover all classes.
   Tensor summaries;
   Tensor losses;  ///< fp32, one for each row.
-  /// Unless it is 0, the logits are overwritten with this times the loss's gradient.
+  /// If nonzero, the logits are overwritten with the gradient of the loss times this factor.
   float gradient_scale = 0;
 };
 void cross_entropy(Stream& stream, const Logits& logits, const CrossEntropy& result);

@@ -8,7 +8,7 @@
 
 namespace weft::cuda {
 
-/// `action` completes "CUDA could not ...".
+/// Throws if `status` is an error. `action` completes the message "CUDA could not ...".
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   const bool hardware = status == cudaErrorECCUncorrectable ||

@@ -4,7 +4,8 @@
 
 namespace weft {
 
-/// Hears what a dry device is asked to do, in order, and so can work out when each part would run.
+/// Observes every operation issued to a dry device, in order, so that it can estimate when each one
+/// would run.
 class DryListener {
  public:
   DryListener() = default;
@@ -13,22 +14,22 @@ class DryListener {
   virtual ~DryListener() = default;
 
   virtual void launch(Stream::Role role, std::string_view kernel, Cost cost) = 0;
-  /// Work that the caller does itself.
+  /// Reports work that the calling thread does itself, outside any stream.
   virtual void work_on_host(Cost cost) = 0;
 
-  /// The events that come back to `wait` and `synchronize` are those of `record`, never empty ones.
+  /// `wait` and `synchronize` receive only events that `record` returned, never empty ones.
   virtual Event record(Stream::Role role) = 0;
   virtual void wait(Stream::Role role, const Event& event) = 0;
   virtual void synchronize(const Event& event) = 0;
 
-  /// `name` lives as long as the device.
+  /// `name` stays valid for the lifetime of the device.
   virtual void open_region(std::string_view name) = 0;
   virtual void close_region() = 0;
 };
 
-/// For a dry device. `listener` must outlive all use of it.
+/// Attaches `listener` to a dry device. The listener must outlive all use of the device.
 void listen_to(Device& device, DryListener& listener);
-/// Null if there is none.
+/// Returns the device's listener, or null if it has none.
 DryListener* listener_of(Device& device);
 
 }  // namespace weft

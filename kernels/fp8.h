@@ -1,5 +1,5 @@
-// Matrix products in fp8. A cast is a function of its values alone: it scales them by a power of
-// two that follows from the largest, so nothing saturates and there is no history to save.
+// GEMMs in fp8. A cast scales its values by a power of two derived from their own largest magnitude
+// (amax), so nothing saturates and there is no amax history to checkpoint.
 #pragma once
 
 #include <variant>
@@ -10,14 +10,14 @@
 
 namespace weft::kernels {
 
-/// Both sides of an fp8 matrix are multiples of this.
+/// Both dimensions of an fp8 matrix must be multiples of this.
 constexpr int64_t fp8_unit = 16;
 
 /// False for a GPU without fp8 tensor cores. A CPU gives the same results, at the speed of bf16.
 bool can_multiply_fp8(Device& device);
 
-/// The output of norm_forward on whole rows. It is cast to rows first, which writes `statistics`
-/// and the one fp32 of `scale`, and then to its transpose, which reads them.
+/// The output of norm_forward over whole rows. It needs two casts: the row-major cast comes first
+/// and writes `statistics` and `scale` (one fp32), and the transposed cast then reads them.
 struct Normalized {
   Norm norm;
   Tensor x;
@@ -38,8 +38,8 @@ struct ActivationGradient {
   Tensor d_out;
 };
 
-/// The gradient that a backward `rotate` of its first `rotated_cols` would leave in `x`. All of `x`
-/// is heads, whose size is a multiple of `fp8_unit`.
+/// The gradient that a backward `rotate` of the first `rotated_cols` columns would leave in `x`.
+/// `x` must consist of whole heads, and the head size must be a multiple of `fp8_unit`.
 struct RotaryGradient {
   Tensor table;
   TokenRows rows;
@@ -47,14 +47,15 @@ struct RotaryGradient {
   int64_t rotated_cols = 0;
 };
 
-/// A matrix, or how to compute one. A cast computes it on the way, so that it never exists in bf16.
+/// A matrix, or a recipe for computing one. The cast kernel fuses the recipe, so the result is
+/// never materialised in bf16.
 using Values = std::variant<Tensor, Normalized, Activated, ActivationGradient, RotaryGradient>;
 
-/// The shape and type of `values`, without data.
+/// Returns a tensor with the shape and type of `values`, and no data.
 Tensor shape_of(const Values& values);
 
-/// A factor of matrix products. In fp8 a product can only sum along rows, so one that sums down
-/// the columns needs the transpose. A factor of any other type has `rows` alone.
+/// A GEMM operand. An fp8 GEMM can only reduce along rows, so a GEMM that reduces down the columns
+/// needs a transposed copy. An operand of any other type has only `rows`.
 struct Factor {
   Factor() = default;
   Factor(const Tensor& plain) : rows(plain) {}
@@ -68,27 +69,31 @@ struct Factor {
   }
 
   Tensor rows;
-  Tensor columns;  ///< The transpose.
-  Tensor scale;    ///< One fp32, which multiplies the elements.
+  Tensor columns;  ///< The transposed copy.
+  Tensor scale;    ///< One fp32. The true values are the stored elements times this.
 };
 
-/// In the transpose of rows that are sorted by expert, each expert starts on a multiple of this,
-/// and ends with zeros up to a multiple of `fp8_unit`.
+/// When rows sorted by expert are transposed, each expert's columns start at a multiple of this,
+/// and are padded with zeros to a multiple of `fp8_unit`.
 constexpr int64_t expert_spacing = 128;
 
-/// The first column of `expert` there, given its first row. It needs no sum over other experts.
+/// Returns the first column of `expert` in that transpose, given its first row. The formula needs
+/// no prefix sum over the other experts' padded sizes.
 constexpr int64_t transposed_start(int64_t expert, int64_t first_row) {
   return (first_row / expert_spacing + expert) * expert_spacing;
 }
 
-/// The scale of the last cast of one kind of values, such as one matrix's inputs.
+/// Remembers the scale of the last cast of one tensor role, such as one linear layer's input, as
+/// the guess for the next cast.
 class ScaleGuess {
  public:
   explicit ScaleGuess(Stream& stream, float multiplier = 1);
 
-  /// fp32 [1, 2]: the inverse of the guess, and 0 for the next cast to raise to its largest value.
+  /// The state for the next cast, as fp32 [1, 2]: the inverse of the guessed scale, and an amax
+  /// accumulator that starts at 0.
   Tensor now() const { return turns_.row_range(turn_, 1); }
-  /// A cast writes the next one's in another place, since it is still reading its own.
+  /// Switches to the other state buffer. There are two because a cast writes the next cast's state
+  /// while it is still reading its own.
   Tensor advance() {
     turn_ = 1 - turn_;
     return now();
@@ -99,19 +104,21 @@ class ScaleGuess {
   int turn_ = 0;
 };
 
-/// Writes `out.scale`, and whichever of `out.rows` and `out.columns` is there. Values are bf16.
-/// Gradients take DType::fp8_wide, and the rest DType::fp8. An infinity makes the scale NaN.
+/// Casts bf16 values, writing `out.scale` and whichever of `out.rows` and `out.columns` is present.
+/// Gradients use DType::fp8_wide, and everything else DType::fp8. An infinite value makes the scale
+/// NaN.
 ///
-/// One pass casts by the guess and finds the largest value. If that calls for another scale, the
-/// cast is done again.
+/// The first pass casts with the guessed scale and finds the amax. If the amax calls for a
+/// different scale, a second pass repeats the cast.
 ///
-/// With `offsets`, as in routing.h, any number of rows are sorted by expert, and the transpose has
-/// `transposed_start(experts, rows)` columns.
+/// With `offsets` (see routing.h), the rows are sorted by expert and their number need not be a
+/// multiple of `fp8_unit`. The transpose then has `transposed_start(experts, rows)` columns.
 void cast_to_fp8(Stream& stream, const Values& values, ScaleGuess& guess, const Factor& out,
                  const Tensor& offsets = {});
 
-/// out = a_scale b_scale a b' + bias + addend. `out` is bf16 or fp32, and has the type of the
-/// optional `addend`; the optional `bias` needs bf16. At most one factor is fp8_wide.
+/// out = a_scale * b_scale * a b^T + bias + addend. `out` is bf16 or fp32, and the optional
+/// `addend` has the same type. The optional `bias` requires a bf16 output. At most one operand may
+/// be fp8_wide.
 struct Fp8Gemm {
   Tensor a;
   Tensor a_scale;

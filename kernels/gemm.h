@@ -4,20 +4,21 @@
 
 namespace weft::kernels {
 
-/// out = op(a) op(b) + bias + addend, summed in fp32. `a` and `b` share a type; the others have
-/// that type or are all fp32.
+/// out = op(a) op(b) + bias + addend, accumulated in fp32. `a` and `b` have the same type. The
+/// other tensors either all have that type too, or are all fp32.
 struct Gemm {
   Tensor a;
   bool transpose_a = false;
   Tensor b;
   bool transpose_b = false;
   Tensor bias;    ///< Optional, one row.
-  Tensor addend;  ///< Optional; `out` itself to accumulate.
+  Tensor addend;  ///< Optional. Pass `out` itself to accumulate into it.
   Tensor out;
 };
 void gemm(Stream& stream, const Gemm& product);
 
-/// gemm, then activation_forward from `product.out` to `activated`; as one kernel if there is one.
+/// Runs gemm and then activation_forward from `product.out` to `activated`, fused into one kernel
+/// where the back end has one.
 void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,
                         const Tensor& activated);
 

@@ -1,17 +1,19 @@
-// The products of a linear layer whose rows are sorted by expert. `offsets` is as in routing.h, on
-// the device, and `weights` stacks the experts' matrices as [experts * out, in]. Rows past the last
-// offset are neither read nor written.
+// The GEMMs of a linear layer whose rows are sorted by expert. `offsets` is on the device and is
+// described in routing.h. `weights` stacks the experts' matrices as [experts * out, in]. Rows past
+// the last offset are neither read nor written.
 //
-// In fp8, rows are cast with these offsets and weights without. 8-bit matrices, and 16-bit ones
-// whose rows start on 16 bytes, take one CUTLASS kernel on a Hopper GPU. Anything else takes a loop
-// over the experts, which first waits for the offsets.
+// In fp8, activations and their gradients must be cast with these offsets, and weights without.
+//
+// On a Hopper GPU, one CUTLASS kernel handles fp8 matrices, and 16-bit matrices whose rows are
+// 16-byte aligned and a multiple of 8 wide. Every other case loops over the experts, for which the
+// host must first wait for the offsets.
 #pragma once
 
 #include "kernels/fp8.h"
 
 namespace weft::kernels {
 
-/// out[rows of e] = x[rows of e] weights[e]'
+/// out[rows of e] = x[rows of e] weights[e]^T
 void grouped_forward(Stream& stream, const Tensor& offsets, const Factor& x, const Factor& weights,
                      const Tensor& out);
 
@@ -19,7 +21,8 @@ void grouped_forward(Stream& stream, const Tensor& offsets, const Factor& x, con
 void grouped_input_gradient(Stream& stream, const Tensor& offsets, const Factor& d_out,
                             const Factor& weights, const Tensor& d_x);
 
-/// d_weights[e] += d_out[rows of e]' x[rows of e], in fp32. An expert without rows is not touched.
+/// d_weights[e] += d_out[rows of e]^T x[rows of e], in fp32. The gradient of an expert without rows
+/// is not touched.
 void add_grouped_weight_gradient(Stream& stream, const Tensor& offsets, const Factor& x,
                                  const Factor& d_out, const Tensor& d_weights);
 

@@ -1,4 +1,4 @@
-// One rank's share of the node, as Linux and its control groups limit it.
+// The cores and memory of the node that one rank may use, within the limits of Linux and cgroups.
 #pragma once
 
 #include <sys/types.h>
@@ -9,13 +9,14 @@ namespace weft {
 
 constexpr int64_t no_limit = int64_t{1} << 60;
 
-/// How many cores a process may run on; 0 is this process.
+/// Returns the number of cores in a process's affinity mask. A `process` of 0 means this process.
 int64_t cores_of(pid_t process);
 
-/// OMP_NUM_THREADS, or else a fair share of the cores; at least 1.
+/// Returns OMP_NUM_THREADS if it is set, and otherwise this rank's even share of the cores, which
+/// is at least 1.
 int threads_for_rank(int node_ranks);
 
-/// The host memory that this process's job could still take without swapping or being killed.
+/// Returns the host memory that this job could still allocate without swapping or being killed.
 int64_t available_host_bytes();
 
 }  // namespace weft

@@ -8,7 +8,8 @@ enum class NormKind { layer, rms };
 
 namespace kernels {
 
-/// Normalises each run of `weight.cols` columns: whole rows, or each head of a row.
+/// LayerNorm or RMSNorm over each run of `weight.cols` consecutive columns. A run is a whole row
+/// or, for QK-norm, one head.
 struct Norm {
   NormKind kind = NormKind::rms;
   float epsilon = 0;
@@ -16,7 +17,8 @@ struct Norm {
   Tensor bias;    ///< fp32, optional
 };
 
-/// `statistics` is fp32 [runs, 2]: each run's mean (0 for RMS) and reciprocal deviation.
+/// Writes `out`, and saves each run's mean (0 for RMSNorm) and reciprocal standard deviation in
+/// `statistics`, which is fp32 [runs, 2].
 void norm_forward(Stream& stream, const Norm& norm, const Tensor& x, const Tensor& out,
                   const Tensor& statistics);
 
@@ -26,9 +28,10 @@ struct NormBackward {
   Tensor d_out;
   Tensor d_residual;  ///< Optional, added to `d_x`.
   Tensor d_x;         ///< May be `d_out`.
-  Tensor d_weight;    ///< fp32, added to.
-  Tensor d_bias;      ///< fp32, added to; optional.
-  /// Optional: what add_column_sums would make of `d_residual`, which is read here anyway.
+  Tensor d_weight;    ///< fp32. The gradient is accumulated into it.
+  Tensor d_bias;      ///< Optional, fp32. The gradient is accumulated into it.
+  /// Optional. Accumulates the column sums of `d_residual`, which saves a call to add_column_sums
+  /// because this kernel reads `d_residual` anyway.
   Tensor residual_sums;
 };
 void norm_backward(Stream& stream, const Norm& norm, const NormBackward& tensors);

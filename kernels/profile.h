@@ -9,7 +9,7 @@
 
 namespace weft {
 
-/// The least that a kernel must move and compute.
+/// The minimum memory traffic and arithmetic that a kernel needs.
 struct Cost {
   int64_t bytes = 0;
   int64_t flops = 0;
@@ -23,13 +23,14 @@ struct ProfileEntry {
   double seconds = 0;  ///< 0 in a dry run.
 };
 
-/// Totals per region and kernel, kept on a dry device and with DeviceOptions::profile.
+/// Totals for each region and kernel. They are collected on a dry device, and on a real one if
+/// DeviceOptions::profile is set.
 class Profile {
  public:
   explicit Profile(Device& device);
   ~Profile();
 
-  /// Waits for the device, returns the totals since the last call and starts again.
+  /// Waits for the device, returns the totals since the last call, and resets them.
   std::vector<ProfileEntry> take();
 
   struct State;
@@ -51,8 +52,9 @@ class Region {
   Device& device_;
 };
 
-/// Every kernel allocates its scratch, opens one of these, and returns at once if it is `dry`.
-/// A Launch inside another counts as part of the outer one.
+/// Records one kernel launch in the profile. Every kernel first allocates its scratch memory, so
+/// that a dry run counts it, then constructs a Launch, and returns at once if `dry()` is true. A
+/// nested Launch counts as part of the outer one.
 class Launch {
  public:
   Launch(Stream& stream, std::string_view kernel, Cost cost);

@@ -6,8 +6,9 @@ namespace weft::kernels {
 
 enum class Rotation { forward, backward };
 
-/// Rotates each head of `heads` in place, pairing element i with i + d/2. `table` is fp32
-/// [positions, d]: the cosines of a position's d/2 angles, then their sines.
+/// Applies RoPE in place to each head of `heads`. For head size d, element i is paired with element
+/// i + d/2. `table` is fp32 [positions, d]: each row holds the cosines of a position's d/2 angles,
+/// followed by their sines.
 void rotate(Stream& stream, Rotation direction, const Tensor& table, const TokenRows& rows,
             const Tensor& heads);
 

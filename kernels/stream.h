@@ -9,14 +9,16 @@ namespace weft {
 
 class Device;
 
-/// A point in a stream's work. A default Event has already happened.
+/// A point in a stream's work, like a CUDA event. A default-constructed Event has already
+/// completed.
 struct Event {
   std::shared_ptr<void> handle;
 };
 
-/// Work in order. Kernels run on the compute stream only; the others carry collectives and
-/// transfers. Without a GPU the compute stream runs its work at once, and one thread runs the work
-/// of all the others in the order given, which is the strictest order that a GPU could choose.
+/// An ordered queue of work, like a CUDA stream. Kernels run only on the compute stream, and the
+/// other streams carry collectives and transfers. In a CPU build the compute stream runs its work
+/// immediately, and one thread runs the work of all other streams in submission order, which is the
+/// strictest order that a GPU could choose.
 class Stream {
  public:
   enum class Role { compute, activations, state, upload, download };
@@ -30,7 +32,7 @@ class Stream {
   Device& device() const { return device_; }
   Role role() const { return role_; }
 
-  /// Device memory, from the device's arena.
+  /// Allocates device memory from the device's arena.
   Buffer allocate(DType dtype, int64_t rows, int64_t cols) const;
 
   Event record();
@@ -40,13 +42,14 @@ class Stream {
   /// Blocks the caller until all work so far is done.
   void synchronize();
 
-  /// Copies between host and device memory, either way, or within either. Shapes and dtypes match;
-  /// strides may differ. Host memory must stay alive until the stream has passed this point.
+  /// Copies between any two tensors in host or device memory. Shapes and dtypes must match, but
+  /// strides may differ. Host memory must stay alive until the stream has completed the copy.
   void transfer(const Tensor& from, const Tensor& to);
 
-  /// CPU builds: runs `work` in this stream's order. What it throws comes out of the next wait.
+  /// Runs `work` in this stream's order, in CPU builds only. An exception from it is rethrown by
+  /// the next wait.
   void enqueue(std::function<void()> work);
-  /// GPU builds: the cudaStream_t.
+  /// Returns the cudaStream_t in a GPU build.
   void* native() const { return native_; }
 
  private:

@@ -7,7 +7,7 @@
 
 namespace weft {
 
-/// fp8 is E4M3. fp8_wide is E5M2, which trades a bit of precision for range.
+/// fp8 is E4M3. fp8_wide is E5M2, which gives up one bit of precision for more range.
 enum class DType { fp32, bf16, fp16, fp64, i32, u8, fp8, fp8_wide };
 
 constexpr int64_t size_of(DType dtype) {
@@ -21,7 +21,8 @@ constexpr std::string_view name_of(DType dtype) {
   return names[static_cast<int>(dtype)];
 }
 
-/// A row-major matrix that someone else owns. A vector is one row; a default Tensor means "none".
+/// A non-owning view of a row-major matrix. A vector is a matrix of one row, and a
+/// default-constructed Tensor stands for an absent one.
 struct Tensor {
   void* data = nullptr;
   DType dtype = DType::fp32;

@@ -10,28 +10,29 @@ enum class UpdateRule { adamw, sgd };
 struct Update {
   UpdateRule rule = UpdateRule::adamw;
   double lr = 0;
-  double beta1 = 0;  ///< SGD's momentum.
+  double beta1 = 0;  ///< Also serves as SGD's momentum.
   double beta2 = 0;
   double eps = 0;
   double weight_decay = 0;
-  int64_t count = 1;         ///< Updates so far, this one included.
-  float gradient_scale = 1;  ///< Undoes the loss scale, and clips.
+  int64_t count = 1;         ///< The number of updates so far, including this one.
+  float gradient_scale = 1;  ///< Undoes the loss scale and applies gradient clipping.
 };
 
-/// Contiguous and of one size; fp32 but for `rounded`.
+/// All tensors are contiguous and of the same size. All but `rounded` are fp32.
 struct UpdateTensors {
   Tensor master;
   Tensor gradient;
-  Tensor first_moment;   ///< None for SGD without momentum.
-  Tensor second_moment;  ///< None for SGD.
-  Tensor rounded;        ///< Optional: receives the new weights, in its own type.
+  Tensor first_moment;   ///< Absent for SGD without momentum.
+  Tensor second_moment;  ///< Absent for SGD.
+  Tensor rounded;        ///< Optional. Receives the new weights, rounded to its own type.
   bool clear_gradient = false;
 };
 
-/// One pass over everything.
+/// Applies the update in one fused pass over all the tensors.
 void update(Stream& stream, const Update& update, const UpdateTensors& tensors);
 
-/// The same arithmetic on host memory, on all of the rank's cores. Returns when it is done.
+/// Applies the same update to tensors in host memory, using the rank's CPU threads, and blocks
+/// until it is done.
 void update_on_host(Device& device, const Update& update, const UpdateTensors& tensors);
 
 }  // namespace weft::kernels

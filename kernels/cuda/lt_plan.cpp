@@ -73,7 +73,8 @@ Operation operation_of(const Call& call) {
   } else if (product.bias) {
     set(operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
   }
-  // Fast sums keep fewer bits than fp32, though more than a bf16 activation. Gradients do without.
+  // Fast accumulation keeps fewer bits than fp32, but more than a bf16 activation holds. Gradient
+  // GEMMs, which have an E5M2 operand, do not use it.
   if (product.a.dtype == DType::fp8 && product.b.dtype == DType::fp8) {
     set(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   }
@@ -91,7 +92,7 @@ Preference preference_for(const Problem& problem) {
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.addend.alignment);
   set(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
       std::min(problem.out.alignment, problem.bias.alignment));
-  // The other schemes would round the partial sums of a split product to 16 bits.
+  // The other reduction schemes would round the partial sums of a split-K GEMM to 16 bits.
   if (problem.out.dtype != DType::fp32) {
     set(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
         uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});

@@ -1,5 +1,5 @@
-// A product as cuBLASLt takes it. That is column-major, so it computes out' = b' a', whose first
-// factor is our `b`.
+// Describes a GEMM to cuBLASLt. cuBLASLt is column-major, so it computes out^T = b^T a^T, and its
+// first operand is our `b`.
 #pragma once
 
 #include <cublasLt.h>
@@ -20,12 +20,14 @@ void check(cublasStatus_t status, const char* action);
 struct Call {
   Gemm product;
   Batch batch;
-  Tensor before_gelu;  ///< Optional: this takes the product, and `product.out` its GELU.
-  Tensor a_scale;      ///< These two for fp8.
+  /// Optional. If present, it receives the GEMM's result, and `product.out` receives the GELU of
+  /// that.
+  Tensor before_gelu;
+  Tensor a_scale;  ///< The two scales are used only in fp8.
   Tensor b_scale;
 };
 
-/// All that the choice of a kernel may depend on in one matrix.
+/// Every property of one matrix that can affect the choice of kernel.
 struct Shape {
   DType dtype = DType::fp32;
   int64_t rows = 0;
@@ -67,10 +69,12 @@ struct Plan {
   Tuner tuner;
 };
 
-/// Has at most `most_candidates`, and none if cuBLASLt has no kernel.
+/// Returns a plan with up to `most_candidates` kernels, or with none if cuBLASLt does not support
+/// the call.
 Plan make_plan(cublasLtHandle_t handle, const Call& call, int most_candidates);
 
-/// A plan serves every call of one Problem, once it is told where that call's vectors lie.
+/// Sets the pointers to a call's bias, pre-GELU output and scales, so that one plan can serve every
+/// call with the same Problem.
 void set_addresses(const Operation& operation, const Call& call);
 
 }  // namespace weft::kernels::lt

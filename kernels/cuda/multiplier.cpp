@@ -14,15 +14,17 @@ namespace {
 
 using namespace lt;
 
-// All that the heuristic offers. On an H100 the fastest is often among its last four.
+// This is as many kernels as cuBLASLt's heuristic offers. On an H100 the fastest is often among the
+// last four.
 constexpr int most_candidates = 8;
-// Smaller products take about as long as a launch, whichever kernel runs.
+// Smaller GEMMs are not tuned, because they take about as long as a launch with any kernel.
 constexpr int64_t least_tuned_flops = int64_t{1} << 31;
-// Shapes that depend on the data would otherwise fill the cache without end.
+// The plan cache is bounded because data-dependent shapes would otherwise grow it without limit.
 constexpr size_t most_plans = 4096;
 
-/// With odd sizes or addresses, cuBLASLt may round the product to 16 bits and then add the bias.
-/// Starting from the bias avoids that, unless there is an addend to round with it.
+/// Whether cuBLASLt might round the result to 16 bits before it adds the bias, as it can with
+/// unaligned sizes or addresses. Initialising the output with the bias avoids that extra rounding,
+/// but not if there is an addend, whose sum with the bias would be rounded instead.
 bool rounds_before_bias(const Gemm& product) {
   const auto regular = [](const Tensor& matrix) {
     return on_16_bytes(matrix) && matrix.cols % 8 == 0;
@@ -67,7 +69,7 @@ class LtMultiplier : public Multiplier {
          product.out.rows, product.out.cols, depth_of(product), device_.name());
   }
 
-  /// Returns whether there is a kernel.
+  /// Runs the GEMM, or returns false if cuBLASLt has no kernel for it.
   bool run(const Call& call) {
     const Gemm& product = call.product;
     Plan& plan = plan_for(call);
@@ -87,7 +89,7 @@ class LtMultiplier : public Multiplier {
     return true;
   }
 
-  /// Writes the bias to the output, and returns the product that is then left to add.
+  /// Writes the bias plus any addend to the output, and returns the GEMM that accumulates onto it.
   Gemm start_from_bias(Gemm product) {
     if (!product.addend) fill(device_.compute(), 0, product.out);
     add_branch(device_.compute(), {.branch = product.addend ? product.addend : product.out,

@@ -1,4 +1,5 @@
-// Each thread takes one key head of one sample at a time, whose blocks stay in that core's cache.
+// Attention on the CPU. Each thread takes one KV head of one sample at a time, so that the blocks
+// of that head stay in the core's cache.
 #include "kernels/runtime/attender.h"
 
 #include <algorithm>
@@ -14,7 +15,7 @@ namespace {
 
 constexpr Blocking blocking{.kv_heads = 1, .queries = 64};
 
-/// One thread's work and memory.
+/// The steps of blocked attention for one thread, with that thread's scratch memory.
 class ThreadSteps : AttentionSteps {
  public:
   explicit ThreadSteps(Device& device) : device_(device) {}

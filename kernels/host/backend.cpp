@@ -1,4 +1,5 @@
-// The back end of a CPU build: the caller is the compute stream, and one worker is all the others.
+// The back end of a CPU build. The calling thread acts as the compute stream, and one worker thread
+// serves all the other streams.
 #include "kernels/runtime/backend.h"
 
 #include <sys/mman.h>
@@ -14,9 +15,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Role = Stream::Role;
 
-/// What an Event holds.
+/// The state behind an Event's handle.
 struct Mark {
-  int64_t jobs = 0;  ///< It has happened when the worker has finished this many.
+  int64_t jobs = 0;  ///< The event is complete once the worker has finished this many jobs.
   Clock::time_point time;
 };
 
@@ -51,7 +52,7 @@ class HostBackend : public Backend {
           "train.micro-batch, or use more nodes.",
           bytes >> 20, free_bytes() >> 20);
     }
-    madvise(data, bytes, MADV_HUGEPAGE);  // Only advice: a kernel may decline it.
+    madvise(data, bytes, MADV_HUGEPAGE);  // This is a hint, so failure is harmless.
     return {data, [bytes](void* slab) { munmap(slab, bytes); }};
   }
 
@@ -61,7 +62,7 @@ class HostBackend : public Backend {
   }
 
   void wait(Role role, const Event& event, const WaitCheck& check) override {
-    // The worker keeps the order in which work was given, so side streams need not wait.
+    // The worker runs jobs in submission order, so only the compute stream ever has to wait.
     if (role == Role::compute) synchronize(event, check);
   }
 

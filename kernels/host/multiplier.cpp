@@ -1,4 +1,4 @@
-// Cuts a product's output into tiles, each of which one thread computes alone.
+// GEMM on the CPU. The output is split into tiles, and each tile is computed by one thread.
 #include "kernels/runtime/multiplier.h"
 
 #include <algorithm>
@@ -18,10 +18,11 @@ using portable::E4M3;
 using portable::E5M2;
 using portable::to_bf16;
 
-// 16-bit matrices become fp32 in blocks of this edge, which repay the conversion 512 times.
+// 16-bit operands are converted to fp32 in square blocks of this size, so each converted element is
+// used up to 512 times.
 constexpr int64_t block_edge = 512;
 constexpr int64_t tile_unit = 16;
-// Less work than this is over before another thread has woken.
+// A thread finishes less work than this before another thread could wake up to help.
 constexpr int64_t least_thread_flops = 1 << 20;
 
 struct Tile {
@@ -29,7 +30,8 @@ struct Tile {
   int64_t cols;
 };
 
-/// A tile for each thread, as square as can be, since every tile packs its own factors.
+/// Chooses a tile shape that gives each thread one tile. It is as square as possible, because every
+/// tile packs its own operands.
 Tile tile_for(const Tensor& out, int threads) {
   Tile best{out.rows, out.cols};
   for (int down = 1; down <= threads; ++down) {
@@ -41,7 +43,7 @@ Tile tile_for(const Tensor& out, int threads) {
   return best;
 }
 
-/// The part of `product` that gives the tile at (row, col), which ends where the output does.
+/// Returns the sub-GEMM that computes the tile at (row, col), clipped to the edges of the output.
 Gemm part_of(Gemm product, int64_t row, int64_t col, Tile tile) {
   auto& [a, transpose_a, b, transpose_b, bias, addend, out] = product;
   const int64_t rows = std::min(tile.rows, out.rows - row);
@@ -65,7 +67,7 @@ Gemm member_of(Gemm product, const Batch& batch, int64_t index) {
   return product;
 }
 
-/// bf16 holds an fp8 number times a power of two exactly.
+/// Dequantises an fp8 matrix to bf16, which represents an fp8 number times a power of two exactly.
 Tensor unscaled(const Tensor& matrix, const Tensor& scale, std::vector<Bf16>& storage) {
   std::array<Bf16, 256> values{};
   for (uint32_t byte = 0; byte < values.size(); ++byte) {
@@ -81,7 +83,7 @@ Tensor unscaled(const Tensor& matrix, const Tensor& scale, std::vector<Bf16>& st
   return Tensor::over(storage.data(), DType::bf16, matrix.rows, matrix.cols);
 }
 
-/// One thread's work and memory.
+/// Computes tiles on one thread, with that thread's scratch memory.
 class TileMultiplier {
  public:
   void multiply(const Gemm& product) {
@@ -114,7 +116,8 @@ class TileMultiplier {
     return wide;
   }
 
-  /// Writes bias + addend, and returns whether there was either.
+  /// Initialises `sums` with bias + addend. Returns false, having written nothing, if both are
+  /// absent.
   bool start_sums(const Gemm& product, const Tensor& sums) {
     const bool has_addend = static_cast<bool>(product.addend);
     if (has_addend && product.addend.data != sums.data) host::convert(product.addend, sums);

@@ -8,13 +8,15 @@
 namespace weft::host {
 namespace {
 
-/// Null unless the BLAS in this process, which a site may swap at any time, has the function.
+/// Returns a function of the loaded BLAS library, or null if it has none of that name. The lookup
+/// is at run time because a site may swap the library after weft is built.
 template <class Function>
 Function* find_function(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
 }
 
-/// A matrix of one row may have any stride, but BLAS checks it all the same.
+/// Returns the leading dimension for BLAS, which validates it even for a one-row matrix, whose
+/// stride can be anything.
 int leading(const Tensor& matrix) { return narrow(std::max(matrix.stride, matrix.cols)); }
 
 }  // namespace

@@ -4,10 +4,10 @@
 
 namespace weft::host {
 
-/// Makes the BLAS library single-threaded, since weft's own threads share out each product.
+/// Makes the BLAS library single-threaded, because weft splits each GEMM among its own threads.
 void prepare_blas();
 
-/// One thread's fp32 products. They have no bias, and their addend is `out` or none.
+/// A single-threaded fp32 GEMM. It takes no bias, and the addend must be absent or `out` itself.
 class Sgemm {
  public:
   enum class Method { blas, avx512 };

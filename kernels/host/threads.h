@@ -26,8 +26,8 @@ void share_out(int64_t tasks, int threads, const Work& work) {
   if (error) std::rethrow_exception(error);
 }
 
-/// One thread's fp32 matrix, which keeps its memory from use to use. Like a library's workspace
-/// it lies outside the arena, whose layout must not depend on the number of threads.
+/// A reusable fp32 scratch matrix for one thread. Like a library's workspace it is allocated
+/// outside the arena, because the arena's layout must not depend on the number of threads.
 class Scratch {
  public:
   Tensor matrix(int64_t rows, int64_t cols) {

@@ -1,4 +1,5 @@
-// Compiled for the CPU in every build, for shards that rest in host memory.
+// The optimizer update for shards that are offloaded to host memory. It is compiled for the CPU in
+// every build.
 #include "kernels/update.h"
 
 #include "kernels/portable/host_loop.h"

@@ -14,24 +14,26 @@ namespace weft::host {
 namespace {
 
 constexpr int lanes = 16;
-// The sums of a strip of rows by a panel of columns fill 24 of the 32 registers.
+// The micro-kernel multiplies a strip of rows of A by a panel of columns of B. Its accumulators
+// fill 24 of the 32 vector registers.
 constexpr int strip_rows = 6;
 constexpr int panel_vectors = 4;
 constexpr int panel_cols = panel_vectors * lanes;
-// A block of b stays in the second-level cache while every strip of a passes it.
+// A block of B of this size stays in the L2 cache while every strip of A is multiplied by it.
 constexpr int64_t block_depth = 256;
 constexpr int64_t block_cols = 512;
-// A transposed a is packed this many rows at a time: whole strips, and whole cache lines.
+// A transposed A is packed this many rows at a time, which is a whole number both of strips and of
+// cache lines.
 constexpr int band_rows = 48;
 
 __mmask16 first_lanes(int64_t count) {
   return static_cast<__mmask16>((1U << std::clamp<int64_t>(count, 0, lanes)) - 1);
 }
 
-/// Copies `from` to rows of `Width`, which it fills up with zeros.
+/// Copies `from` into rows of `Width` floats, padding each with zeros.
 template <int Width>
 WEFT_AVX512 void pack(const Tensor& from, float* to) {
-  constexpr int rows_ahead = 8;  // The processor does not foresee so long a stride.
+  constexpr int rows_ahead = 8;  // The hardware prefetcher does not follow such a long stride.
   const float* row = from.as<float>();
   for (int64_t index = 0; index < from.rows; ++index, row += from.stride, to += Width) {
     WEFT_UNROLLED
@@ -42,7 +44,8 @@ WEFT_AVX512 void pack(const Tensor& from, float* to) {
   }
 }
 
-/// Each round interleaves the upper rows with the lower, and four rounds transpose.
+/// Transposes a 16 x 16 block in four rounds, each of which interleaves the upper half of the rows
+/// with the lower half.
 WEFT_AVX512 inline void transpose(__m512 (&square)[lanes]) {
   const __m512i left = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
   const __m512i right = _mm512_add_epi32(left, _mm512_set1_epi32(lanes / 2));
@@ -59,7 +62,7 @@ WEFT_AVX512 inline void transpose(__m512 (&square)[lanes]) {
   }
 }
 
-/// Copies the transpose of `from` to a panel, in whole squares.
+/// Copies the transpose of `from` into a panel, in whole 16 x 16 blocks.
 WEFT_AVX512 void pack_transposed(const Tensor& from, float* panel) {
   for (int64_t row = 0; row < from.rows; row += lanes) {
     for (int64_t col = 0; col < from.cols; col += lanes) {
@@ -78,7 +81,7 @@ WEFT_AVX512 void pack_transposed(const Tensor& from, float* panel) {
   }
 }
 
-/// Up to `strip_rows` rows of a, and the rows of the output that they give.
+/// Up to `strip_rows` rows of A, and the corresponding rows of the output.
 struct Strip {
   const float* a;
   int64_t row_step;
@@ -97,7 +100,8 @@ WEFT_AVX512 void multiply_panel(const Strip& strip, const float* panel, int64_t 
   int64_t starts[strip_rows];
   WEFT_UNROLLED
   for (int i = 0; i < strip_rows; ++i) {
-    const int64_t row = std::min<int64_t>(i, strip.rows - 1);  // A short strip repeats its last.
+    // A strip with fewer than `strip_rows` rows repeats its last row.
+    const int64_t row = std::min<int64_t>(i, strip.rows - 1);
     starts[i] = row * strip.row_step;
     WEFT_UNROLLED
     for (int j = 0; j < Vectors; ++j) {
@@ -134,7 +138,7 @@ WEFT_AVX512 void multiply_panel(const Strip& strip, const float* panel, int64_t 
   }
 }
 
-/// The panels of a block of b, each as a row of a matrix.
+/// Packs a block of B into panels, and returns a matrix with one panel per row.
 Tensor packed_panels(const Tensor& b, bool transposed, Scratch& scratch) {
   const int64_t cols = transposed ? b.rows : b.cols;
   const int64_t depth = transposed ? b.cols : b.rows;
@@ -159,7 +163,8 @@ void multiply_strip(const Strip& strip, const Tensor& panels, int64_t cols) {
   }
 }
 
-/// `a` has the depth of `panels`. Unless it is transposed, it is read where it lies.
+/// Multiplies `a` by packed panels with the same K dimension. `a` is packed only if it is
+/// transposed, and is otherwise read in place.
 void multiply_block(const Tensor& a, bool transposed, const Tensor& panels, bool adds,
                     const Tensor& out, Scratch& scratch) {
   const int64_t depth = transposed ? a.rows : a.cols;

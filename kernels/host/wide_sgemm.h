@@ -1,5 +1,5 @@
-// weft's own fp32 product, for processors with AVX-512. There, OpenBLAS is a fifth slower than
-// PyTorch's MKL; docs/performance.md has the figures.
+// weft's own fp32 GEMM for processors with AVX-512, on which OpenBLAS is a fifth slower than the
+// MKL that PyTorch uses. docs/performance.md has the measurements.
 #pragma once
 
 #include "kernels/host/threads.h"
@@ -7,12 +7,13 @@
 
 namespace weft::host {
 
-/// One thread's product and the memory that it packs factors into.
+/// A single-threaded GEMM, with the scratch memory into which it packs its operands.
 class WideSgemm {
  public:
   static bool runs_here();
 
-  /// Takes what Sgemm takes. An element's sum has one order, wherever it lies in `out`.
+  /// Accepts the same arguments as Sgemm. Every element is accumulated in the same order, wherever
+  /// it lies in `out`.
   void operator()(const kernels::Gemm& product);
 
  private:

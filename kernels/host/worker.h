@@ -10,7 +10,7 @@
 
 namespace weft::host {
 
-/// One thread that does jobs in order. Jobs are known by their count: job n is the n-th given.
+/// A thread that runs jobs in submission order. Jobs are numbered from 1 in that order.
 class Worker {
  public:
   Worker() = default;
@@ -22,11 +22,12 @@ class Worker {
   int64_t given() const;
   int64_t finished() const;
 
-  /// Returns after job `count`, or throws what a job threw. The jobs between one that throws and
-  /// the wait that reports it are dropped.
+  /// Blocks until job `count` has finished, and rethrows any exception from a job. Once a job
+  /// throws, later jobs are dropped until a wait has reported the error.
   void wait(int64_t count, const WaitCheck& check);
 
-  /// Whether all jobs ended in time.
+  /// Waits up to `patience` for all jobs, and returns whether they finished. If they did not, the
+  /// worker starts no further job.
   bool settle(std::chrono::milliseconds patience);
 
  private:

@@ -7,15 +7,18 @@
 namespace weft {
 namespace {
 
-// Unplanned growth comes in steps this large, so that small requests share a slab.
+// When the arena grows beyond its reservation, it adds at least this much, so that small requests
+// share a slab.
 constexpr int64_t least_slab_bytes = int64_t{16} << 20;
 constexpr int64_t counting_bytes = int64_t{1} << 60;
 
-/// A slab's buffers, each under its offset. Before them, under minus the offset of the buffer that
-/// follows, come the gaps, so that a search passes these few and not thousands of buffers.
+/// Maps each buffer's offset in a slab to its size. A gap is stored in the same map, keyed by the
+/// negated offset of the buffer after it. Gaps therefore sort first, and a search visits only the
+/// few gaps rather than thousands of buffers.
 using Extents = std::map<int64_t, int64_t>;
 
-/// Takes the first of the tightest gaps, or else the end. The slab's size never affects the choice.
+/// Allocates from the smallest gap that fits (the lowest, if several tie), or else after the last
+/// buffer. The slab's capacity never affects the offset, so a dry run predicts it.
 std::optional<int64_t> take_room(Extents& extents, int64_t capacity, int64_t bytes) {
   auto best = extents.end();
   for (auto gap = extents.begin(); gap != extents.end() && gap->first < 0; ++gap) {
@@ -33,7 +36,8 @@ std::optional<int64_t> take_room(Extents& extents, int64_t capacity, int64_t byt
   return offset;
 }
 
-/// Returns the buffer's size. Allocates nothing: its entry becomes the gap's.
+/// Frees the buffer at `offset` and returns its size. The buffer's map node is reused for the gap,
+/// so that freeing never allocates.
 int64_t give_back(Extents& extents, int64_t offset) {
   const auto buffer = extents.find(offset);
   const auto next = std::next(buffer);

@@ -1,5 +1,5 @@
-// What a Device asks of the machine. kernels/host and kernels/cuda each answer it, and the linker
-// chooses between them.
+// The interface between a Device and the hardware. kernels/host and kernels/cuda each implement it,
+// and one of them is chosen at link time.
 #pragma once
 
 #include <chrono>
@@ -19,7 +19,7 @@ class Backend {
 
   virtual std::string name() const = 0;
   virtual int gpu_number() const { return 0; }
-  /// As in gpu_sheets.h.
+  /// The compute capability, in the form that kernels/gpu_sheets.h uses.
   virtual int capability() const { return 0; }
   virtual int multiprocessors() const { return 0; }
   virtual std::string gpu_id() const { return {}; }
@@ -36,15 +36,16 @@ class Backend {
   virtual void transfer(Stream::Role role, const Tensor& from, const Tensor& to) = 0;
   virtual void enqueue(Stream::Role role, std::function<void()> work) = 0;
 
-  /// An event that also notes the time.
+  /// Records an event that also takes a timestamp.
   virtual Event record_time(Stream::Role role) = 0;
-  /// Both come from record_time, and have happened.
+  /// Both events must come from record_time and must have completed.
   virtual double seconds_between(const Event& start, const Event& stop) = 0;
   /// Named ranges for the vendor's profiler.
   virtual void push_range(const char* /*name*/) {}
   virtual void pop_range() {}
 
-  /// Whether all streams came to rest in time. If not, they may still be using any memory.
+  /// Waits up to `patience` for all streams to become idle, and returns whether they did. If not,
+  /// they may still be using any of the memory.
   virtual bool settle(std::chrono::milliseconds patience) noexcept = 0;
 };
 

@@ -37,7 +37,7 @@ void check_types(const Fp8Gemm& product) {
          "an fp8 product in bf16, or in fp32 without a bias");
 }
 
-/// A sum of no terms, as for an expert without tokens.
+/// Handles a GEMM with K = 0, as for an expert without tokens: the result is just bias + addend.
 void write_empty_product(Stream& stream, const Gemm& product) {
   if (!product.addend) fill(stream, 0, product.out);
   if (product.bias || (product.addend && product.addend.data != product.out.data)) {
@@ -53,7 +53,8 @@ Cost cost_of(const Gemm& product) {
       .flops = 2 * product.out.size() * depth_of(product)};
 }
 
-/// The one activation that cuBLASLt applies while it also keeps the product.
+/// Whether cuBLASLt's GELU epilogue applies. Tanh GELU is the only activation that cuBLASLt can
+/// fuse while also keeping the pre-activation.
 bool suits_gelu_epilogue(const Gemm& product, Activation activation, const Tensor& activated) {
   const Tensor& out = product.out;
   return activation.kind == ActivationKind::gelu_tanh && !activation.gated && product.bias &&

@@ -5,7 +5,7 @@
 
 namespace weft {
 
-/// A Launch for work that the caller does itself, and in which no stream takes part.
+/// The counterpart of Launch for work that the calling thread does itself, outside any stream.
 class HostLaunch {
  public:
   HostLaunch(Device& device, std::string_view kernel, Cost cost);

@@ -1,4 +1,4 @@
-// The vendor's matrix product, without the checks and counting of kernels::gemm.
+// The back end's GEMM, without the argument checks and profiling that kernels::gemm adds.
 #pragma once
 
 #include "kernels/fp8.h"
@@ -6,12 +6,13 @@
 
 namespace weft::kernels {
 
-/// Repeats a product on matrices that lie a fixed number of elements apart.
+/// Describes a strided batched GEMM. Each step is the number of elements between consecutive
+/// matrices.
 struct Batch {
   int64_t count = 1;
   int64_t a_step = 0;
   int64_t b_step = 0;
-  int64_t out_step = 0;  ///< The addend's too.
+  int64_t out_step = 0;  ///< Also applies to the addend.
 };
 
 inline int64_t depth_of(const Gemm& product) {
@@ -27,7 +28,7 @@ inline Gemm without_scales(const Fp8Gemm& product) {
           .out = product.out};
 }
 
-/// Vendors' fastest kernels want each row to start so.
+/// Whether every row is 16-byte aligned, as the vendors' fastest kernels require.
 inline bool on_16_bytes(const Tensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.data) % 16 == 0 &&
          tensor.stride * size_of(tensor.dtype) % 16 == 0;
@@ -40,9 +41,10 @@ class Multiplier {
   Multiplier& operator=(const Multiplier&) = delete;
   virtual ~Multiplier() = default;
 
-  /// On the compute stream. No dimension is 0.
+  /// Runs the GEMM on the compute stream. No dimension may be 0.
   virtual void multiply(const Gemm& product, const Batch& batch) = 0;
-  /// Also writes the product's tanh GELU, or does nothing and returns false.
+  /// Runs the GEMM and also writes its tanh GELU. If there is no fused kernel, does nothing and
+  /// returns false.
   virtual bool multiply_with_gelu(const Gemm& /*product*/, const Tensor& /*activated*/) {
     return false;
   }
@@ -51,7 +53,7 @@ class Multiplier {
   virtual void multiply_fp8(const Fp8Gemm& product) = 0;
 };
 
-/// The host's or cuBLASLt, as the linker chose.
+/// Returns the CPU or the cuBLASLt implementation, whichever was linked.
 std::unique_ptr<Multiplier> open_multiplier(Device& device);
 
 }  // namespace weft::kernels

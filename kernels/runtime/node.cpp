@@ -15,7 +15,8 @@ namespace {
 
 using Path = std::filesystem::path;
 
-/// The number that follows the word `key` in a file, or its first word. "max" is no number.
+/// Reads the number after the word `key` in a file or, without a key, the file's first word.
+/// Returns nothing if that is not a number, as with the cgroup value "max".
 std::optional<int64_t> read_number(const Path& path, std::string_view key = {}) {
   std::ifstream file(path);
   for (std::string word; word != key && file >> word;) continue;
@@ -23,7 +24,7 @@ std::optional<int64_t> read_number(const Path& path, std::string_view key = {}) 
   return file >> number ? std::optional(number) : std::nullopt;
 }
 
-/// This process's control groups and all their parents, in both versions of the hierarchy.
+/// Returns the folders of this process's cgroups and of all their ancestors, for cgroup v1 and v2.
 std::vector<Path> control_groups(const std::string& controller) {
   const Path root = "/sys/fs/cgroup";
   std::vector<Path> folders;
@@ -56,7 +57,7 @@ int64_t room_in(const Path& group, const char* limit, const char* usage,
                 const std::string& prefix) {
   const std::optional<int64_t> most = read_number(group / limit);
   if (!most || *most >= no_limit) return no_limit;
-  // The kernel drops cached files before it kills anyone.
+  // The page cache counts as available, because Linux evicts it before it kills a process.
   const int64_t cached = read_number(group / "memory.stat", prefix + "inactive_file").value_or(0) +
                          read_number(group / "memory.stat", prefix + "active_file").value_or(0);
   return std::clamp<int64_t>(*most - read_number(group / usage).value_or(0) + cached, 0, *most);
@@ -81,7 +82,8 @@ int threads_for_rank(int node_ranks) {
     }
     return narrow(threads);
   }
-  // A rank that the launcher bound keeps its cores; unbound ranks share the launcher's.
+  // A rank that the launcher bound to cores keeps them, and unbound ranks divide the launcher's
+  // cores among themselves. Both are limited by the cgroup's CPU quota.
   const int64_t own = cores_of(0);
   const int64_t shared = std::min(std::max(own, cores_of(getppid())), cores_in_quota());
   return narrow(std::clamp<int64_t>(shared / node_ranks, 1, own));

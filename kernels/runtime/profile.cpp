@@ -13,7 +13,8 @@ namespace {
 template <class Value>
 using ByName = std::map<std::string, Value, std::less<>>;
 
-/// Looks up without making a string, since a dry run of a large job does little else.
+/// Looks up `name` without constructing a string, because these lookups dominate the dry run of a
+/// large job.
 template <class Value>
 auto& find_or_add(ByName<Value>& values, std::string_view name) {
   const auto found = values.find(name);
@@ -41,7 +42,8 @@ struct Profile::State {
   std::vector<ByName<Totals>*> open_regions;
   int open_launches = 0;
   Timing open_timing;
-  /// Read once the device has passed them, so that profiling never makes the host wait.
+  /// Pending timings. Each is read only after its events complete, so that profiling never blocks
+  /// the host.
   std::deque<Timing> timings;
 
   Totals& count(std::string_view kernel, Cost cost) {
@@ -133,7 +135,7 @@ Launch::~Launch() {
     profile.open_timing.stop = device.state().backend->record_time(stream_.role());
     profile.timings.push_back(std::move(profile.open_timing));
   } catch (const std::exception&) {
-    // A device that has failed says so again at the next wait.
+    // A destructor must not throw, and a failed device reports its error again at the next wait.
     profile.open_timing = {};
   }
 }

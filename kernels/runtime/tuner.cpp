@@ -6,7 +6,7 @@
 namespace weft {
 namespace {
 
-// The first round also pays for loading each kernel.
+// Each candidate is timed several times, because its first run includes loading the kernel.
 constexpr int rounds = 3;
 
 }  // namespace

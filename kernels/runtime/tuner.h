@@ -7,14 +7,14 @@
 
 namespace weft {
 
-/// Finds the fastest of several ways to do the same work, at no cost in waiting: real calls take
-/// turns among the candidates, and their times are read once the device has passed them.
+/// An autotuner that never blocks the host. Real calls rotate through the candidates, and each
+/// timing is read once its events have completed. Later calls use the fastest candidate.
 class Tuner {
  public:
   Tuner() = default;
   explicit Tuner(int candidates);
 
-  /// Calls work(candidate) once. It runs on the compute stream.
+  /// Calls work(candidate) exactly once. The work must run on the compute stream.
   template <class Work>
   void run(Backend& backend, const Work& work) {
     read_trials(backend);
@@ -36,7 +36,7 @@ class Tuner {
   bool trying() const;
   void read_trials(Backend& backend);
 
-  std::vector<double> seconds_;  ///< The least that each candidate has taken.
+  std::vector<double> seconds_;  ///< The shortest time measured for each candidate.
   std::deque<Trial> trials_;
   int started_ = 0;
   int best_ = 0;

@@ -1,6 +1,7 @@
-// An epilogue that adds its tile to memory with the copy engine. CUTLASS's own way to accumulate
-// loads the old values through shared memory, which costs the main loop a stage and makes the tile
-// wait for them. Each element still gets one addition, so results repeat.
+// An epilogue that accumulates its tile into global memory with a TMA reduce-add. CUTLASS's own way
+// to accumulate loads the old values through shared memory, which costs the main loop a pipeline
+// stage and stalls the tile on the load. Each element still receives exactly one addition, so
+// results are deterministic.
 #pragma once
 
 #include <cute/tensor.hpp>
@@ -8,7 +9,8 @@
 
 namespace weft::grouped {
 
-/// CuTe's SM90_TMA_REDUCE_ADD cannot change its tensor map from one expert to the next. This can.
+/// A variant of CuTe's SM90_TMA_REDUCE_ADD that can switch its tensor map from one expert to the
+/// next, which the original cannot.
 struct AddingStore : cute::SM90_TMA_REDUCE_ADD {};
 struct BoundAddingStore : cute::SM90_TMA_REDUCE_ADD {};
 

@@ -1,4 +1,4 @@
-// Compiled once for each product and format.
+// CMake compiles this file once for each combination of Product and Format.
 #include "kernels/cuda/grouped/kernel.cuh"
 
 namespace weft::grouped {

@@ -1,4 +1,5 @@
-// CUTLASS's grouped GEMM for Hopper, with each expert's problem written on the device.
+// CUTLASS's grouped GEMM for Hopper. A small kernel writes each expert's shape and pointers on the
+// device, so the host never waits for the offsets.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -8,7 +9,7 @@
 #include <cutlass/gemm/group_array_problem_shape.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
-// This one needs those above.
+// This header must be included after those above, on which it depends.
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
 #include "kernels/cuda/grouped/adding_store.cuh"
@@ -18,8 +19,8 @@ namespace weft::grouped {
 
 using Extents = cute::Shape<int, int, int>;
 
-/// Two warp groups share each tile, or with `pingpong` take turns, so that one multiplies while the
-/// other stores.
+/// The tile shape and kernel schedule. Two warp groups cooperate on each tile or, with `pingpong`,
+/// alternate tiles so that one multiplies while the other stores.
 template <int rows, int cols, int depth, bool pingpong, bool fast_sums = false>
 struct Tiling {
   using Tile = cute::Shape<cute::Int<rows>, cute::Int<cols>, cute::Int<depth>>;
@@ -39,9 +40,11 @@ constexpr auto tiling_for() {
   if constexpr (format == Format::fp8 && product == Product::forward) {
     return Tiling<128, 256, 128, false, true>{};
   } else if constexpr (format == Format::fp8) {
-    return Tiling<128, 128, 128, false>{};  // Sums of fp32's precision take twice the registers.
+    // The tile is smaller because accumulating at full fp32 precision takes twice the registers.
+    return Tiling<128, 128, 128, false>{};
   } else if constexpr (product == Product::weight_gradient) {
-    // Its sums are short and its tiles fp32, so storing them must not hold it up.
+    // The weight gradient has a short K dimension and fp32 output tiles, so the ping-pong schedule
+    // is used to overlap the stores with the main loop.
     return Tiling<128, 128, 64, true>{};
   } else {
     return Tiling<128, 256, 64, false>{};
@@ -149,7 +152,8 @@ __global__ void describe_experts(Problem problem, Table<Kernel> table) {
     } else if constexpr (product == Product::input_gradient) {
       table.extents[expert] = {rows, problem.in, problem.out};
     } else {
-      // A tile without terms would store accumulators that nothing wrote, so there is no tile.
+      // An expert without rows gets M = 0 and so no tiles, because a tile with K = 0 would store
+      // uninitialised accumulators.
       table.extents[expert] = {rows > 0 ? problem.out : 0, problem.in, rows};
     }
   }
@@ -173,7 +177,7 @@ const char* launch(const Problem& problem) {
     arguments.epilogue.thread.op_0.scalar_ptrs[0] = problem.a.scale;
     arguments.epilogue.thread.op_0.scalar_ptrs[1] = problem.b.scale;
   }
-  // An expert's weights then stay in the cache, however many rows pass by.
+  // Rasterising along N keeps an expert's weights in the cache, however many rows the expert has.
   arguments.scheduler.raster_order = Order::AlongN;
   if (Gemm::get_workspace_size(arguments) > tensor_map_bytes) return "too many multiprocessors";
 
