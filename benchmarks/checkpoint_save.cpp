@@ -1,4 +1,4 @@
-// Times saves against a plain write and sync of the same bytes, one file for each rank.
+// Times checkpoint saves against a plain write and sync of the same bytes to one file per rank.
 //
 //   [mpirun -n N] checkpoint_save FOLDER [GiB for each rank] [rounds]
 #include <algorithm>
@@ -16,7 +16,7 @@ namespace {
 using namespace weft;
 namespace fs = std::filesystem;
 
-constexpr int64_t rows = 4096;  // Of each tensor, for each rank: 32 MiB.
+constexpr int64_t rows = 4096;  // The rows of each tensor on each rank, which make 32 MiB.
 constexpr int64_t cols = 2048;
 
 double seconds_of(World& world, const std::function<void()>& work) {
@@ -63,7 +63,7 @@ void measure(World& world, const fs::path& folder, int64_t count, int rounds) {
   };
   std::vector<double> plain, synchronous, asynchronous, stall;
   const fs::path file = folder / fmt::format("plain-{}", world.rank());
-  // The order turns each round, since a disk is faster after a rest.
+  // The order of the methods rotates each round, because a disk is faster after it has been idle.
   for (int turn = 0; turn < 3 * rounds; ++turn) {
     const int kind = (turn + turn / 3) % 3;
     if (kind == 0) {

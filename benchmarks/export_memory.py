@@ -35,7 +35,8 @@ ONE_STEP = {
 
 
 def peak_bytes(command: list[object], folder: Path) -> int:
-    # A child's peak starts at its parent's size, so Python must not be the parent.
+    # A child inherits its parent's peak resident size, so the small GNU time starts the command
+    # instead of Python.
     report = folder / "peak"
     words = ["time", "--format=%M", f"--output={report}", *map(str, command)]
     subprocess.run(words, check=True, stdout=subprocess.DEVNULL)
@@ -48,7 +49,7 @@ def tensor_bytes(weft: str, model: Path) -> list[int]:
 
 
 def measure(arguments: argparse.Namespace, layers: int) -> tuple[list[int], dict[str, int]]:
-    """The sizes of the model's tensors, and the peak of each export."""
+    """Returns the sizes of the model's tensors, and the peak memory of each export."""
     peaks = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -74,7 +75,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=1, help="of the smaller model")
     arguments = parse_arguments(parser)
     small_sizes, small = measure(arguments, arguments.layers)
-    # The embeddings do not grow with the depth, so one layer more makes up for them.
+    # The embeddings do not grow with the depth, so the factor on the layers is one higher to
+    # compensate.
     large_sizes, large = measure(arguments, (GROWTH + 1) * arguments.layers)
 
     rows = {"weights": (sum(small_sizes), sum(large_sizes))}

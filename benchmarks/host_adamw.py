@@ -20,7 +20,7 @@ WARMUP, STEPS = 2, 10
 
 
 def weft_run(weft: str) -> tuple[int, int, float]:
-    """The threads, the parameters and the GB/s."""
+    """Runs weft's benchmark, and returns its thread count, parameter count and GB/s."""
     command = [str(Path(weft).with_name("kernel_bandwidth")), "adamw update_on_host"]
     output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     found = re.search(r"update_on_host, (\d+) threads 1x(\d+) +(\d+) GB/s", output)

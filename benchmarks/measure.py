@@ -23,13 +23,13 @@ GIB = 2**30
 @dataclass(frozen=True)
 class Observation:
     output: str
-    ready_s: float  # From launch until the process showed the awaited sign.
-    resident_bytes: int  # The kernel's peak for the heaviest process.
+    ready_s: float  # The time from launch until `is_ready` returned true or the process ended.
+    resident_bytes: int  # The peak resident size of the largest process, as Linux reports it.
 
 
 @dataclass(frozen=True)
 class Training:
-    process: Observation  # Ready means that a step has ended.
+    process: Observation  # Its `ready_s` is the time until the first step ended.
     metrics: list[dict[str, Any]]
 
     def peak(self, key: str) -> int:
@@ -53,12 +53,12 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
 
 
 def observe(command: Sequence[object], is_ready: Callable[[Path], bool]) -> Observation:
-    """Runs a command to its end. `is_ready` is polled with the file that takes its output."""
+    """Runs a command to completion, polling `is_ready` with the path of its output file."""
     words = [str(word) for word in command]
     with tempfile.NamedTemporaryFile() as log:
         started = time.perf_counter()
         process = subprocess.Popen(words, stdout=log, stderr=log, env=_environment())
-        # WNOWAIT leaves the ended process for wait4, which alone reports its memory.
+        # WNOWAIT leaves the process unreaped for wait4, the only call that reports its memory.
         ended = os.WEXITED | os.WNOHANG | os.WNOWAIT
         while not is_ready(Path(log.name)) and not os.waitid(os.P_PID, process.pid, ended):
             time.sleep(0.01)
@@ -77,7 +77,7 @@ def _environment() -> dict[str, str]:
 
 
 def read_corpus(prefix: Path) -> NDArray[Any]:
-    """All the ids of a Megatron prefix."""
+    """Returns all token ids of the Megatron dataset with this path prefix."""
     if Path(f"{prefix}.idx").read_bytes()[17] != 8:
         sys.exit(f"{prefix}.idx: the ids must be 16-bit, as GPT-2's are")
     return np.fromfile(f"{prefix}.bin", "<u2")

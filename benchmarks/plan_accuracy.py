@@ -1,13 +1,14 @@
 #!/usr/bin/env python3
-"""Compares `weft plan` with runs, and the runs' own count of memory with the system's.
+"""Compares `weft plan` with real runs, and weft's memory accounting with the system's.
 
     plan_accuracy.py gpt2-124m llama-1b --weft build/cuda/bin/weft --planner build/cpu/bin/weft
     plan_accuracy.py wide-llama --ranks 4 --gpu none --parallel.tensor=2
     plan_accuracy.py runs/finished --ranks 8
 
-A workload is trained for a few steps. A run folder is only read, so it has no system figure. That
-figure is the peak of the heaviest process: by nvidia-smi on a GPU, and its resident size on a CPU.
-`reserve` is what it has above weft's count, which is device_bytes, plus host_bytes on a CPU.
+A workload is trained for a few steps. A run folder is only read, so it has no system figure. The
+system figure is the peak memory of the largest process: from nvidia-smi on a GPU, and its resident
+size on a CPU. `reserve` is the system figure minus weft's own count, which is device_bytes on a GPU
+and device_bytes + host_bytes on a CPU.
 
 Exits 1 if planned memory is over 3% from the count, if the reserve is over 3% of the count plus
 what the libraries may take, or if the planned speed on one GPU is over 10% out.
@@ -27,7 +28,8 @@ from typing import Any
 from measure import GIB, WORKLOADS, parse_arguments, train_on_random_tokens
 
 MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.03, 0.1
-# The CUDA context and libraries; on a CPU, the program, MPI, BLAS's buffers and the tokens.
+# The allowance for memory that weft does not count. On a GPU that is the CUDA context and
+# libraries. On a CPU it is the program, MPI, BLAS's buffers and the tokens.
 LIBRARY_BYTES = {"gpu": GIB, "cpu": GIB // 10}
 ROW = "{:<18}{:>11}{:>9}{:>11}{:>9}{:>12}{:>9}{:>10}{:>10}{:>8}"
 HEADINGS = ("run", "device GiB", "planned", "host GiB", "planned", "system GiB", "reserve")
@@ -38,7 +40,7 @@ Metrics = list[dict[str, Any]]
 
 @contextmanager
 def watching_gpus() -> Iterator[list[int]]:
-    """Gathers the bytes that the driver shows in use on the fullest GPU, five times a second."""
+    """Samples the memory in use on the fullest GPU, in bytes, five times a second."""
     readings: list[int] = []
     done = threading.Event()
 
@@ -61,7 +63,7 @@ def watching_gpus() -> Iterator[list[int]]:
 
 
 def measure(name: str, arguments: argparse.Namespace) -> tuple[Path, Metrics, int | None]:
-    """The deck, the metrics and the system's peak."""
+    """Returns a run's deck, its metrics, and its peak memory as the system measured it."""
     if not (WORKLOADS / name / "deck.ini").is_file() or Path(name, "metrics.jsonl").is_file():
         lines = Path(name, "metrics.jsonl").read_text().splitlines()
         return Path(name, "deck.ini"), [json.loads(line) for line in lines], None
@@ -76,7 +78,7 @@ def measure(name: str, arguments: argparse.Namespace) -> tuple[Path, Metrics, in
 
 
 def compare(name: str, arguments: argparse.Namespace) -> list[str]:
-    """Prints a row, and returns what is out of bounds."""
+    """Prints one run's row of the table, and returns a message for each exceeded tolerance."""
     deck, metrics, system = measure(name, arguments)
     command = [arguments.planner or arguments.weft, "plan", deck, "--json", *arguments.overrides]
     command += [f"--ranks={arguments.ranks}", f"--gpu={arguments.gpu}"]

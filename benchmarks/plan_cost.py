@@ -16,7 +16,7 @@ MOST_SECONDS = 5
 
 
 def cost(command: list[str]) -> tuple[float, float]:
-    """The seconds, and the peak resident MiB."""
+    """Returns the command's CPU time in seconds and its peak resident size in MiB."""
     # GNU time starts the command from a small process, so that none of Python's memory counts.
     timed = ["time", "--format=%U %S %M", *command]
     alone = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}

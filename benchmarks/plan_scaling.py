@@ -17,7 +17,7 @@ HEADINGS = ("GPUs", "best layout", "GiB", "bubble", "tokens/s", "TFLOP/s each")
 
 
 def describe(overrides: list[str]) -> str:
-    """Leaves out the keys that are at their defaults."""
+    """Formats a layout's overrides, leaving out the keys that have their default values."""
     pairs = (word.partition(".")[2].split("=") for word in overrides)
     return ", ".join(f"{key} {value}" for key, value in pairs if value != DEFAULTS.get(key, "1"))
 

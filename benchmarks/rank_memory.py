@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Peak memory of the heaviest rank under several layouts, as a share of one rank's.
+"""Peak memory of the largest rank under several layouts, as a fraction of a one-rank run's.
 
 The model is workloads/wide-llama, whose blocks' weights dominate. `counted` is weft's own
-device_bytes + host_bytes. `resident` is the kernel's peak over the whole life of the process,
-start-up and libraries included, so it tells most with a CPU build.
+device_bytes + host_bytes. `resident` is the peak resident size over the life of the process,
+including start-up and libraries, so it is most informative with a CPU build.
 
 Exits 1 if tensor 2 x pipeline 2 takes more than 0.35 of one rank's memory by either measure.
 """

@@ -7,8 +7,8 @@
     throughput.py llama-6b --no-peer --warmup 1 --steps 3
 
 Speed is the median over the steps after the warm-up. Memory is the peak that each program reports
-for the GPU, and the kernel's peak resident size for the cpu-* workloads. The first step is timed
-from launch, so it takes in start-up and compilation.
+for the GPU, and the peak resident size for the cpu-* workloads. The first step is timed from
+launch, so it includes start-up and compilation.
 """
 
 import argparse
@@ -65,7 +65,8 @@ def measure_peer(workload: str, arguments: argparse.Namespace) -> Figures:
     mark = '{"workload"'
     process = observe(command, lambda log: mark.encode() in log.read_bytes())
     report = json.loads(next(line for line in process.output.splitlines() if line.startswith(mark)))
-    # The peer speaks only at its end, so count back to its first step.
+    # The PyTorch baseline prints only when it finishes, so the end of its first step is estimated
+    # by subtracting the later steps.
     later_steps = arguments.warmup + arguments.steps - 1
     later_s = later_steps * tokens_per_step(workload) / report["tokens_per_s"]
     peak_gib = process.resident_bytes / GIB if runs_on_cpu(workload) else report["peak_gib"]

@@ -25,7 +25,7 @@ DOCUMENT_CHARACTERS = 4000
 
 
 def clocks() -> NDArray[np.float64]:
-    """Seconds on the wall, and of processor time, which other jobs on the machine disturb less."""
+    """Returns wall-clock and CPU seconds. Other jobs on the machine disturb the latter less."""
     return np.array([time.perf_counter(), sum(os.times()[:4])])
 
 

@@ -1,5 +1,7 @@
-// kernel_bandwidth [WORD [--deterministic]] prints the GB/s of each memory-bound kernel whose line
-// has WORD in it, beside the rate of a plain copy. A GPU runs bf16, a CPU fp32 and fewer rows.
+// Prints the bandwidth in GB/s of each memory-bound kernel, next to that of a plain copy. A GPU
+// runs in bf16, and a CPU in fp32 with fewer rows. WORD selects the output lines that contain it.
+//
+//   kernel_bandwidth [WORD [--deterministic]]
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -63,7 +65,8 @@ class Bench {
 
   bool wants(std::string_view name) const { return name.find(word_) != std::string::npos; }
 
-  /// Counts the bytes that the kernel itself declares, unless `bytes` gives them.
+  /// Measures and prints one kernel's bandwidth. Its traffic is the cost that it declares in a dry
+  /// run plus `bytes`, which is for host work, whose cost a dry device's profile does not count.
   void report(std::string_view name, const Tensor& shape, const Work& work, int64_t bytes = 0) {
     const std::string line = fmt::format("{} {}x{}", name, shape.rows, shape.cols);
     if (!wants(line)) return;
@@ -75,7 +78,7 @@ class Bench {
   }
 
  private:
-  /// The median of five trials, after one to warm up.
+  /// Returns the median GB/s of five trials, after one warm-up trial.
   double rate(int64_t bytes, const Work& work) {
     const int repeats = built_for_gpu() ? 20 : 2;
     std::vector<double> rates;

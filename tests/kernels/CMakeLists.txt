@@ -4,7 +4,7 @@ weft_tests(kernels OWN_MAIN
   LIBRARIES weft_kernels)
 
 if(WEFT_CUDA)
-  # The kernels that are free to add in any order, and to be chosen by their speed.
+  # Runs the tests again in non-deterministic mode, which allows atomics and autotuned kernels.
   add_test(NAME kernels_nondeterministic COMMAND kernels_tests --atomics "*")
 else()
   target_sources(kernels_tests PRIVATE sgemm_test.cpp)

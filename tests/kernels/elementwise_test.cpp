@@ -72,7 +72,7 @@ TEST_CASE("any type can be cleared, and an empty tensor is left alone") {
 }
 
 TEST_CASE("conversions round to nearest even over the whole range") {
-  // Every bf16 pattern, with low bits at and beside the halfway points of both types.
+  // Covers every bf16 bit pattern, with low bits at and next to the rounding ties of bf16 and fp16.
   const std::vector<uint32_t> low_bits{0, 0xfff, 0x1000, 0x1001, 0x3000, 0x8000, 0x8001, 0xf000};
   const HostMatrix x = matrix_of(8, 65536, [&](int64_t row, int64_t col) {
     return std::bit_cast<float>(static_cast<uint32_t>(col) << 16 | low_bits[row]);
@@ -116,7 +116,7 @@ TEST_CASE("add_branch adds bias, drops and adds the residual") {
 TEST_CASE("dropout masks depend on the token and on nothing of the layout") {
   const Dropout dropout{.rate = 0.5F, .seed = 3, .step = 9, .site = 4};
   const HostMatrix whole = dropped_ones(DType::fp32, 4 * 12, 75, dropout, {.sample_rows = 12});
-  // From the fifth row on, of the second halves of samples 1 to 3.
+  // `part` covers the second halves of samples 1 to 3, starting from the fifth of those rows.
   const TokenRows part{.first_sample = 1, .first_position = 6, .sample_rows = 6, .first_row = 4};
   for_each_layout({{13, 75}}, [&](DType dtype, Spacing spacing, Shape shape) {
     CHECK(dropped_ones(dtype, shape.rows, shape.cols, dropout, part, spacing) ==

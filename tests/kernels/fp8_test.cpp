@@ -11,7 +11,7 @@ using namespace weft::testing;
 
 namespace {
 
-/// An 8-bit float by its definition, apart from the kernels' own conversions.
+/// A reference implementation of an fp8 format, independent of the kernels' conversions.
 struct Format {
   DType dtype;
   int fraction_bits;
@@ -33,7 +33,7 @@ struct Format {
                       exponent - fraction_bits);
   }
 
-  /// The least power of the step that brings all of `x` into range.
+  /// Returns the smallest power of `scale_step` that brings all of `x` into the format's range.
   double scale_for(const HostMatrix& x) const {
     double most = 0;
     for (const double value : x.values) most = std::max(most, std::abs(value));
@@ -78,7 +78,7 @@ class Cast {
   double scale() const { return scale_.download()(0, 0); }
   double next_guess() const { return download(guess_.now())(0, 0); }
 
-  /// Also checks that the two orientations agree.
+  /// Returns the dequantised values, and checks that the row-major and transposed outputs agree.
   HostMatrix values() const {
     HostMatrix bytes = rows_.download();
     CHECK(transposed(columns_.download()) == bytes);
@@ -104,7 +104,7 @@ HostMatrix cast_by_definition(const Format& format, HostMatrix x) {
   return x;
 }
 
-/// A cast of computed values, against the bf16 that their own kernel writes.
+/// Checks a fused cast against `written`, the bf16 output of the corresponding unfused kernel.
 void check_near(const Format& format, const kernels::Values& values, const HostMatrix& written) {
   const double scale = format.scale_for(written);
   const double half_step = std::ldexp(1, -format.fraction_bits - 1);
@@ -122,7 +122,8 @@ struct Sum {
   bool has_addend;
 };
 
-/// All values are multiples of 1 / `parts` up to 1, apart from scales that nearly cancel.
+/// Returns the worst error of an fp8 GEMM. All inputs are multiples of 1 / `parts` in [-1, 1],
+/// except that the two operands are scaled by powers of two that nearly cancel.
 double product_error(const Format& a_format, const Format& b_format, int parts, const Sum& sum) {
   constexpr int64_t rows = 48;
   constexpr int64_t cols = 80;
@@ -159,7 +160,7 @@ TEST_CASE("a cast to fp8 rounds to nearest even, whatever scale was guessed") {
     for (const Shape shape : {Shape{16, 16}, Shape{144, 272}}) {
       for (const double size : {0x1p-40, 1.75, 1.76, 0x1p60}) {
         CAPTURE(format.dtype, shape.rows, shape.cols, size);
-        // Values over 40 binades reach the subnormals and zero of both formats.
+        // The values span 40 binades, so that some become subnormal or zero in both formats.
         const HostMatrix draws = random_matrix(DType::bf16, shape.rows, shape.cols, 1);
         HostMatrix x = matrix_of(shape.rows, shape.cols, [&](int64_t row, int64_t col) {
           return rounded(DType::bf16,
@@ -205,7 +206,8 @@ TEST_CASE("one guess serves casts of any size, one after another") {
 }
 
 TEST_CASE("a norm is computed on its way to fp8") {
-  // A team is part of a warp, several warps, or a block that cannot hold the row.
+  // These widths make a team part of a warp, several warps, and a block whose registers cannot hold
+  // the row.
   const auto [rows, cols] =
       GENERATE(table<int64_t, int64_t>({{144, 160}, {1104, 1056}, {16, 16400}}));
   const DeviceMatrix x(DType::bf16, random_matrix(DType::bf16, rows, cols, 1, 3), Spacing::strided);
@@ -260,11 +262,13 @@ TEST_CASE("fp8 products") {
   }
   for (const auto& [a, b] : {std::pair{e4m3, e4m3}, {e5m2, e4m3}, {e4m3, e5m2}}) {
     CAPTURE(a.dtype, b.dtype);
-    // Eighths up to 1 fit both formats, and their sums the few bits that tensor cores keep.
+    // Multiples of 1/8 up to 1 are exact in both formats, and the sums of their products fit the
+    // tensor cores' reduced-precision accumulators.
     CHECK(product_error(a, b, 8, {DType::bf16, true, false}) <= tolerance(DType::bf16));
     CHECK(product_error(a, b, 8, {DType::bf16, false, true}) <= tolerance(DType::bf16));
     CHECK(product_error(a, b, 8, {DType::fp32, false, true}) <= tolerance(DType::fp32));
-    // cuBLASLt rounds between the addend and the bias. bf16 holds all these sums, in any order.
+    // cuBLASLt rounds between adding the addend and the bias, so this case uses integers, whose
+    // sums are exact in bf16 in any order.
     CHECK(product_error(a, b, 1, {DType::bf16, true, true}) == 0);
   }
 }

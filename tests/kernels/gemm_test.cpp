@@ -39,9 +39,9 @@ void add_product(const HostMatrix& a, const HostMatrix& b, HostMatrix& sums) {
   }
 }
 
-/// The sums stay near 1 at any depth. fp32's rounding would add up over a long sum, by an amount
-/// that depends on the order, so those get coarse factors whose sums fp32 holds exactly and bf16
-/// does not.
+/// Returns an operand scaled so that the results stay near 1 for any K. Over a long sum, fp32
+/// rounding error grows by an amount that depends on the order. For a large K the operands are
+/// therefore quantised, so that their sums are exact in fp32 but not in bf16.
 HostMatrix random_factor(const Case& c, int64_t rows, int64_t cols, uint64_t seed) {
   const double scale = std::pow(static_cast<double>(c.depth + 1), -0.25);
   HostMatrix factor = random_matrix(c.factors, rows, cols, seed, scale);
@@ -118,7 +118,7 @@ TEST_CASE("gemm sums a long, narrow weight gradient in fp32", "[gemm]") {
   check_gemm({32, 48, 16384, DType::bf16, result, true, false, false, Addend::in_place});
 }
 
-// On a GPU that need not be deterministic, these calls go through all of the tuner's candidates.
+// On a GPU in non-deterministic mode, these repeated calls try every candidate of the autotuner.
 TEST_CASE("every kernel that tuning tries gives the product", "[gemm][.tuning]") {
   check_gemm({256, 264, 16384, DType::bf16, DType::fp32, true, false, false, Addend::in_place}, 10);
   check_gemm({2048, 768, 768, DType::bf16, DType::bf16, false, true, true, Addend::apart}, 10);
@@ -149,7 +149,7 @@ TEST_CASE("gemm_then_activate writes the product and its GELU", "[gemm]") {
       {.a = device_a, .b = device_b, .transpose_b = transpose_b, .bias = device_bias, .out = out},
       {ActivationKind::gelu_tanh}, activated);
   CHECK(worst_error(out.download(), sums) <= tolerance(dtype));
-  // Rounded before the GELU, and after it.
+  // The tolerance is doubled because values are rounded both before and after the GELU.
   CHECK(worst_error(activated.download(), gelu) <= 2 * tolerance(dtype));
 }
 

@@ -9,7 +9,8 @@ using namespace weft::testing;
 
 namespace {
 
-/// Three unused rows of NaN follow the experts' rows.
+/// The inputs of one layer of experts. Three unused rows of NaN follow the experts' rows, to catch
+/// reads past the last offset.
 struct Layer {
   Layer(DType dtype, const std::vector<int64_t>& counts, int64_t out, int64_t in, int parts = 32)
       : dtype(dtype), experts(std::ssize(counts)), offsets(1, experts + 1) {
@@ -25,7 +26,8 @@ struct Layer {
     std::fill_n(&d_out(used, 0), 3 * out, NAN);
   }
 
-  /// fp32 sums these values' products exactly in any order, so the results can be judged exactly.
+  /// Returns multiples of 1 / `parts`, whose products sum exactly in fp32 in any order, so that
+  /// results can be compared for equality.
   static HostMatrix coarse(int64_t rows, int64_t cols, uint64_t seed, int parts) {
     HostMatrix matrix = random_matrix(DType::fp32, rows, cols, seed, parts);
     for (double& value : matrix.values) value = std::round(value) / parts;
@@ -44,7 +46,7 @@ struct Layer {
 struct Products {
   HostMatrix out;
   HostMatrix d_x;
-  HostMatrix d_weights;  ///< Added to the weights.
+  HostMatrix d_weights;  ///< The gradient, accumulated onto a copy of the weights.
 };
 
 Products by_definition(const Layer& layer) {
@@ -82,7 +84,7 @@ Products on_device(const Layer& layer, Spacing spacing) {
   return {out.download(), d_x.download(), d_weights.download()};
 }
 
-/// Both orientations of a cast, whose bytes start as NaN.
+/// A row-major and a transposed fp8 cast, whose outputs are initialised with NaN.
 struct Fp8Factor : kernels::Factor {
   Fp8Factor(DType format, const HostMatrix& values, const Tensor& offsets = {})
       : row_bytes(DType::u8, HostMatrix(values.rows, values.cols, 0x7f)),
@@ -98,7 +100,7 @@ struct Fp8Factor : kernels::Factor {
     scale = scale_value;
     kernels::ScaleGuess guess(stream());
     kernels::cast_to_fp8(stream(), DeviceMatrix(DType::bf16, values), guess, *this, offsets);
-    // Nothing around them was written.
+    // Downloading checks that the cast wrote nothing outside its outputs.
     row_bytes.download();
     column_bytes.download();
   }
@@ -109,7 +111,7 @@ struct Fp8Factor : kernels::Factor {
 };
 
 Products in_fp8(Layer layer) {
-  // A scale that counted an unused row would be NaN.
+  // An infinity in an unused row makes the scale NaN if the cast wrongly includes that row.
   layer.x.values.back() = layer.d_out.values.back() = HUGE_VAL;
   const DeviceMatrix offsets(DType::i32, layer.offsets);
   const Fp8Factor x(DType::fp8, layer.x, offsets);
@@ -164,7 +166,8 @@ TEST_CASE("Each expert multiplies its own rows in fp8", "[experts]") {
       {{5}, {0, 0}, {0, 1, 0, 70, 9, 0}, {127, 1, 128, 0, 129, 16, 401, 15}}));
   const auto [out, in] = GENERATE(table<int64_t, int64_t>({{16, 16}, {272, 144}}));
   CAPTURE(counts, out, in);
-  // Quarters fit both formats, and their sums the few bits that tensor cores keep.
+  // Multiples of 1/4 are exact in both formats, and the sums of their products fit the tensor
+  // cores' reduced-precision accumulators.
   const Layer layer(DType::bf16, counts, out, in, 4);
   check_equal(in_fp8(layer), by_definition(layer));
 }

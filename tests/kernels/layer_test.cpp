@@ -1,4 +1,4 @@
-// The kernels of a block: norms, activations and rotary positions.
+// Tests of the kernels of a transformer block: norms, activations and RoPE.
 #include <cmath>
 #include <numbers>
 
@@ -93,7 +93,7 @@ void check_norm(NormKind kind, bool extras, DType dtype, Spacing spacing, Shape 
   if (!sums_residual) return;
   CHECK(worst_error(residual_sums.download(), weight + column_sums(residual), typical_sum) < 3e-6);
 
-  // Without a bias, these sums take its place among the partial ones.
+  // Without a bias, the residual's sums take the bias's place in the buffer of partial sums.
   kernels::norm_backward(stream(), norm,
                          {in, statistics, gradient, d_residual, d_x, d_weight, {}, residual_sums});
   CHECK(worst_error(residual_sums.download(), weight + column_sums(residual + residual),
@@ -121,13 +121,13 @@ void check_activation(Activation activation, DType dtype, Spacing spacing, const
         return reference_activation(activation.kind, x(r, c) + step);
       };
       const double up = activation.gated ? x(r, cols + c) : 1;
-      const double step = std::min(1e-5, std::abs(x(r, c)));  // Stays clear of ReLU's corner.
+      const double step = std::min(1e-5, std::abs(x(r, c)));  // Avoids ReLU's kink at 0.
       expected(r, c) = f(0) * up;
       d_x(r, c) = d_out(r, c) * up * (f(step) - f(-step)) / (2 * step);
       if (activation.gated) d_x(r, cols + c) = d_out(r, c) * f(0);
     }
   }
-  const double floor = activation.gated ? 6 : 1;  // Errors grow with `up`.
+  const double floor = activation.gated ? 6 : 1;  // Errors grow in proportion to `up`.
   const DeviceMatrix in(dtype, x, spacing);
   const DeviceMatrix out(dtype, x.rows, cols, spacing);
   kernels::activation_forward(stream(), activation, in, out);
@@ -152,7 +152,8 @@ constexpr ActivationKind activation_kinds[] = {ActivationKind::gelu_tanh, Activa
 }  // namespace
 
 TEST_CASE("norms of whole rows") {
-  // On a GPU these take part of a warp, one warp, several, a whole block, and more than fits.
+  // On a GPU these widths need part of a warp, one warp, several warps, a whole block, and more
+  // than a block's registers hold.
   for_each_layout({{1, 1}, {19, 37}, {67, 48}, {35, 768}, {18, 2576}, {9, 8192}, {2, 16400}},
                   [](DType dtype, Spacing spacing, Shape shape) {
                     const bool extras = spacing == Spacing::strided;

@@ -24,7 +24,7 @@ HostMatrix tokens_of(int64_t rows) {
   return matrix_of(1, rows, [](int64_t, int64_t row) { return is_padding(row) ? -1 : 0; });
 }
 
-/// Coarse, so that there are ties. Padding holds NaN.
+/// Returns logits that are quantised so that ties occur. Padding rows hold NaN.
 HostMatrix logits_of(Size size) {
   const HostMatrix fine = random_matrix(DType::fp32, size.rows, size.experts, 1, 12);
   return matrix_of(size.rows, size.experts, [&](int64_t row, int64_t expert) {
@@ -88,7 +88,7 @@ Sorting sorting_of(const HostMatrix& choices, int64_t experts) {
   return sorting;
 }
 
-/// The balance loss as its definition has it, for rows that are some of their samples' tokens.
+/// The reference load-balancing loss, for rows that may be only some of their samples' tokens.
 double balance_of(const HostMatrix& logits, const HostMatrix& counts, const TokenRows& rows,
                   double top_k) {
   double loss = 0;
@@ -114,7 +114,7 @@ double z_of(const HostMatrix& logits) {
   return loss;
 }
 
-/// Random values in the slots in use, and NaN in the others, in each of `parts`.
+/// Returns `parts` stacked matrices with random values in the used slots and NaN in the others.
 HostMatrix slot_rows(DType dtype, const Sorting& sorting, int64_t cols, int64_t parts = 1) {
   const int64_t slots = sorting.slots.rows * sorting.slots.cols;
   const HostMatrix values = random_matrix(dtype, parts * slots, cols, 2);

@@ -22,7 +22,8 @@ Arena::Slab heap_slab(int64_t bytes) {
   return {std::aligned_alloc(Arena::alignment, bytes), std::free};
 }
 
-/// Takes and frees buffers of seeded sizes, and returns whether the live ones never overlapped.
+/// Allocates and frees buffers of pseudo-random sizes, and returns whether the live ones were
+/// always aligned and disjoint.
 bool churn(Arena& arena) {
   std::mt19937 random(1);
   std::vector<Buffer> live(12);
@@ -41,7 +42,7 @@ bool churn(Arena& arena) {
   return apart;
 }
 
-/// One product, and attention in both directions, on memory that is never read.
+/// Issues one GEMM and attention's forward and backward passes to a dry device.
 void run_layer(Device& dry, DType dtype, int64_t length) {
   Stream& compute = dry.compute();
   const Buffer x = compute.allocate(dtype, length, 64);
@@ -236,7 +237,7 @@ TEST_CASE("the profile times work on any stream", "[profile]") {
 }
 
 TEST_CASE("the tuner tries each candidate, never waits, and keeps the fastest", "[tuner]") {
-  /// A device whose clock the test sets, and which has got as far as `reached`.
+  /// A fake back end whose clock the test sets. Events up to the time `reached` have completed.
   struct Clock : Backend {
     static double time_of(const Event& event) { return *static_cast<double*>(event.handle.get()); }
     Event record_time(Role) override { return {std::make_shared<double>(now)}; }

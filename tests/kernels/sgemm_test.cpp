@@ -1,4 +1,5 @@
-// A CPU uses only one of the two methods, so the other needs a test of its own.
+// Tests both Sgemm methods directly, because the other tests reach only the one that is fastest on
+// this CPU.
 #include "kernels/host/sgemm.h"
 
 #include <cmath>

@@ -8,10 +8,10 @@
 namespace weft::testing {
 namespace {
 
-constexpr unsigned char mark = 0xff;  // A NaN in every float type.
+constexpr unsigned char mark = 0xff;  // Fills the guard bytes. It is a NaN in every float type.
 constexpr int64_t margin = 256;
 
-/// A 16-bit float by its definition, apart from the kernels' own conversions.
+/// A reference implementation of a 16-bit float format, independent of the kernels' conversions.
 struct Format {
   int fraction_bits;
   int bias;

@@ -1,4 +1,4 @@
-// What kernel tests share: the one device, and matrices in double precision on the host.
+// Support for the kernel tests: the shared device, and double-precision matrices on the host.
 #pragma once
 
 #include <functional>
@@ -32,13 +32,14 @@ HostMatrix matrix_of(int64_t rows, int64_t cols,
 HostMatrix operator+(HostMatrix a, const HostMatrix& b);
 HostMatrix column_sums(const HostMatrix& x);
 
-/// Seeded values in [-scale, scale] that `dtype` holds exactly.
+/// Returns seeded random values in [-scale, scale] that `dtype` represents exactly.
 HostMatrix random_matrix(DType dtype, int64_t rows, int64_t cols, uint64_t seed, double scale = 1);
 
-/// The nearest value that `dtype` holds.
+/// Rounds `value` to the nearest value of `dtype`.
 double rounded(DType dtype, double value);
 
-/// How a tensor lies in its memory: with no gaps, with gaps that keep rows on 16 bytes, or neither.
+/// A tensor's memory layout: contiguous, padded with 16-byte aligned rows, or padded and
+/// misaligned.
 enum class Spacing { dense, strided, misaligned };
 
 struct Shape {
@@ -46,30 +47,31 @@ struct Shape {
   int64_t cols;
 };
 
-/// Calls `check` for every float type, spacing and shape, and names them if it fails.
+/// Calls `check` for every float type, spacing and shape, and reports the combination on failure.
 void for_each_layout(const std::vector<Shape>& shapes,
                      const std::function<void(DType, Spacing, Shape)>& check);
 
-/// A tensor on the device. All around it lie marked bytes, and `download` checks that they stay.
+/// A tensor on the device, surrounded by guard bytes. `download` checks that they are unchanged.
 class DeviceMatrix : public Tensor {
  public:
   DeviceMatrix(DType dtype, const HostMatrix& values, Spacing spacing = Spacing::dense);
-  /// For an output: floats start as NaN.
+  /// Creates an output tensor. Floats start as NaN, which exposes elements that are never written.
   DeviceMatrix(DType dtype, int64_t rows, int64_t cols, Spacing spacing = Spacing::dense);
 
   HostMatrix download() const;
 
  private:
   Buffer memory_;
-  int64_t offset_ = 0;  ///< Of the first element, in bytes.
+  int64_t offset_ = 0;  ///< The byte offset of the first element in `memory_`.
 };
 
 HostMatrix download(const Tensor& tensor);
 
-/// The worst |actual - expected| / (|expected| + floor). Infinite if only one of them is NaN.
+/// Returns the largest |actual - expected| / (|expected| + floor), or infinity if a NaN in one
+/// matrix is not matched in the other.
 double worst_error(const HostMatrix& actual, const HostMatrix& expected, double floor = 1);
 
-/// For worst_error: one rounding to `dtype`, after a little arithmetic in fp32.
+/// The bound on worst_error for a few fp32 operations followed by one rounding to `dtype`.
 double tolerance(DType dtype);
 
 }  // namespace weft::testing

@@ -1,4 +1,4 @@
-// The kernels at the two ends of a step: embeddings, the loss and the optimizer's update.
+// Tests of the embedding, loss and optimizer kernels.
 #include <algorithm>
 #include <cmath>
 
@@ -12,7 +12,7 @@ using namespace weft::testing;
 
 namespace {
 
-/// Labels at both ends and all over [0, classes), and every fifth one negative.
+/// Returns labels spread over [0, classes), including both ends. Every fifth label is negative.
 HostMatrix labels_for(int64_t rows, int64_t classes) {
   return matrix_of(1, rows, [&](int64_t, int64_t r) {
     if (r % 5 == 3) return int64_t{-100};
@@ -42,13 +42,13 @@ LossReference reference_loss(const HostMatrix& logits, const HostMatrix& labels,
   return result;
 }
 
-/// Some columns of `x`, and then padding.
+/// Returns `count` columns of `x` from `first`, followed by columns filled with `padding`.
 HostMatrix padded_part(const HostMatrix& x, int64_t first, int64_t count, double padding) {
   return matrix_of(x.rows, round_up(count + 21, 16),
                    [&](int64_t r, int64_t c) { return c < count ? x(r, first + c) : padding; });
 }
 
-/// Holder h has the classes [cuts[h], cuts[h + 1]).
+/// Checks vocabulary-parallel cross-entropy, where shard h has the classes [cuts[h], cuts[h + 1]).
 void check_loss(DType dtype, Spacing spacing, const HostMatrix& x,
                 const std::vector<int64_t>& cuts) {
   const HostMatrix labels = labels_for(x.rows, x.cols);
@@ -71,7 +71,7 @@ void check_loss(DType dtype, Spacing spacing, const HostMatrix& x,
                              {holders > 1 ? Tensor(summaries) : Tensor{}, losses, scale});
       CHECK(worst_error(losses.download(), expected.losses) < 2e-6);
     }
-    // The floor is fp16's least normal number.
+    // The floor is fp16's smallest normal number.
     CHECK(worst_error(parts[h].download(),
                       padded_part(expected.gradient, cuts[h], logits[h].classes, 0),
                       0x1p-14) <= tolerance(dtype) + 4e-6);
@@ -84,7 +84,7 @@ struct OptimizerState {
   HostMatrix second;
 };
 
-/// As the documentation of torch.optim gives it.
+/// The reference update, which follows the documentation of torch.optim.
 void reference_update(const kernels::Update& u, const HostMatrix& gradient, OptimizerState& state) {
   for (int64_t i = 0; i < gradient.cols; ++i) {
     const double g = gradient(0, i) * u.gradient_scale;
@@ -104,7 +104,8 @@ void reference_update(const kernels::Update& u, const HostMatrix& gradient, Opti
   }
 }
 
-/// Takes the tensors to host memory and back, as an offloaded shard would rest there.
+/// Copies the tensors to host memory, updates them there like an offloaded shard, and copies them
+/// back.
 void update_through_host(const kernels::Update& update, kernels::UpdateTensors tensors) {
   std::vector<std::pair<Tensor, Buffer>> copies;
   for (Tensor* tensor : {&tensors.master, &tensors.gradient, &tensors.first_moment,
@@ -208,7 +209,7 @@ TEST_CASE("cross-entropy of more than a GPU holds in its registers") {
     check(dtype, 5, {0, 151'933});
     check(dtype, 5, {0, 100'003, 151'933});
   }
-  // More rows than multiprocessors, so that a team goes on to its next.
+  // There are more rows than SMs, so some teams process a second row.
   check(DType::fp32, 140, {0, 34'001});
   check(DType::bf16, 140, {0, 17'001, 17'100});
 }
