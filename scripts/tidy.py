@@ -31,6 +31,17 @@ def changed_files(revision: str) -> set[Path]:
     return {ROOT / name for name in names.split("\0") if name}
 
 
+def single_sources(entry: Entry) -> list[Entry]:
+    """An entry for each file of a unity source, so that each must compile with its own includes."""
+    unity = Path(entry["file"])
+    if unity.parent.name != "Unity":
+        return [entry]
+    return [
+        entry | {"file": file, "command": entry["command"].replace(str(unity), file)}
+        for file in re.findall(r'#include "([^"]+)"', unity.read_text())
+    ]
+
+
 def files_read(entry: Entry) -> set[Path]:
     """The source and this project's headers that it includes, under any #if."""
     folders = [Path(word[2:]) for word in shlex.split(entry["command"]) if word.startswith("-I")]
@@ -90,6 +101,10 @@ def main() -> int:
     options = parser.parse_args()
 
     entries = json.loads((options.build / "compile_commands.json").read_text())
+    entries = [single for entry in entries for single in single_sources(entry)]
+    database = options.build / "tidy"
+    database.mkdir(exist_ok=True)
+    (database / "compile_commands.json").write_text(json.dumps(entries))
     if options.only:
         named = {file.resolve() for file in options.only}
         entries = [entry for entry in entries if Path(entry["file"]).resolve() in named]
@@ -98,7 +113,7 @@ def main() -> int:
     if options.since and CONFIG not in (changed := changed_files(options.since)):
         entries = [entry for entry in entries if changed & files_read(entry)]
     options.cache.mkdir(parents=True, exist_ok=True)
-    tidy = Tidy(options.program, options.build, options.cache)
+    tidy = Tidy(options.program, database, options.cache)
     with ThreadPoolExecutor(options.jobs) as pool:
         outcomes = Counter(pool.map(tidy.check, entries))
     summary = ", ".join(f"{count} files {word}" for word, count in outcomes.items())
