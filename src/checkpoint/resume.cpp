@@ -8,7 +8,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The same on all ranks: a checkpoint, or what is wrong with it.
+/// The result of verifying a checkpoint, which is the same on all ranks.
 struct Verdict {
   fs::path folder;
   std::shared_ptr<Checkpoint> sound;

@@ -1,4 +1,4 @@
-// Collective ways to open a checkpoint. The ranks share the work of verifying all of it.
+// Collective functions that open a checkpoint. The ranks share the work of verifying its checksums.
 #pragma once
 
 #include <functional>
@@ -8,14 +8,14 @@
 
 namespace weft {
 
-/// The run's newest sound checkpoint, or null if it never had one. Newer, damaged ones are renamed
-/// to damaged-step-N, each with a call of `warn` on rank 0; if all are damaged it refuses. Clears
-/// away what killed saves left.
+/// Returns the run's newest undamaged checkpoint, or null if the run never had one. Each newer,
+/// damaged one is renamed to damaged-step-N and reported to `warn` on rank 0. Refuses if all are
+/// damaged. Also deletes the partial folders of saves that were killed.
 std::shared_ptr<Checkpoint> find_resume_point(World& world, const RunLock& run,
                                               const std::function<void(const std::string&)>& warn);
 
-/// For run.from: a checkpoint folder, or a run folder's newest. Refuses damage, and changes
-/// nothing.
+/// Opens a checkpoint folder, or a run folder's newest checkpoint, for run.from. It refuses a
+/// damaged checkpoint and changes no file.
 std::shared_ptr<Checkpoint> open_verified(World& world, const std::filesystem::path& path);
 
 }  // namespace weft

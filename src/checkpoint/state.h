@@ -1,4 +1,4 @@
-// What a checkpoint holds besides tensors, and how it names those.
+// The state that a checkpoint holds besides its tensors, and the naming of the tensors.
 #pragma once
 
 #include <cstdint>
@@ -15,22 +15,22 @@ inline constexpr int64_t checkpoint_format_version = 2;
 inline constexpr const char* weights_prefix = "model/";
 inline constexpr const char* optimizer_prefix = "optimizer/";  ///< Then a state's name and "/".
 
-/// All that affects a run's result. A key is a deck key, as `optimizer.lr`, or a deck key, a space
-/// and a detail, as `data.train web.bin` for that file's fingerprint.
+/// Everything that affects a run's result. A key is either a deck key, such as `optimizer.lr`, or a
+/// deck key, a space and a detail, such as `data.train web.bin` for that file's fingerprint.
 using ResultSettings = std::map<std::string, std::string>;
 inline constexpr const char* precision_key = "train.precision";
 
 struct CheckpointState {
-  int64_t format_version = checkpoint_format_version;  ///< That of the file it was read from.
+  int64_t format_version = checkpoint_format_version;  ///< Of the file that was read.
   int64_t step = 0;
-  int64_t updates = 0;  ///< Adam's count: the steps that were not skipped.
+  int64_t updates = 0;  ///< The steps that were not skipped, for Adam's bias correction.
   int64_t tokens = 0;
   double loss_scale = 1;
   int64_t good_steps = 0;                         ///< Since the loss scale last changed.
   std::string data_position;                      ///< JSON that only the data layer reads.
   std::string config;                             ///< The text of config.json.
   std::map<std::string, std::string> side_files;  ///< File name to bytes: tokenizer and so on.
-  std::string deck;                               ///< Only a record.
+  std::string deck;                               ///< The text of deck.ini, as a record.
   ResultSettings settings;
   /// Named texts without zero bytes, which a reader may ignore. A format 1 file has none.
   std::map<std::string, std::string> records;

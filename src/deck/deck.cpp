@@ -14,7 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// What an assignment sets: an override replaces the deck's assignments to the same target.
+/// Names the setting that an assignment changes. An override replaces all of the deck's assignments
+/// that have the same target.
 std::string target_of(const Assignment& assignment) {
   if (assignment.value.empty()) return assignment.key;
   if (assignment.key == "train.steps" || assignment.key == "train.epochs")
@@ -41,7 +42,7 @@ void refuse_repeats(const std::vector<Assignment>& assignments) {
   }
 }
 
-/// deck.ini could not hold such a value.
+/// A value with a control character could not be written back to deck.ini.
 void refuse_control_characters(std::string_view text) {
   const auto is_control = [](unsigned char c) { return c < ' ' && c != '\t'; };
   if (std::ranges::any_of(text, is_control)) refuse("it holds a line break or control character");
@@ -69,7 +70,7 @@ void check_agreement(const Settings& settings) {
   }
   if (settings.model.task) check_mask_rate(settings.data, *settings.model.task);
   check_source_weights(settings.data);
-  // Skipping takes time in proportion, so a slip of the finger must not look like a hang.
+  // Each skipped sample takes time, so a mistyped range would look like a hang.
   constexpr int64_t most_skipped_samples = 10'000'000'000;
   const StepRange& skip = settings.data.skip_steps;
   if (skip.last - skip.first >
@@ -104,7 +105,8 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   settings.checkpoint.keep_in_deck = in_deck.checkpoint.keep;
   check_agreement(settings);
 
-  // By KEY, so that the order of typing is no change, and an object comes before its fields.
+  // Sorting by KEY applies an object before its fields, and keeps a resume from taking a new order
+  // of the lines for a change.
   std::ranges::sort(settings.model.set, {},
                     [](const std::string& entry) { return entry.substr(0, entry.find('=')); });
   if (settings.run.dir.empty()) settings.run.dir = here / "runs" / file.stem();

@@ -1,4 +1,4 @@
-// From a deck and the command line's overrides to Settings.
+// Reads a deck and the command line's overrides into Settings, and checks them.
 #pragma once
 
 #include "deck/deck_file.h"
@@ -6,7 +6,8 @@
 
 namespace weft {
 
-/// Refuses, with file, line and cause, whatever is wrong with the values alone.
+/// Refuses every mistake that shows without opening the model or the data. The message names the
+/// file, the line and the cause.
 Settings read_deck(const std::filesystem::path& file, const std::vector<Assignment>& overrides);
 
 /// Refuses data.mask-rate for a task that masks nothing.
@@ -21,7 +22,7 @@ void require_model(const Settings& settings);
 /// Refuses settings that lack a model, data, a length or a batch size.
 void require_training_keys(const Settings& settings);
 
-/// A sentence for each key that was set, but that the others leave without effect.
+/// Returns a sentence for each key that is set but has no effect, given the other keys.
 std::vector<std::string> idle_key_notes(const Settings& settings);
 
 }  // namespace weft

@@ -13,7 +13,7 @@ struct Assignment {
   std::string origin;  ///< For messages: "deck.ini, line 3" or "the command line".
 };
 
-/// The lines of an INI file that set something, each with a key that exists.
+/// Returns the assignments of an INI file in order. Refuses unknown keys.
 std::vector<Assignment> read_deck_file(const std::filesystem::path& file);
 
 }  // namespace weft

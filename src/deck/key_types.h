@@ -12,11 +12,11 @@ template <class T>
 struct Type {
   std::string value_name;
   std::function<T(std::string_view text, const std::filesystem::path& base)> parse;
-  std::function<std::string(const T&)> spell;  ///< Empty text stands for no value.
+  std::function<std::string(const T&)> spell;  ///< Returns "" for an unset value.
   std::vector<std::string> choices;
 };
 
-/// A value below `least` can only be the default, and means that the key is unset.
+/// A field whose default lies below `least` counts as unset while it has that default.
 Type<int64_t> count(int64_t least, int64_t most = int64_t{1} << 40);
 Type<int> small_count(int least, int most);
 Type<double> non_negative();
@@ -47,7 +47,7 @@ Type<T> one_of(const std::vector<std::string>& names, const std::vector<T>& valu
       names};
 }
 
-/// `word`, if there is one, spells the lack of a value.
+/// Makes a type optional. If `word` is given, such as "auto", it is how a deck writes nullopt.
 template <class T>
 Type<std::optional<T>> optional(const Type<T>& type, const std::string& word = "") {
   return {type.value_name,

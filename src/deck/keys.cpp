@@ -109,7 +109,7 @@ void add_data_keys(std::vector<Key>& keys) {
            "Skips these steps' batches, to get past a loss spike.");
   data.add("data.mask-rate", &O::mask_rate, fraction(), shapes_result,
            "The fraction of tokens that model.task=masked picks to predict.");
-  // The default stays unwritten, so that deck.ini with another run.dir leaves the first one alone.
+  // The default is left out of deck.ini, so that the cache follows an override of run.dir.
   data.add("data.cache", &O::cache_folder, path(), free_to_change,
            "Where tokenised text is kept. All ranks must see it.", "cache, in run.dir")
       .write = [](const Settings& settings) {
@@ -121,7 +121,7 @@ void add_data_keys(std::vector<Key>& keys) {
 void add_train_keys(std::vector<Key>& keys) {
   using O = TrainOptions;
   const Section<O> train{keys, &Settings::train};
-  // Steps that were worked out from epochs stay unwritten: a deck gives only one of the two.
+  // Steps that were derived from epochs are left out of deck.ini, since a deck may not set both.
   Key& steps = train.add("train.steps", &O::steps, optional(count(1)), shapes_result,
                          "Optimizer steps. Give this or train.epochs.");
   steps.write = [given = steps.write](const Settings& settings) {

@@ -15,7 +15,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view saved_header =
     "# Written by weft. `weft train` on this file goes on with the run beside it.\n";
-/// Runs of checkpoint format 1 wrote this first line, and an absolute run.dir.
+/// The deck.ini of a run in checkpoint format 1 starts with this line, and its run.dir is absolute.
 constexpr std::string_view format_1_header =
     "# Every value in effect. `weft train` on this file repeats the run.\n";
 

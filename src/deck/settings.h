@@ -1,4 +1,4 @@
-// The deck, typed. Each value has passed its range check, and each path is absolute.
+// A deck's values as typed fields. Each has passed its range check, and each path is absolute.
 #pragma once
 
 #include <filesystem>
@@ -22,14 +22,14 @@ enum class ModelInit { family, scaled };
 struct ModelOptions {
   std::filesystem::path path;  ///< Empty if the deck has none.
   std::string variant;
-  std::optional<ModelTask> task;  ///< None follows config.json, until the settings are completed.
-  std::vector<std::string> set;   ///< KEY=VALUE, laid over config.json; each KEY once.
+  std::optional<ModelTask> task;  ///< If unset, complete_settings() takes it from config.json.
+  std::vector<std::string> set;   ///< KEY=VALUE overrides of config.json, one for each KEY.
   ModelInit init = ModelInit::family;
 };
 
 /// The deck's train.* keys.
 struct TrainOptions {
-  /// The deck gives one of the two at most, and `weft train` has made sure of one.
+  /// A deck sets at most one of `steps` and `epochs`, and `weft train` requires one.
   std::optional<int64_t> steps;
   std::optional<double> epochs;
   int64_t global_batch = 0;  ///< 0 if the deck has none, which only `weft eval` allows.
@@ -37,11 +37,11 @@ struct TrainOptions {
   DType precision = built_for_gpu() ? DType::bf16 : DType::fp32;
   int64_t seed = 0;
   int64_t eval_every = 0;
-  std::optional<int64_t> eval_samples;  ///< None is all.
+  std::optional<int64_t> eval_samples;  ///< If unset, all samples are scored.
   bool deterministic = !built_for_gpu();
 };
 
-/// The deck's moe.* keys. Completed settings have both for a model with experts, and else neither.
+/// The deck's moe.* keys. complete_settings() sets both for an MoE model; a dense one has neither.
 struct MoeOptions {
   std::optional<double> balance_loss;
   std::optional<double> z_loss;
@@ -53,7 +53,7 @@ struct RunOptions {
   std::filesystem::path from;             ///< Empty if the deck has none.
   std::vector<std::string> allow_change;  ///< Names of keys.
   std::optional<int64_t> stop_at;
-  std::optional<double> time_limit_s;  ///< None is Slurm's.
+  std::optional<double> time_limit_s;  ///< If unset, the Slurm job's limit applies.
   double timeout_s = 600;
   bool profile = false;
 };
@@ -67,29 +67,29 @@ struct Settings {
   DataOptions data;
   TrainOptions train;
   OptimizerOptions optimizer;
-  Layout layout;  ///< Its `data` is no key: it takes the ranks that remain.
+  Layout layout;  ///< The data-parallel size has no key, and takes the remaining ranks.
   MemoryOptions memory;
   MoeOptions moe;
   CheckpointOptions checkpoint;
   RunOptions run;
 };
 
-/// Every value in effect, as a deck.
+/// Writes every value in effect in the syntax of a deck.
 std::string deck_text(const Settings& settings);
 
-/// The text of a run's deck.ini. What the run writes is named relative to that file, so the deck of
+/// Returns the text of a run's deck.ini. Its output paths are relative to that file, so the deck of
 /// a copied run trains the copy.
 std::string saved_deck_text(Settings settings);
 
-/// Whether a run wrote this file, or the file that it was edited from.
+/// Whether this file is a deck.ini that a run wrote, or an edited version of one.
 bool is_saved_deck(const std::filesystem::path& file);
 
 /// If `deck` was copied or moved along with its run but still names the old run.dir, puts the run's
 /// outputs into the folder of `deck`. Refuses where only the user can know which run is meant.
 void follow_copied_run(Settings& settings, const std::filesystem::path& deck);
 
-/// By key, the values that a resume must not change unasked. Equal values have equal text; a key
-/// without a value has empty text.
+/// Returns the value of each key that a resume may change only with run.allow-change. Equal values
+/// have equal text, and an unset key has empty text.
 std::map<std::string, std::string> result_affecting_values(const Settings& settings);
 
 }  // namespace weft

@@ -17,7 +17,7 @@ struct Unit {
   double size;
 };
 
-// Largest first.
+// spell() takes the first unit that divides a value, so the largest come first.
 constexpr auto byte_units = std::to_array<Unit>({{"TiB", 0x1p40},
                                                  {"TB", 1e12},
                                                  {"GiB", 0x1p30},
@@ -43,7 +43,7 @@ constexpr auto time_units = std::to_array<Unit>({{"d", 86400},
                                                  {"second", 1},
                                                  {"seconds", 1}});
 
-/// Text that was pasted from a page brings no-break spaces along.
+/// Text that was pasted from a web page often contains no-break spaces.
 constexpr auto blanks = std::to_array<std::string_view>({" ", "\t", "\r", "\n", "\xC2\xA0"});
 
 /// Above this, a double no longer holds every whole number.
@@ -52,7 +52,7 @@ constexpr double largest_exact = 0x1p53;
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
 
-/// Without a leading "+" and the underscores between digits, which from_chars does not take.
+/// Removes a leading "+" and the underscores between digits, which from_chars does not accept.
 std::string bare_digits(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
   std::string digits;
@@ -81,7 +81,7 @@ void refuse_comma(std::string_view text) {
 
 /// Takes a number and the unit after it off the front of `text`, and gives their product.
 std::optional<double> take_quantity(std::string_view& text, std::span<const Unit> units) {
-  // No unit starts with an e, so that one belongs to the number.
+  // No unit starts with an e, so an e is always the number's exponent.
   const size_t digits = std::min(text.find_first_not_of("0123456789._+-eE"), text.size());
   const auto number = read_whole_text<double>(text.substr(0, digits));
   const std::string_view rest = trim(text.substr(digits));
@@ -94,7 +94,8 @@ std::optional<double> take_quantity(std::string_view& text, std::span<const Unit
   return *number * unit->size;
 }
 
-/// Slurm reads two fields as minutes and seconds, and people as hours and minutes; so only three.
+/// Requires all of HH:MM:SS, since Slurm reads 4:30 as minutes and seconds, and people as hours
+/// and minutes.
 std::optional<double> read_clock_time(std::string_view text) {
   if (std::ranges::count(text, ':') != 2) return std::nullopt;
   double seconds = 0;
@@ -119,7 +120,7 @@ std::string spell(double value, std::span<const Unit> units) {
 
 bool is_quote(char c) { return c == '"' || c == '\''; }
 
-/// A comment's mark follows a blank, so that "run#2" stays whole.
+/// A # or ; starts a comment only after white space, so that "run#2" stays whole.
 size_t find_comment(std::string_view text) {
   for (size_t i = 0; i < text.size(); ++i) {
     if (text[i] != '#' && text[i] != ';') continue;

@@ -6,12 +6,12 @@
 
 namespace weft {
 
-/// The rate of step `step` of `steps`, counted from 1. The warm-up reaches the peak on its last
-/// step. A decay starts at the peak, as in transformers, and would reach `min_lr` one step after
-/// the last. So no step has a rate of 0.
+/// Returns the learning rate of step `step` of `steps`, counted from 1. The warm-up reaches the
+/// peak on its last step. As in transformers, the decay starts at the peak and would reach `min_lr`
+/// one step after the last, so no step has a rate of 0.
 double learning_rate(const OptimizerOptions& options, int64_t step, int64_t steps);
 
-/// For wsd, the last step before the decay, which is the one to branch from.
+/// For the wsd schedule, returns the last step before the decay, which is the one to branch from.
 std::optional<int64_t> last_stable_step(const OptimizerOptions& options, int64_t steps);
 
 }  // namespace weft

@@ -6,7 +6,7 @@ namespace weft {
 namespace {
 
 constexpr double clip_epsilon = 1e-6;  // As in torch.nn.utils.clip_grad_norm_.
-// Gradients that stay zero never overflow, and the scale must remain a finite float.
+// Gradients that stay zero never overflow, so without a cap the scale would grow to infinity.
 constexpr double largest_loss_scale = 0x1p64;
 
 }  // namespace

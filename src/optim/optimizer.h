@@ -9,11 +9,11 @@ namespace weft {
 struct OptimizerCounters {
   int64_t updates = 0;  ///< Steps that were not skipped.
   double loss_scale = 1;
-  int64_t good_steps = 0;  ///< Since the scale last changed.
+  int64_t good_steps = 0;  ///< Steps without overflow since the loss scale last changed.
 };
 
-/// Decides what each step does: clipping and the dynamic loss scale. It sees
-/// only numbers that all ranks share, so they all decide alike.
+/// Handles gradient clipping and fp16's dynamic loss scale. Its inputs are equal on all ranks, so
+/// all ranks make the same decisions without communicating.
 class Optimizer {
  public:
   static constexpr int64_t steps_between_doublings = 2000;
@@ -21,15 +21,15 @@ class Optimizer {
   Optimizer(const OptimizerOptions& options, DType precision);
 
   const OptimizerCounters& counters() const { return counters_; }
-  /// A scale carries over only from fp16 to fp16.
+  /// Takes over the saved loss scale only if both the saved run and this one are in fp16.
   void restore(const OptimizerCounters& saved, bool saved_in_fp16);
 
   bool scales_loss() const { return scales_loss_; }
 
-  /// The update for a finite gradient whose norm, without the loss scale, is `norm`.
+  /// Counts and returns the update for a finite gradient whose unscaled norm is `norm`.
   UpdateStep next_update(double lr, double norm);
 
-  /// After an overflow: halves the scale. False if a smaller scale cannot be the cure.
+  /// Halves the loss scale after an overflow. Returns false if the scale is already 1.
   bool back_off();
 
  private:

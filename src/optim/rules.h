@@ -14,8 +14,8 @@ namespace weft {
 struct OptimizerKind {
   std::string name;
   UpdateRules (*rules)(const OptimizerOptions& options) = nullptr;
-  std::vector<std::string>
-      keys;  ///< The deck keys that it reads and some other optimizer does not.
+  /// The deck keys that this optimizer reads and some other optimizer does not.
+  std::vector<std::string> keys;
 };
 
 const std::vector<OptimizerKind>& optimizer_kinds();

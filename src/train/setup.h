@@ -1,4 +1,4 @@
-// What train, eval and verify all do before their first batch.
+// The start-up steps that train, eval and verify share.
 #pragma once
 
 #include <optional>
@@ -16,7 +16,7 @@ namespace weft {
 /// Prints a line from rank 0.
 void say(const World& world, std::string_view line);
 
-/// model.path, or run.from for a branch that has none.
+/// Returns model.path, or run.from for a branch that has no model.path.
 const std::filesystem::path& starting_model(const Settings& settings);
 
 /// A model's files, checked against its config with model.set and model.task applied.
@@ -26,14 +26,14 @@ struct OpenModel {
   ModelFiles files;
   std::string config_text;
   ModelConfig config;
-  std::optional<StrictWeights> weights;  ///< None for a bare config.json.
+  std::optional<StrictWeights> weights;  ///< Unset for a bare config.json.
 };
 
-/// The settings with the values that follow from the model and the number of ranks. Refuses those
+/// Fills in the values that follow from the model and the number of ranks, and refuses settings
 /// that do not fit them.
 Settings complete_settings(Settings settings, const OpenModel& model, int ranks);
 
-/// For completed settings.
+/// These take the result of complete_settings().
 EngineOptions engine_options(const Settings& settings, const ModelConfig& config,
                              bool trains = true);
 Duties duties_of(const Settings& settings);
@@ -46,11 +46,11 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings);
 void prepare_sources(World& world, const DataOptions& data, bool for_training,
                      const std::function<bool()>& should_stop = {});
 
-/// Reads this rank's slices, and draws those that the files lack. Not collective: the store's
-/// share_weights() follows.
+/// Reads this rank's shards of the weights, and initialises at random those that the files lack.
+/// It is not collective, so the caller must then call the chunk store's share_weights().
 void load_weights(Engine& engine, OpenModel& model);
 
-/// Runs `work`, and returns its result. See World::agree.
+/// Collective. Like World::agree, but returns the result of `work`.
 template <class Work>
 auto agreed(World& world, const Work& work) {
   std::optional<decltype(work())> result;
