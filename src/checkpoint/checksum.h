@@ -12,8 +12,9 @@ inline uint32_t checksum(std::string_view bytes) {
   return crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
 }
 
-/// CRC-32 is linear: a block's checksum is the XOR of these terms over any pieces that tile it. So
-/// ranks checksum only what they own, and the result does not depend on who owned what.
+/// Returns what one part of a block contributes to the block's checksum. CRC-32 is linear, so the
+/// checksum is the XOR of these terms however the block is divided. Each rank can therefore
+/// checksum only the values that it writes.
 inline uint32_t checksum_term(std::string_view piece, int64_t bytes_after_it) {
   return crc32_combine(checksum(piece), 0, bytes_after_it);
 }

@@ -8,13 +8,14 @@
 
 namespace weft {
 
-/// A checkpoint's files are missing, cut short or not what was written.
+/// Thrown when a file of a checkpoint is missing, truncated or different from what was written.
 class DamagedCheckpoint : public Error {
  public:
   explicit DamagedCheckpoint(const std::string& message) : Error(ExitCode::bad_input, message) {}
 };
 
-/// The message holds the checksum that was `found`, so that it differs if two reads differ.
+/// The message includes the checksum that was `found`, so that two reads that return different
+/// wrong bytes give different messages. The reader uses this to tell a bad read from damage.
 [[noreturn]] inline void throw_mismatch(std::string_view file, std::string_view where,
                                         uint32_t found) {
   throw DamagedCheckpoint(

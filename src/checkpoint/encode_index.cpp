@@ -67,7 +67,8 @@ void put_state(hid_t file, const CheckpointState& state) {
   if (!state.required.empty()) put_texts(file, "required", state.required);
 }
 
-/// The same facts as the virtual datasets hold, in a form that is quick to read.
+/// Stores the tensors' names and shapes in two arrays, which are much faster to read than the
+/// virtual datasets.
 void put_tensor_table(hid_t storage, const StreamLayout& layout) {
   std::string names;
   std::vector<int64_t> shapes;

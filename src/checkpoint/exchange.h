@@ -15,10 +15,10 @@ namespace weft::checkpoint {
 /// most 12 MiB.
 int64_t exchange_buffer_values(int64_t total, int ranks);
 
-/// Collective. Writes and syncs all values of the shards in `folder`, and returns this rank's term
-/// of each block's checksum. If a rank cannot write, all stop early and that rank throws.
+/// Collective. Writes and syncs all values of the shards in `folder`, and returns this rank's
+/// checksum_term() for each block. If a rank cannot write, all stop early and that rank throws.
 ///
-/// `buffer` is one row of host memory. `stream` copies the values that lie on the device. It must
+/// `buffer` is one row of host memory. `stream` copies the values that are on the device. It must
 /// be null off the main thread, where all values are in host memory.
 std::vector<uint32_t> exchange_and_write(const SaveGroup& group, const OwnedValues& owned,
                                          Stream* stream, const Tensor& buffer,

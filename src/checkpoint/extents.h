@@ -1,9 +1,10 @@
-// Which rank writes which bytes of the shard files.
+// Decides which rank writes which bytes of the shard files.
 //
 // An NFS client writes whole pages, so two nodes that write parts of one page undo each other's
-// work. Each shard file is therefore cut, at multiples of the largest page size, into extents, and
-// each extent has one writing rank. The first page holds the HDF5 header, which rank 0 writes, so
-// that page is an extent of its own and belongs to rank 0. Each rank gets an equal run of the rest.
+// work. Each shard file is therefore divided into extents at multiples of the largest page size,
+// and each extent has one writing rank. The first page holds the HDF5 header, which rank 0 writes,
+// so that page is an extent of its own and belongs to rank 0. The other extents are split evenly,
+// and each rank's are consecutive.
 #pragma once
 
 #include "checkpoint/index.h"
@@ -15,7 +16,7 @@ constexpr int64_t largest_extent_bytes = int64_t{4} << 20;
 
 class Extents {
  public:
-  /// `index` has the layout and the sizes of the headers, and must outlive this.
+  /// `index` supplies the layout and the sizes of the headers, and must outlive this object.
   Extents(const Index& index, int ranks);
 
   /// The most values that an extent holds, in a stream of `total` values.
@@ -33,7 +34,8 @@ class Extents {
   int ranks_;
   int64_t shards_;
   int64_t bytes_;
-  /// With the smallest extents, the first page of a shard is all of its first extent.
+  /// This is 1 if extents are one page long, because rank 0's header page then replaces the whole
+  /// first extent of each shard. Otherwise it is 0.
   int64_t skipped_;
   int64_t per_shard_ = 0;
   int64_t count_ = 0;

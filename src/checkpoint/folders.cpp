@@ -59,8 +59,8 @@ std::optional<File> open_to_lock(const fs::path& index) {
   return std::nullopt;
 }
 
-/// Hides a checkpoint for clear_leftovers(), unless it is marked or someone is reading it. The
-/// rename keeps a kill from leaving half a checkpoint under a published name.
+/// Renames a checkpoint so that clear_leftovers() removes it, unless it has a `keep` file or is
+/// being read. Renaming first means that a kill cannot leave half a checkpoint under its own name.
 void retire(const fs::path& folder) {
   refresh_names(folder);
   if (name_is_taken(folder / keep_marker)) return;
@@ -81,7 +81,8 @@ std::vector<PublishedCheckpoint> list_checkpoints(const fs::path& run_dir) {
     const std::string name = folder.filename();
     int64_t step = 0;
     std::from_chars(name.data() + step_prefix.size(), name.data() + name.size(), step);
-    // A user's step-00000100.copy is neither resumed from nor pruned.
+    // A folder that a user has named, such as step-00000100.copy, is neither resumed from nor
+    // pruned.
     if (step >= 0 && folder == checkpoint_folder(run_dir, step)) found.push_back({step, folder});
   }
   std::sort(found.begin(), found.end(), [](auto& a, auto& b) { return a.step > b.step; });

@@ -1,4 +1,4 @@
-// The names and life cycle of the folders in a run's checkpoints/.
+// Names, lists, publishes and removes the folders in a run's checkpoints/ folder.
 #pragma once
 
 #include <filesystem>
@@ -18,23 +18,25 @@ struct PublishedCheckpoint {
 
 std::filesystem::path checkpoint_folder(const std::filesystem::path& run_dir, int64_t step);
 
-/// Newest first, sound or not.
+/// Lists the run's checkpoints, newest first, without checking them for damage.
 std::vector<PublishedCheckpoint> list_checkpoints(const std::filesystem::path& run_dir);
 
-/// `path` if it is a checkpoint folder, its newest checkpoint if it is a run folder (refusing a run
-/// that has none), and otherwise nothing.
+/// Returns `path` if it is a checkpoint folder, its newest checkpoint if it is a run folder, and
+/// otherwise nothing. A run folder without a checkpoint is refused.
 std::optional<std::filesystem::path> locate_checkpoint(const std::filesystem::path& path);
 
-/// Where `folder` is written before it is published. No two calls give the same name, so the last
-/// writes of a killed job's ranks cannot reach the next job's files.
+/// Returns the hidden path at which `folder` is written before it is published. No two calls give
+/// the same name, so the last writes of a killed job's ranks cannot reach the next job's files.
 std::filesystem::path unpublished_name(const std::filesystem::path& folder);
-/// Makes a complete folder durable, then gives it its name.
+/// Syncs a complete folder to disk, and then renames it to `folder`.
 void publish(const std::filesystem::path& unpublished, const std::filesystem::path& folder);
 void protect_from_pruning(const std::filesystem::path& folder);
 bool is_protected_from_pruning(const std::filesystem::path& folder);
-/// A checkpoint that someone is reading stays until a later call.
+/// Removes the checkpoints that retention.h does not keep. One that is being read stays until a
+/// later call.
 void prune_checkpoints(const std::filesystem::path& run_dir, const CheckpointOptions& options,
                        const CheckpointState& newest);
+/// Removes the hidden folders that killed saves and pruning have left.
 void clear_leftovers(const std::filesystem::path& run_dir);
 
 /// Renames a damaged checkpoint, and returns its new path.

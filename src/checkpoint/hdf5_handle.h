@@ -1,4 +1,4 @@
-// HDF5's C interface with its results checked.
+// Wraps HDF5's C interface, turning its failures into exceptions.
 #pragma once
 
 #include <hdf5.h>
@@ -19,13 +19,13 @@ class LibraryError : public Error {
 };
 
 /// HDF5 is not thread-safe, so hold this lock while you use it. It also stops HDF5 from printing
-/// errors, which come as exceptions.
+/// errors, since check() throws them.
 [[nodiscard]] std::unique_lock<std::mutex> lock_library();
 
-/// Throws HDF5's own account of a negative result, and returns any other.
+/// Throws HDF5's error message if `result` is negative, and otherwise returns `result`.
 int64_t check(int64_t result);
 
-/// Owns an identifier of any kind.
+/// Owns an HDF5 identifier of any kind.
 class Handle {
  public:
   explicit Handle(hid_t id) : id_(check(id)) {}
@@ -35,7 +35,7 @@ class Handle {
   }
 
   operator hid_t() const { return id_; }
-  /// For where closing writes, and so may fail.
+  /// Closes the object and checks the result. Use it where closing writes to disk and may fail.
   void close() { check(H5Idec_ref(std::exchange(id_, H5I_INVALID_HID))); }
 
  private:
@@ -44,12 +44,12 @@ class Handle {
 
 Handle dataspace(const std::vector<int64_t>& shape);
 Handle text_type();
-/// Properties for creating a file, group or dataset whose bytes do not depend on the time.
+/// Returns creation properties that store no timestamps, so that equal contents give equal bytes.
 Handle timeless(hid_t property_class);
 
 Handle create_in_memory();
 Handle open_in_memory(std::string_view image, bool writable = false);
-/// The bytes of a file in memory.
+/// Returns the bytes of a file that is in memory.
 std::string image_of(const Handle& file);
 
 }  // namespace weft::checkpoint::hdf5

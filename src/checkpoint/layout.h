@@ -1,5 +1,5 @@
-// A checkpoint's tensors, one after another, are one stream of fp32 values. Shard files and
-// checksum blocks each cut that stream into equal parts, whatever ranks wrote it.
+// A checkpoint concatenates its tensors into one stream of fp32 values. The stream is divided into
+// equal shard files, and also into equal checksum blocks. Neither depends on the parallel layout.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ namespace weft::checkpoint {
 static_assert(std::endian::native == std::endian::little, "values are written as they lie");
 
 constexpr int64_t value_bytes = sizeof(float);
-/// The most that HDF5 may put before a shard's values.
+/// The largest HDF5 header that may precede a shard's values, in bytes.
 constexpr int64_t shard_header_room = 2048;
 constexpr const char* shard_dataset = "values";
 constexpr const char* index_name = "index.h5";
@@ -40,7 +40,7 @@ struct StreamBox {
   int64_t end() const { return first + (rows - 1) * stride + cols; }
 };
 
-/// The stream in parts of `length` values; the last may be shorter.
+/// Divides the stream into parts of `length` values. The last part may be shorter.
 struct Partition {
   int64_t total = 0;
   int64_t length = 1;
@@ -50,7 +50,7 @@ struct Partition {
     return {index * length, std::min(length, total - index * length)};
   }
 
-  /// Calls visit(index of a part, what `range` has in it) for each part that `range` meets.
+  /// For each part that overlaps `range`, calls visit(the part's index, the overlap).
   template <class Visit>
   void split(Range range, Visit visit) const {
     for (int64_t first = range.first; first < range.end();) {
@@ -71,7 +71,8 @@ class StreamLayout {
   const Partition& shards() const { return shards_; }
   const Partition& blocks() const { return blocks_; }
 
-  /// The tensor's place in tensors(), after checking that it has this box and `values` its shape.
+  /// Returns the tensor's index in tensors(). Checks that `box` lies inside the tensor and that
+  /// `values` has the shape of `box`.
   size_t find(const std::string& name, const Box& box, const Tensor& values) const;
   Range range_of(size_t tensor) const { return {firsts_[tensor], tensors_[tensor].size()}; }
   const NamedTensor& tensor_at(int64_t value) const;
@@ -88,7 +89,7 @@ class StreamLayout {
   Partition blocks_;
 };
 
-/// A shard is a whole number of blocks, so that a failed checksum names the file to restore.
+/// Makes each shard a whole number of blocks, so that a failed checksum points to a single file.
 StreamLayout layout_for(std::vector<NamedTensor> tensors, int64_t shard_bytes);
 
 }  // namespace weft::checkpoint

@@ -27,12 +27,12 @@ class OwnedValues {
   /// from then on.
   void take_snapshot(Stream& stream, const Tensor& buffer);
 
-  /// The parts of the boxes that lie in `range`.
+  /// Returns the parts of the boxes that lie in `range`.
   std::vector<OwnedBox> within(Range range) const;
 
  private:
-  std::vector<OwnedBox> boxes_;  ///< In the order of their first values.
-  std::vector<int64_t> reach_;   ///< The furthest end of each box and those before it.
+  std::vector<OwnedBox> boxes_;  ///< Sorted by their first position in the stream.
+  std::vector<int64_t> reach_;   ///< Entry i is the largest end of boxes 0 to i.
 };
 
 }  // namespace weft::checkpoint

@@ -44,7 +44,7 @@ Array get_array(hid_t file, const std::string& name, hid_t type, int64_t most_el
   const Handle dataset(H5Dopen2(file, name.c_str(), H5P_DEFAULT));
   const int64_t count = check(H5Sget_simple_extent_npoints(Handle(H5Dget_space(dataset))));
   if (count == 0) return {};
-  // Only plain data has an offset. Other kinds could name any file on this machine.
+  // Only a contiguous dataset has an offset. A virtual or external one could read any other file.
   require(count <= most_elements && H5Dget_offset(dataset) != HADDR_UNDEF, name);
   Array values(count, 0);
   check(H5Dread(dataset, type, H5S_ALL, H5S_ALL, H5P_DEFAULT, values.data()));
@@ -56,7 +56,7 @@ herr_t collect_hard_link(hid_t, const char* name, const H5L_info_t* link, void* 
   return link->type == H5L_TYPE_HARD ? 0 : 1;
 }
 
-/// Refuses links in the group itself that lead elsewhere.
+/// Refuses soft and external links among the group's direct members.
 void check_links(hid_t group) {
   std::vector<std::string> names;
   require(check(H5Literate(group, H5_INDEX_NAME, H5_ITER_NATIVE, nullptr, collect_hard_link,
@@ -64,8 +64,8 @@ void check_links(hid_t group) {
           "a link");
 }
 
-/// Calls visit(path inside the group, dataset) for each dataset under a group. Refuses links that
-/// lead elsewhere.
+/// Calls visit(path inside the group, dataset) for each dataset under a group. Refuses soft and
+/// external links.
 template <class Visit>
 void for_each_dataset(hid_t file, const char* group_name, Visit visit) {
   const Handle group(H5Gopen2(file, group_name, H5P_DEFAULT));

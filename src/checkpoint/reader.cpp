@@ -85,15 +85,16 @@ struct Checkpoint::Contents {
   std::optional<File> index_file;  ///< Its shared lock tells a running job not to prune the folder.
   Index index;
   int64_t file_bytes = 0;
-  /// They stay open, because most file systems keep an open file that someone removes.
+  /// The shards stay open, because most file systems keep an open file readable after its removal.
   std::map<int64_t, File> shards;
   size_t most_shards = most_open_shards();
-  std::vector<bool> verified;  ///< By block.
+  std::vector<bool> verified;  ///< One flag for each checksum block.
   std::vector<float> block_values;
   int64_t buffered_block = -1;
 
-  /// The one rule for all reads: only a fault that two reads from the file system in a row show in
-  /// the same way is damage. Any other is retried, and ends as ExitCode::lost if it lasts.
+  /// Every read goes through here. A fault counts as damage only if two consecutive reads from the
+  /// file system show it in the same way. Any other fault is retried, and ends as ExitCode::lost if
+  /// it lasts.
   template <class Read>
   void with_retries(Read read) {
     constexpr int attempts = 4;

@@ -9,10 +9,10 @@
 
 namespace weft {
 
-/// A checkpoint folder, with tensors under their full names. It needs no MPI and no permission to
-/// write, and no job prunes the folder while it lives. No value is handed out before its checksum
-/// has been verified. Only proven damage throws DamagedCheckpoint; a read that keeps failing throws
-/// ExitCode::lost.
+/// Reads a checkpoint folder. Tensor names include their prefixes. It needs no MPI and no
+/// permission to write, and no job prunes the folder while this object exists. No value is returned
+/// before its checksum has been verified. Only proven damage throws DamagedCheckpoint; a read that
+/// keeps failing throws ExitCode::lost.
 class Checkpoint : public TensorSource {
  public:
   /// Checks the index and each shard's size and header. Refuses a newer format.
@@ -30,7 +30,7 @@ class Checkpoint : public TensorSource {
 
   /// Verifies the checksums of one of `shares` equal parts of the data.
   void verify(int share = 0, int shares = 1);
-  /// Other ranks have verified the other shares, so read() need not.
+  /// Marks all data as verified. Call it once other ranks have verified the other parts.
   void trust();
 
  private:
@@ -38,11 +38,11 @@ class Checkpoint : public TensorSource {
   std::unique_ptr<Contents> contents_;
 };
 
-/// The checkpoint that locate_checkpoint() finds, or null. If a running job prunes that one first,
-/// it opens the one that has replaced it.
+/// Opens the checkpoint that locate_checkpoint() finds, or returns null. If a running job prunes
+/// that one first, it opens the one that has replaced it.
 std::shared_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& path);
 
-/// The tensors under `prefix`, named without it.
+/// Returns the tensors whose names start with `prefix`, with the prefix removed.
 std::unique_ptr<TensorSource> tensors_under(std::shared_ptr<TensorSource> source,
                                             std::string prefix = weights_prefix);
 

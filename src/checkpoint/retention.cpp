@@ -67,7 +67,7 @@ void LossHistory::add_training_loss(int64_t step, double loss) {
   smoothed += (loss - smoothed) / static_cast<double>(std::min(count, smoothed_steps));
   noise += (std::abs(loss - last) - noise) /
            static_cast<double>(std::clamp<int64_t>(count - 1, 1, noise_steps));
-  // The last two losses show a jump at once, and the smoothed loss bridges an easy batch.
+  // The last two losses show a jump at once, and the smoothed loss is not misled by one easy batch.
   const double level = std::max(smoothed, (std::exchange(last, loss) + loss) / 2);
 
   if (baselines.empty() ||
@@ -95,7 +95,7 @@ void LossHistory::add_validation_loss(const std::string& validation_set, int64_t
                                       double loss) {
   std::vector<Validation>& steps = best[validation_set];
   if (!steps.empty() && (loss > steps.front().loss || step == steps.front().step)) return;
-  // The former best serves if this save fails.
+  // The previous best stays in the list, in case this save fails.
   steps.resize(std::min<size_t>(steps.size(), 1));
   steps.insert(steps.begin(), {step, loss});
 }

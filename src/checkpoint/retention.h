@@ -1,6 +1,6 @@
-// Which of a run's checkpoints stay. How and when the others are removed is the writer's business.
+// Decides which of a run's checkpoints are kept. The writer removes the others.
 //
-// These stay: the newest checkpoint.keep, those with a `keep` file, the one with the lowest
+// These are kept: the newest checkpoint.keep, those with a `keep` file, the one with the lowest
 // validation loss, and the last one before a rise of the training loss that has not ended.
 #pragma once
 
@@ -12,14 +12,14 @@
 
 namespace weft {
 
-/// What a run has seen of its losses. Each checkpoint records it, so it outlasts a resume.
+/// A summary of a run's losses so far. Each checkpoint records it, so that it survives a resume.
 struct LossHistory {
   /// The lowest level that the smoothed training loss has reached.
   struct Baseline {
     double lowest = 0;
     double margin = 0;        ///< A loss that is this much higher is no longer noise.
     int64_t last_good = 0;    ///< The last step whose weights gave a loss near the lowest.
-    int64_t steps_above = 0;  ///< For how long the loss has been above the margin.
+    int64_t steps_above = 0;  ///< The number of steps since the loss passed the margin.
   };
 
   struct Validation {
@@ -38,7 +38,7 @@ struct LossHistory {
   /// An error ended the run at this step, so its save removes nothing.
   bool failed = false;
 
-  /// It is empty if `state` has none.
+  /// Returns the history that `state` records, or an empty one.
   static LossHistory of(const CheckpointState& state);
   /// The history with which a job starts from `state`. A branch starts with none.
   static LossHistory resumed(const CheckpointState& state, const std::filesystem::path& run_dir);
@@ -46,13 +46,14 @@ struct LossHistory {
 
   /// `loss` is that of `step` before its update.
   void add_training_loss(int64_t step, double loss);
-  /// For a step that is being saved. Only losses on the same `validation_set` are compared.
+  /// Call it only for a step that is being saved. Only losses on the same `validation_set` are
+  /// compared.
   void add_validation_loss(const std::string& validation_set, int64_t step, double loss);
   /// The last good step before the newest rise, if the loss is still up.
   std::optional<int64_t> step_before_rise() const;
 };
 
-/// Those of `newest_first` that may be removed now that `newest` is published.
+/// Returns the checkpoints of `newest_first` that may be removed now that `newest` is published.
 std::vector<PublishedCheckpoint> expendable_checkpoints(
     const std::vector<PublishedCheckpoint>& newest_first, const CheckpointOptions& options,
     const CheckpointState& newest);

@@ -1,6 +1,6 @@
-// Two locks in one file. flock is exact, but some file systems refuse it and some apply it to one
-// node only. So the holder also signs the file and keeps changing it, and a signature that stays
-// the same for long is a dead job's.
+// The lock file is locked in two ways. flock is exact, but some file systems refuse it and others
+// apply it to one node only. The holder therefore also writes a signature into the file, with a
+// heartbeat counter. A signature whose counter has stopped belongs to a dead job.
 #include "checkpoint/run_lock.h"
 
 #include <sys/file.h>
@@ -25,7 +25,7 @@ using Duration = std::chrono::milliseconds;
 constexpr int64_t record_bytes = 512;
 constexpr Duration retry_interval{20};
 constexpr Duration settling_time{200};
-// In units of the patience: 1 s between beats and 15 s of silence, by default.
+// With the default patience of 5 s, the heartbeat comes every second and a lock expires after 15 s.
 constexpr int beats_per_patience = 5;
 constexpr int silence_in_patiences = 3;
 
@@ -35,7 +35,7 @@ std::string first_line_of(const fs::path& path) {
   return line;
 }
 
-/// Equal for two processes only if process ids mean the same to both.
+/// Identifies the boot and the PID namespace. Process ids can be compared only where it is equal.
 std::string process_space() {
   std::error_code ignored;
   return fmt::format("{}/{}", first_line_of("/proc/sys/kernel/random/boot_id"),
@@ -72,7 +72,7 @@ class RunLock::Holder {
     const bool has_flock = take_flock(patience);
     outwait_signer(has_flock, patience);
     sign(0);
-    // Of jobs that found the file free together, the last to sign wins.
+    // If several jobs found the file free at the same time, the last one to sign it wins.
     if (!has_flock) std::this_thread::sleep_for(settling_time);
     if (!holds()) refuse_second_job();
     heartbeat_ = std::thread([this, patience] { beat(patience / beats_per_patience); });
@@ -83,7 +83,7 @@ class RunLock::Holder {
     heartbeat_.join();
     try {
       if (holds()) file_.resize(0);
-    } catch (const Error&) {  // The next job then takes this one for killed.
+    } catch (const Error&) {  // The next job then assumes that this one was killed.
     }
   }
 

@@ -8,7 +8,8 @@ namespace weft {
 
 class World;
 
-/// The right to write in a run folder, which one job has at a time and a killed job loses.
+/// An exclusive lock on a run folder, so that one job at a time writes there. The lock of a killed
+/// job expires.
 class RunLock {
  public:
   /// Collective. Creates the folder if need be, and refuses if another job holds it for longer
@@ -28,7 +29,7 @@ class RunLock {
  private:
   class Holder;
   std::filesystem::path run_dir_;
-  std::unique_ptr<Holder> holder_;  ///< On rank 0.
+  std::unique_ptr<Holder> holder_;  ///< Only rank 0 has one.
 };
 
 }  // namespace weft

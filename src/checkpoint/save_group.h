@@ -9,7 +9,7 @@
 
 namespace weft::checkpoint {
 
-/// All ranks, on a communicator of their own. A save's thread can therefore use it while the main
+/// A duplicate of the world communicator, which a save's thread can use while the main
 /// thread uses World. Creating it and every call but rank() and size() are collective.
 class SaveGroup {
  public:
@@ -21,7 +21,7 @@ class SaveGroup {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// For sends and receives between single ranks.
+  /// Returns a set of requests for point-to-point sends and receives.
   Requests requests() const { return {activity_, communicator_, "the save of a checkpoint"}; }
 
   bool any(bool flag) const;

@@ -1,5 +1,6 @@
-// The first line of index.h5, in the user block that HDF5 skips. It lets a reader check every byte
-// and the format version before HDF5 parses anything. Later versions must keep it as it is.
+// The seal is the first line of index.h5, in the user block that HDF5 skips. It lets a reader check
+// every byte and the format version before HDF5 parses anything. Later versions must keep it as it
+// is.
 #pragma once
 
 #include <string>

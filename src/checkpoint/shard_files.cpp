@@ -20,9 +20,10 @@ using hdf5::check;
 using hdf5::Handle;
 
 constexpr int64_t alignment = 64;
-// Set aside in one piece, so that no metadata comes after the values.
+// HDF5 allocates this much metadata at once, so that none of it comes after the values.
 constexpr int64_t metadata_bytes = 1024;
-// Of Lustre, for one shard. A large checkpoint has many shards, and so reaches more targets.
+// The most Lustre targets that one shard is striped over. A large checkpoint has many shards, and
+// so reaches more targets.
 constexpr int64_t most_targets = 64;
 // Open MPI 4 copies a file's name, and a suffix, into 256 bytes.
 constexpr size_t longest_mpi_path = 200;
@@ -33,14 +34,16 @@ std::string draft_name(const fs::path& folder, int64_t shard) {
   return fmt::format("{}-{}", folder.filename().string(), shard_name(shard));
 }
 
-/// MPI-IO takes what precedes a colon for the kind of file system.
+/// Returns a path that MPI-IO accepts. It must be short and have no colon, because MPI-IO reads
+/// the text before a colon as the type of the file system.
 fs::path path_for_mpi(const fs::path& folder, const File& open_folder, const std::string& name) {
   std::string path = folder / name;
   if (path.size() <= longest_mpi_path && path.find(':') == std::string::npos) return path;
   return fmt::format("/proc/self/fd/{}/{}", open_folder.descriptor(), name);
 }
 
-/// Empty HDF5 files. They exist beforehand because H5Fcreate would give the space back.
+/// Creates the shards as empty HDF5 files and reserves their space. HDF5 later opens them instead
+/// of creating them, because H5Fcreate would release that space.
 void reserve_shards(const fs::path& folder, const Partition& shards) {
   create_folder(folder);
   const int64_t stripes = divide_up(shards.length * value_bytes, largest_extent_bytes);
@@ -77,7 +80,7 @@ Handle shared_access(World& world) {
   return access;
 }
 
-/// Collective. Returns where the values start.
+/// Collective. Creates the shard's dataset, and returns the file offset of its values.
 int64_t lay_out(const fs::path& path, hid_t access, int64_t values) {
   const Handle properties = hdf5::timeless(H5P_DATASET_CREATE);
   check(H5Pset_layout(properties, H5D_CONTIGUOUS));
@@ -97,7 +100,7 @@ std::vector<int64_t> lay_out_all(World& world, const fs::path& folder, const Fil
                                  const Partition& shards) {
   std::vector<int64_t> offsets;
   std::optional<Error> failure;
-  // Not inside agree(), which would stop the timeout that ends a hang in HDF5.
+  // This runs outside agree(), which would pause the timeout that ends a hang in HDF5.
   try {
     const Handle access = shared_access(world);
     for (int64_t shard = 0; shard < shards.count(); ++shard) {
@@ -113,7 +116,7 @@ std::vector<int64_t> lay_out_all(World& world, const fs::path& folder, const Fil
   return offsets;
 }
 
-/// Gives a shard its name, and returns the checksum of its header.
+/// Renames a shard from its draft name, and returns the checksum of its header.
 uint32_t finish_header(const fs::path& folder, int64_t shard, int64_t header, int64_t values) {
   const fs::path path = folder / shard_name(shard);
   rename_path(folder / draft_name(folder, shard), path);

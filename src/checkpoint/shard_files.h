@@ -12,7 +12,7 @@ namespace weft::checkpoint {
 ShardHeaders create_shards(World& world, const std::filesystem::path& folder,
                            const Partition& shards);
 
-/// The same by one process, without MPI.
+/// Does the same in a single process, without MPI.
 ShardHeaders create_shards_alone(const std::filesystem::path& folder, const Partition& shards);
 
 }  // namespace weft::checkpoint

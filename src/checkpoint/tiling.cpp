@@ -14,8 +14,9 @@ uint64_t corner_hash(int64_t row, int64_t col) {
   return hash;
 }
 
-/// Where boxes meet edge to edge their corners cancel, so a tiling sums to the whole's signature.
-/// A gap or an overlap leaves corners over, even when the areas add up.
+/// The corners of adjacent boxes cancel, so the signatures of boxes that tile a tensor add up to
+/// the signature of the whole tensor. A gap or an overlap leaves some corners uncancelled, even
+/// when the areas add up.
 uint64_t signature_of(const Box& box) {
   const int64_t bottom = box.row + box.rows;
   const int64_t right = box.col + box.cols;

@@ -8,7 +8,7 @@ namespace weft::checkpoint {
 namespace {
 
 constexpr size_t most_open_files = 64;
-/// Shorter ranges are worth neither a thread nor a request to the disk of their own.
+/// A range of at least this size gets a thread for its checksum, and starts its writeback at once.
 constexpr int64_t long_range_bytes = int64_t{512} << 10;
 
 }  // namespace

@@ -10,14 +10,14 @@
 
 namespace weft::checkpoint {
 
-/// Writes ranges of the stream into shards that exist. It uses neither MPI nor HDF5.
+/// Writes ranges of the stream into existing shard files. It uses neither MPI nor HDF5.
 class ValueWriter {
  public:
-  /// `index` has the layout and the sizes of the headers, and must outlive this.
+  /// `index` supplies the layout and the sizes of the headers, and must outlive this object.
   ValueWriter(std::filesystem::path folder, const Index& index);
 
   void write(Range range, const float* values);
-  /// Syncs, and returns the term that these ranges add to each block's checksum.
+  /// Syncs the files, and returns each block's checksum_term() for the ranges that were written.
   std::vector<uint32_t> finish();
 
  private:

@@ -17,7 +17,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The files of a checkpoint or a Hugging Face model, first those that make it load.
+/// Lists the files of a checkpoint or a Hugging Face model. Those that make a folder count as a
+/// model come first.
 std::vector<std::string> model_files_in(const fs::path& folder) {
   std::vector<std::string> names;
   for (const char* name : {index_name, "config.json"}) {

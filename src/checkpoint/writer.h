@@ -37,16 +37,17 @@ class CheckpointWriter {
   /// `total_bytes` counts the values of all `ranks` together.
   static int64_t host_bytes(const CheckpointOptions& options, const std::vector<Segment>& segments,
                             int64_t total_bytes, int ranks);
-  /// Takes that buffer now and not in the first save. Not collective.
+  /// Allocates that buffer now instead of in the first save. It is not collective.
   void reserve(const std::vector<Segment>& segments);
 
-  /// Waits for the device and for the save before. Across ranks, `segments` tile each tensor once;
-  /// they may change as soon as this returns. Rank 0's `state` is saved. A step that the run
-  /// already holds is not written again. Returns the seconds that this call took.
+  /// Waits for the device and for the previous save, and then starts a new one. The `segments` of
+  /// all ranks together must cover each element exactly once, and may be modified as soon as this
+  /// returns. Rank 0's `state` is saved. A step that the run already holds is not written again.
+  /// Returns the seconds that this call took.
   double save(const CheckpointState& state, const std::vector<Segment>& segments,
               bool keep_for_good = false);
 
-  /// For each step: looks at a save without waiting, and is free when there is none. Returns
+  /// Call it every step. It never waits for a save, and costs nothing when none is running. Returns
   /// the checkpoints published since the last poll() or finish(), synchronous ones too.
   std::vector<SaveReport> poll();
   /// As poll(), but waits until the save is published.

@@ -1,4 +1,4 @@
-// Tensors whose every value is known, and ways to deal them out among ranks.
+// Test tensors with known values, and helpers that shard them across ranks.
 #pragma once
 
 #include <deque>
@@ -21,7 +21,7 @@ Device& device();
 /// Runs `work` on rank 0, between barriers.
 void on_first_rank(const std::function<void()>& work);
 
-/// Exact in fp32, and different for any two elements less than a million apart.
+/// Returns a value that is exact in fp32, and differs for elements less than a million apart.
 float known_value(const NamedTensor& tensor, int64_t row, int64_t col, int64_t step);
 
 /// This rank's boxes, filled with known values. Every other one is strided.
@@ -45,7 +45,7 @@ class Shares {
 
 std::vector<NamedTensor> small_tensors();
 CheckpointState state_at(int64_t step);
-/// How many of the source's values are not the known ones.
+/// Counts the values of `source` that differ from known_value().
 int64_t wrong_values(TensorSource& source, int64_t step);
 
 /// A locked run folder that all ranks see.
@@ -58,7 +58,7 @@ class TestRun {
   void save(int64_t step, bool keep_for_good = false);
   std::shared_ptr<Checkpoint> resume();
   std::filesystem::path folder(int64_t step) const { return checkpoint_folder(dir, step); }
-  /// All that is in checkpoints/, sorted.
+  /// Returns the sorted names of everything in checkpoints/.
   std::vector<std::string> entries() const;
 
   std::filesystem::path dir;

@@ -38,7 +38,7 @@ TEST_CASE("a flipped bit is found wherever it lies") {
   on_first_rank([&] {
     for (const fs::path& file : fs::directory_iterator(run.folder(1))) {
       const auto bytes = static_cast<int64_t>(fs::file_size(file));
-      // Dense at the start, where the seal and the headers are.
+      // The offsets are dense at the start, where the seal and the headers are.
       for (int64_t offset = 0; offset < bytes; offset += 1 + offset / 8) {
         CAPTURE(file, offset);
         flip_byte(file, offset);

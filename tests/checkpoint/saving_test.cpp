@@ -284,7 +284,7 @@ TEST_CASE("a write that fails on one rank fails on all, and the only checkpoint 
   CHECK(run.entries() == Names{"step-00000002"});
 }
 
-// Hidden, for its 5 GiB of memory: run `checkpoint_tests [large]`.
+// This test is hidden because it needs 5 GiB of memory. Run it with `checkpoint_tests [large]`.
 TEST_CASE("one rank saves and loads a tensor of 2.5 GiB", "[.large]") {
   const std::vector<NamedTensor> tensors{{"model/huge", {40960, 16384}}};
   TestRun run;
