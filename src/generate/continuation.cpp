@@ -31,7 +31,7 @@ std::vector<float> Continuation::feed(std::span<const int32_t> tokens) {
   }
   fed_ += count;
 
-  // The head scores only the last token, and against no label.
+  // Only the last token's logits are needed, and it has no label.
   move_to(fed_ - 1, 1);
   Buffer last = context_.allocate(1, hidden.cols);
   kernels::copy(compute, hidden.row_range(count - 1, 1), last);

@@ -9,16 +9,16 @@
 
 namespace weft {
 
-/// One sample that grows, run through the units that training uses, on one rank.
+/// Runs a growing sequence through the layers that training uses, on one rank, with a KV cache.
 class Continuation {
  public:
-  /// `weights` has every tensor of the causal model. There is room to feed it `tokens` in all.
+  /// `weights` holds every tensor of the causal model. The KV cache has room for `tokens` tokens.
   Continuation(const ModelConfig& config, TensorSource& weights, DType precision, int64_t tokens,
                Device& device);
   Continuation(const Continuation&) = delete;
   Continuation& operator=(const Continuation&) = delete;
 
-  /// Takes the whole prompt, and from then on one token. Returns the logits of the next.
+  /// Takes the whole prompt first, and then one token per call. Returns the next token's logits.
   std::vector<float> feed(std::span<const int32_t> tokens);
 
  private:
@@ -27,7 +27,7 @@ class Continuation {
   Buffer run(int unit, const MicroBatch& batch, Buffer input);
 
   EngineOptions options_;
-  CountingNetwork network_{0};  ///< Groups of one need neither MPI nor NCCL.
+  CountingNetwork network_{0};  ///< Groups of one rank need neither MPI nor NCCL.
   ModelContext context_;
   Model model_;
   ChunkStore store_;

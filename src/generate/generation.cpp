@@ -62,7 +62,7 @@ Ids encode_prompt(const Tokenizer& tokenizer, const std::string& prompt,
   return ids;
 }
 
-/// The data.eos of the run that wrote a checkpoint, or nothing.
+/// Returns the data.eos of the run that wrote a checkpoint. It is empty for any other model.
 std::string eos_of_training(const ModelFiles& model) {
   if (!locate_checkpoint(model.origin)) return {};
   const auto settings = Checkpoint(model.origin).state().settings;
@@ -87,7 +87,7 @@ std::set<int64_t> end_tokens(const ModelFiles& model, const Tokenizer& tokenizer
 
 Sampling sampling_of(const GenerationOptions& options, const GenerationConfig& asked) {
   const bool samples = asked.samples || options.top_k || options.top_p;
-  // Files that ask for the likeliest token often have a temperature of 0 as well.
+  // A file that asks for greedy decoding often has a temperature of 0, which would defeat --top-k.
   const bool needs_heat = asked.temperature == 0 && (options.top_k || options.top_p);
   const double temperature = needs_heat ? 1 : asked.temperature;
   return {.repetition_penalty = options.repetition_penalty.value_or(asked.repetition_penalty),
@@ -141,7 +141,7 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
   }
   const Sampling sampling = sampling_of(options, asked);
 
-  // The last token is only written, and so needs no position.
+  // The last token is printed but never fed back, so it needs no position.
   GenerationSummary summary{.stop = Stop::token_limit, .prompt_tokens = std::ssize(ids)};
   int64_t capacity = summary.prompt_tokens + token_limit(options, asked, summary.prompt_tokens) - 1;
   if (config.learned_positions && capacity > config.max_positions) {

@@ -1,4 +1,4 @@
-// `weft generate`
+// The work of `weft generate`: loads a model, and continues one prompt.
 #pragma once
 
 #include <functional>
@@ -9,11 +9,12 @@
 
 namespace weft {
 
-/// What is not given comes from the model's generation_config.json.
+/// An option that is not set takes its value from the model's generation_config.json.
 struct GenerationOptions {
   std::string prompt;
-  std::string tokenizer;  ///< As data.tokenizer. Empty: the model's.
-  std::string eos;        ///< A token's text or id. Empty: the model's end tokens.
+  /// Takes the same values as data.tokenizer. If empty, the model's is used.
+  std::string tokenizer;
+  std::string eos;  ///< A token's text or id. If empty, the model's end tokens are used.
   std::optional<int64_t> max_tokens;
   std::optional<double> temperature;
   std::optional<int64_t> top_k;
@@ -24,7 +25,7 @@ struct GenerationOptions {
 };
 
 struct GenerationListener {
-  /// Gets the prompt once the model is loaded, and then whole characters as they are made.
+  /// Receives the prompt once the model is loaded, and then the new text in whole characters.
   std::function<void(const std::string&)> text;
   std::function<void(const std::string&)> note;
 };
@@ -34,9 +35,9 @@ struct GenerationSummary {
 
   Stop stop = Stop::end_token;
   int64_t prompt_tokens = 0;
-  int64_t new_tokens = 0;      ///< The end token included.
-  int64_t unknown_tokens = 0;  ///< Those that the tokenizer lacks, and so gave no text.
-  double prompt_seconds = 0;   ///< Until the first new token.
+  int64_t new_tokens = 0;      ///< This includes the end token.
+  int64_t unknown_tokens = 0;  ///< Ids that the tokenizer lacks, which produce no text.
+  double prompt_seconds = 0;   ///< The time until the first new token.
   double later_seconds = 0;
 };
 

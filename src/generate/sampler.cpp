@@ -17,8 +17,7 @@ void penalise(std::vector<float>& logits, std::span<const int32_t> so_far, float
   }
 }
 
-/// The `count` likeliest tokens in order, or all if that is 0. Of equal ones, the lower id is
-/// first.
+/// Returns the `count` likeliest tokens in order, or all if `count` is 0. Ties go to the lower id.
 std::vector<int32_t> likeliest(const std::vector<float>& logits, int64_t count) {
   std::vector<int32_t> ids(logits.size());
   std::iota(ids.begin(), ids.end(), 0);
@@ -48,7 +47,7 @@ int32_t choose_token(std::vector<float> logits, std::span<const int32_t> so_far,
     mass += std::exp((double{logits[ids[rank]]} - logits[ids[0]]) / sampling.temperature);
     mass_up_to[rank] = mass;
   }
-  // The fewest tokens that reach top_p.
+  // Keep the smallest set of tokens whose probability reaches top_p.
   const auto last = std::ranges::lower_bound(mass_up_to, sampling.top_p * mass);
   const uint64_t bits =
       draw(sampling.seed, DrawPurpose::generation, {std::ssize(so_far), 0, 0, 0})[0];

@@ -1,4 +1,4 @@
-// From logits to a token, by the rules of transformers and in its order.
+// Chooses a token from logits, with the same processors in the same order as transformers.
 #pragma once
 
 #include <span>
@@ -11,13 +11,13 @@ namespace weft {
 struct Sampling {
   /// Divides the positive logits of the tokens so far, and multiplies the negative ones.
   double repetition_penalty = 1;
-  double temperature = 0;  ///< 0 takes the likeliest token.
+  double temperature = 0;  ///< 0 selects greedy decoding.
   int64_t top_k = 0;       ///< 0 is no limit.
   double top_p = 1;
   uint64_t seed = 0;
 };
 
-/// The token that follows `so_far`. Its draw depends on the seed and on its position alone.
+/// Chooses the token after `so_far`. The random draw depends only on the seed and the position.
 int32_t choose_token(std::vector<float> logits, std::span<const int32_t> so_far,
                      const Sampling& sampling);
 

@@ -1,5 +1,5 @@
-// Training reads no generation_config.json, and on token files no tokenizer. So a malformed one is
-// carried along as it is, and refused by the command that needs it.
+// Training does not read generation_config.json, and on token files it needs no tokenizer. So a
+// malformed file is carried along unchanged, and is refused only by a command that needs it.
 #include "hub/generation_ids.h"
 
 #include <algorithm>
@@ -21,7 +21,7 @@ constexpr const char* end_key = "eos_token_id";
 constexpr const char* start_key = "bos_token_id";
 constexpr const char* pad_key = "pad_token_id";
 
-/// An empty object for an absent file, and nothing for a malformed one.
+/// Returns an empty object for an absent file, and nothing for a malformed one.
 std::optional<json> object_in(const SideFiles& files, const std::string& name) {
   if (!files.contains(name)) return json::object();
   try {
@@ -32,7 +32,7 @@ std::optional<json> object_in(const SideFiles& files, const std::string& name) {
   }
 }
 
-/// Always a list, though the file may have one id or none.
+/// Always returns a list, though the file may have one id or none.
 json ids_under(const json& values, const char* key) {
   json ids = values.value(key, json());
   families::respell(ids);
@@ -49,14 +49,14 @@ std::map<int64_t, tokenizing::ListedToken> tokens_in(const SideFiles& files) {
   return tokenizing::listed_tokens(object_in(files, tokenizer_name).value_or(json::object()));
 }
 
-/// By id, as a JSON file gives one.
+/// The text of each token, keyed by its id as a JSON value.
 std::map<json, std::string> token_texts(const SideFiles& files) {
   std::map<json, std::string> texts;
   for (const auto& [id, token] : tokens_in(files)) texts[id] = token.text;
   return texts;
 }
 
-/// Null if there is none. Without a tokenizer only digits name a token.
+/// Returns the id that `eos` names, or null. Without a tokenizer, only a number can name a token.
 json end_token_in(const SideFiles& files, const std::string& eos) {
   try {
     const std::optional<int32_t> id = Tokenizer(files).end_token(eos);
@@ -75,7 +75,7 @@ std::vector<int32_t> special_tokens_in(const SideFiles& files) {
   return ids;
 }
 
-/// Those of config.json, which a generation_config.json with ids of its own would hide.
+/// The ids in config.json. A generation_config.json hides them, so they are copied into it.
 json inherited_ids(const std::string& config, const char* key,
                    const std::vector<int32_t>& special) {
   try {

@@ -1,4 +1,4 @@
-// Keeps a model's end, start and pad ids true to how it is trained.
+// Keeps the EOS, BOS and pad ids in generation_config.json consistent with the model's training.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@ namespace weft {
 /// The first end token in the text of a config.json, if the tokenizer in `files` names none.
 std::optional<int32_t> end_token_of_config(const SideFiles& files, const std::string& config);
 
-/// `files` have another tokenizer than `before` had. Drops each end, start and pad id that now
-/// means another token; if no end id is left, the new tokenizer's takes their place.
+/// Call it when `files` have another tokenizer than `before`. It drops each EOS, BOS and pad id
+/// that now means another token. If no EOS id is left, it writes the new tokenizer's.
 void drop_ids_of_former_tokenizer(SideFiles& files, const SideFiles& before);
 
 /// Adds the token that `eos` names, as data.eos does, to those at which the model stops. `config`

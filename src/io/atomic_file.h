@@ -8,7 +8,7 @@
 
 namespace weft {
 
-/// A File that appears under its name only when it is whole.
+/// A file that appears under its name only when publish() is called, and is then complete.
 class AtomicFile {
  public:
   explicit AtomicFile(const std::filesystem::path& path);
@@ -18,7 +18,7 @@ class AtomicFile {
   void append(std::string_view bytes);
   void overwrite(int64_t offset, std::string_view bytes);
   void read_back(int64_t offset, void* out, int64_t bytes);
-  /// Does all that can fail for lack of space.
+  /// Flushes and syncs, so that a later publish() cannot fail for lack of space.
   void seal();
   void publish();
 

@@ -19,7 +19,7 @@ class Decompressor {
 
   explicit Decompressor(const std::filesystem::path& path);
 
-  /// The next piece, which lasts until the next call. It is short only at the end, and then empty.
+  /// Returns the next block, which is valid until the next call, or an empty one at the end.
   std::string_view read();
   int64_t stored_bytes_read() const { return stored_bytes_read_; }
 

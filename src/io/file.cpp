@@ -83,7 +83,7 @@ int open_and_examine(const std::filesystem::path& path, File::Mode mode, struct 
   return -1;
 }
 
-/// `call` writes some of what is left and returns how much.
+/// `call` writes a part of the remaining bytes and returns their number.
 template <class Call>
 void write_all(const std::filesystem::path& path, std::string_view bytes, Call call) {
   while (!bytes.empty()) {
@@ -101,7 +101,7 @@ bool can_examine(const std::filesystem::path& path, int flags) {
 
 }  // namespace
 
-/// A write that meets a passing error ends in ExitCode::lost, so that the job is requeued.
+/// A write that meets a transient error ends in ExitCode::lost, so that the job is requeued.
 FileError::FileError(std::string_view action, const std::filesystem::path& path, int number)
     : FileError(is_passing(number) ? ExitCode::lost : ExitCode::failed,
                 fmt::format("cannot {} {}: {}{}", action, path.string(),

@@ -1,8 +1,8 @@
 // Files with every system call checked, and errors that name the file.
 //
-// An open or a read that meets a passing error, such as EIO or ESTALE on a network file system, is
-// retried for about three seconds. If it keeps failing, it throws ExitCode::lost and no FileError,
-// so that no caller mistakes it for bad input or for damage.
+// An open or a read that meets a transient error, such as EIO or ESTALE on a network file system,
+// is retried for about three seconds. If it keeps failing, it throws ExitCode::lost and no
+// FileError, so that no caller mistakes it for bad input or for damage.
 #pragma once
 
 #include <sys/stat.h>
@@ -32,8 +32,8 @@ class File {
  public:
   enum class Mode {
     read,     ///< A regular file. A folder is EISDIR, and a pipe or a device is ESPIPE.
-    stream,   ///< The same, but it may be a pipe or a device, for read_next.
-    folder,   ///< To lock it or to sync it.
+    stream,   ///< Like `read`, but pipes and devices are allowed. Use read_next().
+    folder,   ///< A folder, opened to lock it or to sync it.
     write,    ///< A file that exists. This mode and the next two can also read.
     create,   ///< It keeps what the file already holds.
     unnamed,  ///< A new file without a name, in the folder `path`.
@@ -71,7 +71,7 @@ class File {
   /// Writes after the last such call, without buffering.
   void append(std::string_view bytes);
   void resize(int64_t bytes);
-  /// Takes the disk space, where the file system can do so without writing it all.
+  /// Allocates the disk space, if the file system can do so without writing every block.
   void reserve(int64_t bytes);
   /// Lets the disk work on a range while the caller prepares the next.
   void start_writeback(int64_t offset, int64_t bytes);
@@ -96,9 +96,9 @@ std::string_view bytes_of(const T* values, size_t count = 1) {
   return {reinterpret_cast<const char*>(values), count * sizeof(T)};
 }
 
-/// It is also false where the user may not look at the path.
+/// Also returns false if the user has no permission to examine the path.
 bool path_exists(const std::filesystem::path& path);
-/// The same, but a broken link counts.
+/// Like path_exists(), but a broken link counts as existing.
 bool name_is_taken(const std::filesystem::path& path);
 
 void create_folder(const std::filesystem::path& folder);

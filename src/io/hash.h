@@ -13,7 +13,8 @@ int64_t hash_bytes(std::string_view bytes);
 /// What hash_bytes gives for that range of the file, computed in constant memory.
 int64_t hash_range(const File& file, int64_t offset, int64_t bytes);
 
-/// Adds the file's size, and all of a file of up to `whole_up_to` bytes, or blocks spread over it.
+/// Adds the file's size and content to the digest. Of a file larger than `whole_up_to` bytes, it
+/// adds only 16 evenly spaced blocks.
 void add_sample_of(const File& file, int64_t whole_up_to, Digest& digest);
 
 }  // namespace weft

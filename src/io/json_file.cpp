@@ -23,7 +23,7 @@ bool reads_as(std::string_view text, Number& number) {
   return error == std::errc() && end == text.data() + text.size();
 }
 
-/// Turns RapidJSON's events into nlohmann's tree, and minds depth and repeated keys.
+/// Builds nlohmann's tree from RapidJSON's events, and checks the depth and repeated keys.
 class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeBuilder> {
  public:
   json root = json::object();
@@ -40,7 +40,7 @@ class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeB
     fault = "the number is out of range";
     return false;
   }
-  /// Python writes a byte of a path that is not UTF-8 as an escape for half a character.
+  /// Python writes each non-UTF-8 byte of a path as a lone surrogate, which becomes U+FFFD here.
   bool String(const char* text, unsigned size, bool /*copy*/) {
     return add(as_valid_utf8({text, size}));
   }

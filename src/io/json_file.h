@@ -1,4 +1,4 @@
-// JSON as people save it. Refusals name the file, the line and the cause.
+// Reads JSON files, which may have been edited by hand. Errors name the file, line and cause.
 #pragma once
 
 #include <filesystem>
@@ -16,13 +16,13 @@ constexpr int max_json_depth = 64;
 /// is given twice with different values. `name` is for messages.
 nlohmann::json parse_json(std::string_view text, const std::string& name);
 
-/// From the bytes of a file, in any encoding that decode_text() takes.
+/// Parses the bytes of a file, in any encoding that decode_text() accepts.
 nlohmann::json decode_json(std::string_view bytes, const std::string& name);
 
 nlohmann::json read_json_file(const std::filesystem::path& file,
                               int64_t max_bytes = default_text_limit);
 
-/// Indented, with a line end, for a file that people may edit.
+/// Formats a value for a file that people may edit: indented, with a final newline.
 std::string json_file_text(const nlohmann::json& value);
 
 }  // namespace weft

@@ -66,7 +66,8 @@ std::vector<RowField> read_fields(std::string_view line, const std::string& plac
   refuse("{}: not valid JSON: the line goes on after its object. Give each row a line.", place);
 }
 
-/// By its exact name, or else in any letter case. Tables write null for a field that a row lacks.
+/// Finds a field by its exact name, or else in any letter case. A null counts as absent, because
+/// tables write null for a field that a row lacks.
 JsonValue* find_field(std::vector<RowField>& fields, const char* name, const std::string& place) {
   const bool exact = std::ranges::count(fields, name, &RowField::name) > 0;
   JsonValue* found = nullptr;

@@ -1,4 +1,4 @@
-// The rows of a JSON Lines file, as text.
+// Parses the rows of a JSON Lines file, without tokenising them.
 #pragma once
 
 #include <filesystem>
@@ -16,16 +16,16 @@ struct JsonValue {
   enum class Type { string, number, boolean, null, array, object, invalid };
 
   Type type = Type::null;
-  std::string text;  ///< The content of a string. For the other types, how a message shows them.
+  std::string text;  ///< A string's content, or else how an error message shows the value.
 
   bool operator==(const JsonValue&) const = default;
 };
 
 struct JsonRow {
   std::string place;            ///< "FILE:LINE"
-  bool has_completion = false;  ///< `first` is a prompt and `second` its completion.
+  bool has_completion = false;  ///< If true, `first` is a prompt and `second` its completion.
   std::string first;
-  std::optional<std::string> second;  ///< Otherwise, the text_pair.
+  std::optional<std::string> second;  ///< The completion, or else the text_pair.
   std::optional<JsonValue> label;
 };
 

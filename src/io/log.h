@@ -1,5 +1,5 @@
-// Lines for people. Names, labels and paths come from users' files, so every log line, note and
-// error message is written through here.
+// Names, labels and paths come from users' files and may hold control characters, so every log
+// line, note and error message is written through these functions.
 #pragma once
 
 #include <cstdio>

@@ -6,7 +6,7 @@
 
 namespace weft {
 
-/// Creates a folder and those above it. Those that it created go with the object if they are empty.
+/// Creates a folder and its parents. The destructor removes those of them that are still empty.
 class NewFolders {
  public:
   /// `cure` ends the refusal if the folder cannot be written.

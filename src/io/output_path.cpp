@@ -70,7 +70,8 @@ void check_model_output(const fs::path& folder, const std::vector<fs::path>& rep
   if (is_run_folder(folder)) {
     refuse("{} is a run's folder. Give the model a folder of its own.", folder.string());
   }
-  // A file is replaced by its name, so a link to an input may go, unless it is the way to it.
+  // Replacing a link leaves its target alone, so a link to an input may be replaced, unless the
+  // input is being read through that link.
   for (const fs::path& input : inputs) {
     for (const fs::path& way : {input, real_path(input)}) {
       for (const fs::path& file : replaced) {

@@ -23,8 +23,8 @@ bool belongs_to_run(const std::filesystem::path& path, const std::filesystem::pa
 /// pruned or be taken for a part of the checkpoint. The folder need not exist.
 void check_output_folder(const std::filesystem::path& folder, std::string_view name);
 
-/// The same for a folder that gets a model. It may not be a run's folder, and none of the
-/// `replaced` files may be one of the `inputs`.
+/// Like check_output_folder(), for a folder that receives a model. It may not be a run's folder,
+/// and none of the `replaced` files may be one of the `inputs`.
 void check_model_output(const std::filesystem::path& folder,
                         const std::vector<std::filesystem::path>& replaced,
                         const std::vector<std::filesystem::path>& inputs);

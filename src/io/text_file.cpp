@@ -20,7 +20,7 @@ struct CloseConverter {
   void operator()(iconv_t converter) const { iconv_close(converter); }
 };
 
-/// Turns the pieces of a file into UTF-8, from the encoding that its byte-order mark names.
+/// Converts the blocks of a file to UTF-8, from the encoding that its byte-order mark names.
 class TextDecoder {
  public:
   TextDecoder(std::string name, Cleaning cleaning) : name_(std::move(name)), cleaning_(cleaning) {}
@@ -66,7 +66,7 @@ class TextDecoder {
     converter_.reset(converter);
   }
 
-  /// The bytes of a character that is not whole yet wait for the next piece.
+  /// The bytes of an incomplete last character are kept for the next block.
   std::string_view convert(std::string_view bytes) {
     pending_ += bytes;
     converted_.resize(2 * pending_.size());
@@ -132,7 +132,7 @@ struct TextReader::Impl {
   std::string name;
   Decompressor stored;
   TextDecoder decoder;
-  std::string lines;  ///< Read and not yet returned, from `next` on.
+  std::string lines;  ///< The text from `next` on has been read but not yet returned.
   size_t next = 0;
   int64_t line_number = 0;
 };

@@ -1,4 +1,5 @@
-// The one place that reads text as people save it: gzip or zstd, UTF-8 or UTF-16, a BOM, CRLF.
+// All text is read through here, so every input may be compressed with gzip or zstd, be UTF-8 or
+// UTF-16, and have a byte-order mark (BOM) and CRLF line ends.
 #pragma once
 
 #include <filesystem>
@@ -17,7 +18,7 @@ constexpr int64_t default_text_limit = int64_t{16} << 20;
 std::string read_text_file(const std::filesystem::path& file,
                            int64_t max_bytes = default_text_limit);
 
-/// The same for bytes that were read before, uncompressed. `name` is for messages.
+/// Like read_text_file(), for uncompressed bytes that are in memory. `name` is for messages.
 std::string decode_text(std::string_view bytes, const std::string& name);
 
 /// The file's bytes, decompressed and otherwise as they are.
@@ -26,21 +27,21 @@ std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes
 /// Whether a byte-order mark is dropped, and \r\n and \r become \n.
 enum class Cleaning { marks_and_line_ends, none };
 
-/// Reads a file of any size, a piece at a time.
+/// Reads a file of any size, one block at a time.
 class TextReader {
  public:
   explicit TextReader(const std::filesystem::path& file,
                       Cleaning cleaning = Cleaning::marks_and_line_ends);
   ~TextReader();
 
-  /// Appends some more to `out`, maybe half a character; false at the end. UTF-16 becomes UTF-8,
-  /// and other bytes are not checked.
+  /// Appends the next block to `out`, and returns false at the end. A block may end inside a
+  /// character. UTF-16 is converted to UTF-8, and other bytes are not validated.
   bool read(std::string& out);
-  /// The next line, without its line end and without a BOM; false at the end. Refuses one
-  /// that is too long or not UTF-8. Do not mix with read().
+  /// Reads the next line without its line end or a BOM, and returns false at the end. Refuses a
+  /// line that is too long or not UTF-8. Do not mix it with read().
   bool read_line(std::string& line, int64_t max_bytes);
 
-  int64_t line_number() const;  ///< Of the last line read, from 1.
+  int64_t line_number() const;  ///< The number of the last line read, counted from 1.
   int64_t stored_bytes_read() const;
 
  private:

@@ -7,7 +7,7 @@
 namespace weft {
 namespace {
 
-/// How many bytes one U+FFFD stands for: as many as could still begin a character.
+/// The number of bytes that one U+FFFD replaces: the longest prefix of a valid character.
 size_t broken_prefix_size(std::string_view bytes) {
   const size_t full = character_size(bytes[0]);
   for (size_t size = std::min(full - 1, bytes.size()); size > 1; --size) {

@@ -29,7 +29,7 @@ inline size_t character_size(char lead) {
   return byte < 0xC0 ? 1 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : 4;
 }
 
-/// The character at `at`, which moves past it.
+/// Decodes the character at `at`, and advances `at` past it.
 inline char32_t next_character(std::string_view text, size_t& at) {
   const auto* bytes = reinterpret_cast<const utf8proc_uint8_t*>(&text[at]);
   utf8proc_int32_t character = *bytes;

@@ -10,7 +10,7 @@
 
 namespace weft::tokenizing {
 
-/// Finds the tokens that are cut out of the text before the model sees it.
+/// Finds added tokens, which are split out of the text before BPE or WordPiece sees it.
 class AddedTokens {
  public:
   struct Token {
@@ -26,12 +26,12 @@ class AddedTokens {
   };
 
   void add(std::string_view content, const Token& token);
-  /// The leftmost, and of those the longest.
+  /// Returns the leftmost match, and the longest one if several start there.
   std::optional<Found> find_first(std::string_view text) const;
 
  private:
   std::bitset<256> first_bytes_;
-  /// A trie: (node, byte) to node. Node 0 is the root.
+  /// The edges of a trie, from (node, byte) to node. Node 0 is the root.
   std::unordered_map<uint64_t, size_t> edges_;
   std::vector<std::optional<Token>> nodes_{1};
 };

@@ -22,7 +22,7 @@ std::pair<std::string_view, std::string_view> sides_of(const Json& merge) {
   return {text.substr(0, space), text.substr(space + 1)};
 }
 
-/// Symbols are bytes with `byte_level`, otherwise characters.
+/// Byte-pair encoding. Its initial symbols are bytes with `byte_level`, and characters otherwise.
 class Bpe : public WordModel {
  public:
   Bpe(const Json& spec, const Vocabulary& vocabulary, bool byte_level)
@@ -44,8 +44,8 @@ class Bpe : public WordModel {
     read_merges(spec.at("merges"));
   }
 
-  /// Ends before a space mark that no merge joins to what precedes it. Llama 2 has no
-  /// pre-tokenizer, so without this each document would be one word.
+  /// The prefix ends before a space mark that no merge can join to the text before it. Llama 2 has
+  /// no pre-tokenizer, so without this each document would be one word.
   size_t independent_prefix(std::string_view word) const override {
     if (byte_level_ || ignore_merges_) return word.size();
     for (size_t at = 1; (at = word.find(space_mark, at)) != word.npos; ++at) {
@@ -89,7 +89,7 @@ class Bpe : public WordModel {
       rules.push_back({required(left), required(right), required(joined)});
       if (left.empty() || !right.starts_with(space_mark)) continue;
       joins_space_.set(static_cast<unsigned char>(left.back()));
-      // A symbol that is not the text's own can follow from any byte.
+      // A byte-fallback or unknown token is not spelt like its text, so it can stand for any byte.
       if (left.back() == '>' || rules.back().left == unknown_) joins_space_.set();
     }
     if (unknown_ == absent) joins_space_.set();
@@ -129,7 +129,8 @@ class Bpe : public WordModel {
   int32_t unknown_ = absent;
   std::array<int32_t, 256> byte_ids_{};
   std::array<int32_t, 256> fallback_ids_{};
-  std::bitset<256> joins_space_;  ///< By the byte before a space mark.
+  /// For each byte, whether a merge may join a following space mark to it.
+  std::bitset<256> joins_space_;
   Merges merges_;
 };
 

@@ -26,7 +26,7 @@ inline std::string spell_bytes(std::string_view bytes) {
   return token;
 }
 
-/// Nothing if the token has a character outside the alphabet.
+/// The inverse of spell_bytes(). It returns nothing for a character outside the alphabet.
 inline std::optional<std::string> spelt_bytes(std::string_view token) {
   std::string bytes;
   for (size_t at = 0; at < token.size();) {

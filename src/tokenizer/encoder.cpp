@@ -6,11 +6,11 @@
 namespace weft::tokenizing {
 namespace {
 
-/// Text on either side of a cut that is tried out. Far more than a token or a regex looks ahead.
+/// The bytes on each side of a trial split, far more than any token or regex looks ahead.
 constexpr size_t cut_context = 512;
 constexpr int max_cut_tries = 64;
 
-/// Appends the ids of added tokens, and has encode_plain(text, place) append those between them.
+/// Appends the ids of added tokens, and calls encode_plain(text, place) for the text between them.
 template <class EncodePlain>
 void encode_around(const AddedTokens& added, std::string_view text, Place place,
                    std::vector<int32_t>& ids, const EncodePlain& encode_plain) {
@@ -104,7 +104,7 @@ size_t Encoder::find_cut(std::string_view text) {
   return 0;
 }
 
-/// Which cuts are harmless depends on the tokenizer's regexes and merges, so it is tried.
+/// Whether a split changes the ids depends on the regexes and merges, so both ways are compared.
 bool Encoder::can_cut(std::string_view text, size_t at) {
   const size_t begin = character_start(text, at - cut_context);
   const size_t end = character_start(text, at + cut_context);

@@ -7,7 +7,7 @@
 
 namespace weft::tokenizing {
 
-/// Turns text into ids. One thread's, as it remembers recent words.
+/// Turns text into ids. It caches recent words, so each thread needs its own.
 class Encoder {
  public:
   static constexpr size_t corpus_cache_words = 1 << 16;
@@ -16,19 +16,19 @@ class Encoder {
   explicit Encoder(Tokenizer tokenizer, size_t cache_words = corpus_cache_words);
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
-  /// Appends them, without the template.
+  /// Appends the ids of `text`, without the template's special tokens.
   void encode(std::string_view text, std::vector<int32_t>& ids, Place place = Place::start);
-  /// Without the BOS that the template adds, should the text spell one out too.
+  /// Returns the ids without the template's BOS, even if the text itself starts with that token.
   std::vector<int32_t> encode_bare(std::string_view text);
   /// See Tokenizer::encode_prompt().
   std::vector<int32_t> encode_prompt(std::string_view text);
 
-  /// A place near the end of `text` where it can be cut without changing its ids, or 0. The text
-  /// after the cut is Place::continued. The last character may be incomplete.
+  /// Returns an offset near the end at which `text` can be split without changing its ids, or 0.
+  /// Encode the rest as Place::continued. The last character of `text` may be incomplete.
   size_t find_cut(std::string_view text);
 
  private:
-  /// One cache line.
+  /// An entry fills exactly one cache line.
   struct alignas(64) CachedWord {
     uint8_t size = 0;
     uint8_t count = 0;

@@ -26,8 +26,8 @@ Json parse_file(const TokenizerFiles& files, const std::string& file, const std:
 }
 
 TokenizerFiles bytes_files() {
-  // Text has no use for byte 0, and a model of 256 tokens has no room for another end token.
-  // transformers would match an `eos_token` in the text, so the config does not name it.
+  // Byte 0 is the EOS token, because text does not use it and 256 tokens leave no other. The config
+  // does not name it, because transformers would then match it in the text as a special token.
   const Json config = {{"tokenizer_class", "PreTrainedTokenizerFast"}};
   return {{"tokenizer.json", tokenizing::bytes_tokenizer_json()}, {config_name, config.dump(2)}};
 }

@@ -1,5 +1,5 @@
-// What a tokenizer's files say, read without building the Tokenizer: one that weft cannot run may
-// still be carried into an export.
+// Reads facts from a tokenizer's files without building a Tokenizer, because an export also carries
+// tokenizers that weft cannot run.
 #pragma once
 
 #include <array>
@@ -30,14 +30,14 @@ struct ListedToken {
 /// The tokens of a tokenizer.json, by the ids that it gives them. Malformed entries are left out.
 std::map<int64_t, ListedToken> listed_tokens(nlohmann::json spec);
 
-/// The tokenizer.json of "bytes".
+/// The tokenizer.json of the built-in `bytes` tokenizer.
 std::string bytes_tokenizer_json();
 
-/// The token that the files beside tokenizer.json give a role, such as "eos_token"; else nothing.
+/// The token that the side files give a role such as "eos_token", or an empty string.
 std::string token_with_role(const TokenizerFiles& files, const char* role,
                             const std::string& origin);
 
-/// The token of config.json's eos_token_id, the first if it lists several; else nothing.
+/// The token of config.json's first eos_token_id, or an empty string.
 std::string model_end_token(const TokenizerFiles& files, const std::string& origin);
 
 }  // namespace weft::tokenizing

@@ -12,8 +12,9 @@ constexpr size_t few_symbols = 48;
 
 uint64_t join(uint32_t high, uint32_t low) { return uint64_t{high} << 32 | low; }
 
-/// Gives (rank, position) pairs in rising order. One heap would do, but on a word of megabytes it
-/// misses the cache at every level, so there each rank waits in a bucket until its turn.
+/// A priority queue of (merge rank, position) pairs. A single heap would miss the CPU cache at
+/// every level on a word of megabytes, so for long words each rank waits in a bucket until its
+/// turn.
 class Candidates {
  public:
   Candidates(size_t symbols, size_t ranks) : buckets_(8 * symbols > ranks ? ranks : 0) {}
@@ -98,7 +99,7 @@ size_t Merges::merge_few(std::span<int32_t> ids) const {
 size_t Merges::merge_many(std::span<int32_t> ids) const {
   struct Symbol {
     int32_t id, previous, next;
-    int32_t rank;  ///< Of merging with the next one.
+    int32_t rank;  ///< The rank of the merge with the next symbol.
   };
   const auto count = narrow<int32_t>(std::ssize(ids));
   std::vector<Symbol> symbols(count);

@@ -1,4 +1,4 @@
-// The merging half of byte-pair encoding.
+// Applies the merge rules of byte-pair encoding.
 #pragma once
 
 #include <span>
@@ -16,7 +16,7 @@ class Merges {
     int32_t merged = 0;
   };
 
-  /// In order of rank.
+  /// `rules` are in order of priority, so a rule's index is its merge rank.
   explicit Merges(std::vector<Rule> rules = {});
 
   /// Merges ids[start...] until no rule applies: the lowest rank first, then the leftmost.
@@ -36,7 +36,8 @@ class Merges {
   size_t merge_many(std::span<int32_t> ids) const;
 
   std::vector<Rule> rules_;
-  std::vector<Slot> slots_;  ///< Open addressing: these look-ups are most of the work.
+  /// A hash table with open addressing, because these look-ups are most of the work.
+  std::vector<Slot> slots_;
 };
 
 }  // namespace weft::tokenizing

@@ -7,11 +7,11 @@
 
 namespace weft::tokenizing {
 
-/// Where a stretch of text lies in its document, which decides whether a prefix is put before it.
+/// Where a text lies in its document, which decides whether the tokenizer puts a space before it.
 enum class Place {
   start,
   inside,     ///< After an added token or another word.
-  continued,  ///< It goes on from text that was encoded by another call.
+  continued,  ///< It continues text that was encoded by another call.
 };
 
 class Normalizer {

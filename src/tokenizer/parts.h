@@ -1,4 +1,4 @@
-// What a Tokenizer is made of, in the order in which text passes through it.
+// The components of a Tokenizer, in the order in which text passes through them.
 #pragma once
 
 #include "tokenizer/added_tokens.h"
@@ -23,7 +23,7 @@ struct Tokenizer::Parts {
   tokenizing::Decoder decoder;
 
   tokenizing::Vocabulary added;
-  std::vector<std::string> spellings;  ///< By id; empty for an id without a token.
+  std::vector<std::string> spellings;  ///< Indexed by id, and empty for an id without a token.
   std::vector<int32_t> special_ids;
   std::string end_token;  ///< Empty if the files name none.
   std::string mask_token;

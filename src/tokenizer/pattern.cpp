@@ -21,7 +21,7 @@ std::string error_text(int code) {
   return reinterpret_cast<const char*>(text.data());
 }
 
-/// Spells out the classes that mean something else to PCRE2, whose \s takes in U+180E.
+/// Translates an Oniguruma regex for PCRE2. It spells out \s, which in PCRE2 also matches U+180E.
 std::string to_pcre2(std::string_view expression) {
   constexpr std::string_view spaces = R"(\t-\r\x{85}\p{Z})";
   std::string out;
@@ -51,7 +51,8 @@ std::string to_pcre2(std::string_view expression) {
   return out;
 }
 
-/// A copy in which characters too new for PCRE2 are replaced, or nothing if there is none.
+/// Returns a copy in which each character that is too new for PCRE2 is replaced by an older one of
+/// the same category. The copy is empty if there is no such character.
 std::string with_stand_ins(std::string_view text) {
   std::string copy;
   for (size_t at = 0; at < text.size();) {

@@ -18,10 +18,10 @@ class Pattern {
  public:
   static Pattern literal(std::string text);
   static Pattern regex(const std::string& expression);
-  /// {"String": ...} or {"Regex": ...}
+  /// `spec` is {"String": ...} or {"Regex": ...}.
   static Pattern from_json(const nlohmann::json& spec);
 
-  /// Replaces `matches` with all that do not overlap, from the left.
+  /// Sets `matches` to all non-overlapping matches, from left to right.
   void find_all(std::string_view text, std::vector<Match>& matches) const;
   std::string replace_all(std::string_view text, std::string_view replacement) const;
 

@@ -12,7 +12,7 @@ using Step = PreTokenizer::Step;
 constexpr const char* byte_level_words =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-/// What becomes of the delimiters.
+/// What a split does with the delimiters.
 enum class Behavior { removed, isolated, with_previous, with_next, contiguous };
 
 Behavior parse_behavior(const std::string& name) {
@@ -30,7 +30,7 @@ bool joins(Behavior behavior, bool left_is_delimiter, bool right_is_delimiter) {
   return behavior == Behavior::contiguous && left_is_delimiter == right_is_delimiter;
 }
 
-/// Cuts at words.matches, which are the delimiters, or with `invert` what lies between them.
+/// Splits a word at its delimiters: words.matches, or with `invert` the text between them.
 void cut(std::string_view word, Behavior behavior, bool invert, Words& words) {
   size_t start = 0;
   size_t end = 0;
@@ -84,7 +84,7 @@ bool is_punctuation(char32_t character) {
   return unicode::find(unicode::punctuation, character) != nullptr;
 }
 
-/// Writes spaces as `mark`, and puts one in front of a word that has none.
+/// Replaces spaces with `mark`. As `scheme` says, it also prepends one to a word that has none.
 Step mark_spaces(const std::string& mark, const std::string& scheme) {
   return [mark, space = Pattern::literal(" "), always = scheme == "always",
           first = scheme == "first"](std::string_view word, Place place, Words& words) {

@@ -10,7 +10,7 @@
 
 namespace weft::tokenizing {
 
-/// The words of one text. Kept between calls for its memory.
+/// The words of one text. Callers reuse it between calls to avoid allocations.
 struct Words {
   std::vector<std::string_view> list;
   std::vector<std::string_view> previous;    ///< The list before the current step.
@@ -18,7 +18,7 @@ struct Words {
   std::vector<Match> matches;
 };
 
-/// Cuts text into the words that no token may span.
+/// Splits text into words. No token spans two words.
 class PreTokenizer {
  public:
   /// Appends a word's parts to `words.list`.
@@ -27,7 +27,7 @@ class PreTokenizer {
   PreTokenizer() = default;
   explicit PreTokenizer(const nlohmann::json& spec);
 
-  /// The vocabulary spells bytes. The words stay as they are, and the model looks bytes up.
+  /// Whether the vocabulary is byte-level. Words are not rewritten; the model looks their bytes up.
   bool byte_level() const { return byte_level_; }
   void split(std::string_view text, Place place, Words& words) const;
 
@@ -38,7 +38,7 @@ class PreTokenizer {
   bool byte_level_ = false;
 };
 
-/// Metaspace's "always", "first" or "never", also from files that predate the field.
+/// Returns Metaspace's "always", "first" or "never", also for files that predate that field.
 std::string prepend_scheme(const nlohmann::json& spec);
 
 }  // namespace weft::tokenizing

@@ -1,4 +1,4 @@
-// Reading the parts of tokenizer.json. Tokenizer's constructor adds the file's name to a refusal.
+// Helpers that read tokenizer.json. Tokenizer's constructor adds the file's name to their errors.
 #pragma once
 
 #include <nlohmann/json.hpp>

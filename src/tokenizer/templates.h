@@ -1,4 +1,4 @@
-// The post-processor: what goes around the ids of one text, or of two.
+// The post-processor: the special tokens that surround the ids of one text or of a pair.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
@@ -13,7 +13,7 @@ struct TemplateItem {
 
   Kind kind = special;
   int32_t type = 0;
-  int32_t id = 0;  ///< Of a special token.
+  int32_t id = 0;  ///< Used only for a special token.
 };
 
 struct Templates {

@@ -13,7 +13,7 @@ using namespace tokenizing;
 
 namespace {
 
-/// With a cache to suit the text. Refuses text that the tokenizer cannot take.
+/// Returns an encoder with a cache sized for the text, and refuses text that is not UTF-8.
 Encoder encoder_for(std::string_view text, const Tokenizer& tokenizer) {
   if (!tokenizer.takes_any_bytes()) require_utf8(text, "the text", 1);
   return Encoder(tokenizer, std::min(std::bit_ceil(text.size() / 64), Encoder::corpus_cache_words));
@@ -76,7 +76,7 @@ std::optional<int32_t> Tokenizer::end_token(const std::string& choice) const {
   if (choice.empty() && takes_any_bytes()) return 0;
   if (choice.empty()) return parts_->end_token.empty() ? std::nullopt : find(parts_->end_token);
 
-  // Digits are an id, even though most vocabularies have a token that is spelt so.
+  // Digits always mean an id, even though most vocabularies also have a token with that text.
   uint32_t number = 0;
   const char* end = choice.data() + choice.size();
   const auto parsed = std::from_chars(choice.data(), end, number);

@@ -1,4 +1,4 @@
-// tokenizer.json, with the ids that the tokenizers library gives.
+// Runs a tokenizer.json, and gives the same ids as the Hugging Face tokenizers library.
 #pragma once
 
 #include <memory>
@@ -21,18 +21,18 @@ struct Encoding {
   std::vector<int32_t> types;
 };
 
-/// Cheap to copy, and safe to use from several threads.
+/// A Tokenizer is cheap to copy, and safe to use from several threads.
 class Tokenizer {
  public:
-  /// A folder with tokenizer.json, that file, or "bytes".
+  /// `location` is a folder with tokenizer.json, that file itself, or "bytes".
   static Tokenizer load(const std::string& location);
   /// `origin` says in messages where the files came from. A config.json among them may name the
   /// end token.
   explicit Tokenizer(const TokenizerFiles& files, const std::string& origin = "the model");
 
-  /// `text` is UTF-8, unless takes_any_bytes().
+  /// `text` must be UTF-8, unless takes_any_bytes() is true.
   std::vector<int32_t> encode(std::string_view text, Specials specials = Specials::add) const;
-  /// For text that is to go on: one BOS if the template has one, and nothing that would end it.
+  /// Encodes text that will be continued: with one BOS if the template has one, and with no EOS.
   std::vector<int32_t> encode_prompt(std::string_view text) const;
   /// Puts the template around the ids of one text, or of two.
   Encoding apply_template(std::span<const int32_t> first,
@@ -44,7 +44,8 @@ class Tokenizer {
   bool has_token(int32_t id) const;
   bool takes_any_bytes() const;
   std::optional<int32_t> find(std::string_view token) const;
-  /// `choice` is a token's text or id, as data.eos and --eos give it. Empty: the tokenizer's own.
+  /// `choice` is a token's text or id, from data.eos or --eos. If empty, the tokenizer's EOS is
+  /// used.
   std::optional<int32_t> end_token(const std::string& choice = "") const;
   std::optional<int32_t> mask_token() const;
   std::vector<int32_t> special_tokens() const;
@@ -62,14 +63,14 @@ class TextStream {
   /// The prompt's own text is not returned.
   explicit TextStream(Tokenizer tokenizer, std::span<const int32_t> prompt = {});
 
-  std::string push(int32_t id);  ///< The text that this token completes.
-  std::string finish();          ///< What was held back.
+  std::string push(int32_t id);  ///< Returns the text that this token completes.
+  std::string finish();          ///< Returns the text that was held back.
 
  private:
   std::string take(bool even_if_incomplete);
 
   Tokenizer tokenizer_;
-  std::vector<int32_t> ids_;  ///< Tokens already returned, as context, then those held back.
+  std::vector<int32_t> ids_;  ///< The tokens last returned, as context, and then those held back.
   size_t returned_ = 0;
 };
 

@@ -6,12 +6,12 @@
 
 namespace weft {
 
-/// File name (tokenizer.json, tokenizer_config.json, ...) to content.
+/// Maps a file's name, such as tokenizer_config.json, to its content.
 using TokenizerFiles = std::map<std::string, std::string>;
 
-/// `location` is a folder with tokenizer.json, that file, or "bytes". The result has the
-/// tokenizer's files that lie there, and no config.json: an end token that only it names is copied
-/// into tokenizer_config.json. "bytes" gives files that transformers loads too.
+/// `location` is a folder with tokenizer.json, that file, or "bytes". The result holds the
+/// tokenizer's files from that folder, but not config.json. An EOS token that only config.json
+/// names is copied into tokenizer_config.json. The files of "bytes" also load in transformers.
 TokenizerFiles read_tokenizer_files(const std::string& location);
 
 }  // namespace weft

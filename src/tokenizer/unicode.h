@@ -29,7 +29,7 @@ struct NormalForm {
 };
 
 std::string normalize(std::string_view text, NormalForm form);
-/// A character at a time, so a final sigma gets no special form.
+/// Converts each character on its own, so a final sigma gets no special form.
 std::string to_lower_case(std::string_view text);
 
 }  // namespace weft::unicode

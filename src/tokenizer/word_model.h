@@ -1,4 +1,4 @@
-// What turns one word into tokens: byte-pair encoding or WordPiece.
+// The tokenizer's model, which turns one word into tokens: byte-pair encoding or WordPiece.
 #pragma once
 
 #include <memory>
@@ -13,7 +13,7 @@ class WordModel {
  public:
   virtual ~WordModel() = default;
 
-  /// How much of the word's start can be encoded without the rest. Short parts can be cached.
+  /// The length of a prefix that can be encoded on its own. Short prefixes can be cached.
   virtual size_t independent_prefix(std::string_view word) const { return word.size(); }
   virtual void encode(std::string_view word, std::vector<int32_t>& ids) const = 0;
 };

@@ -7,7 +7,8 @@
 namespace weft::tokenizing {
 namespace {
 
-/// Takes the longest token again and again. A word that cannot be spelt is one unknown token.
+/// Greedily takes the longest matching token. A word that cannot be spelt becomes one unknown
+/// token.
 class WordPiece : public WordModel {
  public:
   WordPiece(const Json& spec, const Vocabulary& vocabulary)

@@ -1,4 +1,4 @@
-// Reading text and JSON, and decoding. tests/python/test_tokenizer.py judges encoding.
+// Tests of reading text and JSON, and of decoding. tests/python/test_tokenizer.py tests encoding.
 #include <zlib.h>
 #include <zstd.h>
 
@@ -49,7 +49,7 @@ std::string read_by_lines(const std::filesystem::path& file) {
 }
 
 TEST_CASE("text reads the same however it was saved") {
-  // Many lines of an odd size, so that some character and some CRLF span the reader's pieces.
+  // With many lines of an odd size, some character and some CRLF span two of the reader's blocks.
   std::string clean;
   std::string windows;
   std::u16string wide;

@@ -42,7 +42,7 @@ def greedy_ids(model, count, prompt=PROMPT, **options):
 def test_greedy_ids_equal_transformers(words, tmp_path, family, changes):
     from harness import deepseek, reference
 
-    # A wider start than usual, or the likeliest token would hardly depend on the earlier ones.
+    # With the usual small weights, the likeliest token would hardly depend on the earlier ones.
     write_model(tmp_path, family, initializer_range=0.4, **changes, **NO_END)
     expected = greedy_ids((deepseek if family == "deepseek" else reference).load(tmp_path), 40)
     assert len(set(expected)) > 10
