@@ -1,4 +1,4 @@
-// The file that holds one tokenised text.
+// The cache file that holds the tokens of one text file, or of a group of them.
 #pragma once
 
 #include <optional>
@@ -10,15 +10,16 @@
 
 namespace weft {
 
-/// A cache file is this, then the values that RowFormat gave, then for samples each one's end.
+/// A cache file holds this header, then the values that RowFormat produced. If its rows are
+/// samples, an int64 table of the offset at which each sample ends follows.
 struct CacheHeader {
   RowKind kind = RowKind::document;
-  int32_t end_token = -1;  ///< What follows each document, the last too; -1 for nothing.
+  int32_t end_token = -1;  ///< The token after every document, or -1 for none.
   int64_t token_type = 0;
   int64_t values = 0;
   int64_t rows = 0;
   int64_t highest_id = 0;
-  int64_t digest = 0;  ///< Of the values.
+  int64_t digest = 0;  ///< A hash of the values.
   RowCounts counts;
 };
 
@@ -42,10 +43,10 @@ class CacheWriter {
   std::vector<int64_t> ends_;
 };
 
-/// Nothing if the file is missing or cut off. `name` is that of the text, for messages.
+/// Returns nothing if the file is missing or truncated. `name` names the text in messages.
 std::optional<CachedText> open_cache(const std::filesystem::path& path, const std::string& name);
 
-/// What RowFormat gave for one row of a cache of samples, which has at most `max_length` tokens.
+/// Reads the values of one row from a cache of samples, each of at most `max_length` tokens.
 std::vector<int32_t> read_cached_sample(const File& file, const TokenFile& values, int64_t row,
                                         int64_t max_length);
 

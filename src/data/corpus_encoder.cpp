@@ -26,7 +26,8 @@ int available_threads() {
   return std::max(1, narrow(std::thread::hardware_concurrency()));
 }
 
-/// One call of encode(): reads on the caller's thread, and tokenises in jobs that end in order.
+/// The state of one encode() call. It reads on the caller's thread, tokenises in parallel jobs, and
+/// delivers their results in order.
 class CorpusEncoder::Pipeline {
  public:
   Pipeline(CorpusEncoder& owner, const RowFormat& format, const Sink& sink)

@@ -12,19 +12,19 @@ namespace weft {
 
 struct EncodedChunk {
   std::vector<int32_t> values;
-  std::vector<size_t> ends;  ///< Where in `values` rows or documents end.
+  std::vector<size_t> ends;  ///< The offsets in `values` at which rows or documents end.
   RowCounts counts;
-  int64_t stored_bytes = 0;  ///< How much of the input this stands for.
+  int64_t stored_bytes = 0;  ///< The bytes of input, as stored on disk, that this chunk covers.
 };
 
-/// The cores that this process may run on.
+/// The number of cores that this process may run on.
 int available_threads();
 
 class CorpusEncoder {
  public:
   using Sink = std::function<void(const EncodedChunk&)>;
 
-  /// `threads` 0 is available_threads(). Each thread keeps 4 MiB of recent words between calls.
+  /// 0 threads means available_threads(). Each thread keeps a 4 MiB word cache between calls.
   CorpusEncoder(const Tokenizer& tokenizer, int threads);
 
   /// A text file is one document. `sink` is called on the caller's thread, and may throw.

@@ -10,13 +10,13 @@
 
 namespace weft {
 
-/// Picks each token that is not special at data.mask-rate, and makes it its own label. Of those
-/// picked, 8 in 10 become the mask token, 1 becomes a random token and 1 stays.
+/// Selects each non-special token with probability data.mask-rate, and makes it its own label. Of
+/// the selected tokens, 80% become the mask token, 10% become a random token and 10% stay.
 class Masking {
  public:
   Masking(const DataOptions& options, const Tokenizer& tokenizer, DrawPurpose purpose);
 
-  /// The mask is a function of the seed, `source` and `number`.
+  /// Masks one row of the batch. The mask depends only on the seed, `source` and `number`.
   void apply(int64_t source, int64_t number, Batch& batch, int64_t row) const;
 
  private:

@@ -8,8 +8,8 @@
 
 namespace weft {
 
-/// Writes PREFIX.bin and PREFIX.idx, in memory that does not grow with them. A document is one
-/// sequence, or several if it has more tokens than Megatron's lengths can count.
+/// Writes Megatron-LM's PREFIX.bin and PREFIX.idx in constant memory. A document is one sequence,
+/// or several if it has more tokens than the index's int32 lengths can count.
 class MegatronWriter {
  public:
   MegatronWriter(const std::filesystem::path& prefix, TokenType type,
@@ -17,7 +17,7 @@ class MegatronWriter {
 
   void append(std::span<const int32_t> ids);
   void end_document();
-  /// Until this, files of that prefix stay as they were.
+  /// Existing files with this prefix stay untouched until this call.
   void publish();
 
   int64_t tokens() const { return bin_.size() / size_of(type_); }
@@ -35,7 +35,7 @@ class MegatronWriter {
   AtomicFile index_;
   int64_t open_tokens_ = 0;
   int64_t sequences_ = 0;
-  std::vector<int64_t> continued_;  ///< The sequences that start no document.
+  std::vector<int64_t> continued_;  ///< The sequences that continue a document.
 };
 
 }  // namespace weft

@@ -1,4 +1,4 @@
-// Which source each sample of a run comes from, and how far each source has been read.
+// The blend of sources: which one each sample comes from, and how far each has been read.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace weft {
 
-/// The order in which another run began an epoch that this run finishes.
+/// The sample order of an epoch that another run began and that this run finishes.
 struct InheritedOrder {
   bool shuffle = false;
   uint64_t seed = 0;
@@ -18,36 +18,36 @@ struct InheritedOrder {
 struct MixedSource {
   std::string name;
   std::string fingerprint;
-  int64_t samples = 0;  ///< In one epoch.
+  int64_t samples = 0;  ///< The number of samples in one epoch.
   double weight = 0;
-  /// The sequence length that its stream is cut to; 0 for rows.
+  /// The length of the windows that its token stream is cut into, or 0 if its rows are samples.
   int64_t window = 0;
-  int64_t taken = 0;       ///< Over all epochs and mixtures.
-  int64_t taken_here = 0;  ///< Since this mixture began.
+  int64_t taken = 0;       ///< The samples taken so far, over all epochs and mixtures.
+  int64_t taken_here = 0;  ///< The samples taken since this mixture began.
   InheritedOrder inherited;
 };
 
 struct Pick {
   size_t source = 0;
-  int64_t number = 0;  ///< How many were taken from that source before.
+  int64_t number = 0;  ///< How many samples were taken from that source before this one.
 };
 
 struct Mixture {
   std::vector<MixedSource> sources;
-  /// Sources of earlier mixtures, which go on where they were if they come back.
+  /// Sources that only earlier mixtures had. If one is added again, it continues where it stopped.
   std::vector<MixedSource> resting;
-  /// Each source is read to its end before the next, instead of all in turn by weight.
+  /// If set, each source is read to its end before the next. Otherwise they interleave by weight.
   bool one_after_another = false;
   bool shuffle = true;
   uint64_t seed = 0;
-  int64_t steps = 0;    ///< Batches handed out.
-  int64_t samples = 0;  ///< In those batches.
+  int64_t steps = 0;    ///< The number of batches handed out.
+  int64_t samples = 0;  ///< The number of samples in those batches.
   StepRange skipped;    ///< The data.skip-steps that was last carried out.
 
-  /// The picks of the next step, after passing over those that `skip` names. They are fewer than
-  /// `batch` if `samples` would go beyond `most_samples`.
+  /// Picks the samples of the next step, after passing over the steps in `skip`. It returns fewer
+  /// than `batch` picks if `samples` would otherwise exceed `most_samples`.
   std::vector<Pick> next_step(int64_t batch, const StepRange& skip, int64_t most_samples);
-  /// The sample of its source that a pick stands for.
+  /// Returns the index of the picked sample within its source.
   int64_t sample_of(const Pick& pick) const;
 
  private:

@@ -12,7 +12,7 @@
 
 namespace weft {
 
-/// Steps `first` to `last`, counted from 1. The default holds none.
+/// The steps from `first` to `last` inclusive, counted from 1. The default range is empty.
 struct StepRange {
   int64_t first = 0;
   int64_t last = -1;

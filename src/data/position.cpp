@@ -17,14 +17,14 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mixture, sources, resting, one_after_another,
 
 namespace {
 
-/// Those in use first.
+/// Lists the active sources, and then the resting ones.
 std::vector<MixedSource> all_sources(const Mixture& mixture) {
   std::vector<MixedSource> all = mixture.sources;
   all.insert(all.end(), mixture.resting.begin(), mixture.resting.end());
   return all;
 }
 
-/// For each source of `now`, which of `known` it is. Content counts first, since folders move.
+/// Finds each source of `now` in `known`. Content is matched before names, because folders move.
 std::vector<std::optional<size_t>> recognise(const std::vector<MixedSource>& known,
                                              const std::vector<MixedSource>& now) {
   std::vector<std::optional<size_t>> found(now.size());
@@ -55,7 +55,7 @@ bool same_order(const Mixture& one, const Mixture& other) {
   return one.shuffle == other.shuffle && (!one.shuffle || one.seed == other.seed);
 }
 
-/// As many tokens as were taken in windows of another length.
+/// Converts a count of samples taken to a new sequence length, keeping the number of tokens.
 int64_t taken_in_new_windows(const MixedSource& before, const MixedSource& now) {
   if (before.window == 0 || now.window == 0 || before.window == now.window) return before.taken;
   const int64_t into_epoch = divide_up(before.taken % before.samples * before.window, now.window);
@@ -65,7 +65,7 @@ int64_t taken_in_new_windows(const MixedSource& before, const MixedSource& now) 
 }  // namespace
 
 std::string save_position(const Mixture& mixture) {
-  // A path need not be UTF-8.
+  // Invalid bytes are replaced, because a path need not be UTF-8.
   return nlohmann::json(mixture).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 

@@ -1,4 +1,4 @@
-// Saving a Mixture's counters, and finding in them the sources of another run.
+// The data position: a Mixture's counters as a checkpoint stores them, and how a run takes them up.
 #pragma once
 
 #include <string>
@@ -8,12 +8,12 @@
 
 namespace weft {
 
-/// The counters as JSON, and back.
+/// Converts the counters to JSON, and back.
 std::string save_position(const Mixture& mixture);
 Mixture parse_position(const std::string& text, int64_t global_batch);
 
-/// Another run's position, as the start of a new run. The epochs that it has begun keep their
-/// order, whatever the seed and data.shuffle of `now` are.
+/// Turns another run's position into the start of a new run. Epochs that the other run has begun
+/// keep their order, whatever seed and data.shuffle `now` has.
 Mixture for_new_run(Mixture saved, const Mixture& now);
 
 /// Gives the sources of `now` the counters that they had in `saved`. Returns lines for the log.

@@ -11,7 +11,7 @@ namespace fs = std::filesystem;
 
 namespace {
 
-/// Tokens of token files that are checked at the start. The others are checked as they are read.
+/// How many ids of token files are checked at the start. The rest are checked as they are read.
 constexpr int64_t checked_tokens = int64_t{1} << 23;
 
 void check_kinds(const std::vector<SourcePaths>& sources, const DataOptions& options) {
@@ -50,7 +50,8 @@ class Preparation {
     }
   }
 
-  /// In a cache folder that was there before, whole files are worth keeping for the next try.
+  /// Removes the cache files if their folder is new. In an older folder they serve the next
+  /// attempt.
   void undo() {
     if (!folders_ || !folders_->created_any()) return;
     std::error_code ignored;

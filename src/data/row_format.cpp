@@ -68,7 +68,7 @@ int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
   return number;
 }
 
-/// The template around both texts, without the second BOS that a decoder's template has.
+/// Applies the tokenizer's template, and drops the BOS that a decoder's template repeats in a pair.
 Encoding with_template(const Tokenizer& tokenizer, const Ids& first,
                        const std::optional<Ids>& second) {
   if (!second) return tokenizer.apply_template(first);
@@ -85,7 +85,7 @@ Encoding with_template(const Tokenizer& tokenizer, const Ids& first,
   return both;
 }
 
-/// As the tokenizers library's "longest_first" does it.
+/// Truncates a pair as the tokenizers library's "longest_first" strategy does.
 void truncate_pair(Ids& first, Ids& second, size_t room) {
   Ids& shorter = first.size() > second.size() ? second : first;
   Ids& longer = first.size() > second.size() ? first : second;

@@ -1,4 +1,4 @@
-// From a row's text to the numbers that are stored for it.
+// Converts a row of text to the values that the cache stores for it.
 #pragma once
 
 #include <optional>
@@ -12,9 +12,9 @@
 namespace weft {
 
 enum class RowKind {
-  document,    ///< Its ids, to be packed into a stream.
-  completion,  ///< A sample: no_label, then its tokens, then as many labels.
-  labelled,    ///< A sample: its class, then its tokens, then as many token types.
+  document,    ///< Stored as token ids, which are packed into a stream.
+  completion,  ///< One sample, stored as no_label, its tokens, and as many labels.
+  labelled,    ///< One sample, stored as its class, its tokens, and as many token types.
 };
 
 struct RowCounts {
@@ -32,15 +32,15 @@ struct RowCounts {
 struct RowFormat {
   RowKind kind = RowKind::document;
   std::optional<int32_t> end_token;  ///< Follows each document or completion.
-  int64_t sequence_length = 0;       ///< For samples.
+  int64_t sequence_length = 0;       ///< Samples are truncated to this length.
   std::vector<std::string> class_names;
 
-  /// The smallest type that holds what is stored.
+  /// Returns the smallest type that can hold the stored values.
   TokenType token_type(const Tokenizer& tokenizer) const;
-  /// Refuses a row of another kind.
+  /// Appends the values of a JSON row. Refuses a row that is not of this format's kind.
   void append(const JsonRow& row, tokenizing::Encoder& encoder, std::vector<int32_t>& out,
               RowCounts& counts) const;
-  /// A document, or a part of one.
+  /// Appends a document, or a part of one. `starts` and `ends` say which of its ends the part has.
   void append_text(std::string_view text, bool starts, bool ends, tokenizing::Encoder& encoder,
                    std::vector<int32_t>& out) const;
 };

@@ -8,11 +8,11 @@
 namespace weft {
 namespace {
 
-/// For data.train and data.valid each: well inside the usual limit of 1024 descriptors.
+/// The limit for each of data.train and data.valid, well within the usual 1024 descriptors.
 constexpr int64_t max_open_files = 256;
 constexpr int64_t fingerprinted_whole_up_to = int64_t{8} << 20;
 
-/// The tokens that a window needs after its inputs, as targets.
+/// The number of extra tokens that a window needs after its inputs, as next-token targets.
 int64_t lookahead_of(ModelTask task) { return task == ModelTask::causal ? 1 : 0; }
 
 }  // namespace

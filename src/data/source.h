@@ -9,13 +9,14 @@
 
 namespace weft {
 
-/// What becomes of the tokens at a stream's end that do not fill a sample.
+/// What happens to the tokens at the end of a stream that do not fill a sample.
 enum class Tail { dropped, kept };
 
-/// A batch that is all padding.
+/// Returns a batch that is all padding.
 Batch empty_batch(int64_t samples, const DataOptions& options);
 
-/// Its files are either one stream of tokens, cut into windows, or hold a sample in each row.
+/// A dataset whose files either form one token stream, cut into windows, or hold one sample per
+/// row.
 class Source {
  public:
   /// Keeps a reference to `options`. Up to `open_files` files stay open; the others are opened for
@@ -32,8 +33,8 @@ class Source {
 
   /// Fills a row of an empty batch. For the masked task it gives tokens and no labels.
   void read(int64_t sample, Batch& batch, int64_t row) const;
-  /// Refuses a token outside the vocabulary: in text, or among about `budget` tokens of token
-  /// files.
+  /// Refuses a token outside the vocabulary. It checks all tokenised text, and about `budget` ids
+  /// of the token files.
   void check_ids(int64_t budget) const;
 
  private:
@@ -41,7 +42,7 @@ class Source {
     TokenFile tokens;
     std::optional<CacheHeader> cached;
     std::shared_ptr<const File> kept_open;
-    int64_t first = 0;  ///< The source's tokens, or rows, before this part.
+    int64_t first = 0;  ///< The number of tokens, or of rows, in the parts before this one.
     int64_t count = 0;
 
     std::shared_ptr<const File> open() const;

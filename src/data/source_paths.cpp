@@ -50,7 +50,7 @@ bool names_data(const fs::path& path) {
          path_exists(path.string() + ".bin");
 }
 
-/// A folder that has the name of a Megatron prefix beside it usually holds that prefix's text.
+/// A Megatron prefix wins over a folder of the same name, which usually holds the prefix's text.
 bool is_data_folder(const fs::path& path) {
   return !path_exists(path.string() + ".idx") && name_is_taken(path) && is_folder(path);
 }
@@ -136,7 +136,7 @@ std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries, c
   return sources;
 }
 
-/// Equal for two paths that lead to one file.
+/// Identifies a file, whichever links lead to it.
 std::pair<dev_t, ino_t> inode_of(const SourceFile& file) {
   const struct stat status =
       File(file.path.string() + (file.kind == FileKind::megatron ? ".bin" : "")).status();

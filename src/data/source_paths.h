@@ -1,4 +1,4 @@
-// From the entries of data.train and data.valid to files.
+// Resolves the entries of data.train and data.valid to files.
 #pragma once
 
 #include <filesystem>
@@ -15,7 +15,7 @@ enum class FileKind { megatron, llm_c, text, json_lines };
 struct SourceFile {
   FileKind kind = FileKind::text;
   std::filesystem::path path;  ///< For Megatron files, the prefix.
-  bool is_last = true;         ///< Of its source.
+  bool is_last = true;         ///< Whether it is the last file of its source.
 
   bool is_text() const { return kind == FileKind::text || kind == FileKind::json_lines; }
   bool operator==(const SourceFile&) const = default;
@@ -34,7 +34,7 @@ struct SourcePaths {
 std::vector<SourcePaths> training_sources(const DataOptions& options);
 std::vector<SourcePaths> validation_sources(const DataOptions& options);
 
-/// By the name, without any .gz or .zst: .txt; .jsonl, .ndjson or .json.
+/// Recognises text by its extension before any .gz or .zst: .txt, or .jsonl, .ndjson and .json.
 std::optional<FileKind> text_kind(const std::filesystem::path& path);
 
 }  // namespace weft

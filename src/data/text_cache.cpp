@@ -9,9 +9,9 @@ namespace fs = std::filesystem;
 
 namespace {
 
-/// Raise it when the same text would give another cache file.
+/// Raise this whenever a change would turn the same text into a different cache file.
 constexpr int64_t cache_version = 1;
-/// Every rank computes every key, so a larger file goes by a sample and its time of change.
+/// Every rank computes every key, so a larger file is keyed by a sample of it and its mtime.
 constexpr int64_t keyed_whole_up_to = int64_t{4} << 20;
 
 }  // namespace
@@ -68,7 +68,7 @@ std::string TextCache::key(const SourceFile& file) {
     Digest settings;
     settings.add(cache_version);
     for (const auto& [name, content] : tokenizer_files()) {
-      // A run rewrites this one, and its resume must find the same text.
+      // A run rewrites this file, and its resume must still find the same cache.
       if (name != "generation_config.json") settings.add(content);
     }
     settings.add(options_.eos);
@@ -98,7 +98,7 @@ std::string TextCache::key(FileGroup files) {
 }
 
 fs::path TextCache::path_for(const std::string& key, bool of_samples) const {
-  // Samples are stored truncated; a stream serves any length.
+  // Samples are stored truncated, so their name has the length. A stream serves any length.
   return options_.cache_folder / (of_samples
                                       ? fmt::format("{}-{}.samples", key, options_.sequence_length)
                                       : key + ".tokens");

@@ -1,4 +1,4 @@
-// Text that was given straight to data.train or data.valid, tokenised.
+// The cache of tokens for text files that data.train or data.valid name directly.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 
 namespace weft {
 
-/// Files that follow each other in a source: one token file, or text files that share a cache file.
+/// Consecutive files of a source: one token file, or text files that share a cache file.
 using FileGroup = std::span<const SourceFile>;
 
 /// Each file is a group of its own, unless the source has so many text files that writing and
@@ -23,12 +23,12 @@ class TextCache {
   /// Keeps a reference to `options`.
   explicit TextCache(const DataOptions& options) : options_(options) {}
 
-  /// Nothing if the files have not been tokenised with these options, or their cache is cut off.
+  /// Returns nothing if the files have no complete cache for these options.
   std::optional<CachedText> find(FileGroup files);
-  /// Returns the file that it wrote. `between_chunks` may throw, which leaves nothing behind.
+  /// Writes the cache file and returns its path. If `between_chunks` throws, no file is left.
   std::filesystem::path build(FileGroup files, int threads,
                               const std::function<void()>& between_chunks);
-  /// Loaded at the first call.
+  /// The first call loads the tokenizer.
   const Tokenizer& tokenizer();
 
  private:

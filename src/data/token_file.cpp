@@ -54,8 +54,8 @@ MegatronIndex read_header(const File& index) {
   return {static_cast<TokenType>(code), static_cast<int64_t>(sequences)};
 }
 
-/// Where the last sequence ends in the .bin. Samples are read without the index, so sequences must
-/// follow one another; a look at the first and last ones keeps the check quick.
+/// Returns the offset in the .bin at which the last sequence ends. weft reads samples without the
+/// index, so the sequences must be contiguous. To stay quick, it checks only the first and last.
 int64_t indexed_bytes(const File& index, const MegatronIndex& header) {
   const int64_t count = std::min<int64_t>(header.sequences, 4096);
   std::vector<int32_t> lengths(count);

@@ -1,4 +1,4 @@
-// Files that hold a run of token ids: Megatron's, llm.c's and the cache's.
+// Files that hold a flat array of token ids: Megatron-LM's, llm.c's and weft's own cache.
 #pragma once
 
 #include <filesystem>
@@ -10,13 +10,13 @@
 
 namespace weft {
 
-/// With Megatron's codes.
+/// The values are Megatron-LM's dtype codes.
 enum class TokenType : uint8_t { u8 = 1, i8, i16, i32, i64, f64, f32, u16 };
 
 int64_t size_of(TokenType type);
-/// What Megatron would write for this vocabulary.
+/// Returns the type that Megatron-LM would write for this vocabulary.
 TokenType token_type_for(int64_t vocabulary);
-/// `type` is u16 or i32.
+/// Returns the ids as a file stores them. `type` must be u16 or i32.
 std::string pack_tokens(std::span<const int32_t> ids, TokenType type);
 
 constexpr std::string_view megatron_magic{"MMIDIDX\0\0", 9};
@@ -24,7 +24,7 @@ constexpr int64_t megatron_header_bytes = 34;
 
 struct TokenFile {
   std::filesystem::path path;
-  std::string name;  ///< For messages: of a cache, the text that it came from.
+  std::string name;  ///< The name in messages. For a cache file it is that of the text.
   TokenType type = TokenType::u16;
   int64_t first_byte = 0;
   int64_t count = 0;
@@ -33,9 +33,9 @@ struct TokenFile {
   void read(const File& file, int64_t first, std::span<int32_t> out, int64_t vocabulary) const;
 };
 
-/// Both take the same time for any size of file.
+/// Both functions validate the file in a time that does not depend on its size.
 TokenFile open_megatron(const std::filesystem::path& prefix);
-/// A file without llm.c's header holds nothing but ids of `bare_bytes` each, if that is given.
+/// If `bare_bytes` is given, a file without llm.c's header is read as raw ids of that size.
 TokenFile open_llm_c(const std::filesystem::path& path, std::optional<int> bare_bytes);
 
 [[noreturn]] void refuse_token(const std::string& place, const std::string& id, int64_t vocabulary);

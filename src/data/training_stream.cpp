@@ -48,7 +48,7 @@ class TrainingStream::Impl {
   const BatchShare share;
   std::vector<Source> sources;
   std::optional<Masking> masking;
-  Mixture mixture;  ///< After the batches that were handed out.
+  Mixture mixture;  ///< The state after the last batch that was handed out.
   int64_t most_samples = INT64_MAX;
   std::vector<std::string> restore_notes;
 
@@ -85,13 +85,13 @@ class TrainingStream::Impl {
       const Pick& pick = picks[share.first + row];
       const Source& source = sources[pick.source];
       source.read(from.sample_of(pick), step.batch, row);
-      // A source goes by its size here, which unlike its place outlasts a change of mixture.
+      // The mask is keyed by the source's size, because its index changes with the mixture.
       if (masking) masking->apply(source.tokens(), pick.number, step.batch, row);
     }
     return step;
   }
 
-  std::future<Step> ahead_;  ///< Last, so that its thread is joined first.
+  std::future<Step> ahead_;  ///< Declared last, so that its thread is joined first.
 };
 
 TrainingStream::TrainingStream(const DataOptions& options, const BatchShare& share)

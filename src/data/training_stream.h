@@ -20,29 +20,29 @@ struct BatchShare {
 
 struct SourceSummary {
   std::string name;  ///< The entry's path or glob.
-  /// Of the content, wherever the files lie. For text, of the tokens that it became.
+  /// A hash of the content that does not depend on the paths. For text, it is a hash of the tokens.
   std::string fingerprint;
-  int64_t samples = 0;  ///< In one epoch.
+  int64_t samples = 0;  ///< The number of samples in one epoch.
   int64_t tokens = 0;
   double weight = 0;  ///< Its proportion of the samples. The weights sum to 1.
-  double epochs = 0;  ///< Those done so far, plus those of the steps asked about.
+  double epochs = 0;  ///< The epochs done so far, plus those of `further_steps`.
 };
 
 class TrainingStream {
  public:
-  /// Follows prepare_data().
+  /// Call prepare_data() first.
   TrainingStream(const DataOptions& options, const BatchShare& share);
   ~TrainingStream();
 
-  /// This rank's samples of the next step. A thread reads ahead from the first call on. A token
-  /// outside the vocabulary is refused only on the ranks whose share holds it.
+  /// Returns this rank's samples of the next step, and prefetches the step after on a thread. A
+  /// token outside the vocabulary is refused only on the ranks that read it.
   Batch next();
 
-  /// JSON: the position after the batches that next() has returned. The same on all ranks.
+  /// Returns the position after the last next() as JSON. It is the same on all ranks.
   std::string position() const;
-  /// Resumes a run. Sources that `position` knows go on, and new ones start at 0.
+  /// Resumes a run. Sources that `position` knows continue, and new ones start at sample 0.
   void restore(const std::string& position);
-  /// The same for data.continue-from: the new run counts its steps from 1.
+  /// Like restore(), but for data.continue-from, where the new run counts its steps from 1.
   void take_over(const std::string& position);
 
   /// Ends the run once it has taken that many epochs' samples, those before a resume included, and
@@ -50,10 +50,10 @@ class TrainingStream {
   /// are all padding. Call it after restore() and before next().
   int64_t end_after(double epochs);
 
-  /// The samples of all sources together.
+  /// The number of samples in all sources that are not paused.
   int64_t samples_per_epoch() const;
   std::vector<SourceSummary> sources(int64_t further_steps = 0) const;
-  /// Lines for the log, such as how many rows were truncated. Ask after restore().
+  /// Lines for the log, such as how many rows were truncated. Call it after restore().
   std::vector<std::string> notes() const;
 
  private:

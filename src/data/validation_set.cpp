@@ -11,12 +11,12 @@ namespace weft {
 
 namespace {
 
-/// Where the nth of `parts` nearly equal runs of `count` things begins.
+/// Splits `count` items into `parts` nearly equal ranges, and returns where the nth begins.
 int64_t start_of_part(int64_t n, int64_t parts, int64_t count) {
   return count / parts * n + std::min(n, count % parts);
 }
 
-/// How many of each source's samples are scored: one, and the rest in proportion to its size.
+/// Divides `most` scored samples among the sources: one each, and the rest in proportion to size.
 std::vector<int64_t> scored_counts(const std::vector<Source>& sources, int64_t most) {
   int64_t others = 0;
   for (const Source& source : sources) others += source.samples() - 1;
@@ -35,8 +35,8 @@ std::vector<int64_t> scored_counts(const std::vector<Source>& sources, int64_t m
   return counts;
 }
 
-/// One sample from the nth of `scored` runs. A fixed stride could fall in step with the data, for
-/// example with classes that alternate.
+/// Picks one sample from the nth of `scored` equal ranges. A fixed stride could alias with the
+/// data, for example with classes that alternate.
 int64_t scored_sample(int64_t n, int64_t scored, int64_t samples) {
   const int64_t first = start_of_part(n, scored, samples);
   const int64_t size = start_of_part(n + 1, scored, samples) - first;
@@ -48,7 +48,7 @@ int64_t scored_sample(int64_t n, int64_t scored, int64_t samples) {
 struct ValidationSet::Impl {
   DataOptions options;
   std::vector<Source> sources;
-  std::vector<int64_t> scored;  ///< For each source.
+  std::vector<int64_t> scored;  ///< How many samples of each source are scored.
   std::optional<Masking> masking;
   bool has_weights = false;
 };

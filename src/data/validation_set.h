@@ -13,8 +13,8 @@ namespace weft {
 
 class ValidationSet {
  public:
-  /// Follows prepare_data(). Without data.valid the set is empty. `most_samples` picks a fixed
-  /// sample that is spread over each source, and has at least one from each.
+  /// Call prepare_data() first. Without data.valid the set is empty. `most_samples` limits it to a
+  /// fixed subset that is spread over each source, and has at least one sample of each.
   explicit ValidationSet(const DataOptions& options, std::optional<int64_t> most_samples = {});
   ~ValidationSet();
 

@@ -14,12 +14,12 @@ class BandReader {
   /// `source` must outlive this.
   BandReader(TensorSource& source, NamedTensor tensor);
 
-  /// Reads the next band; false at the end. What follows is valid until the next call.
+  /// Reads the next band, or returns false at the end. A band is valid until the next call.
   bool next();
   const Box& box() const { return box_; }
   Tensor values() { return Tensor::over(values_.data(), DType::fp32, box_.rows, box_.cols); }
   std::span<const float> elements() const { return values_; }
-  /// The band as a file of this type holds it. Refuses a value that the type cannot hold.
+  /// Returns the band's bytes in `dtype`. Refuses a value that the type cannot hold.
   std::string_view bytes(DType dtype = DType::fp32);
 
  private:

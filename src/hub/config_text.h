@@ -1,4 +1,4 @@
-// config.json as text, which is how runs and checkpoints carry it.
+// Operations on the text of config.json, which is the form in which runs and checkpoints keep it.
 #pragma once
 
 #include <optional>
@@ -9,23 +9,22 @@
 
 namespace weft {
 
-/// The text with each KEY=VALUE of `model.set` laid over it; unchanged if there are none.
+/// Applies each KEY=VALUE of `model.set`. Without any, the text is returned unchanged.
 std::string with_overrides(const std::string& config, const std::vector<std::string>& overrides);
 
-/// The text of the same model with at most `count` layers.
+/// Returns the config of the same model with at most `count` layers.
 std::string with_first_layers(const std::string& config, int64_t count);
 
 ModelConfig parse_model_config(const std::string& config);
 
-/// The text with `model.task` in its `architectures`; unchanged if that says the same, or if there
-/// is no task. Refuses a head that weft cannot train.
+/// Writes `model.task` into `architectures`. The text is returned unchanged if it already has that
+/// task, or if none is given. Refuses a head that weft cannot train.
 std::string with_task(const std::string& config, std::optional<ModelTask> task);
 
 /// Whether `edited` asks for another task or other classes than `config`.
 bool changes_head(const std::string& config, const std::string& edited);
 
-/// One line for each field that can change what transformers computes, and that weft does not
-/// follow.
+/// Returns a log line for each field that weft ignores although it affects transformers' result.
 std::vector<std::string> config_notes(const std::string& config);
 
 }  // namespace weft

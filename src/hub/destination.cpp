@@ -14,7 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-/// From the nearest to the farthest.
+/// How the folder's config compares with the export's, from the most alike to the least.
 enum class Likeness { absent, same_model, same_tensors, different };
 
 json essence_of(const json& config) {
@@ -34,7 +34,7 @@ Likeness compare_config(const fs::path& file, const json& config) {
     const bool fits = named_tensors(model_config(old)) == named_tensors(model_config(config));
     return fits ? Likeness::same_tensors : Likeness::different;
   } catch (const Error&) {
-    return Likeness::different;  // Not a model that weft reads, so not this one.
+    return Likeness::different;  // weft cannot read that config, so it is another model's.
   }
 }
 

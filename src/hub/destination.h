@@ -8,14 +8,15 @@
 namespace weft::hub {
 
 struct Clearance {
-  /// Files that must go, first those that make the old model load.
+  /// The files to remove, starting with those that make the old model loadable.
   std::vector<std::string> replaced;
-  /// The config.json there describes the new model too, and other variants rely on its dtype.
+  /// The folder's config.json stays, because it fits the new model and other variants use its
+  /// dtype.
   bool keeps_config = false;
 };
 
-/// Without `options.force`, refuses whatever would lose a file or change another variant. With it,
-/// still refuses to leave another variant beside a config that it does not fit.
+/// Without `options.force`, refuses an export that would lose a file or change another variant.
+/// With it, still refuses to leave another variant beside a config that does not fit it.
 Clearance clear_for_export(const std::filesystem::path& folder, const nlohmann::json& config,
                            const SideFiles& side_files, const ExportOptions& options);
 

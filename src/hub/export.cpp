@@ -24,8 +24,8 @@ using nlohmann::json;
 constexpr std::pair<const char*, DType> dtype_names[] = {
     {"float32", DType::fp32}, {"bfloat16", DType::bf16}, {"float16", DType::fp16}};
 
-/// A model's tensors under the names that they get in the files. Heads that the task does not
-/// use go along, if the exported class has a place for them.
+/// A model's tensors under their exported names. Heads that the task does not use are included, if
+/// the exported class has a place for them.
 class ExportedWeights final : public TensorSource {
  public:
   ExportedWeights(StrictWeights& strict, TensorSource& files, const ModelConfig& shape,
@@ -68,7 +68,8 @@ class ExportedWeights final : public TensorSource {
   bool has_other_head_ = false;
 };
 
-/// Never narrower than the config says, than the weights are stored, or than their run computed.
+/// The default is never narrower than the config's dtype, the stored weights or the run's
+/// precision.
 DType default_dtype(const json& config, const ModelFiles& model) {
   json named = config.value("dtype", json());
   if (named.is_null()) named = config.value("torch_dtype", json());
@@ -78,13 +79,13 @@ DType default_dtype(const json& config, const ModelFiles& model) {
   return DType::fp32;
 }
 
-/// With tied embeddings the files alone do not tell: GPT-2's have no prefix and no head either.
+/// With tied embeddings the config must decide, since GPT-2's files have no prefix and no head.
 bool is_headless(const StrictWeights& weights, const json& config, const ClassNames& classes) {
   return !weights.absent().empty() ||
          (weights.headless() && config.value("architectures", json()) == json{classes.headless});
 }
 
-/// A class with several heads, such as BertForPreTraining, stays as long as it has them.
+/// A class with several heads, such as BertForPreTraining, is kept as long as the heads are there.
 std::string class_with_head(const ExportedWeights& weights, const json& config,
                             const ClassNames& classes) {
   const json named = config.value("architectures", json());
@@ -124,7 +125,7 @@ std::vector<Shard> cut_into_shards(TensorSource& source, DType dtype, int64_t ma
   return shards;
 }
 
-/// The file that makes the model load comes last.
+/// The index is written last, because it makes the model loadable.
 void write_weights(hub::Staging& staging, const std::vector<Shard>& shards,
                    const ExportOptions& options, const ExportSummary& summary) {
   const auto write =

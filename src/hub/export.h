@@ -10,8 +10,8 @@ namespace weft {
 
 struct ExportOptions {
   WeightFormat format = WeightFormat::safetensors;
-  std::optional<DType> dtype;  ///< By default, one that loses nothing of the model.
-  /// Of tensor data in one file. A larger tensor gets a file to itself.
+  std::optional<DType> dtype;  ///< The default is a type that loses no precision.
+  /// The limit on the tensor data in one file. A larger tensor gets a file to itself.
   int64_t max_shard_bytes = 5'000'000'000;
   std::string variant;
   bool force = false;  ///< Replace what the folder holds.
@@ -25,7 +25,7 @@ struct ExportSummary {
   std::string warning;  ///< What it leaves out, or why transformers cannot load it as it is.
 };
 
-/// Holds a few MiB of weights at a time. `folder` changes only once every file is written.
+/// Streams the weights a few MiB at a time. `folder` changes only after every file is written.
 ExportSummary export_model(const ModelFiles& model, const std::filesystem::path& folder,
                            const ExportOptions& options);
 

@@ -13,7 +13,7 @@ namespace {
 using families::Fields;
 using nlohmann::json;
 
-/// What weft lacks, each with the value that turns it off.
+/// The fields that weft does not implement, each with the value that turns it off.
 constexpr const char* unsupported_fields = R"({
   "num_beams": 1, "penalty_alpha": 0, "min_length": 0, "min_new_tokens": 0, "min_p": 0,
   "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,

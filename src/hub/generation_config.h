@@ -19,17 +19,17 @@ struct GenerationConfig {
   double top_p = 1;
   double repetition_penalty = 1;
   std::optional<int64_t> max_new_tokens;
-  std::optional<int64_t> max_length;  ///< With the prompt.
+  std::optional<int64_t> max_length;  ///< Includes the prompt.
   std::vector<int64_t> end_tokens;
-  std::vector<std::string> ignored_fields;  ///< Those that would change transformers' text.
+  std::vector<std::string> ignored_fields;  ///< Ignored fields that affect transformers' output.
 };
 
 /// Refuses a malformed field by name. A model without the file gets the defaults.
 GenerationConfig read_generation_config(const SideFiles& files);
 
-/// The id, or list of ids, under `key` in the text of a config.json. Only the tokenizer's
-/// `special_tokens` count: a config that was trained with another still has the ids of its first.
-/// Refuses a malformed field by name.
+/// Returns the ids under `key` in the text of a config.json. Only the tokenizer's `special_tokens`
+/// count, because a model that was trained with a new tokenizer still has the old one's ids in its
+/// config. Refuses a malformed field by name.
 std::vector<int64_t> special_ids_of_config(const std::string& config, const std::string& key,
                                            const std::vector<int32_t>& special_tokens);
 

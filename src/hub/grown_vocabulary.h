@@ -6,9 +6,9 @@
 
 namespace weft::hub {
 
-/// Continues an embedding, a head or its bias past the tokens that the files have. A new token gets
-/// the mean of the old ones and a little noise, so that the model's predictions hardly change. Its
-/// values depend only on the old values and on their own position, and so not on the layout.
+/// Extends an embedding, a head or its bias with rows for new tokens. A new token gets the mean of
+/// the old ones plus a little noise, so that the model's predictions hardly change. Its values
+/// depend only on the old values and on their own position, and so not on the layout.
 class GrownTensor {
  public:
   /// `files` must outlive this.
@@ -19,12 +19,12 @@ class GrownTensor {
   void read(const Box& box, const Tensor& out);
 
  private:
-  /// Reads the whole tensor, so only the ranks that hold new tokens do it.
+  /// Computes the means. It reads the whole tensor, so only ranks that hold new tokens call it.
   void measure();
 
   TensorSource* files_;
   NamedTensor stored_;
-  std::vector<double> means_;  ///< For each feature, of which a bias has one.
+  std::vector<double> means_;  ///< One for each column. A bias has a single mean.
   std::vector<double> mean_squares_;
 };
 

@@ -17,7 +17,7 @@ namespace fs = std::filesystem;
 using hub::FileRole;
 using hub::WeightFile;
 
-/// The single file or the index that transformers would open.
+/// Chooses the weight file or shard index that transformers would open.
 WeightFile choose_weights(const fs::path& folder, const std::string& variant) {
   std::vector<WeightFile> files = hub::list_weight_files(folder);
   if (files.empty()) {
@@ -49,7 +49,7 @@ WeightFile choose_weights(const fs::path& folder, const std::string& variant) {
   return files.front();
 }
 
-/// Judged by the name alone, since the files of the hub's cache are links to elsewhere.
+/// Checks only the name, because the files in the Hugging Face cache are links to another folder.
 bool stays_inside(const std::string& name) {
   const fs::path path(name);
   const auto is_control = [](unsigned char letter) { return letter < ' '; };
@@ -82,7 +82,7 @@ void refuse_adapter(const fs::path& folder) {
       folder.string(), *file);
 }
 
-/// The names that the index expects in each shard.
+/// Maps each shard to the tensor names that the index expects in it.
 std::map<std::string, std::set<std::string>> read_index(const fs::path& index) {
   const nlohmann::json root = read_json_file(index, hub::max_header_bytes);
   const auto map = root.find("weight_map");
@@ -97,7 +97,7 @@ std::map<std::string, std::set<std::string>> read_index(const fs::path& index) {
       refuse("{} names {}, which is not a file inside its folder.", index.string(),
              hub::shown(shard));
     }
-    // One file must not be parsed anew for each way to spell its name.
+    // Normalise the name, so that a shard with several spellings is parsed only once.
     shards[fs::path(shard).lexically_normal()].insert(item.key());
   }
   return shards;

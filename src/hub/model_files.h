@@ -15,7 +15,7 @@ struct ModelFiles {
   std::filesystem::path origin;  ///< What was opened, for messages.
   std::string config;            ///< The text of config.json.
   SideFiles side_files;
-  /// Under the names in the files; see StrictWeights. Null for a bare config.json.
+  /// The tensors under their stored names (see StrictWeights), or null for a bare config.json.
   std::unique_ptr<TensorSource> weights;
   /// The type in which the weights are stored or, for a checkpoint, in which its run computed.
   std::optional<DType> dtype;

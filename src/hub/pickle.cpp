@@ -10,10 +10,10 @@ namespace {
 
 using Kind = Pickled::Kind;
 
-/// A tensor takes about 30, so this is some 60,000 tensors in one file.
+/// A tensor takes about 30 operations, so this allows some 60,000 tensors in one file.
 constexpr int64_t max_operations = 2'000'000;
-/// No call or id of torch's has more parts. The limit keeps a reused tuple from being copied at
-/// length, over and over.
+/// No call or persistent id that torch writes has more arguments. The limit keeps a pickle from
+/// copying one long tuple over and over.
 constexpr int64_t max_arguments = 8;
 
 }  // namespace

@@ -63,7 +63,7 @@ struct Pickled {
 
   Kind kind = Kind::none;
   int64_t integer = 0;
-  /// Of a text; of a global or a call, the module and the name with a line feed between them.
+  /// A string's content. For a global or a call, the module and the name, joined by a line feed.
   std::string_view text;
   /// Elements, arguments, the parts of a persistent id, or keys and values in turn.
   std::vector<const Pickled*> items;
@@ -74,7 +74,7 @@ class Unpickler {
   /// `bytes` outlives this; `file` is for messages.
   Unpickler(std::string_view bytes, std::filesystem::path file);
 
-  /// The next pickle. Its values live as long as this, and may refer to each other in circles.
+  /// Parses the next pickle. Its values live as long as this object, and may form cycles.
   const Pickled& next();
   int64_t position() const { return position_; }
 

@@ -1,4 +1,4 @@
-// For reading files that anybody may have made.
+// Helpers for reading weight files, which may be damaged or hostile.
 #pragma once
 
 #include "io/file.h"
@@ -11,10 +11,10 @@ int64_t read_int64(const File& file, int64_t offset);
 
 bool starts_with(const File& file, std::string_view start);
 
-/// Refuses `file` as not being what its name says.
+/// Refuses `file` as damaged.
 [[noreturn]] void refuse_broken(const std::filesystem::path& file, const std::string& reason);
 
-/// Text from a file as a message may show it: short, quoted, with control characters escaped.
+/// Prepares text from a file for a message: shortened, quoted, with control characters escaped.
 std::string shown(std::string_view text);
 
 }  // namespace weft::hub

@@ -40,7 +40,7 @@ StoredType type_in(const File& file, const std::string& name, const json& entry)
          name, shown(text));
 }
 
-/// Its offset still counts from the end of the header.
+/// The result's offset still counts from the end of the header, not from the start of the file.
 StoredTensor read_entry(const File& file, const std::string& name, const json& entry) {
   StoredTensor stored{.tensor = {name, counts_in(file, name, entry, "shape")}};
   check_limits(stored.tensor, file.path());

@@ -1,4 +1,4 @@
-// The files that travel with a model's weights.
+// The files other than config.json that accompany a model's weights.
 #pragma once
 
 #include <filesystem>
@@ -8,12 +8,12 @@
 
 namespace weft {
 
-/// Tokenizer files, chat templates, the generation config and `auto_map` code: name to bytes. A
-/// name is relative, and may have one folder, as in additional_chat_templates/tools.jinja.
+/// Maps the names of tokenizer files, chat templates, the generation config and `auto_map` code to
+/// their bytes. A name may have one folder, as in additional_chat_templates/tools.jinja.
 using SideFiles = std::map<std::string, std::string>;
 
-/// The side files in `folder`. Python files are among them if the `auto_map` of `config` or of the
-/// tokenizer leads to them; they are carried along and never run.
+/// Reads the side files in `folder`. They include the Python files that the `auto_map` of `config`
+/// or of the tokenizer leads to, which weft copies but never runs.
 SideFiles read_side_files(const std::filesystem::path& folder, const std::string& config = "{}");
 
 /// The names of the side files in `folder`, without Python files.

@@ -14,7 +14,7 @@ Staging::Staging(fs::path folder)
     : folder_(std::move(folder)), hidden_(folder_ / ".weft-export"), new_folders_(folder_) {
   lock();
   std::error_code error;
-  fs::remove_all(hidden_, error);  // What a killed export left.
+  fs::remove_all(hidden_, error);  // A killed export may have left it.
   if (!error) fs::create_directory(hidden_, error);
   if (error) refuse("cannot write in {}: {}.", folder_.string(), error.message());
 }

@@ -10,8 +10,8 @@
 
 namespace weft::hub {
 
-/// A hidden folder inside `folder`, in which files wait until all are whole. It goes away with the
-/// object, and so do the folders that were made for it, if nothing was published.
+/// A hidden folder inside `folder`, in which files wait until all are complete. The destructor
+/// removes it, and also the folders that were created for it if nothing was published.
 class Staging {
  public:
   /// Refuses a folder that cannot be written, or that another process is exporting to.
@@ -21,7 +21,7 @@ class Staging {
   ~Staging();
 
   const std::filesystem::path& hidden_folder() const { return hidden_; }
-  /// Where to write the file that is to be `name` in the folder.
+  /// Returns the temporary path for the file that will be published as `name`.
   std::filesystem::path add(const std::string& name);
   void write(const std::string& name, std::string_view bytes);
 
@@ -36,7 +36,7 @@ class Staging {
   std::filesystem::path hidden_;
   std::vector<std::string> names_;
   std::optional<File> locked_folder_;
-  NewFolders new_folders_;  ///< Last, so that they go while the lock is held.
+  NewFolders new_folders_;  ///< Declared last, so that they are removed under the lock.
 };
 
 }  // namespace weft::hub

@@ -42,8 +42,7 @@ inline constexpr std::array<StoredType, 15> stored_types = {{
 
 const StoredType& stored_type(DType dtype);
 
-/// The narrowest of bf16, fp16 and fp32 that can stand for both. Neither 16-bit type holds the
-/// other.
+/// Returns the narrowest of bf16, fp16 and fp32 that covers both types. bf16 with fp16 gives fp32.
 inline DType common_type(std::optional<DType> a, DType b) {
   return a.value_or(b) == b && size_of(b) == 2 ? b : DType::fp32;
 }

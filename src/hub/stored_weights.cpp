@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t buffer_bytes = int64_t{1} << 20;
 
-/// `count` elements, `stride` apart.
+/// Views `count` elements that lie `stride` apart.
 Tensor spaced(void* data, DType dtype, int64_t count, int64_t stride, bool as_row) {
   return as_row ? Tensor::over(data, dtype, 1, count) : Tensor{data, dtype, count, 1, stride};
 }
@@ -24,7 +24,7 @@ void convert_to_fp32(const Tensor& from, const Tensor& to) {
   }
 }
 
-/// The element at which a row starts, where all dimensions but the last count as rows.
+/// Returns the element offset of a row, with all dimensions but the last flattened into rows.
 int64_t row_start(const StoredTensor& stored, int64_t row) {
   int64_t start = 0;
   for (int64_t axis = std::ssize(stored.strides) - 2; axis >= 0; --axis) {
@@ -99,7 +99,7 @@ void StoredWeights::read(const std::string& name, const Box& box, const Tensor& 
       stored.strides == dense_strides(stored.tensor.shape)) {
     read_run(entry, {start(0, 0), box.size(), 1, values, 1});
   } else if (stored.strides.size() == 2 && stored.strides[0] < step) {
-    // A transposed view, whose columns lie together.
+    // The tensor is a transposed view, so its columns are contiguous.
     for (int64_t col = 0; col < box.cols; ++col) {
       read_run(entry, {start(0, col), box.rows, stored.strides[0], values + col, out.stride});
     }

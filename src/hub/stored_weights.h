@@ -11,12 +11,13 @@
 
 namespace weft::hub {
 
-/// The floating-point tensors of one or more weight files. A box is read through a small buffer,
-/// and only one file is open at a time. A zip checksum covers a whole tensor, so only the reader of
-/// the first element verifies it: ranks that share a tensor then read it once more between them.
+/// The floating-point tensors of one or more weight files. Reads go through a small buffer, and
+/// only one file is open at a time. A zip checksum covers a whole tensor, so only the rank that
+/// reads the first element verifies it. A sharded tensor is thus read once more in all, not once
+/// per rank.
 class StoredWeights final : public TensorSource {
  public:
-  /// Returns the names in the file, the buffers among them.
+  /// Returns the names of all tensors in the file, including derived buffers.
   std::vector<std::string> add_file(const std::filesystem::path& file, WeightFormat format);
 
   /// The common type of all the weights.
@@ -30,7 +31,7 @@ class StoredWeights final : public TensorSource {
     StoredTensor stored;
     size_t file = 0;
   };
-  /// Evenly spaced elements of a file, and evenly spaced places for them.
+  /// A strided range of elements in a file, and their strided destination.
   struct Run {
     int64_t first = 0;
     int64_t count = 0;
@@ -46,7 +47,7 @@ class StoredWeights final : public TensorSource {
 
   std::vector<std::filesystem::path> files_;
   std::map<std::string, Entry> entries_;
-  std::set<std::pair<size_t, int64_t>> verified_;  ///< Files and zip entries, which views share.
+  std::set<std::pair<size_t, int64_t>> verified_;  ///< Pairs of a file and a zip entry.
   std::optional<DType> dtype_;
   size_t open_file_ = 0;
   std::unique_ptr<File> plain_;

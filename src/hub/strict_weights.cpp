@@ -52,7 +52,7 @@ std::string modern_name(const std::string& name) {
   return name.ends_with("LayerNorm.beta") ? module + ".bias" : name;
 }
 
-/// The module directly below the model that holds the tensor, with its dot.
+/// Returns the first component of a tensor's name, including its dot.
 std::string top_module(const std::string& name) { return name.substr(0, name.find('.') + 1); }
 
 StoredParts list_stored(const TensorSource& files, const ModelConfig& config, bool prefixed) {
@@ -68,7 +68,7 @@ StoredParts list_stored(const TensorSource& files, const ModelConfig& config, bo
     };
     const bool lacks_prefix = !prefixed && std::ranges::any_of(trunk, holds_it);
     const std::string name = (lacks_prefix ? prefix : "") + modern_name(tensor.name);
-    // A second spelling of one tensor is then left over, and so refused.
+    // A tensor that is stored under two spellings leaves one unmatched, and so is refused.
     stored.emplace(stored.contains(name) ? name + " again" : name, StoredPart{tensor});
   }
   return stored;
@@ -109,8 +109,8 @@ StoredParts take_unused_heads(StoredParts& stored, const ModelConfig& config, bo
   return unused;
 }
 
-/// Whether the tensor belongs to a head of which the files have nothing. A classifier that was
-/// trained cannot do without its pooler.
+/// Whether the tensor belongs to a head that the files lack entirely. The pooler may not be absent
+/// from a trained classifier.
 bool may_be_absent(const std::string& name, const StoredParts& stored, const ModelConfig& config,
                    bool has_new_head) {
   const std::string prefix = top_prefix(config);
@@ -122,8 +122,8 @@ bool may_be_absent(const std::string& name, const StoredParts& stored, const Mod
   });
 }
 
-/// Those of `unused` that no head of the family has. They may be the task's head under a wrong
-/// name.
+/// Returns the tensors of `unused` that belong to no head that the family knows. They may be the
+/// task's own head under a wrong name.
 StoredParts unknown_heads(StoredParts unused, const TensorNames& names) {
   for (const std::string& module : {names.token_embedding, names.head, names.classifier}) {
     std::erase_if(unused, [&](const auto& entry) {
@@ -133,7 +133,7 @@ StoredParts unknown_heads(StoredParts unused, const TensorNames& names) {
   return unused;
 }
 
-/// The number of tokens that the files have, if that is less than the config's and may be.
+/// Returns the vocabulary size of the files. It may be below the config's only if `may_grow`.
 int64_t stored_vocabulary(const StoredParts& stored, const ModelConfig& config, bool may_grow,
                           const std::string& origin) {
   const auto embedding = stored.find(config.names.token_embedding + ".weight");

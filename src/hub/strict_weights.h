@@ -12,8 +12,8 @@ namespace weft {
 
 /// What the user has changed in the config since the files were saved.
 struct ConfigEdits {
-  bool head = false;        ///< The task or the classes.
-  bool vocabulary = false;  ///< Only then may the files have too few tokens.
+  bool head = false;        ///< The task or the classes have changed.
+  bool vocabulary = false;  ///< vocab_size has changed, so the files may have fewer tokens.
 };
 
 /// Files may lack the top prefix or the whole head, hold other heads and buffers such as
@@ -26,7 +26,7 @@ class StrictWeights final : public TensorSource {
   StrictWeights(TensorSource& files, const ModelConfig& config, const std::string& origin,
                 ConfigEdits edits = {});
 
-  /// Those of named_tensors() that are not absent, in the same order.
+  /// The tensors of named_tensors() that the files have, in the same order.
   std::vector<NamedTensor> tensors() const override { return present_; }
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
@@ -39,7 +39,7 @@ class StrictWeights final : public TensorSource {
   int64_t new_tokens() const { return new_tokens_; }
   /// One line for each way in which the model differs from its files.
   std::vector<std::string> notes() const;
-  /// The files are those of a bare LlamaModel or the like: no head and no top prefix.
+  /// Whether the files are those of a bare LlamaModel or the like, with no head and no top prefix.
   bool headless() const { return headless_; }
 
  private:

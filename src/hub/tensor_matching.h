@@ -14,21 +14,21 @@ namespace weft {
 struct StoredPart : NamedTensor {
   int64_t first_row = 0;
 };
-/// By the name that the inventory would give each.
+/// The key is the name that architecture/inventory.h gives the tensor.
 using StoredParts = std::map<std::string, StoredPart>;
 
 /// Replaces transformers 5's mlp.experts.gate_up_proj and .down_proj with one part for each matrix
 /// of each expert. Refuses a misshapen one by its name.
 void unfuse_experts(StoredParts& stored, const ModelConfig& config, const std::string& origin);
 
-/// "model." or "transformer.": what the names outside the head start with.
+/// Returns the prefix of all names outside the head, such as "model." or "transformer.".
 std::string top_prefix(const ModelConfig& config);
 bool has_top_prefix(const TensorSource& files, const ModelConfig& config);
 
-/// False for an empty `module`, which is one that the family lacks.
+/// An empty `module` is one that the family lacks, and contains nothing.
 bool is_in_module(const std::string& name, const std::string& module);
 
-/// Whether files of some age hold a tensor of this name that follows from the config.
+/// Whether the name is that of a buffer that older files store although the config determines it.
 bool is_derived_buffer(const std::string& name);
 
 /// Refuses a tensor of another shape by its name. `origin` names the files.

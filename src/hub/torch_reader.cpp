@@ -31,7 +31,7 @@ class StateDict {
  public:
   StateDict(const Pickled& root, const path& file) : file_(file) {
     if (root.kind != Kind::dict) refuse("{} does not hold a dict of tensors.", file.string());
-    // Two bytes of a pickle repeat a name of any length, so repeats must not pile up.
+    // A pickle can repeat a long name in two bytes, so repeats are refused before they use memory.
     std::set<std::string_view> names;
     for (size_t at = 0; at < root.items.size(); at += 2) {
       name_ = text_of(*root.items[at]);
@@ -79,7 +79,7 @@ class StateDict {
     return room >= 0;
   }
 
-  /// An id is ("storage", class, key, device, count), and in legacy files a None.
+  /// A persistent id is ("storage", class, key, device, count). Legacy files append a None.
   Storage& storage_of(const Pickled& id) {
     require(id.kind == Kind::persistent &&
             (id.items.size() == 5 || (id.items.size() == 6 && id.items[5]->kind == Kind::none)));
@@ -165,8 +165,8 @@ std::vector<StoredTensor> list_zip(const path& file) {
   return tensors;
 }
 
-/// Five pickles: a magic number, a version, the system, the dict and the keys. Then, for each key,
-/// a count and the elements.
+/// The legacy format has five pickles: a magic number, a version, system information, the state
+/// dict and the storages' keys. Each storage follows, as a count and then its elements.
 std::vector<StoredTensor> list_legacy(const File& file) {
   const std::string head = read_bytes(file, 0, std::min(file.size(), max_header_bytes));
   Unpickler unpickler(head, file.path());

@@ -72,7 +72,7 @@ void write_torch_file(const std::filesystem::path& path, const Shard& shard) {
   std::vector<ZipEntry> entries = {
       ZipEntry::of("archive/data.pkl", state_dict_pickle(shard.tensors, shard.dtype)),
       ZipEntry::of("archive/byteorder", "little"), ZipEntry::of("archive/version", "3\n")};
-  // Entries are written in order, so one reader's buffers at a time will do.
+  // Entries are written in order, so they can share one reader and its buffers.
   std::optional<BandReader> band;
   for (size_t key = 0; key < shard.tensors.size(); ++key) {
     const auto next = [&shard, &band, key](int64_t written) {

@@ -18,7 +18,7 @@
 namespace weft {
 namespace {
 
-/// By Box and Muller's method.
+/// Uses the Box-Muller transform.
 double standard_normal(const std::array<uint64_t, 4>& bits) {
   return std::sqrt(-2 * std::log(1 - unit_fraction(bits[0]))) *
          std::cos(2 * std::numbers::pi * unit_fraction(bits[1]));
@@ -113,7 +113,7 @@ class UpcycledWeights final : public TensorSource {
   UpcycleOptions options_;
   float deviation_;
   std::vector<NamedTensor> tensors_;
-  std::map<std::string, int64_t> routers_;  ///< To the layer.
+  std::map<std::string, int64_t> routers_;  ///< Maps a router's name to its layer.
   std::map<std::string, Slice> slices_;
   std::vector<float> buffer_;
 };

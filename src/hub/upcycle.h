@@ -10,14 +10,14 @@ struct UpcycleOptions {
   int64_t top_k = 0;
   /// Each MLP is cut into this many slices. Neighbouring experts, one for each slice, are a group.
   int64_t granularity = 1;
-  uint64_t seed = 0;  ///< Of the routers.
+  uint64_t seed = 0;  ///< Seeds the routers' initial weights.
 
-  /// One group is chosen, and its gates sum to 1 whatever the router says.
+  /// Whether the router gets no gradient: a token picks one group, whose gates always sum to 1.
   bool starves_router() const { return top_k == granularity; }
 };
 
-/// The result's weights hold nothing: each box is read from `dense`, which must outlive them.
-/// `left_out` receives the tensors of the heads that the task does not use.
+/// The result stores no weights. It reads them from `dense`, which must outlive it. `left_out`
+/// receives the names of the tensors in heads that the task does not use.
 ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options,
                    std::vector<std::string>& left_out);
 

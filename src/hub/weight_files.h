@@ -1,4 +1,4 @@
-// What transformers calls its weight files.
+// The names that transformers gives to weight files.
 #pragma once
 
 #include <filesystem>
@@ -14,7 +14,7 @@ enum class WeightFormat { safetensors, torch };
 
 namespace hub {
 
-/// In the order in which they are looked for.
+/// The roles are listed in the order in which transformers looks for them.
 enum class FileRole { single, index, shard };
 
 struct WeightFile {
@@ -30,7 +30,7 @@ std::string index_file_name(WeightFormat format, const std::string& variant);
 std::string shard_file_name(WeightFormat format, const std::string& variant, int64_t shard,
                             int64_t shards);
 
-/// Whether files of this variant get names that are safe, and are found again.
+/// Whether this variant gives file names that are safe and that list_weight_files recognises.
 bool is_variant_name(const std::string& variant);
 
 /// The name of a file in `folder` that belongs to a PEFT adapter, which transformers would apply.

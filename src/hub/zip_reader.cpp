@@ -15,8 +15,8 @@ namespace {
 constexpr std::string_view end_magic("PK\5\6", 4);
 constexpr int64_t end_record_bytes = 22;
 
-/// The size that the end record at `end` gives the directory, or else the zip64 record that a
-/// locator before it leads to. 0 if libzip would not take these bytes for an end record.
+/// Returns the size of the central directory according to the end record at `end`, or to the zip64
+/// record that a locator before it points to. Returns 0 if libzip would not accept the record.
 uint64_t directory_bytes(const File& file, int64_t end) {
   constexpr std::string_view locator_magic("PK\6\7", 4);
   constexpr int64_t locator_bytes = 20;

@@ -27,7 +27,7 @@ class ZipReader {
   /// Refuses an entry that is compressed or encrypted.
   std::optional<Entry> find(const std::string& name) const;
   void read(int64_t entry, int64_t offset, std::span<char> out);
-  /// Reads the whole entry. True also where torch has left the checksum zero.
+  /// Reads the whole entry to check its CRC. A CRC of zero passes, since torch may leave it unset.
   bool matches_checksum(int64_t entry);
 
  private:

@@ -16,9 +16,9 @@ constexpr int64_t alignment = 64;
 constexpr int64_t local_header_bytes = 30;
 constexpr int64_t extra_field_bytes = 4;
 constexpr int64_t zip64_field_bytes = 20;
-constexpr zip_uint16_t padding_field = 0x4246;  // As torch's own.
+constexpr zip_uint16_t padding_field = 0x4246;  // The field id that torch uses for padding.
 
-/// What libzip pulls one entry from. Exceptions cannot cross libzip, so they wait in `failure`.
+/// Feeds one entry to libzip. Exceptions cannot cross libzip, so they are kept in `failure`.
 struct Source {
   const ZipEntry* entry;
   std::exception_ptr* failure;

@@ -12,7 +12,7 @@ namespace weft::hub {
 struct ZipEntry {
   std::string name;  ///< ASCII
   int64_t size = 0;
-  /// Some of the bytes after the first `written`, valid until the next call.
+  /// Returns the next bytes after the first `written`. They are valid until the next call.
   std::function<std::string_view(int64_t written)> next;
 
   static ZipEntry of(std::string name, std::string content);

@@ -35,7 +35,7 @@ struct Corpus {
     return path(name);
   }
 
-  /// All of these entries, as data.valid.
+  /// Reads all samples of these entries, given as data.valid.
   Batch read_all(const std::vector<std::string>& entries) {
     options.valid = entries;
     prepare_data(options);

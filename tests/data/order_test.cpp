@@ -28,7 +28,7 @@ Ids sorted(Ids ids) {
   return ids;
 }
 
-/// Those of the source whose ids start at `base`.
+/// Keeps the samples of the source whose ids start at `base`.
 Ids from_source(Ids ids, int32_t base) {
   std::erase_if(ids, [&](int32_t id) { return id / 1000 != base / 1000; });
   return ids;

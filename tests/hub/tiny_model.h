@@ -54,7 +54,7 @@ inline ModelFiles tiny_model(const std::vector<std::string>& overrides = {}) {
   return {.origin = "tiny", .config = config, .weights = std::make_unique<PatternSource>(config)};
 }
 
-/// A box, read into rows that are wider than it. What lies between them stays -1.
+/// Reads a box into rows that are wider than it. The gaps between the rows must stay -1.
 inline std::vector<float> values_of(TensorSource& source, const std::string& name, const Box& box,
                                     int64_t gap = 0) {
   std::vector<float> values(box.rows * (box.cols + gap), -1);
