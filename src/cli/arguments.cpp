@@ -20,7 +20,7 @@ namespace po = boost::program_options;
 constexpr const char* origin = "the command line";
 constexpr DType weight_dtypes[] = {DType::fp32, DType::bf16, DType::fp16};
 
-/// Boost refuses "--key=", which is how an override takes a deck's value away.
+/// Parses "--key=", which clears a value of the deck. Boost's own parser refuses that form.
 std::vector<po::option> take_empty_value(std::vector<std::string>& words) {
   const std::string word = words.front();
   if (!word.starts_with("--") || word.size() < 4 || word.find('=') != word.size() - 1) return {};
@@ -41,7 +41,7 @@ std::vector<po::option> split_words(const Command& command, const std::vector<st
     for (const Key& key : deck_keys())
       known.add_options()(key.name.c_str(), po::value<std::string>());
   }
-  // An abbreviation in a job script would change its meaning when a key is added.
+  // Abbreviations are off, since one in a job script could change its meaning when a key is added.
   namespace style = po::command_line_style;
   try {
     return po::command_line_parser(words)

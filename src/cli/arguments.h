@@ -4,7 +4,7 @@
 
 namespace weft {
 
-/// Reads the words after the command's name. Refuses whatever `command` does not describe.
+/// Parses the words after the command's name, and refuses any that `command` does not describe.
 Arguments parse_arguments(const Command& command, const std::vector<std::string>& words);
 
 }  // namespace weft

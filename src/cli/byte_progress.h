@@ -6,8 +6,8 @@
 
 namespace weft {
 
-/// How far tokenising has come, on standard error: one line that is redrawn on a terminal, and a
-/// line now and then in a log.
+/// Shows the progress of tokenising on standard error, as one redrawn line on a terminal or as
+/// occasional lines in a log.
 class ByteProgress {
  public:
   explicit ByteProgress(int64_t total_bytes);
@@ -15,9 +15,9 @@ class ByteProgress {
   ByteProgress& operator=(const ByteProgress&) = delete;
   ~ByteProgress() { clear(); }
 
-  /// `bytes` more have been read, and there are `tokens` in all.
+  /// Records that `bytes` more have been read, and that there are now `tokens` in all.
   void advance(int64_t bytes, int64_t tokens);
-  /// Takes the line off a terminal.
+  /// Erases the line if it is on a terminal.
   void clear();
   double seconds() const;
 

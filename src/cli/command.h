@@ -1,4 +1,4 @@
-// A command describes itself once; parsing, help and completion all follow that description.
+// Each command has one description, from which its parsing, help and shell completion are derived.
 #pragma once
 
 #include <filesystem>
@@ -16,7 +16,7 @@ namespace weft {
 
 class World;
 
-/// `--name VALUE`, or a switch if `value_name` is empty.
+/// An option of the form `--name VALUE`, or a switch if `value_name` is empty.
 struct Flag {
   std::string name;
   std::string value_name;
@@ -25,7 +25,7 @@ struct Flag {
   bool required = false;
 };
 
-/// A command line that has the right number of operands, and only the command's flags, once each.
+/// A checked command line. It has the right number of operands, and no unknown or repeated flag.
 struct Arguments {
   std::vector<std::string> operands;
   std::map<std::string, std::string> flags;
@@ -36,10 +36,10 @@ struct Arguments {
   /// Refuses a count below `least`.
   std::optional<int64_t> count(const std::string& flag, int64_t least = 1) const;
   std::optional<int64_t> bytes(const std::string& flag) const;
-  /// Absolute, and read like a path in a deck.
+  /// Returns an absolute path. The value follows the same rules as a path in a deck.
   std::optional<std::filesystem::path> path(const std::string& flag) const;
   std::optional<double> number(const std::string& flag) const;
-  /// For a flag whose choices are dtype_choices().
+  /// The flag's choices must be dtype_choices().
   std::optional<DType> dtype(const std::string& flag) const;
 };
 
@@ -50,13 +50,14 @@ inline void print_note(const std::string& text) { log_line(stderr, "note: " + te
 
 struct Command {
   std::string name;
-  std::vector<std::string> operands;  ///< As "MODEL". The last may end in "...": one or more.
-  std::string summary;                ///< One line.
-  std::string details;                ///< Paragraphs, one a line; help wraps them.
+  /// Names such as "MODEL". If the last ends in "...", it stands for one or more operands.
+  std::vector<std::string> operands;
+  std::string summary;  ///< One line.
+  std::string details;  ///< Each line is a paragraph, which the help wraps.
   std::vector<Flag> flags;
   bool takes_overrides = false;  ///< Every key of the deck is a flag too.
 
-  /// One of the two. Only `run_on_ranks` starts MPI.
+  /// A command sets one of these two. Only `run_on_ranks` starts MPI.
   std::function<ExitCode(const Arguments&)> run;
   std::function<ExitCode(World&, const Arguments&)> run_on_ranks;
 };

@@ -1,4 +1,5 @@
-// Each command is defined in the file of its name; train, eval and verify in deck_commands.cpp.
+// Each command is defined in the file of its name, except that train, eval and verify share
+// deck_commands.cpp.
 #pragma once
 
 #include "cli/command.h"
@@ -18,7 +19,7 @@ Command report_command();
 Command show_deck_command();
 Command completion_command();
 
-/// In the order of `weft --help`.
+/// Returns the commands in the order in which `weft --help` lists them.
 std::vector<Command> all_commands();
 
 }  // namespace weft

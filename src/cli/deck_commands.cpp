@@ -14,7 +14,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// `check` refuses what the command cannot do without. All ranks leave together if it does.
+/// Reads the deck on every rank. `check` refuses a deck that the command cannot run, and then all
+/// ranks exit together.
 Settings agreed_settings(World& world, const Arguments& arguments,
                          const std::function<void(const Settings&)>& check) {
   Settings settings;

@@ -37,7 +37,8 @@ ExitCode run_export(const Arguments& arguments) {
   const std::string& folder = arguments.operands[1];
   const std::string from_variant = arguments.text("from-variant").value_or("");
   const ModelFiles model = open_model(arguments.operands[0], from_variant);
-  // Another variant may go into the model's own folder. A lone variant is read without being named.
+  // A new variant may be exported into the model's own folder, so only the variant being read
+  // counts as input. If the folder has just one variant, that one is read even if it is not named.
   std::vector<fs::path> inputs = weight_paths(model.origin, from_variant);
   if (inputs.empty()) inputs = weight_paths(model.origin, {});
   check_model_output(folder, weight_paths(folder, options.variant), inputs);

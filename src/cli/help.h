@@ -4,13 +4,13 @@
 
 namespace weft {
 
-/// "weft eval DECK [--model MODEL] [--section.key=value]...".
+/// Returns a line such as "weft eval DECK [--model MODEL] [--section.key=value]...".
 std::string usage(const Command& command);
 
-/// For `weft --help`.
+/// Returns the text of `weft --help`.
 std::string program_help(const std::vector<Command>& commands);
 
-/// For `weft COMMAND --help`; with every key of the deck, if the command takes one.
+/// Returns the text of `weft COMMAND --help`. It lists every deck key if the command takes a deck.
 std::string command_help(const Command& command);
 
 }  // namespace weft

@@ -26,8 +26,9 @@ struct Inspection {
   std::shared_ptr<Checkpoint> checkpoint;  ///< Null for Hugging Face files.
   std::vector<NamedTensor> weights;
   std::vector<std::string> side_files;
-  std::map<std::string, int64_t> optimizer_values;  ///< By kind, as exp_avg.
-  std::string verdict;                              ///< Of --check.
+  /// The number of values of each kind, such as exp_avg.
+  std::map<std::string, int64_t> optimizer_values;
+  std::string verdict;  ///< The result of --check.
 
   int64_t parameters() const {
     int64_t count = 0;

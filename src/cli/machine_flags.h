@@ -8,13 +8,13 @@ namespace weft {
 
 std::vector<Flag> machine_flags();
 
-/// Refuses more ranks than a plan takes.
+/// Reads a flag that counts ranks, and refuses more than a plan can simulate.
 std::optional<int> rank_count(const Arguments& arguments, const char* flag);
 
-/// One of gpu_names().
+/// Returns one of gpu_names().
 std::string chosen_gpu(const Arguments& arguments);
 
-/// The data sheets that the flags name, with the figures that they replace.
+/// Returns the machine of the chosen data sheets, with any figures that other flags override.
 Machine read_machine(const Arguments& arguments, DType precision, int ranks);
 
 }  // namespace weft

@@ -84,7 +84,8 @@ ExitCode run(const Words& words) {
 }  // namespace weft
 
 int main(int argc, char** argv) {
-  // Otherwise a file of the run could get the number of a closed output, and the log written to it.
+  // If a standard stream is closed, a file of the run could get its descriptor and have the log
+  // written into it.
   for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
     if (fcntl(standard, F_GETFD) < 0) open("/dev/null", O_RDONLY);
   }

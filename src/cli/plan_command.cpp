@@ -15,10 +15,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A dry run takes each of a rank's micro-batches through each layer.
+// This bounds the time of a dry run, which takes each of a rank's micro-batches through each layer.
 constexpr int64_t most_block_passes = int64_t{1} << 22;
 
-/// Defaults are those of the build that would run the job, whatever this one is.
+/// Reads the deck with the defaults of the build that would run the job, which may not be this one.
 Settings read_settings(const Arguments& arguments, bool gpu) {
   const fs::path deck = arguments.operands[0];
   const std::vector<Assignment> lines = read_deck_file(deck);
@@ -35,7 +35,7 @@ Settings read_settings(const Arguments& arguments, bool gpu) {
   return settings;
 }
 
-/// Only the config, so that a job can be planned before its weights are fetched.
+/// Opens only the config, so that a job can be planned before its weights are downloaded.
 ModelFiles open_config(const Settings& settings) {
   require_model(settings);
   const fs::path& path = starting_model(settings);
@@ -46,7 +46,8 @@ ModelFiles open_config(const Settings& settings) {
   return files;
 }
 
-/// A plan needs no data, so epochs count as steps only where the data is there and is tokenised.
+/// A plan must work without data, so train.epochs is converted to steps only if the data exists and
+/// is already tokenised.
 std::optional<int64_t> planned_steps(const Settings& settings) {
   if (!settings.train.epochs || settings.data.train.empty()) return settings.train.steps;
   try {

@@ -17,7 +17,7 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-/// More digits would not show, and would double the page.
+/// Rounds to six digits. More would not show in a chart, and would double the page's size.
 double rounded(double value) { return std::strtod(fmt::format("{:.6g}", value).c_str(), nullptr); }
 
 Json describe(const Curve& curve) {
@@ -30,7 +30,8 @@ Json describe(const Curve& curve) {
   return {{"last", curve.last_value()}, {"points", std::move(points)}};
 }
 
-/// The curves are worth showing without these, as for a run of a later version of weft.
+/// Returns the run's settings. A deck that cannot be read, such as one from a later version of
+/// weft, is left out, since the curves are still worth showing.
 Json describe_settings(const fs::path& deck) {
   Json settings = Json::object();
   if (!fs::exists(deck)) return settings;
@@ -58,7 +59,7 @@ Json describe_run(const std::string& operand) {
           {"curves", std::move(curves)}};
 }
 
-/// Without a "<", no name can end the script element that holds the data.
+/// Embeds the data in the page. Each "<" is escaped, so that no name can close the script element.
 std::string page_with(const Json& runs) {
   std::string data;
   for (const char c : runs.dump(-1, ' ', false, Json::error_handler_t::replace)) {

@@ -19,7 +19,7 @@ void merge(Curve::Bin& into, const Curve::Bin& next) {
   into.most = std::max(into.most, next.most);
 }
 
-/// False if the line has more fields than a page can show.
+/// Returns false if the line has more fields than a page can show.
 bool add_line(RunHistory& history, int64_t step, const MetricsLine& line) {
   history.last_step = step;
   const auto tokens = line.find("tokens");

@@ -1,4 +1,5 @@
-// A run's metrics.jsonl, thinned for drawing: a million steps take no more room than a thousand.
+// Reads a run's metrics.jsonl and downsamples it for drawing, so that a million steps take no more
+// room than a thousand.
 #pragma once
 
 #include <filesystem>
@@ -12,7 +13,7 @@ namespace weft {
 
 class Curve {
  public:
-  /// Neighbouring values. It keeps their extremes, so that a spike of one step still shows.
+  /// A bin summarises consecutive values. It keeps their extremes, so that a one-step spike shows.
   struct Bin {
     int64_t count = 0;
     double step = 0;  ///< This and the next two are means.
@@ -35,8 +36,8 @@ class Curve {
 };
 
 struct RunHistory {
-  std::map<std::string, Curve> curves;  ///< By field.
-  std::vector<int64_t> restarts;        ///< The first step after each.
+  std::map<std::string, Curve> curves;  ///< The key is the field's name.
+  std::vector<int64_t> restarts;        ///< The first step after each restart.
   int64_t last_step = 0;
   int64_t damaged_lines = 0;
 };

@@ -7,15 +7,16 @@
 namespace weft {
 namespace {
 
-/// What `weft train` refuses without opening the model or the data. A script that asks for one key
-/// may add the missing ones later, and a deck with only data.valid is meant for `weft eval`.
+/// Makes the checks that `weft train` makes before it opens the model or the data. Required keys
+/// may be missing in two cases: a script that asks for one key may add them later, and a deck with
+/// only data.valid is meant for `weft eval`.
 void check_as_train_will(const Settings& settings, bool may_lack_keys) {
   check_output_folder(settings.data.cache_folder, "data.cache");
   const bool only_for_eval = settings.data.train.empty() && !settings.data.valid.empty();
   if (!may_lack_keys && only_for_eval) return;
   if (!may_lack_keys) require_training_keys(settings);
   check_run_folder(settings);
-  // `weft train` finds this among the faults of a layout, once it knows the number of ranks.
+  // `weft train` checks this later, with the layout, once it knows the number of ranks.
   if (const TrainOptions& train = settings.train; train.global_batch % train.micro_batch != 0) {
     refuse("train.global-batch={} does not divide into micro-batches of train.micro-batch={}",
            train.global_batch, train.micro_batch);

@@ -13,7 +13,8 @@ namespace fs = std::filesystem;
 
 constexpr int64_t max_threads = 1024;
 
-/// Looks at all inputs first, so that the last one's misspelt name costs no hour.
+/// Sums the inputs' sizes. It opens them all, so that a misspelt name is refused before hours of
+/// work.
 int64_t total_bytes(const std::vector<std::string>& files) {
   int64_t bytes = 0;
   for (const std::string& file : files) {
@@ -28,7 +29,8 @@ int64_t total_bytes(const std::vector<std::string>& files) {
   return bytes;
 }
 
-/// An index that does not describe the .bin beside it says nothing about what that file is.
+/// Returns whether `prefix` names a Megatron pair. The index must describe the .bin beside it,
+/// because otherwise that file could be anything.
 bool is_megatron_output(const std::string& prefix) {
   if (!has_mark(prefix + ".idx", megatron_magic, std::ssize(megatron_magic))) return false;
   try {

@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Enough to keep a pipeline busy most of the time.
+// This many micro-batches for each pipeline stage keep the pipeline bubble small.
 constexpr int64_t micro_batches_per_stage = 4;
 
 ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::path>& named) {
@@ -32,8 +32,8 @@ ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::p
   return open_model(path, locate_checkpoint(path) ? std::string() : settings.model.variant);
 }
 
-/// The score of a model that starts at random says nothing about any training. Returns the part
-/// of it that is random, if any.
+/// The score of randomly initialised weights says nothing about any training, so this warns of them
+/// or refuses them. Returns the name of the random part, or null if there is none.
 const char* check_weights(const World& world, const OpenModel& model, const Settings& settings) {
   const auto warn = [&](const std::string& text) {
     if (world.rank() == 0) log_line(stderr, "warning: " + text);
@@ -60,7 +60,7 @@ const char* check_weights(const World& world, const OpenModel& model, const Sett
   return "random head";
 }
 
-/// The score does not depend on the batch, so this takes one that every layout divides.
+/// The score does not depend on the batch size, so this picks one that every layout divides.
 Settings scoring_settings(Settings deck, const OpenModel& model, int ranks) {
   const int64_t rounds = deck.layout.pipeline > 1 ? micro_batches_per_stage : 1;
   deck.train.global_batch = rounds * ranks * deck.train.micro_batch;

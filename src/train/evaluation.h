@@ -8,7 +8,8 @@
 
 namespace weft {
 
-/// `weft eval`: scores `model`, else the newest checkpoint, else model.path, on all of data.valid.
+/// Runs `weft eval` on all of data.valid. It scores `model` if that is given, or else the run's
+/// newest checkpoint, or else model.path.
 void evaluate(World& world, const Settings& deck,
               const std::optional<std::filesystem::path>& model);
 

@@ -10,7 +10,8 @@
 namespace weft {
 namespace {
 
-/// Files count by their last name, so that a project can be moved.
+/// Identifies the validation set. Only the last part of each path counts, so that a project can be
+/// moved.
 std::string name_of_validation_set(const Settings& settings) {
   std::string text;
   for (const char* key : {"data.valid", "train.eval-samples", "data.sequence-length"}) {
@@ -35,7 +36,7 @@ RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
   run.world.agree([&] {
     if (run.world.rank() != 0) return;
     history_ = LossHistory::resumed(state, settings.run.dir);
-    // The mark outlasts a later resume that leaves out checkpoint.keep-every.
+    // The `keep` file protects a milestone even if a later resume omits checkpoint.keep-every.
     for (const auto& [step, folder] : list_checkpoints(settings.run.dir)) {
       if (is_kept_for_good(step) && !is_protected_from_pruning(folder))
         protect_from_pruning(folder);
@@ -100,7 +101,8 @@ void RunSaver::collect(bool wait) {
 }
 
 void RunSaver::save_again(const AgreedError& error) {
-  // Only a resume from an earlier checkpoint can make a missed step that was to be kept for good.
+  // If the failed save was a milestone and training has gone past it, the job has to end, because
+  // only a resume from an earlier checkpoint can produce that step again.
   const bool has_missed_a_step = saved_step_ != state_.step && is_kept_for_good(saved_step_);
   if (!std::exchange(may_save_, false) || error.code() != ExitCode::lost || has_missed_a_step) {
     throw AgreedError(error);

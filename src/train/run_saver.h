@@ -9,13 +9,15 @@
 
 namespace weft {
 
-/// Which of a run's steps are saved, and the saving. For a run whose checkpoint.every is not off.
+/// Decides which steps of a run are saved, and saves them. A run with checkpoint.every = off has
+/// none.
 class RunSaver {
  public:
-  /// Collective, as are save(), poll() and finish(). The loop keeps `state` up to date.
+  /// The constructor, save(), poll() and finish() are collective. The training loop keeps `state`
+  /// up to date.
   RunSaver(const Run& run, CheckpointState& state, Progress& progress);
 
-  /// The losses of the state's step, by which checkpoints are kept.
+  /// These two record the losses of the current step, which decide what pruning keeps.
   void add_training_loss(double loss) { history_.add_training_loss(state_.step, loss); }
   void add_validation_loss(double loss);
   /// From now on, no save removes an older checkpoint.
@@ -23,12 +25,13 @@ class RunSaver {
   /// From now on, nothing new is saved. A save that is under way can still be finished.
   void stop_saving() { may_save_ = false; }
 
-  /// Whether the state's step is saved even if the run goes on. A duration goes by this rank's
-  /// clock, so the ranks must agree on the answer.
+  /// Returns whether a regular save is due at the current step. An interval in seconds is measured
+  /// by this rank's clock, so the caller must make the ranks agree on the answer.
   bool is_due() const;
 
-  /// If a save meets a passing error, these three save the present state once more. They tell
-  /// the log and the run's Stopping of the saves that have been published.
+  /// These three start a save, check on a background save, and wait for it. After a transient error
+  /// they save the current state once more. Each published save is reported to the log and to
+  /// Stopping.
   void save();
   void poll() { collect(false); }
   void finish() { collect(true); }
@@ -44,11 +47,11 @@ class RunSaver {
   CheckpointState& state_;
   Progress& progress_;
   CheckpointWriter writer_;
-  LossHistory history_;                                ///< Only rank 0's is saved.
-  std::optional<LossHistory::Validation> validation_;  ///< The latest one.
+  LossHistory history_;                                ///< Only rank 0's copy is saved.
+  std::optional<LossHistory::Validation> validation_;  ///< The latest validation.
   std::optional<int64_t> announced_rise_;
   bool may_save_ = true;
-  int64_t saved_step_;  ///< That of the latest save, which may be under way.
+  int64_t saved_step_;  ///< The step of the latest save, which may still be under way.
   std::chrono::steady_clock::time_point last_save_ = std::chrono::steady_clock::now();
 };
 

@@ -15,16 +15,17 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
-/// Measured lengths vary from one time to the next.
+/// Steps and saves may take longer than they did when they were measured.
 constexpr double safety_factor = 1.5;
-/// Of a busy shared file system, in bytes a second.
+/// The write speed of a busy shared file system, in bytes per second.
 constexpr double guessed_save_speed = 500e6;
-/// Seconds for leaving, and for what was not measured.
+/// The most seconds that are set aside for shutting down and for unmeasured work.
 constexpr double longest_margin = 60;
-/// Keeps the clock's arithmetic in range.
+/// Longer limits are cut to this many seconds, so that time points cannot overflow.
 constexpr double longest_limit = 1e9;
 
-/// A short start-up gets this long to reach the loop, which stops more gently than an abort does.
+/// After a stop request, start-up gets this long to reach the training loop, which stops more
+/// cleanly than an abort does.
 constexpr std::chrono::seconds start_up_grace(3);
 
 struct Cause {
@@ -32,14 +33,14 @@ struct Cause {
   const char* text;
 };
 
-/// In the order of StopReason.
+/// The entries are in the order of StopReason.
 constexpr Cause causes[] = {{0, "nothing asks for a stop"}, {0, "the Slurm job's end is near"},
                             {0, "run.time-limit is near"},  {SIGPIPE, "the output was closed"},
                             {SIGXCPU, "SIGXCPU arrived"},   {SIGHUP, "SIGHUP arrived"},
                             {SIGINT, "SIGINT arrived"},     {SIGTERM, "SIGTERM arrived"},
                             {SIGUSR2, "SIGUSR2 arrived"},   {SIGUSR1, "SIGUSR1 arrived"}};
 
-/// A signal handler can reach nothing but a global.
+/// This is a global because a signal handler can reach nothing else.
 std::atomic<int> caught_signal = 0;
 static_assert(decltype(caught_signal)::is_always_lock_free);
 
@@ -54,7 +55,8 @@ std::optional<int64_t> whole_number(const char* text) {
   return error == std::errc() && end == digits.end() ? std::optional(number) : std::nullopt;
 }
 
-/// One element of a job array has the array's own number, and squeue would list them all for it.
+/// Returns this job's id for squeue. One element of a job array has the id of the array itself, for
+/// which squeue would list every element, so elements are named as ARRAY_INDEX.
 std::optional<std::string> slurm_job() {
   const std::optional<int64_t> array = whole_number(std::getenv("SLURM_ARRAY_JOB_ID"));
   const std::optional<int64_t> element = whole_number(std::getenv("SLURM_ARRAY_TASK_ID"));
@@ -90,13 +92,14 @@ void catch_stop_signals() {
 std::optional<double> slurm_seconds_left() {
   const std::optional<std::string> job = slurm_job();
   if (!job) return std::nullopt;
-  // The controller knows of a limit that has changed; the variable serves where squeue is missing.
+  // squeue comes first because it knows of a changed limit. The variable serves if squeue is
+  // missing.
   std::optional<int64_t> end = ask_slurm_for_end(*job);
   if (!end) end = whole_number(std::getenv("SLURM_JOB_END_TIME"));
   if (!end) return std::nullopt;
   const Seconds now = std::chrono::system_clock::now().time_since_epoch();
   const double left = static_cast<double>(*end) - now.count();
-  // A job that is running has not ended, so such a time is left over from another.
+  // This job is still running, so an end time in the past was inherited from another job.
   return left > 0 ? std::optional(left) : std::nullopt;
 }
 
@@ -127,7 +130,7 @@ void Stopping::watch_start_up(World& world) {
   });
 }
 
-/// A long step is forgotten slowly: the first is often the longest, but may have its like.
+/// The estimate decays slowly. The first step is often the longest, but a later one may be as long.
 void Stopping::record_step(double seconds) {
   step_seconds_ = std::max(seconds, 0.9 * step_seconds_);
 }
@@ -142,7 +145,7 @@ void Stopping::expect_save_of(int64_t bytes) {
 
 bool Stopping::near(const std::optional<Deadline>& deadline, Clock::time_point now) const {
   if (!deadline) return false;
-  // A guess must not take up a whole job, or no run would get far enough to measure a save.
+  // The guess is capped, or else a run in short jobs might never get far enough to measure a save.
   const double save = save_seconds_.value_or(std::min(guessed_save_seconds_, deadline->length / 4));
   const double leaving = std::min(deadline->length / 10, longest_margin);
   return Seconds(deadline->end - now).count() <= safety_factor * (step_seconds_ + save) + leaving;

@@ -1,4 +1,4 @@
-// When to save and stop before the run is done: on a signal, or in time for a limit.
+// Decides when a run saves and stops early: on a signal, or shortly before a time limit.
 #pragma once
 
 #include <chrono>
@@ -11,15 +11,15 @@
 
 namespace weft {
 
-/// From here on, the signals that ask for a stop only set a flag. Call it before MPI starts, since
-/// an early one would otherwise kill the rank. Stopping calls it too.
+/// After this call, the signals that request a stop only set a flag. Call it before MPI starts,
+/// since an early signal would otherwise kill the rank. The constructor of Stopping calls it too.
 void catch_stop_signals();
 
-/// Seconds until Slurm ends this job, if this is a Slurm job with a time limit. It may ask the
-/// controller, so call it on one rank.
+/// Returns the seconds until Slurm ends this job, if this is a Slurm job with a time limit. It may
+/// query the Slurm controller, so call it on one rank only.
 std::optional<double> slurm_seconds_left();
 
-/// Ordered so that the maximum over ranks is the reason to give.
+/// The values are ordered so that the maximum over all ranks is the reason to report.
 enum class StopReason {
   none,
   slurm_end,
@@ -35,11 +35,11 @@ enum class StopReason {
 
 inline bool is_signal(StopReason reason) { return reason > StopReason::time_limit; }
 
-/// As "SIGUSR1 arrived" or "run.time-limit is near".
+/// Returns a phrase such as "SIGUSR1 arrived" or "run.time-limit is near".
 std::string describe(StopReason reason);
 
-/// One rank's view. The caller takes the maximum of reason() over the ranks, at a point that all
-/// of them reach: after each step and between validation batches.
+/// Tracks whether this rank wants to stop. The caller takes the maximum of reason() over all ranks
+/// at points that they all reach: after each step and between validation batches.
 class Stopping {
  public:
   using Clock = std::chrono::steady_clock;
@@ -47,32 +47,33 @@ class Stopping {
   struct Limits {
     /// run.time-limit in seconds, counted from `start`.
     std::optional<double> time_limit;
-    /// From slurm_seconds_left(), counted from now. One rank that knows it is enough.
+    /// The result of slurm_seconds_left(), counted from now. Only one rank needs to know it.
     std::optional<double> slurm_left;
     Clock::time_point start = Clock::now();
   };
 
   explicit Stopping(const Limits& limits);
 
-  /// Until end_start_up(), a thread ends the job if a stop has gone unheeded for a few seconds.
-  /// Start-up has no work to save, and leaves its files whole wherever it is cut short.
+  /// Starts a thread that runs until end_start_up() and aborts the job if a stop request goes
+  /// unanswered for a few seconds. That is safe because start-up has no work to save, and leaves
+  /// its files consistent wherever it is interrupted.
   void watch_start_up(World& world);
   void end_start_up() { start_up_watch_ = {}; }
 
-  /// The length of a step, or of whatever else lies between two calls of reason().
+  /// Records the duration of a step, or of whatever else lies between two calls of reason().
   void record_step(double seconds);
-  /// From the start of a save until it is published, also if that was in the background.
+  /// Records the time from the start of a save until its publication, including background work.
   void record_save(double seconds);
-  /// Until a save has been measured, its length is guessed from the size of a checkpoint.
+  /// Until a save has been measured, its duration is estimated from the checkpoint's size.
   void expect_save_of(int64_t bytes);
 
-  /// Not `none` once a signal has come, or another step and a save might not end in time.
+  /// Returns why to stop: a signal has arrived, or another step and a save might not end in time.
   StopReason reason(Clock::time_point now = Clock::now()) const;
 
  private:
   struct Deadline {
     Clock::time_point end;
-    double length = 0;  ///< Seconds from the start.
+    double length = 0;  ///< The seconds from the start to `end`.
   };
 
   bool near(const std::optional<Deadline>& deadline, Clock::time_point now) const;
@@ -82,7 +83,7 @@ class Stopping {
   double step_seconds_ = 0;
   double guessed_save_seconds_ = 0;
   std::optional<double> save_seconds_;
-  std::jthread start_up_watch_;  ///< It is last, so that it is joined first.
+  std::jthread start_up_watch_;  ///< This is the last member, so that it is joined first.
 };
 
 }  // namespace weft

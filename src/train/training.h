@@ -5,7 +5,7 @@
 
 namespace weft {
 
-/// `weft train`: checks all input, starts or resumes the run, and takes its steps.
+/// Runs `weft train`. It checks all input, starts or resumes the run, and runs the training loop.
 ExitCode train(World& world, const Settings& deck);
 
 }  // namespace weft

@@ -1,5 +1,5 @@
-// What lies between steps. The rule is that whatever ends a run while its weights are sound, be it
-// a signal, a limit or an error, the finished steps are saved first.
+// The training loop. Its rule is that the finished steps are saved before anything ends a run whose
+// weights are sound, be it a signal, a time limit or an error.
 #include "train/training_loop.h"
 
 #include <algorithm>
@@ -27,7 +27,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-/// A checkpoint holds its step's line of metrics if that could not be written.
+/// If a step's line of metrics could not be written, its checkpoint holds it under this name.
 constexpr const char* unwritten_line_record = "unwritten metrics";
 /// An update that raises the loss of its own batch by more than this has ruined the weights.
 constexpr double ruinous_rise = 1;
@@ -38,7 +38,8 @@ bool validation_is_due(const Settings& settings, int64_t step) {
          (step % every == 0 || step == settings.train.steps);
 }
 
-/// What the job before left undone of the step that this one starts after. Only rank 0 looks.
+/// Finds out whether the previous job validated and logged the step that this job resumes from.
+/// Only rank 0 reads the metrics.
 struct SavedStep {
   SavedStep(const World& world, const Settings& settings, const CheckpointState& state) {
     const bool is_due = validation_is_due(settings, state.step);
@@ -59,7 +60,7 @@ struct SavedStep {
   bool needs_validation = false;
 };
 
-/// What one rank can find out and all must know. Each field is the maximum over the ranks.
+/// Facts that one rank observes and all ranks must act on. Each is reduced with a maximum.
 struct Status {
   int64_t stop_reason = 0;
   int64_t save_is_due = 0;
@@ -108,7 +109,7 @@ class TrainingLoop {
   }
 
  private:
-  /// This first completes the line of the step that the run resumes from.
+  /// Opens the metrics, after making up any validation that the resumed step lacks.
   void open_metrics() {
     SavedStep saved = agreed(run_.world, [&] { return SavedStep(run_.world, settings_, state_); });
     state_.records.erase(unwritten_line_record);
@@ -124,8 +125,9 @@ class TrainingLoop {
     });
   }
 
-  /// Reads the next batch and counts it, which is the first of a step's two calls to all ranks. Any
-  /// stop, error or save is dealt with here. Returns whether there is a further step to take.
+  /// Reads the next batch and sums its counts over all ranks, which is the first of a step's two
+  /// MPI collectives. Stop requests, errors and saves are handled here. Returns whether to take
+  /// another step.
   bool prepare_step() {
     BatchCounts own;
     if (state_.step < last_step_) {
@@ -139,7 +141,7 @@ class TrainingLoop {
     next_.counts = sum_counts(run_.world, settings_.layout, own);
     if (next_.counts.alerts > 0) share_status();
 
-    // However short its time limit, a job takes one step, so that repeating it gets somewhere.
+    // A job takes at least one step however short its time limit, so that requeuing makes progress.
     const bool owes_a_step = state_.step < first_step_ && !is_signal(stop_reason());
     const bool stops =
         validation_was_stopped_ || (stop_reason() != StopReason::none && !owes_a_step);
@@ -148,7 +150,7 @@ class TrainingLoop {
     return state_.step < last_step_ && !stops;
   }
 
-  /// The other ranks learn of an error in `work` from the next share_status().
+  /// Runs `work` and stores any error. The next share_status() throws it on all ranks.
   template <class Work>
   void keep_error(const Work& work) {
     try {
@@ -158,7 +160,7 @@ class TrainingLoop {
     }
   }
 
-  /// The status that the ranks last shared, with what this rank has seen since.
+  /// Returns the last shared status, updated with what this rank has seen since.
   Status own_status() const {
     return {static_cast<int64_t>(std::max(stop_reason(), run_.stopping.reason())),
             saver_ && saver_->is_due() ? 1 : 0,
@@ -226,7 +228,7 @@ class TrainingLoop {
     state_.updates = counters.updates;
     state_.loss_scale = counters.loss_scale;
     state_.good_steps = counters.good_steps;
-    // This is not left to the save, by which time the next batch has been read.
+    // The position is recorded now, because the next batch is read before this step is saved.
     state_.data_position = run_.stream.position();
     record_learning_rate(state_, lr);
   }
@@ -271,14 +273,14 @@ class TrainingLoop {
     try {
       metrics_log_->append(line);
     } catch (const Error&) {
-      // Opening the files again mends a torn line and a stale handle.
+      // Reopening the files repairs a partly written line and replaces a stale NFS handle.
       std::this_thread::sleep_for(std::chrono::seconds(1));
       keep_error([&] { metrics_log_.emplace(settings_.run.dir, state_.step, line); });
       if (!metrics_log_) state_.records[unwritten_line_record] = line.dump();
     }
   }
 
-  /// Runs work that belongs to no step, and so to no step's speed. Returns its seconds.
+  /// Runs work that must not count towards any step's speed, and returns its duration in seconds.
   template <class Work>
   double between_steps(const Work& work) {
     device_.synchronize();
@@ -329,8 +331,8 @@ class TrainingLoop {
     if (saver_) saver_->finish();
   }
 
-  /// A value that is not finite comes either from the batch or from the weights. Only in the first
-  /// case do the weights still fit the batch that they last learned from.
+  /// A loss that is not finite is caused either by the batch or by the weights. To tell which, this
+  /// scores the last batch that the weights were trained on: sound weights still fit it.
   bool weights_are_sound() {
     const auto& [input, step, loss] = *learned_;
     Engine& engine = run_.engine;
@@ -352,11 +354,12 @@ class TrainingLoop {
       if (learned_) save();
       finish();
     } catch (const AgreedError& error) {
-      progress_.note(fmt::format("warning: {}", error.what()));  // The first error is the cause.
+      // The first error is the one that ends the run.
+      progress_.note(fmt::format("warning: {}", error.what()));
     }
   }
 
-  /// This rank's part of a global batch, and the counts of the whole.
+  /// This rank's part of a global batch, and the counts of the whole batch.
   struct Input {
     Batch batch;
     BatchCounts counts;
@@ -377,7 +380,7 @@ class TrainingLoop {
   int64_t last_step_;
   Progress progress_;
   SlowRanks slow_ranks_;
-  std::optional<MetricsLog> metrics_log_;  ///< On rank 0.
+  std::optional<MetricsLog> metrics_log_;  ///< Only rank 0 has one.
   std::optional<RunSaver> saver_;
   std::optional<StepProfile> profile_;
 
@@ -386,9 +389,10 @@ class TrainingLoop {
   Status status_;
   std::optional<Error> error_;
   bool validation_was_stopped_ = false;
-  /// Steps are timed from one's wait for the device to the next's, so each includes one update.
+  /// A step is timed from the previous step's device synchronisation to its own, so each
+  /// measurement includes one optimizer update.
   Clock::time_point step_start_ = Clock::now();
-  std::optional<double> stall_seconds_;  ///< Of a save that the next line has yet to report.
+  std::optional<double> stall_seconds_;  ///< A save's stall, to report in the next line.
 };
 
 }  // namespace
@@ -412,7 +416,7 @@ ExitCode run_steps(const Run& run, CheckpointState state) {
   } catch (const AgreedError&) {
     throw;
   } catch (const Error& error) {
-    // Unwinding would wait for streams that wait for the other ranks.
+    // Unwinding the stack would wait for streams that are blocked on the other ranks.
     run.world.abort(error);
   }
 }

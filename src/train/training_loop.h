@@ -23,14 +23,14 @@ struct Run {
   const RunLock& lock;
 };
 
-/// train.steps, or run.stop-at if that comes first.
+/// Returns train.steps, or run.stop-at if that comes first.
 int64_t last_step(const Settings& settings);
 
-/// Collective. Whether the run has taken its last step, and has validated and recorded it.
+/// Collective. Returns whether the run has taken, validated and logged its last step.
 bool is_finished(World& world, const Settings& settings, const CheckpointState& state);
 
-/// Takes the steps after `state.step`, with what lies between them: metrics, validation,
-/// checkpoints, and stopping in time.
+/// Runs the steps after `state.step`. Between steps it logs metrics, validates, saves checkpoints
+/// and checks whether to stop.
 ExitCode run_steps(const Run& run, CheckpointState state);
 
 }  // namespace weft

@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-/// Unlabels the samples from `count` on.
+/// Removes the labels of all samples after the first `count`.
 void keep_first_samples(Batch& batch, int64_t count) {
   count = std::clamp<int64_t>(count, 0, batch.samples);
   std::fill(batch.labels.begin() + count * batch.length, batch.labels.end(), no_label);
@@ -20,7 +20,7 @@ void keep_first_samples(Batch& batch, int64_t count) {
 
 std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
                               int64_t samples, const std::function<bool()>& interrupted) {
-  // The last batch is padded too: the memory plan holds for that one size only.
+  // Even the last batch is padded to full size, because the memory plan holds only for that size.
   const int64_t share = engine.options().samples_per_rank();
   BatchCounts counts;
   PassSums sums;

@@ -1,4 +1,4 @@
-// A pass over data.valid, during training or for `weft eval`.
+// Scores a model on data.valid, during training or for `weft eval`.
 #pragma once
 
 #include <functional>
@@ -11,12 +11,12 @@
 namespace weft {
 
 struct Score {
-  NamedValues means;   ///< The loss, and whatever else the model's layers sum up.
-  int64_t tokens = 0;  ///< Labelled ones, of which a classified sample has one.
+  NamedValues means;   ///< The loss and the model's other metrics.
+  int64_t tokens = 0;  ///< The labelled tokens. A classified sample counts as one.
 };
 
-/// Collective. Scores the first `samples` of `set`. `interrupted` is collective too, is asked
-/// between batches, and gives up the pass.
+/// Collective. Scores the first `samples` of `set`. Every rank calls `interrupted` between batches,
+/// so it may be collective too. If it returns true, the validation is abandoned and has no score.
 std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
                               int64_t samples, const std::function<bool()>& interrupted);
 

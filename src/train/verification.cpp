@@ -17,16 +17,17 @@ namespace weft {
 namespace {
 
 constexpr double tolerance = 1e-4;
-// Some true gradients are zero, so no divisor is less than this share of the global norm.
+// Some tensors have a true gradient of zero, so an error is taken relative to at least this
+// fraction of the global gradient norm.
 constexpr double least_divisor = 1e-3;
 
-/// Where a run of values belongs: a box of the tensor with this index in the model's inventory.
+/// Says where values belong: in this box of the tensor with this index in named_tensors().
 struct Place {
   int64_t tensor = 0;
   Box box;
 };
 
-/// The gradient elements that one rank owns, box after box.
+/// The gradient elements that one rank owns. `values` holds the boxes one after another.
 struct Gradients {
   std::vector<Place> places;
   std::vector<float> values;
@@ -72,8 +73,8 @@ std::vector<T> receive_vector(World& world, int from) {
   return values;
 }
 
-/// Starts as one rank's whole gradients, from which each rank's part is then taken away. So an
-/// element that no rank owns, or that two do, shows as an error too.
+/// Starts with the full gradients of the single-rank reference, and subtracts each rank's part. An
+/// element that no rank owns, or that two ranks own, therefore shows up as an error too.
 class Differences {
  public:
   Differences(const ModelConfig& config, const Gradients& reference)
@@ -128,7 +129,8 @@ class Differences {
   std::vector<double> reference_norms_;
 };
 
-/// The whole batch on one rank, a sample at a time and with no memory key set.
+/// Returns options that run the whole batch on one rank, a sample at a time, with the default
+/// memory settings.
 EngineOptions one_rank_options(EngineOptions options) {
   options.micro_batches = options.samples_per_rank() * options.layout.data;
   options.micro_batch = 1;
@@ -137,7 +139,8 @@ EngineOptions one_rank_options(EngineOptions options) {
   return options;
 }
 
-/// Collective. The device bytes that the reference needs, which must be within the layout's limit.
+/// Collective. Returns the device memory that the reference needs, and refuses it if that exceeds
+/// the limit.
 int64_t plan_reference(World& world, const Device& device, const EngineOptions& options,
                        const MemoryOptions& memory) {
   const DeviceLimit limit = device_limit(world, device, memory);

@@ -7,7 +7,8 @@
 
 namespace weft {
 
-/// `weft verify`: the first step's fp32 gradients under the deck's layout, against one rank's.
+/// Runs `weft verify`, which compares the first step's fp32 gradients under the deck's layout with
+/// those of a single rank.
 ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layers);
 
 }  // namespace weft

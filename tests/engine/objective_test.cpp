@@ -1,4 +1,4 @@
-// An objective whose rows' weights depend on the whole sample's log-probability, as DPO's do.
+// Tests an objective that weighs each token by its whole sample's log-probability, as DPO does.
 #include <cmath>
 #include <numeric>
 
@@ -27,7 +27,8 @@ std::vector<float> downloaded(const Tensor& values) {
   return copy;
 }
 
-/// A sample's loss is half the square of its summed cross-entropy, which is so its rows' weight.
+/// A sample's loss is half the square of its summed cross-entropy. By the chain rule, that sum is
+/// the weight of each of its tokens.
 class SquaredSampleLoss final : public Objective {
   bool weighs_rows() const override { return true; }
 

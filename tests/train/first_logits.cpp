@@ -10,7 +10,7 @@
 namespace weft {
 namespace {
 
-/// Each row that is not padding goes to its own place in the file, which all ranks share.
+/// Writes each row that is not padding to its own offset in the file, which all ranks share.
 void write_rows(const std::string& path, const Tensor& logits, const Engine& engine) {
   const EngineOptions& options = engine.options();
   const RowLayout rows(engine.mesh(), options.micro_batch, options.sequence_length);

@@ -12,7 +12,7 @@
 namespace weft {
 namespace {
 
-/// The first whole second after `start` at which a stop is asked for.
+/// Returns the first whole second after `start` at which a stop is requested.
 int first_stop(const Stopping& stopping, Stopping::Clock::time_point start) {
   int second = 0;
   while (stopping.reason(start + std::chrono::seconds(second)) == StopReason::none) ++second;
@@ -47,7 +47,7 @@ TEST_CASE("the nearer limit counts, and no limit never stops") {
 TEST_CASE("a signal only sets a flag, also when it comes twice") {
   const auto [signal, reason] = GENERATE(table<int, StopReason>(
       {{SIGUSR1, StopReason::warning_signal}, {SIGTERM, StopReason::terminate_signal}}));
-  const pid_t child = fork();  // The flag is the process's, and stays set.
+  const pid_t child = fork();  // The flag is global and stays set, so a child runs the test.
   if (child == 0) {
     const Stopping stopping({});
     raise(signal);

@@ -65,7 +65,7 @@ function addRow(table, tag, cells) {
   return cells.map((text) => add(row, tag, {}, text));
 }
 
-// The shortest ends of the paths that tell the runs apart.
+// Names each run by the shortest end of its path that tells the runs apart.
 function nameRuns() {
   const ending = (run, parts) => run.path.split("/").slice(-parts).join("/");
   const paths = new Set(runs.map((run) => run.path)).size;
@@ -117,7 +117,7 @@ function listSettings() {
   for (const key of keys) addRow(table, "td", [key, ...values(key)]);
 }
 
-// About `wanted` round multiples of `unit`, at least `finest` apart.
+// Returns about `wanted` round multiples of `unit`, at least `finest` apart.
 function linearTicks(low, high, wanted, { unit = 1, finest = 0 } = {}) {
   const rough = Math.max((high - low) / wanted, finest) / unit;
   const power = 10 ** Math.floor(Math.log10(rough));
@@ -135,7 +135,8 @@ function logTicks(low, high, wanted) {
     .filter((tick) => tick >= low && tick <= high);
 }
 
-// Without the highest twentieth, where the first steps and spikes lie, and with some room above.
+// Returns a top for the axis that leaves out the highest 5% of the values, where the first steps
+// and the spikes lie, and adds some room.
 function usualMost(points) {
   const values = points.map(most).sort((a, b) => a - b);
   const usual = values[Math.floor(0.95 * values.length)];
@@ -184,7 +185,8 @@ function drawSeries(svg, { run, points, second }, x, y) {
   }
 }
 
-// Lines across the chart, or short marks on its axis where so many would hide the curves.
+// Marks restarts with lines across the chart, or with ticks on its axis if so many lines would hide
+// the curves.
 function drawRestarts(svg, shown, frame, x) {
   const marks = shown.flatMap((run) => {
     const inTokens = (step) => {

@@ -1,5 +1,5 @@
-// An event file is a row of TFRecords, each holding a tensorflow.Event. So few fields are needed
-// that they are encoded here, which spares every site a protobuf library.
+// An event file is a sequence of TFRecords, each holding a tensorflow.Event. weft needs so few
+// fields that it encodes them here, and so does not depend on a protobuf library.
 #include "train/output/event_file.h"
 
 #include <bit>
@@ -42,7 +42,7 @@ std::string field(int number, Wire wire, std::string_view content) {
   return bytes.append(content);
 }
 
-/// CRC-32C, rotated and offset as TFRecord wants it.
+/// Returns the CRC-32C, rotated and offset as the TFRecord format requires.
 uint32_t masked_checksum(std::string_view bytes) {
   uint32_t crc = ~0U;
   for (const char byte : bytes) {

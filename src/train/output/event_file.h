@@ -14,7 +14,8 @@ using Scalars = std::vector<std::pair<std::string, double>>;
 /// A TensorBoard event file of scalars. Each start of a run writes a new one.
 class EventFile {
  public:
-  /// TensorBoard forgets what older files in `folder` hold from `first_step` on.
+  /// Creates a file in `folder`. It tells TensorBoard to discard the events of older files from
+  /// `first_step` on.
   EventFile(const std::filesystem::path& folder, int64_t first_step);
 
   void append(int64_t step, const Scalars& scalars);

@@ -10,17 +10,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// 0 for a line that is damaged.
+/// Returns a line's step, or 0 if the line is damaged.
 int64_t step_of(std::string_view text) {
   const MetricsLine line = MetricsLine::parse(text, nullptr, /*allow_exceptions=*/false);
   const auto step = line.find("step");
   return step != line.end() && step->is_number_integer() ? step->get<int64_t>() : 0;
 }
 
-/// Keeps a longest rising subsequence of the positive steps, and sets the others to 0.
+/// Keeps a longest increasing subsequence of the positive steps, and sets the others to 0.
 std::vector<int64_t> rising_steps(const std::vector<int64_t>& steps) {
-  std::vector<int64_t>
-      ends;  // For each length, the line with the lowest step that ends a sequence.
+  // ends[n] is the line with the lowest step that ends an increasing sequence of n + 1 lines.
+  std::vector<int64_t> ends;
   std::vector<int64_t> before(steps.size());
   const auto step_at = [&](int64_t line) { return line < 0 ? 0 : steps[line]; };
   for (int64_t line = 0; line < std::ssize(steps); ++line) {
@@ -29,8 +29,8 @@ std::vector<int64_t> rising_steps(const std::vector<int64_t>& steps) {
     before[line] = end == ends.begin() ? -1 : end[-1];
     if (end == ends.end()) {
       ends.push_back(line);
-    } else if (step_at(before[*end]) + 1 !=
-               steps[*end]) {  // A line that follows on is the right one.
+    } else if (step_at(before[*end]) + 1 != steps[*end]) {
+      // A line whose step directly follows its predecessor's is trusted, and is never replaced.
       *end = line;
     }
   }

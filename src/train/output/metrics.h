@@ -16,19 +16,21 @@ inline constexpr const char* dropped_metrics_file_name = "metrics-dropped.jsonl"
 /// One line of metrics.jsonl, which always has a "step". docs/running.md lists the fields.
 using MetricsLine = nlohmann::ordered_json;
 
-/// The numbers of a line that are points of curves.
+/// Returns the fields of a line that are plotted as curves.
 Scalars scalars_of(const MetricsLine& line);
 
-/// Visits each line of the run's metrics.jsonl, with its line break. The sound lines are the most
-/// that have rising steps, so one wrong line never costs another. For the rest, `step` is 0.
+/// Visits each line of the run's metrics.jsonl, including its line break. The sound lines are the
+/// longest subsequence with increasing steps, so one wrong line never invalidates another. The
+/// other lines are visited with a `step` of 0.
 void read_metrics(const std::filesystem::path& run_dir,
                   const std::function<void(std::string_view text, int64_t step)>& visit);
 
-/// For one rank of a run.
+/// Writes a run's metrics. Only one rank has one.
 class MetricsLog {
  public:
-  /// `run_dir` exists. Unsound lines and those after `steps_done` are moved out, so each step
-  /// stands once. If `last_line` is given, it becomes the line of `steps_done`.
+  /// `run_dir` must exist. Damaged lines and those after `steps_done` are moved to the file of
+  /// dropped lines, so that each step appears once. If `last_line` is given, it becomes the line of
+  /// `steps_done`.
   MetricsLog(const std::filesystem::path& run_dir, int64_t steps_done,
              const MetricsLine& last_line = {});
 

@@ -20,7 +20,8 @@ int columns_of(int descriptor) {
   return ioctl(descriptor, TIOCGWINSZ, &size) == 0 ? size.ws_col : 0;
 }
 
-/// mpirun gives each rank a pseudo-terminal without a size, wherever its own output goes.
+/// Returns the width of the launcher's terminal. mpirun gives each rank a pseudo-terminal without a
+/// size, even when its own output goes to a file.
 int columns_of_launcher() {
   std::error_code error;
   const std::string output =
@@ -33,7 +34,7 @@ int columns_of_launcher() {
   return columns;
 }
 
-/// The width of the terminal that shows `out`, or 0 if that is a log.
+/// Returns the width of the terminal that shows `out`, or 0 if `out` is a log.
 int terminal_columns(std::FILE* out) {
   const char* kind = std::getenv("TERM");
   if (out == nullptr || kind == nullptr || std::string_view(kind) == "dumb") return 0;
@@ -106,7 +107,7 @@ std::string Progress::figures(const MetricsLine& line, Clock::time_point now) co
   if (step >= last_step_) {
     return text + fmt::format("  took {}", format_duration(in_seconds(now - start_)));
   }
-  // The first step also warms libraries up, so it says nothing about the others.
+  // The first step includes the libraries' warm-up, so the estimate leaves it out.
   if (step > first_step_) {
     const double pace = in_seconds(now - first_step_end_) / static_cast<double>(step - first_step_);
     const double left = pace * static_cast<double>(last_step_ - step);
@@ -116,7 +117,8 @@ std::string Progress::figures(const MetricsLine& line, Clock::time_point now) co
 }
 
 void Progress::draw_bar(int64_t step, const std::string& figures) {
-  // A line that wrapped could not be drawn over. The bar keeps its width as the figures change.
+  // The line must fit the terminal, since a wrapped line cannot be redrawn. The figures get a fixed
+  // room, so that the bar keeps its width as they change.
   constexpr int64_t room_for_figures = 66;
   const int64_t columns = std::max(terminal_columns(out_) - 1, 1);
   const int64_t width = std::min<int64_t>(columns - room_for_figures, 40);

@@ -9,14 +9,15 @@
 
 namespace weft {
 
-/// As "  valid loss 2.1034  accuracy 0.8120". It is empty for a line without a validation.
+/// Returns text such as "  valid loss 2.1034  accuracy 0.8120", or nothing for a line without a
+/// validation.
 std::string describe_validation(const MetricsLine& line);
 
-/// Shows loss, speed and time left: a bar on a terminal, a line now and then in a log.
+/// Shows the loss, speed and time left, as a bar on a terminal or as occasional lines in a log.
 class Progress {
  public:
-  /// For the steps after `steps_done`, up to `last_step`. A null `out` shows nothing, for the
-  /// ranks that do not speak.
+  /// Covers the steps after `steps_done`, up to `last_step`. Ranks that print nothing pass a null
+  /// `out`.
   Progress(int64_t steps_done, int64_t last_step, std::FILE* out = stdout);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
@@ -25,7 +26,7 @@ class Progress {
 
   /// The first and the last step, and any with a validation loss, are always shown.
   void step(const MetricsLine& line);
-  /// Prints a line that stays, above the bar.
+  /// Prints a permanent line above the bar.
   void note(std::string_view text);
 
  private:

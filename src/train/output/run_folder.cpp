@@ -12,7 +12,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// The metrics come last, so that a start after a kill finds the rest.
+/// Lists the metrics and event files of an earlier run that left no checkpoint. metrics.jsonl is
+/// moved last, so that a start after a kill still finds the other files.
 std::vector<fs::path> curves_without_checkpoint(const fs::path& run_dir) {
   const fs::path metrics = run_dir / metrics_file_name;
   std::error_code ignored;
@@ -49,7 +50,7 @@ void check_run_folder(const Settings& settings) {
   if (path_exists(dir / "index.h5")) {
     refuse("run.dir is {}, which is itself a checkpoint. Choose another folder", dir.string());
   }
-  // From the first save on, the folder's name would stand for the run and no longer for the model.
+  // After the first save, commands would take the folder for the run and no longer for the model.
   if (path_exists(dir / "config.json") && list_checkpoints(dir).empty()) {
     refuse(
         "run.dir is {}, which is a model's folder: it has a config.json. Choose another, such as "

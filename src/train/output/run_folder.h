@@ -1,4 +1,4 @@
-// What a run may do to run.dir, under the rule of io/output_path.h.
+// Applies the rule of io/output_path.h to run.dir.
 #pragma once
 
 #include <filesystem>
@@ -11,7 +11,8 @@ namespace weft {
 /// Refuses a run.dir where the run would hide a model or prune one of its own inputs.
 void check_run_folder(const Settings& settings);
 
-/// Where a run records its settings: deck.ini, unless that is the user's own file.
+/// Returns the file in which a run records its settings. That is deck.ini, unless the user wrote a
+/// file of that name.
 std::filesystem::path saved_deck_path(const std::filesystem::path& run_dir);
 
 /// Writes the run's deck. The metrics of an earlier run that left no checkpoint, and a saved deck

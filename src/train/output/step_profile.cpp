@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t tuning_steps = 3;
 
-/// One entry for each kernel of each region.
+/// Sums the entries into one for each pair of region and kernel.
 std::vector<ProfileEntry> merged(const std::vector<ProfileEntry>& entries) {
   std::map<std::pair<std::string, std::string>, ProfileEntry> kinds;
   for (const ProfileEntry& entry : entries) {

@@ -7,18 +7,18 @@
 
 namespace weft {
 
-/// The table of run.profile. The first steps of a job choose their GEMMs, so it leaves them out if
-/// any follow.
+/// Collects the table that run.profile prints. A job's first steps tune their GEMMs, so they are
+/// left out if any other step follows.
 class StepProfile {
  public:
   explicit StepProfile(Profile& kernels) : kernels_(kernels) {}
 
   void begin_step();
   void end_step(double seconds);
-  /// Does work that is no part of a step, such as validation.
+  /// Runs work that is not part of a step, such as validation, without profiling it.
   void leave_out(const std::function<void()>& work);
 
-  /// Time for each kernel of each phase, and for each kind of kernel, as means over the steps.
+  /// Returns the mean time per step of each kernel, both by phase and in total.
   std::string take_table();
 
  private:

@@ -14,7 +14,8 @@
 namespace weft {
 namespace {
 
-/// A trained head keeps its rows in their order, whatever model.set calls them.
+/// Reports classes that model.set renames. A trained head keeps its rows in their order whatever
+/// they are called, so a reordered list of names would swap their meanings.
 std::string describe_renaming(const OpenModel& model) {
   const std::vector<std::string>& now = model.config.classes;
   if (now.empty() || !model.weights->absent().empty()) return {};

@@ -8,11 +8,11 @@
 
 namespace weft {
 
-/// A plan says these two in the same words.
+/// `weft plan` prints these two descriptions as well.
 std::string describe_mesh(const EngineOptions& options);
 std::string describe_batch(const EngineOptions& options);
 
-/// Collective. The model, the layout, and the memory of the heaviest rank.
+/// Collective. Prints the model, the layout, and the memory of the rank that needs the most.
 void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan);
 
