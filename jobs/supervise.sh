@@ -7,12 +7,13 @@ shopt -s extglob
 readonly stopped_early=75 lost=69
 readonly most_idle_starts=${WEFT_IDLE_STARTS:-3}
 readonly history=$PWD/.weft-job-$SLURM_JOB_ID
-# One element of an array has the array's own number, which would stand for them all.
+# One element of a job array shares the array's id, which would address all of its elements.
 readonly job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 
 say() { echo "weft job $job: $*" >&2; }
 
-# A busy controller fails now and then. Brief, since Slurm may be about to kill this script.
+# A busy controller fails now and then. The retries are brief, since Slurm may soon kill this
+# script.
 retry() {
   local pause
   for pause in 1 2 4 8; do
@@ -49,7 +50,7 @@ shorten_interval() {
 }
 
 # give_up_without_progress RUN_DIR DECK [OVERRIDES]
-# Counts at the start, not at the end, since a node that fails takes this script with it.
+# Starts are counted before the launch, since a node that fails takes this script with it.
 give_up_without_progress() {
   local checkpoints=("$1"/checkpoints/step-+([0-9])) before='' idle=0 ending=''
   local newest=${checkpoints[-1]##*/}
@@ -124,15 +125,15 @@ train() {
   wait $pid
 }
 
-# Prints nothing if another start would end the same way.
+# Prints the reason to requeue after this exit status, or nothing if another start would fail too.
 why_start_again() {
   if (($1 == stopped_early)); then
     echo "weft exited with $1, to be run again"
   elif (($1 == lost)); then
     echo "weft exited with $1: a rank, device or link was lost"
   elif (($1 > 128)); then
-    # The launcher was quicker than the watchdog. 128 and a signal's number is a rank that died,
-    # also of a warning that came before its handler; mpirun has others for a node that it lost.
+    # The launcher was quicker than the watchdog. 128 plus a signal's number means that a rank died,
+    # perhaps of a warning that came before its handler. mpirun uses other codes for a lost node.
     echo "${launcher[0]} exited with $1: it lost a rank or node, the first that it names above"
   fi
 }

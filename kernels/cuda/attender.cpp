@@ -1,4 +1,4 @@
-// The fastest attention that takes the call: weft's own for Hopper, cuDNN's, or the blocked one.
+// Runs the fastest attention that supports a call: weft's Hopper kernel, cuDNN, or blocked GEMMs.
 #include "kernels/runtime/attender.h"
 
 #include <future>
@@ -25,14 +25,14 @@ AttentionCall forward_of(AttentionCall call) {
   return call;
 }
 
-/// The backward pass to expect: gradients usually lie as their values do.
+/// Predicts the backward call, assuming that gradients have the strides of their values.
 AttentionCall backward_of(AttentionCall call) {
   call.d_out = call.out;
   call.d_in = call.in;
   return call;
 }
 
-/// cuDNN numbers its draws within one call, so all that tells calls apart goes into the seed.
+/// cuDNN numbers its random draws only within one call, so the seed must identify the call.
 uint64_t seed_of(const Attention& attention) {
   const Dropout& dropout = attention.dropout;
   uint64_t seed = dropout.seed;
@@ -114,7 +114,7 @@ class CudaAttender : public Attender, AttentionSteps {
     if (fault != nullptr) fail("CUDA could not run attention: {}", fault);
   }
 
-  /// Null if the call must take blocked attention, which the log then explains.
+  /// Returns null, and logs why, if the call must use blocked attention.
   const FusedAttention* choose(const AttentionCall& call) {
     const bool drops = call.attention.dropout.rate > 0;
     const AttentionCall forward = forward_of(call);
@@ -126,7 +126,7 @@ class CudaAttender : public Attender, AttentionSteps {
           "cuDNN needs a precision of at most 16 bits, and a head size that is a multiple of 8 and "
           "at most 256");
     }
-    // Asking for both now lets them compile side by side.
+    // Requesting both passes now lets them compile in parallel.
     const AttentionCall backward = backward_of(call);
     for (const AttentionCall& pass : {forward, backward}) {
       if (!suits_own_kernel(pass)) kernel_for(pass);
@@ -180,7 +180,7 @@ class CudaAttender : public Attender, AttentionSteps {
 
   void run(const FusedAttention& fused, const AttentionCall& call, const Tensor& workspace) {
     const Attention& attention = call.attention;
-    // A cuDNN that wants more than was planned gets it from the libraries' reserve.
+    // If cuDNN needs more workspace than was planned, it comes from the reserve for libraries.
     Buffer larger;
     if (fused.workspace_bytes() > workspace.bytes()) {
       warn_once(
@@ -194,7 +194,7 @@ class CudaAttender : public Attender, AttentionSteps {
         call.d_in.q.data,   call.d_in.k.data,       call.d_in.v.data,      call.d_out.data,
         call.log_sums.data, attention.lengths.data, attention.lengths.data};
     if (attention.dropout.rate > 0) {
-      // CUDA has read a small, unpinned source by the time that it returns.
+      // CUDA copies a small unpinned source before it returns, so a local variable is safe.
       const Seeds seeds{.seed = seed_of(attention)};
       auto* on_device = static_cast<Seeds*>(seeds_.get());
       cuda::check(cudaMemcpyAsync(on_device, &seeds, sizeof seeds, cudaMemcpyHostToDevice,
@@ -204,7 +204,7 @@ class CudaAttender : public Attender, AttentionSteps {
       addresses[AttentionShape::offset] = &on_device->offset;
     }
     fused.run(addresses, larger ? larger.data : workspace.data);
-    // cuDNN promises nothing about the rows of padding.
+    // cuDNN leaves the rows of padding undefined.
     if (!attention.lengths) return;
     if (!call.backward()) return clear_padding(stream_, attention, call.out);
     for (const Tensor& gradient : {call.d_in.q, call.d_in.k, call.d_in.v}) {

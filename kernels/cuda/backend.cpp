@@ -20,7 +20,8 @@ using Role = Stream::Role;
 
 constexpr std::chrono::milliseconds check_interval{20};
 constexpr std::chrono::microseconds nap{50};
-// Sleeping wakes late, which leaves the GPU idle; a wait this long is no ordinary step's.
+// A wait spins for this long, because waking late from a sleep leaves the GPU idle. No ordinary
+// step waits longer.
 constexpr std::chrono::seconds longest_spin{2};
 
 cudaEvent_t native(const Event& event) { return static_cast<cudaEvent_t>(event.handle.get()); }
@@ -81,7 +82,7 @@ class CudaBackend : public Backend {
     int low = 0;
     int high = 0;
     check(cudaDeviceGetStreamPriorityRange(&low, &high), "list stream priorities");
-    // Collectives go first, or they would start only when the compute stream leaves a gap.
+    // Other streams get a higher priority, or collectives would start only in gaps between kernels.
     for (int role = 0; role < Stream::role_count; ++role) {
       const int priority = static_cast<Role>(role) == Role::compute ? low : high;
       cudaStream_t stream = nullptr;
@@ -188,7 +189,7 @@ class CudaBackend : public Backend {
     void* data = nullptr;
     const cudaError_t status = cudaMalloc(&data, bytes);
     if (status == cudaErrorMemoryAllocation) {
-      cudaGetLastError();  // Or the next launch would be blamed.
+      cudaGetLastError();  // Clears the error, which the next launch would otherwise report.
       fail(
           "out of GPU memory: {} MiB more were needed, and {} has {} MiB free. Lower "
           "train.micro-batch, use more GPUs, or stop the GPU's other processes.",

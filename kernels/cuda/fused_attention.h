@@ -11,7 +11,7 @@
 
 namespace weft::cuda {
 
-/// What cuDNN compiles a kernel for.
+/// Every property of a call that cuDNN compiles into its kernel.
 struct AttentionShape {
   /// The matrices, which have a row for each token, and then the other operands.
   enum Port { q, k, v, out, d_q, d_k, d_v, d_out, log_sums, lengths, key_lengths, seed, offset };
@@ -36,13 +36,13 @@ struct AttentionShape {
   auto operator<=>(const AttentionShape&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
-/// One pass of one shape.
+/// A compiled forward or backward pass for one shape.
 class FusedAttention {
  public:
   /// Device memory for each port; null for those that the shape does not use.
   using Addresses = std::array<void*, AttentionShape::port_count>;
 
-  /// Slow, and safe in any thread that has the GPU set.
+  /// Compiling is slow, and may be done in any thread that has selected the GPU.
   static std::unique_ptr<FusedAttention> compile(const AttentionShape& shape, void* stream);
   virtual ~FusedAttention() = default;
 

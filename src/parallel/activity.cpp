@@ -42,7 +42,8 @@ void Activity::Wait::until(const std::function<bool()>& done) const {
   while (true) {
     if (activity_.abandoned()) report_lost("gave up waiting in {}", *entry_);
     if (done()) return;
-    // Waking late then adds a few per cent to a wait at most.
+    // Sleeping for a small fraction of the time waited so far lengthens a wait by a few per cent at
+    // most.
     const Clock::duration nap = std::min<Clock::duration>((Clock::now() - start) / 32, 1ms);
     nap < 10us ? std::this_thread::yield() : std::this_thread::sleep_for(nap);
   }
@@ -57,7 +58,8 @@ void Activity::device_waits_in(const std::string& operation) {
 Pulse Activity::pulse(double cpu_seconds) {
   const double used = cpu_seconds_of_other_threads();
   const std::lock_guard lock(mutex_);
-  // A rank that is blocked on its device keeps saying so. One at work may just not have looked.
+  // A rank that is blocked on its device keeps renewing device_wait_. A rank that is busy with Work
+  // may simply not have polled since, so its old entry is dropped.
   if (!std::exchange(device_wait_is_fresh_, false) && works_ > 0) device_wait_.clear();
   const std::string& waiting_in = waits_.empty() ? device_wait_ : waits_.front();
   if (works_ == 0 || !waiting_in.empty()) {

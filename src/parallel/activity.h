@@ -10,10 +10,11 @@
 
 namespace weft {
 
-/// What this rank is doing, as its threads tell the watchdog.
+/// Records what this rank's threads are doing, for the watchdog to report.
 class Activity {
  public:
-  /// While it lives, the calling thread waits for other ranks in `operation`.
+  /// Marks the calling thread as waiting for other ranks in `operation` during this object's
+  /// lifetime.
   class Wait {
    public:
     Wait(Activity& activity, std::string operation);
@@ -21,7 +22,7 @@ class Activity {
     Wait& operator=(const Wait&) = delete;
     ~Wait();
 
-    /// Polls, and sleeps more the longer it takes. Throws once the activity is abandoned.
+    /// Polls `done`, sleeping longer as the wait goes on. Throws after abandon().
     void until(const std::function<bool()>& done) const;
 
    private:
@@ -29,8 +30,8 @@ class Activity {
     std::list<std::string>::iterator entry_;
   };
 
-  /// While it lives, using the processor counts as progress, however long the others wait. A rank
-  /// that hangs on a file system uses none.
+  /// During this object's lifetime, using CPU time counts as progress, however long other ranks
+  /// wait. A rank that hangs on a file system uses none, so it still times out.
   class Work {
    public:
     explicit Work(Activity& activity) : activity_(activity) { ++activity_.works_; }
@@ -42,24 +43,24 @@ class Activity {
     Activity& activity_;
   };
 
-  /// The oldest collective that the device has yet to finish, or nothing. It stands until the next
-  /// call or Wait, since the caller may next block inside the driver, where it cannot tell anyone.
+  /// Names the oldest collective that the device has not finished, or none if the name is empty. It
+  /// stays until the next call or Wait, because the caller may next block inside the driver.
   void device_waits_in(const std::string& operation);
   void note_progress() { ++progress_; }
 
-  /// This rank is leaving with transfers unfinished. MPI must not run again, since it might touch
-  /// their memory after it is freed.
+  /// Records that this rank is exiting with transfers unfinished. MPI must not be called again,
+  /// because it might touch their buffers after they are freed.
   void abandon() { abandoned_ = true; }
   bool abandoned() const { return abandoned_; }
 
-  /// For the watchdog's thread. Work makes progress each time it has used `cpu_seconds`.
+  /// Called by the watchdog's thread. Work counts as progress once per `cpu_seconds` of CPU time.
   Pulse pulse(double cpu_seconds);
 
  private:
   std::mutex mutex_;
   std::list<std::string> waits_;
   std::string device_wait_;
-  bool device_wait_is_fresh_ = false;  ///< Told since the last pulse.
+  bool device_wait_is_fresh_ = false;  ///< Whether it was set since the last pulse.
   double cpu_mark_ = 0;
   std::atomic<int64_t> progress_ = 0;
   std::atomic<int> works_ = 0;

@@ -17,12 +17,12 @@ constexpr std::string_view name_of(Operation operation) {
 
 /// One side of a transfer between two members of a group.
 struct Message {
-  int peer = 0;  ///< Its rank in the group.
+  int peer = 0;  ///< The other member's rank within the group.
   Tensor tensor;
 };
 
-/// Collectives among a group of ranks, on contiguous device tensors, ordered on a stream. Every
-/// member makes the same calls in the same order.
+/// Runs collectives among a group of ranks, on contiguous device tensors and in stream order. Every
+/// member must make the same calls in the same order.
 class Communicator {
  public:
   Communicator(int rank, int size) : rank_(rank), size_(size) {}
@@ -39,16 +39,17 @@ class Communicator {
   void reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& part);
   /// `part` may be this member's own part of `whole`.
   void all_gather(Stream& stream, const Tensor& part, const Tensor& whole);
-  /// All messages travel together. They have no tags and are not buffered: those between two
-  /// members match in order, and a send ends only when it is received. A peer may be this member.
+  /// Runs all the sends and receives as one batch, like ncclGroupStart/End. Messages have no tags
+  /// and are not buffered: those between two members match in order, and a send ends only when it
+  /// is received. A peer may be this member.
   void exchange(Stream& stream, std::span<const Message> sends, std::span<const Message> receives);
 
-  /// The i-th equal run of rows goes to member i, and comes from member i.
+  /// Splits both tensors into equal blocks of rows. Block i is sent to and received from member i.
   void all_to_all(Stream& stream, const Tensor& from, const Tensor& to);
 
  private:
-  /// A back end sees only checked tensors that are not empty, and only peers other than itself.
-  /// An all-reduce has no `part`.
+  /// A back end receives only tensors that are checked and not empty, and only peers other than
+  /// itself. `part` is unused in an all-reduce.
   virtual void run_collective(Stream& stream, Operation operation, const Tensor& whole,
                               const Tensor& part) = 0;
   virtual void run_exchange(Stream& stream, std::span<const Message> sends,

@@ -1,4 +1,4 @@
-// The network of a dry run: it moves nothing, and records what a real one would be asked to do.
+// The network of a dry run. It moves no data, and records the calls that a real one would receive.
 #pragma once
 
 #include <functional>
@@ -19,13 +19,14 @@ struct Call {
   int group = 0;  ///< An index into Traffic::groups.
   Stream::Role role = Stream::Role::compute;
   Operation operation = Operation::connect;
-  DType dtype = DType::fp32;  ///< Of a collective.
-  int64_t bytes = 0;          ///< A collective's whole tensor, or all that an exchange sends.
+  DType dtype = DType::fp32;  ///< Unused in an exchange.
+  int64_t bytes = 0;  ///< The size of a collective's whole tensor, or of all an exchange's sends.
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
 };
 
-/// What one rank did, in order. Groups of one and messages to itself are copies, and not here.
+/// One rank's calls, in order. Groups of one and messages to itself are local copies and are
+/// omitted.
 struct Traffic {
   std::vector<Group> groups;
   std::vector<Call> calls;
@@ -35,9 +36,9 @@ class CountingNetwork : public Network {
  public:
   using Listener = std::function<void(const Group&, Call)>;
 
-  /// Keeps every call in `traffic`.
+  /// Records every call in traffic().
   explicit CountingNetwork(int world_rank);
-  /// Keeps none, and hands each collective and exchange to `listener`.
+  /// Passes each collective and exchange to `listener` instead of recording it.
   CountingNetwork(int world_rank, Listener listener);
 
   const Traffic& traffic() const { return traffic_; }

@@ -7,7 +7,7 @@
 
 namespace weft {
 
-/// Inside a handler of std::exception: what was caught, with an exit code that ranks can share.
+/// Converts the std::exception being handled into an Error, whose exit code ranks can share.
 inline Error current_error() {
   try {
     throw;

@@ -14,13 +14,13 @@
 namespace weft {
 namespace {
 
-/// The innermost launcher first: mpirun starts its daemons with srun.
+/// The innermost launcher's variable comes first, because mpirun starts its daemons with srun.
 constexpr const char* process_counts[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE",
                                           "SLURM_STEP_NUM_TASKS"};
 
 bool is_set(const char* variable) { return std::getenv(variable) != nullptr; }
 
-/// Whether a launcher that speaks to MPI started this process, as mpirun or `srun --mpi=pmix` do.
+/// Whether an MPI-aware launcher, such as mpirun or `srun --mpi=pmix`, started this process.
 bool under_launcher() {
   return is_set("PMIX_RANK") || is_set("PMI_SIZE") || is_set("OMPI_COMM_WORLD_SIZE");
 }
@@ -29,11 +29,11 @@ bool under_launcher() {
 
 void prepare_mpi_if_alone() {
   if (under_launcher()) return;
-  // Open MPI would start a daemon and probe every network. The user's settings stand.
+  // Otherwise Open MPI starts a daemon and probes every network. The user's own settings are kept.
   setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
   setenv("OMPI_MCA_pml", "ob1", 0);
   setenv("OMPI_MCA_btl", "self", 0);
-  // In a plain srun, such as an interactive shell's, it would look for peers and die.
+  // Under a plain srun, such as an interactive shell's, Open MPI would look for peers and die.
   unsetenv("SLURM_STEP_ID");
 }
 

@@ -1,4 +1,4 @@
-// Mistakes in how a job was launched, found at start-up and told with their cures.
+// Finds mistakes in how a job was launched at start-up, and says how to correct them.
 #pragma once
 
 #include <filesystem>
@@ -10,14 +10,13 @@
 
 namespace weft {
 
-/// Before MPI starts: lets a process that no launcher started be a job of one rank, at little cost.
+/// Call before MPI starts. Lets a process without a launcher start quickly as a job of one rank.
 void prepare_mpi_if_alone();
 
 /// Refuses a job of one rank if its launcher started several processes.
 void refuse_copies_of_one_rank(int world_size);
 
-/// Collective. A warning for the log if a rank is bound to one core while its node has more to
-/// give.
+/// Collective. Returns a warning if a rank is bound to one core while its node has idle cores.
 std::optional<std::string> binding_warning(World& world);
 
 /// Starts MPI by calling `start`. The watchdog needs MPI, so until then this ends the process with

@@ -10,7 +10,7 @@
 namespace weft {
 namespace {
 
-/// The `count` ranks that lie `stride` apart, of which `rank` is number `position`.
+/// Returns `count` ranks that are `stride` apart, with `rank` at index `position`.
 Group axis(int rank, int position, int count, int stride) {
   Group group(count);
   for (int i = 0; i < count; ++i) group[i] = rank + (i - position) * stride;

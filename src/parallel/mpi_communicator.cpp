@@ -11,14 +11,14 @@
 namespace weft {
 namespace {
 
-/// A sum goes in rounds that bring in this much from all peers together.
+/// A reduction runs in rounds, each of which receives this many bytes from all peers together.
 constexpr int64_t round_bytes = int64_t{2} << 20;
 
 std::span<std::byte> bytes_of(const Tensor& tensor) {
   return {tensor.as<std::byte>(), static_cast<size_t>(tensor.bytes())};
 }
 
-/// Elements [first, first + count) of a vector, or as many of them as it has.
+/// Returns elements [first, first + count) of a vector, clipped to its length.
 Tensor clipped(const Tensor& vector, int64_t first, int64_t count) {
   first = std::min(first, vector.cols);
   return vector.col_range(first, std::min(count, vector.cols - first));
@@ -94,7 +94,7 @@ Requests MpiCommunicator::begin(Operation operation) const {
   return {activity_, communicator_, fmt::format("{} among {}", name_of(operation), members_)};
 }
 
-/// Only an all-reduce has parts that differ in size.
+/// Parts are equal except in an all-reduce, where the last ones may be shorter.
 Tensor MpiCommunicator::part_of(const Tensor& whole, int member) const {
   const int64_t count = divide_up(whole.cols, size());
   return clipped(whole, member * count, count);

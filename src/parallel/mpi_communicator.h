@@ -10,16 +10,16 @@
 
 namespace weft {
 
-/// Runs all of one rank's transfers one at a time, in the order given, whatever their streams and
-/// groups. That is the strictest order that NCCL could choose.
+/// Runs all of one rank's transfers one at a time, in the order of submission, whatever their
+/// streams and groups. That is the strictest order that NCCL could impose.
 class TransferQueue {
  public:
   void add(Stream& stream, std::function<void()> transfer);
 
-  /// Happens when all transfers so far are done.
+  /// The event that completes when all transfers submitted so far are done.
   const Event& last() const { return last_; }
   bool idle() const { return unfinished_ == 0; }
-  /// Spent in transfers so far.
+  /// The time spent in transfers so far.
   double seconds() const { return seconds_; }
 
  private:
@@ -28,8 +28,9 @@ class TransferQueue {
   std::atomic<double> seconds_ = 0;
 };
 
-/// Built on point-to-point messages, since MPI's own sums know no 16-bit floats, count in int and
-/// promise no order. Here a member adds its part in rank order, in fp32 at least.
+/// Implements collectives with point-to-point messages, because MPI's own reductions lack 16-bit
+/// floats, take int counts and guarantee no order. Each member sums its part in rank order, in at
+/// least fp32.
 class MpiCommunicator final : public Communicator {
  public:
   /// Collective among the members.

@@ -16,7 +16,7 @@ class MpiNetwork final : public Network {
   MpiNetwork(World& world, Device& device) : world_(world), device_(device) {}
 
   ~MpiNetwork() override {
-    // With an error on its way out, the peers of unfinished transfers may never come.
+    // While an exception unwinds the stack, the peers of unfinished transfers may never arrive.
     if (std::uncaught_exceptions() > 0 && !falls_idle()) world_.activity().abandon();
     try {
       device_.synchronize(queue_.last());

@@ -30,7 +30,7 @@ NcclCalls::Mark NcclCalls::record(Stream& stream) {
 
 void NcclCalls::launch(Stream& stream, const std::string& name, const std::function<void()>& call) {
   poll();
-  // A call blocks when it has a link to make, or when the GPU's queue is full.
+  // An NCCL call blocks when it has to set up a connection, or when the GPU's queue is full.
   if (pending_.empty()) activity_.device_waits_in(name);
   Mark start = timing_ ? record(stream) : nullptr;
   call();
@@ -81,7 +81,7 @@ NcclCommunicator::NcclCommunicator(World& world, NcclCalls& calls, const Group& 
 }
 
 NcclCommunicator::~NcclCommunicator() {
-  // With an error on its way out the peers may never come, and the process is about to end.
+  // While an exception unwinds the stack the peers may never arrive, and the process ends anyway.
   if (std::uncaught_exceptions() > 0) return;
   const Activity::Wait wait(activity_, "disconnecting " + members_);
   ncclCommDestroy(communicator_);

@@ -15,7 +15,7 @@
 
 namespace weft {
 
-/// Follows one rank's NCCL calls until the GPU has finished them, for the watchdog and for timing.
+/// Tracks one rank's NCCL calls until the GPU has finished them, for the watchdog and for timing.
 class NcclCalls {
  public:
   explicit NcclCalls(Activity& activity) : activity_(activity) {}
@@ -33,7 +33,7 @@ class NcclCalls {
   using Mark = cuda::Owned<cudaEvent_t, cudaEventDestroy>;
   struct Pending {
     const std::string* name = nullptr;
-    Mark start;  ///< Only while timing.
+    Mark start;  ///< Recorded only while timing.
     Mark end;
   };
 
@@ -52,7 +52,7 @@ class NcclCommunicator final : public Communicator {
   NcclCommunicator(World& world, NcclCalls& calls, const Group& group);
   ~NcclCommunicator() override;
 
-  /// What NCCL's own threads have found, such as a peer that closed its connection.
+  /// Returns any error that NCCL's own threads have found, such as a peer closing its connection.
   std::optional<Error> asynchronous_error() const;
 
  private:

@@ -14,7 +14,7 @@ class NcclNetwork final : public Network {
  public:
   NcclNetwork(World& world, Device& device)
       : world_(world), device_(device), calls_(world.activity()) {
-    // Or NCCL would connect, and take memory, at each algorithm's first use.
+    // Otherwise NCCL would connect, and allocate memory, when each algorithm is first used.
     setenv("NCCL_RUNTIME_CONNECT", "0", 0);
     // NCCL lets ranks share a GPU if they claim different hosts.
     const char* const claimed_host = std::getenv("NCCL_HOSTID");
@@ -51,9 +51,9 @@ class NcclNetwork final : public Network {
     return communicator;
   }
 
-  /// The first message to a peer makes all channels to it, however small it is.
+  /// The first message to a peer, however small, makes NCCL set up all channels to that peer.
   void link(Communicator& group, Links links) override {
-    // Not from the arena, whose history must be the same as in a dry run.
+    // The arena is not used, because its allocations must be the same as in the dry run.
     void* memory = nullptr;
     cuda::check(cudaMalloc(&memory, group.size()), "allocate GPU memory");
     const cuda::Owned<void*, cudaFree> owner(memory);
@@ -73,7 +73,7 @@ class NcclNetwork final : public Network {
     calls_.poll();
   }
 
-  /// Aborts and does not throw: destructors on the way out could wait for the same collective.
+  /// Aborts instead of throwing, because destructors could block on the failed collective.
   void check() {
     for (const NcclCommunicator* communicator : communicators_) {
       if (const auto error = communicator->asynchronous_error()) world_.abort(*error);

@@ -5,7 +5,7 @@
 namespace weft {
 namespace {
 
-/// Communicator itself does all that a group of one needs.
+/// A group of one needs no back end, because Communicator turns its calls into local copies.
 class Alone final : public Communicator {
  public:
   Alone() : Communicator(0, 1) {}
@@ -17,7 +17,7 @@ class Alone final : public Communicator {
 
 }  // namespace
 
-/// Closing may wait for the other members, so all ranks go in one order: the map's.
+/// Closing a communicator may wait for its other members, so all ranks close in the map's order.
 Network::~Network() {
   for (auto& entry : groups_) entry.second.communicator.reset();
 }

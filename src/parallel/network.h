@@ -11,10 +11,11 @@ namespace weft {
 
 class World;
 
-/// Makes and keeps one rank's communicators: NCCL on a GPU, MPI on a CPU, or ones that only count.
+/// Creates and owns one rank's communicators. They use NCCL on a GPU and MPI on a CPU, and only
+/// count calls in a dry run.
 class Network {
  public:
-  /// What a group is connected for. NCCL sets aside device memory for each link between two ranks.
+  /// Says which point-to-point connections a group needs. NCCL allocates device memory for each.
   enum class Links {
     collectives,  ///< No exchanges.
     ring,         ///< Also exchanges with the members before and after, as in a pipeline.
@@ -31,14 +32,14 @@ class Network {
   Network& operator=(const Network&) = delete;
   virtual ~Network();
 
-  /// The first call for a group is collective among its members, as is the first that asks for more
-  /// links. A link that was not asked for is made when first used. A group of one costs nothing.
+  /// Returns the group's communicator. The first call for a group is collective among its members,
+  /// as is any that asks for more links. Other links are made on first use. A group of one is free.
   Communicator& connect(const Group& group, Links links = Links::collectives);
-  /// The calls of connect() that had work to do, in order.
+  /// The calls of connect() that created a communicator or added links, in order.
   const std::vector<Connection>& connections() const { return connections_; }
 
-  /// Between these two calls, adds up the seconds spent in collectives and exchanges, waiting for
-  /// peers included. The second blocks until they are done.
+  /// Measure the time spent in collectives and exchanges between these two calls, including waits
+  /// for peers. stop_timing() blocks until they are done.
   virtual void start_timing() {}
   virtual double stop_timing() { return 0; }
 
@@ -55,8 +56,8 @@ class Network {
   std::vector<Connection> connections_;
 };
 
-/// NCCL in a GPU build, MPI in a CPU build. Collective; refuses ranks that NCCL cannot connect.
-/// Both arguments must outlive the network.
+/// Collective. Uses NCCL in a GPU build and MPI in a CPU build, and refuses ranks that NCCL cannot
+/// connect. Both arguments must outlive the network.
 std::unique_ptr<Network> make_network(World& world, Device& device);
 
 }  // namespace weft

@@ -5,10 +5,11 @@
 namespace weft {
 namespace {
 
-/// MPI counts in int. Pieces far smaller than that also show that a long transfer is moving.
+/// Messages are sent in pieces because MPI's counts are int. Small pieces also let the watchdog see
+/// that a long transfer is making progress.
 constexpr size_t piece_bytes = size_t{1} << 20;
 
-/// Tags select nothing, as in NCCL. They only let a receiver see where a message ends.
+/// As in NCCL, messages are not matched by tag. A tag only tells the receiver where a message ends.
 enum RequestTag { more_follows, last_piece };
 
 template <class Byte, class Post>

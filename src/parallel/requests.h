@@ -12,25 +12,26 @@ namespace weft {
 /// Throws unless an MPI call succeeded; `call` is its name.
 void check_mpi(int status, const char* call);
 
-/// MPI's non-blocking calls that make up one operation, and the watched wait for them.
+/// Holds the non-blocking MPI calls of one operation, and waits for them under the watchdog.
 class Requests {
  public:
   Requests(Activity& activity, MPI_Comm communicator, std::string operation);
 
-  /// Of any size. A send ends only when it is received, into exactly as many bytes.
+  /// Messages may have any size, on which both ends must agree. A send ends only when it is
+  /// received.
   void send(int to, std::span<const std::byte> bytes);
   void receive(int from, std::span<std::byte> bytes);
-  /// Where a non-blocking collective puts its request.
+  /// Returns the place for a non-blocking collective's request.
   MPI_Request* add();
 
-  /// Blocks until all so far are done; more may follow.
+  /// Blocks until all requests so far are done. More may be added afterwards.
   void wait();
-  /// For a wait that the caller may want to end. Whether all are done.
+  /// Returns whether all requests are done, without blocking.
   bool test();
   const Activity::Wait& watch() const { return wait_; }
 
  private:
-  /// What a receive expects. A send or a collective expects nothing.
+  /// The size and tag that a receive expects. Sends and collectives keep the defaults.
   struct Piece {
     int bytes = -1;
     int tag = 0;

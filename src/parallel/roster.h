@@ -8,16 +8,16 @@
 
 namespace weft {
 
-/// What a rank says of itself, several times a second.
+/// The heartbeat that each rank sends several times a second.
 struct Pulse {
-  int64_t progress = 0;    ///< Grows while the rank gets something done.
-  std::string waiting_in;  ///< The operation, or empty.
+  int64_t progress = 0;    ///< Increases whenever the rank makes progress.
+  std::string waiting_in;  ///< The operation that it is blocked in, or empty.
 };
 
-/// "rank 3 on host n17".
+/// Formats a rank as "rank 3 on host n17".
 std::string name_rank(int rank, const std::vector<std::string>& hosts);
 
-/// Judges from the ranks' pulses whether a job is alive. Times are in seconds.
+/// Decides from the ranks' pulses whether a job is alive. Times are in seconds.
 class Roster {
  public:
   explicit Roster(const std::vector<std::string>& hosts) : hosts_(hosts), ranks_(hosts.size()) {}
@@ -26,7 +26,7 @@ class Roster {
 
   /// Names the ranks that have sent nothing for `patience`, and where the others wait.
   std::optional<std::string> silence(double now, double patience) const;
-  /// Names who holds the job up, if ranks are waiting and none has got anything done for
+  /// Names the ranks that hold the job up, if some are waiting and none has made progress for
   /// `patience`.
   std::optional<std::string> standstill(double now, double patience) const;
 

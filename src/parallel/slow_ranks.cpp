@@ -11,7 +11,7 @@ constexpr int64_t steps_per_measurement = 10;
 constexpr int strikes_to_name = 3;
 constexpr int strikes_to_repeat = 100;
 constexpr double slow_share_of_step = 0.2;
-/// Less than this is the operating system's doing.
+/// A delay of fewer seconds than this is put down to the operating system's scheduling.
 constexpr double least_delay = 0.02;
 
 double median(std::vector<double> values) {

@@ -9,8 +9,8 @@
 
 namespace weft {
 
-/// Finds a rank that keeps the others waiting. All ranks finish a step together, so the slow one is
-/// the one that spends much less time in collectives than the rest of its pipeline stage.
+/// Finds stragglers. All ranks finish a step together, so a straggler is a rank that spends much
+/// less time in collectives than the rest of its pipeline stage.
 class SlowRanks {
  public:
   SlowRanks(World& world, Network& network, const Layout& layout);

@@ -9,10 +9,10 @@ namespace weft {
 namespace {
 
 struct Player {
-  std::vector<int> meeting_of;  ///< By this rank's own numbering of groups.
+  std::vector<int> meeting_of;  ///< Maps this rank's group numbers to job-wide ones.
   size_t next = 0;
-  const Call* open = nullptr;  ///< The call that it waits in.
-  std::list<Transfer> sends;   ///< Those of an open exchange that have yet to move.
+  const Call* open = nullptr;  ///< The call that the rank is blocked in.
+  std::list<Transfer> sends;   ///< The open exchange's messages that are not yet delivered.
   std::list<Transfer> receives;
 };
 
@@ -67,7 +67,7 @@ class Replay {
     arrived.clear();
   }
 
-  /// Moves the first message of a channel, if both ends are there.
+  /// Delivers the first message from one rank to another, if both ends have posted it.
   void deliver(int from, int to) {
     Player& sender = players_.at(from);
     Player& receiver = players_.at(to);
@@ -124,7 +124,7 @@ class Replay {
   std::span<const Traffic> ranks_;
   std::vector<Player> players_;
   std::vector<int> ready_;
-  std::vector<std::vector<int>> arrived_;  ///< By group: who waits in its next collective.
+  std::vector<std::vector<int>> arrived_;  ///< For each group, the ranks in its next collective.
 };
 
 }  // namespace

@@ -18,9 +18,9 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr auto tick = 50ms;
 constexpr auto longest_tick = 250ms;
-/// Of the timeout: silence is judged early enough that the job is gone when the time is up.
+/// Silence is judged after this fraction of the timeout, so that the job has ended when it expires.
 constexpr double silent_share = 0.8;
-/// Of the timeout: the processor time that tells work from the stirring of idle threads.
+/// CPU time above this fraction of the timeout counts as work. Idle threads use less.
 constexpr double working_share = 1e-3;
 constexpr int missed_pulses = 4;
 constexpr std::string_view advice = " Run the job again, or raise run.timeout if it was only slow.";
@@ -75,7 +75,7 @@ void Watchdog::run() {
   }
 }
 
-/// Rank 0 hears a thousand pulses a second at most.
+/// The interval grows with the job, so that rank 0 receives at most a thousand pulses a second.
 double Watchdog::pulse_interval() const {
   return std::max(0.1, 1e-3 * static_cast<double>(hosts_.size()));
 }
@@ -89,7 +89,7 @@ void Watchdog::judge_all() {
   receive_messages();
   if (reported_) {
     if (reported_->code() != ExitCode::lost) print_and_abort(*reported_);
-    // A broken link is reported by the end that survives. A moment more shows which end did not.
+    // A broken link is reported by the end that survives. Waiting briefly reveals which end died.
     if (now_ - reported_at_ <= patience(0)) return;
     const std::optional<std::string> silent = roster_.silence(now_, patience(0));
     print_and_abort({ExitCode::lost, (silent ? *silent + " " : "") + reported_->what()});
@@ -100,7 +100,7 @@ void Watchdog::judge_all() {
 }
 
 void Watchdog::receive_messages() {
-  // A probe that finds nothing may itself have fetched what the next one finds.
+  // A probe that finds nothing may still have advanced MPI, so that the next one finds a message.
   for (int misses = 0; misses < 2;) {
     int found = 0;
     MPI_Status status{};
@@ -132,7 +132,8 @@ void Watchdog::watch_rank_zero() {
                communicator_, &sending_);
     return;
   }
-  // The last rank is the likeliest to be on another host. The rest speak only if it does not.
+  // The last rank reports a silent rank 0, because it is the likeliest to be on another host. The
+  // others wait longer, and report only if it does not.
   const bool deputy = rank_ + 1 == std::ssize(hosts_);
   const double limit =
       deputy ? patience(silent_share) : std::max(patience(0.95), patience(silent_share) + 3);
@@ -162,7 +163,7 @@ void Watchdog::end_job(const Error& error) {
 }
 
 void Watchdog::print_and_abort(const Error& error) {
-  speaking_.lock();  // For good: a second thread has nothing to add.
+  speaking_.lock();  // Never unlocked, so that only one thread prints.
   std::fflush(stdout);
   log_line(stderr, fmt::format("weft: {}", error.what()));
   const int code = static_cast<int>(error.code());

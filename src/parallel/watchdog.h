@@ -9,12 +9,13 @@
 
 namespace weft {
 
-/// A thread on each rank sends its pulse to rank 0, which ends the job when one falls silent or all
-/// stand still. The other ranks watch rank 0, by whether it takes their pulses. Being a thread, it
-/// also ends waits inside calls that cannot be polled, as NCCL's set-up and HDF5's collectives.
+/// A thread on each rank sends pulses to rank 0, which ends the job when a rank falls silent or no
+/// rank makes progress. The other ranks watch rank 0 by checking that it receives their pulses. As
+/// a thread, the watchdog can also end blocking calls, such as NCCL's set-up and HDF5's
+/// collectives.
 class Watchdog {
  public:
-  /// Collective. `hosts` has every rank's host name. One rank alone starts no thread.
+  /// Collective. `hosts` has every rank's host name. A job of one rank starts no thread.
   Watchdog(Activity& activity, MPI_Comm world, const std::vector<std::string>& hosts);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
@@ -27,7 +28,7 @@ class Watchdog {
   /// a thousand ranks with one fault give one message.
   [[noreturn]] void end_job(const Error& error);
 
-  /// Collective: stops watching and takes the last pulses off the wire, so that MPI can finalise.
+  /// Collective. Stops watching and receives the last pulses, so that MPI can be finalised.
   void finish();
 
  private:
@@ -46,7 +47,7 @@ class Watchdog {
   int rank_ = 0;
   std::atomic<double> timeout_ = 600;
 
-  /// Seconds that this thread has been running. It stands still while the job is suspended.
+  /// The seconds for which this thread has run. They do not advance while the job is suspended.
   double now_ = 0;
   Roster roster_;
   std::optional<Error> reported_;

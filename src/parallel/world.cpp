@@ -17,7 +17,8 @@
 namespace weft {
 
 struct World::State {
-  /// Each use has its own, so that a rank that fails out of one cannot be mistaken in another.
+  /// Each purpose has its own communicator, so that a rank that leaves one with an error cannot
+  /// have its next call matched with a different operation.
   MPI_Comm control = MPI_COMM_NULL;
   MPI_Comm agreement = MPI_COMM_NULL;
   MPI_Comm libraries = MPI_COMM_NULL;
@@ -34,7 +35,7 @@ struct World::State {
 
 namespace {
 
-/// How long a rank that failed inside agree() waits for the others to come and hear of it.
+/// The seconds that a rank with an error in agree() waits for the others before it aborts.
 constexpr double longest_wait_with_error = 30;
 
 void start_mpi() {
@@ -69,7 +70,7 @@ void reduce(World::State& state, std::span<T> values, MPI_Datatype type, MPI_Op 
               "MPI_Iallreduce");
     return requests.wait();
   }
-  // An all-reduce may round differently on each rank, so one rank's result goes to all.
+  // An all-reduce may round differently on each rank, so one rank's result is broadcast.
   check_mpi(MPI_Ireduce(state.rank == 0 ? MPI_IN_PLACE : values.data(),
                         state.rank == 0 ? values.data() : nullptr, count, type, operation, 0,
                         state.control, requests.add()),
@@ -124,7 +125,7 @@ World::World() : state_(std::make_unique<State>()) {
 }
 
 World::~World() {
-  // The others may not be coming. A process that leaves without finalising ends the job.
+  // The other ranks may never reach the barrier. Exiting without MPI_Finalize ends the whole job.
   if (size() > 1 && (std::uncaught_exceptions() > 0 || activity().abandoned())) return;
   try {
     barrier();
@@ -208,7 +209,8 @@ void World::receive(int from, std::span<std::byte> bytes) {
 void World::agree(const std::function<void()>& work) {
   const std::optional<Error> error = error_of(activity(), work);
 
-  // The minima of: a failing rank, above its code; whether a rank failed.
+  // One minimum finds the lowest failing rank with its exit code, the other whether all ranks
+  // failed.
   constexpr int64_t codes = 256;
   int64_t least[] = {error ? rank() * codes + static_cast<int>(error->code()) : size() * codes,
                      error ? 1 : 0};

@@ -15,15 +15,16 @@ namespace weft {
 
 class Activity;
 
-/// Every rank throws this one together, so one rank prints it and all exit with its code.
+/// An error that all ranks throw together, so that one rank prints it and all exit with its code.
 class AgreedError : public Error {
  public:
   using Error::Error;
 };
 
-/// The MPI session and the control plane, for the main thread. A process makes one, once; without
-/// a launcher it is a job of one rank. Every rank makes the collective calls in the same order.
-/// No call waits for ever: a watchdog ends the job with ExitCode::lost and names who is missing.
+/// The MPI session and the host-side collectives, for the main thread only. A process creates
+/// exactly one, and without a launcher it is a job of one rank. All ranks must make the collective
+/// calls in the same order. If a rank never arrives, the watchdog names it and ends the job with
+/// ExitCode::lost.
 class World {
  public:
   /// Refuses to be one of several copies of a one-rank job.
@@ -34,13 +35,13 @@ class World {
 
   int rank() const;
   int size() const;
-  /// Among the ranks that share this rank's memory.
+  /// The rank and size among the ranks that share this rank's memory.
   int node_rank() const;
   int node_size() const;
   const std::string& host() const { return host_of(rank()); }
   const std::string& host_of(int rank) const;
 
-  /// The longest wait for another rank; 10 minutes until it is set. Call it on every rank.
+  /// Sets the longest wait for another rank, by default 10 minutes. Call it on every rank.
   void set_timeout(std::chrono::duration<double> timeout);
 
   void barrier();
@@ -49,7 +50,7 @@ class World {
   /// Returns every rank's text, by rank, on every rank.
   std::vector<std::string> gather(std::string_view text);
 
-  /// Element by element and in place. All ranks get the same bits.
+  /// These reduce element by element, in place. All ranks get bit-identical results.
   void sum(std::span<int64_t> values);
   void sum(std::span<double> values);
   void max(std::span<int64_t> values);
@@ -58,7 +59,8 @@ class World {
   /// Whether `flag` is set on any rank.
   bool any(bool flag);
 
-  /// Host memory of any size, which both sides know. A send ends only when it is received.
+  /// Transfer host memory of any size, which both sides must know. A send blocks until it is
+  /// received.
   void send(int to, std::span<const std::byte> bytes);
   void receive(int from, std::span<std::byte> bytes);
 
@@ -68,10 +70,10 @@ class World {
   /// communicates, an error may leave the others waiting in it, and then becomes an abort().
   void agree(const std::function<void()>& work);
 
-  /// For an error that only this rank knows of: prints it and ends all ranks with its code.
+  /// Prints an error that only this rank knows of, and ends all ranks with its code.
   [[noreturn]] void abort(const Error& error);
 
-  /// Where the networks tell the watchdog what this rank waits for.
+  /// The networks use this to tell the watchdog what this rank is waiting for.
   Activity& activity();
 
   struct State;

@@ -1,4 +1,4 @@
-// For libraries that speak MPI themselves, as HDF5 does.
+// Gives a communicator to libraries that call MPI themselves, as HDF5 does.
 #pragma once
 
 #include <mpi.h>
@@ -7,7 +7,8 @@
 
 namespace weft {
 
-/// All ranks, in World's order. Its calls return their errors.
+/// Returns a communicator of all ranks, in World's order. Calls on it return errors and do not
+/// abort.
 MPI_Comm mpi_communicator(World& world);
 
 }  // namespace weft

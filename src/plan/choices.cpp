@@ -12,7 +12,7 @@ namespace weft {
 namespace {
 
 constexpr int64_t most_virtual_stages = 8;
-// Larger micro-batches gain nothing more.
+// Micro-batches larger than this are no faster.
 constexpr int64_t most_micro_batch = 4096;
 
 constexpr std::string_view searched_keys[] = {
@@ -30,7 +30,7 @@ Values divisors(int64_t count, int64_t most) {
   return found;
 }
 
-/// Sets one key after another, so that each may depend on those before.
+/// Builds the list of choices one key at a time, so that a key's values may depend on earlier keys.
 class Lister {
  public:
   Lister(const Job& job, const SearchSpace& space)
@@ -81,7 +81,7 @@ void vary_dense_mesh(Lister& lister, const Job& job, const SearchSpace& space) {
     Layout& layout = choice.layout;
     layout.data = ranks / layout.tensor / layout.context / layout.pipeline;
   }
-  // The costly refusal comes last, for the rules that only the model knows.
+  // complete_layout() knows the model's own rules, but is slow, so it is asked last.
   std::erase_if(lister.choices(), [&](const Choice& choice) {
     const Layout& mesh = choice.layout;
     if (mesh.data == 0 || space.global_batch % mesh.data != 0) return true;
@@ -102,7 +102,8 @@ void vary_experts(Lister& lister, const Job& job) {
   };
   lister.vary_mesh("parallel.expert", &Layout::expert,
                    [&](const Layout& layout) { return divisors(most_of(layout), INT64_MAX); });
-  // Sharding each expert multiplies the traffic, so it is for when they cannot be spread further.
+  // Expert-tensor parallelism multiplies the traffic, so it is tried only when expert parallelism
+  // is at its maximum.
   lister.vary_mesh("parallel.expert-tensor", &Layout::expert_tensor, [&](const Layout& layout) {
     if (experts == 0 || layout.expert < most_of(layout)) return Values{1};
     return divisors(layout.stage_ranks() / layout.expert, job.machine.ranks_per_node);
@@ -115,8 +116,8 @@ void vary_experts(Lister& lister, const Job& job) {
   });
 }
 
-/// Only the model knows its matrices, so one is built for each shape. If fp8 takes none of them,
-/// its refusal stands.
+/// Only the model knows its matrices' shapes, so one is built for each distinct choice. If fp8
+/// refuses all of them, the first refusal is rethrown.
 void drop_shapes_that_fp8_refuses(std::vector<Choice>& choices, const Job& job,
                                   int64_t global_batch) {
   std::map<std::tuple<int, int, int64_t>, bool> refused;
@@ -206,7 +207,7 @@ std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
       [](const Choice&) {
         return Values{0, 1, 2};
       });
-  // ZeRO 0 moves as much as ZeRO 1, in more memory.
+  // ZeRO 0 is never tried, because it communicates as much as ZeRO 1 and needs more memory.
   lister.vary(
       "memory.zero", [](Choice & choice) -> auto& { return choice.zero; },
       [](const Choice& choice) {

@@ -24,9 +24,9 @@ struct KeyValue {
   std::string value;
 };
 
-/// Every key that the search sets for this model, whatever the deck says.
+/// Returns every key that the search sets for this model, even those that equal the deck's.
 std::vector<KeyValue> keys_of(const Choice& choice, const ModelConfig& config);
-/// The same, as "--parallel.tensor=8".
+/// Returns the same keys as command-line overrides, such as "--parallel.tensor=8".
 std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& config);
 
 struct SearchSpace {
@@ -38,8 +38,8 @@ struct SearchSpace {
 /// Whether the search sets this key, unless it is fixed.
 bool is_searched(const std::string& key);
 
-/// All that divide as they must and that the precision takes, with the job's placement. Those that
-/// save less memory come first.
+/// Lists the choices that meet the divisibility rules and suit the precision, all with the job's
+/// placement. Those that save less memory come first.
 std::vector<Choice> list_choices(const Job& job, const SearchSpace& space);
 
 }  // namespace weft

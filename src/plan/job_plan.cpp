@@ -11,8 +11,8 @@
 namespace weft {
 namespace {
 
-/// A stage's ranks differ only in the checkpoint's buffer, which leaves out their padding. Among
-/// many ranks the shares repeat, so the first are enough to look at.
+/// A stage's ranks differ only in their checkpoint buffers, which omit padding. The sizes repeat
+/// across many ranks, so only the first few are compared.
 MemoryPlan memory_of_heaviest(const Job& job, int stage) {
   constexpr int most_compared = 24;
   const int first = job.rank_of_stage(stage);
@@ -23,7 +23,7 @@ MemoryPlan memory_of_heaviest(const Job& job, int stage) {
   options.has_room_for_fp8_weights = plan.has_room_for_fp8_weights;
   options.memory.chunk_bytes = plan.store.chunk_bytes;
   int heaviest = first;
-  // A hundredth is not worth another dry run.
+  // A difference below 1% is not worth another dry run.
   int64_t most = plan.checkpoint_buffer_bytes + plan.host_bytes / 100;
   for (int rank = first + 1; rank < first + std::min(options.layout.stage_ranks(), most_compared);
        ++rank) {

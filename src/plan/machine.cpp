@@ -10,10 +10,10 @@ namespace {
 
 struct GpuSheet {
   std::string_view name;
-  const char* title;  ///< By which peak_flops_of() knows it.
+  const char* title;  ///< The name by which peak_flops_of() looks it up.
   int capability;
   int on_a_node;
-  double gib;  ///< As CUDA counts it, which is less than the name says.
+  double gib;  ///< As CUDA reports it, which is less than the nominal size.
   double memory_gb_s;
   double node_gb_s;
   double pcie_gb_s;
@@ -27,7 +27,7 @@ constexpr GpuSheet gpu_sheets[] = {{"h100", "H100 SXM 80GB", 90, 8, 79.2, 3350, 
                                    {"a100", "A100 SXM 80GB", 80, 8, 79.2, 2039, 300, 32},
                                    {"a100-40gb", "A100 SXM 40GB", 80, 4, 39.4, 1555, 300, 32},
                                    {"l40s", "L40S 48GB", 89, 4, 44.4, 864, 32, 32},
-                                   // One core, as a guess.
+                                   // These are guesses for one core.
                                    {no_gpu, "CPU", 0, 64, 0, 15, 5, 15}};
 
 // A CPU computes in fp32 whatever the precision.
@@ -37,7 +37,7 @@ struct NetworkSheet {
   std::string_view name;
   const char* title;
   double gbit_s;
-  bool is_shared;  ///< By a node's ranks.
+  bool is_shared;  ///< Whether a node's ranks share one port.
 };
 
 constexpr NetworkSheet network_sheets[] = {
@@ -48,8 +48,8 @@ constexpr NetworkSheet network_sheets[] = {
     {"ethernet-100", "100 Gb/s Ethernet, a port for each node", 100, true},
     {"ethernet-25", "25 Gb/s Ethernet, a port for each node", 25, true}};
 
-// What 16 cores reach within a step, while the new weights go up; alone, on one tensor, they reach
-// 129. A node's ranks together are held to what two sockets' memory gives.
+// The host's AdamW reaches this rate on 16 cores within a step, while new weights are uploaded. On
+// one tensor alone it reaches 129 GB/s. A node's ranks share the bandwidth of two sockets.
 constexpr double host_adamw_gb_s = 85;
 constexpr double node_memory_gb_s = 400;
 

@@ -9,37 +9,37 @@
 
 namespace weft {
 
-/// Rates are a data sheet's, for one rank, each second and each way. rates.cpp says what share of
-/// them a run reaches.
+/// Rates are data-sheet figures for one rank, per second and per direction. rates.cpp has the
+/// fractions of them that a run reaches.
 struct Machine {
-  std::string device;  ///< For people.
+  std::string device;  ///< The name to print.
   std::string network;
   bool gpu = true;
-  int capability = 0;  ///< CUDA's, as 89 for 8.9.
+  int capability = 0;  ///< The CUDA compute capability, as 89 for 8.9.
   int ranks_per_node = 1;
-  std::optional<int64_t> device_bytes;  ///< Of one rank, as the driver shows it. None is no limit.
-  std::optional<int64_t> host_bytes;    ///< Of one node.
+  std::optional<int64_t> device_bytes;  ///< One rank's memory as the driver reports it, if limited.
+  std::optional<int64_t> host_bytes;    ///< One node's memory.
 
-  double flops = 0;  ///< Dense, in the run's precision, or in 16 bits for fp8.
+  double flops = 0;  ///< Dense FLOP/s in the run's precision, or in 16 bits for an fp8 run.
   double fp8_speedup = 1;
   double memory_bandwidth = 0;
   double node_bandwidth = 0;
   double network_bandwidth = 0;
   double pcie_bandwidth = 0;
-  /// What the host's AdamW reaches, for which there is no data sheet.
+  /// The bandwidth of the host's AdamW, which is measured since no data sheet gives it.
   double host_bandwidth = 0;
 
   int node_of(int rank) const { return rank / ranks_per_node; }
 };
 
-/// The GPU of a CPU run.
+/// The value of --gpu for a CPU run.
 constexpr const char* no_gpu = "none";
 
-/// The first of each is the default.
+/// The first name in each list is the default.
 std::vector<std::string> gpu_names();
 std::vector<std::string> network_names();
 
-/// Without `ranks_per_node`, as many as such a node usually has. Refuses a precision that the GPU
+/// `ranks_per_node` defaults to the usual number for that GPU. Refuses a precision that the GPU
 /// lacks.
 Machine make_machine(const std::string& gpu, const std::string& network, DType precision, int ranks,
                      std::optional<int> ranks_per_node = {});

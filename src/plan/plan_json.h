@@ -1,4 +1,4 @@
-// A plan as one line of JSON. All that is estimated lies under keys named "estimated".
+// Formats a plan as one line of JSON. Estimated times lie under keys named "estimated".
 #pragma once
 
 #include "plan/search.h"

@@ -87,7 +87,7 @@ std::vector<std::string> keys_that_save_host_memory(const JobPlan& plan) {
   if (job.machine.gpu && memory.placement == Placement::host) {
     keys.emplace_back("memory.placement=auto");
   } else if (offloads || !job.machine.gpu) {
-    // Activations are host memory on a CPU, and on a GPU they push state out to the host.
+    // On a CPU, activations are in host memory. On a GPU, they cause more state to be offloaded.
     if (job.options.micro_batch > 1) keys.emplace_back("a smaller train.micro-batch");
     if (memory.recompute != Recompute::full) keys.emplace_back("memory.recompute=full");
     if (job.machine.gpu) {

@@ -1,4 +1,4 @@
-// A plan, for people to read.
+// Formats a plan for people to read.
 #pragma once
 
 #include "plan/search.h"

@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-// Shares of the data sheet that large kernels reach, measured on an H100.
+// The fractions of the data sheet's rates that large kernels reach, measured on an H100.
 constexpr double gemm_share = 0.735;
 constexpr double fp8_gemm_share = 0.61;
 constexpr double grouped_gemm_share = 0.62;
@@ -18,9 +18,9 @@ constexpr double pcie_share = 0.83;
 constexpr double gpu_launch_seconds = 5e-6;
 
 struct AttentionRate {
-  double share;          ///< With heads of 128 and long rows.
-  double head_power;     ///< Smaller heads lose by this power of their size.
-  double overhead_keys;  ///< Starting and ending a query costs as much as this many keys more.
+  double share;          ///< The fraction of peak with heads of 128 and long sequences.
+  double head_power;     ///< For smaller heads, the rate scales with this power of their size.
+  double overhead_keys;  ///< The fixed cost of a query, as a number of extra keys.
 };
 constexpr AttentionRate cudnn_forward{0.59, 0.2, 512};
 constexpr AttentionRate cudnn_backward{0.375, 0.25, 512};
@@ -28,7 +28,7 @@ constexpr AttentionRate hopper_forward{0.485, 0, 256};
 constexpr AttentionRate hopper_backward{0.39, 0, 400};
 constexpr double deterministic_backward_share = 0.8;
 
-// Assumed, and not measured.
+// The following figures are assumptions, not measurements.
 constexpr double cpu_attention_share = 0.3;
 constexpr double node_link_share = 0.8;
 constexpr double network_share = 0.9;
@@ -62,8 +62,9 @@ double attention_seconds(const Job& job, bool backward, Cost cost) {
   }
   const ModelConfig& config = job.options.config;
   const Layout& layout = job.options.layout;
-  // The cost's bytes are two rows for each query head and two for each key head of a token, and its
-  // operations four for each key that an element of a query meets. Backward doubles both.
+  // The number of query elements is recovered from the cost. For each token, its bytes count two
+  // rows per query head and two per key head. Its flops count four per pair of query element and
+  // key. Backward doubles both.
   const auto heads = static_cast<double>(config.heads) / (layout.tensor * layout.context);
   const double kv_heads =
       std::max(static_cast<double>(config.kv_heads) / (layout.tensor * layout.context), 1.0);
@@ -116,7 +117,7 @@ double kernel_seconds(const Job& job, std::string_view kernel, Cost cost) {
   } else if (kind == KernelKind::attention) {
     computing = attention_seconds(job, kernel.ends_with("backward"), cost);
   }
-  // A roofline with a round corner: the two overlap, but never fully.
+  // This is a roofline with a rounded corner, since compute and memory traffic never overlap fully.
   return launch_seconds(machine) + std::sqrt(computing * computing + moving * moving);
 }
 

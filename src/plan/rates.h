@@ -1,4 +1,5 @@
-// How long one kernel, transfer or collective takes. Every estimate of a plan rests on these.
+// Estimates the time of one kernel, transfer or collective. Every time in a plan derives from
+// these.
 #pragma once
 
 #include "plan/job.h"
@@ -9,15 +10,15 @@ enum class KernelKind { matrices, attention, other, count };
 
 KernelKind kind_of(std::string_view kernel);
 double kernel_seconds(const Job& job, std::string_view kernel, Cost cost);
-/// What the host spends on starting a kernel, a transfer or a collective.
+/// The host's time to launch a kernel, a transfer or a collective.
 double launch_seconds(const Machine& machine);
-/// Between a device and its host.
+/// The time of a copy between a device and its host.
 double offload_seconds(const Machine& machine, int64_t bytes);
 
-/// Assumed: a collective takes this share of the device from the kernels that run beside it.
+/// A collective is assumed to take this fraction of the device from the kernels that overlap it.
 constexpr double collective_drag = 0.1;
 
-/// What one rank sends.
+/// The bytes that one rank sends, by kind of link.
 struct LinkBytes {
   double node = 0;  ///< To ranks of its own node.
   double network = 0;
@@ -28,12 +29,12 @@ struct CallCost {
   double seconds = 0;
 };
 
-/// A collective goes round rings of its group, each of which leaves a node once.
+/// Models a collective as rings over its group, each of which leaves every node once.
 struct Ring {
   Ring(const Machine& machine, const Group& group);
 
   double members;
-  double crossing;  ///< The share of the hops that go from one node to another.
+  double crossing;  ///< The fraction of the hops that go from one node to another.
 };
 
 CallCost cost_of_collective(const Machine& machine, const Ring& ring, const Call& call);

@@ -11,14 +11,14 @@
 namespace weft {
 namespace {
 
-// Blocks may differ, and the last stands for all.
+// Estimates are scaled down a little, because the last block represents all and they may differ.
 constexpr double hope = 0.98;
 
 double both_ways(const std::array<double, 2>& seconds) { return seconds[0] + seconds[1]; }
 
 }  // namespace
 
-/// What one rank's share of the parameters costs.
+/// The memory and communication time of one rank's parameters and their training state.
 struct Screening::State {
   double device_bytes = 0;
   double sum_seconds = 0;
@@ -48,7 +48,7 @@ struct Screening::State {
     if (memory.zero > 0) gather_seconds += seconds(options.precision);
   }
 
-  /// What the link needs for each micro-batch, and what it needs once a step.
+  /// The communication time for each micro-batch. seconds_once() is the rest, paid once per step.
   double seconds_each_turn(int zero) const {
     return (zero >= 2 ? sum_seconds : 0) + (zero == 3 ? gather_seconds : 0);
   }
@@ -75,7 +75,7 @@ const Screening::Units& Screening::units_of(const Job& job) {
        static_cast<int64_t>(job.options.memory.recompute)});
   if (!is_new) return entry->second;
 
-  // With ZeRO 0, the first of two micro-batches waits for no weights and no sums.
+  // With ZeRO 0, the first of two micro-batches waits for no all-gather or gradient reduction.
   Job small = job;
   const int sample_ranks = layout.tensor * layout.context;
   small.options.layout.pipeline = small.options.layout.virtual_stages = 1;
@@ -131,7 +131,7 @@ Prospect Screening::judge(const Job& job) {
                          (stages - 1) / layout.virtual_stages * turn +
                          std::max(state.seconds_once(zero) - turn, 0.0);
 
-  // The blocks whose activations the first stage holds when its backward passes begin.
+  // Counts the blocks whose activations the first stage holds when its backward passes begin.
   const std::vector<int64_t>& blocks = blocks_of(job);
   double own_blocks = 0;
   for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages();

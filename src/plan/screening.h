@@ -1,5 +1,5 @@
-// A rough and hopeful view of a layout, from one block's dry run. It takes microseconds, and tells
-// the search which layouts deserve a dry run of their own.
+// Estimates a layout roughly and optimistically from the dry run of one block. It takes
+// microseconds, and tells the search which layouts deserve a full dry run.
 #pragma once
 
 #include <array>
@@ -14,21 +14,22 @@ struct Prospect {
   double device_bytes = 0;
 };
 
-/// Serves jobs that differ from its first only in layout, micro-batch and memory keys.
+/// All jobs given to one Screening may differ only in their layout, micro-batch and memory keys.
 class Screening {
  public:
   explicit Screening(const ModelConfig& config);
 
   /// Both figures are meant to lie a little below those of a full plan.
   Prospect judge(const Job& job);
-  /// A closer figure, which takes a millisecond: it plays the pipeline's schedule.
+  /// Returns a closer estimate of a step by simulating the pipeline schedule, in about a
+  /// millisecond.
   double play(const Job& job);
 
  private:
-  /// For one micro-batch.
+  /// The costs of one block and of the head, for one micro-batch.
   struct Units {
-    std::array<double, 2> block_seconds{};  ///< By direction.
-    std::array<double, 2> head_seconds{};   ///< The embedding's too.
+    std::array<double, 2> block_seconds{};  ///< Indexed by Direction.
+    std::array<double, 2> head_seconds{};   ///< Includes the embedding.
     double block_bytes = 0;
   };
 

@@ -11,7 +11,7 @@ namespace weft {
 namespace {
 
 constexpr size_t most_ranked = 8;
-constexpr double slowest_ranked = 1.5;  // Times the best.
+constexpr double slowest_ranked = 1.5;  // As a multiple of the best step time.
 constexpr int64_t most_dry_runs = 400;
 constexpr double least_routing_room = 1.5;
 
@@ -22,19 +22,20 @@ bool same_mesh(const Choice& a, const Choice& b) {
   return mesh(a.layout) == mesh(b.layout);
 }
 
-/// Whether `a` gives up at least as much speed for memory as `b` does, in every way.
+/// Whether `a` has the mesh of `b` and saves at least as much memory in every other key.
 bool is_thriftier(const Choice& a, const Choice& b) {
   return same_mesh(a, b) && a.layout.virtual_stages <= b.layout.virtual_stages &&
          a.micro_batch <= b.micro_batch && a.zero >= b.zero && a.recompute >= b.recompute;
 }
 
-/// Smaller micro-batches and fewer virtual stages may also be faster, so these must be equal.
+/// Whether `a` can only be slower than `b`. Smaller micro-batches and fewer virtual stages may also
+/// be faster, so those keys must be equal.
 bool only_saves_memory(const Choice& a, const Choice& b) {
   return is_thriftier(a, b) && a.layout.virtual_stages == b.layout.virtual_stages &&
          a.micro_batch == b.micro_batch;
 }
 
-/// The seconds of a step at best, and whether they come from playing its schedule.
+/// A lower bound on a choice's step time, and whether it comes from simulating the schedule.
 using Hope = std::tuple<double, const Choice*, bool>;
 
 class Search {
@@ -42,7 +43,7 @@ class Search {
   Search(const Job& job, int64_t global_batch)
       : job_(job), global_batch_(global_batch), screening_(job.options.config) {}
 
-  /// Tries the choices in the order of their prospects, until no other could enter the ranking.
+  /// Tries the choices from the most promising down, until no other could enter the ranking.
   void run(const std::vector<Choice>& choices) {
     result_.considered += std::ssize(choices);
     std::priority_queue<Hope, std::vector<Hope>, std::greater<>> queue;
@@ -75,7 +76,7 @@ class Search {
     }
   }
 
-  /// The ranking rests on shortened steps, so its first has to stand a full plan.
+  /// The ranking is based on shortened steps, so its winner must be confirmed by a full plan.
   std::optional<SearchResult> finish() {
     std::vector<RankedChoice>& ranking = result_.ranking;
     for (; !ranking.empty(); ranking.erase(ranking.begin())) {
@@ -113,7 +114,7 @@ class Search {
 
   void try_out(const Choice& choice) {
     ++result_.dry_runs;
-    // A pipeline holds no more once it is full.
+    // Once a pipeline is full, more micro-batches need no more memory.
     const int stages = choice.layout.pipeline;
     Job shortened = job_;
     if (job_.options.micro_batches > 3 * stages) shortened.options.micro_batches = 2 * stages;
@@ -134,13 +135,14 @@ class Search {
       }
       return true;
     };
-    // The first stage is the likeliest not to fit. Without offload, the others can wait.
+    // The first stage is the likeliest not to fit. Without offload, the speed does not depend on
+    // the other stages' memory, so they are checked only if the choice is fast.
     const bool offloads = choice.placement != Placement::device;
     if (!fits_up_to(offloads ? stages : 1)) return;
     const Speed speed = estimate_speed(job_, device_chunks);
     const bool is_fast = speed.step_seconds < time_to_beat(choice);
     if (is_fast && !fits_up_to(stages)) return;
-    // What saves memory on the device can also save trips to the host.
+    // With offload, a thriftier choice may be faster, so only choices without it rule others out.
     if (std::ranges::all_of(memory, [](const auto& plan) { return plan.store.host_chunks == 0; })) {
       timed_.push_back(choice);
     }

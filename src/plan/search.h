@@ -18,10 +18,10 @@ struct SearchResult {
   JobPlan best;
   int64_t considered = 0;
   int64_t dry_runs = 0;
-  bool gave_up = false;  ///< Before the layouts that could still have entered the ranking ran out.
+  bool gave_up = false;  ///< Whether it reached the limit of dry runs with promising layouts left.
 };
 
-/// The job's own layout need not work. Refuses if none fits.
+/// The job's own layout need not be valid. Refuses if no layout fits.
 SearchResult search_layouts(const Job& job, const SearchSpace& space);
 
 }  // namespace weft

@@ -9,11 +9,11 @@
 namespace weft {
 namespace {
 
-// The first micro-batch waits for the new weights, the last sums the gradients, and all the others
-// are alike.
+// Three micro-batches represent a step: the first waits for the new weights, the last reduces the
+// gradients, and all the others are alike.
 constexpr int timed_micro_batches = 3;
 
-/// A few micro-batches' times, which stand for those of all.
+/// Times a few micro-batches, and answers for all those of a step.
 class Sample {
  public:
   Sample(Job job, std::span<const int64_t> device_chunks)
@@ -35,7 +35,8 @@ class Sample {
     return stages_[task.virtual_stage % stages_.size()].passes.at(task);
   }
 
-  /// Waiting for weights counts as a late start, since it goes on while the pipeline fills.
+  /// The wait for weights is counted as a late start, because it overlaps the filling of the
+  /// pipeline.
   double start_of(int index) const {
     double start = stages_[index].before;
     for (const auto& [task, seconds] : stages_[index].passes) {

@@ -6,8 +6,8 @@
 namespace weft {
 namespace {
 
-/// The groups of a kind are shifted copies of the first that tile the stage. Of those that lie
-/// alike on the nodes, one is enough.
+/// The groups of one kind are shifted copies of the first, and tile the stage. Returns one shift
+/// for each distinct position relative to the node boundaries.
 std::vector<int> distinct_shifts(const Job& job, int first, const Group& group) {
   const int ranks = job.options.layout.stage_ranks();
   std::vector<bool> is_taken(ranks);
@@ -59,7 +59,8 @@ WorstGroup::WorstGroup(const Job& job, int stage, const Group& group)
 CallCost WorstGroup::cost_of(const Call& call) const {
   if (call.operation != Operation::exchange) return cost_of_collective(machine_, ring_, call);
   if (loneliest_ == first_) return cost_of_exchange(machine_, first_, call);
-  // The loneliest rank swaps places with the first of its group.
+  // Rewrites the first rank's exchange as the loneliest rank's, by shifting the group and swapping
+  // the two.
   Call moved = call;
   for (std::vector<Transfer>* transfers : {&moved.sends, &moved.receives}) {
     for (Transfer& transfer : *transfers) {

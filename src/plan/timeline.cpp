@@ -23,7 +23,7 @@ class Timeline final : public DryListener {
     }
   }
 
-  /// Forgets what was counted, but not what the streams have yet to do.
+  /// Resets the counts, but keeps the work that is still queued on the streams.
   void begin_step() {
     result_ = {};
     mark_ = now();
@@ -117,8 +117,8 @@ class Timeline final : public DryListener {
   std::vector<Task> tasks_;
   std::vector<std::string_view> regions_;
   double host_ = 0;
-  std::array<double, Stream::role_count> streams_{};  ///< When each runs out of work.
-  double mark_ = 0;                                   ///< All time until here is accounted for.
+  std::array<double, Stream::role_count> streams_{};  ///< The time at which each becomes idle.
+  double mark_ = 0;                                   ///< Time up to here is in `result_`.
   StageTimeline result_;
 };
 
@@ -146,7 +146,7 @@ StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks) {
   CountingNetwork network(
       rank, [&](const Group& group, const Call& call) { timeline.communicate(group, call); });
   Engine engine(std::move(options), rank, device, network);
-  // The host's update waits for gradients that the step before is still sending down.
+  // The host's update waits for gradients that the previous step is still offloading.
   if (engine.store().summary().host_chunks > 0) compute_dry_gradients(engine);
   device.compute().synchronize();
 

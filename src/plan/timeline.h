@@ -1,5 +1,5 @@
-// A dry step with a clock for the host and for each stream. Work overlaps as far as the real step's
-// events allow, and takes what rates.h says.
+// Simulates a step by keeping a clock for the host and for each stream during a dry run. Work
+// overlaps as far as the real step's events allow, and its durations come from rates.h.
 #pragma once
 
 #include <array>
@@ -27,20 +27,20 @@ struct StepTraffic {
 
 using KernelSeconds = std::array<double, static_cast<int>(KernelKind::count)>;
 
-/// One rank's step, as if no other stage ever kept it waiting. It begins with the update of the
-/// step before, which overlaps its first passes.
+/// The times in one rank's step, as if no other stage ever kept it waiting. It begins with the
+/// previous step's update, which overlaps its first passes.
 struct StageTimeline {
   std::map<Task, double> passes;
-  double before = 0;  ///< Its first pass.
-  double after = 0;   ///< Its last.
+  double before = 0;  ///< The time before the first pass.
+  double after = 0;   ///< The time after the last pass.
   /// The longest exchange with another stage. No other figure includes these.
   double handover = 0;
   KernelSeconds kernels{};
   StepTraffic traffic;
-  int64_t saved_bytes = 0;  ///< What the first pass keeps for backward.
+  int64_t saved_bytes = 0;  ///< The activations that the first pass keeps for backward.
 };
 
-/// Rows are routed evenly, and each kind of group lies on the nodes as the worst of the stage does.
+/// Assumes even routing, and the worst placement on the nodes for each kind of group in the stage.
 StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks);
 
 }  // namespace weft

@@ -1,4 +1,4 @@
-// What needs no MPI: the mesh, dry runs and the watchdog's judgement.
+// Tests what needs no MPI: the mesh, the dry run's network and the watchdog's decisions.
 #include "kernels/device.h"
 #include "parallel/activity.h"
 #include "parallel/traffic_check.h"

@@ -1,5 +1,4 @@
-// What needs several ranks. The same tests run over MPI in a CPU build and over NCCL in a GPU
-// build.
+// Tests on four ranks. They run over MPI in a CPU build and over NCCL in a GPU build.
 #include <algorithm>
 #include <bit>
 
@@ -241,7 +240,7 @@ TEST_CASE("more than 2^31 elements in one call", "[.large]") {
   CHECK(holds(end, pattern({0, 1}, 8)));
 }
 
-/// Says that this rank waited for as long as the test likes.
+/// A network that reports whatever waiting time the test sets.
 struct ScriptedNetwork : Network {
   double waited = 0;
   double stop_timing() override { return waited; }

@@ -1,4 +1,4 @@
-// The real engine on a device that only counts, so that any rank of any job runs in this process.
+// Runs the real engine on a dry device, so that any rank of any job can run in this process.
 #include <map>
 #include <numeric>
 #include <random>
@@ -201,8 +201,9 @@ TEST_CASE("experts get room for the worst routing, or else all that the limit le
   const MemoryPlan roomy = plan_of(options);
   CHECK(roomy.device_bytes == roomy.worst_routing_bytes);
   CHECK(!roomy.expert_pool_bytes);
-  // At worst one expert gets each of eight ranks' rows, and evenly a quarter of them. Each
-  // of four layers keeps a row's input, gate and up; one at a time has its activation too.
+  // In the worst case one expert gets all the tokens of eight ranks, and with even routing a
+  // quarter of them. Each of four layers keeps a token's input, gate and up projections. One layer
+  // at a time also holds its activation.
   const int64_t kept = (4 * (4096 + 2 * 14336) + 14336) * size_of(DType::bf16) * (8 - 2) * 4096;
   CHECK(static_cast<double>(roomy.worst_routing_bytes - roomy.even_routing_bytes) ==
         Approx(kept).epsilon(0.15));

@@ -1,4 +1,4 @@
-// The planner's parts, against closed formulas and plain loops.
+// Checks the planner's parts against closed formulas and plain loops.
 #include <random>
 
 #include "architecture/inventory.h"
