@@ -10,8 +10,9 @@
 
 namespace weft {
 
-/// Module names as on disk, without ".weight" or ".bias". Names inside a block follow
-/// `block` + index + ".". Empty names belong to modules that the model lacks.
+/// Module names as they are on disk, without ".weight" or ".bias". The names inside a block are
+/// prefixed with `block`, the layer's index and a dot. An empty name means that the model lacks the
+/// module.
 struct TensorNames {
   std::string token_embedding;
   std::string position_embedding;
@@ -28,19 +29,20 @@ struct TensorNames {
   /// Norms of the branches' outputs, before those join the residual stream.
   std::string attention_output_norm;
   std::string mlp_output_norm;
-  /// Gate and up, or up alone.
+  /// The gate and up projections, or only the up projection.
   std::vector<std::string> mlp_in;
   std::string mlp_out;
   /// In a block with experts, these take the place of `mlp_in` and `mlp_out`.
   std::string router;
-  std::string expert;  ///< An expert's modules follow this + its index + ".".
+  std::string expert;  ///< An expert's modules are prefixed with this, its index and a dot.
   std::vector<std::string> expert_in;
   std::string expert_out;
   std::vector<std::string> shared_in;
   std::string shared_out;
   std::string final_norm;
   std::string head;
-  /// For the masked task: a dense layer and a norm before `head`, and the owner of its bias.
+  /// The masked task has a dense layer and a norm before `head`. `head_bias` names the module that
+  /// holds the bias of the logits.
   std::string head_dense;
   std::string head_norm;
   std::string head_bias;
@@ -68,7 +70,7 @@ struct MoeConfig {
   int64_t experts = 0;  ///< 0 if no layer has any.
   int64_t top_k = 0;
   int64_t expert_width = 0;
-  int64_t shared_width = 0;     ///< Of the one MLP that serves every token; 0 is none.
+  int64_t shared_width = 0;     ///< The width of the MLP that every token passes, or 0 without one.
   bool renormalizes = false;    ///< The chosen gates are scaled to sum to 1.
   double balance_loss = 0.001;  ///< The default of moe.balance-loss.
 };
@@ -87,7 +89,8 @@ struct ModelConfig {
 
   ModelTask task = ModelTask::causal;
   std::vector<std::string> classes;  ///< For classification: their names, by number.
-  /// Every token sees its whole sample, which is then classified by its first token, not its last.
+  /// Whether every token attends to its whole sample. A classifier then reads the first token
+  /// instead of the last.
   bool bidirectional = false;
   /// Norms follow the embeddings and each residual sum, and there is no final one.
   bool post_norm = false;
@@ -112,7 +115,8 @@ struct ModelConfig {
   float classifier_dropout = 0;
 
   float initializer_range = 0.02F;
-  /// The projections into the residual stream start narrower, by the root of twice the layers.
+  /// Whether the projections into the residual stream are initialised with a deviation divided by
+  /// sqrt(2 * layers).
   bool scaled_init = false;
   int64_t padding_token = -1;  ///< Its embedding starts at zero, and gets no gradient from lookups.
 

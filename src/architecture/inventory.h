@@ -1,4 +1,4 @@
-// What a model consists of, whatever the layout.
+// A model's tensors and sizes, independent of the parallel layout.
 #pragma once
 
 #include <vector>
@@ -14,13 +14,14 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config);
 
 int64_t parameter_count(const ModelConfig& config);
 
-/// The matrix weights of a block that a token meets.
+/// Counts the matrix weights of a block that one token is multiplied by.
 int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& layer);
 
-/// The matrix weights of the head that every token meets. A classifier's meet only one in a sample.
+/// Counts the same for the head. It is 0 for a classifier, which sees only one token per sample.
 int64_t head_weights_per_token(const ModelConfig& config);
 
-/// For training: 6 for each matrix weight that a token meets, plus attention over `length` tokens.
+/// Counts the FLOPs of training: 6 for each matrix weight that a token is multiplied by, plus
+/// attention over `length` tokens.
 double flops_per_token(const ModelConfig& config, int64_t length);
 
 }  // namespace weft

@@ -81,7 +81,7 @@ std::vector<int> divisors(int count) {
   return found;
 }
 
-/// One candidate for each mesh that works, with the other keys as near the wanted ones as can be.
+/// Returns one candidate for each valid mesh, with the other keys as close as possible to `wanted`.
 std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
                                           const Candidate& wanted) {
   std::vector<Candidate> found;
@@ -109,7 +109,7 @@ std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
   return found;
 }
 
-/// Each of `meshes`, with each way to share out the experts among the ranks of its stages.
+/// Combines each of `meshes` with each valid way to shard the experts among a stage's ranks.
 std::vector<Candidate> with_expert_layouts(const MoeConfig& moe, int ranks,
                                            const std::vector<Candidate>& meshes) {
   std::vector<Candidate> found;

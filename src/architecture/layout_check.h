@@ -1,4 +1,4 @@
-// Which layouts a model can take.
+// Checks which parallel layouts a model allows.
 #pragma once
 
 #include "architecture/config.h"
@@ -11,8 +11,8 @@ struct BatchSizes {
   int64_t micro = 1;
 };
 
-/// `wanted`, with data parallelism on the ranks that remain. Refuses an impossible layout, naming
-/// the nearest ones that work.
+/// Returns `wanted` with data parallelism over the remaining ranks. Refuses an impossible layout,
+/// and names the nearest ones that work.
 Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks,
                        const BatchSizes& batch);
 

@@ -8,9 +8,9 @@
 namespace weft {
 namespace {
 
-// Costs are the matrix weights that a token meets, and so its multiplications.
+// A cost counts the matrix weights that one token is multiplied by.
 
-/// As if all blocks cost the same.
+/// Assigns blocks to virtual stages as if all blocks cost the same.
 std::vector<int64_t> deal_blocks(const ModelConfig& config, const Layout& layout,
                                  int64_t block_cost) {
   const int last = layout.total_virtual_stages() - 1;
@@ -67,8 +67,8 @@ std::vector<int64_t> blocks_per_virtual_stage(const ModelConfig& config, const L
   if (std::ranges::count(config.layers, true, &LayerConfig::has_experts) % layers == 0)
     return blocks;
 
-  // Blocks of two kinds: virtual stages pass one on for as long as that lightens the heaviest
-  // stage.
+  // If dense and MoE blocks are mixed, blocks are moved between virtual stages for as long as that
+  // lightens the heaviest stage.
   int64_t heaviest = heaviest_stage(config, layout, cost_before, blocks);
   for (int64_t before = 0; before != heaviest;) {
     before = heaviest;

@@ -1,4 +1,4 @@
-// How a model's layers fall into the pipeline's virtual stages.
+// How a model's layers are partitioned into the pipeline's virtual stages.
 #pragma once
 
 #include <vector>
@@ -8,9 +8,9 @@
 
 namespace weft {
 
-/// The number of blocks in each virtual stage, so that the stages cost about the same. The first
-/// virtual stage also has the embedding. The last has the head, and no block if the head is work
-/// enough.
+/// Returns the number of blocks in each virtual stage, chosen so that the stages cost about the
+/// same. The first virtual stage also has the embedding. The last has the head, and may have no
+/// block if the head costs enough.
 std::vector<int64_t> blocks_per_virtual_stage(const ModelConfig& config, const Layout& layout);
 
 }  // namespace weft

@@ -7,10 +7,10 @@ namespace {
 
 static_assert(padding_token == -1 && no_label == -1);
 
-// In ids. cuDNN wants its tensors to start on 16 bytes.
+// cuDNN needs its tensors to be 16-byte aligned, which is this many ids.
 constexpr int64_t alignment = 4;
 
-/// Lays one micro-batch's tokens or labels out as this context rank's rows.
+/// Copies this context rank's slice of one micro-batch's tokens or labels to `out`.
 void lay_out(const RowLayout& rows, const int32_t* samples, const Tensor& out) {
   const int64_t real = std::min(rows.sample_rows, rows.length - rows.first_position);
   for (int64_t sample = 0; sample < rows.samples && real > 0; ++sample) {

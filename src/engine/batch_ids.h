@@ -7,24 +7,24 @@
 
 namespace weft {
 
-/// A batch's tokens and labels on the device, as the rows that this rank sees of each micro-batch.
+/// A batch's tokens and labels on the device, laid out as this rank's rows of each micro-batch.
 class BatchIds {
  public:
   BatchIds(const ModelContext& context, int64_t micro_batches);
 
-  /// Points each micro-batch at its part of `batch`. One transfer carries them all.
+  /// Uploads `batch` in one transfer, and points each micro-batch at its part.
   void upload(const Batch& batch, std::span<MicroBatch> micro_batches) const;
 
  private:
-  /// Points the ids that this model needs at runs of `row`, and returns the columns that they take.
-  /// Without a row it only measures.
+  /// Points each id tensor that this model needs at a range of `row`, and returns the total number
+  /// of columns. With an empty `row`, it only counts them.
   int64_t carve(const Tensor& row, MicroBatch& micro) const;
   void write(const Batch& batch, int64_t first_sample, const MicroBatch& staged) const;
   void write_token_types(const Batch& batch, int64_t first_sample, const Tensor& out) const;
   void write_pooled(const Batch& batch, int64_t first_sample, const PooledTokens& out) const;
 
   const ModelContext& context_;
-  Buffer staged_;  ///< On the host: a row for each micro-batch.
+  Buffer staged_;  ///< Pinned host memory, with one row for each micro-batch.
   Buffer ids_;
 };
 

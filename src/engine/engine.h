@@ -15,17 +15,17 @@ struct EngineOptions {
   ModelConfig config;
   Layout layout;
   DType precision = DType::fp32;
-  bool fp8 = false;  ///< For the blocks' matrix products; `precision` is then bf16.
+  bool fp8 = false;  ///< Whether the blocks' GEMMs use fp8. `precision` is then bf16.
   int64_t sequence_length = 0;
   int64_t micro_batch = 1;
-  int64_t micro_batches = 1;  ///< In one step, on each data-parallel rank.
+  int64_t micro_batches = 1;  ///< The number per step on each data-parallel rank.
   uint64_t seed = 0;
   MemoryOptions memory;
   UpdateRules rules = update_rules({.name = "sgd"});  ///< The default keeps no state.
   bool trains = true;
-  /// How many chunks rest on the device; see fit_memory().
+  /// How many chunks stay on the device instead of being offloaded. See fit_memory().
   int64_t device_chunks = std::numeric_limits<int64_t>::max();
-  /// The size of the ExpertPool, where the worst routing does not fit; see fit_memory().
+  /// The size of the ExpertPool, which is used if the worst routing does not fit. See fit_memory().
   std::optional<int64_t> expert_pool_bytes;
   bool has_room_for_fp8_weights = true;  ///< See fit_memory().
   /// Coefficients of the routers' losses.
@@ -35,7 +35,8 @@ struct EngineOptions {
 
   int64_t samples_per_rank() const { return micro_batch * micro_batches; }
 
-  /// That takes 2 bytes for each weight, so not where the deck gives up speed for memory.
+  /// Caching the fp8 casts takes 2 bytes per weight, so it is off whenever the deck trades speed
+  /// for memory.
   bool keeps_fp8_weights() const {
     return fp8 && trains && micro_batches > 1 && has_room_for_fp8_weights && memory.zero < 3 &&
            memory.placement == Placement::device && memory.recompute == Recompute::none;
@@ -55,8 +56,8 @@ struct PassSums {
   std::vector<int64_t> expert_loads;  ///< [layers, experts]: the rows that chose each.
 };
 
-/// One rank's share of the model and its state, which turns batches into losses and gradients.
-/// On a dry device and a counting network, it does the same without touching any data.
+/// One rank's part of the model and its state, which turns batches into losses and gradients. On a
+/// dry device with a counting network, it runs the same steps without touching any data.
 class Engine {
  public:
   /// Collective.
@@ -70,13 +71,13 @@ class Engine {
   ChunkStore& store() { return store_; }
   const ExpertPool* expert_pool() const { return expert_pool_.get(); }
 
-  /// Leaves the gradient of the summed losses, times their scales, in the store. `batch` is this
-  /// data-parallel rank's samples. Without expert parallelism, the one place where a step waits
-  /// for the device.
+  /// Leaves the gradient of the scaled, summed losses in the store. `batch` holds this
+  /// data-parallel rank's samples. Without expert parallelism, this is the only place where a step
+  /// waits for the device.
   PassSums compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales);
 
-  /// The forward pass alone, without dropout.
-  /// The optional `logits` receives each micro-batch's in turn, as MicroBatch describes them.
+  /// Runs only the forward pass, without dropout. The optional `logits` receives the logits of one
+  /// micro-batch after another, as MicroBatch describes them.
   PassSums score(const Batch& batch, const Tensor& logits = {});
 
  private:
@@ -93,7 +94,7 @@ class Engine {
   BatchIds ids_;
   Sums sums_;
   Buffer staged_sums_;
-  Buffer expert_loads_;  ///< These two exist only to train a model with experts.
+  Buffer expert_loads_;  ///< These two exist only when a model with experts is trained.
   Buffer staged_loads_;
 };
 

@@ -8,7 +8,7 @@
 
 namespace weft {
 
-/// What a schedule runs on.
+/// The parts of one pipeline stage that a schedule runs on.
 struct Stage {
   const ModelContext& context;
   const Model& model;

@@ -1,4 +1,4 @@
-// What memory a rank may use, and the refusals when a plan needs more.
+// How much memory a rank may use, and the error messages for a plan that needs more.
 #pragma once
 
 #include "engine/memory_plan.h"
@@ -11,18 +11,19 @@ constexpr int64_t library_reserve_bytes = int64_t{2} << 30;
 
 struct DeviceLimit {
   int64_t bytes = 0;
-  bool is_set = false;  ///< By memory.limit, and not by what is free.
+  bool is_set = false;  ///< Whether memory.limit, and not the free memory, sets the limit.
 
   const char* name() const { return is_set ? "memory.limit" : "the free memory"; }
 };
 
-/// memory.limit, or what `free_bytes` leaves if that is less.
+/// Returns memory.limit, or the usable part of `free_bytes` if that is less.
 DeviceLimit device_limit(int64_t free_bytes, bool gpu, const MemoryOptions& memory);
-/// Collective. The same, for the least that is free on any rank. Ranks that share a GPU get equal
-/// parts of it. Call connect_groups() first.
+/// Collective. Does the same for the rank with the least free memory. Ranks that share a GPU get
+/// equal parts of it. Call connect_groups() first.
 DeviceLimit device_limit(World& world, const Device& device, const MemoryOptions& memory);
 
-/// On the device. It does if there are replicas to share the state, or a host to take it.
+/// A higher ZeRO stage saves device memory only if there are replicas to shard over, or if the
+/// state can be offloaded.
 bool higher_zero_saves_memory(const Layout& layout, Placement placement);
 
 std::vector<std::string> keys_that_save_device_memory(const EngineOptions& options,

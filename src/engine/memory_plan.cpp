@@ -108,7 +108,7 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
 
   options.expert_pool_bytes = 0;
   const MemoryPlan even = plan_with(worst.device_chunks);
-  // A pool shares no memory with other buffers, so with few ranks it may save nothing.
+  // A pool cannot share memory with other buffers, so with few ranks it may save nothing.
   const bool has_pool = worst.device_bytes > limit && even.device_bytes < worst.device_bytes;
   MemoryPlan plan = has_pool ? even : worst;
   plan.even_routing_bytes = std::min(even.device_bytes, worst.device_bytes);
@@ -122,7 +122,8 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
 }
 
 void connect_groups(World& world, Network& network, const EngineOptions& options) {
-  // A dry engine names the groups, so that a rank that refuses the model leaves no other waiting.
+  // A dry engine lists the groups first, so that a rank that refuses the model leaves no other rank
+  // waiting in a collective.
   CountingNetwork dry_network(world.rank());
   world.agree([&] {
     Device dry_device({.dry = true});

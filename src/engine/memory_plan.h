@@ -12,23 +12,25 @@ namespace weft {
 
 struct MemoryPlan {
   int64_t device_chunks = 0;
-  int64_t device_bytes = 0;  ///< Peaks.
+  int64_t device_bytes = 0;  ///< This and `host_bytes` are peaks.
   int64_t host_bytes = 0;
   int64_t checkpoint_buffer_bytes = 0;  ///< Part of `host_bytes`.
   ChunkStore::Summary store;
-  /// With expert parallelism, what the device needs depends on the routing. Otherwise 0.
+  /// With expert parallelism, the device memory needed depends on the routing. These are otherwise
+  /// 0.
   int64_t even_routing_bytes = 0;
   int64_t worst_routing_bytes = 0;
   std::optional<int64_t> expert_pool_bytes;  ///< Part of `device_bytes`.
   bool has_room_for_fp8_weights = true;
 
-  /// The options of an engine that keeps to this plan.
+  /// Returns the options of an engine that follows this plan.
   EngineOptions applied_to(EngineOptions options) const;
   /// Activations, gathered chunks and scratch.
   int64_t working_bytes() const { return device_bytes - store.device.total(); }
-  /// What it takes of the node's memory, where a CPU keeps the device's bytes too.
+  /// The host memory that the rank takes, which on a CPU includes the device's memory.
   int64_t bytes_on_node(bool gpu) const { return host_bytes + (gpu ? 0 : device_bytes); }
-  /// How many times their even load the experts' buffers can take. None if any routing fits.
+  /// How many times the load of an even routing the experts' buffers can hold. Empty if any routing
+  /// fits.
   std::optional<double> routing_room() const;
 };
 
@@ -42,14 +44,16 @@ struct Duties {
 void compute_dry_gradients(Engine& engine);
 void update_dry(Engine& engine);
 
-/// Starts an engine and takes one step, all dry. Needs neither MPI nor a GPU. Rows are routed
-/// evenly; an expert pool, if the options ask for one of no size, gets the size that they need.
+/// Starts an engine and takes one step on a dry device, which needs neither MPI nor a GPU. Tokens
+/// are routed evenly. If the options ask for an expert pool of size 0, it gets the size that this
+/// routing needs.
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network);
 
-/// Settles memory.placement for one rank: as many chunks on the device as it allows and `limit`
-/// holds. Experts get room for the worst routing, or else all that the limit leaves. Weights stay
-/// cast to fp8 only if all that fits beside them. The result may still exceed the limit.
+/// Resolves memory.placement for one rank, keeping as many chunks on the device as the placement
+/// allows and `limit` holds. The experts get room for the worst routing if that fits, and otherwise
+/// all the memory that is left. The fp8 casts of weights are cached only if there is still room for
+/// them. The result may exceed the limit.
 MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
                       const DeviceOptions& device, int64_t limit);
 
@@ -63,7 +67,7 @@ void connect_groups(World& world, Network& network, const EngineOptions& options
 MemoryPlan reserve_memory(World& world, Device& device, Network& network,
                           const EngineOptions& options, const Duties& duties);
 
-/// Collective. The one that needs most device memory.
+/// Collective. Returns the rank that needs the most device memory.
 int heaviest_rank(World& world, const MemoryPlan& plan);
 
 }  // namespace weft

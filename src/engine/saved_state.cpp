@@ -14,7 +14,7 @@ std::string checkpoint_prefix(std::string_view field) {
   return field == Field::master ? weights_prefix : fmt::format("{}{}/", optimizer_prefix, field);
 }
 
-/// The weights, and then the state that any of the update rules declares.
+/// Returns the master weights' field, followed by every state that an update rule declares.
 std::vector<std::string> saved_fields(const UpdateRules& rules) {
   std::vector<std::string> fields{std::string(Field::master)};
   for (const auto& rule : {rules.hidden_matrix, rules.embedding, rules.vector}) {

@@ -7,10 +7,10 @@ namespace weft {
 
 std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options);
 
-/// Of all their values.
+/// Returns the total size of those tensors.
 int64_t checkpoint_bytes(const EngineOptions& options);
 
-/// Those that this rank owns.
+/// Returns the parts of those tensors that this rank owns, and therefore saves.
 std::vector<Segment> checkpoint_segments(Engine& engine);
 
 /// Reads the optimizer's moments. False, with the moments at zero, if `checkpoint` is null or was

@@ -9,7 +9,7 @@
 namespace weft {
 namespace {
 
-/// Writes one stage's schedule. Handovers gather until the next exchange().
+/// Builds one stage's schedule. Sends and receives are collected until the next exchange().
 class Writer {
  public:
   Writer(const Layout& layout, int stage, int micro_batches) : layout_(layout) {
@@ -67,8 +67,8 @@ Schedule one_stage(const Layout& layout, int micro_batches) {
   return out.finish();
 }
 
-/// Once backward passes have begun, an activation and a gradient cross in one exchange: sent one
-/// after the other, each side would wait for the other to receive.
+/// Once backward passes have begun, an activation and a gradient cross in one exchange. If they
+/// were sent one after the other, each side would wait for the other to receive.
 Schedule one_forward_one_backward(const Layout& layout, int stage, int micro_batches) {
   Writer out(layout, stage, micro_batches);
   const auto pass = [&](Direction direction, int batch) {
@@ -87,9 +87,9 @@ Schedule one_forward_one_backward(const Layout& layout, int stage, int micro_bat
   return out.finish();
 }
 
-/// The interleaved schedule on a clock that all stages share. In a tick a stage runs at most one
-/// pass each way, and every message leaves and arrives between the same two ticks, so no exchange
-/// can wait for a later one.
+/// The interleaved schedule, laid out on a clock that all stages share. In one tick a stage runs at
+/// most one forward and one backward pass. Every message is sent and received between the same two
+/// ticks, so no exchange can wait for a later one.
 ///
 /// Micro-batches go round the stages in groups, once for each virtual stage. A group smaller than
 /// the pipeline would leave stages idle, so a remainder is spread over the other groups.

@@ -1,4 +1,4 @@
-// A schedule is data: what one pipeline rank does in one step, in order.
+// A schedule is plain data: the list of what one pipeline rank does in one step.
 #pragma once
 
 #include <compare>
@@ -20,13 +20,13 @@ struct Task {
   auto operator<=>(const Task&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm.
 };
 
-/// The input of `consumer`, an activation or a gradient, on its way to or from another stage.
+/// A send or receive of the input of `consumer`, which is an activation or a gradient.
 struct Handover {
   int peer = 0;
   Task consumer;
 };
 
-/// A task if there are no handovers; otherwise one exchange, whose messages are sent together.
+/// Either a task, or one exchange whose sends and receives are all started together.
 struct Action {
   Task task;
   std::vector<Handover> sends;
@@ -37,7 +37,8 @@ struct Action {
 
 using Schedule = std::vector<Action>;
 
-/// 1F1B, interleaved when there are virtual stages. Virtual stages on one stage need no exchange.
+/// Returns 1F1B, interleaved if there are virtual stages. Virtual stages on the same rank need no
+/// exchange.
 Schedule training_schedule(const Layout& layout, int stage, int micro_batches);
 
 /// Forward passes only.

@@ -19,7 +19,7 @@ std::string describe(const Task& task) {
 struct Stage {
   size_t next = 0;
   double time = 0;
-  /// When the open exchange began, and those of its messages that have yet to move.
+  /// When the current exchange began, and which of its messages are still pending.
   double opened = 0;
   std::list<Handover> sends;
   std::list<Handover> receives;
@@ -101,7 +101,7 @@ class Simulator {
     for (const Handover& receive : exchange.receives) deliver(receive.peer, index);
   }
 
-  /// Moves the first message of a channel, if both ends are there.
+  /// Delivers the first message of a channel, if both the sender and the receiver have posted it.
   void deliver(int from, int to) {
     Stage& sender = stages_.at(from);
     Stage& receiver = stages_.at(to);

@@ -15,8 +15,8 @@ struct Mean {
   double EngineOptions::*coefficient = nullptr;
 };
 
-/// A row here is all that a layer's sum needs to reach metrics.jsonl, TensorBoard, the report and
-/// the results of validation.
+/// A layer's sum only needs a row here to appear in metrics.jsonl, TensorBoard, the report and the
+/// results of validation.
 constexpr Mean reported_means[] = {
     {"loss", &BatchCounts::labelled},
     {"accuracy", &BatchCounts::labelled},
@@ -61,7 +61,8 @@ GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
 
 NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSums& own,
                         const BatchCounts& counts) {
-  // Pipeline stages have different sums, so each is followed by whether this rank has it.
+  // Pipeline stages have different sums, so each value is followed by a flag that says whether this
+  // rank has it.
   std::vector<double> values{own.gradient_squares};
   for (const Mean& mean : reported_means) {
     const bool has_it = own.named.contains(mean.name);

@@ -9,9 +9,9 @@ namespace weft {
 
 /// The size of a batch.
 struct BatchCounts {
-  int64_t tokens = 0;    ///< Without padding.
-  int64_t labelled = 0;  ///< The terms of the loss.
-  int64_t samples = 0;   ///< Those that have a token.
+  int64_t tokens = 0;    ///< Padding is not counted.
+  int64_t labelled = 0;  ///< The number of terms in the loss.
+  int64_t samples = 0;   ///< Empty samples are not counted.
   /// How many ranks have something to tell the others. It is sent along with the counts, so that an
   /// uneventful step needs no further call to find that out.
   int64_t alerts = 0;
@@ -25,7 +25,8 @@ BatchCounts sum_counts(World& world, const Layout& layout, const BatchCounts& ow
 /// Refuses a batch with a token type for which the model has no embedding.
 void check_token_types(const ModelConfig& config, const Batch& batch);
 
-/// What backward starts from. Every term of a loss weighs the same, wherever it lies.
+/// Returns the factors that seed the backward pass. Every term of a loss has the same weight,
+/// whichever rank and micro-batch it is in.
 GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
                                const EngineOptions& options);
 
@@ -40,16 +41,16 @@ class NotFinite : public AgreedError {
   explicit NotFinite(const std::string& message) : AgreedError(ExitCode::failed, message) {}
 };
 
-/// It is the same on every rank.
+/// The result of a step, which is the same on every rank.
 struct StepResult {
   NamedValues metrics{{"loss", 0}, {"grad_norm", 0}};
-  double loss_scale = 1;  ///< The one that this step used.
+  double loss_scale = 1;  ///< The loss scale that this step used.
   bool skipped = false;
 };
 
-/// Collective. `batch` is this data-parallel rank's part of the global batch that has `counts`.
-/// Returns while the device is still updating the weights. A loss or gradient that is not finite,
-/// and that no smaller loss scale could cure, throws NotFinite and changes no weight.
+/// Collective. `batch` is this data-parallel rank's part of the global batch that `counts`
+/// describes. It returns while the device is still updating the weights. If the loss or gradient is
+/// not finite and a smaller loss scale cannot help, it throws NotFinite and changes no weight.
 StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const Batch& batch,
                      const BatchCounts& counts, int64_t step, double lr);
 

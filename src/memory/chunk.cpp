@@ -247,8 +247,7 @@ void Chunk::store(const Tensor& values, const Tensor& shard) {
 void Chunk::fill(std::string_view field, const SegmentFiller& filler) {
   const Tensor shard = shard_of(field);
   if (!shard) return;
-  // Values are made in fp32 on the device, wherever they rest, so that placement cannot change
-  // them.
+  // Values are always produced in fp32 on the device, so that offloading cannot change them.
   Stream& compute = device_.compute();
   Buffer staging;
   if (shard.dtype != DType::fp32 || space_ == Space::host) {

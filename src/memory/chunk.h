@@ -15,9 +15,9 @@ namespace weft {
 struct ChunkOptions {
   MemoryOptions memory;
   DType dtype = DType::fp32;
-  UpdateRules rules;  ///< Without rules nothing is trained, and there are only weights.
-  /// The shards of this many chunks rest on the device, and those of later chunks on the host. The
-  /// latter finish their backward pass first, and are copied while it goes on.
+  UpdateRules rules;  ///< Without rules nothing is trained, and a chunk holds only weights.
+  /// The shards of this many chunks stay on the device, and those of later chunks are offloaded.
+  /// Later chunks finish their backward pass first, so their copies overlap the rest of it.
   int64_t device_chunks = std::numeric_limits<int64_t>::max();
 };
 
@@ -31,7 +31,7 @@ struct Field {
 /// Writes the values of one segment, which lies on the device.
 using SegmentFiller = std::function<void(const ParameterSpec&, const Segment&)>;
 
-/// Bytes that rest in one space for the whole run.
+/// The bytes that stay allocated on the device, or on the host, for the whole run.
 struct StateBytes {
   int64_t weights = 0;
   int64_t gradients = 0;
@@ -40,18 +40,17 @@ struct StateBytes {
   int64_t total() const { return weights + gradients + optimizer; }
 };
 
-/// A gradient that is being summed over the replicas. It keeps alive what the other streams are
-/// using.
+/// A gradient reduction in flight. It keeps alive the buffers that other streams are using.
 struct Reduction {
   Buffer transient;    ///< The whole gradient, unless that is resident.
-  Buffer narrowed;     ///< The same, in the type that is communicated.
-  Buffer earlier_sum;  ///< From the host.
+  Buffer narrowed;     ///< The whole gradient in parallel.reduce-dtype.
+  Buffer earlier_sum;  ///< The offloaded sum of earlier micro-batches, uploaded again.
   Event done;
   bool last = false;
 };
 
-/// One flat run of parameters, and this rank's shard of their state. The ZeRO stages differ only
-/// in which whole buffers are resident, and placement only in where the shard rests.
+/// A flat buffer of parameters, and this rank's shard of their state. The ZeRO stages differ only
+/// in which unsharded buffers stay resident, and offloading only in where the shard is kept.
 ///
 /// The replicas form a grid. The shard ranks together hold the state once, and the copy ranks hold
 /// the same shard. ZeRO 0 has only copy ranks, and by default the other stages have only shard
@@ -70,12 +69,12 @@ class Chunk {
   void acquire_weights();
   void evict();
 
-  // Gradients. A resident one is summed over the replicas once a step, others every micro-batch.
+  // Gradients. A resident gradient is reduced once per step, and any other once per micro-batch.
   bool gradient_is_resident() const { return gradient_is_resident_; }
   void acquire_gradient();
   Reduction start_reduction(bool last);
-  /// Adds the result to the shard and, after the last micro-batch, its squares to `squares`. Leaves
-  /// in `reduction.done` the point after which its buffers may go.
+  /// Adds the result to the shard and, after the last micro-batch, its squares to `squares`. The
+  /// reduction's buffers may be freed once `reduction.done` has been reached.
   void finish_reduction(Reduction& reduction, const Tensor& squares);
 
   // The update. `share_weights` is collective, and follows `update` or the master's `fill`.
@@ -85,7 +84,7 @@ class Chunk {
 
   /// These two do nothing for a field that the chunk lacks.
   void fill(std::string_view field, const SegmentFiller& filler);
-  /// Across the replicas, these cover each element once.
+  /// Across all replicas, the segments cover each element exactly once.
   std::vector<Segment> owned_segments(std::string_view field) const;
 
  private:
@@ -104,7 +103,7 @@ class Chunk {
                       const SegmentVisitor& visitor) const;
   void bind(Tensor Parameter::*member, const Tensor& whole) const;
   void stage_weights();
-  /// After the shard has changed.
+  /// Call this after the shard has changed.
   void publish_weights();
   void gather_weights();
 
@@ -126,10 +125,11 @@ class Chunk {
   Buffer whole_gradient_;
   Event weights_ready_;
   Event downloaded_;
-  bool has_sum_ = false;  ///< The gradient's shard holds earlier micro-batches of this step.
+  /// Whether the gradient's shard holds earlier micro-batches of this step.
+  bool has_sum_ = false;
 
-  // The shard. These look into the whole buffers where they can, and in fp32 the weights are the
-  // master; `storage_` owns the rest.
+  // This rank's shard. These are views of the whole buffers where possible, and in fp32 the weights
+  // are also the master weights. `storage_` owns the rest.
   Tensor weights_;
   Tensor gradient_;
   Tensor master_;

@@ -8,10 +8,11 @@
 namespace weft {
 namespace {
 
-// In elements. Vendor GEMMs and 16-byte packs want every parameter and shard to start like this.
+// Parameters and shards start at multiples of this many elements, as vendor GEMMs and vectorised
+// loads require.
 constexpr int64_t alignment = 64;
 
-// Smaller messages are bound by latency; larger ones leave too little to overlap with.
+// Smaller messages are latency-bound, and larger ones leave too little compute to overlap with.
 constexpr int64_t least_good_bytes = int64_t{32} << 20;
 constexpr int64_t most_good_bytes = int64_t{256} << 20;
 constexpr int64_t search_points = 56;
@@ -39,12 +40,14 @@ std::vector<Use> list_uses(const std::vector<UnitParameters>& units, const Updat
           use.virtual_stage != units[unit].virtual_stage || parameter->spec.replication.both_ends;
     }
   }
-  // Both end stages then reach the shared chunk's collectives before those of their own.
+  // The shared chunk comes first, so the first and last stage both reach its collectives before
+  // those of their other chunks.
   std::stable_partition(uses.begin(), uses.end(), [](const Use& use) { return use.shared; });
   return uses;
 }
 
-/// A tied parameter is needed at both ends of the pass, and would drag its neighbours along.
+/// A tied parameter is needed at both ends of the model, so it gets its own chunk. Otherwise its
+/// neighbours would be gathered twice too.
 bool stands_alone(const Use& use) { return use.shared || use.units.size() > 1; }
 
 bool belong_together(const Use& a, const Use& b) {
@@ -84,7 +87,7 @@ ChunkPlan pack(const std::vector<Use>& uses, const Mesh& mesh, int64_t chunk_byt
     }
     plan.padding -= size;
   }
-  // Listing a large group is slow, and there are few kinds.
+  // Listing a large group is slow, so the size of each kind of replica group is cached.
   std::vector<std::pair<Replication, int64_t>> replica_counts;
   for (ChunkSpec& chunk : plan.chunks) {
     const Replication& kind = chunk.traits().replication;
@@ -98,7 +101,8 @@ ChunkPlan pack(const std::vector<Use>& uses, const Mesh& mesh, int64_t chunk_byt
   return plan;
 }
 
-/// Elements held for nothing: padding, and the most that any unit's chunks carry for other units.
+/// Counts the wasted elements: padding, plus the most that any unit gathers on behalf of other
+/// units.
 int64_t waste(const ChunkPlan& plan, const std::vector<int64_t>& unit_sizes) {
   std::vector<int64_t> excess(unit_sizes.size());
   std::transform(unit_sizes.begin(), unit_sizes.end(), excess.begin(), std::negate<>());
@@ -119,7 +123,8 @@ ChunkPlan plan_chunks(const std::vector<UnitParameters>& units, const Mesh& mesh
   for (const Use& use : uses) {
     for (const int unit : use.units) unit_sizes[unit] += use.parameter->spec.size();
   }
-  // A model whose units are all small cannot have both, and sharding it matters more.
+  // If all units are small, a chunk cannot be both efficient and smaller than the model. Sharding
+  // matters more, so the lower bound shrinks.
   const int64_t largest_unit = *std::max_element(unit_sizes.begin(), unit_sizes.end());
   const int64_t least = std::min(least_good_bytes, largest_unit * size_of(DType::fp32));
   const int64_t step = least * (most_good_bytes / least_good_bytes - 1) / search_points;

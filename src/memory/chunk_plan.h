@@ -1,4 +1,5 @@
-// Packs parameters into flat chunks. Arithmetic only, and the same on every rank of a stage.
+// Packs parameters into flat chunks. It allocates nothing, and every rank of a stage gets the same
+// plan.
 #pragma once
 
 #include <optional>
@@ -13,26 +14,29 @@ struct ChunkSlot {
   int64_t offset = 0;
 };
 
-/// Parameters of one virtual stage that are summed, updated and rounded alike, in order of use.
+/// Parameters of one virtual stage that share a replica group, an update rule and a type, in order
+/// of use.
 struct ChunkSpec {
   std::vector<ChunkSlot> slots;
-  int64_t size = 0;        ///< Elements, padded so that the replicas get equal aligned shards.
-  std::vector<int> units;  ///< Those that use it, ascending.
-  /// Two virtual stages use it, so it stays whole during the schedule and is summed after it.
+  int64_t size = 0;        ///< In elements, padded so that the replicas get equal, aligned shards.
+  std::vector<int> units;  ///< The units that use it, in ascending order.
+  /// Whether two virtual stages use it. If so, it stays unsharded during the schedule, and its
+  /// gradient is reduced afterwards.
   bool shared = false;
   const UpdateRule* rule = nullptr;  ///< Null if its parameters are not trained.
 
-  /// Any of its parameters speaks for all.
+  /// The first parameter's spec, which stands for what all of them have in common.
   const ParameterSpec& traits() const { return slots.front().parameter->spec; }
 };
 
 struct ChunkPlan {
   std::vector<ChunkSpec> chunks;  ///< In order of first use, the shared one first.
-  int64_t chunk_bytes = 0;        ///< 0 for a chunk per parameter.
+  int64_t chunk_bytes = 0;        ///< 0 means one chunk per parameter.
   int64_t padding = 0;            ///< Elements that belong to no parameter.
 };
 
-/// `chunk_bytes` counts fp32, as in MemoryOptions. A chunk is only as long as its content.
+/// `chunk_bytes` counts elements as fp32, as in MemoryOptions. A chunk is only as long as its
+/// content.
 ChunkPlan plan_chunks(const std::vector<UnitParameters>& units, const Mesh& mesh,
                       std::optional<int64_t> chunk_bytes, const UpdateRules& rules);
 

@@ -59,8 +59,8 @@ void ChunkStore::reduce(const std::vector<Chunk*>& complete, bool last) {
   for (Chunk* chunk : complete) reducing_.emplace_back(chunk, chunk->start_reduction(last));
 }
 
-// Reductions move on one stage whenever new ones start. Each so has a unit's backward pass to hide
-// behind, and the buffers in flight are bounded.
+// Pending reductions advance by one stage whenever new ones start. Each stage therefore overlaps
+// one unit's backward pass, and the number of buffers in flight is bounded.
 void ChunkStore::advance_reductions() {
   for (const Reduction& reduction : downloading_) device_.compute().wait(reduction.done);
   downloading_.clear();
@@ -81,8 +81,9 @@ void ChunkStore::finish_gradients() {
 }
 
 void ChunkStore::update(const UpdateStep& step) {
-  // The device works through its chunks while the host takes its own in the order they arrive.
-  // Collectives keep the order of the chunks, since replicas may place them differently.
+  // The device updates its chunks while the host updates the offloaded ones, in the order in which
+  // their gradients arrive. Collectives always follow the order of the chunks, because replicas may
+  // offload different ones.
   const auto first_on_host = std::ranges::find(trained_, Space::host, &Chunk::space);
   std::for_each(trained_.begin(), first_on_host, [&](Chunk* chunk) {
     chunk->update(step);

@@ -8,7 +8,8 @@
 
 namespace weft {
 
-/// One unit's turn in the schedule. The order is known in advance, so nothing has to be guessed.
+/// One unit's turn in the schedule. The next unit is known in advance, so prefetching never
+/// guesses.
 struct Visit {
   int unit = 0;
   bool backward = false;
@@ -16,7 +17,8 @@ struct Visit {
   std::optional<int> next_unit;
 };
 
-/// One rank's weights, gradients and optimizer state: data parallelism, ZeRO and offload at once.
+/// One rank's weights, gradients and optimizer state. It implements data parallelism, ZeRO and
+/// offloading.
 class ChunkStore {
  public:
   /// Collective. Packs the parameters of `units` into chunks, and allocates their state.
@@ -25,11 +27,11 @@ class ChunkStore {
 
   /// Makes the unit's parameters usable, and starts fetching the next unit's.
   void acquire(const Visit& visit);
-  /// Drops weights that are not needed next, and starts summing gradients that are complete.
+  /// Frees weights that the next unit does not need, and starts reducing the completed gradients.
   void release(const Visit& visit);
 
-  /// After the schedule: completes every sum. `squares`, one fp64 on the device, has by then
-  /// grown by the squares of the gradient elements that this rank owns.
+  /// Completes every reduction, after the schedule. It also finishes adding the squares of the
+  /// gradient elements that this rank owns to `squares`, which is one fp64 on the device.
   void finish_gradients();
   const Tensor& squares() const { return squares_; }
 
@@ -39,9 +41,10 @@ class ChunkStore {
 
   /// Zeroes a field and lets `filler`, if there is one, write what this rank holds.
   void fill(std::string_view field, const SegmentFiller& filler);
-  /// After filling the master weights. Collective.
+  /// Collective. Call it after filling the master weights.
   void share_weights();
-  /// Across all ranks, these cover once each element of each named tensor that has the field.
+  /// Across all ranks, the segments cover each element of each tensor that has the field exactly
+  /// once.
   std::vector<Segment> owned_segments(std::string_view field) const;
 
   struct Summary {
@@ -50,7 +53,7 @@ class ChunkStore {
     int64_t chunks = 0;
     int64_t host_chunks = 0;
     int64_t chunk_bytes = 0;
-    double waste = 0;  ///< The share of the chunks that is padding.
+    double waste = 0;  ///< The fraction of the chunks that is padding.
   };
   const Summary& summary() const { return summary_; }
 

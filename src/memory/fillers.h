@@ -1,4 +1,4 @@
-// Where a parameter's first values come from. A rank makes or reads only what it holds.
+// The sources of a parameter's initial values. A rank draws or reads only the part that it holds.
 #pragma once
 
 #include <string>
@@ -7,10 +7,11 @@
 
 namespace weft {
 
-/// A fresh model: each element is a function of the seed, its tensor's name and its place there.
+/// Initialises a new model. Each element is a function of the seed, its tensor's name and its
+/// index.
 SegmentFiller random_filler(Stream& stream, uint64_t seed, const std::vector<TensorSpec>& tensors);
 
-/// Reads `prefix` + each tensor's name, a bounded block at a time.
+/// Reads each tensor under its name with `prefix` in front, in blocks of bounded size.
 SegmentFiller source_filler(Stream& stream, TensorSource& source, std::string prefix = {});
 
 }  // namespace weft

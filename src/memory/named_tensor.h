@@ -12,7 +12,7 @@ struct NamedTensor {
   std::string name;
   std::vector<int64_t> shape;
 
-  /// As a matrix: a vector is one row, and leading dimensions fold into rows.
+  /// The tensor viewed as a matrix: a vector is one row, and leading dimensions fold into rows.
   int64_t cols() const { return shape.empty() ? 1 : shape.back(); }
   int64_t rows() const {
     int64_t count = 1;

@@ -14,7 +14,8 @@ struct MemoryOptions {
   int zero = 1;
   /// Hybrid sharding: ZeRO shards over at most this many neighbouring replicas. 0 is all of them.
   int shard_ranks = 0;
-  /// Bytes of fp32 in a chunk. None searches for a size; 0 gives each parameter its own chunk.
+  /// The size of a chunk, counting elements as fp32. If empty, a good size is searched for. 0 gives
+  /// each parameter its own chunk.
   std::optional<int64_t> chunk_bytes;
   Placement placement = Placement::device;
   Recompute recompute = Recompute::none;

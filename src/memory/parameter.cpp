@@ -5,7 +5,7 @@
 namespace weft {
 namespace {
 
-/// A run of a matrix's elements is a partial row, whole rows and another partial row.
+/// Splits a flat range of a matrix into a partial row, whole rows and another partial row.
 std::vector<Box> boxes_of_run(int64_t first, int64_t end, int64_t cols) {
   std::vector<Box> boxes;
   while (first < end) {

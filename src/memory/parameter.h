@@ -1,5 +1,5 @@
-// A parameter says once what it is. Initialisation, gradient sums, the norm, ZeRO, import and
-// checkpoints all follow from that.
+// A parameter is described once. Initialisation, gradient reduction, the gradient norm, ZeRO,
+// import and checkpoints all follow from that description.
 #pragma once
 
 #include <deque>
@@ -12,7 +12,7 @@
 
 namespace weft {
 
-/// A box of a named tensor, lying in a parameter's matrix from (row, col) on.
+/// A box of a named tensor, which is stored in a parameter's matrix starting at (row, col).
 struct ParameterPart {
   NamedTensor tensor;
   Box box;
@@ -28,7 +28,7 @@ enum class ParameterRole {
   buffer,         ///< It is saved with the weights, and no gradient changes it.
 };
 
-/// How a tensor starts if no file holds it.
+/// How a tensor is initialised if no file holds it.
 struct Init {
   float deviation = 0;    ///< Of a normal distribution about zero.
   float constant = 0;     ///< Every element's value, if the deviation is 0.
@@ -51,8 +51,8 @@ enum class ParameterKind {
   norm_bias,    ///< Stays fp32 too.
 };
 
-/// This rank's slice of a parameter, of one shape on all ranks of a stage. What no part covers is
-/// padding: it starts at zero and gets no gradient, so it stays zero.
+/// This rank's shard of a parameter, which has the same shape on all ranks of a stage. Elements
+/// that no part covers are padding. They start at zero and get no gradient, so they stay zero.
 struct ParameterSpec {
   ParameterKind kind = ParameterKind::matrix;
   ParameterRole role = ParameterRole::hidden_matrix;
@@ -74,8 +74,8 @@ struct ParameterSpec {
 struct Parameter {
   ParameterSpec spec;
   Tensor value;
-  Tensor gradient;      ///< fp32, and only ever added to. Empty unless `spec.trains()`.
-  int64_t version = 0;  ///< Rises whenever the values change.
+  Tensor gradient;      ///< fp32, and only ever accumulated into. Empty unless `spec.trains()`.
+  int64_t version = 0;  ///< Incremented whenever the values change.
 };
 
 // For optional parameters, such as biases.
@@ -108,8 +108,8 @@ class ParameterTable {
   std::vector<UnitParameters> units_;
 };
 
-/// The boxes of named tensors that lie in elements [first, first + values.cols) of the parameter's
-/// matrix, taken row by row. `values` holds just those elements.
+/// Returns the boxes of named tensors that lie in the flat range [first, first + values.cols) of
+/// the parameter's row-major matrix. `values` holds just that range.
 std::vector<Segment> segments_of(const ParameterSpec& spec, int64_t first, const Tensor& values,
                                  Space space);
 

@@ -10,7 +10,7 @@
 namespace weft {
 namespace {
 
-/// Declares those of a block's own modules that the model has.
+/// Declares a block's optional norms and biases, if the model has them.
 struct BlockModules {
   const ModelContext& context;
   ParameterTable& table;
@@ -32,7 +32,7 @@ struct BlockModules {
 
 }  // namespace
 
-/// Each norm has its input before it.
+/// The activations that a sublayer saves. Each norm's input is the member declared before it.
 struct Block::SavedSublayer {
   Buffer input;
   NormLayer::Saved input_norm;
@@ -82,7 +82,7 @@ Block::Sublayer Block::feed_forward(const ModelContext& context, ParameterTable&
           .backward_region = "mlp backward",
           .input_norm = modules.norm(names.mlp_norm, !config.post_norm),
           .branch = branch(),
-          // Routed experts add their own biases, because the gates weigh those.
+          // Routed experts add their own biases, because the gates scale those too.
           .bias = modules.bias(has_experts ? names.shared_out : names.mlp_out,
                                config.mlp_bias && (!has_experts || config.moe.shared_width > 0)),
           .output_norm = modules.norm(names.mlp_output_norm),
@@ -90,7 +90,7 @@ Block::Sublayer Block::feed_forward(const ModelContext& context, ParameterTable&
           .sum_norm = modules.norm(names.mlp_norm, config.post_norm)};
 }
 
-/// The forward pass, and its replay.
+/// Runs the forward pass, either for the first time or as a recomputation.
 Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
   for (size_t index = 0; index < sublayers_.size(); ++index) {
     const Sublayer& sublayer = sublayers_[index];
@@ -99,7 +99,7 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
     kept.input = std::move(x);
     kept.branch =
         sublayer.branch->forward(batch, branch_input(sublayer, kept), std::move(kept.branch));
-    // Backward reads the block's last sum only through a norm, so a replay can often end here.
+    // Only a norm's backward pass needs the block's output, so a recomputation can often stop here.
     const bool is_last = index + 1 == sublayers_.size();
     if (batch.replay && is_last && !sublayer.output_norm && !sublayer.sum_norm) return {};
 
@@ -124,7 +124,8 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
   return x;
 }
 
-/// Computes the input norm, unless it is still there or the branch does that on its way.
+/// Returns the branch's input. It runs the input norm, unless the norm's output was saved or the
+/// branch fuses the norm into its fp8 cast.
 kernels::Values Block::branch_input(const Sublayer& sublayer, SavedSublayer& kept) const {
   if (!sublayer.input_norm) return kept.input;
   if (sublayer.branch->fuses(kernels::Normalized{})) {
@@ -171,7 +172,7 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
       kept.sum = {};
     }
 
-    // From here on `d_x` is also the gradient of the residual, so it must stay as it is.
+    // From here on `d_x` is also the gradient of the residual, so it must not be overwritten.
     Operand d_branch = d_x;
     const Dropout mask = sublayer.dropout.mask(context_, batch);
     const bool differs = mask.rate != 0 || sublayer.output_norm;
@@ -187,7 +188,7 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
           kept.output, kept.output_norm,
           {.d_out = mask.rate != 0 ? d_branch.rows : d_x, .d_x = d_branch.rows});
     }
-    // The input norm reads `d_x` anyway, and can sum it for the bias.
+    // The input norm's backward kernel reads `d_x` anyway, so it can sum the bias's gradient.
     Tensor d_bias = gradient_of(sublayer.bias);
     if (differs || !sublayer.input_norm) {
       kernels::add_column_sums(compute, d_branch.rows, std::exchange(d_bias, {}));

@@ -1,4 +1,4 @@
-// What every layer needs to know: about this rank, and about the micro-batch in hand.
+// What every layer needs to know about this rank and about the current micro-batch.
 #pragma once
 
 #include "architecture/config.h"
@@ -12,8 +12,10 @@
 
 namespace weft {
 
-/// How a micro-batch's tokens become rows. A context rank takes one slice of every sample; its
-/// tensor ranks each own an equal run of those rows. Both splits are padded to divide.
+/// How a micro-batch's tokens map to the rows of activation matrices. Context parallelism gives a
+/// rank one slice of every sample. Sequence parallelism then splits those rows evenly among the
+/// tensor ranks, and a rank's part is called its own rows. Both splits are padded so that they
+/// divide.
 struct RowLayout {
   RowLayout(const Mesh& mesh, int64_t micro_batch, int64_t sequence_length)
       : samples(micro_batch),
@@ -25,7 +27,7 @@ struct RowLayout {
         first_own_row(own_rows * mesh.tensor_rank()),
         all_rows(own_rows * mesh.layout().tensor) {}
 
-  /// The position in its sample of one of `all_rows`, or -1 for padding.
+  /// Returns the position in its sample of one of `all_rows`, or -1 for padding.
   int64_t position(int64_t row) const {
     const int64_t position = first_position + row % sample_rows;
     return row < token_rows && position < length ? position : -1;
@@ -36,10 +38,12 @@ struct RowLayout {
   int64_t sample_rows;
   int64_t first_position;
   int64_t token_rows;
-  int64_t own_rows;  ///< Between blocks, and wherever no matrix is sharded.
+  /// The rows that this rank has between blocks, and wherever no matrix is sharded.
+  int64_t own_rows;
   int64_t first_own_row;
-  int64_t all_rows;  ///< Inside the sharded matrices.
-  /// In generation: the tokens before these rows, whose keys and values are in the KvCache.
+  /// The rows of all tensor ranks together, which the sharded matrices multiply.
+  int64_t all_rows;
+  /// In generation, the number of earlier tokens, whose keys and values are in the KvCache.
   int64_t cached = 0;
 };
 
@@ -47,25 +51,27 @@ class ExpertPool;
 class KvCache;
 class Objective;
 
-/// Fixed for the life of a model, except that generation moves `rows` along its one sample.
+/// This rank's settings, streams and process groups. They are fixed for the life of a model, except
+/// that generation advances `rows` along its one sample.
 struct ModelContext {
   const ModelConfig& config;
   Mesh mesh;
   RowLayout rows;
   DType dtype;
-  bool fp8 = false;                ///< The blocks' matrix products take fp8 factors.
-  bool keeps_fp8_weights = false;  ///< They are then cast once a step, and not for each product.
+  bool fp8 = false;  ///< Whether the blocks' GEMMs take fp8 operands.
+  /// Whether weights are cast to fp8 once per step, not once per GEMM.
+  bool keeps_fp8_weights = false;
   Recompute recompute;
   uint64_t seed;
   Stream& compute;
-  Stream& link;  ///< Carries activations between ranks.
+  Stream& link;  ///< The stream for collectives on activations.
   Communicator& tensor_ranks;
   Communicator& context_ranks;
-  Communicator& sample_ranks;  ///< This rank alone in a model without experts.
+  Communicator& sample_ranks;  ///< Holds only this rank in a model without experts.
   Communicator& dispatch_ranks;
-  /// Without one, rows that are sent to this rank's experts get room for the worst routing.
+  /// Without a pool, the experts' buffers are sized for the worst possible routing.
   ExpertPool* expert_pool = nullptr;
-  KvCache* kv_cache = nullptr;  ///< Only in generation.
+  KvCache* kv_cache = nullptr;  ///< Present only in generation.
   mutable WeightGradients weight_gradients{compute};
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
@@ -73,42 +79,43 @@ struct ModelContext {
   }
 };
 
-/// What backward starts from: for each loss, the loss scale and its coefficient over the number of
-/// its terms in the global batch. Gradients are so plain sums.
+/// The factors that seed the backward pass. Each is the loss scale times the loss's coefficient,
+/// divided by its number of terms in the global batch, so gradients only ever need to be summed.
 struct GradientScales {
   float task = 0;
   float balance = 0;
   float z = 0;
 };
 
-/// The one token by which each sample is classified. All three are i32, with -1 for none.
+/// The token by which each sample is classified. All three tensors are i32, with -1 for none.
 struct PooledTokens {
-  Tensor rows;     ///< For each sample: which of this rank's own rows it is, if any.
-  Tensor classes;  ///< For each sample that has such a row: its label.
-  Tensor samples;  ///< For each own row: the sample that it stands for, if any.
+  Tensor rows;     ///< For each sample, the index of that token among this rank's own rows.
+  Tensor classes;  ///< For each sample whose token this rank owns, its label.
+  Tensor samples;  ///< For each own row, the sample that it represents.
 };
 
 struct MicroBatch {
   bool training = true;
-  bool replay = false;  ///< Of a forward pass, under full recomputation.
+  bool replay = false;  ///< Set while full recomputation repeats a forward pass.
   int64_t step = 0;
-  int64_t first_sample = 0;  ///< In the global batch.
-  Tensor tokens;             ///< i32, one for each of `all_rows`; -1 is padding.
-  Tensor labels;             ///< Likewise. For classification, `pooled` has them instead.
-  Tensor token_types;        ///< i32, one for each own row, if the model has any.
-  Tensor lengths;            ///< i32, each sample's real tokens, if the model is bidirectional.
+  int64_t first_sample = 0;  ///< The index of the first sample in the global batch.
+  Tensor tokens;             ///< i32, one for each of `all_rows`, with -1 for padding.
+  Tensor labels;             ///< Shaped like `tokens`. Classification uses `pooled` instead.
+  Tensor token_types;        ///< i32, one for each own row, if the model has token types.
+  Tensor lengths;  ///< i32, the unpadded length of each sample, if the model is bidirectional.
   PooledTokens pooled;
   GradientScales scales;
-  const Objective* objective = nullptr;  ///< Generation has neither of these two.
+  const Objective* objective = nullptr;  ///< This and `sums` are null in generation.
   Sums* sums = nullptr;
-  Tensor logits;  ///< Optional: receives `all_rows` of this tensor rank's shard of the vocabulary.
-  Tensor
-      expert_loads;  ///< Optional, and added to: i32 [layers, experts], the rows that chose each.
+  /// Optional. Receives the logits of `all_rows` for this tensor rank's shard of the vocabulary.
+  Tensor logits;
+  /// Optional, i32 [layers, experts]. Accumulates the number of tokens routed to each expert.
+  Tensor expert_loads;
 
   Tensor sum(const std::string& name) const { return sums != nullptr ? (*sums)[name] : Tensor{}; }
 };
 
-/// One of the model's dropouts.
+/// One of the model's dropout layers.
 class DropoutSite {
  public:
   enum class Place { embedding, attention, attention_out, mlp_out, count };

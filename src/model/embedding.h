@@ -8,7 +8,7 @@
 
 namespace weft {
 
-/// Tokens to hidden states. It takes no input, and has no gradient to return.
+/// Turns tokens into hidden states. It takes no input activation and returns no gradient.
 class Embedding final : public Unit {
  public:
   Embedding(const ModelContext& context, ParameterTable& table);
@@ -21,7 +21,7 @@ class Embedding final : public Unit {
   void drop_out(const MicroBatch& batch, const Tensor& rows) const;
   kernels::Lookup token_lookup(const MicroBatch& batch) const;
   kernels::Lookup position_lookup() const;
-  /// Without the padding rows, whose ids belong to the next rank.
+  /// Returns the table without its padding rows, whose ids belong to the next rank.
   Tensor real_rows(const Tensor& table) const;
 
   const ModelContext& context_;

@@ -4,13 +4,14 @@
 
 namespace weft {
 
-/// What one forward pass of a block keeps for backward. Backward makes again whatever it lacks, so
-/// the policy changes memory and speed, and no result.
+/// Which activations a block's forward pass saves for the backward pass. Whatever is not saved is
+/// recomputed, so the policy changes memory and speed but never a result.
 struct KeepPolicy {
-  /// The outputs of products and of attention. Without them, backward replays the block.
+  /// The outputs of GEMMs and of attention. Without them, the backward pass reruns the whole block.
   bool products = false;
   bool norm_outputs = false;
-  bool activations = false;     ///< Of MLPs. Those of routed experts are never kept.
+  /// The outputs of MLPs' activation functions. Those of routed experts are never saved.
+  bool activations = false;
   bool attention_cast = false;  ///< In fp8, the transposed cast of attention's output.
   bool expert_inputs = false;
 };
@@ -20,11 +21,11 @@ inline KeepPolicy keep_policy(const ModelContext& context, const MicroBatch& bat
   const bool is_selective = context.recompute == Recompute::selective;
   return {.products = true,
           .norm_outputs = !is_selective,
-          // Models with experts are short of memory, and in 16 bits this comes back for one write.
+          // MoE models are short of memory, and in 16 bits recomputing these costs one write.
           .activations = !is_selective && (context.config.moe.experts == 0 || context.fp8),
           .attention_cast = !is_selective,
-          // They hold each row once for every choice. Sorting them again is one pass, unless they
-          // would also have to be cast or communicated again.
+          // These hold a copy of each row for every expert that it chose. Permuting them again is
+          // cheap, unless they would also have to be cast or communicated again.
           .expert_inputs = context.fp8 || context.dispatch_ranks.size() > 1};
 }
 

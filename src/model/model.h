@@ -9,11 +9,11 @@
 
 namespace weft {
 
-/// Cosines and sines for this rank's context slice of a sample.
+/// Returns the RoPE cosines and sines for this rank's context slice of a sample.
 Buffer make_rotary_table(const ModelContext& context);
 
-/// This rank's virtual stages of the transformer. It declares its parameters and holds none of
-/// them.
+/// This rank's virtual stages of the transformer. The model declares its parameters, but their
+/// memory belongs to the ChunkStore.
 class Model {
  public:
   explicit Model(const ModelContext& context);
@@ -22,7 +22,7 @@ class Model {
 
   /// Units are numbered as in the parameter table.
   const Unit& unit(int index) const { return *units_[index]; }
-  /// In the order of the forward pass.
+  /// Returns a virtual stage's units in the order of the forward pass.
   const std::vector<int>& units_of(int virtual_stage) const {
     return units_by_virtual_stage_.at(virtual_stage);
   }

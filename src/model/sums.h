@@ -16,7 +16,7 @@ class Sums {
 
   explicit Sums(Stream& stream) : totals_(stream.allocate(DType::fp64, 1, capacity)) {}
 
-  /// One fp64. A name gets its place when it is first used.
+  /// Returns one fp64. A name is assigned its place when it is first used.
   Tensor operator[](const std::string& name) {
     const int64_t place = std::ranges::find(names_, name) - names_.begin();
     expect(place < capacity, "room for another named sum");

@@ -6,10 +6,11 @@
 
 namespace weft {
 
-/// The embedding, a block or the head. Inputs and outputs are this rank's own rows.
+/// The embedding, one block or the head. Its inputs and outputs are this rank's own rows.
 class Unit {
  public:
-  /// What backward needs. The caller owns it, so any number of micro-batches can be in flight.
+  /// The activations that the backward pass needs. The caller owns them, so any number of
+  /// micro-batches can be in flight.
   struct Saved {
     virtual ~Saved() = default;
   };
@@ -23,7 +24,7 @@ class Unit {
 
   virtual Result forward(const MicroBatch& batch, Buffer input) const = 0;
 
-  /// Adds to the parameters' gradients and returns the input's.
+  /// Accumulates the parameters' gradients and returns the gradient of the input.
   virtual Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                           Buffer d_output) const = 0;
 };

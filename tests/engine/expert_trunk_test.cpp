@@ -27,7 +27,7 @@ const char* const deepseek = R"({"model_type": "deepseek", "num_hidden_layers": 
     "moe_intermediate_size": 32, "n_routed_experts": 4, "n_shared_experts": 1,
     "num_experts_per_tok": 1, "vocab_size": 8, "initializer_range": 0.2})";
 
-/// By name, whole tensors with zeros where another rank is the owner.
+/// Whole tensors by name, with zeros for the elements that another rank owns.
 using Weights = std::map<std::string, std::vector<double>>;
 
 class Trunk {
@@ -53,7 +53,7 @@ class Trunk {
     store_->share_weights();
   }
 
-  /// SGD at a learning rate of 1 on the mean hidden state.
+  /// Takes one SGD step with a learning rate of 1. The loss is the mean hidden state.
   void step(uint64_t number) {
     Stream& compute = context_.compute;
     const Buffer tokens = compute.allocate(DType::i32, 1, context_.rows.all_rows);

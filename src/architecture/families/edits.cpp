@@ -1,5 +1,5 @@
-// Changes to a config.json. One setting can have several spellings, of which transformers reads
-// only one, so an edit first clears away those that would hide it.
+// Edits to a config.json. A setting can have several spellings, of which transformers reads only
+// one, so an edit first removes those that would take precedence over it.
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
@@ -41,7 +41,8 @@ Override parse_override(const std::string& text) {
   return result;
 }
 
-/// transformers saves the list even where it only repeats what other keys say.
+/// transformers saves layer_types even when other keys imply it, and it would override edits to
+/// them.
 void drop_implied_layer_types(json& config) {
   if (!config.contains("layer_types")) return;
   json bare = config;
@@ -54,7 +55,7 @@ void drop_implied_layer_types(json& config) {
     };
     if (std::equal(listed.begin(), listed.end(), implied.begin(), same)) config = bare;
   } catch (const Error&) {
-    // The overrides may be the cure. What they leave wrong is refused afterwards.
+    // The overrides may fix this error. Whatever is still wrong after them is refused later.
   }
 }
 
@@ -102,7 +103,7 @@ bool decides_layer_types(const Override& change) {
   return change.key == "num_hidden_layers" || change.key.find("window") != std::string::npos;
 }
 
-/// Either would clear the other away.
+/// Setting either num_labels or id2label removes the other, so the two must agree.
 void refuse_two_class_counts(const std::vector<Override>& changes) {
   const auto count = std::ranges::find(changes, "num_labels", &Override::key);
   const auto names = std::ranges::find(changes, "id2label", &Override::key);

@@ -49,7 +49,7 @@ json without_aliases(json config, const Family& family) {
 
 namespace {
 
-/// What transformers lets any family ask for.
+/// Refuses the options that transformers allows in any family and that weft lacks.
 void refuse_general_features(const Fields& fields) {
   for (const auto& [key, reason] : unsupported_objects) {
     if (fields.object(key)) fields.reject(key, reason);

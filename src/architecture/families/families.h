@@ -12,22 +12,23 @@ namespace weft {
 /// Refuses, by name, each field that is malformed or asks for arithmetic that weft lacks.
 ModelConfig model_config(const nlohmann::json& config);
 
-/// Lays each KEY=VALUE over `config`. VALUE is JSON, or else a string; a KEY such as
-/// rope_scaling.factor reaches into an object. A KEY that neither `config` nor its family knows is
-/// refused.
+/// Applies each KEY=VALUE to `config`. VALUE is parsed as JSON, or else taken as a string. A KEY
+/// such as rope_scaling.factor reaches into an object. A KEY that neither `config` nor its family
+/// knows is refused.
 void apply_overrides(nlohmann::json& config, const std::vector<std::string>& overrides);
 
 /// Keeps the first `count` layers, if there are more.
 void keep_first_layers(nlohmann::json& config, int64_t count);
 
-/// The same model, spelt so that transformers 4 and 5 read it alike.
+/// Returns the same model's config, written so that transformers 4 and 5 read it the same way.
 nlohmann::json portable_config(const nlohmann::json& config);
 
-/// The model `dense` with `moe.experts` experts in place of each MLP, and renormalised gates: a
-/// Mixtral or a Qwen3-MoE if one can express it, or else of weft's own type.
+/// Returns the config of `dense` with `moe.experts` experts in place of each MLP, and renormalised
+/// gates. The result is a Mixtral or a Qwen3-MoE if one of those can express it, and otherwise has
+/// weft's own model type.
 nlohmann::json config_with_experts(const nlohmann::json& dense, const MoeConfig& moe);
 
-/// What `architectures` calls a family's models.
+/// The class names that `architectures` uses for a family's models.
 struct ClassNames {
   std::string headless;
   std::string with_head;  ///< For the config's task.
@@ -38,7 +39,8 @@ ClassNames class_names(const ModelConfig& config);
 /// The task of the model's head over the vocabulary: causal or masked.
 ModelTask language_task(const ModelConfig& config);
 
-/// Makes `architectures` say `task`, unless it does. Refuses a task that the family cannot learn.
+/// Makes `architectures` name a class for `task`, unless it already does. Refuses a task that the
+/// family cannot learn.
 void set_task(nlohmann::json& config, ModelTask task);
 
 /// Refuses a config that asks for a head or a loss that weft lacks.

@@ -36,7 +36,7 @@ Family qwen3();
 Family mixtral();
 Family qwen3_moe();
 Family deepseek();
-/// weft's own: the dense family that base_model_type names, with a few more keys.
+/// weft's own model type: the dense family that base_model_type names, with a few more keys.
 Family extended(const Fields& fields);
 
 inline constexpr const char* extended_type = "weft";
@@ -51,7 +51,7 @@ nlohmann::json defaults_of(const Family& family);
 /// classes.
 void read_task(const nlohmann::json& values, const Fields& fields, ModelConfig& config);
 
-/// Sets num_labels or id2label, and clears away what the file said of the classes before.
+/// Sets num_labels or id2label, and removes whatever the file said about the classes before.
 void set_classes(nlohmann::json& config, const std::string& key, const nlohmann::json& value);
 
 /// Leaves the classes in id2label and label2id, as transformers saves them.

@@ -1,4 +1,4 @@
-// Typed access to config.json. Whatever is wrong is refused under the field's name.
+// Typed access to config.json. A bad value is refused with a message that names the field.
 #pragma once
 
 #include <nlohmann/json_fwd.hpp>
@@ -10,7 +10,7 @@
 
 namespace weft::families {
 
-// Far beyond any real model, and small enough that no product of them overflows.
+// These limits are far beyond any real model, and small enough that no product of them overflows.
 inline constexpr int64_t max_layers = 4096;
 inline constexpr int64_t max_heads = 4096;
 inline constexpr int64_t max_head_size = 4096;

@@ -51,7 +51,7 @@ TensorNames llama_names() {
           .classifier = "score"};
 }
 
-/// 0 is none.
+/// Returns the size of the sliding window, or 0 if there is none.
 int64_t window_of(const Fields& fields) {
   if (fields.declares("use_sliding_window") && !fields.flag("use_sliding_window")) return 0;
   return fields.has("sliding_window") ? fields.count("sliding_window", max_positions) : 0;

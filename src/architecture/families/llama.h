@@ -8,7 +8,7 @@
 
 namespace weft::families {
 
-/// A JSON object of the common defaults, then the members in `own`, which win.
+/// Returns a JSON object of the common defaults, overridden by the members in `own`.
 std::string llama_defaults(std::string_view own);
 
 ModelConfig read_llama(const Fields& fields);

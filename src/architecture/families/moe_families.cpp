@@ -7,7 +7,7 @@
 namespace weft::families {
 namespace {
 
-/// As "mlp.experts.0.up_proj" for the dense "mlp.up_proj".
+/// Derives the experts' names from the dense MLP's, as "mlp.experts.0.up_proj" from "mlp.up_proj".
 void name_experts_after_mlp(TensorNames& names) {
   const auto last_part = [](const std::string& name) { return name.substr(name.find('.') + 1); };
   names.router = "mlp.gate";

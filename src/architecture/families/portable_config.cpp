@@ -17,7 +17,7 @@ void spell_out_rope(json& portable, const families::Family& family) {
   json& options = portable["rope_scaling"];
   if (options.is_null()) return;
 
-  // Version 4 neither fills in what is missing nor takes whole numbers for these.
+  // transformers 4 neither fills in missing options nor accepts integers for these.
   const std::string original = "original_max_position_embeddings";
   if (options["rope_type"] == "llama3" || options["rope_type"] == "yarn") {
     if (!all[original].is_null()) options[original] = all[original];

@@ -1,5 +1,5 @@
-// Each step rounds to fp32 where transformers does. An angle is a frequency times a position, so at
-// long contexts a frequency's last bit shows in the loss.
+// Each step rounds to fp32 where transformers does. An angle is a frequency times a position, so in
+// long contexts even the last bit of a frequency shows in the loss.
 #include "architecture/families/rotary.h"
 
 #include <fmt/ranges.h>
@@ -22,7 +22,7 @@ struct Scaling {
   double theta;
   int64_t head_size;
 
-  /// The positions that the model saw before it was stretched.
+  /// The context length that the model had before RoPE scaling.
   double original_length() const {
     const std::string key = "original_max_position_embeddings";
     if (model.has(key)) return static_cast<double>(model.count(key, max_positions));
@@ -32,14 +32,14 @@ struct Scaling {
   double length() const {
     return static_cast<double>(model.count("max_position_embeddings", max_positions));
   }
-  /// transformers takes a zero for an option that is not given.
+  /// transformers treats an option of zero as one that is not given.
   double option_or(const std::string& key, double otherwise) const {
     const double value = options.has(key) ? options.number(key, 0, max_factor) : 0;
     return value == 0 ? otherwise : value;
   }
 };
 
-/// Positions per radian of one pair.
+/// Returns the inverse frequency of one pair, in positions per radian.
 float period(double theta, int64_t pair, int64_t head_size) {
   return std::pow(fp32(theta), static_cast<float>(2 * pair) / static_cast<float>(head_size));
 }

@@ -5,8 +5,8 @@
 
 namespace weft::families {
 
-/// Reads rope_theta with rope_scaling, as transformers 4 writes them, or rope_parameters, as 5
-/// does.
+/// Reads RoPE's settings from rope_theta and rope_scaling, as transformers 4 writes them, or from
+/// rope_parameters, as transformers 5 does.
 RotaryConfig read_rotary(const Fields& fields, int64_t head_size);
 
 }  // namespace weft::families

@@ -10,24 +10,26 @@ struct Feature {
   const char* refusal;
 };
 
-/// What transformers lets any family ask for with an object, and weft lacks.
+/// The object-valued options that transformers allows in any family and that weft lacks.
 inline constexpr Feature unsupported_objects[] = {
     {"quantization_config", "weft trains only unquantised weights"},
     {"per_layer_config", "weft has no per-layer settings"},
     {"pruned_heads", "weft has no pruned heads"}};
 
-/// Makes numbers and switches of "16", "1_000" and "True", and integers of 1e4 and 16.0, also
-/// within lists and objects.
+/// Converts strings such as "16", "1_000" and "True" to numbers and booleans, and 1e4 and 16.0 to
+/// integers, also inside lists and objects.
 void respell(nlohmann::json& value);
 
-/// `config` without aliases, and with the numbers and switches that the family reads spelt as
-/// transformers wants them: 1e4, 16.0 and "16" become integers where the default is no real number.
-/// Refuses a key in another letter case or with other separators, which transformers would ignore.
+/// Returns `config` without aliases, and with the values that the family reads converted to the
+/// types that transformers expects: 1e4, 16.0 and "16" become integers unless the default is a
+/// float. Refuses a key in another letter case or with other separators, which transformers would
+/// ignore.
 nlohmann::json respelt(const nlohmann::json& config, const Family& family);
 
 bool is_filled_object(const nlohmann::json& config, const std::string& key);
 
-/// Leaves rope_theta at the top and the rest in rope_scaling, which is null if nothing is scaled.
+/// Moves rope_theta to the top level and the other options to rope_scaling, which is null if
+/// nothing is scaled.
 void respell_rope(nlohmann::json& config);
 
 }  // namespace weft::families

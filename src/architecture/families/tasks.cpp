@@ -26,7 +26,7 @@ bool names_classifier(const json& config) {
   return !names.empty() && names[0].ends_with(classifier_ending);
 }
 
-/// Whether a class of transformers has no head, or that of the model's task among others.
+/// Whether a transformers class has either no head or a head for the model's task.
 bool fits_task(const std::string& name, const ModelConfig& model) {
   if (name == class_names(model).headless) return true;
   switch (model.task) {

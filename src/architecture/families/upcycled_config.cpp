@@ -20,7 +20,7 @@ bool has_one_window(const ModelConfig& dense) {
   });
 }
 
-/// Another family has other defaults, so nothing may be left to them.
+/// Writes out every default, because the new family has different ones.
 void spell_out(json& config, const ModelConfig& dense) {
   const json defaults = json::parse(families::family_of(config).defaults);
   for (const auto& item : defaults.items()) {

@@ -45,7 +45,7 @@ ContextAttention::Saved ContextAttention::forward(const MicroBatch& batch, const
   const kernels::Attention attention = shape(batch);
   if (context_.kv_cache != nullptr) {
     const Qkv so_far = context_.kv_cache->extend(layer_, context_.rows.cached, in);
-    // The prompt has no token before it, and attends as in training.
+    // The prompt has no cached tokens before it, so it takes the same path as training.
     if (context_.rows.cached > 0) {
       kernels::attend_to_cache(compute, attention, so_far, out);
       return {};
@@ -102,7 +102,7 @@ void ContextAttention::backward(const MicroBatch& batch, const Saved& saved, con
   for (int peer = 0; peer < peers_; ++peer) {
     const Qkv from = split_qkv(block_of_peer(packed, peer), own_heads_, head_size);
     const Qkv to = columns_of_peer(d_in, peer);
-    // Peers that were lent the same KV head each return a part of its gradient.
+    // Peers that got copies of the same KV head each return a part of its gradient.
     const auto merge = peer % own_heads_.kv_replicas == 0 ? kernels::copy : kernels::add;
     kernels::copy(compute, from.q, to.q);
     merge(compute, from.k, to.k);
@@ -134,7 +134,7 @@ Buffer ContextAttention::all_to_all(const Tensor& packed) const {
   return received;
 }
 
-// Seen with a sample to a row, a peer's context slices are one range of columns.
+// If each sample is viewed as one long row, a peer's context slices form one range of columns.
 Buffer ContextAttention::to_whole_samples(const Tensor& packed) const {
   Buffer received = all_to_all(packed);
   const int64_t samples = context_.rows.samples;

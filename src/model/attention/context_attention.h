@@ -6,16 +6,17 @@
 
 namespace weft {
 
-/// Attention over whole samples. Each context rank holds one slice of every sample. An all-to-all
-/// gives it whole samples for some of the heads, and a second one returns the result (Ulysses).
+/// Attention under context parallelism, as in DeepSpeed-Ulysses. Each context rank holds one slice
+/// of every sample. An all-to-all gives it whole samples for some of the heads, and a second one
+/// returns the result.
 class ContextAttention {
  public:
-  /// `heads` are those of this tensor rank.
+  /// `heads` are the heads of this tensor rank.
   ContextAttention(const ModelContext& context, const HeadShard& heads, int64_t layer);
 
   struct Saved {
     Buffer log_sums;
-    // With several context ranks: whole samples of this rank's heads.
+    // With several context ranks, these hold whole samples for this rank's heads.
     Buffer qkv;
     Buffer out;
   };
@@ -30,7 +31,7 @@ class ContextAttention {
   HeadShard heads_of_peer(int peer) const;
   kernels::Qkv columns_of_peer(const kernels::Qkv& all, int peer) const;
 
-  /// `packed` is one block of `token_rows` for each peer; the result is whole samples.
+  /// `packed` has one block of `token_rows` for each peer. The result has whole samples.
   Buffer to_whole_samples(const Tensor& packed) const;
   Buffer to_context_slices(const Tensor& whole) const;
   Buffer all_to_all(const Tensor& packed) const;
@@ -39,12 +40,12 @@ class ContextAttention {
   const ModelContext& context_;
   int peers_;
   HeadShard tensor_heads_;
-  HeadShard own_heads_;  ///< Counted within `tensor_heads_`.
+  HeadShard own_heads_;  ///< Numbered relative to `tensor_heads_`.
   int64_t layer_;
   DropoutSite dropout_;
 };
 
-/// The three column ranges of a fused [q | k | v].
+/// Returns the three column ranges of a fused [q | k | v] matrix.
 kernels::Qkv split_qkv(const Tensor& fused, const HeadShard& heads, int64_t head_size);
 
 }  // namespace weft

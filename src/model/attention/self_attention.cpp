@@ -49,12 +49,12 @@ std::optional<NormLayer> head_norm(const ModelContext& context, ParameterTable& 
 }  // namespace
 
 struct SelfAttention::SavedAttention final : Saved {
-  Buffer qkv;  ///< It is rotated in place, unless the norms below take Q and K from it.
+  Buffer qkv;  ///< RoPE is applied in place, unless QK-norm makes copies of Q and K.
   NormLayer::Saved query_norm;
   NormLayer::Saved key_norm;
   ContextAttention::Saved attention;
   Buffer attended;
-  Operand projected;  ///< `attended` as the last projection's weight gradient takes it, if kept.
+  Operand projected;  ///< `attended` as the operand of the output projection's weight gradient.
 };
 
 SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
@@ -117,7 +117,7 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
                       token_rows(d_attended), d_parts);
   d_attended = {};
 
-  // Norms and biases need the gradient in 16 bits. Without them, a cast can rotate it on its way.
+  // QK-norm and biases need the gradient in 16 bits. Without them, the fp8 cast can fuse RoPE.
   const OperandSource& source = in_.linear().gradient_source();
   const kernels::RotaryGradient rotated{rotary_table_, positions(), d_qkv.rows,
                                         queries_and_keys(d_qkv.rows).cols};
@@ -161,7 +161,7 @@ TokenRows SelfAttention::positions() const {
   return {.first_position = context_.rows.cached, .sample_rows = context_.rows.sample_rows};
 }
 
-// Attention writes no padding row, but the matrices on either side read them all.
+// Attention does not write the padding rows, but the GEMMs on either side of it read them.
 Buffer SelfAttention::allocate_with_zero_padding(int64_t cols) const {
   const RowLayout& rows = context_.rows;
   Buffer buffer = context_.allocate(rows.all_rows, cols);

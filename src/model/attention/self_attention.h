@@ -11,7 +11,7 @@ namespace weft {
 
 class SelfAttention final : public Branch {
  public:
-  /// `rotary_table` is none for a model without RoPE.
+  /// `rotary_table` is empty for a model without RoPE.
   SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
                 const Tensor& rotary_table);
 

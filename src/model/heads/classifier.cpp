@@ -39,7 +39,7 @@ Classifier::Classifier(const ModelContext& context, ParameterTable& table)
       pooler_(pooler(context, table)),
       classifier_(context, table, context.config.names.classifier,
                   std::ssize(context.config.classes), pooler_.has_value()),
-      // The first site after the blocks'.
+      // This dropout is numbered as if it belonged to a layer after the last block.
       dropout_(context.config.classifier_dropout, std::ssize(context.config.layers),
                DropoutSite::Place::embedding) {}
 

@@ -8,10 +8,10 @@
 
 namespace weft {
 
-/// The head that gives each sample a class, by one of its tokens.
+/// The head that classifies each sample by one of its tokens.
 ///
-/// The rank that owns that token's row scores the sample alone. To the others it is a row of zeros
-/// without a label, which adds to no sum. In training all the work is in `backward`.
+/// Only the rank that owns that token's row scores the sample. The other ranks see an unlabelled
+/// row of zeros, which adds nothing to any sum. In training, all the work is done in `backward`.
 class Classifier final : public Unit {
  public:
   Classifier(const ModelContext& context, ParameterTable& table);
@@ -21,7 +21,7 @@ class Classifier final : public Unit {
                   Buffer d_output) const override;
 
  private:
-  /// Each of these takes a row for each sample, and in training returns its gradient.
+  /// Each of these takes one row per sample, and in training returns the gradient of those rows.
   Buffer normalise_and_score(const MicroBatch& batch, const NormLayer& norm, const Tensor& x) const;
   Buffer pool_and_score(const MicroBatch& batch, const DenseLayer& pooler, const Tensor& x) const;
   Buffer score(const MicroBatch& batch, const Tensor& features) const;
@@ -30,7 +30,7 @@ class Classifier final : public Unit {
   void drop_out(const MicroBatch& batch, const Tensor& from, const Tensor& to) const;
 
   const ModelContext& context_;
-  std::optional<NormLayer> final_norm_;  ///< A model has one of these two.
+  std::optional<NormLayer> final_norm_;  ///< A model has either this or a pooler.
   std::optional<DenseLayer> pooler_;
   DenseLayer classifier_;
   DropoutSite dropout_;

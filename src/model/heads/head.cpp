@@ -13,7 +13,7 @@
 namespace weft {
 namespace {
 
-// Each block adds to the whole weight gradient, so it needs some thousands of rows to pay for that.
+// Each block of logits adds to the whole weight gradient, so it needs thousands of rows to pay off.
 constexpr int64_t logit_block_bytes = int64_t{1} << 30;
 
 struct SavedInput final : Unit::Saved {

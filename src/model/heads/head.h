@@ -10,11 +10,12 @@
 
 namespace weft {
 
-/// A language model's head: a norm, the logits and each row's loss, which the micro-batch's
-/// Objective takes. For the masked task, a dense layer comes first and the logits have a bias.
+/// A language model's head. It computes the final norm, the logits and each row's loss, and passes
+/// the losses to the micro-batch's Objective. For the masked task, a dense layer comes first and
+/// the logits have a bias.
 ///
-/// Logits are made, scored and turned into their gradient in place, a block of rows at a time, and
-/// are never kept or gathered. So in training all the work is in `backward`.
+/// Logits are computed, scored and overwritten with their gradient one block of rows at a time, and
+/// are never saved or gathered. In training, all the work is therefore done in `backward`.
 class Head final : public Unit {
  public:
   Head(const ModelContext& context, ParameterTable& table);

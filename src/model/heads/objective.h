@@ -17,9 +17,8 @@ class Objective {
   /// Adds the loss and any other metrics to `batch.sums`. All tensor ranks see the same rows, so
   /// each counts only its own.
   ///
-  ///   losses   fp32 [1, all_rows]  Minus the log-probability of each row's label, or 0 without
-  ///   one. weights  fp32 [1, all_rows]  Receives the derivative of the summed loss by each of
-  ///   `losses`.
+  ///   losses   fp32 [1, all_rows]  Minus the log-probability of each row's label, or 0 if none.
+  ///   weights  fp32 [1, all_rows]  Receives the derivative of the summed loss by each of `losses`.
   ///                                It is given only in training, and only if weighs_rows().
   virtual void apply(const ModelContext& context, const MicroBatch& batch, const Tensor& losses,
                      const Tensor& /*weights*/) const {

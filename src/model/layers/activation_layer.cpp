@@ -21,8 +21,8 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
                                     const Tensor& d_bias, SavedActivation saved, const Linear& last,
                                     Operand d_out) {
   auto& [expanded, activated] = saved;
-  // An activation that was not kept comes back inside a cast, or else inside its own backward
-  // kernel, which writes it over its gradient.
+  // An activation that was not saved is recomputed, either inside an fp8 cast or inside its own
+  // backward kernel, which then writes it over its gradient.
   const bool is_overwritten = !activated && !last.input_source().fuses(kernels::Activated{});
   if (!is_overwritten) {
     if (!activated) activated = activate(context, expanded, last, Along::columns);
@@ -32,7 +32,7 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
   last.input_gradient(d_out, d_activated.rows);
   if (!is_overwritten) d_out = {};
 
-  // A bias's gradient is summed from 16 bits, so with a bias those have to be written.
+  // A bias's gradient is summed from 16-bit values, so a bias rules out the fused cast.
   const kernels::ActivationGradient values{context.config.activation, expanded.rows,
                                            d_activated.rows};
   const OperandSource& source = first.gradient_source();

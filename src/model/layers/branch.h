@@ -7,40 +7,41 @@
 
 namespace weft {
 
-/// What a block makes of a branch's output: residual + dropout(output + bias). Each part is
-/// optional. The block hands it to the branch, whose last kernel can often do it at no cost.
+/// What a block does with a branch's output: residual + dropout(output + bias), where each part is
+/// optional. The block passes it to the branch, which can often fuse it into its last kernel.
 struct Epilogue {
   Tensor bias;
   Dropout dropout;
   TokenRows rows;
   Tensor residual;
 
-  /// Does it in a pass of its own.
+  /// Applies the epilogue in a kernel of its own.
   Buffer apply(const ModelContext& context, Buffer output) const {
     kernels::add_branch(context.compute, {output, bias, residual, dropout, rows, output});
     return output;
   }
 };
 
-/// Attention, an MLP or a mixture of experts. It takes and gives this rank's own rows.
+/// Attention, an MLP or a mixture of experts. Its input and output are this rank's own rows.
 class Branch {
  public:
   struct Saved {
     virtual ~Saved() = default;
 
-    /// What a replay must not work out again, if there is anything.
+    /// Returns what a recomputation must reuse instead of computing it again, if anything.
     virtual std::unique_ptr<Saved> take_for_replay() { return nullptr; }
   };
 
   virtual ~Branch() = default;
 
-  /// Whether the input may be such values, in place of a Tensor.
+  /// Whether the branch accepts this kind of recipe as its input, in place of a Tensor.
   virtual bool fuses(const kernels::Values& input) const = 0;
 
-  /// Computes all that backward needs, and no more. A replay passes what `take_for_replay` gave.
+  /// Runs the forward pass only as far as the backward pass needs it. A recomputation passes in
+  /// what `take_for_replay` returned.
   virtual std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& input,
                                          std::unique_ptr<Saved> replayed) const = 0;
-  /// Computes the output, which a replay can often do without.
+  /// Runs the rest of the forward pass and returns the output. A recomputation can often skip this.
   virtual Buffer finish(const MicroBatch& batch, Saved& saved, const Epilogue& epilogue) const = 0;
 
   /// Returns the gradient of the input, given that of the output before the epilogue.

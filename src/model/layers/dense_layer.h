@@ -7,14 +7,14 @@
 
 namespace weft {
 
-/// A linear module of a head. Each tensor rank applies all of it to its own rows.
+/// A linear layer of a head. It is not sharded: each tensor rank applies it to its own rows.
 class DenseLayer {
  public:
   DenseLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
              int64_t outputs, bool has_bias);
 
   Buffer forward(const Tensor& x) const;
-  /// Adds to the parameters' gradients and returns that of `x`.
+  /// Accumulates the parameters' gradients and returns the gradient of `x`.
   Buffer backward(const Tensor& x, const Tensor& d_out) const;
 
  private:

@@ -4,11 +4,13 @@
 
 namespace weft {
 
-/// The three products of a weight matrix, and the sources of their operands.
+/// The three GEMMs of a weight matrix (forward, input gradient and weight gradient), and the
+/// sources of their operands.
 class Linear {
  public:
-  /// A head's matrix is never cast to fp8. A block's is [in, out] if the family stores it so, and
-  /// all others are [out, in]. Experts' matrices are stacked, and take rows sorted by expert.
+  /// A head's matrix is never cast to fp8. A block's matrix is [in, out] if the family stores it
+  /// that way, and all others are [out, in]. The experts' matrices are stacked, and take rows that
+  /// are sorted by expert.
   enum class Of { head, block, experts };
 
   Linear(const ModelContext& context, Parameter& weight, Of owner);
@@ -18,10 +20,10 @@ class Linear {
   const OperandSource& input_source() const { return inputs_; }
   const OperandSource& gradient_source() const { return gradients_; }
 
-  /// Experts take no bias and no addend here.
+  /// The experts' matrices accept neither a bias nor an addend.
   void forward(const Operand& x, const Tensor& out, const Tensor& bias = {},
                const Tensor& addend = {}) const;
-  /// Also writes the activation of `out`, in the same kernel if there is one. `x` is not a cast.
+  /// Also writes the activation of `out`, fused into the GEMM where possible. `x` must not be fp8.
   void forward_then_activate(const Operand& x, const Tensor& out, const Tensor& bias,
                              const Tensor& activated) const;
   void input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend = {}) const;

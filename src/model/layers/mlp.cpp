@@ -36,7 +36,7 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   auto kept = std::make_unique<SavedMlp>();
   auto& [expanded, activated] = kept->activation;
   const Linear& last = out_.linear();
-  // The activation joins the cast that follows it, or else the product that precedes it.
+  // The activation function is fused into the fp8 cast after it, or else into the GEMM before it.
   if (last.input_source().fuses(kernels::Activated{})) {
     expanded = in_.forward(input);
     const bool is_kept = keep_policy(context_, batch).activations;

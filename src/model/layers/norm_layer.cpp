@@ -43,8 +43,7 @@ Buffer NormLayer::backward(const Tensor& x, const Saved& saved, Buffer gradient)
 
 void NormLayer::backward_into(const Tensor& x, const Saved& saved,
                               kernels::NormBackward gradients) const {
-  // The kernel always sums the weight's gradient, so that of a frozen weight goes to scratch
-  // memory.
+  // The kernel always sums the weight's gradient, so a frozen weight gets a scratch buffer for it.
   const Buffer dropped =
       weight_.gradient ? Buffer() : context_.compute.allocate(DType::fp32, 1, weight_.spec.cols);
   gradients.x = x;

@@ -8,7 +8,7 @@
 
 namespace weft {
 
-/// Normalises each run of `width` columns: whole rows, or the heads of a row.
+/// Normalises each run of `width` columns, which is either a whole row or one head.
 class NormLayer {
  public:
   NormLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
@@ -17,17 +17,18 @@ class NormLayer {
   struct Saved {
     Buffer out;
     Buffer statistics;
-    Buffer fp8_scale;  ///< In place of `out`, after `fused`.
+    Buffer fp8_scale;  ///< Takes the place of `out` when the norm is `fused`.
   };
 
   Saved forward(const Tensor& x) const;
-  /// The output as values that a cast to fp8 computes on its way. The first such cast fills
-  /// `saved`.
+  /// Returns the output as a recipe, which an fp8 cast computes as it goes. The first such cast
+  /// fills `saved`.
   kernels::Values fused(const Tensor& x, Saved& saved) const;
 
-  /// Turns `gradient` from the output's into the input's.
+  /// Turns the gradient of the output into the gradient of the input.
   Buffer backward(const Tensor& x, const Saved& saved, Buffer gradient) const;
-  /// The general form. `gradients` has those of the output, the input and any residual.
+  /// The general form, in which the caller supplies the gradients of the output, the input and any
+  /// residual.
   void backward_into(const Tensor& x, const Saved& saved, kernels::NormBackward gradients) const;
 
  private:

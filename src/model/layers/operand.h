@@ -1,5 +1,5 @@
-// The factors of matrix products. In fp8 they are casts, and otherwise the values themselves.
-// Layers ask for operands and pass them on, without knowing which of the two they hold.
+// The operands of GEMMs. In fp8 they are scaled casts, and otherwise they are the tensors
+// themselves. Layers pass operands around without knowing which of the two they hold.
 #pragma once
 
 #include <memory>
@@ -12,14 +12,15 @@ namespace weft {
 
 struct ModelContext;
 
-/// Describes rows that are sorted by expert. For all other rows it is empty.
+/// Describes rows that are sorted by expert. It is empty for any other rows.
 struct ExpertRows {
   Tensor offsets;          ///< As in kernels/routing.h.
-  Arena* arena = nullptr;  ///< It holds the buffers whose size may depend on the routing.
-  int64_t used = 0;        ///< A buffer may have more rows than these.
+  Arena* arena = nullptr;  ///< Allocates the buffers whose size may depend on the routing.
+  int64_t used = 0;        ///< The number of rows in use. A buffer may have more.
 };
 
-/// A factor that borrows a Tensor, or owns a Buffer that was moved into it. Copies share ownership.
+/// A GEMM operand that borrows a Tensor, or owns a Buffer that was moved into it. Copies share
+/// ownership.
 struct Operand : kernels::Factor {
   Operand() = default;
   Operand(const Tensor& borrowed) : Factor(borrowed) {}
@@ -28,11 +29,11 @@ struct Operand : kernels::Factor {
 
   explicit operator bool() const { return rows || columns; }
   Operand col_range(int64_t first, int64_t count) const;
-  /// The rows without those that no expert uses.
+  /// Returns only the rows that belong to some expert.
   Tensor used_rows() const { return sorted.offsets ? rows.row_range(0, sorted.used) : rows; }
 
-  /// Ends the forward pass of a matrix's input. If it is kept, that is for the weight's gradient,
-  /// which needs only the transpose of a cast.
+  /// Frees what a linear layer's input no longer needs after the forward pass. A kept input serves
+  /// only the weight gradient, which in fp8 needs only the transposed copy.
   void keep_if(bool is_kept);
 
   ExpertRows sorted;
@@ -41,30 +42,31 @@ struct Operand : kernels::Factor {
   std::shared_ptr<Buffer> scale_storage;
 };
 
-/// An uninitialised matrix with the rows of `model`, in the model's working type.
+/// Allocates an uninitialised matrix in the working precision, with as many rows as `model`.
 Operand allocate_like(const ModelContext& context, const Operand& model, int64_t cols);
 
-/// The products are fastest, and in fp8 only possible, if a matrix's sides are multiples of this.
+/// GEMMs are fastest, and in fp8 only possible, if a matrix's dimensions are multiples of this.
 int64_t operand_alignment(const ModelContext& context);
 
-/// Which way the products that use an operand sum.
+/// The direction in which the GEMMs that use an operand reduce.
 enum class Along { rows, columns, both };
 
-/// The forward pass sums along the rows of a matrix's input, and the weight's gradient down them.
+/// The forward GEMM reduces along the rows of its input, and the weight gradient down the columns.
 inline Along along_for_input(bool is_kept) { return is_kept ? Along::both : Along::rows; }
 
-/// Makes operands of one kind, such as one matrix's inputs, whose sizes are alike from call to
-/// call.
+/// Makes the operands of one tensor role, such as one linear layer's input, whose magnitudes are
+/// similar from call to call.
 class OperandSource {
  public:
-  /// `format` is the kind of fp8 to cast to. With none, the values are used as they are.
+  /// `format` is the fp8 type to cast to. Without one, the values are used as they are.
   OperandSource(Stream& stream, std::optional<DType> format);
 
-  /// Whether `make` can compute such values on its way, which saves writing them in 16 bits.
+  /// Whether `make` can fuse this recipe into its cast, which avoids writing the values in 16 bits.
   bool fuses(const kernels::Values& values) const;
-  /// The values are a Tensor, which the result may borrow, or else ones that this source `fuses`.
+  /// `values` is either a Tensor, which the result may borrow, or a recipe that this source
+  /// `fuses`.
   Operand make(const kernels::Values& values, Along along, const ExpertRows& sorted = {}) const;
-  /// The same for a matrix that is no longer needed once it has been cast.
+  /// Like `make`, but frees the matrix once it has been cast.
   Operand take(Operand plain, Along along) const;
 
  private:
@@ -72,13 +74,13 @@ class OperandSource {
 
   Stream& stream_;
   std::optional<DType> format_;
-  mutable std::optional<kernels::ScaleGuess> guess_;  ///< It changes no result.
+  mutable std::optional<kernels::ScaleGuess> guess_;  ///< A wrong guess costs time, not accuracy.
 };
 
 /// Makes the operands of one weight matrix.
 class WeightSource {
  public:
-  /// Refuses a matrix that has to be cast, but has a shape that fp8 cannot take.
+  /// Refuses a matrix that has to be cast to fp8 but whose shape does not allow it.
   WeightSource(const ModelContext& context, const Parameter& weight, std::optional<DType> format);
 
   Operand make(Along along) const;
@@ -86,7 +88,7 @@ class WeightSource {
  private:
   const Parameter& weight_;
   OperandSource source_;
-  Operand kept_;  ///< The cast, with ModelContext::keeps_fp8_weights.
+  Operand kept_;  ///< The cached cast, if ModelContext::keeps_fp8_weights is set.
   mutable std::optional<int64_t> kept_version_;
 };
 

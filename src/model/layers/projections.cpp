@@ -9,7 +9,7 @@ namespace weft {
 
 namespace {
 
-/// Values that are yet to be computed have no matrix, and are never gathered.
+/// Returns an empty Tensor for a recipe, which is never gathered.
 Tensor matrix_of(const kernels::Values& values) {
   return std::holds_alternative<Tensor>(values) ? std::get<Tensor>(values) : Tensor{};
 }
@@ -45,8 +45,8 @@ Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& 
 }
 
 Buffer InputProjection::backward(const kernels::Values& own_input, const Operand& d_out) const {
-  // Only the own rows were kept. Gathering them again hides behind the input's gradient, and
-  // summing that hides behind the weight's.
+  // Only this rank's own rows of the input were saved. Gathering them again overlaps the input
+  // gradient's GEMM, and reducing that gradient overlaps the weight gradient's GEMM.
   GatheredRows input(context_, matrix_of(own_input));
   Buffer partial = context_.allocate(context_.rows.all_rows, context_.config.hidden);
   for (const Matrix& matrix : matrices_) {

@@ -1,5 +1,6 @@
-// The two ends of a branch of the residual stream. Between them, a tensor rank has all rows and
-// its shard of the features; outside, its own rows and all features.
+// The column-parallel and row-parallel linear layers at the two ends of a branch. Between them, a
+// tensor rank has all rows and its shard of the features. Outside, it has its own rows and all
+// features.
 #pragma once
 
 #include <vector>
@@ -12,7 +13,7 @@ namespace weft {
 
 class InputProjection {
  public:
-  /// Outputs that have the same replicas, and so can be one matrix.
+  /// Outputs that are replicated on the same ranks, and can therefore be fused into one matrix.
   struct Outputs {
     std::vector<OutputShard> shards;
     Replication replication;
@@ -21,21 +22,22 @@ class InputProjection {
   InputProjection(const ModelContext& context, ParameterTable& table,
                   const std::vector<Outputs>& outputs, bool has_bias);
 
-  /// Whether the input may be such values, in place of a Tensor. Gathered rows have to be written.
+  /// Whether this kind of recipe is accepted as the input. Under tensor parallelism none is,
+  /// because the rows must exist in memory to be gathered.
   bool fuses(const kernels::Values& own_input) const {
     return context_.tensor_ranks.size() == 1 && linear().input_source().fuses(own_input);
   }
-  /// The first matrix. Its sources make the operands of all.
+  /// Returns the first matrix, whose sources make the operands for all of them.
   const Linear& linear() const { return matrices_[0].linear; }
 
-  /// The optional `activated` receives the result's activation. That needs a single matrix.
+  /// The optional `activated` receives the activation of the result, and requires a single matrix.
   Buffer forward(const kernels::Values& own_input, const Tensor& activated = {}) const;
-  /// `d_out` comes from the gradient source. The bias is left to the calls below, because the
-  /// kernel that writes `d_out` can often sum it.
+  /// `d_out` must come from the gradient source. The bias's gradient is left to the two functions
+  /// below, because the kernel that writes `d_out` can often sum it.
   Buffer backward(const kernels::Values& own_input, const Operand& d_out) const;
 
   void add_bias_gradient(const Tensor& d_out) const;
-  /// That of the first matrix; none without a bias.
+  /// Returns the gradient of the first matrix's bias, which is empty if there is no bias.
   Tensor bias_gradient() const { return gradient_of(matrices_[0].bias); }
 
  private:

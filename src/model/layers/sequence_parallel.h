@@ -1,12 +1,12 @@
-// The two collectives of tensor parallelism. They run on the link stream, so whatever is computed
-// between starting one and asking for its result overlaps it.
+// The two collectives of tensor parallelism with sequence parallelism. They run on the link stream,
+// so they overlap whatever is computed between starting one and asking for its result.
 #pragma once
 
 #include "model/context.h"
 
 namespace weft {
 
-/// Every tensor rank's rows. If `own` borrows its memory, that must outlive the gather.
+/// All-gathers the tensor ranks' own rows. If `own` borrows memory, that must outlive the gather.
 class GatheredRows {
  public:
   GatheredRows(const ModelContext& context, Operand own);
@@ -20,7 +20,7 @@ class GatheredRows {
   Event done_;
 };
 
-/// This rank's own rows of the sum of every tensor rank's `partial`.
+/// Reduce-scatters `partial` among the tensor ranks, leaving each with its own rows of the sum.
 class SummedRows {
  public:
   SummedRows(const ModelContext& context, Buffer partial);

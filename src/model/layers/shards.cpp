@@ -8,8 +8,8 @@ namespace {
 
 constexpr int64_t vocabulary_alignment = 64;
 
-/// Specs are worked out as [out, in]. Matrices keep the orientation that they have on disk, so that
-/// no checkpoint or import transposes anything.
+/// Specs are built as [out, in], and transposed here if the family stores its matrices that way. A
+/// matrix keeps its orientation on disk, so no checkpoint or import has to transpose anything.
 ParameterSpec as_stored(const ModelConfig& config, ParameterSpec spec) {
   if (!config.transposed_matrices) return spec;
   std::swap(spec.rows, spec.cols);

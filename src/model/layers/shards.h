@@ -9,8 +9,8 @@
 
 namespace weft {
 
-/// One rank's shard of a dimension. `padded` is the same on all ranks; the last ones may fall
-/// short.
+/// One rank's shard of a dimension. `padded` is the same on all ranks, but `count` may be smaller
+/// on the last ones.
 struct ShardRange {
   int64_t first = 0;
   int64_t count = 0;
@@ -18,10 +18,10 @@ struct ShardRange {
 };
 
 ShardRange shard_range(int64_t total, int ranks, int rank, int64_t alignment = 1);
-/// Among the tensor ranks.
+/// Shards `total` among the tensor ranks.
 ShardRange shard_range(int64_t total, const Mesh& mesh, int64_t alignment = 1);
 
-/// This rank's attention heads. With fewer KV heads than ranks, neighbours hold the same one.
+/// This rank's attention heads. With fewer KV heads than ranks, neighbouring ranks replicate one.
 struct HeadShard {
   HeadShard(int64_t all_heads, int64_t all_kv_heads, int ranks, int rank);
 
@@ -32,20 +32,20 @@ struct HeadShard {
   int64_t first_kv_head;
 };
 
-/// Some of the outputs of the linear module `module`, which has `outputs` in all.
+/// A shard of the outputs of the linear module `module`, which has `outputs` in all.
 struct OutputShard {
   std::string module;
   int64_t outputs = 0;
   ShardRange shard;
 };
 
-/// These two shard matrices that are [out, in] in every family, by their outputs or their inputs.
+/// These two shard a matrix that is [out, in] in every family, by its outputs or by its inputs.
 ParameterSpec stacked_rows(const std::vector<OutputShard>& shards, int64_t cols,
                            const Replication& replication);
 ParameterSpec sharded_columns(const std::string& module, int64_t rows, int64_t cols,
                               const ShardRange& shard);
 
-/// These two join the shards, one after another, into one matrix or one bias.
+/// These two concatenate the shards into one fused matrix or one fused bias.
 ParameterSpec column_parallel_matrix(const ModelConfig& config,
                                      const std::vector<OutputShard>& shards,
                                      const Replication& replication);
@@ -56,7 +56,7 @@ ParameterSpec column_parallel_bias(const std::vector<OutputShard>& shards,
 ParameterSpec row_parallel_matrix(const ModelConfig& config, const std::string& module,
                                   int64_t inputs, const ShardRange& shard);
 
-/// This rank's token ids, padded to a size that GEMMs like.
+/// Returns this rank's range of token ids, padded to a size at which GEMMs are fast.
 ShardRange vocabulary_shard(const ModelConfig& config, const Mesh& mesh);
 /// The token embedding or the head, sharded by token id.
 ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh,

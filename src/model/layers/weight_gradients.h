@@ -7,8 +7,8 @@
 
 namespace weft {
 
-/// Every product that adds to a weight matrix's gradient goes through here. It runs at once, unless
-/// it is deferred, or dropped because the weight is frozen.
+/// Every GEMM that accumulates a weight gradient goes through this class. The GEMM runs at once,
+/// unless it is deferred, or dropped because the weight is frozen.
 class WeightGradients {
  public:
   explicit WeightGradients(Stream& compute) : compute_(compute) {}
@@ -17,11 +17,11 @@ class WeightGradients {
   /// expert, each expert's rows add to its own matrix.
   void add(const Parameter& weight, Operand x, Operand d_out);
 
-  /// From now on, the products of the weights that `filter` accepts wait for `run_deferred`. They
-  /// keep the memory that their operands own, and copy what those only borrow.
+  /// From now on, the GEMMs of the weights that `filter` accepts wait for `run_deferred`. They keep
+  /// the memory that their operands own, and copy any that the operands only borrow.
   void defer(std::function<bool(const Parameter&)> filter) { defers_ = std::move(filter); }
-  /// Runs the waiting products in their order, so deferring changes no bit of a gradient. The store
-  /// must not have started to reduce their gradients.
+  /// Runs the waiting GEMMs in their original order, so deferring does not change any bit of a
+  /// gradient. The ChunkStore must not have started to reduce those gradients.
   void run_deferred();
 
  private:

@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-/// A dry run has no choices to count, and takes every rank's to be even.
+/// A dry run has no real routing to count, so it assumes that every rank routes evenly.
 void write_even_offsets(int64_t slots, const Tensor& all_offsets) {
   const int64_t experts = all_offsets.cols - 1;
   for (int64_t index = 0; index < all_offsets.size(); ++index) {
@@ -45,8 +45,9 @@ Dispatch::Dispatch(const ModelContext& context, const Tensor& choices)
   kernels::sort_by_expert(compute, choices, slots_, offsets_);
   if (!communicates()) return;
 
-  // A row of offsets from each member, then one for this rank's experts. The upload may outlast
-  // the buffer, which is safe: the host writes to such memory only after waiting for the stream.
+  // The buffer has one row of offsets from each member of the group, and then one for this rank's
+  // experts. The upload may outlive the buffer, which is safe because the host writes to pinned
+  // memory only after waiting for the stream.
   const int members = context.dispatch_ranks.size();
   const Buffer pinned =
       compute.device().arena(Space::host).allocate(DType::i32, members + 1, offsets_.cols);
@@ -74,7 +75,7 @@ void Dispatch::gather_offsets(const Tensor& staged) const {
   compute.synchronize();
 }
 
-// Both lists go by expert, so the messages between two members match in order.
+// Both lists are ordered by expert, so the sends and receives between two members match in order.
 void Dispatch::list_runs(const Tensor& all_offsets, const Tensor& expert_offsets) {
   const auto slots_of = [&](int member, int64_t expert) {
     const int32_t* offset = all_offsets.row_range(member, 1).as<int32_t>() + expert;
@@ -126,7 +127,8 @@ Arena& Dispatch::arena() const {
 
 Buffer Dispatch::allocate(int64_t cols) const {
   if (context_.expert_pool != nullptr) return arena().allocate(context_.dtype, expert_rows_, cols);
-  // One size whatever the routing, so that every step places its buffers as the dry run did.
+  // The size does not depend on the routing, so that every step places its buffers as the dry run
+  // did.
   const int64_t most_of_a_member = slots_.rows * std::min(slots_.cols, local_experts_);
   return context_.allocate(most_of_a_member * context_.dispatch_ranks.size(), cols);
 }

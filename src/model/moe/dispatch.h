@@ -1,5 +1,5 @@
-// How rows get to their experts and back. The exchanges run on the link stream, so whatever is
-// computed between starting one and asking for its rows overlaps it.
+// Token dispatch: how rows get to their experts and back. The all-to-alls run on the link stream,
+// so they overlap whatever is computed between starting one and asking for its rows.
 #pragma once
 
 #include <vector>
@@ -30,25 +30,27 @@ class DispatchBuffer {
 /// as in routing.h. Its experts get their rows in the order of expert, then sender, then slot.
 class Dispatch {
  public:
-  /// Collective. Waits for the device, unless the experts are all on this rank.
+  /// Collective. The host waits for the device, unless all experts are on this rank.
   Dispatch(const ModelContext& context, const Tensor& choices);
 
   bool communicates() const { return context_.dispatch_ranks.size() > 1; }
 
-  // On the side of the rows' owner.
+  // These are for the rank that owns the rows.
   const Tensor& slots() const { return slots_; }
-  /// Sorts own rows into slots and sends them.
+  /// Permutes this rank's own rows into slots and sends them to their experts.
   DispatchBuffer send_rows(const Tensor& own) const;
-  /// Sends each slot, of the first rows of `sorted`, to every rank that has a slice of its expert.
+  /// Sends each slot, from the first rows of `sorted`, to every rank that has a shard of its
+  /// expert.
   DispatchBuffer send(Buffer sorted) const;
-  /// What `send_back` delivered.
+  /// Describes what `send_back` delivered, for kernels::combine.
   kernels::ExpertResults results(const Tensor& returned, const Tensor& gates = {}) const;
 
-  // On the side of the experts.
+  // These are for the rank that holds the experts.
   ExpertRows expert_rows() const { return {offsets_, &arena(), expert_rows_}; }
-  /// Room for the experts' rows, and maybe more.
+  /// Allocates a buffer with at least as many rows as this rank's experts receive.
   Buffer allocate(int64_t cols) const;
-  /// Delivers a matrix of slots from each expert-tensor rank, one after another.
+  /// Returns partial results to the rows' owners. Each receives one matrix of slots from each
+  /// expert-tensor rank.
   DispatchBuffer send_back(Buffer partial) const;
 
  private:

@@ -8,7 +8,7 @@
 namespace weft {
 namespace {
 
-/// Powers of two keep a need that creeps upwards from adding a slab at every step.
+/// Rounding up to a power of two keeps a slowly growing need from adding a slab at every step.
 Arena::Slab slab_in(Arena& arena, int64_t bytes) {
   const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
   const auto buffer = std::make_shared<Buffer>(arena.allocate(DType::u8, 1, rounded));
@@ -26,7 +26,7 @@ ExpertPool::ExpertPool(Device& device, int64_t bytes)
 }
 
 Arena& ExpertPool::arena() {
-  // The spilled slabs were cut to one routing, and the next will differ.
+  // The spilled slabs were sized for one routing, and the next routing will differ.
   if (arena_.slab_count() > 1 && arena_.live_bytes() == 0) arena_.reserve(memory_.bytes());
   return arena_;
 }

@@ -10,7 +10,7 @@ namespace weft {
 /// No routing can therefore end a run.
 class ExpertPool {
  public:
-  /// On a dry device the pool has no end, and `peak_bytes` says how large it has to be.
+  /// On a dry device the pool is unbounded, and `peak_bytes` tells how large it has to be.
   ExpertPool(Device& device, int64_t bytes);
 
   Arena& arena();

@@ -11,8 +11,8 @@ ShardRange slice_of(int64_t total, const Mesh& mesh, int64_t alignment) {
   return shard_range(total, mesh.layout().expert_tensor, mesh.expert_tensor_rank(), alignment);
 }
 
-/// This rank's experts one below the other. `one` is the spec of any of them, whose tensors are
-/// named from the expert on.
+/// Stacks this rank's experts into one matrix. `one` is the spec of a single expert, with tensor
+/// names relative to that expert.
 ParameterSpec stacked(const ModelContext& context, int64_t layer, const ParameterSpec& one) {
   const int64_t count = context.config.moe.experts / context.mesh.layout().expert;
   ParameterSpec spec{.kind = one.kind,
@@ -107,7 +107,7 @@ Operand Experts::backward_to_expanded(const Dispatch& dispatch, Operand expanded
 
 DispatchBuffer Experts::backward_to_input(const Dispatch& dispatch, Operand input,
                                           Operand d_expanded) const {
-  // The input's gradient is communicated while the weight's is computed.
+  // The all-to-all of the input gradient overlaps the weight gradient's GEMM.
   Buffer d_input = dispatch.allocate(context_.config.hidden);
   in_.input_gradient(d_expanded, d_input);
   DispatchBuffer returning = dispatch.send_back(std::move(d_input));

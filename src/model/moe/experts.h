@@ -6,8 +6,8 @@
 
 namespace weft {
 
-/// This rank's slice of some of a layer's experts, stacked. Its results are partial: those of the
-/// expert-tensor ranks add up.
+/// This rank's shards of its local experts, stacked into one matrix. Its results are partial, and
+/// have to be summed over the expert-tensor ranks.
 class Experts {
  public:
   Experts(const ModelContext& context, ParameterTable& table, int64_t layer);
@@ -17,11 +17,11 @@ class Experts {
     Operand expanded;
   };
 
-  /// The result is on its way back to the rows' owners.
+  /// Runs the experts and starts sending their results back to the rows' owners.
   DispatchBuffer forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
                          Saved& saved) const;
 
-  /// The first half of backward. It returns the gradient of `expanded`.
+  /// The first half of the backward pass, which returns the gradient of `expanded`.
   Operand backward_to_expanded(const Dispatch& dispatch, Operand expanded, Buffer d_output) const;
   /// The second half, which sends the gradient of the input back.
   DispatchBuffer backward_to_input(const Dispatch& dispatch, Operand input,
@@ -30,7 +30,7 @@ class Experts {
  private:
   const ModelContext& context_;
   ShardRange width_;
-  /// Each expert-tensor rank adds its own columns of the output bias, which so counts once.
+  /// Each expert-tensor rank adds only its own columns of the output bias, so it is added once.
   ShardRange bias_columns_;
   Linear in_;
   Linear out_;

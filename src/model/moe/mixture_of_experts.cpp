@@ -11,7 +11,7 @@ struct SavedMixture final : Branch::Saved {
   SavedMixture(Router::Saved chosen, Dispatch plan)
       : routing(std::move(chosen)), dispatch(std::move(plan)) {}
 
-  /// A replay that routed again could flip a near tie.
+  /// A recomputation reuses the routing, because routing again could flip a near tie.
   std::unique_ptr<Saved> take_for_replay() override {
     routing.logits = {};
     return std::make_unique<SavedMixture>(std::move(routing), std::move(dispatch));
@@ -52,8 +52,8 @@ std::unique_ptr<Branch::Saved> MixtureOfExperts::forward(const MicroBatch& batch
 Buffer MixtureOfExperts::finish(const MicroBatch& batch, Saved& saved,
                                 const Epilogue& epilogue) const {
   auto& kept = static_cast<SavedMixture&>(saved);
-  // The bias, which is the shared experts', joins the first term of the sum. So does the residual,
-  // unless dropout has to come before it.
+  // The bias belongs to the shared experts, so it is added to their output. So is the residual,
+  // unless dropout has to be applied first.
   const bool drops = epilogue.dropout.rate != 0;
   const Epilogue early{.bias = epilogue.bias, .residual = drops ? Tensor{} : epilogue.residual};
   Buffer out = shared_ ? shared_->finish(batch, *kept.shared, early)

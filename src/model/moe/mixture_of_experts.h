@@ -8,7 +8,8 @@
 
 namespace weft {
 
-/// Each row's chosen experts, weighed by their gates, plus the shared experts. No row is dropped.
+/// Sums each row's chosen experts, weighted by their gates, and the shared experts. No token is
+/// dropped.
 class MixtureOfExperts final : public Branch {
  public:
   MixtureOfExperts(const ModelContext& context, ParameterTable& table, int64_t layer);
@@ -24,7 +25,7 @@ class MixtureOfExperts final : public Branch {
   const ModelContext& context_;
   Router router_;
   Experts experts_;
-  std::optional<Mlp> shared_;  ///< It computes while rows are being communicated.
+  std::optional<Mlp> shared_;  ///< It overlaps the all-to-alls of the routed experts.
 };
 
 }  // namespace weft

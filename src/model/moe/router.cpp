@@ -16,7 +16,7 @@ Router::Router(const ModelContext& context, ParameterTable& table, int64_t layer
                       {context.config.moe.experts, context.config.hidden}},
                      context.mesh))) {}
 
-/// None if the tensor has that type already.
+/// Returns an empty buffer if the tensor already has that type.
 Buffer Router::converted(const Tensor& tensor, DType dtype) const {
   if (tensor.dtype == dtype) return {};
   Buffer copy = context_.compute.allocate(dtype, tensor.rows, tensor.cols);
@@ -69,7 +69,8 @@ Buffer Router::backward(const MicroBatch& batch, const Saved& saved, const Tenso
   const Buffer counts =
       batch.scales.balance != 0 ? count_by_sample(batch, saved.choices) : Buffer();
   const Tensor balance_sum = batch.sum("balance_loss");
-  // Only the choice is sensitive to rounding, so the gradients take the fast products.
+  // Only the choice of experts is sensitive to rounding, so the gradients use the working
+  // precision.
   const Buffer d_logits = context_.allocate(input.rows, weight_.spec.rows);
   kernels::router_backward(compute,
                            {replayed ? replayed : saved.logits, context_.config.moe.renormalizes},

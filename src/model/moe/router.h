@@ -5,20 +5,21 @@
 
 namespace weft {
 
-/// Chooses experts for this rank's own rows, in fp32, and bears the balance loss and the z-loss.
+/// Chooses experts for this rank's own rows, in fp32. Its backward pass adds the gradients of the
+/// balance loss and the z-loss.
 class Router {
  public:
   Router(const ModelContext& context, ParameterTable& table, int64_t layer);
 
-  /// As in kernels/routing.h.
+  /// These are described in kernels/routing.h.
   struct Saved {
-    Buffer logits;  ///< May be dropped; backward then computes them again.
+    Buffer logits;  ///< If this is dropped, the backward pass recomputes it.
     Buffer choices;
     Buffer gates;
   };
 
   Saved forward(const MicroBatch& batch, const Tensor& input) const;
-  /// Returns the input's gradient, added to `d_input` if there is one. Collective.
+  /// Collective. Returns the gradient of the input, added to `d_input` if that is given.
   Buffer backward(const MicroBatch& batch, const Saved& saved, const Tensor& input,
                   const Tensor& d_gates, Buffer d_input) const;
 
