@@ -58,9 +58,10 @@ void check_run_folder(const Settings& settings) {
         dir.string(), (dir / "run").string());
   }
   const auto check_input = [&](const char* key, const fs::path& path) {
+    if (path.empty()) return;
     const bool is_the_run =
         lies_in(path, dir) && lies_in(dir, path) && !path_exists(dir / "config.json");
-    if (path.empty() || !(is_the_run || belongs_to_run(path, dir))) return;
+    if (!is_the_run && !belongs_to_run(path, dir)) return;
     refuse("{} is {}, which the run in run.dir would replace or prune. Choose another run.dir", key,
            path.string());
   };
