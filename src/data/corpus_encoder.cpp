@@ -78,8 +78,7 @@ void CorpusEncoder::Pipeline::add_text(const std::filesystem::path& path) {
     start(reader, [this, path, piece = std::move(piece), first_line, ends,
                    starts = std::exchange(starts, false)](Encoder& encoder, EncodedChunk& chunk) {
       if (!encoder.tokenizer().takes_any_bytes()) require_utf8(piece, path, first_line);
-      format_.append_text(piece, starts, ends, encoder, chunk.values);
-      if (ends) chunk.ends.push_back(chunk.values.size());
+      format_.append_text(piece, starts, ends, encoder, chunk);
     });
   };
 
@@ -111,8 +110,7 @@ void CorpusEncoder::Pipeline::add_json_lines(const std::filesystem::path& path) 
         const std::string_view row = rest.substr(0, rest.find('\n'));
         rest.remove_prefix(row.size() + 1);
         if (without_blanks(row).empty()) continue;
-        format_.append(parse_row(row, name, number), encoder, chunk.values, chunk.counts);
-        chunk.ends.push_back(chunk.values.size());
+        format_.append(parse_row(row, name, number), encoder, chunk);
       }
     });
   }

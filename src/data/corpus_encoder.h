@@ -10,13 +10,6 @@
 
 namespace weft {
 
-struct EncodedChunk {
-  std::vector<int32_t> values;
-  std::vector<size_t> ends;  ///< The offsets in `values` at which rows or documents end.
-  RowCounts counts;
-  int64_t stored_bytes = 0;  ///< The bytes of input, as stored on disk, that this chunk covers.
-};
-
 /// The number of cores that this process may run on.
 int available_threads();
 

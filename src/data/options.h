@@ -8,7 +8,7 @@
 
 #include "architecture/task.h"
 #include "base/counts.h"
-#include "tokenizer/tokenizer_files.h"
+#include "tokenizer/files.h"
 
 namespace weft {
 

@@ -18,8 +18,8 @@ using tokenizing::Encoder;
 
 void extend(Ids& ids, const Ids& more) { ids.insert(ids.end(), more.begin(), more.end()); }
 
-void append_completion(const RowFormat& format, const JsonRow& row, Encoder& encoder, Ids& out,
-                       RowCounts& counts) {
+void append_completion(const RowFormat& format, const JsonRow& row, Encoder& encoder,
+                       EncodedChunk& chunk) {
   Ids ids = encoder.encode_prompt(row.first);
   const int64_t prompt_size = std::ssize(ids);
   extend(ids, encoder.encode_bare(*row.second));
@@ -27,11 +27,13 @@ void append_completion(const RowFormat& format, const JsonRow& row, Encoder& enc
 
   // The last id is only a target.
   const int64_t length = std::min(std::ssize(ids) - 1, format.sequence_length);
-  counts.truncated += length < std::ssize(ids) - 1 ? 1 : 0;
-  counts.unlabelled += length < std::max<int64_t>(prompt_size, 1) ? 1 : 0;
+  chunk.counts.truncated += length < std::ssize(ids) - 1 ? 1 : 0;
+  chunk.counts.unlabelled += length < std::max<int64_t>(prompt_size, 1) ? 1 : 0;
+  Ids& out = chunk.values;
   out.push_back(no_label);
   out.insert(out.end(), ids.begin(), ids.begin() + length);
   for (int64_t i = 1; i <= length; ++i) out.push_back(i < prompt_size ? no_label : ids[i]);
+  chunk.ends.push_back(out.size());
 }
 
 int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
@@ -93,8 +95,8 @@ void truncate_pair(Ids& first, Ids& second, size_t room) {
   longer.resize(std::min(longer.size(), room - shorter.size()));
 }
 
-void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encoder, Ids& out,
-                     RowCounts& counts) {
+void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encoder,
+                     EncodedChunk& chunk) {
   Ids first = encoder.encode_bare(row.first);
   std::optional<Ids> second;
   if (row.second) second = encoder.encode_bare(*row.second);
@@ -111,11 +113,12 @@ void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encod
       first.resize(room);
     }
     sample = with_template(encoder.tokenizer(), first, second);
-    ++counts.truncated;
+    ++chunk.counts.truncated;
   }
-  out.push_back(class_of(row, format.class_names));
-  extend(out, sample.ids);
-  extend(out, sample.types);
+  chunk.values.push_back(class_of(row, format.class_names));
+  extend(chunk.values, sample.ids);
+  extend(chunk.values, sample.types);
+  chunk.ends.push_back(chunk.values.size());
 }
 
 }  // namespace
@@ -127,12 +130,12 @@ TokenType RowFormat::token_type(const Tokenizer& tokenizer) const {
   return token_type_for(highest + 1);
 }
 
-void RowFormat::append(const JsonRow& row, Encoder& encoder, Ids& out, RowCounts& counts) const {
+void RowFormat::append(const JsonRow& row, Encoder& encoder, EncodedChunk& chunk) const {
   if (kind == RowKind::completion) {
     if (!row.has_completion) {
       refuse("{}: a \"text\" row follows \"prompt\" rows. Give each kind a file.", row.place);
     }
-    return append_completion(*this, row, encoder, out, counts);
+    return append_completion(*this, row, encoder, chunk);
   }
   if (row.has_completion) {
     refuse(
@@ -140,23 +143,25 @@ void RowFormat::append(const JsonRow& row, Encoder& encoder, Ids& out, RowCounts
         "data.train of a causal model.",
         row.place);
   }
-  if (kind == RowKind::labelled) return append_labelled(*this, row, encoder, out, counts);
+  if (kind == RowKind::labelled) return append_labelled(*this, row, encoder, chunk);
   if (row.second) {
     refuse("{}: \"text_pair\" is for classification. Set model.task=classify, or join the texts.",
            row.place);
   }
-  counts.unused_labels += row.label ? 1 : 0;
-  append_text(row.first, true, true, encoder, out);
+  chunk.counts.unused_labels += row.label ? 1 : 0;
+  append_text(row.first, true, true, encoder, chunk);
 }
 
 void RowFormat::append_text(std::string_view text, bool starts, bool ends, Encoder& encoder,
-                            Ids& out) const {
+                            EncodedChunk& chunk) const {
+  Ids& out = chunk.values;
   const tokenizing::Templates& templates = encoder.tokenizer().parts().templates;
   if (starts) extend(out, templates.before);
   encoder.encode(text, out, starts ? tokenizing::Place::start : tokenizing::Place::continued);
   if (!ends) return;
   extend(out, templates.after);
   if (end_token) out.push_back(*end_token);
+  chunk.ends.push_back(out.size());
 }
 
 }  // namespace weft

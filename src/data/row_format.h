@@ -29,6 +29,13 @@ struct RowCounts {
   }
 };
 
+struct EncodedChunk {
+  std::vector<int32_t> values;
+  std::vector<size_t> ends;  ///< The offsets in `values` at which rows or documents end.
+  RowCounts counts;
+  int64_t stored_bytes = 0;  ///< The bytes of input, as stored on disk, that this chunk covers.
+};
+
 struct RowFormat {
   RowKind kind = RowKind::document;
   std::optional<int32_t> end_token;  ///< Follows each document or completion.
@@ -38,11 +45,10 @@ struct RowFormat {
   /// Returns the smallest type that can hold the stored values.
   TokenType token_type(const Tokenizer& tokenizer) const;
   /// Appends the values of a JSON row. Refuses a row that is not of this format's kind.
-  void append(const JsonRow& row, tokenizing::Encoder& encoder, std::vector<int32_t>& out,
-              RowCounts& counts) const;
+  void append(const JsonRow& row, tokenizing::Encoder& encoder, EncodedChunk& chunk) const;
   /// Appends a document, or a part of one. `starts` and `ends` say which of its ends the part has.
   void append_text(std::string_view text, bool starts, bool ends, tokenizing::Encoder& encoder,
-                   std::vector<int32_t>& out) const;
+                   EncodedChunk& chunk) const;
 };
 
 }  // namespace weft

@@ -1,5 +1,6 @@
-// This calls zlib and zstd themselves. libarchive's reader does not verify gzip's checksum, so most
-// damage comes out as wrong text, and it cannot open what `zstd --long=31` wrote.
+// This calls zlib and zstd directly, because the general readers pass damage on as wrong text.
+// libarchive 3.6 does not verify gzip's checksum, and Boost.Iostreams 1.74 takes a truncated zstd
+// file for a complete one. Neither can read what `zstd --long=31` wrote.
 #include "io/decompress.h"
 
 #define ZLIB_CONST
@@ -11,7 +12,7 @@
 namespace weft {
 namespace {
 
-constexpr int64_t piece_bytes = 1 << 16;
+constexpr int64_t block_bytes = 1 << 16;
 
 [[noreturn]] void refuse_damaged(const std::filesystem::path& path, const char* fault) {
   refuse("{} is damaged ({}). Copy it again.", path.string(), fault);
@@ -57,7 +58,7 @@ Decompressor::Codec zstd_codec(const std::filesystem::path& path) {
 }  // namespace
 
 Decompressor::Decompressor(const std::filesystem::path& path)
-    : file_(path, File::Mode::stream), stored_(piece_bytes, '\0') {
+    : file_(path, File::Mode::stream), stored_(block_bytes, '\0') {
   refill();
   // pzstd starts with a skippable frame.
   if (unread_.starts_with("\x28\xb5\x2f\xfd") || unread_.starts_with("\x50\x2a\x4d\x18")) {
@@ -72,7 +73,7 @@ Decompressor::Decompressor(const std::filesystem::path& path)
 
 bool Decompressor::refill() {
   if (unread_.empty()) {
-    unread_ = std::string_view(stored_).substr(0, file_.read_next(stored_.data(), piece_bytes));
+    unread_ = std::string_view(stored_).substr(0, file_.read_next(stored_.data(), block_bytes));
     stored_bytes_read_ += std::ssize(unread_);
   }
   return !unread_.empty();
@@ -80,8 +81,8 @@ bool Decompressor::refill() {
 
 std::string_view Decompressor::read() {
   if (!codec_) return refill() ? std::exchange(unread_, {}) : "";
-  piece_.resize(piece_bytes);
-  std::span<char> room = piece_;
+  block_.resize(block_bytes);
+  std::span<char> room = block_;
   while (!room.empty()) {
     const bool has_input = refill();
     if (!has_input && between_frames_) break;
@@ -91,7 +92,7 @@ std::string_view Decompressor::read() {
       refuse("{} is cut off inside its compressed data. Copy it again.", file_.path().string());
     }
   }
-  return std::string_view(piece_).substr(0, piece_.size() - room.size());
+  return std::string_view(block_).substr(0, block_.size() - room.size());
 }
 
 }  // namespace weft

@@ -31,7 +31,7 @@ class Decompressor {
   bool between_frames_ = false;
   std::string stored_;
   std::string_view unread_;
-  std::string piece_;
+  std::string block_;
   int64_t stored_bytes_read_ = 0;
 };
 

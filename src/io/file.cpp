@@ -26,19 +26,19 @@ auto despite_signals(Call call) {
 }
 
 /// These are what NFS, Lustre and GPFS clients report while a server is away or has evicted them.
-bool is_passing(int number) {
-  constexpr std::array passing{EIO,       ESTALE,       EAGAIN,    ETIMEDOUT,    ENOTCONN,
-                               ESHUTDOWN, ECONNRESET,   EREMOTEIO, ECONNABORTED, ENOLINK,
-                               EHOSTDOWN, EHOSTUNREACH, ENETDOWN,  ENETUNREACH,  ECOMM};
-  return std::ranges::find(passing, number) != passing.end();
+bool is_transient(int number) {
+  constexpr std::array transient{EIO,       ESTALE,       EAGAIN,    ETIMEDOUT,    ENOTCONN,
+                                 ESHUTDOWN, ECONNRESET,   EREMOTEIO, ECONNABORTED, ENOLINK,
+                                 EHOSTDOWN, EHOSTUNREACH, ENETDOWN,  ENETUNREACH,  ECOMM};
+  return std::ranges::find(transient, number) != transient.end();
 }
 
 /// Repeats a system call that reads `path` until it succeeds or fails with a lasting error.
 template <class Call>
-auto despite_passing_errors(const std::filesystem::path& path, Call call) {
+auto despite_transient_errors(const std::filesystem::path& path, Call call) {
   for (std::chrono::milliseconds wait(10);; wait *= 4) {
     const auto result = despite_signals(call);
-    if (result >= 0 || !is_passing(errno)) return result;
+    if (result >= 0 || !is_transient(errno)) return result;
     if (wait > std::chrono::seconds(3)) {
       const std::string cause = std::generic_category().message(errno);
       report_lost("cannot read {}: {}. Run the same command again when the file system is back.",
@@ -96,14 +96,14 @@ void write_all(const std::filesystem::path& path, std::string_view bytes, Call c
 bool can_examine(const std::filesystem::path& path, int flags) {
   struct stat status {};
   const auto examine = [&] { return fstatat(AT_FDCWD, path.c_str(), &status, flags); };
-  return despite_passing_errors(path, examine) == 0;
+  return despite_transient_errors(path, examine) == 0;
 }
 
 }  // namespace
 
 /// A write that meets a transient error ends in ExitCode::lost, so that the job is requeued.
 FileError::FileError(std::string_view action, const std::filesystem::path& path, int number)
-    : FileError(is_passing(number) ? ExitCode::lost : ExitCode::failed,
+    : FileError(is_transient(number) ? ExitCode::lost : ExitCode::failed,
                 fmt::format("cannot {} {}: {}{}", action, path.string(),
                             std::generic_category().message(number),
                             number == ENOSPC || number == EDQUOT
@@ -114,7 +114,7 @@ FileError::FileError(std::string_view action, const std::filesystem::path& path,
 
 File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)), mode_(mode) {
   const auto open = [&] { return open_and_examine(path_, mode, status_); };
-  descriptor_ = only_reads(mode) ? despite_passing_errors(path_, open) : despite_signals(open);
+  descriptor_ = only_reads(mode) ? despite_transient_errors(path_, open) : despite_signals(open);
   if (descriptor_ < 0) {
     const int number = errno;
     const FileError error(only_reads(mode) ? "read" : "write", path_, number);
@@ -166,7 +166,7 @@ int64_t File::read_some(int64_t offset, void* out, int64_t bytes) const {
   int64_t done = 0;
   bool stale = false;
   while (done < bytes) {
-    const ssize_t count = despite_passing_errors(path_, [&] {
+    const ssize_t count = despite_transient_errors(path_, [&] {
       if (stale) reopen();
       char* rest = static_cast<char*>(out) + done;
       const ssize_t result = is_regular ? pread(descriptor_, rest, bytes - done, offset + done)

@@ -6,7 +6,6 @@
 #include <cerrno>
 
 #include "base/units.h"
-#include "io/decompress.h"
 #include "io/utf8.h"
 
 namespace weft {
@@ -16,9 +15,7 @@ using namespace std::string_view_literals;
 
 constexpr std::string_view utf8_mark = "\xEF\xBB\xBF";
 
-struct CloseConverter {
-  void operator()(iconv_t converter) const { iconv_close(converter); }
-};
+}  // namespace
 
 /// Converts the blocks of a file to UTF-8, from the encoding that its byte-order mark names.
 class TextDecoder {
@@ -63,7 +60,7 @@ class TextDecoder {
     if (reinterpret_cast<intptr_t>(converter) == -1) {
       refuse("{} is {}, which this system's iconv lacks. Save it as UTF-8.", name_, encoding_);
     }
-    converter_.reset(converter);
+    converter_.reset(converter, iconv_close);
   }
 
   /// The bytes of an incomplete last character are kept for the next block.
@@ -89,7 +86,7 @@ class TextDecoder {
   std::string name_;
   Cleaning cleaning_;
   const char* encoding_ = nullptr;
-  std::unique_ptr<void, CloseConverter> converter_;
+  std::shared_ptr<void> converter_;
   std::string pending_;
   std::string converted_;
   int64_t line_ = 1;
@@ -97,13 +94,11 @@ class TextDecoder {
   bool after_return_ = false;
 };
 
-}  // namespace
-
 std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes) {
   Decompressor reader(file);
   std::string bytes;
-  for (std::string_view piece; !(piece = reader.read()).empty();) {
-    if (std::ssize(bytes += piece) > max_bytes) {
+  for (std::string_view block; !(block = reader.read()).empty();) {
+    if (std::ssize(bytes += block) > max_bytes) {
       refuse("{} is larger than {}, the limit for such a file. Is it the right one?", file.string(),
              format_bytes(max_bytes));
     }
@@ -125,52 +120,36 @@ std::string read_text_file(const std::filesystem::path& file, int64_t max_bytes)
   return decode_text(read_file_bytes(file, max_bytes), file.string());
 }
 
-struct TextReader::Impl {
-  Impl(const std::filesystem::path& file, Cleaning cleaning)
-      : name(file), stored(file), decoder(name, cleaning) {}
-
-  std::string name;
-  Decompressor stored;
-  TextDecoder decoder;
-  std::string lines;  ///< The text from `next` on has been read but not yet returned.
-  size_t next = 0;
-  int64_t line_number = 0;
-};
-
 TextReader::TextReader(const std::filesystem::path& file, Cleaning cleaning)
-    : impl_(std::make_unique<Impl>(file, cleaning)) {}
+    : name_(file), stored_(file), decoder_(std::make_unique<TextDecoder>(name_, cleaning)) {}
 TextReader::~TextReader() = default;
 
-int64_t TextReader::line_number() const { return impl_->line_number; }
-int64_t TextReader::stored_bytes_read() const { return impl_->stored.stored_bytes_read(); }
-
 bool TextReader::read(std::string& out) {
-  const std::string_view piece = impl_->stored.read();
-  piece.empty() ? impl_->decoder.finish() : impl_->decoder.append(piece, out);
-  return !piece.empty();
+  const std::string_view block = stored_.read();
+  block.empty() ? decoder_->finish() : decoder_->append(block, out);
+  return !block.empty();
 }
 
 bool TextReader::read_line(std::string& line, int64_t max_bytes) {
-  Impl& self = *impl_;
   line.clear();
   while (true) {
-    const size_t end = self.lines.find('\n', self.next);
-    line.append(self.lines, self.next, end - self.next);
+    const size_t end = lines_.find('\n', next_);
+    line.append(lines_, next_, end - next_);
     if (std::ssize(line) > max_bytes) {
-      refuse("{}:{}: the line is longer than the limit of {}. Split it.", self.name,
-             self.line_number + 1, format_bytes(max_bytes));
+      refuse("{}:{}: the line is longer than the limit of {}. Split it.", name_, line_number_ + 1,
+             format_bytes(max_bytes));
     }
-    self.next = end == std::string::npos ? 0 : end + 1;
+    next_ = end == std::string::npos ? 0 : end + 1;
     if (end != std::string::npos) break;
-    self.lines.clear();
-    if (read(self.lines)) continue;
+    lines_.clear();
+    if (read(lines_)) continue;
     if (line.empty()) return false;
     break;
   }
-  ++self.line_number;
+  ++line_number_;
   // Files joined with cat have a mark wherever one of them began.
   while (line.starts_with(utf8_mark)) line.erase(0, utf8_mark.size());
-  require_utf8(line, self.name, self.line_number);
+  require_utf8(line, name_, line_number_);
   return true;
 }
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "base/counts.h"
+#include "io/decompress.h"
 
 namespace weft {
 
@@ -27,6 +27,8 @@ std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes
 /// Whether a byte-order mark is dropped, and \r\n and \r become \n.
 enum class Cleaning { marks_and_line_ends, none };
 
+class TextDecoder;
+
 /// Reads a file of any size, one block at a time.
 class TextReader {
  public:
@@ -41,12 +43,17 @@ class TextReader {
   /// line that is too long or not UTF-8. Do not mix it with read().
   bool read_line(std::string& line, int64_t max_bytes);
 
-  int64_t line_number() const;  ///< The number of the last line read, counted from 1.
-  int64_t stored_bytes_read() const;
+  /// The number of the last line read, counted from 1.
+  int64_t line_number() const { return line_number_; }
+  int64_t stored_bytes_read() const { return stored_.stored_bytes_read(); }
 
  private:
-  struct Impl;
-  std::unique_ptr<Impl> impl_;
+  std::string name_;
+  Decompressor stored_;
+  std::unique_ptr<TextDecoder> decoder_;
+  std::string lines_;  ///< The text from `next_` on has been read but not yet returned.
+  size_t next_ = 0;
+  int64_t line_number_ = 0;
 };
 
 }  // namespace weft

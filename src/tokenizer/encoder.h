@@ -10,10 +10,8 @@ namespace weft::tokenizing {
 /// Turns text into ids. It caches recent words, so each thread needs its own.
 class Encoder {
  public:
-  static constexpr size_t corpus_cache_words = 1 << 16;
-
   /// `cache_words` is a power of two.
-  explicit Encoder(Tokenizer tokenizer, size_t cache_words = corpus_cache_words);
+  explicit Encoder(Tokenizer tokenizer, size_t cache_words = 1 << 16);
 
   const Tokenizer& tokenizer() const { return tokenizer_; }
   /// Appends the ids of `text`, without the template's special tokens.

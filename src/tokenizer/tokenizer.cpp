@@ -1,6 +1,5 @@
 #include "tokenizer/tokenizer.h"
 
-#include <bit>
 #include <charconv>
 
 #include "io/utf8.h"
@@ -11,16 +10,6 @@ namespace weft {
 
 using namespace tokenizing;
 
-namespace {
-
-/// Returns an encoder with a cache sized for the text, and refuses text that is not UTF-8.
-Encoder encoder_for(std::string_view text, const Tokenizer& tokenizer) {
-  if (!tokenizer.takes_any_bytes()) require_utf8(text, "the text", 1);
-  return Encoder(tokenizer, std::min(std::bit_ceil(text.size() / 64), Encoder::corpus_cache_words));
-}
-
-}  // namespace
-
 Tokenizer Tokenizer::load(const std::string& location) {
   return Tokenizer(read_tokenizer_files(location), location);
 }
@@ -28,14 +17,9 @@ Tokenizer Tokenizer::load(const std::string& location) {
 Tokenizer::Tokenizer(const TokenizerFiles& files, const std::string& origin)
     : parts_(std::make_shared<Parts>(files, origin)) {}
 
-std::vector<int32_t> Tokenizer::encode(std::string_view text, Specials specials) const {
-  std::vector<int32_t> ids;
-  encoder_for(text, *this).encode(text, ids);
-  return specials == Specials::add ? apply_template(ids).ids : ids;
-}
-
 std::vector<int32_t> Tokenizer::encode_prompt(std::string_view text) const {
-  return encoder_for(text, *this).encode_prompt(text);
+  if (!takes_any_bytes()) require_utf8(text, "the prompt", 1);
+  return Encoder(*this, 1).encode_prompt(text);
 }
 
 Encoding Tokenizer::apply_template(std::span<const int32_t> first,
@@ -85,7 +69,7 @@ std::optional<int32_t> Tokenizer::end_token(const std::string& choice) const {
     refuse("the end token {} is outside the tokenizer's {} tokens.", choice, size());
   }
   if (const auto id = find(choice)) return id;
-  const std::vector<int32_t> ids = encode(choice, Specials::omit);
+  const std::vector<int32_t> ids = Encoder(*this, 1).encode_bare(as_valid_utf8(choice));
   if (ids.size() == 1 && decode(ids) == choice) return ids[0];
   refuse("the end token `{}` is not a token of the tokenizer. Give its exact text, or its id.",
          choice);

@@ -9,12 +9,9 @@
 #include <vector>
 
 #include "base/counts.h"
-#include "tokenizer/tokenizer_files.h"
+#include "tokenizer/files.h"
 
 namespace weft {
-
-/// Whether to add what the tokenizer's template puts around a text, such as BOS.
-enum class Specials { add, omit };
 
 struct Encoding {
   std::vector<int32_t> ids;
@@ -30,9 +27,8 @@ class Tokenizer {
   /// end token.
   explicit Tokenizer(const TokenizerFiles& files, const std::string& origin = "the model");
 
-  /// `text` must be UTF-8, unless takes_any_bytes() is true.
-  std::vector<int32_t> encode(std::string_view text, Specials specials = Specials::add) const;
   /// Encodes text that will be continued: with one BOS if the template has one, and with no EOS.
+  /// `text` must be UTF-8, unless takes_any_bytes() is true.
   std::vector<int32_t> encode_prompt(std::string_view text) const;
   /// Puts the template around the ids of one text, or of two.
   Encoding apply_template(std::span<const int32_t> first,

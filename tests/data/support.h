@@ -6,7 +6,7 @@
 #include "tests/support/catch.h"
 #include "tests/support/refusal.h"
 #include "tests/support/temporary_folder.h"
-#include "tokenizer/tokenizer_files.h"
+#include "tokenizer/files.h"
 
 namespace weft::testing {
 

@@ -155,9 +155,9 @@ TEST_CASE("a field that weft does not use cannot stop a row") {
 
 TEST_CASE("decoding restores the text, and a stream of it never splits a character") {
   const Tokenizer llama(tiny_llama());
-  const Ids ids = llama.encode("ab é b", Specials::omit);
-  CHECK(ids == Ids{4, 7, 3, 5, 8, 9});
-  CHECK(llama.decode(ids) == "ab é b");
+  const Ids ids = llama.encode_prompt("ab é b");
+  CHECK(ids == Ids{1, 4, 7, 3, 5, 8, 9});
+  CHECK(llama.decode(std::span(ids).subspan(1)) == "ab é b");
 
   TextStream stream(llama, Ids{1, 4});
   std::vector<std::string> pieces;
@@ -166,7 +166,7 @@ TEST_CASE("decoding restores the text, and a stream of it never splits a charact
   CHECK(stream.finish() == "\uFFFD");
 
   const Tokenizer bert(tiny_bert());
-  CHECK(bert.decode(bert.encode("AB  c.")) == "[CLS] ab c. [SEP]");
+  CHECK(bert.decode(bert.encode_prompt("AB  c.")) == "[CLS] ab c.");
 }
 
 TEST_CASE("a prompt starts with one BOS, and has nothing that would end it") {
@@ -179,7 +179,7 @@ TEST_CASE("a prompt starts with one BOS, and has nothing that would end it") {
 TEST_CASE("the bytes tokenizer takes anything, also after a trip through a checkpoint") {
   const Tokenizer bytes(read_tokenizer_files("bytes"));
   CHECK(bytes.size() == 256);
-  CHECK(bytes.encode("a \xFF") == Ids{97, 32, 255});
+  CHECK(bytes.encode_prompt("a \xFF") == Ids{97, 32, 255});
   CHECK(bytes.decode(Ids{32, 0xC3, 0xA9, 0xE2, 0x82, 0xFF}) == " é\uFFFD\uFFFD");
   CHECK(bytes.end_token() == 0);
   CHECK(bytes.end_token("\n") == 10);
