@@ -34,19 +34,11 @@ int64_t row_start(const StoredTensor& stored, int64_t row) {
   return start;
 }
 
-void refuse_lfs_pointer(const File& file) {
-  if (starts_with(file, "version https://git-lfs")) {
-    refuse("{} is a Git LFS pointer, not weights. Run `git lfs pull` in its folder.",
-           file.path().string());
-  }
-}
-
 }  // namespace
 
 std::vector<std::string> StoredWeights::add_file(const std::filesystem::path& file,
                                                  WeightFormat format) {
   const File input(file);
-  refuse_lfs_pointer(input);
   files_.push_back(file);
   std::vector<std::string> names;
   for (const StoredTensor& stored :

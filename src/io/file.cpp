@@ -83,6 +83,14 @@ int open_and_examine(const std::filesystem::path& path, File::Mode mode, struct 
   return -1;
 }
 
+/// A clone made without Git LFS has a few lines of text in place of each large file.
+bool is_lfs_pointer(int descriptor, const struct stat& status) {
+  constexpr std::string_view mark = "version https://git-lfs";
+  if (!S_ISREG(status.st_mode) || status.st_size > 1024) return false;
+  std::string start(mark.size(), '\0');
+  return pread(descriptor, start.data(), start.size(), 0) > 0 && start == mark;
+}
+
 /// `call` writes a part of the remaining bytes and returns their number.
 template <class Call>
 void write_all(const std::filesystem::path& path, std::string_view bytes, Call call) {
@@ -126,6 +134,11 @@ File::File(std::filesystem::path path, Mode mode) : path_(std::move(path)), mode
     close(descriptor_);
     const char* what = is_folder ? " is a folder, not a file" : " is not a regular file";
     throw FileError(ExitCode::bad_input, path_.string() + what, is_folder ? EISDIR : ESPIPE);
+  }
+  if (only_reads(mode) && is_lfs_pointer(descriptor_, status_)) {
+    close(descriptor_);
+    refuse("{} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.",
+           path_.string());
   }
 }
 

@@ -41,7 +41,7 @@ class File {
     replace,  ///< It creates the file or empties it.
   };
 
-  /// A path that cannot be opened for reading is bad input.
+  /// A path that cannot be opened for reading is bad input, and so is a Git LFS pointer.
   explicit File(std::filesystem::path path, Mode mode = Mode::read);
   File(File&& other) noexcept;
   File& operator=(File&&) = delete;
