@@ -25,6 +25,7 @@ void CacheWriter::append(const EncodedChunk& chunk) {
   header_.values += std::ssize(chunk.values);
   header_.rows += std::ssize(chunk.ends);
   header_.counts += chunk.counts;
+  if (!chunk.ends.empty()) header_.ends_with_separator = chunk.ends_with_separator ? 1 : 0;
 }
 
 void CacheWriter::publish() {

@@ -21,6 +21,7 @@ struct CacheHeader {
   int64_t highest_id = 0;
   int64_t digest = 0;  ///< A hash of the values.
   RowCounts counts;
+  int64_t ends_with_separator = 0;  ///< As in EncodedChunk.
 };
 
 struct CachedText {

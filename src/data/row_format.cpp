@@ -15,15 +15,40 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 using tokenizing::Encoder;
+using tokenizing::Place;
 
 void extend(Ids& ids, const Ids& more) { ids.insert(ids.end(), more.begin(), more.end()); }
 
+/// Returns where `token` already closes `ids`, or else their size. Only white space and the
+/// template's closing tokens may follow it, as the newline that chat templates write after an EOS.
+size_t find_closing(std::span<const int32_t> ids, int32_t token, const Tokenizer& tokenizer) {
+  const Ids& closing = tokenizer.parts().templates.after;
+  for (size_t at = ids.size(); at-- > 0;) {
+    if (ids[at] == token) return at;
+    if (std::ranges::count(closing, ids[at]) > 0) continue;
+    if (!without_blanks(tokenizer.decode(ids.subspan(at, 1))).empty()) break;
+  }
+  return ids.size();
+}
+
+/// Appends `token`, unless it already closes the text at ids[start...]. Returns whether it did.
+bool close_once(Ids& ids, size_t start, int32_t token, const Tokenizer& tokenizer) {
+  if (start + find_closing(std::span(ids).subspan(start), token, tokenizer) < ids.size()) {
+    return false;
+  }
+  ids.push_back(token);
+  return true;
+}
+
 void append_completion(const RowFormat& format, const JsonRow& row, Encoder& encoder,
                        EncodedChunk& chunk) {
+  const Tokenizer& tokenizer = encoder.tokenizer();
   Ids ids = encoder.encode_prompt(row.first);
   const int64_t prompt_size = std::ssize(ids);
-  extend(ids, encoder.encode_bare(*row.second));
-  ids.push_back(*format.end_token);
+  // The space that SentencePiece puts before a text belongs only at the start of the sample.
+  extend(ids,
+         encoder.encode_bare(*row.second, row.first.empty() ? Place::start : Place::continued));
+  close_once(ids, tokenizer.parts().templates.before.size(), *format.end_token, tokenizer);
 
   // The last id is only a target.
   const int64_t length = std::min(std::ssize(ids) - 1, format.sequence_length);
@@ -95,11 +120,20 @@ void truncate_pair(Ids& first, Ids& second, size_t room) {
   longer.resize(std::min(longer.size(), room - shorter.size()));
 }
 
+/// Encodes a text without the tokens that the template will put around it.
+Ids encode_for_template(const std::string& text, Encoder& encoder) {
+  Ids ids = encoder.encode_bare(text);
+  for (const int32_t token : encoder.tokenizer().parts().templates.after) {
+    ids.resize(find_closing(ids, token, encoder.tokenizer()));
+  }
+  return ids;
+}
+
 void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encoder,
                      EncodedChunk& chunk) {
-  Ids first = encoder.encode_bare(row.first);
+  Ids first = encode_for_template(row.first, encoder);
   std::optional<Ids> second;
-  if (row.second) second = encoder.encode_bare(*row.second);
+  if (row.second) second = encode_for_template(*row.second, encoder);
   Encoding sample = with_template(encoder.tokenizer(), first, second);
   if (sample.ids.empty())
     refuse("{}: the text is empty, so there is nothing to classify.", row.place);
@@ -155,12 +189,17 @@ void RowFormat::append(const JsonRow& row, Encoder& encoder, EncodedChunk& chunk
 void RowFormat::append_text(std::string_view text, bool starts, bool ends, Encoder& encoder,
                             EncodedChunk& chunk) const {
   Ids& out = chunk.values;
-  const tokenizing::Templates& templates = encoder.tokenizer().parts().templates;
-  if (starts) extend(out, templates.before);
-  encoder.encode(text, out, starts ? tokenizing::Place::start : tokenizing::Place::continued);
+  const Tokenizer& tokenizer = encoder.tokenizer();
+  const tokenizing::Templates& templates = tokenizer.parts().templates;
+  const size_t start = out.size() + (starts ? templates.before.size() : 0);
+  if (starts) {
+    extend(out, encoder.encode_prompt(text));
+  } else {
+    encoder.encode(text, out, Place::continued);
+  }
   if (!ends) return;
-  extend(out, templates.after);
-  if (end_token) out.push_back(*end_token);
+  for (const int32_t token : templates.after) close_once(out, start, token, tokenizer);
+  chunk.ends_with_separator = end_token && close_once(out, start, *end_token, tokenizer);
   chunk.ends.push_back(out.size());
 }
 

@@ -1,4 +1,6 @@
 // Converts a row of text to the values that the cache stores for it.
+//
+// A BOS or EOS token stands once, whether the text, the tokenizer's template or weft supplies it.
 #pragma once
 
 #include <optional>
@@ -33,6 +35,8 @@ struct EncodedChunk {
   std::vector<int32_t> values;
   std::vector<size_t> ends;  ///< The offsets in `values` at which rows or documents end.
   RowCounts counts;
+  /// Whether the last document's EOS token was added, as neither its text nor the template had it.
+  bool ends_with_separator = false;
   int64_t stored_bytes = 0;  ///< The bytes of input, as stored on disk, that this chunk covers.
 };
 

@@ -63,8 +63,8 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, 
       if (!has_end && !files.back().is_last && options.task == ModelTask::causal) {
         refuse_without_end_token(name_);
       }
-      // The end token goes between documents, so none follows the source's last.
-      if (has_end && files.back().is_last) --part.count;
+      // The end token goes between documents, so none is added after the source's last.
+      if (files.back().is_last) part.count -= part.cached->ends_with_separator;
     }
     first += part.count;
     tokens_ += stream ? part.count : (part.tokens.count - part.count) / 2;

@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 namespace {
 
 /// Raise this whenever a change would turn the same text into a different cache file.
-constexpr int64_t cache_version = 1;
+constexpr int64_t cache_version = 2;
 /// Every rank computes every key, so a larger file is keyed by a sample of it and its mtime.
 constexpr int64_t keyed_whole_up_to = int64_t{4} << 20;
 

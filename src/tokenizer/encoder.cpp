@@ -47,11 +47,11 @@ void Encoder::encode(std::string_view text, std::vector<int32_t>& ids, Place pla
   });
 }
 
-std::vector<int32_t> Encoder::encode_bare(std::string_view text) {
+std::vector<int32_t> Encoder::encode_bare(std::string_view text, Place place) {
   const std::vector<int32_t>& before = tokenizer_.parts().templates.before;
   std::vector<int32_t> ids;
-  encode(text, ids);
-  if (!before.empty() && !ids.empty() && ids[0] == before[0]) ids.erase(ids.begin());
+  encode(text, ids, place);
+  ids.erase(ids.begin(), std::ranges::mismatch(ids, before).in1);
   return ids;
 }
 
@@ -91,8 +91,8 @@ void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
 }
 
 size_t Encoder::find_cut(std::string_view text) {
-  if (tokenizer_.takes_any_bytes()) return text.size();
   if (text.size() <= 2 * cut_context) return 0;
+  if (tokenizer_.takes_any_bytes()) return text.size() - cut_context;
   int tries = 0;
   for (size_t at = text.size() - cut_context - 1; at > cut_context && tries < max_cut_tries; --at) {
     const bool word_ends = !is_blank(text[at - 1]) && is_blank(text[at]);

@@ -17,7 +17,7 @@ class Encoder {
   /// Appends the ids of `text`, without the template's special tokens.
   void encode(std::string_view text, std::vector<int32_t>& ids, Place place = Place::start);
   /// Returns the ids without the template's BOS, even if the text itself starts with that token.
-  std::vector<int32_t> encode_bare(std::string_view text);
+  std::vector<int32_t> encode_bare(std::string_view text, Place place = Place::start);
   /// See Tokenizer::encode_prompt().
   std::vector<int32_t> encode_prompt(std::string_view text);
 

@@ -332,9 +332,9 @@ TEST_CASE_METHOD(Corpus, "only a completion and its end token are scored") {
     {"prompt": "<s>a", "completion": ""}
     {"prompt": "a", "completion": "bbbbbbb"}
     {"prompt": "aaaaa", "completion": "b"})")});
-  CHECK(batch.tokens == Ids{1, 4, 3, 9, -1, 1, 4, -1, -1, -1, 1, 4, 9, 7, 7, 1, 4, 6, 6, 6});
-  CHECK(batch.labels == Ids{-1, -1, 9, 2, -1, -1, 2,  -1, -1, -1,  //
-                            -1, 9,  7, 7, 7,  -1, -1, -1, -1, -1});
+  CHECK(batch.tokens == Ids{1, 4, 3, 7, -1, 1, 4, -1, -1, -1, 1, 4, 7, 7, 7, 1, 4, 6, 6, 6});
+  CHECK(batch.labels == Ids{-1, -1, 7, 2, -1, -1, 2,  -1, -1, -1,  //
+                            -1, 7,  7, 7, 7,  -1, -1, -1, -1, -1});
   CHECK(batch.lengths == Ids{4, 2, 5, 5});
   const auto notes = ValidationSet(options).notes();
   REQUIRE(notes.size() == 2);
@@ -342,6 +342,42 @@ TEST_CASE_METHOD(Corpus, "only a completion and its end token are scored") {
   CHECK_THAT(notes[1], ContainsSubstring("no token is scored in 1 row"));
   options.sequence_length = 20;
   CHECK(read_all({path("a.jsonl")}).lengths == Ids{4, 2, 9, 7});
+}
+
+TEST_CASE_METHOD(Corpus, "a completion gains no space, unless it starts the sample") {
+  options.model_tokenizer = tiny_llama();
+  options.sequence_length = 3;
+  const Batch batch = read_all({folder.write("a.jsonl", R"({"prompt": "a", "completion": " b"}
+    {"prompt": "a", "completion": "b"}
+    {"prompt": "", "completion": "b"})")});
+  CHECK(batch.labels == Ids{-1, 9, 2, -1, 7, 2, 9, 2, -1});
+}
+
+TEST_CASE_METHOD(Corpus, "a start or end token stands once, whoever supplied it") {
+  options.model_tokenizer = tiny_llama();
+  options.sequence_length = 99;
+  const auto labels = [&](const std::string& name, const std::string& content) {
+    const Batch batch = read_all({folder.write(name, content)});
+    return Ids(batch.labels.begin(), batch.labels.begin() + batch.lengths[0]);
+  };
+  CHECK(labels("a.jsonl", R"({"prompt": "<s>a", "completion": "b</s>"})") == Ids{-1, 7, 2});
+  CHECK(labels("a.jsonl", R"({"prompt": "a", "completion": "b</s> "})") == Ids{-1, 7, 2, 3, 3});
+  CHECK(labels("a.jsonl", R"({"prompt": "a", "completion": "</s>b"})") == Ids{-1, 2, 9, 2});
+  const std::string rows = R"({"text": "<s>a</s>"}
+    {"text": ""}
+    {"text": "b</s>"})";
+  CHECK(labels("a.jsonl", rows) == Ids{4, 2, 1, 2, 1, 9, 2});
+  CHECK(labels("a.txt", "<s>a</s>") == Ids{4, 2});
+
+  options.model_tokenizer = tiny_bert();
+  options.eos = "[SEP]";
+  CHECK(labels("a.jsonl", "{\"text\": \"[CLS] a [SEP]\"}\n{\"text\": \"b\"}") ==
+        Ids{5, 3, 2, 6, 3});
+  options.task = ModelTask::classify;
+  options.class_names = {"no", "yes"};
+  options.sequence_length = 6;
+  folder.write("a.jsonl", R"({"text": "[CLS] a [SEP]", "text_pair": "b [SEP]", "label": 0})");
+  CHECK(read_all({path("a.jsonl")}).tokens == Ids{2, 5, 3, 6, 3, -1});
 }
 
 TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep their specials") {

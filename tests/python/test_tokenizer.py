@@ -36,7 +36,9 @@ def assert_library_ids(file, texts, folder):
     library = Tokenizer.from_file(str(file))
     ours = tokenize(file, write_rows(folder / "rows.jsonl", texts), folder=folder)
     for text, ids, theirs in zip(texts, ours, library.encode_batch_fast(texts), strict=True):
-        assert ids == theirs.ids, ascii(text[:300])
+        # Where the text spells out the template's BOS, the library has it twice.
+        doubled = theirs.special_tokens_mask[:2] == [1, 0] and theirs.ids[0] == theirs.ids[1]
+        assert ids == theirs.ids[doubled:], ascii(text[:300])
 
 
 def hard_texts():
@@ -99,6 +101,17 @@ def test_a_long_text_file_is_one_document_whatever_the_threads(kind, tmp_path):
     ours = tokenize(folder, tmp_path / "long.txt", "--threads", 3, folder=tmp_path)
     same = ours == [kinds.make(kind).encode_batch_fast([text])[0].ids]
     assert same
+
+
+def test_an_end_token_in_the_text_is_not_doubled(tmp_path):
+    folder, library = kinds.save("llama3", tmp_path), kinds.make("llama3")
+    texts = ["one", "<s>one<|end|>", "one<|end|>\n"]
+    ours = tokenize(folder, write_rows(folder / "a.jsonl", texts), "--append-eos", folder=folder)
+    assert ours == [library.encode(text).ids for text in ["one<|end|>"] * 2 + texts[2:]]
+
+    # This file ends exactly where the threads would split it.
+    (folder / "a.txt").write_bytes(b"a" * (2**19 - 1) + b"\0")
+    assert len(tokenize("bytes", folder / "a.txt", "--append-eos", folder=folder)[0]) == 2**19
 
 
 def test_files_equal_megatrons_byte_for_byte(tmp_path):
