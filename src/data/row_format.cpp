@@ -42,6 +42,12 @@ bool close_once(Ids& ids, size_t start, int32_t token, const Tokenizer& tokenize
 
 void append_completion(const RowFormat& format, const JsonRow& row, Encoder& encoder,
                        EncodedChunk& chunk) {
+  if (row.label && (row.label->text == "0" || folded(row.label->text) == "false")) {
+    refuse(
+        "{}: the label {} marks a bad completion, as in KTO, and weft would train on it as a good "
+        "one. Remove such rows, or rename the field if it means something else.",
+        row.place, row.label->text);
+  }
   const Tokenizer& tokenizer = encoder.tokenizer();
   Ids ids = encoder.encode_prompt(row.first);
   const int64_t prompt_size = std::ssize(ids);
@@ -61,19 +67,30 @@ void append_completion(const RowFormat& format, const JsonRow& row, Encoder& enc
   chunk.ends.push_back(out.size());
 }
 
+std::optional<bool> truth_of(std::string_view text) {
+  const std::string word = folded(text);
+  if (word == "true" || word == "yes" || word == "positive") return true;
+  if (word == "false" || word == "no" || word == "negative") return false;
+  return {};
+}
+
 int32_t class_of(const JsonRow& row, const std::vector<std::string>& names) {
   if (!row.label) refuse("{}: the row has no \"label\", which classification needs.", row.place);
-  using Type = JsonValue::Type;
   std::string label = row.label->text;
-  if (row.label->type == Type::boolean) label = label == "true" ? "1" : "0";
-  if (row.label->type == Type::string) {
-    const auto same = [&](const std::string& name) { return folded(name) == folded(label); };
-    auto name = std::find(names.begin(), names.end(), label);
-    if (name == names.end() && std::count_if(names.begin(), names.end(), same) == 1) {
-      name = std::find_if(names.begin(), names.end(), same);
+  const bool is_boolean = row.label->type == JsonValue::Type::boolean;
+  if (is_boolean || row.label->type == JsonValue::Type::string) {
+    const auto same = [&](const std::string& name) {
+      return is_boolean ? truth_of(name) == truth_of(label) : folded(name) == folded(label);
+    };
+    auto name = std::ranges::find(names, label);
+    if (name == names.end() && std::ranges::count_if(names, same) == 1) {
+      name = std::ranges::find_if(names, same);
     }
     if (name != names.end()) return narrow<int32_t>(name - names.begin());
   }
+  // A boolean counts as 1 or 0 only if no name could contradict that.
+  const auto has_truth = [](const std::string& name) { return truth_of(name).has_value(); };
+  if (is_boolean && std::ranges::none_of(names, has_truth)) label = label == "true" ? "1" : "0";
   const std::string_view text = without_blanks(label);
   int32_t number = -1;
   const char* end = text.data() + text.size();

@@ -44,7 +44,9 @@ JsonValue read_value(simdjson::ondemand::value value, bool wanted) {
     }
   }
   const std::string_view token = without_blanks(value.raw_json_token());
-  return {token == "null" ? Type::null : Type::invalid, std::string(token.substr(0, 40))};
+  // Python writes NaN for an empty cell of a pandas table.
+  const bool is_null = token == "null" || token == "NaN";
+  return {is_null ? Type::null : Type::invalid, std::string(token.substr(0, 40))};
 }
 
 std::vector<RowField> read_fields(std::string_view line, const std::string& place) {

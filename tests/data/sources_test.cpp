@@ -380,6 +380,34 @@ TEST_CASE_METHOD(Corpus, "a start or end token stands once, whoever supplied it"
   CHECK(read_all({path("a.jsonl")}).tokens == Ids{2, 5, 3, 6, 3, -1});
 }
 
+TEST_CASE_METHOD(Corpus, "a boolean label goes by the classes' names") {
+  options.model_tokenizer = tiny_bert();
+  options.task = ModelTask::classify;
+  const std::string rows = folder.write("a.jsonl", R"({"text": "a", "label": true}
+    {"text": "a", "text_pair": NaN, "label": false})");
+  const auto classes = [&](const char* first, const char* second) {
+    options.class_names = {first, second};
+    return read_all({rows}).classes;
+  };
+  CHECK(classes("true", "false") == Ids{0, 1});
+  CHECK(classes("False", "True") == Ids{1, 0});
+  CHECK(classes("yes", "no") == Ids{0, 1});
+  CHECK(classes("LABEL_0", "LABEL_1") == Ids{1, 0});
+  CHECK_THAT(refusal_of([&] { classes("other", "false"); }),
+             ContainsSubstring("a.jsonl:1: the label true is none"));
+}
+
+TEST_CASE_METHOD(Corpus, "a completion that is labelled as bad is refused") {
+  options.model_tokenizer = tiny_llama();
+  const auto row = [&](const std::string& label) {
+    return folder.write("a.jsonl", R"({"prompt": "a", "completion": "b", "label": )" + label + "}");
+  };
+  for (const char* label : {"false", "0", "0.0", "\"False\""}) {
+    CHECK_THAT(refusal_to_read(row(label)), ContainsSubstring("marks a bad completion"));
+  }
+  for (const char* label : {"true", "\"sports\""}) CHECK(read_all({row(label)}).labelled() == 2);
+}
+
 TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep their specials") {
   options.model_tokenizer = tiny_bert();
   options.task = ModelTask::classify;
