@@ -66,7 +66,8 @@ void CorpusEncoder::encode(std::span<const SourceFile> files, const RowFormat& f
 }
 
 void CorpusEncoder::Pipeline::add_text(const std::filesystem::path& path) {
-  TextReader reader(path, Cleaning::none);
+  const bool is_raw = owner_.cutter_.tokenizer().takes_any_bytes();
+  TextReader reader(path, is_raw ? Cleaning::none : Cleaning::marks_and_line_ends);
   std::string text;
   int64_t line = 1;
   bool starts = true;

@@ -93,14 +93,20 @@ def test_pairs_get_the_librarys_template_types_and_truncation(kind, length, tmp_
 
 @pytest.mark.parametrize("kind", ["llama3", "llama2", "tokens-across-words", "bert"])
 def test_a_long_text_file_is_one_document_whatever_the_threads(kind, tmp_path):
-    # Long enough to be cut for the threads, with a BOM and line ends that must stay.
+    # Long enough to be cut for the threads, with a BOM and line ends that must go.
     piece = "\r\n".join([*kinds.SAMPLES[2:8], kinds.real_text()[0][:3000]])
-    text = "\ufeff" + piece * (1_100_000 // len(piece.encode()))
-    (tmp_path / "long.txt").write_bytes(text.encode())
+    text = piece * (1_100_000 // len(piece.encode()))
+    (tmp_path / "long.txt").write_bytes(text.encode("utf-8-sig"))
     folder = kinds.save(kind, tmp_path)
     ours = tokenize(folder, tmp_path / "long.txt", "--threads", 3, folder=tmp_path)
-    same = ours == [kinds.make(kind).encode_batch_fast([text])[0].ids]
+    same = ours == [kinds.make(kind).encode_batch_fast([text.replace("\r\n", "\n")])[0].ids]
     assert same
+
+
+def test_the_bytes_tokenizer_keeps_a_bom_and_crlf(tmp_path):
+    text = "a\r\n".encode("utf-8-sig")
+    (tmp_path / "a.txt").write_bytes(text)
+    assert tokenize("bytes", tmp_path / "a.txt", folder=tmp_path) == [list(text)]
 
 
 def test_an_end_token_in_the_text_is_not_doubled(tmp_path):
