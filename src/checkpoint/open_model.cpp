@@ -1,6 +1,7 @@
 #include "checkpoint/open_model.h"
 
 #include "checkpoint/reader.h"
+#include "hub/generation_ids.h"
 
 namespace weft {
 
@@ -17,6 +18,10 @@ ModelFiles open_model(const std::filesystem::path& path, const std::string& vari
     refuse("{} holds a file that no model folder may: '{}'", folder.string(), name);
   }
   ModelFiles model{folder, state.config, state.side_files, tensors_under(checkpoint)};
+  ResultSettings settings = state.settings;
+  if (settings["model.task"] == "causal") {
+    add_end_token(model.side_files, settings["data.eos"], model.config);
+  }
   if (const auto precision = state.settings.find(precision_key);
       precision != state.settings.end()) {
     // An fp8 run casts its factors from bf16 weights.

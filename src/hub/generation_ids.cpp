@@ -122,7 +122,10 @@ void drop_ids_of_former_tokenizer(SideFiles& files, const SideFiles& before) {
 
 void add_end_token(SideFiles& files, const std::string& eos, const std::string& config) {
   std::optional<json> values = object_in(files, generation_config_name);
-  const json id = end_token_in(files, eos);
+  json id = end_token_in(files, eos);
+  if (id.is_null() && eos.empty()) {
+    if (const auto fallback = end_token_of_config(files, config)) id = *fallback;
+  }
   if (!values || id.is_null()) return;
   json ids = ids_under(*values, end_key);
   if (std::count(ids.begin(), ids.end(), id) > 0) return;
@@ -130,6 +133,7 @@ void add_end_token(SideFiles& files, const std::string& eos, const std::string& 
     const std::vector<int32_t> special = special_tokens_in(files);
     ids = inherited_ids(config, end_key, special);
     if (!files.contains(generation_config_name)) {
+      if (std::count(ids.begin(), ids.end(), id) > 0) return;
       for (const char* key : {start_key, pad_key}) {
         set_ids(*values, key, inherited_ids(config, key, special));
       }

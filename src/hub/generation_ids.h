@@ -15,8 +15,8 @@ std::optional<int32_t> end_token_of_config(const SideFiles& files, const std::st
 /// that now means another token. If no EOS id is left, it writes the new tokenizer's.
 void drop_ids_of_former_tokenizer(SideFiles& files, const SideFiles& before);
 
-/// Adds the token that `eos` names, as data.eos does, to those at which the model stops. `config`
-/// is the text of its config.json.
+/// Adds the EOS token of training to those at which the model stops. `eos` is the run's data.eos,
+/// which may be empty, and `config` is the text of the model's config.json.
 void add_end_token(SideFiles& files, const std::string& eos, const std::string& config);
 
 }  // namespace weft

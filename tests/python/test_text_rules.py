@@ -34,3 +34,24 @@ def test_a_git_lfs_pointer_is_named(name, reciter, tmp_path):
     (tmp_path / name).write_text(LFS_POINTER)
     result = weft("train", "deck.ini", cwd=tmp_path, expect=2)
     assert f"{name} is a Git LFS pointer" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("tokenizer_end", "stops", "exported"),
+    [("[MASK]", 1, [1, 4]), ("[MASK]", None, [3, 4]), (None, 1, [1, 3]), ("[SEP]", None, None)],
+)
+def test_an_export_stops_at_the_token_that_was_taught(
+    tokenizer_end, stops, exported, reciter, new_run, tmp_path
+):
+    model = shutil.copytree(reciter, tmp_path / "m")
+    config = json.loads((model / "config.json").read_text()) | {"eos_token_id": 3}
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": tokenizer_end}))
+    if stops is not None:
+        (model / "generation_config.json").write_text(json.dumps({"eos_token_id": stops}))
+    rows = tasks.write_rows(tmp_path / "a.jsonl", [{"prompt": "w5", "completion": "w6"}] * 4)
+    run = new_run(model, {"data.train": rows})
+    run.train()
+    weft("export", run.dir, tmp_path / "out")
+    file = tmp_path / "out/generation_config.json"
+    assert (json.loads(file.read_text())["eos_token_id"] if file.exists() else None) == exported
