@@ -88,6 +88,7 @@ ExitCode tokenize(const Arguments& arguments) {
   const fs::path prefix = output_prefix(arguments);
   ByteProgress progress(total_bytes(arguments.operands));
   const Tokenizer tokenizer = Tokenizer::load(*arguments.text("tokenizer"));
+  if (!tokenizer.note().empty()) print_note(tokenizer.note());
   const RowFormat format{.end_token = end_token(arguments, tokenizer)};
   const TokenType type = format.token_type(tokenizer);
 

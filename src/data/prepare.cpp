@@ -66,7 +66,8 @@ class Preparation {
   }
 
   void tokenise(FileGroup files) {
-    cache_.tokenizer();
+    const std::string& note = cache_.tokenizer().note();
+    if (how_.log && made_files_.empty() && !note.empty()) how_.log("note: " + note);
     expect(!options_.cache_folder.empty(), "a folder for tokenised text");
     if (!folders_) {
       folders_.emplace(options_.cache_folder, "Set data.cache to a folder for tokenised text.");

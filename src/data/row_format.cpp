@@ -129,12 +129,18 @@ Encoding with_template(const Tokenizer& tokenizer, const Ids& first,
   return both;
 }
 
+void truncate_text(Ids& ids, size_t room, const Tokenizer& tokenizer) {
+  if (tokenizer.parts().truncates_left) std::ranges::reverse(ids);
+  ids.resize(std::min(ids.size(), room));
+  if (tokenizer.parts().truncates_left) std::ranges::reverse(ids);
+}
+
 /// Truncates a pair as the tokenizers library's "longest_first" strategy does.
-void truncate_pair(Ids& first, Ids& second, size_t room) {
+void truncate_pair(Ids& first, Ids& second, size_t room, const Tokenizer& tokenizer) {
   Ids& shorter = first.size() > second.size() ? second : first;
   Ids& longer = first.size() > second.size() ? first : second;
-  shorter.resize(std::min(shorter.size(), room / 2));
-  longer.resize(std::min(longer.size(), room - shorter.size()));
+  truncate_text(shorter, room / 2, tokenizer);
+  truncate_text(longer, room - shorter.size(), tokenizer);
 }
 
 /// Encodes a text without the tokens that the template will put around it.
@@ -159,9 +165,9 @@ void append_labelled(const RowFormat& format, const JsonRow& row, Encoder& encod
     const int64_t room = std::ssize(first) + (second ? std::ssize(*second) : 0) - excess;
     if (room <= 0) refuse("data.sequence-length leaves no room between the special tokens.");
     if (second) {
-      truncate_pair(first, *second, room);
+      truncate_pair(first, *second, room, encoder.tokenizer());
     } else {
-      first.resize(room);
+      truncate_text(first, room, encoder.tokenizer());
     }
     sample = with_template(encoder.tokenizer(), first, second);
     ++chunk.counts.truncated;

@@ -132,6 +132,7 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
   }
   for (const std::string& note : weights.notes()) listener.note(note + ".");
   const Tokenizer tokenizer = open_tokenizer(model, options.tokenizer);
+  if (!tokenizer.note().empty()) listener.note(tokenizer.note());
   Ids ids = encode_prompt(tokenizer, options.prompt, config);
   const GenerationConfig asked = read_generation_config(model.side_files);
   const std::set<int64_t> ends = end_tokens(model, tokenizer, asked, options.eos);

@@ -45,14 +45,10 @@ void set_ids(json& values, const char* key, const json& ids) {
   if (ids.empty()) values.erase(key);
 }
 
-std::map<int64_t, tokenizing::ListedToken> tokens_in(const SideFiles& files) {
-  return tokenizing::listed_tokens(object_in(files, tokenizer_name).value_or(json::object()));
-}
-
 /// The text of each token, keyed by its id as a JSON value.
 std::map<json, std::string> token_texts(const SideFiles& files) {
   std::map<json, std::string> texts;
-  for (const auto& [id, token] : tokens_in(files)) texts[id] = token.text;
+  for (const auto& [id, token] : tokenizing::listed_tokens(files)) texts[id] = token.text;
   return texts;
 }
 
@@ -69,7 +65,7 @@ json end_token_in(const SideFiles& files, const std::string& eos) {
 
 std::vector<int32_t> special_tokens_in(const SideFiles& files) {
   std::vector<int32_t> ids;
-  for (const auto& [id, token] : tokens_in(files)) {
+  for (const auto& [id, token] : tokenizing::listed_tokens(files)) {
     if (token.special && std::in_range<int32_t>(id)) ids.push_back(static_cast<int32_t>(id));
   }
   return ids;
@@ -89,7 +85,7 @@ json inherited_ids(const std::string& config, const char* key,
 
 std::optional<int32_t> end_token_of_config(const SideFiles& files, const std::string& config) {
   try {
-    if (!tokenizing::token_with_role(files, "eos_token", "the model").empty()) return {};
+    if (!tokenizing::named_end_token(files, "the model").empty()) return {};
     const auto ids = special_ids_of_config(config, end_key, special_tokens_in(files));
     return ids.empty() ? std::nullopt : std::optional(narrow<int32_t>(ids.front()));
   } catch (const Error&) {

@@ -4,7 +4,7 @@
 #include "io/file.h"
 #include "io/json_file.h"
 #include "tokenizer/byte_alphabet.h"
-#include "tokenizer/spec.h"
+#include "tokenizer/side_settings.h"
 
 namespace weft {
 
@@ -16,15 +16,6 @@ namespace {
 constexpr int64_t max_file_bytes = int64_t{256} << 20;
 constexpr const char* config_name = "tokenizer_config.json";
 
-Json parse_file(const TokenizerFiles& files, const std::string& file, const std::string& origin) {
-  const auto entry = files.find(file);
-  if (entry == files.end()) return Json::object();
-  const std::string name = file + " of " + origin;
-  Json value = decode_json(entry->second, name);
-  if (!value.is_object()) refuse("{} does not hold a JSON object.", name);
-  return value;
-}
-
 TokenizerFiles bytes_files() {
   // Byte 0 is the EOS token, because text does not use it and 256 tokens leave no other. The config
   // does not name it, because transformers would then match it in the text as a special token.
@@ -32,33 +23,55 @@ TokenizerFiles bytes_files() {
   return {{"tokenizer.json", tokenizing::bytes_tokenizer_json()}, {config_name, config.dump(2)}};
 }
 
+/// transformers makes a special token of any eos_token, so an ordinary token goes under this key.
+constexpr const char* ordinary_end_key = "weft_eos";
+
+/// The token of config.json's first eos_token_id.
+tokenizing::ListedToken model_end_token(const TokenizerFiles& files, const std::string& origin) {
+  Json id = tokenizing::parse_file(files, "config.json", origin)["eos_token_id"];
+  if (id.is_array() && !id.empty()) id = Json(id.front());
+  if (id.is_string()) {
+    std::string digits = id;
+    std::erase(digits, '_');
+    id = Json::parse(digits, nullptr, /*allow_exceptions=*/false);
+  }
+  if (!id.is_number()) return {};
+  for (const auto& [listed_id, token] : tokenizing::listed_tokens(files)) {
+    if (id == listed_id) return token;
+  }
+  return {};
+}
+
 void copy_end_token(TokenizerFiles& files, const fs::path& model_config,
                     const std::string& origin) {
-  if (!path_exists(model_config)) return;
-  if (!tokenizing::token_with_role(files, "eos_token", origin).empty()) return;
+  if (!path_exists(model_config) || !tokenizing::named_end_token(files, origin).empty()) return;
   files["config.json"] = read_text_file(model_config);
-  const std::string token = tokenizing::model_end_token(files, origin);
+  const tokenizing::ListedToken token = model_end_token(files, origin);
   files.erase("config.json");
-  if (token.empty()) return;
-  Json config = parse_file(files, config_name, origin);
-  config["eos_token"] = token;
+  if (token.text.empty()) return;
+  Json config = tokenizing::parse_file(files, config_name, origin);
+  config[token.special ? "eos_token" : ordinary_end_key] = token.text;
   files[config_name] = config.dump(2);
 }
 
 }  // namespace
 
-std::map<int64_t, tokenizing::ListedToken> tokenizing::listed_tokens(Json spec) {
+std::map<int64_t, tokenizing::ListedToken> tokenizing::listed_tokens(const TokenizerFiles& files) {
   std::map<int64_t, ListedToken> tokens;
-  for (Json& token : spec["added_tokens"]) {
-    if (!token.is_object() || !token["id"].is_number_integer()) continue;
-    if (!token["content"].is_string()) continue;
-    tokens.emplace(token["id"].get<int64_t>(),
-                   ListedToken{token["content"], token["special"] == true});
-  }
-  if (!spec["model"].is_object()) return tokens;
-  for (const auto& token : spec["model"]["vocab"].items()) {
-    if (!token.value().is_number_integer()) continue;
-    tokens.emplace(token.value().get<int64_t>(), ListedToken{token.key()});
+  try {
+    Json spec = parse_file(files, "tokenizer.json", "");
+    add_side_tokens(spec, side_settings(files, ""));
+    for (Json& token : spec["added_tokens"]) {
+      if (!token["id"].is_number_integer()) continue;
+      tokens.emplace(token["id"].get<int64_t>(),
+                     ListedToken{token["content"], token["special"] == true});
+    }
+    for (const auto& token : spec["model"]["vocab"].items()) {
+      if (!token.value().is_number_integer()) continue;
+      tokens.emplace(token.value().get<int64_t>(), ListedToken{token.key()});
+    }
+  } catch (const Error&) {  // A command that needs the tokenizer reports what is wrong with it.
+  } catch (const Json::exception&) {
   }
   return tokens;
 }
@@ -81,30 +94,10 @@ std::string tokenizing::bytes_tokenizer_json() {
       .dump();
 }
 
-std::string tokenizing::token_with_role(const TokenizerFiles& files, const char* role,
-                                        const std::string& origin) {
-  for (const char* file : {config_name, "special_tokens_map.json"}) {
-    Json token = parse_file(files, file, origin)[role];
-    if (token.is_object()) token = Json(token["content"]);
-    if (token.is_string()) return token;
-  }
-  return "";
-}
-
-std::string tokenizing::model_end_token(const TokenizerFiles& files, const std::string& origin) {
-  Json id = parse_file(files, "config.json", origin)["eos_token_id"];
-  if (id.is_array() && !id.empty()) id = Json(id.front());
-  if (id.is_string()) {
-    std::string digits = id;
-    std::erase(digits, '_');
-    id = Json::parse(digits, nullptr, /*allow_exceptions=*/false);
-  }
-  if (!id.is_number()) return "";
-  for (const auto& [listed_id, token] :
-       listed_tokens(parse_file(files, "tokenizer.json", origin))) {
-    if (id == listed_id) return token.text;
-  }
-  return "";
+std::string tokenizing::named_end_token(const TokenizerFiles& files, const std::string& origin) {
+  const Json settings = side_settings(files, origin);
+  const std::string token = token_with_role(settings, "eos_token");
+  return token.empty() ? token_with_role(settings, ordinary_end_key) : token;
 }
 
 TokenizerFiles read_tokenizer_files(const std::string& location) {

@@ -5,7 +5,6 @@
 #include <array>
 #include <cstdint>
 #include <map>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 namespace weft {
@@ -37,17 +36,13 @@ struct ListedToken {
   bool special = false;
 };
 
-/// The tokens of a tokenizer.json, by the ids that it gives them. Malformed entries are left out.
-std::map<int64_t, ListedToken> listed_tokens(nlohmann::json spec);
+/// The tokens by the ids that the files give them. It lists nothing after a malformed entry.
+std::map<int64_t, ListedToken> listed_tokens(const TokenizerFiles& files);
 
 /// The tokenizer.json of the built-in `bytes` tokenizer.
 std::string bytes_tokenizer_json();
 
-/// The token that the side files give a role such as "eos_token", or an empty string.
-std::string token_with_role(const TokenizerFiles& files, const char* role,
-                            const std::string& origin);
-
-/// The token of config.json's first eos_token_id, or an empty string.
-std::string model_end_token(const TokenizerFiles& files, const std::string& origin);
+/// The EOS token that the files beside tokenizer.json name, or an empty string.
+std::string named_end_token(const TokenizerFiles& files, const std::string& origin);
 
 }  // namespace weft::tokenizing

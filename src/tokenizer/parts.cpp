@@ -1,39 +1,47 @@
 #include "tokenizer/parts.h"
 
-#include "io/json_file.h"
-#include "tokenizer/files.h"
-#include "tokenizer/spec.h"
+#include <fmt/ranges.h>
+
+#include "tokenizer/side_settings.h"
 
 namespace weft {
 
 using namespace tokenizing;
 
 Tokenizer::Parts::Parts(const TokenizerFiles& files, const std::string& origin) {
-  const auto file = files.find("tokenizer.json");
-  if (file == files.end()) {
+  if (!files.contains("tokenizer.json")) {
     refuse("{} has no tokenizer.json. Set data.tokenizer to a folder with one, or to `bytes`.",
            origin);
   }
+  Json spec = parse_file(files, "tokenizer.json", origin);
+  const Json settings = side_settings(files, origin);
   const std::string name = "tokenizer.json of " + origin;
-  Json spec = decode_json(file->second, name);
   try {
+    add_side_tokens(spec, settings);
+    override_steps(spec, settings);
     normalizer = Normalizer(spec["normalizer"]);
     pre_tokenizer = PreTokenizer(spec["pre_tokenizer"]);
     templates = Templates(spec["post_processor"]);
     decoder = Decoder(spec["decoder"]);
     read_model(spec.at("model"));
-    read_added_tokens(spec["added_tokens"]);
+    read_added_tokens(spec["added_tokens"], value_or(settings, "split_special_tokens", false));
+    truncates_left = value_or<std::string>(settings, "truncation_side", "") == "left";
+    const auto unfollowed =
+        unfollowed_settings(spec, settings, !templates.before.empty(), !templates.after.empty());
+    if (!unfollowed.empty()) {
+      note = fmt::format("weft follows {}, and not {} in tokenizer_config.json.", name,
+                         fmt::join(unfollowed, ", "));
+    }
   } catch (const Error& error) {
     refuse("{}: {}", name, error.what());
   } catch (const Json::exception& error) {
     const std::string_view cause = error.what();
-    refuse("{} is not as the tokenizers library writes it:{}", name,
+    refuse("{}, or a side file of it, is not as transformers writes it:{}", name,
            cause.substr(cause.find(']') + 1));
   }
-  is_bytes = file->second == bytes_tokenizer_json();
-  mask_token = token_with_role(files, "mask_token", origin);
-  end_token = token_with_role(files, "eos_token", origin);
-  if (end_token.empty()) end_token = model_end_token(files, origin);
+  is_bytes = files.at("tokenizer.json") == bytes_tokenizer_json();
+  mask_token = token_with_role(settings, "mask_token");
+  end_token = named_end_token(files, origin);
 }
 
 void Tokenizer::Parts::read_model(const Json& spec) {
@@ -57,7 +65,7 @@ void Tokenizer::Parts::read_model(const Json& spec) {
   }
 }
 
-void Tokenizer::Parts::read_added_tokens(const Json& list) {
+void Tokenizer::Parts::read_added_tokens(const Json& list, bool split_special) {
   // The library numbers new tokens in the order of the list, whatever ids the file gives them.
   auto next_id = narrow<int32_t>(std::ssize(vocabulary));
   for (const Json& entry : list) {
@@ -73,7 +81,9 @@ void Tokenizer::Parts::read_added_tokens(const Json& list) {
     const bool special = value_or(entry, "special", false);
     const bool normalized = value_or(entry, "normalized", !special);
     const std::string spelling = normalized ? normalizer.apply(content, Place::start) : content;
-    (normalized ? added_when_normalized : added_as_written).add(spelling, token);
+    if (!special || !split_special) {
+      (normalized ? added_when_normalized : added_as_written).add(spelling, token);
+    }
     added.emplace(content, token.id);
     spell(token.id, spelling);
     if (special) special_ids.push_back(token.id);

@@ -27,11 +27,13 @@ struct Tokenizer::Parts {
   std::vector<int32_t> special_ids;
   std::string end_token;  ///< Empty if the files name none.
   std::string mask_token;
+  std::string note;
+  bool truncates_left = false;
   bool is_bytes = false;
 
  private:
   void read_model(const nlohmann::json& spec);
-  void read_added_tokens(const nlohmann::json& list);
+  void read_added_tokens(const nlohmann::json& list, bool split_special);
   void spell(int32_t id, std::string spelling);
 };
 

@@ -47,6 +47,7 @@ bool Tokenizer::has_token(int32_t id) const {
   return id >= 0 && id < size() && !parts_->spellings[id].empty();
 }
 
+const std::string& Tokenizer::note() const { return parts_->note; }
 int64_t Tokenizer::size() const { return std::ssize(parts_->spellings); }
 bool Tokenizer::takes_any_bytes() const { return parts_->is_bytes; }
 std::vector<int32_t> Tokenizer::special_tokens() const { return parts_->special_ids; }

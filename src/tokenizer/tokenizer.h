@@ -23,8 +23,7 @@ class Tokenizer {
  public:
   /// `location` is a folder with tokenizer.json, that file itself, or "bytes".
   static Tokenizer load(const std::string& location);
-  /// `origin` says in messages where the files came from. A config.json among them may name the
-  /// end token.
+  /// `origin` says in messages where the files came from.
   explicit Tokenizer(const TokenizerFiles& files, const std::string& origin = "the model");
 
   /// Encodes text that will be continued: with one BOS if the template has one, and with no EOS.
@@ -36,6 +35,8 @@ class Tokenizer {
   /// Special tokens are kept; bytes that are not UTF-8 become U+FFFD; unknown ids give nothing.
   std::string decode(std::span<const int32_t> ids) const;
 
+  /// Names the settings of the side files that weft does not follow. It is usually empty.
+  const std::string& note() const;
   int64_t size() const;  ///< The highest id + 1.
   bool has_token(int32_t id) const;
   bool takes_any_bytes() const;

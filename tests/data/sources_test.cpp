@@ -421,6 +421,10 @@ TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep t
   CHECK(batch.classes == Ids{1, 0, 1});
   CHECK(ValidationSet(options).read(2, 2).labelled() == 1);
 
+  options.model_tokenizer["tokenizer_config.json"] = R"({"truncation_side": "left"})";
+  CHECK(read_all({path("a.jsonl")}).tokens ==
+        Ids{2, 5, 6, 3, -1, -1, 2, 5, 3, 7, 3, -1, 2, 7, 8, 3, 7, 3});
+
   for (const char* label : {"2", "-1", "0.5", "\"maybe\"", "null", "[1]"}) {
     const std::string row = fmt::format(R"({{"text": "a", "label": {}}})", label);
     CHECK_THAT(refusal_to_read(folder.write("b.jsonl", row)), ContainsSubstring("b.jsonl:1"));

@@ -155,6 +155,63 @@ def test_merges_may_be_strings_or_pairs(tmp_path):
     assert tokenize(tmp_path / "old.json", rows, folder=tmp_path) == want
 
 
+def added(content, **flags):
+    return {"content": content, "special": False, "normalized": False, **flags}
+
+
+def config(name, **settings):
+    return {"tokenizer_config.json": {"tokenizer_class": name, **settings}}
+
+
+GENERIC = "PreTrainedTokenizerFast"
+NEW = {"1999": added("<a>", special=True), "10000": added("<b>", lstrip=True)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "files"),
+    [
+        ("gpt2", config(GENERIC, added_tokens_decoder=NEW) | {"added_tokens.json": {"<c>": 7000}}),
+        ("gpt2", config(GENERIC) | {"added_tokens.json": {"<b>": 7000, "<a>": 7001}}),
+        ("gpt2", config(GENERIC, added_tokens_decoder={"1501": added("<pad>", special=True)})),
+        ("gpt2", config(GENERIC, pad_token="e", eos_token="<b>", image_token="<a>")),
+        ("gpt2", config(GENERIC, additional_special_tokens=["<c>", "<a>"], mask_token="<b>")),
+        ("gpt2", config(GENERIC, extra_special_tokens={"tool_token": "<c>"})),
+        ("gpt2", config(GENERIC) | {"special_tokens_map.json": {"sep_token": added("<a>")}}),
+        ("gpt2", config(GENERIC, split_special_tokens=True, add_prefix_space=True)),
+        ("gpt2", config("GPT2Tokenizer", add_prefix_space=True)),
+        ("qwen", config("Qwen2Tokenizer", add_prefix_space=True)),
+        ("llama2", config("LlamaTokenizer", legacy=False)),
+        ("llama2", config("LlamaTokenizerFast", add_prefix_space=False)),
+        ("mistral", config("LlamaTokenizer", legacy=True)),
+        ("bert", config("BertTokenizer", do_lower_case=False, tokenize_chinese_chars=False)),
+        ("bert-cased", config("BertTokenizerFast", strip_accents=False)),
+    ],
+)
+def test_side_files_change_the_ids_as_in_transformers(kind, files, tmp_path):
+    from transformers import AutoTokenizer
+
+    kinds.make(kind).save(str(tmp_path / "tokenizer.json"))
+    for name, content in files.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    texts = [*kinds.SAMPLES[2:9], " the <a>one <b> <c><|end|>two <pad> <tool_call> New Word"]
+    ours = tokenize(tmp_path, write_rows(tmp_path / "a.jsonl", texts), folder=tmp_path)
+    assert ours == AutoTokenizer.from_pretrained(tmp_path)(texts)["input_ids"]
+    assert ours != [kinds.make(kind).encode(text).ids for text in texts]
+
+
+def test_side_settings_that_are_not_followed_are_named(tmp_path):
+    folder, rows = kinds.save("llama2", tmp_path), write_rows(tmp_path / "a.jsonl", ["a"])
+
+    def notes(**settings):
+        settings["tokenizer_class"] = "LlamaTokenizer"
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        return weft("tokenize", "--tokenizer", folder, "--output", folder / "out", rows).stderr
+
+    assert not notes(add_bos_token=True, add_eos_token=False)
+    named = notes(add_bos_token=False, add_eos_token=True, legacy=True, auto_map=["a.B", None])
+    assert "add_bos_token, add_eos_token, auto_map, legacy" in named
+
+
 def test_where_the_end_token_comes_from(tmp_path):
     rows = write_rows(tmp_path / "a.jsonl", [""])
     folder = kinds.save("gpt2", tmp_path / "model")
@@ -165,6 +222,9 @@ def test_where_the_end_token_comes_from(tmp_path):
     assert "<eos>" in tokenize(folder, rows, "--eos", "<eos>", folder=tmp_path, expect=2)
     (folder / "tokenizer_config.json").unlink()
     assert tokenize(folder, rows, "--append-eos", folder=tmp_path) == [[7]]
+    word = kinds.make("gpt2").decode([7])
+    plain = write_rows(tmp_path / "b.jsonl", [word * 9])
+    assert tokenize(folder, plain, folder=tmp_path) == [kinds.make("gpt2").encode(word * 9).ids]
     (folder / "config.json").unlink()
     assert "--eos" in tokenize(folder, rows, "--append-eos", folder=tmp_path, expect=2)
 
