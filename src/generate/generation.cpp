@@ -94,6 +94,7 @@ Sampling sampling_of(const GenerationOptions& options, const GenerationConfig& a
           .temperature = options.temperature.value_or(samples ? temperature : 0),
           .top_k = options.top_k.value_or(asked.top_k),
           .top_p = options.top_p.value_or(asked.top_p),
+          .min_p = asked.min_p,
           .seed = options.seed};
 }
 

@@ -43,12 +43,17 @@ int32_t choose_token(std::vector<float> logits, std::span<const int32_t> so_far,
   const std::vector<int32_t> ids = likeliest(logits, sampling.top_k);
   std::vector<double> mass_up_to(ids.size());
   double mass = 0;
+  int64_t above_min_p = 0;
   for (size_t rank = 0; rank < ids.size(); ++rank) {
-    mass += std::exp((double{logits[ids[rank]]} - logits[ids[0]]) / sampling.temperature);
+    const double odds =
+        std::exp((double{logits[ids[rank]]} - logits[ids[0]]) / sampling.temperature);
+    above_min_p += odds >= sampling.min_p ? 1 : 0;
+    mass += odds;
     mass_up_to[rank] = mass;
   }
-  // Keep the smallest set of tokens whose probability reaches top_p.
-  const auto last = std::ranges::lower_bound(mass_up_to, sampling.top_p * mass);
+  // Keep the smallest set of tokens whose probability reaches top_p, and then apply min_p.
+  const auto last = std::min(std::ranges::lower_bound(mass_up_to, sampling.top_p * mass),
+                             mass_up_to.begin() + (above_min_p - 1));
   const uint64_t bits =
       draw(sampling.seed, DrawPurpose::generation, {std::ssize(so_far), 0, 0, 0})[0];
   const double point = unit_fraction(bits) * *last;

@@ -14,6 +14,7 @@ struct Sampling {
   double temperature = 0;  ///< 0 selects greedy decoding.
   int64_t top_k = 0;       ///< 0 is no limit.
   double top_p = 1;
+  double min_p = 0;  ///< Drops tokens less likely than this fraction of the likeliest.
   uint64_t seed = 0;
 };
 

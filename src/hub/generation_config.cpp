@@ -15,11 +15,13 @@ using nlohmann::json;
 
 /// The fields that weft does not implement, each with the value that turns it off.
 constexpr const char* unsupported_fields = R"({
-  "num_beams": 1, "penalty_alpha": 0, "min_length": 0, "min_new_tokens": 0, "min_p": 0,
+  "num_beams": 1, "penalty_alpha": 0, "min_length": 0, "min_new_tokens": 0, "top_h": null,
   "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "no_repeat_ngram_size": 0,
-  "guidance_scale": 1, "bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [],
-  "sequence_bias": [], "stop_strings": [], "forced_bos_token_id": null,
-  "forced_eos_token_id": null, "exponential_decay_length_penalty": null})";
+  "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "guidance_scale": 1,
+  "bad_words_ids": [], "force_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [],
+  "sequence_bias": [], "stop_strings": [], "forced_bos_token_id": null, "max_time": null,
+  "forced_eos_token_id": null, "exponential_decay_length_penalty": null, "dola_layers": null,
+  "token_healing": false, "watermarking_config": null, "num_return_sequences": 1})";
 
 std::vector<int64_t> token_ids(const json& values, const Fields& fields, const std::string& key) {
   if (!fields.has(key)) return {};
@@ -42,6 +44,7 @@ GenerationConfig read_generation_config(const SideFiles& files) {
   if (fields.has("temperature")) config.temperature = fields.number("temperature", 0, 1e6);
   if (fields.has("top_k")) config.top_k = fields.integer("top_k", 0, INT32_MAX);
   if (fields.has("top_p")) config.top_p = fields.number("top_p", 0, 1);
+  if (fields.has("min_p")) config.min_p = fields.number("min_p", 0, 1);
   if (fields.has("repetition_penalty")) {
     config.repetition_penalty = fields.positive("repetition_penalty");
   }

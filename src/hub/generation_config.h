@@ -17,6 +17,7 @@ struct GenerationConfig {
   double temperature = 1;
   int64_t top_k = 50;
   double top_p = 1;
+  double min_p = 0;
   double repetition_penalty = 1;
   std::optional<int64_t> max_new_tokens;
   std::optional<int64_t> max_length;  ///< Includes the prompt.

@@ -106,6 +106,10 @@ def test_sampling_follows_the_distribution_of_transformers(words, tmp_path):
     assert sample("--top-p=0.8", "--seed=0") == ids[:256] != sample("--top-p=0.8", "--seed=1")
     assert set(sample("--temperature=0")) == {logits.argmax()}
 
+    (tmp_path / "generation_config.json").write_text(json.dumps(asked | {"min_p": 0.45}))
+    kept = transformers.MinPLogitsWarper(0.45)(None, scores)[0].isfinite().nonzero().flatten()
+    assert set(ids) > set(sample("--top-p=0.8")) == set(kept.tolist())
+
 
 @pytest.mark.parametrize("kind", tokenizer_kinds.KINDS)
 def test_streamed_text_equals_the_tokenizers_library(tmp_path, kind):
