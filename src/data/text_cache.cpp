@@ -14,6 +14,19 @@ constexpr int64_t cache_version = 2;
 /// Every rank computes every key, so a larger file is keyed by a sample of it and its mtime.
 constexpr int64_t keyed_whole_up_to = int64_t{4} << 20;
 
+/// A file can be empty although it has a size: it may be compressed, or hold a byte-order mark.
+void require_content(const SourceFile& file) {
+  if (file.kind == FileKind::json_lines) {
+    first_row(file.path);
+    return;
+  }
+  std::string start;
+  TextReader(file.path, Cleaning::none).read(start);
+  if (start.empty() || start == "\uFEFF") {
+    refuse("{} is empty. Remove it, or name only the other files.", file.path.string());
+  }
+}
+
 }  // namespace
 
 TokenizerFiles tokenizer_in_effect(const DataOptions& options) {
@@ -117,8 +130,8 @@ RowFormat TextCache::format_for(FileGroup files) {
   if (!format.end_token) format.end_token = fallback_end_token();
   const bool causal = options_.task == ModelTask::causal;
   const bool has_rows = files[0].kind == FileKind::json_lines;
+  for (const SourceFile& file : files) require_content(file);
   if (has_rows) {
-    for (const SourceFile& file : files.subspan(1)) first_row(file.path);  // It must have one.
     const JsonRow row = first_row(files[0].path);
     if (options_.task == ModelTask::classify) format.kind = RowKind::labelled;
     if (causal && row.has_completion) format.kind = RowKind::completion;

@@ -32,7 +32,10 @@ class TextDecoder {
     }
     while (first && bytes.starts_with(utf8_mark)) bytes.remove_prefix(utf8_mark.size());
     if (first && bytes.substr(0, 256).find('\0') != std::string_view::npos) {
-      refuse("{} is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8.", name_);
+      refuse(
+          "{} has zero bytes, so it is not text, or is UTF-16 without a byte-order mark. Save it "
+          "as UTF-8.",
+          name_);
     }
     while (!bytes.empty()) {
       if (std::exchange(after_return_, false) && bytes[0] == '\n') bytes.remove_prefix(1);

@@ -321,6 +321,9 @@ TEST_CASE_METHOD(Corpus, "refused text leaves nothing behind") {
   CHECK_THAT(rows(R"({"prompt": "a", "completion": "b"})"), ContainsSubstring("a.jsonl:3"));
   CHECK_THAT(rows(R"({"text": "é"})"), ContainsSubstring("a.jsonl, position 2: token id 195"));
   CHECK_THAT(refusal_to_read(folder.write("a.jsonl", "\n")), ContainsSubstring("has no rows"));
+  folder.write("t/1.txt", "text");
+  folder.write("t/2.txt", "\uFEFF");
+  CHECK_THAT(refusal_to_read(path("t")), ContainsSubstring("2.txt is empty"));
   CHECK_FALSE(fs::exists(path("run")));
 }
 
