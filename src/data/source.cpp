@@ -138,6 +138,12 @@ std::vector<std::string> Source::notes() const {
         left_out_.size() == 1 ? "it" : "them", left_out_[0].path.string(),
         left_out_.size() == 1 ? "" : fmt::format(" and {} more", left_out_.size() - 1)));
   }
+  const int64_t unused =
+      tokens_ - lookahead_of(options_.task) - samples_ * options_.sequence_length;
+  if (is_stream_ && unused > tokens_ / 100) {
+    notes.push_back(fmt::format("{}: its last {} fill no sample of data.sequence-length = {}",
+                                name_, format_count(unused, "token"), options_.sequence_length));
+  }
   if (counts.truncated > 0) {
     notes.push_back(fmt::format("{}: {} of {} truncated to data.sequence-length = {}", name_,
                                 counts.truncated, format_count(samples_, "row"),

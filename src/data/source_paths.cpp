@@ -69,20 +69,11 @@ std::optional<SourceFile> identify(const fs::path& path) {
   return {};
 }
 
-/// Adds a file, or all files below a folder. What the run itself writes is never its data.
-void add_files(const fs::path& path, const DataOptions& options, std::vector<SourceFile>& files) {
-  if (is_data_folder(path)) {
-    const std::vector<fs::path> entries = visible_entries(path);
-    if (entries.empty() && !lies_in(path, options.run_dir) &&
-        !lies_in(path, options.cache_folder)) {
-      refuse("the folder {} is empty. Remove it, or name only the other files.", path.string());
-    }
-    for (const fs::path& entry : entries) add_files(entry, options, files);
-    return;
-  }
+/// What the run itself writes is never its data.
+void add_file(const fs::path& path, const DataOptions& options, std::vector<SourceFile>& files) {
   const std::optional<SourceFile> file = identify(path);
-  if ((!file || path.filename() == "metrics.jsonl") && belongs_to_run(path, options.run_dir))
-    return;
+  const bool may_be_output = !file || path.filename().string().starts_with("metrics");
+  if (may_be_output && belongs_to_run(path, options.run_dir)) return;
   if (!file) {
     if (lies_in(path, options.cache_folder)) return;
     refuse(
@@ -90,10 +81,16 @@ void add_files(const fs::path& path, const DataOptions& options, std::vector<Sou
         "only the other files with a glob such as **/*.txt.",
         path.string());
   }
-  if (std::error_code ignored; file->is_text() && fs::file_size(path, ignored) == 0) {
-    refuse("{} is empty. Remove it, or name only the other files.", path.string());
-  }
   files.push_back(*file);
+}
+
+void add_folder(const fs::path& path, const DataOptions& options, std::vector<SourceFile>& files) {
+  const std::vector<fs::path> entries = visible_entries(path);
+  if (entries.empty() && !lies_in(path, options.run_dir) && !lies_in(path, options.cache_folder)) {
+    refuse("the folder {} is empty. Remove it, or name only the other files.", path.string());
+  }
+  for (const fs::path& entry : entries)
+    (is_folder(entry) ? add_folder : add_file)(entry, options, files);
 }
 
 std::vector<fs::path> matches_of(const std::string& pattern) {
@@ -113,7 +110,9 @@ SourcePaths find_source(const std::string& text, const DataOptions& options) {
   SourcePaths source{.name = std::string(entry.path), .weight = entry.weight};
   for (const std::string& pattern :
        names_data(source.name) ? std::vector{source.name} : expand_braces(source.name)) {
-    for (const fs::path& path : matches_of(pattern)) add_files(path, options, source.files);
+    for (const fs::path& path : matches_of(pattern)) {
+      (is_data_folder(path) ? add_folder : add_file)(path, options, source.files);
+    }
   }
   if (source.files.empty()) {
     refuse("{} holds nothing but what this run writes. Name other data, or another run.dir.",

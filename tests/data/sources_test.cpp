@@ -160,10 +160,15 @@ TEST_CASE_METHOD(Tree, "** and folders recurse") {
 
   options.run_dir = path("t/run");
   options.cache_folder = path("t/run/cache");
-  for (const char* name : {"metrics.jsonl", "deck.ini", "cache/a.tokens"}) {
+  for (const char* name :
+       {"metrics.jsonl", "metrics-dropped.jsonl", "deck.ini", "cache/a.tokens"}) {
     folder.write(std::string("t/run/") + name, "the run's own");
   }
   CHECK(letters("t") == "abc");
+
+  megatron("t/x", counting(0, 9));
+  CHECK(letters("t/x") == "x");
+  CHECK(letters("t") == "axbc");
 }
 
 TEST_CASE_METHOD(Tree, "a part of a source that yields nothing is refused") {
@@ -172,13 +177,31 @@ TEST_CASE_METHOD(Tree, "a part of a source that yields nothing is refused") {
   CHECK_THAT(refusal("t"), ContainsSubstring("notes.md is not"));
   fs::create_directory(path("t/x/y/none"));
   CHECK_THAT(refusal("t/x/y"), ContainsSubstring("none is empty"));
-  folder.write("t/e.txt", "");
-  CHECK_THAT(refusal("t/*.txt"), ContainsSubstring("e.txt is empty"));
   fs::create_directory_symlink("unmounted", path("t/x/far"));
   CHECK_THAT(refusal("t/x/**/*.txt"), ContainsSubstring("cannot read " + path("t/x/far")));
   megatron("part-1", counting(0, 9));
   megatron("part-2", {});
   CHECK_THAT(refusal_to_read(path("part-*")), ContainsSubstring("part-2.bin is empty"));
+}
+
+TEST_CASE_METHOD(Corpus, "a text file without text is refused, alone or among many") {
+  using namespace std::string_literals;
+  options.model_tokenizer = tiny_llama();
+  const int files = GENERATE(2, 300);
+  for (int number = 0; number < files; ++number)
+    folder.write(fmt::format("t/{:03}.txt", number), "ab");
+  const std::string empty_gzip = "\x1F\x8B\x08\0\0\0\0\0\0\x03\x03"s + std::string(9, '\0');
+  for (const std::string& bytes : {""s, "\xEF\xBB\xBF"s, "\xFF\xFE"s, empty_gzip}) {
+    folder.write("t/001.txt", bytes);
+    CHECK_THAT(refusal_to_read(path("t")), ContainsSubstring("001.txt is empty"));
+  }
+}
+
+TEST_CASE_METHOD(Corpus, "the log counts a stream's tail if it is a notable part of the source") {
+  options.train = {megatron("short", counting(0, 8)), megatron("long", counting(0, 800))};
+  const std::vector<std::string> notes = TrainingStream(options, {}).notes();
+  REQUIRE(notes.size() == 1);
+  CHECK_THAT(notes[0], ContainsSubstring("short: its last 3 tokens fill no sample"));
 }
 
 TEST_CASE_METHOD(Tree, "a folder that cannot be listed is refused") {
