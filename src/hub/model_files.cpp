@@ -136,6 +136,7 @@ ModelFiles open_hub_model(const fs::path& path, const std::string& variant) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
   if (error) {
+    if (path.filename() == "config.json") refuse_adapter(path.parent_path());
     refuse("cannot open the model {}: {}. Name a folder or a config.json; weft downloads nothing.",
            path.string(), error.message());
   }

@@ -104,6 +104,7 @@ def test_an_adapter_is_never_ignored(new_run, tiny_model, folder):
     for name in ["model.safetensors", "config.json"]:
         (folder / name).unlink()
         assert "PEFT adapter" in weft("inspect", folder, expect=2).stderr
+    assert "PEFT adapter" in new_run(folder).command("plan", {}, "--ranks=1", expect=2).stderr
 
 
 def test_the_file_that_the_config_names_is_loaded(folder, tmp_path):
