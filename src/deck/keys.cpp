@@ -222,7 +222,7 @@ void add_moe_keys(std::vector<Key>& keys) {
   const Section<MoeOptions> moe{keys, &Settings::moe};
   moe.add("moe.balance-loss", &MoeOptions::balance_loss, optional(non_negative()), shapes_result,
           "The weight of the loss that spreads each sample over the experts; 0 is off.",
-          "aux_loss_alpha, or else 0.001");
+          "the config's, or else 0.001");
   moe.add("moe.z-loss", &MoeOptions::z_loss, optional(non_negative()), shapes_result,
           "The weight of the loss that keeps the router's logits small.", "0, which is off");
 }

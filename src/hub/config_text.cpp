@@ -44,9 +44,10 @@ bool changes_head(const std::string& config, const std::string& edited) {
 std::vector<std::string> config_notes(const std::string& config) {
   const json values = parse(config);
   std::vector<std::string> notes;
-  if (values.value("output_router_logits", json()) == true) {
+  if (values.value("router_aux_loss_coef", json(0)) > 0 &&
+      values.value("output_router_logits", json()) != true) {
     notes.emplace_back(
-        "output_router_logits has no effect: moe.balance-loss sets the routers' loss");
+        "router_aux_loss_coef needs output_router_logits, so moe.balance-loss applies instead");
   }
   if (!values.value("auto_map", json()).empty()) {
     notes.emplace_back(

@@ -24,7 +24,7 @@ std::string with_task(const std::string& config, std::optional<ModelTask> task);
 /// Whether `edited` asks for another task or other classes than `config`.
 bool changes_head(const std::string& config, const std::string& edited);
 
-/// Returns a log line for each field that weft ignores although it affects transformers' result.
+/// Returns a log line for each field that has no effect although its user may expect one.
 std::vector<std::string> config_notes(const std::string& config);
 
 }  // namespace weft

@@ -118,9 +118,9 @@ def test_the_file_that_the_config_names_is_loaded(folder, tmp_path):
 
 def test_the_log_names_fields_that_weft_does_not_follow(new_run, tiny_config, tmp_path):
     shutil.copy(tiny_config("mixtral"), tmp_path)
-    edit_config(tmp_path, output_router_logits=True, auto_map={"AutoModel": "own.Model"})
+    edit_config(tmp_path, router_aux_loss_coef=0.02, auto_map={"AutoModel": "own.Model"})
     log = new_run(tmp_path / "config.json").train().stdout
-    assert "output_router_logits has no effect" in log
+    assert "router_aux_loss_coef needs output_router_logits" in log
     assert "auto_map names is not run" in log
 
 

@@ -61,6 +61,26 @@ def test_feature(new_run, tmp_path, family, changes):
     assert_as_reference(new_run(tmp_path), changes.get("aux_loss_alpha", 0.001))
 
 
+@pytest.mark.parametrize(("family", "changes"), [("mixtral", {}), ("qwen3_moe", {"mlp_only_layers": [0]})])
+def test_the_configs_coefficient_weighs_as_in_transformers(new_run, tmp_path, family, changes):
+    """With routers of zeros all probabilities are equal, and so are the two formulas."""
+    from harness import reference
+
+    write_model(tmp_path, family, num_hidden_layers=3, router_aux_loss_coef=0.3, **changes)
+    with edited_weights(tmp_path) as weights:
+        for name in [name for name in weights if name.endswith(".gate.weight")]:
+            weights[name] = 0 * weights[name]
+    run = new_run(tmp_path, {"model.set": "output_router_logits=true"})
+    run.train()
+    tokens, _ = next(reference.batches_in_order(run.settings["data.train"], 4, 16))
+    theirs = reference.load(tmp_path)(tokens, output_router_logits=True).aux_loss.item()
+    assert run.column("balance_loss") == [pytest.approx(0.3 * theirs, rel=1e-5)]
+
+    off = new_run(tmp_path, {"model.set": "router_aux_loss_coef=0"})
+    off.train()
+    assert off.metrics()[0].get("balance_loss", 0) == 0
+
+
 def save_fused(source, folder, headless=False):
     from harness import reference
 

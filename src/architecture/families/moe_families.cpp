@@ -16,6 +16,20 @@ void name_experts_after_mlp(TensorNames& names) {
   names.expert_out = last_part(names.mlp_out);
 }
 
+/// transformers applies router_aux_loss_coef only with output_router_logits. Its loss is a mean
+/// over the layers that even routing makes K, while weft's is a sum to which each layer then
+/// adds 1.
+void read_balance_loss(const Fields& fields, int64_t layers, MoeConfig& moe) {
+  if (fields.has("aux_loss_alpha")) moe.balance_loss = fields.number("aux_loss_alpha", 0, 1e6);
+  const std::string key = "router_aux_loss_coef";
+  if (!fields.declares(key) || !fields.has(key)) return;
+  const double coefficient = fields.number(key, 0, 1e6);
+  if (coefficient == 0 ||
+      (fields.has("output_router_logits") && fields.flag("output_router_logits"))) {
+    moe.balance_loss = coefficient * static_cast<double>(moe.top_k) / static_cast<double>(layers);
+  }
+}
+
 /// Gives experts to the layers whose index `is_sparse` accepts. Returns whether there is one.
 template <class Predicate>
 bool read_experts(const Fields& fields, const std::string& count_key, const std::string& width_key,
@@ -36,8 +50,7 @@ bool read_experts(const Fields& fields, const std::string& count_key, const std:
       .top_k = fields.count("num_experts_per_tok", experts),
       .expert_width = fields.count(width_key, max_width),
       .renormalizes = !fields.declares("norm_topk_prob") || fields.flag("norm_topk_prob")};
-  if (fields.has("aux_loss_alpha"))
-    config.moe.balance_loss = fields.number("aux_loss_alpha", 0, 1e6);
+  read_balance_loss(fields, all_experts / experts, config.moe);
   name_experts_after_mlp(config.names);
   return true;
 }
@@ -130,7 +143,8 @@ Family mixtral() {
             "vocab_size": 32000, "intermediate_size": 14336, "num_key_value_heads": 8,
             "head_dim": null, "max_position_embeddings": 131072, "sliding_window": null,
             "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_local_experts": 8,
-            "num_experts_per_tok": 2, "router_jitter_noise": 0.0)"),
+            "num_experts_per_tok": 2, "router_jitter_noise": 0.0, "output_router_logits": false,
+            "router_aux_loss_coef": 0.001)"),
           .aliases = {{"num_experts", "num_local_experts"}},
           .read = read_mixtral};
 }
@@ -144,7 +158,7 @@ Family qwen3_moe() {
             "max_position_embeddings": 32768, "attention_bias": false, "use_sliding_window": false,
             "sliding_window": 4096, "num_experts": 128, "num_experts_per_tok": 8,
             "moe_intermediate_size": 768, "norm_topk_prob": false, "decoder_sparse_step": 1,
-            "mlp_only_layers": null)"),
+            "mlp_only_layers": null, "output_router_logits": false, "router_aux_loss_coef": 0.001)"),
           .aliases = {{"num_local_experts", "num_experts"}},
           .read = read_qwen3_moe};
 }
