@@ -1,5 +1,6 @@
 #include "hub/config_text.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "architecture/families/families.h"
@@ -37,8 +38,18 @@ std::string with_task(const std::string& config, std::optional<ModelTask> task) 
   return differ_in_head(before, values) ? json_file_text(values) : config;
 }
 
-bool changes_head(const std::string& config, const std::string& edited) {
-  return differ_in_head(parse(config), parse(edited));
+ConfigEdits config_edits(const std::string& config, const std::vector<std::string>& overrides,
+                         const std::string& edited) {
+  const auto sets_vocabulary = [](const std::string& edit) {
+    return edit.starts_with("vocab_size=");
+  };
+  ConfigEdits edits{.head = differ_in_head(parse(config), parse(edited)),
+                    .vocabulary = std::ranges::any_of(overrides, sets_vocabulary)};
+  try {
+    if (edits.head) edits.stored_classes = parse_model_config(config).classes;
+  } catch (const Error&) {  // The config is valid only with the overrides.
+  }
+  return edits;
 }
 
 std::vector<std::string> config_notes(const std::string& config) {

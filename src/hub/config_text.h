@@ -21,8 +21,16 @@ ModelConfig parse_model_config(const std::string& config);
 /// task, or if none is given. Refuses a head that weft cannot train.
 std::string with_task(const std::string& config, std::optional<ModelTask> task);
 
-/// Whether `edited` asks for another task or other classes than `config`.
-bool changes_head(const std::string& config, const std::string& edited);
+/// What the user has changed in the config since the files were saved.
+struct ConfigEdits {
+  bool head = false;        ///< The task or the classes have changed.
+  bool vocabulary = false;  ///< vocab_size is overridden, so the files may have fewer tokens.
+  std::vector<std::string> stored_classes;
+};
+
+/// `edited` is `config` after the `overrides` of `model.set`, and after `model.task`.
+ConfigEdits config_edits(const std::string& config, const std::vector<std::string>& overrides,
+                         const std::string& edited);
 
 /// Returns a log line for each field that has no effect although its user may expect one.
 std::vector<std::string> config_notes(const std::string& config);

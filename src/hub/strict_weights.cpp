@@ -151,7 +151,7 @@ int64_t stored_vocabulary(const StoredParts& stored, const ModelConfig& config, 
 }  // namespace
 
 StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
-                             const std::string& origin, ConfigEdits edits)
+                             const std::string& origin, const ConfigEdits& edits)
     : files_(&files) {
   const bool prefixed = has_top_prefix(files, config);
   StoredParts stored = list_stored(files, config, prefixed);
@@ -202,6 +202,22 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
   }
   if (!missing.empty()) left_over.merge(unknown);
   refuse_differences(missing, left_over, origin);
+  if (has(config.names.classifier + ".weight")) match_classes(config, edits.stored_classes);
+}
+
+/// The same names in another order still mean the classes that were trained. Other names rename
+/// the rows in place.
+void StrictWeights::match_classes(const ModelConfig& config,
+                                  const std::vector<std::string>& stored) {
+  if (stored.size() != config.classes.size() || stored == config.classes) return;
+  for (const std::string& name : config.classes) {
+    class_rows_.push_back(std::ranges::find(stored, name) - stored.begin());
+  }
+  const bool reordered = std::ranges::count(class_rows_, std::ssize(stored)) == 0;
+  if (reordered) reordered_module_ = config.names.classifier;
+  classes_note_ =
+      fmt::format("the trained head's classes {} are {} {}", first_few(stored, 12),
+                  reordered ? "reordered as" : "renamed", first_few(config.classes, 12));
 }
 
 void StrictWeights::read(const std::string& name, const Box& box, const Tensor& out) {
@@ -209,7 +225,15 @@ void StrictWeights::read(const std::string& name, const Box& box, const Tensor& 
   if (const auto grown = grown_.find(name); grown != grown_.end())
     return grown->second.read(box, out);
   const StoredPart& part = parts_.at(name);
-  files_->read(part.name, {part.first_row + box.row, box.col, box.rows, box.cols}, out);
+  if (!is_in_module(name, reordered_module_)) {
+    return files_->read(part.name, {part.first_row + box.row, box.col, box.rows, box.cols}, out);
+  }
+  const bool is_bias = part.shape.size() == 1;
+  for (int64_t i = 0; i < (is_bias ? box.cols : box.rows); ++i) {
+    is_bias ? files_->read(part.name, {0, class_rows_[box.col + i], 1, 1}, out.col_range(i, 1))
+            : files_->read(part.name, {class_rows_[box.row + i], box.col, 1, box.cols},
+                           out.row_range(i, 1));
+  }
 }
 
 std::vector<std::string> StrictWeights::notes() const {
@@ -221,6 +245,7 @@ std::vector<std::string> StrictWeights::notes() const {
   if (!unused_.empty()) {
     notes.push_back("this task leaves out the files' " + first_few(unused_, 12));
   }
+  if (!classes_note_.empty()) notes.push_back(classes_note_);
   if (new_tokens_ > 0) {
     notes.push_back(fmt::format("the vocabulary grows by {}, drawn about the mean of the old ones",
                                 format_count(new_tokens_, "token")));

@@ -5,16 +5,11 @@
 #include <string>
 #include <vector>
 
+#include "hub/config_text.h"
 #include "hub/grown_vocabulary.h"
 #include "hub/tensor_matching.h"
 
 namespace weft {
-
-/// What the user has changed in the config since the files were saved.
-struct ConfigEdits {
-  bool head = false;        ///< The task or the classes have changed.
-  bool vocabulary = false;  ///< vocab_size has changed, so the files may have fewer tokens.
-};
 
 /// Files may lack the top prefix or the whole head, hold other heads and buffers such as
 /// rotary_emb.inv_freq, and hold a tied matrix under either name or both. Experts may be fused, and
@@ -24,7 +19,7 @@ class StrictWeights final : public TensorSource {
   /// `files` must outlive this. `origin` names it in messages. To load only the first layers, pass
   /// the whole model's config and read what is needed.
   StrictWeights(TensorSource& files, const ModelConfig& config, const std::string& origin,
-                ConfigEdits edits = {});
+                const ConfigEdits& edits = {});
 
   /// The tensors of named_tensors() that the files have, in the same order.
   std::vector<NamedTensor> tensors() const override { return present_; }
@@ -43,12 +38,17 @@ class StrictWeights final : public TensorSource {
   bool headless() const { return headless_; }
 
  private:
+  void match_classes(const ModelConfig& config, const std::vector<std::string>& stored);
+
   TensorSource* files_;
   std::vector<NamedTensor> present_;
   StoredParts parts_;
   std::map<std::string, hub::GrownTensor> grown_;
   std::vector<std::string> absent_;
   std::vector<std::string> unused_;
+  std::string reordered_module_;
+  std::vector<int64_t> class_rows_;  ///< Each class's row in the files' `reordered_module_`.
+  std::string classes_note_;
   int64_t new_tokens_ = 0;
   bool headless_ = false;
 };

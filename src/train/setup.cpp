@@ -45,12 +45,8 @@ OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
       config(parse_model_config(config_text)) {
   config.scaled_init |= options.init == ModelInit::scaled;
   if (!files.weights) return;
-  const auto sets_vocabulary = [](const std::string& edit) {
-    return edit.starts_with("vocab_size=");
-  };
   weights.emplace(*files.weights, config, files.origin.string(),
-                  ConfigEdits{.head = changes_head(files.config, config_text),
-                              .vocabulary = std::ranges::any_of(options.set, sets_vocabulary)});
+                  config_edits(files.config, options.set, config_text));
 }
 
 Settings complete_settings(Settings settings, const OpenModel& model, int ranks) {

@@ -14,22 +14,6 @@
 namespace weft {
 namespace {
 
-/// Reports classes that model.set renames. A trained head keeps its rows in their order whatever
-/// they are called, so a reordered list of names would swap their meanings.
-std::string describe_renaming(const OpenModel& model) {
-  const std::vector<std::string>& now = model.config.classes;
-  if (now.empty() || !model.weights->absent().empty()) return {};
-  std::vector<std::string> before;
-  try {
-    before = parse_model_config(model.files.config).classes;
-  } catch (const Error&) {
-    return {};  // The config is valid only with model.set.
-  }
-  if (before.size() != now.size() || before == now) return {};
-  return fmt::format("\n        the trained head's classes {:.200} are renamed {:.200}",
-                     fmt::to_string(fmt::join(before, ", ")), fmt::to_string(fmt::join(now, ", ")));
-}
-
 std::string describe_model(const OpenModel& model) {
   const ModelConfig& config = model.config;
   std::string text =
@@ -50,7 +34,7 @@ std::string describe_model(const OpenModel& model) {
   for (const std::string& note : config_notes(model.config_text)) text += "\n        " + note;
   if (!model.weights) return text;
   for (const std::string& note : model.weights->notes()) text += "\n        " + note;
-  return text + describe_renaming(model);
+  return text;
 }
 
 std::string describe_fp8(const Engine& engine) {
