@@ -42,7 +42,9 @@ struct DataOptions {
   int64_t vocabulary = 0;
   ModelTask task = ModelTask::causal;
   std::vector<std::string> class_names;  ///< For classify: config.json's id2label, by id.
-  TokenizerFiles model_tokenizer;        ///< May be empty. Parsed only if a source needs it.
+  /// A decoder's pad_token_id. As in transformers, it classifies by the last token that is another.
+  int64_t pad_token = -1;
+  TokenizerFiles model_tokenizer;  ///< May be empty. Parsed only if a source needs it.
   /// config.json's, for where `model_tokenizer` names no end token and the text needs one.
   std::optional<int32_t> model_end_token;
 };

@@ -202,9 +202,11 @@ void Source::read_row(int64_t sample, Batch& batch, int64_t row) const {
     refuse_token(fmt::format("{}, row {}", part.tokens.name, index + 1),
                  std::to_string(values[1 + i]), options_.vocabulary);
   }
-  batch.lengths[row] = narrow<int32_t>(length);
-  std::copy_n(values.data() + 1, length, &batch.tokens[row * batch.length]);
-  std::copy_n(values.data() + 1 + length, length,
+  int64_t kept = length;
+  while (labelled && kept > 1 && values[kept] == options_.pad_token) --kept;
+  batch.lengths[row] = narrow<int32_t>(kept);
+  std::copy_n(values.data() + 1, kept, &batch.tokens[row * batch.length]);
+  std::copy_n(values.data() + 1 + length, kept,
               &(labelled ? batch.token_types : batch.labels)[row * batch.length]);
   if (labelled) batch.classes[row] = values[0];
 }

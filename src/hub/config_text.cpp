@@ -52,6 +52,11 @@ ConfigEdits config_edits(const std::string& config, const std::vector<std::strin
   return edits;
 }
 
+int64_t pad_token_of(const std::string& config) {
+  const json id = portable_config(parse(config)).value("pad_token_id", json());
+  return id.is_number_integer() ? id.get<int64_t>() : -1;
+}
+
 std::vector<std::string> config_notes(const std::string& config) {
   const json values = parse(config);
   std::vector<std::string> notes;

@@ -32,6 +32,9 @@ struct ConfigEdits {
 ConfigEdits config_edits(const std::string& config, const std::vector<std::string>& overrides,
                          const std::string& edited);
 
+/// Returns pad_token_id, or -1 if the config has none.
+int64_t pad_token_of(const std::string& config);
+
 /// Returns a log line for each field that has no effect although its user may expect one.
 std::vector<std::string> config_notes(const std::string& config);
 

@@ -65,6 +65,7 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
   check_mask_rate(data, config.task);
   settings.model.task = data.task = config.task;
   data.class_names = config.classes;
+  if (!config.bidirectional) data.pad_token = pad_token_of(model.config_text);
   data.seed = settings.train.seed;
   data.vocabulary = config.vocabulary;
   data.model_tokenizer = model.files.side_files;

@@ -99,6 +99,19 @@ def test_a_decoder_classifies_by_its_last_token(
     assert_first_step(run, *tasks.loss_and_gradients(model, batch))
 
 
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_decoder_passes_over_an_end_token_that_is_also_the_padding(
+    new_run, tiny_model, classify, words, rows, family
+):
+    name = f"{DECODERS[family]}ForSequenceClassification"
+    model = tiny_model(family, architectures=(name,), num_labels=3, pad_token_id=3)  # [SEP]
+    run = new_run(model, classify)
+    run.train()
+    batch = tasks.classified_batch(words, rows[:BATCH], LENGTH)
+    batch["input_ids"] = [[token or 3 for token in ids] for ids in batch["input_ids"]]
+    assert_first_step(run, *tasks.loss_and_gradients(model, batch))
+
+
 @pytest.mark.nccl
 @pytest.mark.parametrize("task", ["classify", "masked"])
 def test_bf16_stays_near_fp32(request, new_run, tiny_model, expected, task):
