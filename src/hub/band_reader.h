@@ -30,11 +30,4 @@ class BandReader {
   std::vector<char> encoded_;
 };
 
-/// One weight file to write.
-struct Shard {
-  TensorSource* source = nullptr;
-  std::vector<NamedTensor> tensors;
-  DType dtype = DType::fp32;
-};
-
 }  // namespace weft::hub

@@ -5,7 +5,7 @@
 
 #include "architecture/families/families.h"
 #include "architecture/inventory.h"
-#include "hub/reading.h"
+#include "io/file.h"
 #include "io/json_file.h"
 
 namespace weft::hub {
@@ -38,12 +38,6 @@ Likeness compare_config(const fs::path& file, const json& config) {
   }
 }
 
-bool holds_other_bytes(const fs::path& path, const std::string& bytes) {
-  if (!path_exists(path)) return false;
-  const File file(path);
-  return file.size() != std::ssize(bytes) || read_bytes(file, 0, file.size()) != bytes;
-}
-
 void refuse_overwriting(const fs::path& folder, Likeness likeness, const SideFiles& side_files) {
   const auto refuse_file = [&](const std::string& name) {
     refuse("{} already holds a different {}. Choose another folder, or replace it with --force.",
@@ -51,7 +45,8 @@ void refuse_overwriting(const fs::path& folder, Likeness likeness, const SideFil
   };
   if (likeness > Likeness::same_model) refuse_file("config.json");
   for (const auto& [name, bytes] : side_files) {
-    if (holds_other_bytes(folder / name, bytes)) refuse_file(name);
+    if (!path_exists(folder / name)) continue;
+    if (File(folder / name).read_up_to(std::ssize(bytes) + 1) != bytes) refuse_file(name);
   }
 }
 
@@ -72,8 +67,7 @@ Clearance clear_for_export(const fs::path& folder, const json& config, const Sid
   std::vector<WeightFile> others = own;
   std::erase_if(own, [&](const WeightFile& file) { return file.variant != options.variant; });
   std::erase_if(others, [&](const WeightFile& file) { return file.variant == options.variant; });
-  std::stable_sort(own.begin(), own.end(),
-                   [](const WeightFile& a, const WeightFile& b) { return a.role < b.role; });
+  std::ranges::stable_sort(own, {}, &WeightFile::role);
   if (!own.empty() && !options.force) {
     refuse(
         "{} already holds a model ({}). Choose another folder or --variant, or replace it with "

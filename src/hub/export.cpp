@@ -8,10 +8,9 @@
 
 #include "architecture/families/families.h"
 #include "hub/destination.h"
-#include "hub/safetensors.h"
 #include "hub/staging.h"
 #include "hub/tensor_matching.h"
-#include "hub/torch_writer.h"
+#include "hub/weight_formats.h"
 #include "hub/whole_weights.h"
 #include "io/json_file.h"
 

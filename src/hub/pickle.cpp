@@ -18,9 +18,6 @@ constexpr int64_t max_arguments = 8;
 
 }  // namespace
 
-Unpickler::Unpickler(std::string_view bytes, std::filesystem::path file)
-    : bytes_(bytes), file_(std::move(file)) {}
-
 const Pickled& Unpickler::next() {
   stack_.clear();
   memo_.clear();
@@ -37,6 +34,7 @@ const Pickled& Unpickler::next() {
 }
 
 void Unpickler::run(Opcode opcode) {
+  const auto make_tuple = [&](int64_t count) { push({.kind = Kind::tuple, .items = pop(count)}); };
   switch (opcode) {
     case Opcode::protocol:
       if (const int64_t protocol = take_unsigned(1); protocol > 3) {
@@ -68,17 +66,12 @@ void Unpickler::run(Opcode opcode) {
       return read_global();
     case Opcode::put:
     case Opcode::long_put:
-      return remember(take_unsigned(opcode == Opcode::put ? 1 : 4));
+      memo_[take_unsigned(opcode == Opcode::put ? 1 : 4)] = &top();
+      return;
     case Opcode::get:
     case Opcode::long_get:
-      return recall(take_unsigned(opcode == Opcode::get ? 1 : 4));
-    default:
-      return run_container(opcode);
-  }
-}
-
-void Unpickler::run_container(Opcode opcode) {
-  switch (opcode) {
+      stack_.push_back(memo_[take_unsigned(opcode == Opcode::get ? 1 : 4)]);
+      return require(stack_.back() != nullptr);
     case Opcode::mark:
       return marks_.push_back(std::ssize(stack_));
     case Opcode::empty_tuple:
@@ -156,19 +149,6 @@ void Unpickler::reduce() {
   }
   push({.kind = Kind::call, .text = function.text, .items = arguments.items});
 }
-
-void Unpickler::remember(int64_t slot) {
-  require(slot <= max_operations);
-  if (slot >= std::ssize(memo_)) memo_.resize(slot + 1);
-  memo_[slot] = &top();
-}
-
-void Unpickler::recall(int64_t slot) {
-  require(slot < std::ssize(memo_) && memo_[slot] != nullptr);
-  stack_.push_back(memo_[slot]);
-}
-
-void Unpickler::make_tuple(int64_t count) { push({.kind = Kind::tuple, .items = pop(count)}); }
 
 void Unpickler::extend(Kind kind, int64_t count) {
   const std::vector<const Pickled*> items = pop(count);

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <filesystem>
+#include <map>
 #include <string_view>
 #include <vector>
 
@@ -72,7 +73,8 @@ struct Pickled {
 class Unpickler {
  public:
   /// `bytes` outlives this; `file` is for messages.
-  Unpickler(std::string_view bytes, std::filesystem::path file);
+  Unpickler(std::string_view bytes, std::filesystem::path file)
+      : bytes_(bytes), file_(std::move(file)) {}
 
   /// Parses the next pickle. Its values live as long as this object, and may form cycles.
   const Pickled& next();
@@ -80,13 +82,9 @@ class Unpickler {
 
  private:
   void run(Opcode opcode);
-  void run_container(Opcode opcode);
   void read_global();
   void read_long();
   void reduce();
-  void remember(int64_t slot);
-  void recall(int64_t slot);
-  void make_tuple(int64_t count);
   void extend(Pickled::Kind kind, int64_t count);
 
   std::string_view take(int64_t count);
@@ -103,7 +101,7 @@ class Unpickler {
   int64_t operations_ = 0;
   std::deque<Pickled> values_;
   std::vector<Pickled*> stack_;
-  std::vector<Pickled*> memo_;
+  std::map<int64_t, Pickled*> memo_;
   std::vector<int64_t> marks_;
 };
 

@@ -1,28 +1,17 @@
 #include "hub/reading.h"
 
 namespace weft::hub {
-namespace {
-
-void require_bytes(const File& file, int64_t offset, int64_t count) {
-  if (count > file.size() - offset) refuse_broken(file.path(), "it is cut off");
-}
-
-}  // namespace
 
 std::string read_bytes(const File& file, int64_t offset, int64_t count) {
-  require_bytes(file, offset, count);
+  if (count > file.size() - offset) refuse_broken(file.path(), "it is cut off");
   std::string bytes(count, '\0');
   file.read_at(offset, bytes.data(), count);
   return bytes;
 }
 
 int64_t read_int64(const File& file, int64_t offset) {
-  require_bytes(file, offset, sizeof(int64_t));
+  if (file.size() - offset < 8) refuse_broken(file.path(), "it is cut off");
   return file.read_at<int64_t>(offset);
-}
-
-bool starts_with(const File& file, std::string_view start) {
-  return file.size() >= std::ssize(start) && read_bytes(file, 0, std::ssize(start)) == start;
 }
 
 void refuse_broken(const std::filesystem::path& file, const std::string& reason) {

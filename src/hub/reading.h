@@ -9,8 +9,6 @@ namespace weft::hub {
 std::string read_bytes(const File& file, int64_t offset, int64_t count);
 int64_t read_int64(const File& file, int64_t offset);
 
-bool starts_with(const File& file, std::string_view start);
-
 /// Refuses `file` as damaged.
 [[noreturn]] void refuse_broken(const std::filesystem::path& file, const std::string& reason);
 

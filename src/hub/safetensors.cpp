@@ -1,8 +1,7 @@
-#include "hub/safetensors.h"
-
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "hub/weight_formats.h"
 #include "io/atomic_file.h"
 #include "io/json_file.h"
 
@@ -55,9 +54,7 @@ StoredTensor read_entry(const File& file, const std::string& name, const json& e
 }
 
 void place_after_header(const File& file, int64_t start, std::vector<StoredTensor>& tensors) {
-  std::sort(tensors.begin(), tensors.end(), [](const StoredTensor& a, const StoredTensor& b) {
-    return std::pair(a.offset, data_bytes(a)) < std::pair(b.offset, data_bytes(b));
-  });
+  std::ranges::sort(tensors, {}, [](auto& one) { return std::pair(one.offset, data_bytes(one)); });
   int64_t end = start;
   for (StoredTensor& stored : tensors) {
     if (stored.offset != end - start) {

@@ -6,7 +6,7 @@
 
 #include "base/units.h"
 #include "hub/generation_config.h"
-#include "hub/reading.h"
+#include "io/file.h"
 #include "io/json_file.h"
 #include "tokenizer/files.h"
 
@@ -43,7 +43,7 @@ std::string read_whole(const fs::path& folder, const std::string& name) {
     refuse("{} has {}; weft carries files of at most {} with a model.", file.path().string(),
            format_bytes(file.size()), format_bytes(max_side_file_bytes));
   }
-  return hub::read_bytes(file, 0, file.size());
+  return file.read_up_to(file.size());
 }
 
 /// The values of an `auto_map` are "module.Class", or lists of such.

@@ -1,10 +1,7 @@
 #include "hub/staging.h"
 
-#include <sys/file.h>
-
-#include <cerrno>
-
 #include "io/atomic_file.h"
+#include "io/shared_storage.h"
 
 namespace weft::hub {
 
@@ -12,20 +9,14 @@ namespace fs = std::filesystem;
 
 Staging::Staging(fs::path folder)
     : folder_(std::move(folder)), hidden_(folder_ / ".weft-export"), new_folders_(folder_) {
-  lock();
+  if (!try_lock(locked_folder_.emplace(folder_, File::Mode::folder), LockKind::exclusive)) {
+    refuse("another export or upcycle is writing to {}. Run this one when it has ended.",
+           folder_.string());
+  }
   std::error_code error;
   fs::remove_all(hidden_, error);  // A killed export may have left it.
   if (!error) fs::create_directory(hidden_, error);
   if (error) refuse("cannot write in {}: {}.", folder_.string(), error.message());
-}
-
-// Where the file system has no locks, the export goes on without one.
-void Staging::lock() {
-  locked_folder_.emplace(folder_, File::Mode::folder);
-  if (flock(locked_folder_->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-    refuse("another export or upcycle is writing to {}. Run this one when it has ended.",
-           folder_.string());
-  }
 }
 
 Staging::~Staging() {

@@ -16,8 +16,6 @@ class Staging {
  public:
   /// Refuses a folder that cannot be written, or that another process is exporting to.
   explicit Staging(std::filesystem::path folder);
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
   ~Staging();
 
   const std::filesystem::path& hidden_folder() const { return hidden_; }
@@ -30,8 +28,6 @@ class Staging {
   void publish(const std::vector<std::string>& replaced);
 
  private:
-  void lock();
-
   std::filesystem::path folder_;
   std::filesystem::path hidden_;
   std::vector<std::string> names_;

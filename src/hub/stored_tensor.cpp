@@ -8,16 +8,14 @@
 namespace weft::hub {
 
 const StoredType& stored_type(DType dtype) {
-  const auto* found = std::find_if(stored_types.begin(), stored_types.end(),
-                                   [&](const StoredType& type) { return type.real == dtype; });
+  const auto* found = std::ranges::find(stored_types, std::optional(dtype), &StoredType::real);
   expect(found != stored_types.end(), "a floating-point type");
   return *found;
 }
 
 void check_limits(const NamedTensor& tensor, const std::filesystem::path& file) {
   const auto printable = [](char letter) { return letter >= ' ' && letter <= '~'; };
-  if (std::ssize(tensor.name) > max_name_bytes ||
-      !std::all_of(tensor.name.begin(), tensor.name.end(), printable)) {
+  if (std::ssize(tensor.name) > max_name_bytes || !std::ranges::all_of(tensor.name, printable)) {
     refuse_broken(file, fmt::format("the name {} is not printable ASCII of at most {} bytes",
                                     shown(tensor.name), max_name_bytes));
   }

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "hub/safetensors.h"
 #include "hub/tensor_matching.h"
-#include "hub/torch_reader.h"
+#include "hub/weight_formats.h"
 #include "kernels/convert.h"
 
 namespace weft::hub {
@@ -79,8 +78,17 @@ void StoredWeights::read(const std::string& name, const Box& box, const Tensor& 
   expect(out.dtype == DType::fp32 && out.rows == box.rows && out.cols == box.cols,
          "fp32 memory in the shape of the box");
   if (box.size() == 0) return;
-  open(entry);
-  if (box.row == 0 && box.col == 0) verify(entry);
+  const std::filesystem::path& file = files_[entry.file];
+  if (!plain_ || plain_->path() != file) {
+    zip_.reset();
+    plain_.emplace(file);
+  }
+  if (stored.zip_entry && !zip_) zip_.emplace(*plain_);
+  if (zip_ && box.row == 0 && box.col == 0 &&
+      !verified_.contains({entry.file, *stored.zip_entry})) {
+    zip_->verify(*stored.zip_entry, name);
+    verified_.emplace(entry.file, *stored.zip_entry);
+  }
 
   auto* values = out.as<float>();
   const int64_t step = stored.strides.empty() ? 1 : stored.strides.back();
@@ -89,59 +97,34 @@ void StoredWeights::read(const std::string& name, const Box& box, const Tensor& 
   };
   if (box.cols == stored.tensor.cols() && out.contiguous() &&
       stored.strides == dense_strides(stored.tensor.shape)) {
-    read_run(entry, {start(0, 0), box.size(), 1, values, 1});
+    read_run(stored, {start(0, 0), box.size(), 1, values, 1});
   } else if (stored.strides.size() == 2 && stored.strides[0] < step) {
     // The tensor is a transposed view, so its columns are contiguous.
     for (int64_t col = 0; col < box.cols; ++col) {
-      read_run(entry, {start(0, col), box.rows, stored.strides[0], values + col, out.stride});
+      read_run(stored, {start(0, col), box.rows, stored.strides[0], values + col, out.stride});
     }
   } else {
     for (int64_t row = 0; row < box.rows; ++row) {
-      read_run(entry, {start(row, 0), box.cols, step, values + row * out.stride, 1});
+      read_run(stored, {start(row, 0), box.cols, step, values + row * out.stride, 1});
     }
   }
 }
 
-void StoredWeights::read_run(const Entry& entry, Run run) {
-  const StoredType& type = entry.stored.type;
+void StoredWeights::read_run(const StoredTensor& stored, Run run) {
+  const StoredType& type = stored.type;
   const int64_t most = divide_up(buffer_bytes / type.bytes, std::max<int64_t>(run.stride, 1));
   buffer_.resize(buffer_bytes);
   for (int64_t done = 0; done < run.count; done += most) {
     const int64_t count = std::min(most, run.count - done);
     const int64_t span = (count - 1) * run.stride + 1;
-    fetch(entry, entry.stored.offset + (run.first + done * run.stride) * type.bytes,
-          std::span(buffer_).first(span * type.bytes));
+    const int64_t offset = stored.offset + (run.first + done * run.stride) * type.bytes;
+    zip_ ? zip_->read(*stored.zip_entry, offset, std::span(buffer_).first(span * type.bytes))
+         : plain_->read_at(offset, buffer_.data(), span * type.bytes);
     const bool dense = run.stride == 1 && run.out_stride == 1;
     convert_to_fp32(
         spaced(buffer_.data(), *type.real, count, run.stride, dense),
         spaced(run.out + done * run.out_stride, DType::fp32, count, run.out_stride, dense));
   }
-}
-
-void StoredWeights::verify(const Entry& entry) {
-  const std::optional<int64_t>& index = entry.stored.zip_entry;
-  if (!index || verified_.contains({entry.file, *index})) return;
-  if (!zip_->matches_checksum(*index)) {
-    refuse_broken(files_[entry.file], entry.stored.tensor.name + " does not match its checksum");
-  }
-  verified_.emplace(entry.file, *index);
-}
-
-void StoredWeights::open(const Entry& entry) {
-  if (entry.file == open_file_ && (plain_ || zip_)) return;
-  plain_.reset();
-  zip_.reset();
-  open_file_ = entry.file;
-  if (entry.stored.zip_entry) {
-    zip_ = std::make_unique<ZipReader>(files_[entry.file]);
-  } else {
-    plain_ = std::make_unique<File>(files_[entry.file]);
-  }
-}
-
-void StoredWeights::fetch(const Entry& entry, int64_t offset, std::span<char> out) {
-  if (entry.stored.zip_entry) return zip_->read(*entry.stored.zip_entry, offset, out);
-  plain_->read_at(offset, out.data(), std::ssize(out));
 }
 
 }  // namespace weft::hub

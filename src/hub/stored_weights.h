@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <set>
 
 #include "hub/reading.h"
@@ -40,18 +39,14 @@ class StoredWeights final : public TensorSource {
     int64_t out_stride = 1;
   };
 
-  void read_run(const Entry& entry, Run run);
-  void verify(const Entry& entry);
-  void open(const Entry& entry);
-  void fetch(const Entry& entry, int64_t offset, std::span<char> out);
+  void read_run(const StoredTensor& stored, Run run);
 
   std::vector<std::filesystem::path> files_;
   std::map<std::string, Entry> entries_;
   std::set<std::pair<size_t, int64_t>> verified_;  ///< Pairs of a file and a zip entry.
   std::optional<DType> dtype_;
-  size_t open_file_ = 0;
-  std::unique_ptr<File> plain_;
-  std::unique_ptr<ZipReader> zip_;
+  std::optional<File> plain_;
+  std::optional<ZipReader> zip_;  ///< The same file, if it is a zip archive.
   std::vector<char> buffer_;
 };
 

@@ -55,8 +55,7 @@ bool is_derived_buffer(const std::string& name) {
   const auto endings = {
       "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "position_ids",
       ".attn.bias",          ".attn.masked_bias"};
-  return std::any_of(endings.begin(), endings.end(),
-                     [&](const char* ending) { return name.ends_with(ending); });
+  return std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
 }
 
 void require_shape(const NamedTensor& stored, const std::vector<int64_t>& shape,

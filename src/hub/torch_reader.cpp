@@ -1,10 +1,9 @@
-#include "hub/torch_reader.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
 
 #include "hub/pickle.h"
+#include "hub/weight_formats.h"
 #include "hub/zip_reader.h"
 
 namespace weft::hub {
@@ -114,8 +113,8 @@ class StateDict {
   std::vector<int64_t> counts_of(const Pickled& value) const {
     require(value.kind == Kind::tuple && std::ssize(value.items) <= max_dimensions);
     std::vector<int64_t> counts(value.items.size());
-    std::transform(value.items.begin(), value.items.end(), counts.begin(),
-                   [&](const Pickled* item) { return count_of(*item); });
+    std::ranges::transform(value.items, counts.begin(),
+                           [&](auto* item) { return count_of(*item); });
     return counts;
   }
 
@@ -132,16 +131,15 @@ std::optional<std::string> read_record(ZipReader& zip, const std::string& name, 
   const std::optional<ZipReader::Entry> entry = zip.find(name);
   if (!entry) return std::nullopt;
   check_header_size(entry->size, "a record " + shown(name), file);
-  if (!zip.matches_checksum(entry->index)) {
-    refuse_broken(file, shown(name) + " does not match its checksum");
-  }
+  zip.verify(entry->index, shown(name));
   std::string bytes(entry->size, '\0');
   zip.read(entry->index, 0, bytes);
   return bytes;
 }
 
-std::vector<StoredTensor> list_zip(const path& file) {
-  ZipReader zip(file);
+std::vector<StoredTensor> list_zip(const File& input) {
+  const path& file = input.path();
+  ZipReader zip(input);
   const std::string first = zip.first_name();
   const std::string folder = first.substr(0, first.find('/') + 1);
   if (read_record(zip, folder + "byteorder", file).value_or("little") != "little") {
@@ -168,7 +166,7 @@ std::vector<StoredTensor> list_zip(const path& file) {
 /// The legacy format has five pickles: a magic number, a version, system information, the state
 /// dict and the storages' keys. Each storage follows, as a count and then its elements.
 std::vector<StoredTensor> list_legacy(const File& file) {
-  const std::string head = read_bytes(file, 0, std::min(file.size(), max_header_bytes));
+  const std::string head = file.read_up_to(std::min(file.size(), max_header_bytes));
   Unpickler unpickler(head, file.path());
   for (int skipped = 0; skipped < 3; ++skipped) unpickler.next();
   std::map<std::string, Storage> storages = StateDict(unpickler.next(), file.path()).take();
@@ -198,8 +196,9 @@ std::vector<StoredTensor> list_legacy(const File& file) {
 }  // namespace
 
 std::vector<StoredTensor> list_torch_file(const File& file) {
-  if (starts_with(file, zip_magic)) return list_zip(file.path());
-  if (starts_with(file, legacy_magic)) return list_legacy(file);
+  const std::string start = file.read_up_to(std::ssize(legacy_magic));
+  if (start.starts_with(zip_magic)) return list_zip(file);
+  if (start == legacy_magic) return list_legacy(file);
   refuse_broken(file.path(), "it does not start as the files of torch.save do");
 }
 

@@ -1,11 +1,8 @@
-#include "hub/torch_writer.h"
-
 #include <optional>
 
 #include "hub/pickle.h"
-#include "hub/stored_tensor.h"
+#include "hub/weight_formats.h"
 #include "hub/zip_writer.h"
-#include "io/file.h"
 
 namespace weft::hub {
 namespace {

@@ -32,8 +32,8 @@ std::optional<std::string> between(const std::string& name, const std::string& p
 constexpr std::string_view shard_pattern = "-00000-of-00000";
 
 bool ends_as_shard(std::string text) {
-  std::replace_if(
-      text.begin(), text.end(), [](char letter) { return letter >= '0' && letter <= '9'; }, '0');
+  std::ranges::replace_if(
+      text, [](char letter) { return letter >= '0' && letter <= '9'; }, '0');
   return text.ends_with(shard_pattern);
 }
 
@@ -74,7 +74,7 @@ bool is_variant_name(const std::string& variant) {
   const auto plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
   };
-  return variant.size() <= longest && std::all_of(variant.begin(), variant.end(), plain) &&
+  return variant.size() <= longest && std::ranges::all_of(variant, plain) &&
          !ends_as_shard(variant);
 }
 
@@ -95,9 +95,7 @@ std::vector<WeightFile> list_weight_files(const std::filesystem::path& folder) {
     }
   }
   if (error) refuse("cannot list {}: {}.", folder.string(), error.message());
-  std::sort(files.begin(), files.end(), [](const WeightFile& a, const WeightFile& b) {
-    return std::tie(a.format, a.role, a.name) < std::tie(b.format, b.role, b.name);
-  });
+  std::ranges::sort(files, {}, [](auto& one) { return std::tie(one.format, one.role, one.name); });
   return files;
 }
 

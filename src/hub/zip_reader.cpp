@@ -1,7 +1,6 @@
 #include "hub/zip_reader.h"
 
 #include <zip.h>
-#include <zlib.h>
 
 #include <algorithm>
 #include <vector>
@@ -52,16 +51,14 @@ void refuse_costly_directory(const File& file) {
 
 }  // namespace
 
-void ZipReader::Close::operator()(zip* archive) const { zip_discard(archive); }
-void ZipReader::Close::operator()(zip_file* entry) const { zip_fclose(entry); }
-
-ZipReader::ZipReader(const std::filesystem::path& path) : path_(path) {
-  const File file(path);
-  file_bytes_ = file.size();
+ZipReader::ZipReader(const File& file)
+    : path_(file.path()),
+      file_bytes_(file.size()),
+      archive_(nullptr, zip_discard),
+      open_entry_(nullptr, zip_fclose) {
   refuse_costly_directory(file);
-  int code = 0;
-  archive_.reset(zip_open(path.c_str(), ZIP_RDONLY, &code));
-  if (!archive_) refuse_broken(path, "its zip directory is cut off or malformed");
+  archive_.reset(zip_open(path_.c_str(), ZIP_RDONLY, nullptr));
+  if (!archive_) refuse_broken(path_, "its zip directory is cut off or malformed");
 }
 
 std::string ZipReader::first_name() const {
@@ -97,19 +94,16 @@ void ZipReader::read(int64_t entry, int64_t offset, std::span<char> out) {
   }
 }
 
-bool ZipReader::matches_checksum(int64_t entry) {
+void ZipReader::verify(int64_t entry, const std::string& name) {
   zip_stat_t status;
   expect(zip_stat_index(archive_.get(), entry, 0, &status) == 0, "an entry that find() gave");
-  if (status.crc == 0) return true;
-  const auto size = static_cast<int64_t>(status.size);
-  std::vector<char> block(std::min<int64_t>(size, 1 << 20));
-  uLong checksum = 0;
-  for (int64_t done = 0; done < size; done += std::ssize(block)) {
-    block.resize(std::min(std::ssize(block), size - done));
-    read(entry, done, block);
-    checksum = crc32_z(checksum, reinterpret_cast<const Bytef*>(block.data()), block.size());
-  }
-  return checksum == status.crc;
+  if (status.crc == 0) return;
+  // libzip checks the CRC when a read reaches the end of the entry.
+  const decltype(open_entry_) whole(zip_fopen_index(archive_.get(), entry, 0), zip_fclose);
+  std::vector<char> block(std::min<uint64_t>(status.size + 1, 1 << 20));
+  int64_t count = whole ? 1 : -1;
+  while (count > 0) count = zip_fread(whole.get(), block.data(), block.size());
+  if (count < 0) refuse_broken(path_, name + " does not match its checksum");
 }
 
 }  // namespace weft::hub

@@ -1,12 +1,10 @@
 #pragma once
 
-#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
-#include <string>
 
-#include "base/counts.h"
+#include "io/file.h"
 
 struct zip;
 struct zip_file;
@@ -21,25 +19,20 @@ class ZipReader {
     int64_t size = 0;
   };
 
-  explicit ZipReader(const std::filesystem::path& path);
+  explicit ZipReader(const File& file);
 
   std::string first_name() const;
   /// Refuses an entry that is compressed or encrypted.
   std::optional<Entry> find(const std::string& name) const;
   void read(int64_t entry, int64_t offset, std::span<char> out);
-  /// Reads the whole entry to check its CRC. A CRC of zero passes, since torch may leave it unset.
-  bool matches_checksum(int64_t entry);
+  /// Refuses `name` if the entry's CRC is wrong. A CRC of 0 passes, since torch may leave it unset.
+  void verify(int64_t entry, const std::string& name);
 
  private:
-  struct Close {
-    void operator()(zip* archive) const;
-    void operator()(zip_file* entry) const;
-  };
-
   std::filesystem::path path_;
   int64_t file_bytes_ = 0;
-  std::unique_ptr<zip, Close> archive_;
-  std::unique_ptr<zip_file, Close> open_entry_;
+  std::unique_ptr<zip, void (*)(zip*)> archive_;
+  std::unique_ptr<zip_file, int (*)(zip_file*)> open_entry_;
   int64_t open_index_ = -1;
 };
 

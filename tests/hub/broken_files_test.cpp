@@ -2,7 +2,7 @@
 
 #include <random>
 
-#include "hub/torch_writer.h"
+#include "hub/weight_formats.h"
 #include "hub/zip_writer.h"
 #include "tests/hub/read_corners.h"
 #include "tests/hub/tiny_model.h"
@@ -94,7 +94,7 @@ TEST_CASE("a pickle that is not a plain dict of tensors is refused") {
       {"N\x81.", "opcode 0x81"},
       {"N.", "does not hold a dict"},
       {"}q\0U\1wh\0s."s, "'w' is not a tensor"},
-      {"Nr\xff\xff\xff\xff.", "malformed"},
+      {"Nr\xff\xff\xff\xff.", "does not hold a dict"},
       {"h\x07.", "malformed"},
       {"X\xff\xff\xff\x7f.", "cut off"},
       {"N" + std::string(200000, '\x85') + ".", "does not hold a dict"},
