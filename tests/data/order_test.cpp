@@ -36,7 +36,7 @@ Ids from_source(Ids ids, int32_t base) {
 
 /// Sources of 30, 12 and 7 samples.
 struct ThreeSources : Corpus {
-  std::string a = megatron("a", counting(0, 123));
+  std::string a = megatron("a", counting(0, 122));
   std::string b = megatron("b", counting(1000, 49));
   std::string c = megatron("c", counting(2000, 29));
   const BatchShare six{6, 0, 6};

@@ -179,6 +179,7 @@ TEST_CASE_METHOD(Tree, "a part of a source that yields nothing is refused") {
   CHECK_THAT(refusal("t/x/y"), ContainsSubstring("none is empty"));
   fs::create_directory_symlink("unmounted", path("t/x/far"));
   CHECK_THAT(refusal("t/x/**/*.txt"), ContainsSubstring("cannot read " + path("t/x/far")));
+  options.train = {};
   megatron("part-1", counting(0, 9));
   megatron("part-2", {});
   CHECK_THAT(refusal_to_read(path("part-*")), ContainsSubstring("part-2.bin is empty"));
@@ -205,8 +206,7 @@ TEST_CASE_METHOD(Corpus, "the log counts a stream's tail if it is a notable part
 }
 
 TEST_CASE_METHOD(Tree, "a folder that cannot be listed is refused") {
-  fs::permissions(folder.path(), fs::perms::others_exec | fs::perms::others_read,
-                  fs::perm_options::add);
+  fs::permissions(folder.path(), fs::perms::all);
   fs::permissions(path("t/x/y"), fs::perms::none);
   // The superuser can list any folder, so this thread takes another user's rights for a moment.
   const int user = setfsuid(65534);

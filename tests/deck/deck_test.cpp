@@ -45,6 +45,7 @@ variant = fp16
 task = masked
 set = n_layer=2
 set = rope_scaling={"factor": 2}
+init = scaled
 
 [data]
 train = 0.7 /data/web
