@@ -61,7 +61,9 @@ def test_feature(new_run, tmp_path, family, changes):
     assert_as_reference(new_run(tmp_path), changes.get("aux_loss_alpha", 0.001))
 
 
-@pytest.mark.parametrize(("family", "changes"), [("mixtral", {}), ("qwen3_moe", {"mlp_only_layers": [0]})])
+@pytest.mark.parametrize(
+    ("family", "changes"), [("mixtral", {}), ("qwen3_moe", {"mlp_only_layers": [0]})]
+)
 def test_the_configs_coefficient_weighs_as_in_transformers(new_run, tmp_path, family, changes):
     """With routers of zeros all probabilities are equal, and so are the two formulas."""
     from harness import reference

@@ -169,12 +169,16 @@ def test_numerals_name_classes_if_labels_are_strings(new_run, tiny_model, classi
     assert result.last_json() == new_run(model, in_place).evaluate()
 
 
-def test_a_trained_class_keeps_its_row_in_another_order(new_run, tiny_model, classify, rows, tmp_path):
+def test_a_trained_class_keeps_its_row_in_another_order(
+    new_run, tiny_model, classify, rows, tmp_path
+):
     model = shutil.copytree(tiny_model("bert", **CLASSIFIER), tmp_path / "model")
     with edited_weights(model) as weights:
         weights["classifier.bias"] = np.array([1, 2, 4], np.float32)
     named = [{**row, "label": f"LABEL_{row['label']}"} for row in rows]
-    run = new_run(model, {**classify, "data.valid": tasks.write_rows(tmp_path / "named.jsonl", named)})
+    run = new_run(
+        model, {**classify, "data.valid": tasks.write_rows(tmp_path / "named.jsonl", named)}
+    )
     score = run.evaluate({"model.set": 'id2label=["LABEL_1", "LABEL_2", "LABEL_0"]'})
     assert score["loss"] == pytest.approx(run.evaluate()["loss"], abs=1e-6)
 
