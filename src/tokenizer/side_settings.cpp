@@ -131,6 +131,12 @@ std::vector<std::string> unfollowed_settings(const Json& spec, const Json& setti
   if (settings.value("fix_mistral_regex", Json()) == true) names.emplace_back("fix_mistral_regex");
   if (has(settings, "auto_map")) names.emplace_back("auto_map");
   if (is_sentence_piece(spec, settings) && has(spec, "normalizer")) names.emplace_back("legacy");
+  // transformers 5 builds these classes' usual steps even for a model that was trained with others.
+  const std::string name = tokenizer_class(settings);
+  if ((name == "GPT2Tokenizer" && has(spec.at("pre_tokenizer"), "pretokenizers")) ||
+      (name == "LlamaTokenizer" && !is_sentence_piece(spec, settings))) {
+    names.emplace_back("tokenizer_class");
+  }
   return names;
 }
 

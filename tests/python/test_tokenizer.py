@@ -203,13 +203,15 @@ def test_side_settings_that_are_not_followed_are_named(tmp_path):
     folder, rows = kinds.save("llama2", tmp_path), write_rows(tmp_path / "a.jsonl", ["a"])
 
     def notes(**settings):
-        settings["tokenizer_class"] = "LlamaTokenizer"
+        settings.setdefault("tokenizer_class", "LlamaTokenizer")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         return weft("tokenize", "--tokenizer", folder, "--output", folder / "out", rows).stderr
 
     assert not notes(add_bos_token=True, add_eos_token=False)
     named = notes(add_bos_token=False, add_eos_token=True, legacy=True, auto_map=["a.B", None])
     assert "add_bos_token, add_eos_token, auto_map, legacy" in named
+    kinds.save("smollm2", folder)
+    assert "tokenizer_class" in notes(tokenizer_class="GPT2Tokenizer")
 
 
 def test_where_the_end_token_comes_from(tmp_path):
