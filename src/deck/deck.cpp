@@ -61,10 +61,7 @@ void assign(Settings& settings, const Assignment& assignment, const fs::path& ba
 
 void check_agreement(const Settings& settings) {
   const OptimizerOptions& optimizer = settings.optimizer;
-  if (optimizer.schedule != LrSchedule::constant && optimizer.min_lr > optimizer.lr) {
-    refuse("optimizer.min-lr ({}) is above optimizer.lr ({}). Lower it", optimizer.min_lr,
-           optimizer.lr);
-  }
+  check_min_lr(optimizer);
   if (optimizer.schedule == LrSchedule::wsd && optimizer.decay_steps == 0) {
     refuse("optimizer.schedule = wsd needs optimizer.decay-steps");
   }
@@ -117,6 +114,13 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   return settings;
 }
 
+void check_min_lr(const OptimizerOptions& optimizer) {
+  if (optimizer.schedule == LrSchedule::constant || !optimizer.lr) return;
+  if (optimizer.min_lr <= *optimizer.lr) return;
+  refuse("optimizer.min-lr ({}) is above optimizer.lr ({}). Lower it", optimizer.min_lr,
+         *optimizer.lr);
+}
+
 void check_mask_rate(const DataOptions& data, ModelTask task) {
   if (task == ModelTask::masked || data.mask_rate == DataOptions{}.mask_rate) return;
   refuse("data.mask-rate is set, but only model.task=masked hides tokens. Leave it out");
@@ -159,7 +163,8 @@ std::vector<std::string> idle_key_notes(const Settings& settings) {
   for (const std::string& key : unread)
     idle_if(true, {key.c_str()}, ("on " + optimizer.name).c_str());
   const LrSchedule schedule = settings.optimizer.schedule;
-  idle_if(schedule == LrSchedule::constant, {"optimizer.min-lr"}, "on a constant schedule");
+  idle_if(schedule == LrSchedule::constant && settings.optimizer.lr, {"optimizer.min-lr"},
+          "on a constant schedule");
   idle_if(schedule != LrSchedule::wsd, {"optimizer.decay-steps"}, "unless the schedule is wsd");
   idle_if(settings.train.precision != DType::fp16, {"optimizer.loss-scale"}, "outside fp16");
   idle_if(settings.data.valid.empty(), {"train.eval-every", "train.eval-samples"},

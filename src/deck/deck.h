@@ -10,6 +10,9 @@ namespace weft {
 /// file, the line and the cause.
 Settings read_deck(const std::filesystem::path& file, const std::vector<Assignment>& overrides);
 
+/// Refuses a decay that would rise. It checks nothing while optimizer.lr is unset.
+void check_min_lr(const OptimizerOptions& optimizer);
+
 /// Refuses data.mask-rate for a task that masks nothing.
 void check_mask_rate(const DataOptions& data, ModelTask task);
 

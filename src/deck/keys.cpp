@@ -159,7 +159,9 @@ void add_optimizer_keys(std::vector<Key>& keys) {
   std::vector<std::string> names;
   for (const OptimizerKind& kind : optimizer_kinds()) names.push_back(kind.name);
   add("optimizer.name", &O::name, one_of(names, names), "The same arithmetic as torch.optim.");
-  add("optimizer.lr", &O::lr, non_negative(), "The peak learning rate.");
+  optimizer.add("optimizer.lr", &O::lr, optional(non_negative()), shapes_result,
+                "The peak learning rate. A run in progress keeps its own if this is not set.",
+                "3e-4 from random weights; from trained ones 2e-5, or min-lr if that is higher");
   add("optimizer.min-lr", &O::min_lr, non_negative(), "The rate that the decay falls towards.");
   add("optimizer.warmup-steps", &O::warmup_steps, count(0), "Step s of these uses lr * s / count.");
   add("optimizer.schedule", &O::schedule,

@@ -6,6 +6,10 @@
 
 namespace weft {
 
+double default_learning_rate(const OptimizerOptions& options, bool from_trained_weights) {
+  return from_trained_weights ? std::max(2e-5, options.min_lr) : 3e-4;
+}
+
 std::optional<int64_t> last_stable_step(const OptimizerOptions& options, int64_t steps) {
   if (options.schedule != LrSchedule::wsd) return std::nullopt;
   return std::max(steps - options.decay_steps, options.warmup_steps);
@@ -15,15 +19,16 @@ double learning_rate(const OptimizerOptions& options, int64_t step, int64_t step
   const auto ratio = [](int64_t part, int64_t whole) {
     return static_cast<double>(part) / static_cast<double>(whole);
   };
-  if (step <= options.warmup_steps) return options.lr * ratio(step, options.warmup_steps);
+  const double lr = options.lr.value();
+  if (step <= options.warmup_steps) return lr * ratio(step, options.warmup_steps);
   const int64_t peak = last_stable_step(options, steps).value_or(options.warmup_steps);
-  if (options.schedule == LrSchedule::constant || step <= peak) return options.lr;
+  if (options.schedule == LrSchedule::constant || step <= peak) return lr;
 
   const double progress = ratio(step - 1 - peak, steps - peak);
   const double remaining = options.schedule == LrSchedule::cosine
                                ? (1 + std::cos(std::numbers::pi * progress)) / 2
                                : 1 - progress;
-  return options.min_lr + (options.lr - options.min_lr) * remaining;
+  return options.min_lr + (lr - options.min_lr) * remaining;
 }
 
 }  // namespace weft

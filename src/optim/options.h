@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace weft {
@@ -10,7 +11,8 @@ enum class LrSchedule { constant, linear, cosine, wsd };
 /// The deck's optimizer.* keys.
 struct OptimizerOptions {
   std::string name = "adamw";  ///< One of optimizer_kinds().
-  double lr = 3e-4;
+  /// If the deck has none, the start of a run fills in the recorded or the default rate.
+  std::optional<double> lr;
   double min_lr = 0;
   int64_t warmup_steps = 0;
   int64_t decay_steps = 0;  ///< For wsd.

@@ -8,6 +8,8 @@
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/retention.h"
+#include "deck/deck.h"
+#include "deck/values.h"
 #include "engine/saved_state.h"
 #include "hub/generation_ids.h"
 #include "io/json_file.h"
@@ -99,6 +101,21 @@ ModelFiles RunStart::open_files(const Settings& settings) {
     config_fingerprint_ = saved->second;
   }
   return files;
+}
+
+Settings RunStart::complete(Settings deck) const {
+  OptimizerOptions& optimizer = deck.optimizer;
+  if (!optimizer.lr) {
+    const bool trained = model_->weights.has_value();
+    optimizer.lr = checkpoint_ ? parse_number(checkpoint_->state().settings.at("optimizer.lr"))
+                               : default_learning_rate(optimizer, trained);
+    check_min_lr(optimizer);
+    say(world_, fmt::format("note: optimizer.lr is not set, so it is {}, {}.", *optimizer.lr,
+                            checkpoint_ ? "as in the checkpoint"
+                            : trained   ? "the default from trained weights"
+                                        : "the default from random weights"));
+  }
+  return complete_settings(std::move(deck), *model_, world_.size());
 }
 
 const RunLock& RunStart::lock() {

@@ -21,6 +21,9 @@ class RunStart {
   /// The deck in the checkpoint, or nothing for a new run.
   std::string resumed_deck() const { return checkpoint_ ? checkpoint_->state().deck : ""; }
 
+  /// Like complete_settings(), and also fills in what the deck leaves to the run's history.
+  Settings complete(Settings deck) const;
+
   /// Collective. Creates the folder if need be.
   const RunLock& lock();
 

@@ -26,8 +26,7 @@ ExitCode train(World& world, const Settings& deck) {
                      .slurm_left = world.rank() == 0 ? slurm_seconds_left() : std::nullopt});
   stopping.watch_start_up(world);
   RunStart start(world, deck);
-  const Settings job =
-      agreed(world, [&] { return complete_settings(deck, start.model(), world.size()); });
+  const Settings job = agreed(world, [&] { return start.complete(deck); });
   const EngineOptions options = engine_options(job, start.model().config);
 
   const std::unique_ptr<Device> device = open_device(world, job);

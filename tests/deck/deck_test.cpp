@@ -237,7 +237,7 @@ TEST_CASE_METHOD(Decks, "a bad deck is refused with file, line and cause") {
       {"optimizer.lr = nan", "expected a number"},
       {"optimizer.eps = 0", "above 0"},
       {"optimizer.beta2 = 1", "below 1"},
-      {"optimizer.min-lr = 1", "above optimizer.lr"},
+      {"optimizer.lr = 0.5\noptimizer.min-lr = 1", "above optimizer.lr"},
       {"optimizer.schedule = wsd", "needs optimizer.decay-steps"},
       {"memory.zero = 4", "at most 3"},
       {"memory.limit = 5G", "expected a size"},

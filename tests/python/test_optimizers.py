@@ -47,3 +47,44 @@ def test_ten_steps_follow_torch(new_run, tiny_model, recipe):
         for weights in (run.tensors(), expected.groups["model"])
     )
     assert_tensors_close(moved, expected_to_move, 1e-3)
+
+
+def test_the_default_rate_suits_the_weights(new_run, tiny_config, one_rank):
+    config = tiny_config("llama")
+    unset = {"optimizer.lr": None, "optimizer.schedule": "cosine"}
+    random = one_rank(config, unset)
+    assert random.column("lr") == [3e-4]
+    assert one_rank(random.dir, unset).column("lr") == [2e-5]
+    assert one_rank(random.dir, {**unset, "optimizer.min-lr": 1e-3}).column("lr") == [1e-3]
+    refused = new_run(config, {**unset, "optimizer.min-lr": 1e-3}).train(expect=2)
+    assert "is above optimizer.lr" in refused.stderr
+
+
+def test_a_resume_and_a_branch_keep_the_recorded_rate(new_run, tiny_config):
+    unset = {"optimizer.lr": None, "train.steps": 2}
+    run = new_run(tiny_config("llama"), unset)
+    run.train({"run.stop-at": 1})
+    run.train()
+    branch = new_run(None, {**unset, "run.from": run.checkpoint(1)})
+    branch.train()
+    assert run.column("lr") + branch.column("lr") == [3e-4] * 3
+
+
+@pytest.mark.parametrize(("name", "least"), [("linear", 0), ("cosine", 0), ("cosine", 1e-4)])
+def test_the_decay_is_that_of_transformers_trainer(new_run, tiny_config, name, least):
+    import torch
+    import transformers
+
+    steps, warmup = 7, 2
+    schedule = {"optimizer.schedule": name, "optimizer.min-lr": least}
+    run = new_run(tiny_config("llama"), {"train.steps": steps, "optimizer.warmup-steps": warmup})
+    run.train(schedule)
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=run.settings["optimizer.lr"])
+    kind, options = ("cosine_with_min_lr", {"min_lr": least}) if least else (name, None)
+    scheduler = transformers.get_scheduler(kind, optimizer, warmup, steps, options)
+    rates = []
+    for _ in range(steps):
+        rates += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    np.testing.assert_allclose(run.column("lr")[warmup:], rates[warmup:], rtol=1e-12)

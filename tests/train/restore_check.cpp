@@ -28,7 +28,7 @@ void restore_twice(World& world, const Settings& deck) {
       own.add(batch);
       StepResult result =
           take_step(world, engine, optimizer, batch, sum_counts(world, options.layout, own), step,
-                    settings.optimizer.lr);
+                    settings.optimizer.lr.value());
       say(world, fmt::format("{} {}", result.metrics["loss"], result.metrics["grad_norm"]));
     }
   }
