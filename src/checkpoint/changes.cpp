@@ -33,20 +33,23 @@ std::string value_in(const ResultSettings& settings, const std::string& key) {
       list, flags);
 }
 
-void refuse_other_task(const ResultSettings& saved, const ResultSettings& now) {
-  const std::string key = "model.task";
-  if (!saved.contains(key) || !now.contains(key) || saved.at(key) == now.at(key)) return;
-  refuse(
-      "the checkpoint was trained with model.task={}, and a resume cannot change that to {}. Undo "
-      "that, or name the checkpoint in model.path, with a new run.dir",
-      saved.at(key), now.at(key));
+/// A resume keeps the checkpoint's weights and head, so it would ignore a change of these keys.
+void refuse_fixed_keys(const ResultSettings& saved, const ResultSettings& now) {
+  for (const std::string key : {"model.task", "model.init"}) {
+    if (value_in(saved, key) == value_in(now, key)) continue;
+    refuse(
+        "the checkpoint was trained with {}={}, and a resume cannot change that to {}. Undo that, "
+        "or "
+        "choose a new run.dir, where model.path may name the checkpoint",
+        key, value_in(saved, key), value_in(now, key));
+  }
 }
 
 }  // namespace
 
 std::vector<std::string> permitted_changes(const ResultSettings& saved, const ResultSettings& now,
                                            const std::vector<std::string>& allowed) {
-  refuse_other_task(saved, now);
+  refuse_fixed_keys(saved, now);
   ResultSettings either = saved;
   either.insert(now.begin(), now.end());
   std::vector<std::string> permitted;
@@ -58,9 +61,8 @@ std::vector<std::string> permitted_changes(const ResultSettings& saved, const Re
     const std::string after = value_in(now, key);
     if (before == after) continue;
     const std::string deck_key = key.substr(0, key.find(' '));
-    const bool is_in_one_release = key == deck_key && saved.contains(key) != now.contains(key);
-    const bool is_allowed =
-        is_in_one_release || std::find(allowed.begin(), allowed.end(), deck_key) != allowed.end();
+    if (!now.contains(deck_key)) continue;
+    const bool is_allowed = std::ranges::count(allowed, deck_key) > 0;
     (is_allowed ? permitted : refused).push_back(fmt::format("{}: {} -> {}", key, before, after));
     if (!is_allowed) refused_keys.insert(deck_key);
   }

@@ -8,9 +8,9 @@
 
 namespace weft {
 
-/// One line for each difference, as "optimizer.lr: 0.001 -> 0.002". Refuses, naming them all, if
-/// some differ whose deck key is not in `allowed`. A bare deck key that only one side has comes
-/// from another release, and is never refused; so list unset keys too, as empty.
+/// Returns a line for each difference, such as "optimizer.lr: 0.001 -> 0.002". If the deck keys of
+/// some differences are not in `allowed`, it refuses and names them all. It ignores a deck key that
+/// only `saved` has, which comes from a later weft, so `now` must list its unset keys as empty.
 std::vector<std::string> permitted_changes(const ResultSettings& saved, const ResultSettings& now,
                                            const std::vector<std::string>& allowed);
 

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "checkpoint/damaged.h"
+#include "checkpoint/format_1_json.h"
 #include "checkpoint/hdf5_handle.h"
 #include "checkpoint/index.h"
 #include "checkpoint/seal.h"
@@ -220,6 +221,7 @@ Index read_index(const File& index_file) {
     check_links(file);
     Index index{.state = get_state(file, std::ssize(sealed.image))};
     index.state.format_version = sealed.version;
+    if (sealed.version == 1) migrate_json_files(index.state);
     for (const auto& [feature, description] : index.state.required) {
       if (std::ranges::count(known_features, feature) > 0) continue;
       refuse("{} needs the feature '{}' ({}), which this weft does not have. Use a newer weft.",

@@ -9,6 +9,7 @@
 #include <optional>
 #include <thread>
 
+#include "base/hash.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/index.h"
@@ -212,6 +213,13 @@ int64_t Checkpoint::format_version() const { return state().format_version; }
 int64_t Checkpoint::shard_count() const { return contents_->index.layout.shards().count(); }
 int64_t Checkpoint::file_bytes() const { return contents_->file_bytes; }
 std::vector<NamedTensor> Checkpoint::tensors() const { return contents_->index.layout.tensors(); }
+
+std::string Checkpoint::fingerprint() const {
+  Digest digest;
+  digest.add(state().step);
+  for (const uint32_t block : contents_->index.block_checksums) digest.add(block);
+  return digest.text();
+}
 
 void Checkpoint::read(const std::string& name, const Box& box, const Tensor& out) {
   expect(out.dtype == DType::fp32, "a checkpoint to be read as fp32");

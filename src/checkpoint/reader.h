@@ -24,6 +24,8 @@ class Checkpoint : public TensorSource {
   int64_t format_version() const;
   int64_t shard_count() const;
   int64_t file_bytes() const;
+  /// Returns a hash of the step and the checksums, which tells checkpoints apart without reading.
+  std::string fingerprint() const;
 
   std::vector<NamedTensor> tensors() const override;
   void read(const std::string& name, const Box& box, const Tensor& out) override;

@@ -19,6 +19,8 @@ inline constexpr const char* optimizer_prefix = "optimizer/";  ///< Then a state
 /// deck key, a space and a detail, such as `data.train web.bin` for that file's fingerprint.
 using ResultSettings = std::map<std::string, std::string>;
 inline constexpr const char* precision_key = "train.precision";
+/// The rate of the checkpoint's step, which is recorded among the settings but never compared.
+inline constexpr const char* learning_rate_key = "learning rate";
 
 struct CheckpointState {
   int64_t format_version = checkpoint_format_version;  ///< Of the file that was read.

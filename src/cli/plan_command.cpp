@@ -51,7 +51,7 @@ ModelFiles open_config(const Settings& settings) {
 std::optional<int64_t> planned_steps(const Settings& settings) {
   if (!settings.train.epochs || settings.data.train.empty()) return settings.train.steps;
   try {
-    return TrainingStream(settings.data, {settings.train.global_batch})
+    return TrainingStream(settings.data, {settings.train.global_batch}, Fingerprints::skipped)
         .end_after(*settings.train.epochs);
   } catch (const Error&) {
     return std::nullopt;

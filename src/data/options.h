@@ -8,6 +8,7 @@
 
 #include "architecture/task.h"
 #include "base/counts.h"
+#include "io/hash.h"
 #include "tokenizer/files.h"
 
 namespace weft {
@@ -47,6 +48,10 @@ struct DataOptions {
   TokenizerFiles model_tokenizer;  ///< May be empty. Parsed only if a source needs it.
   /// config.json's, for where `model_tokenizer` names no end token and the text needs one.
   std::optional<int32_t> model_end_token;
+  /// A checkpoint's copy of the files of `tokenizer`, which is then used in their place.
+  std::optional<TokenizerFiles> saved_tokenizer;
+  /// Hashes that the ranks have computed together. Any other file is read when its hash is needed.
+  FileHashes file_hashes;
 };
 
 /// Makes the path of a data.train or data.valid entry absolute, and keeps its leading weight.

@@ -10,7 +10,6 @@ namespace {
 
 /// The limit for each of data.train and data.valid, well within the usual 1024 descriptors.
 constexpr int64_t max_open_files = 256;
-constexpr int64_t fingerprinted_whole_up_to = int64_t{8} << 20;
 
 /// The number of extra tokens that a window needs after its inputs, as next-token targets.
 int64_t lookahead_of(ModelTask task) { return task == ModelTask::causal ? 1 : 0; }
@@ -120,7 +119,8 @@ std::string Source::fingerprint() const {
     if (part.cached) {
       digest.add(part.cached->digest);
     } else {
-      add_sample_of(*part.open(), fingerprinted_whole_up_to / std::ssize(parts_), digest);
+      digest.add(static_cast<int64_t>(part.tokens.type));
+      digest.add(hash_file(part.tokens.path, options_.file_hashes));
     }
   }
   return digest.text();

@@ -191,6 +191,16 @@ void check_source_weights(const DataOptions& options) {
   }
 }
 
+std::vector<fs::path> content_files(const std::vector<SourcePaths>& sources, bool text) {
+  std::vector<fs::path> paths;
+  for (const SourcePaths& source : sources) {
+    for (const SourceFile& file : source.files) {
+      if (file.is_text() == text) paths.push_back(file.content());
+    }
+  }
+  return paths;
+}
+
 std::vector<SourcePaths> validation_sources(const DataOptions& options) {
   return find_sources(options.valid, "data.valid", options);
 }

@@ -18,6 +18,10 @@ struct SourceFile {
   bool is_last = true;         ///< Whether it is the last file of its source.
 
   bool is_text() const { return kind == FileKind::text || kind == FileKind::json_lines; }
+  /// Returns the file that holds the text or the tokens.
+  std::filesystem::path content() const {
+    return kind == FileKind::megatron ? std::filesystem::path(path) += ".bin" : path;
+  }
   bool operator==(const SourceFile&) const = default;
 };
 
@@ -33,6 +37,10 @@ struct SourcePaths {
 /// data.train leaves out the files of data.valid, unless the very same entry is in data.valid.
 std::vector<SourcePaths> training_sources(const DataOptions& options);
 std::vector<SourcePaths> validation_sources(const DataOptions& options);
+
+/// Returns content() of either the text files or the token files of the sources.
+std::vector<std::filesystem::path> content_files(const std::vector<SourcePaths>& sources,
+                                                 bool text);
 
 /// Recognises text by its extension before any .gz or .zst: .txt, or .jsonl, .ndjson and .json.
 std::optional<FileKind> text_kind(const std::filesystem::path& path);

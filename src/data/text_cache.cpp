@@ -11,8 +11,6 @@ namespace {
 
 /// Raise this whenever a change would turn the same text into a different cache file.
 constexpr int64_t cache_version = 2;
-/// Every rank computes every key, so a larger file is keyed by a sample of it and its mtime.
-constexpr int64_t keyed_whole_up_to = int64_t{4} << 20;
 
 /// A file can be empty although it has a size: it may be compressed, or hold a byte-order mark.
 void require_content(const SourceFile& file) {
@@ -31,7 +29,8 @@ void require_content(const SourceFile& file) {
 
 TokenizerFiles tokenizer_in_effect(const DataOptions& options) {
   if (options.tokenizer.empty()) return options.model_tokenizer;
-  return read_tokenizer_files(options.tokenizer);
+  return options.saved_tokenizer ? *options.saved_tokenizer
+                                 : read_tokenizer_files(options.tokenizer);
 }
 
 void refuse_without_end_token(const std::string& source) {
@@ -96,11 +95,7 @@ std::string TextCache::key(const SourceFile& file) {
   digest.add(*settings_digest_);
   digest.add(static_cast<int64_t>(file.kind));
   if (const auto end_token = fallback_end_token()) digest.add(*end_token);
-  const File input(file.path);
-  add_sample_of(input, keyed_whole_up_to, digest);
-  if (input.size() > keyed_whole_up_to) {
-    digest.add(fs::last_write_time(file.path).time_since_epoch().count());
-  }
+  digest.add(hash_file(file.path, options_.file_hashes));
   return digest.text();
 }
 
@@ -118,6 +113,8 @@ fs::path TextCache::path_for(const std::string& key, bool of_samples) const {
 }
 
 std::optional<CachedText> TextCache::find(FileGroup files) {
+  // This spares `weft plan` from reading text that has never been tokenised.
+  if (!path_exists(options_.cache_folder)) return {};
   const std::string name = key(files);
   if (auto stream = open_cache(path_for(name, false), name_of(files))) return stream;
   return open_cache(path_for(name, true), name_of(files));
@@ -153,6 +150,11 @@ fs::path TextCache::build(FileGroup files, int threads,
     between_chunks();
     writer.append(chunk);
   });
+  // The cache would otherwise hold the tokens of the new text under the key of the old one.
+  for (const SourceFile& file : files) {
+    if (hash_file(file.path) == hash_file(file.path, options_.file_hashes)) continue;
+    refuse("{} changed while it was being tokenised. Run the command again.", file.path.string());
+  }
   writer.publish();
   return path;
 }

@@ -12,7 +12,7 @@ namespace weft {
 
 class TrainingStream::Impl {
  public:
-  Impl(DataOptions data_options, const BatchShare& batch_share)
+  Impl(DataOptions data_options, const BatchShare& batch_share, Fingerprints fingerprints)
       : options(std::move(data_options)), share(batch_share) {
     expect(share.first >= 0 && share.first + share.count <= share.global_batch,
            "a share inside the global batch");
@@ -22,7 +22,7 @@ class TrainingStream::Impl {
     if (options.task == ModelTask::masked) {
       masking.emplace(options, cache.tokenizer(), DrawPurpose::training_mask);
     }
-    mix(paths);
+    mix(paths, fingerprints);
   }
 
   Batch next() {
@@ -58,7 +58,7 @@ class TrainingStream::Impl {
     Mixture mixture_after;
   };
 
-  void mix(const std::vector<SourcePaths>& paths) {
+  void mix(const std::vector<SourcePaths>& paths, Fingerprints fingerprints) {
     mixture.shuffle = options.shuffle;
     mixture.seed = options.seed;
     mixture.one_after_another = !options.shuffle && !paths[0].weight;
@@ -66,7 +66,7 @@ class TrainingStream::Impl {
       const Source& source = sources[i];
       mixture.sources.push_back(
           {.name = source.name(),
-           .fingerprint = source.fingerprint(),
+           .fingerprint = fingerprints == Fingerprints::taken ? source.fingerprint() : "",
            .samples = source.samples(),
            .weight = paths[i].weight.value_or(static_cast<double>(source.samples())),
            .window = source.is_stream() ? options.sequence_length : 0});
@@ -94,8 +94,9 @@ class TrainingStream::Impl {
   std::future<Step> ahead_;  ///< Declared last, so that its thread is joined first.
 };
 
-TrainingStream::TrainingStream(const DataOptions& options, const BatchShare& share)
-    : impl_(std::make_unique<Impl>(options, share)) {}
+TrainingStream::TrainingStream(const DataOptions& options, const BatchShare& share,
+                               Fingerprints fingerprints)
+    : impl_(std::make_unique<Impl>(options, share, fingerprints)) {}
 
 TrainingStream::~TrainingStream() = default;
 

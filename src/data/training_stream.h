@@ -28,10 +28,14 @@ struct SourceSummary {
   double epochs = 0;  ///< The epochs done so far, plus those of `further_steps`.
 };
 
+/// Fingerprints take reading all token files, and only position() and restore() need them.
+enum class Fingerprints { taken, skipped };
+
 class TrainingStream {
  public:
   /// Call prepare_data() first.
-  TrainingStream(const DataOptions& options, const BatchShare& share);
+  TrainingStream(const DataOptions& options, const BatchShare& share,
+                 Fingerprints fingerprints = Fingerprints::taken);
   ~TrainingStream();
 
   /// Returns this rank's samples of the next step, and prefetches the step after on a thread. A

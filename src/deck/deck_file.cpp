@@ -37,12 +37,16 @@ Assignment parse_assignment(const std::string& section, std::string_view line) {
 }  // namespace
 
 std::vector<Assignment> read_deck_file(const std::filesystem::path& file) {
-  std::istringstream lines(read_text_file(file, largest_deck));
+  return parse_deck(read_text_file(file, largest_deck), file);
+}
+
+std::vector<Assignment> parse_deck(const std::string& deck, const std::string& name) {
+  std::istringstream lines(deck);
   std::vector<Assignment> assignments;
   std::string section;
   int64_t number = 0;
   for (std::string text; std::getline(lines, text);) {
-    const std::string origin = fmt::format("{}, line {}", file.string(), ++number);
+    const std::string origin = fmt::format("{}, line {}", name, ++number);
     const std::string_view line = trim(text);
     if (is_blank_or_comment(line)) continue;
     try {

@@ -15,5 +15,7 @@ struct Assignment {
 
 /// Returns the assignments of an INI file in order. Refuses unknown keys.
 std::vector<Assignment> read_deck_file(const std::filesystem::path& file);
+/// The same for a deck's text. `name` is for messages.
+std::vector<Assignment> parse_deck(const std::string& deck, const std::string& name);
 
 }  // namespace weft

@@ -283,7 +283,8 @@ void add_run_keys(std::vector<Key>& keys) {
   run.add("run.dir", &O::dir, path(), free_to_change, "Where the run writes, and resumes from.",
           "runs/DECK_NAME, under the working directory");
   run.add("run.from", &O::from, path(), free_to_change,
-          "A checkpoint that an empty run.dir resumes from, moments and all.");
+          "A checkpoint that an empty run.dir resumes from, moments and all. Later starts may not "
+          "name another.");
   keys.push_back(allowed_changes());
   run.add("run.stop-at", &O::stop_at, optional(count(1)), free_to_change,
           "Saves and exits with 0 after this step. The schedule still follows train.steps.");

@@ -146,6 +146,7 @@ ModelFiles open_hub_model(const fs::path& path, const std::string& variant) {
     model.config = read_config(path / "config.json");
     auto weights = open_weights(path, weights_entry(path, model.config, variant));
     model.dtype = weights->dtype();
+    model.weight_files = weights->files();
     model.weights = std::move(weights);
     model.side_files = read_side_files(path, model.config);
     return model;

@@ -19,6 +19,7 @@ struct ModelFiles {
   std::unique_ptr<TensorSource> weights;
   /// The type in which the weights are stored or, for a checkpoint, in which its run computed.
   std::optional<DType> dtype;
+  std::vector<std::filesystem::path> weight_files;  ///< Those of a Hugging Face folder.
 };
 
 /// Opens a Hugging Face folder, which must hold weights, or a config.json, of any name, with the

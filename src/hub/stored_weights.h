@@ -21,6 +21,7 @@ class StoredWeights final : public TensorSource {
 
   /// The common type of all the weights.
   std::optional<DType> dtype() const { return dtype_; }
+  const std::vector<std::filesystem::path>& files() const { return files_; }
 
   std::vector<NamedTensor> tensors() const override;
   void read(const std::string& name, const Box& box, const Tensor& out) override;

@@ -3,38 +3,42 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <memory>
+#include <vector>
 
 namespace weft {
+namespace {
+
+constexpr int64_t hashed_block_bytes = int64_t{16} << 20;
+
+}  // namespace
 
 int64_t hash_bytes(std::string_view bytes) {
   return static_cast<int64_t>(XXH3_64bits(bytes.data(), bytes.size()));
 }
 
-int64_t hash_range(const File& file, int64_t offset, int64_t bytes) {
-  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(),
-                                                                       XXH3_freeState);
-  if (XXH3_64bits_reset(state.get()) != XXH_OK) throw std::bad_alloc();
-  std::string block(std::min<int64_t>(bytes, 1 << 20), '\0');
-  for (int64_t done = 0; done < bytes; done += std::ssize(block)) {
-    block.resize(std::min(std::ssize(block), bytes - done));
-    file.read_at(offset + done, block.data(), std::ssize(block));
-    XXH3_64bits_update(state.get(), block.data(), block.size());
-  }
-  return static_cast<int64_t>(XXH3_64bits_digest(state.get()));
+int64_t count_hashed_blocks(int64_t file_bytes) {
+  return divide_up(file_bytes, hashed_block_bytes);
 }
 
-void add_sample_of(const File& file, int64_t whole_up_to, Digest& digest) {
-  constexpr int64_t blocks = 16;
-  constexpr int64_t block_bytes = 4096;
-  digest.add(file.size());
-  const bool whole = file.size() <= std::max(whole_up_to, blocks * block_bytes);
-  std::string block(whole ? file.size() : block_bytes, '\0');
-  for (int64_t i = 0; i < (whole ? 1 : blocks); ++i) {
-    file.read_at((file.size() - std::ssize(block)) * i / (blocks - 1), block.data(),
-                 std::ssize(block));
-    digest.add_bytes(block);
+int64_t hash_block(const File& file, int64_t block) {
+  const int64_t offset = block * hashed_block_bytes;
+  std::string bytes(std::clamp<int64_t>(file.size() - offset, 0, hashed_block_bytes), '\0');
+  file.read_at(offset, bytes.data(), std::ssize(bytes));
+  return hash_bytes(bytes);
+}
+
+int64_t combine_block_hashes(std::span<const int64_t> hashes) {
+  return hash_bytes(bytes_of(hashes.data(), hashes.size()));
+}
+
+int64_t hash_file(const std::filesystem::path& path, const FileHashes& known) {
+  if (const auto entry = known.find(path); entry != known.end()) return entry->second;
+  const File file(path);
+  std::vector<int64_t> hashes(count_hashed_blocks(file.size()));
+  for (int64_t block = 0; block < std::ssize(hashes); ++block) {
+    hashes[block] = hash_block(file, block);
   }
+  return combine_block_hashes(hashes);
 }
 
 }  // namespace weft

@@ -1,6 +1,8 @@
 // Hashes that tell whether content has changed. They do not resist a deliberate collision.
 #pragma once
 
+#include <map>
+#include <span>
 #include <string_view>
 
 #include "base/hash.h"
@@ -10,11 +12,17 @@ namespace weft {
 
 /// The 64-bit XXH3 of `bytes`, which runs at the speed of memory.
 int64_t hash_bytes(std::string_view bytes);
-/// What hash_bytes gives for that range of the file, computed in constant memory.
-int64_t hash_range(const File& file, int64_t offset, int64_t bytes);
 
-/// Adds the file's size and content to the digest. Of a file larger than `whole_up_to` bytes, it
-/// adds only 16 evenly spaced blocks.
-void add_sample_of(const File& file, int64_t whole_up_to, Digest& digest);
+/// A file is hashed in blocks of 16 MiB, so that any number of ranks can share the work and get the
+/// same result. Checkpoints store these hashes, so their definition must never change.
+int64_t count_hashed_blocks(int64_t file_bytes);
+int64_t hash_block(const File& file, int64_t block);
+int64_t combine_block_hashes(std::span<const int64_t> hashes);
+
+/// The hashes of some files, by their paths.
+using FileHashes = std::map<std::string, int64_t>;
+
+/// Returns the hash of a whole file, which it reads unless `known` has it.
+int64_t hash_file(const std::filesystem::path& path, const FileHashes& known = {});
 
 }  // namespace weft

@@ -23,8 +23,7 @@ TokenizerFiles bytes_files() {
   return {{"tokenizer.json", tokenizing::bytes_tokenizer_json()}, {config_name, config.dump(2)}};
 }
 
-/// transformers makes a special token of any eos_token, so an ordinary token goes under this key.
-constexpr const char* ordinary_end_key = "weft_eos";
+using tokenizing::ordinary_end_key;
 
 /// The token of config.json's first eos_token_id.
 tokenizing::ListedToken model_end_token(const TokenizerFiles& files, const std::string& origin) {

@@ -31,6 +31,9 @@ inline constexpr std::array file_names = {"tokenizer.json",
                                           "tokenizer.model",
                                           "chat_template.jinja"};
 
+/// transformers makes a special token of any eos_token, so an ordinary token goes under this key.
+inline constexpr const char* ordinary_end_key = "weft_eos";
+
 struct ListedToken {
   std::string text;
   bool special = false;

@@ -10,6 +10,7 @@
 #include "engine/memory_plan.h"
 #include "io/log.h"
 #include "train/output/summary.h"
+#include "train/run_tokenizer.h"
 #include "train/setup.h"
 #include "train/validation.h"
 
@@ -76,15 +77,16 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
     random_part = check_weights(world, opened, deck);
     return opened;
   });
-  const Settings settings =
-      agreed(world, [&] { return scoring_settings(deck, model, world.size()); });
+  const Settings settings = agreed(world, [&] {
+    return scoring_settings(with_saved_tokenizer(deck, model.files.origin), model, world.size());
+  });
   const EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
   const MemoryPlan plan = reserve_memory(world, *device, *network, options, {.validates = true});
-  prepare_sources(world, settings.data, false);
-  const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(settings.data); });
+  const DataOptions data = prepare_sources(world, settings.data, false);
+  const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(data); });
 
   Engine engine(plan.applied_to(options), world.rank(), *device, *network);
   print_summary(world, model, engine, plan);

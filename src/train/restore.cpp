@@ -6,20 +6,20 @@
 
 namespace weft {
 
-void restore(World& world, Checkpoint& checkpoint, const Settings& settings, Engine& engine,
-             Optimizer& optimizer, TrainingStream& stream) {
+void restore(World& world, TensorSource& tensors, const CheckpointState& saved,
+             const Settings& settings, Engine& engine, Optimizer& optimizer,
+             TrainingStream& stream) {
   // The last step's update may still be running.
   engine.device().synchronize();
   world.agree([&] {
-    CheckpointState saved = checkpoint.state();
     stream.restore(saved.data_position);
     engine.store().fill(Field::master,
-                        source_filler(engine.device().compute(), checkpoint, weights_prefix));
-    const bool has_moments = restore_moments(engine, &checkpoint);
+                        source_filler(engine.device().compute(), tensors, weights_prefix));
+    const bool has_moments = restore_moments(engine, &tensors);
     if (!has_moments) say(world, "        the optimizer has changed, so its moments start at 0");
     optimizer = Optimizer(settings.optimizer, settings.train.precision);
     optimizer.restore({has_moments ? saved.updates : 0, saved.loss_scale, saved.good_steps},
-                      saved.settings["train.precision"] == name_of(DType::fp16));
+                      saved.settings.at(precision_key) == name_of(DType::fp16));
   });
   engine.store().share_weights();
 }

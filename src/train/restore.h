@@ -1,6 +1,6 @@
 #pragma once
 
-#include "checkpoint/reader.h"
+#include "checkpoint/state.h"
 #include "train/setup.h"
 
 namespace weft {
@@ -9,7 +9,8 @@ class Optimizer;
 
 /// Collective. Puts a checkpoint's weights, optimizer state, counters and data position into a live
 /// run, whatever that held before. It may be called at the start and between any two steps.
-void restore(World& world, Checkpoint& checkpoint, const Settings& settings, Engine& engine,
-             Optimizer& optimizer, TrainingStream& stream);
+void restore(World& world, TensorSource& tensors, const CheckpointState& saved,
+             const Settings& settings, Engine& engine, Optimizer& optimizer,
+             TrainingStream& stream);
 
 }  // namespace weft

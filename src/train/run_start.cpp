@@ -5,15 +5,19 @@
 #include "checkpoint/changes.h"
 #include "checkpoint/checksum.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/format_1_json.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
 #include "checkpoint/retention.h"
+#include "data/position.h"
+#include "data/source_paths.h"
 #include "deck/deck.h"
 #include "deck/values.h"
 #include "engine/saved_state.h"
-#include "hub/generation_ids.h"
 #include "io/json_file.h"
 #include "optim/learning_rate.h"
+#include "train/format_1_run.h"
+#include "train/run_tokenizer.h"
 
 namespace weft {
 namespace {
@@ -21,93 +25,105 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* config_key = "model.path config.json";
-constexpr const char* rate_key = "learning rate";  // A record, and no setting.
 
-std::string fingerprint_of_config(const std::string& text) {
-  const std::string canonical = parse_json(text, "config.json").dump();
-  return fmt::format("{:08x}", checkpoint::checksum(canonical));
+std::string fingerprint_of_config(const std::string& text, const std::string& name) {
+  return fmt::format("{:08x}", checkpoint::checksum(parse_json(text, name).dump()));
 }
 
-/// Files count by their content and last name, so that a project can be moved and then resumed.
-ResultSettings result_settings(const Settings& settings, const TrainingStream& stream) {
-  ResultSettings values = result_affecting_values(settings);
-  for (const char* key : {"model.path", "data.tokenizer", "data.continue-from"}) {
-    const fs::path path = values[key];
-    values[key] = (path.has_filename() ? path : path.parent_path()).filename();
-  }
-  values["data.train"].clear();
-  for (const SourceSummary& source : stream.sources()) {
-    const std::string name = fs::path(source.name).filename();
-    values["data.train"] +=
-        fmt::format("{}{:.6g} {}", values["data.train"].empty() ? "" : ", ", source.weight, name);
+/// Replaces the entries of data.train with each source's weight, last name and fingerprint.
+void describe_sources(const std::vector<MixedSource>& sources, ResultSettings& values) {
+  std::erase_if(values, [](const auto& entry) { return entry.first.starts_with("data.train"); });
+  double total = 0;
+  for (const MixedSource& source : sources) total += source.weight;
+  std::string& list = values["data.train"];
+  for (const MixedSource& source : sources) {
+    const std::string name = last_name(source.name);
+    list += fmt::format("{}{:.6g} {}", list.empty() ? "" : ", ", source.weight / total, name);
     values["data.train " + name] += source.fingerprint;
   }
-  return values;
 }
 
-/// The model's own, with the tokenizer and the end token that this run really uses.
-SideFiles side_files_in_effect(const DataOptions& data, const OpenModel& model) {
-  SideFiles files = model.files.side_files;
-  if (!data.tokenizer.empty()) {
-    std::erase_if(files, [](const auto& file) {
-      return file.first != "generation_config.json" && !file.first.ends_with(".py");
-    });
-    files.merge(tokenizer_in_effect(data));
+void describe_tokenizer(const SideFiles& files, ResultSettings& values) {
+  for (const auto& [name, bytes] : tokenizer_among(files)) {
+    values["data.tokenizer " + name] = fmt::format("{:08x}", checkpoint::checksum(bytes));
   }
-  if (model.config.task != ModelTask::causal) return files;
-  drop_ids_of_former_tokenizer(files, model.files.side_files);
-  if (!data.eos.empty()) add_end_token(files, data.eos, model.config_text);
-  return files;
+}
+
+std::vector<MixedSource> sources_at(const std::string& position) {
+  return parse_position(position, 1).sources;
 }
 
 }  // namespace
 
-RunStart::RunStart(World& world, const Settings& settings)
-    : world_(world), run_dir_(settings.run.dir) {
-  std::error_code ignored;
-  if (world.any(world.rank() == 0 && fs::exists(run_dir_, ignored))) {
-    lock_ = std::make_unique<RunLock>(world, run_dir_);
+RunStart::RunStart(World& world, const Settings& deck)
+    : world_(world), deck_(deck), hasher_(world), origins_(world, deck, hasher_) {
+  if (world.any(world.rank() == 0 && path_exists(deck.run.dir))) {
+    lock_ = std::make_unique<RunLock>(world, deck.run.dir);
     checkpoint_ = find_resume_point(
         world, *lock_, [&](const std::string& warning) { say(world, "warning: " + warning); });
   }
-  if (!checkpoint_ && !settings.run.from.empty()) {
-    checkpoint_ = open_verified(world, settings.run.from);
-  }
-  world.agree([&] { model_ = std::make_unique<OpenModel>(open_files(settings), settings.model); });
-}
-
-ModelFiles RunStart::open_files(const Settings& settings) {
-  const fs::path& path = settings.model.path;
+  const bool is_branch = !checkpoint_ && !deck.run.from.empty();
+  if (is_branch) checkpoint_ = open_verified(world, origins_.resolve("run.from"));
   if (!checkpoint_) {
-    ModelFiles files = open_model(path, settings.model.variant);
-    config_fingerprint_ = fingerprint_of_config(files.config);
-    return files;
+    open_new_run();
+    return;
   }
-  // A checkpoint holds all that a resume needs, so the model that the run began with may be gone.
-  const CheckpointState& state = checkpoint_->state();
-  if (state.step == 0) {
+  saved_ = checkpoint_->state();
+  world.agree([&] {
+    if (saved_.step > 0) return;
     refuse(
         "run.from: {} holds a model that no run has trained. Name it in model.path, and in "
         "data.continue-from to go on with unseen data",
         checkpoint_->folder().string());
-  }
-  ModelFiles files{checkpoint_->folder(), state.config, state.side_files,
+  });
+  hasher_.remember(saved_);
+  origins_.inherit(saved_, checkpoint_->folder(), is_branch);
+  world.agree([&] { model_ = std::make_unique<OpenModel>(open_resumed_model(), deck.model); });
+}
+
+void RunStart::open_new_run() {
+  model_path_ = origins_.resolve("model.path");
+  const fs::path earlier = origins_.resolve("data.continue-from");
+  world_.agree([&] {
+    model_ = std::make_unique<OpenModel>(open_model(model_path_, deck_.model.variant), deck_.model);
+    config_fingerprint_ = fingerprint_of_config(model_->files.config, model_path_);
+    if (earlier.empty()) return;
+    continued_from_ = open_checkpoint(earlier);
+    if (!continued_from_) {
+      refuse("data.continue-from: {} is no checkpoint or run folder", earlier.string());
+    }
+    hasher_.remember(continued_from_->state());
+  });
+}
+
+/// A checkpoint holds all that a resume needs, so only an edited config or tokenizer is read from
+/// the model that the run began with. first_state() then refuses the edit unless it is allowed.
+ModelFiles RunStart::open_resumed_model() {
+  ModelFiles files{checkpoint_->folder(), saved_.config, saved_.side_files,
                    tensors_under(checkpoint_)};
-  const fs::path config = fs::is_directory(path) ? path / "config.json" : path;
-  if (fs::is_regular_file(config)) {
-    files.config = read_text_file(config);
-    config_fingerprint_ = fingerprint_of_config(files.config);
-  } else if (const auto saved = state.settings.find(config_key); saved != state.settings.end()) {
-    config_fingerprint_ = saved->second;
+  const fs::path& path = deck_.model.path;
+  const fs::path config = path_exists(path / "config.json") ? path / "config.json" : path;
+  config_fingerprint_ = saved_.settings[config_key];
+  if (std::error_code ignored; !path.empty() && fs::is_regular_file(config, ignored)) {
+    // A run that began in format 1 may have spellings in its config that only that format took.
+    const std::string text = read_text_file(config);
+    files.config = checkpoint::as_strict_json(text);
+    if (fingerprint_of_config(files.config, config) != config_fingerprint_) {
+      config_fingerprint_ = fingerprint_of_config(text, config);
+    }
   }
+  const std::optional<SideFiles> tokenizer = changed_tokenizer(deck_, saved_);
+  keeps_tokenizer_ = !tokenizer;
+  if (tokenizer && deck_.data.tokenizer.empty()) files.side_files = *tokenizer;
   return files;
 }
 
-Settings RunStart::complete(Settings deck) const {
-  OptimizerOptions& optimizer = deck.optimizer;
+Settings RunStart::complete() const {
+  Settings settings = deck_;
+  OptimizerOptions& optimizer = settings.optimizer;
   if (!optimizer.lr) {
     const bool trained = model_->weights.has_value();
-    optimizer.lr = checkpoint_ ? parse_number(checkpoint_->state().settings.at("optimizer.lr"))
+    optimizer.lr = checkpoint_ ? parse_number(saved_.settings.at("optimizer.lr"))
                                : default_learning_rate(optimizer, trained);
     check_min_lr(optimizer);
     say(world_, fmt::format("note: optimizer.lr is not set, so it is {}, {}.", *optimizer.lr,
@@ -115,33 +131,44 @@ Settings RunStart::complete(Settings deck) const {
                             : trained   ? "the default from trained weights"
                                         : "the default from random weights"));
   }
-  return complete_settings(std::move(deck), *model_, world_.size());
+  if (keeps_tokenizer_) settings.data.saved_tokenizer = tokenizer_among(saved_.side_files);
+  return complete_settings(std::move(settings), *model_, world_.size());
 }
 
-const RunLock& RunStart::lock() {
-  if (lock_) return *lock_;
-  lock_ = std::make_unique<RunLock>(world_, run_dir_);
-  world_.agree([&] {
-    if (list_checkpoints(run_dir_).empty()) return;
-    refuse("another job wrote to {} while this one was starting. Run the command again",
-           run_dir_.string());
-  });
-  return *lock_;
+Fingerprints RunStart::fingerprints() const {
+  return deck_.checkpoint.off() && !checkpoint_ && !continued_from_ ? Fingerprints::skipped
+                                                                    : Fingerprints::taken;
 }
 
-Settings RunStart::place(Settings settings, TrainingStream& stream) const {
+DataOptions RunStart::prepare_inputs(const DataOptions& data,
+                                     const std::function<bool()>& should_stop) {
+  DataOptions prepared = prepare_sources(world_, data, true, should_stop, &hasher_);
+  if (fingerprints() == Fingerprints::skipped) return prepared;
+  // This can take long, so it follows the checks of the data.
+  prepared.file_hashes.merge(
+      hasher_.hash([&] { return content_files(training_sources(data), /*text=*/false); }));
+  if (!checkpoint_) origins_.add("model.path", model_path_);
+  if (continued_from_) origins_.add("data.continue-from", continued_from_->folder());
+  return prepared;
+}
+
+Settings RunStart::place(Settings settings, TrainingStream& stream) {
   if (checkpoint_) {
-    stream.restore(checkpoint_->state().data_position);
+    migrated_ = migrate_position(saved_, checkpoint_->folder(), settings.data, stream);
+    stream.restore(saved_.data_position);
     const int64_t keep = settings.checkpoint.keep;
-    settings.checkpoint = with_inherited_keep(settings.checkpoint, checkpoint_->state(), run_dir_);
+    settings.checkpoint = with_inherited_keep(settings.checkpoint, saved_, deck_.run.dir);
     if (settings.checkpoint.keep != keep) {
       say(world_, fmt::format("checkpoint.keep stays at {}. To lower it, give --checkpoint.keep={}",
                               settings.checkpoint.keep, keep));
     }
-  } else if (const fs::path& earlier = settings.data.continue_from; !earlier.empty()) {
-    const std::optional<fs::path> folder = locate_checkpoint(earlier);
-    if (!folder) refuse("data.continue-from: {} is no checkpoint or run folder", earlier.string());
-    stream.take_over(Checkpoint(*folder).state().data_position);
+  } else if (continued_from_) {
+    CheckpointState earlier = continued_from_->state();
+    for (const std::string& line :
+         migrate_position(earlier, continued_from_->folder(), settings.data, stream)) {
+      say(world_, "note: " + line);
+    }
+    stream.take_over(earlier.data_position);
   }
   if (settings.train.epochs) settings.train.steps = stream.end_after(*settings.train.epochs);
   return settings;
@@ -149,60 +176,114 @@ Settings RunStart::place(Settings settings, TrainingStream& stream) const {
 
 CheckpointState RunStart::first_state(const Settings& settings,
                                       const TrainingStream& stream) const {
-  CheckpointState state = checkpoint_ ? checkpoint_->state() : CheckpointState{};
+  CheckpointState state = saved_;
   state.format_version = checkpoint_format_version;
   state.config = model_->config_text;
   state.side_files = side_files_in_effect(settings.data, *model_);
   state.deck = saved_deck_text(settings);
-  const std::string saved_model = state.settings["model.path"];
-  state.settings = result_settings(settings, stream);
-  if (settings.model.path.empty()) state.settings["model.path"] = saved_model;
+  state.settings = result_affecting_values(settings);
+  // Inputs count by their content, so that a project can be moved and then resumed.
+  for (const char* key : {"model.path", "data.tokenizer", "data.continue-from"}) {
+    state.settings[key] = last_name(state.settings[key]);
+  }
   state.settings[config_key] = config_fingerprint_;
-  if (checkpoint_) print_changes(settings, state);
+  describe_sources(sources_at(stream.position()), state.settings);
+  origins_.record_in(state);
+  hasher_.record_in(state);
+  if (checkpoint_) print_changes(settings, state, stream);
   return state;
 }
 
-void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimizer,
-                    TrainingStream& stream) {
-  world_.agree([&] {
-    if (checkpoint_ && !model_->weights.value().absent().empty()) {
-      refuse(
-          "{} has no {}, and a resume cannot add a head. Name it in model.path, with a new run.dir",
-          checkpoint_->folder().string(), model_->weights->absent().front());
-    }
-    if (checkpoint_ && model_->weights.value().new_tokens() > 0) {
-      refuse("a resume cannot grow the vocabulary of {}. Name it in model.path, with a new run.dir",
-             checkpoint_->folder().string());
-    }
-    if (checkpoint_) return;
-    load_weights(engine, *model_);
-    restore_moments(engine, nullptr);
-  });
-  checkpoint_ ? restore(world_, *checkpoint_, settings, engine, optimizer, stream)
-              : engine.store().share_weights();
-  model_.reset();
-  checkpoint_.reset();
-}
+void RunStart::print_changes(const Settings& settings, const CheckpointState& state,
+                             const TrainingStream& stream) const {
+  ResultSettings before = saved_.settings;
+  ResultSettings now = state.settings;
+  // A key that is newer than the checkpoint had the value that is now its default.
+  before.merge(result_affecting_values({.model = {.task = settings.model.task}}));
+  const std::string rate_before = before[learning_rate_key];
+  before.erase(learning_rate_key);
 
-void RunStart::print_changes(const Settings& settings, const CheckpointState& state) const {
-  ResultSettings saved = checkpoint_->state().settings;
-  const std::string rate_before = saved[rate_key];
-  saved.erase(rate_key);
-  const std::vector<std::string> changes = permitted_changes(
-      saved, state.settings, {settings.run.allow_change.begin(), settings.run.allow_change.end()});
+  // The origins have been compared by content, and a new name for the same content is no change.
+  for (const char* key : {"model.path", "data.continue-from"}) before[key] = now[key];
+  if (keeps_tokenizer_) before["data.tokenizer"] = now["data.tokenizer"];
+  describe_tokenizer(saved_.side_files, before);
+  describe_tokenizer(state.side_files, now);
+  std::vector<MixedSource> sources = sources_at(saved_.data_position);
+  const std::vector<SourceSummary> present = stream.sources();
+  for (size_t i = 0; i < std::min(sources.size(), present.size()); ++i) {
+    if (sources[i].fingerprint == present[i].fingerprint) sources[i].name = present[i].name;
+  }
+  describe_sources(sources, before);
+
+  const std::vector<std::string> changes = permitted_changes(before, now, deck_.run.allow_change);
   say(world_,
       fmt::format("resume  after step {}, from {}", state.step, checkpoint_->folder().string()));
   for (const std::string& change : changes) say(world_, "changed " + change);
-  if (changes.empty()) return;
   const int64_t steps = settings.train.steps.value_or(0);
+  if (saved_.format_version == 1) {
+    say(world_,
+        "migrate from checkpoint format 1: the corrected learning rate decay, tokenisation "
+        "and epochs apply from here on");
+    for (const std::string& line : migrated_) say(world_, "        " + line);
+    const std::string epochs = before["train.epochs"];
+    if (const int64_t former =
+            epochs.empty() ? steps : former_last_step(saved_, parse_number(epochs));
+        former != steps) {
+      say(world_,
+          fmt::format("        the run ends at step {}, and no longer at {}", steps, former));
+    }
+  } else if (changes.empty()) {
+    return;
+  }
   say(world_,
       fmt::format("        the learning rate was {} at step {}, and goes on with {:.6g}",
                   rate_before, state.step,
                   learning_rate(settings.optimizer, std::min(state.step + 1, steps), steps)));
 }
 
+void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimizer,
+                    TrainingStream& stream) {
+  world_.agree([&] {
+    if (!checkpoint_) {
+      load_weights(engine, *model_);
+      restore_moments(engine, nullptr);
+      return;
+    }
+    const StrictWeights& weights = model_->weights.value();
+    const std::string folder = checkpoint_->folder();
+    if (!weights.absent().empty()) {
+      refuse(
+          "{} has no {}, and a resume cannot add a head. Name it in model.path, with a new run.dir",
+          folder, weights.absent().front());
+    }
+    if (weights.new_tokens() > 0) {
+      refuse("a resume cannot grow the vocabulary of {}. Name it in model.path, with a new run.dir",
+             folder);
+    }
+  });
+  checkpoint_ ? restore(world_, *checkpoint_, saved_, settings, engine, optimizer, stream)
+              : engine.store().share_weights();
+  model_.reset();
+  checkpoint_.reset();
+  continued_from_.reset();
+}
+
+const RunLock& RunStart::lock() {
+  const bool is_new = !lock_;
+  if (is_new) lock_ = std::make_unique<RunLock>(world_, deck_.run.dir);
+  world_.agree([&] {
+    if (world_.rank() != 0) return;
+    if (is_new && !list_checkpoints(deck_.run.dir).empty()) {
+      refuse("another job wrote to {} while this one was starting. Run the command again",
+             deck_.run.dir.string());
+    }
+    origins_.pin();
+  });
+  return *lock_;
+}
+
 void record_learning_rate(CheckpointState& state, double lr) {
-  state.settings[rate_key] = fmt::format("{:.6g}", lr);
+  state.settings[learning_rate_key] = fmt::format("{:.6g}", lr);
 }
 
 }  // namespace weft

@@ -5,51 +5,68 @@
 
 #include "checkpoint/reader.h"
 #include "checkpoint/run_lock.h"
+#include "train/origins.h"
 #include "train/restore.h"
 
 namespace weft {
 
-/// Collective. A run folder is locked now if it exists, and otherwise only once all input has been
-/// checked, so that a refused run leaves nothing behind.
+/// The steps of a run's start, to be called in the order in which they are declared. A run folder
+/// that exists is locked at once. A new one is created only after all input has been checked, so a
+/// refused run leaves nothing behind.
 class RunStart {
  public:
-  RunStart(World& world, const Settings& settings);
+  /// Collective. Keeps a reference to `deck`.
+  RunStart(World& world, const Settings& deck);
 
-  /// With the checkpoint's weights if there is one.
+  /// The model has the checkpoint's weights if there is a checkpoint.
   OpenModel& model() { return *model_; }
-
-  /// The deck in the checkpoint, or nothing for a new run.
-  std::string resumed_deck() const { return checkpoint_ ? checkpoint_->state().deck : ""; }
+  /// Returns the deck in the checkpoint, or nothing for a new run.
+  const std::string& resumed_deck() const { return saved_.deck; }
 
   /// Like complete_settings(), and also fills in what the deck leaves to the run's history.
-  Settings complete(Settings deck) const;
+  Settings complete() const;
 
-  /// Collective. Creates the folder if need be.
-  const RunLock& lock();
+  /// Collective. Calls prepare_sources(), and hashes the other inputs too.
+  DataOptions prepare_inputs(const DataOptions& data, const std::function<bool()>& should_stop);
+  /// A run that neither reads nor writes a checkpoint has no use for fingerprints.
+  Fingerprints fingerprints() const;
 
-  /// Moves the stream to where the run goes on. Returns the settings with the steps that
-  /// train.epochs makes.
-  Settings place(Settings settings, TrainingStream& stream) const;
+  /// Moves the stream to where the run continues. Returns the settings with the number of steps
+  /// that train.epochs makes.
+  Settings place(Settings settings, TrainingStream& stream);
 
-  /// The state to go on from. Refuses changes that were not allowed, and prints those that were.
+  /// Returns the state to continue from. Refuses changes that were not allowed, and prints the
+  /// rest.
   CheckpointState first_state(const Settings& settings, const TrainingStream& stream) const;
 
-  /// Collective. Fills the run from the checkpoint or the model, and then lets go of their files.
+  /// Collective. Fills the run from the checkpoint or the model, and then closes their files.
   void load(const Settings& settings, Engine& engine, Optimizer& optimizer, TrainingStream& stream);
 
+  /// Collective. Creates and locks the run folder if need be, and pins the run's origins in it.
+  const RunLock& lock();
+
  private:
-  ModelFiles open_files(const Settings& settings);
-  void print_changes(const Settings& settings, const CheckpointState& state) const;
+  void open_new_run();
+  ModelFiles open_resumed_model();
+  void print_changes(const Settings& settings, const CheckpointState& state,
+                     const TrainingStream& stream) const;
 
   World& world_;
-  std::filesystem::path run_dir_;
+  const Settings& deck_;
+  FileHasher hasher_;
+  Origins origins_;
   std::unique_ptr<RunLock> lock_;
   std::shared_ptr<Checkpoint> checkpoint_;
+  CheckpointState saved_;  ///< The state of `checkpoint_`, after any migration.
   std::unique_ptr<OpenModel> model_;
+  std::filesystem::path model_path_;            ///< What model.path stands for, in a new run.
+  std::shared_ptr<Checkpoint> continued_from_;  ///< That of data.continue-from, in a new run.
   std::string config_fingerprint_;
+  bool keeps_tokenizer_ = false;
+  std::vector<std::string> migrated_;  ///< Lines for the log.
 };
 
-/// Keeps the rate of the state's step, which a resume with changed keys prints.
+/// Records the rate of the state's step, which a resume with changed keys prints.
 void record_learning_rate(CheckpointState& state, double lr);
 
 }  // namespace weft

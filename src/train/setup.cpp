@@ -6,6 +6,7 @@
 #include "architecture/inventory.h"
 #include "architecture/layout_check.h"
 #include "data/prepare.h"
+#include "data/source_paths.h"
 #include "deck/deck.h"
 #include "hub/config_text.h"
 #include "hub/generation_ids.h"
@@ -120,14 +121,22 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
   });
 }
 
-void prepare_sources(World& world, const DataOptions& data, bool for_training,
-                     const std::function<bool()>& should_stop) {
+DataOptions prepare_sources(World& world, DataOptions data, bool for_training,
+                            const std::function<bool()>& should_stop, FileHasher* hasher) {
+  FileHasher own(world);
+  data.file_hashes = (hasher != nullptr ? *hasher : own).hash([&] {
+    std::vector<SourcePaths> sources;
+    if (for_training) sources = training_sources(data);
+    std::ranges::move(validation_sources(data), std::back_inserter(sources));
+    return content_files(sources, /*text=*/true);
+  });
   world.agree([&] {
     if (world.rank() != 0) return;
     prepare_data(data, {.train = for_training,
                         .log = [&](const std::string& line) { say(world, line); },
                         .should_stop = should_stop});
   });
+  return data;
 }
 
 void load_weights(Engine& engine, OpenModel& model) {

@@ -10,6 +10,7 @@
 #include "hub/model_files.h"
 #include "hub/strict_weights.h"
 #include "parallel/world.h"
+#include "train/file_hasher.h"
 
 namespace weft {
 
@@ -42,9 +43,11 @@ BatchShare batch_share(const EngineOptions& options, int rank);
 /// Collective.
 std::unique_ptr<Device> open_device(World& world, const Settings& settings);
 
-/// Collective. Rank 0 tokenises whatever text is not in the cache yet.
-void prepare_sources(World& world, const DataOptions& data, bool for_training,
-                     const std::function<bool()>& should_stop = {});
+/// Collective. The ranks hash the text files, and rank 0 tokenises those that are not in the cache
+/// yet. Returns the options with those hashes. `hasher` may know some from an earlier start.
+DataOptions prepare_sources(World& world, DataOptions data, bool for_training,
+                            const std::function<bool()>& should_stop = {},
+                            FileHasher* hasher = nullptr);
 
 /// Reads this rank's shards of the weights, and initialises at random those that the files lack.
 /// It is not collective, so the caller must then call the chunk store's share_weights().

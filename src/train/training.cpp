@@ -26,19 +26,20 @@ ExitCode train(World& world, const Settings& deck) {
                      .slurm_left = world.rank() == 0 ? slurm_seconds_left() : std::nullopt});
   stopping.watch_start_up(world);
   RunStart start(world, deck);
-  const Settings job = agreed(world, [&] { return start.complete(deck); });
+  const Settings job = agreed(world, [&] { return start.complete(); });
   const EngineOptions options = engine_options(job, start.model().config);
 
   const std::unique_ptr<Device> device = open_device(world, job);
   const std::unique_ptr<Network> network = make_network(world, *device);
   const MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(job));
 
-  prepare_sources(world, job.data, true, [&] { return stopping.reason() != StopReason::none; });
+  const DataOptions data =
+      start.prepare_inputs(job.data, [&] { return stopping.reason() != StopReason::none; });
   std::optional<TrainingStream> stream;
   std::optional<ValidationSet> validation;
   world.agree([&] {
-    stream.emplace(job.data, batch_share(options, world.rank()));
-    validation.emplace(job.data, job.train.eval_samples);
+    stream.emplace(data, batch_share(options, world.rank()), start.fingerprints());
+    validation.emplace(data, job.train.eval_samples);
   });
   const Settings settings = agreed(world, [&] { return start.place(job, *stream); });
   CheckpointState state = agreed(world, [&] { return start.first_state(settings, *stream); });
@@ -50,7 +51,6 @@ ExitCode train(World& world, const Settings& deck) {
   Engine engine(plan.applied_to(options), world.rank(), *device, *network);
   Optimizer optimizer(settings.optimizer, settings.train.precision);
   print_summary(world, start.model(), engine, plan);
-  const std::string resumed_deck = start.resumed_deck();
   start.load(settings, engine, optimizer, *stream);
   print_data(world, *stream, *validation, settings.train.steps.value_or(0) - state.step);
   if (const auto warning = binding_warning(world)) say(world, "warning: " + *warning);
@@ -58,7 +58,7 @@ ExitCode train(World& world, const Settings& deck) {
   const RunLock& lock = start.lock();
   world.agree([&] {
     if (world.rank() != 0) return;
-    const auto earlier = claim_run_folder(settings.run.dir, state.deck, resumed_deck);
+    const auto earlier = claim_run_folder(settings.run.dir, state.deck, start.resumed_deck());
     if (!earlier.empty()) say(world, "kept    what run.dir held before, in " + earlier.string());
   });
   return run_steps(

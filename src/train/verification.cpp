@@ -190,9 +190,9 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
   connect_groups(world, *network, options);
   const int64_t reference_bytes = plan_reference(world, *device, reference, options.memory);
   const MemoryPlan plan = reserve_memory(world, *device, *network, options, {});
-  prepare_sources(world, settings.data, true);
+  const DataOptions data = prepare_sources(world, settings.data, true);
   const Batch batch = agreed(world, [&] {
-    return TrainingStream(settings.data, batch_share(options, world.rank())).next();
+    return TrainingStream(data, batch_share(options, world.rank()), Fingerprints::skipped).next();
   });
   world.agree([&] { check_token_types(options.config, batch); });
   BatchCounts counts;

@@ -180,10 +180,12 @@ TEST_CASE("where flock does not reach across nodes, a signature stands in") {
 }
 
 TEST_CASE("a change is refused unless its key is allowed") {
-  const ResultSettings saved{{"optimizer.lr", "0.001"}, {"data.eos", ""}, {"data.train a", "9"}};
+  const ResultSettings saved{
+      {"optimizer.lr", "0.001"}, {"data.eos", ""}, {"data.train", ""}, {"data.train a", "9"}};
   CHECK(permitted_changes(saved, saved, {"optimizer.lr"}).empty());
 
-  const ResultSettings now{{"optimizer.lr", "0.002"}, {"data.eos", "x"}, {"data.train b", "9"}};
+  const ResultSettings now{
+      {"optimizer.lr", "0.002"}, {"data.eos", "x"}, {"data.train", ""}, {"data.train b", "9"}};
   CHECK_THROWS_WITH(permitted_changes(saved, now, {"data.eos", "optimizer"}),
                     ContainsSubstring("optimizer.lr: 0.001 -> 0.002") &&
                         ContainsSubstring("--run.allow-change=data.train") &&
@@ -194,5 +196,5 @@ TEST_CASE("a change is refused unless its key is allowed") {
 
   ResultSettings later_release = saved;
   later_release["optimizer.new-key"] = "1";
-  CHECK(permitted_changes(saved, later_release, {}) == Names{"optimizer.new-key: (none) -> 1"});
+  CHECK(permitted_changes(later_release, saved, {}).empty());
 }

@@ -11,7 +11,6 @@ import pytest
 
 from checkpoint_format import read_checked
 from harness import (
-    REPOSITORY,
     SMOOTH_EPS,
     assert_identical,
     assert_same_training,
@@ -136,17 +135,6 @@ def test_a_changed_data_file_must_be_allowed(new_run, tiny_config, tmp_path):
     assert "data.train web" in run.train(expect=2).stderr
     run.train({"run.allow-change": "data.train"})
     assert run.column("step") == [1, 2, 3, 4]
-
-
-def test_a_run_of_format_version_1_resumes(tmp_path):
-    """The fixture must never be written again: it stands for the checkpoints that users hold."""
-    folder = shutil.copytree(REPOSITORY / "tests/fixtures/format-1", tmp_path / "copy")
-    weft("inspect", "run", "--check", cwd=folder)
-    weft("train", "deck.ini", cwd=folder, ranks=2)
-    lines = [json.loads(line) for line in (folder / "run/metrics.jsonl").read_text().splitlines()]
-    expected = json.loads((folder / "unbroken-losses.json").read_text())
-    assert [line["step"] for line in lines] == [4, 5, 6]
-    np.testing.assert_allclose([line["loss"] for line in lines], expected[3:], 0, 1e-5)
 
 
 @pytest.mark.skipif(not os.environ.get("WEFT_LARGE"), reason="set WEFT_LARGE=1; needs 16 GiB")

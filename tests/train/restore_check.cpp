@@ -21,7 +21,7 @@ void restore_twice(World& world, const Settings& deck) {
   Optimizer optimizer(settings.optimizer, settings.train.precision);
   TrainingStream stream(settings.data, batch_share(options, world.rank()));
   for (int round = 0; round < 2; ++round) {
-    restore(world, *checkpoint, settings, engine, optimizer, stream);
+    restore(world, *checkpoint, saved, settings, engine, optimizer, stream);
     for (const int64_t step : {saved.step + 1, saved.step + 2}) {
       const Batch batch = stream.next();
       BatchCounts own;
