@@ -1,6 +1,7 @@
 // One transformer serves every family. A family only fills in these fields and names the tensors.
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -101,7 +102,6 @@ struct ModelConfig {
   Activation activation;
   bool learned_positions = false;
   RotaryConfig rotary;
-  bool qk_norm = false;
   bool qkv_bias = false;
   bool attention_out_bias = false;
   bool mlp_bias = false;
@@ -121,6 +121,7 @@ struct ModelConfig {
   int64_t padding_token = -1;  ///< Its embedding starts at zero, and gets no gradient from lookups.
 
   TensorNames names;
+  std::set<std::string> frozen;  ///< The names of the tensors that are not trained.
 };
 
 /// The full name of one of a block's modules.

@@ -5,140 +5,184 @@
 namespace weft {
 namespace {
 
+/// Makes modules, and lists their tensors in the order in which it made them.
 class Inventory {
  public:
-  explicit Inventory(const ModelConfig& config) : config_(config) {}
+  explicit Inventory(const ModelConfig& config) : config_(config), names_(config.names) {}
 
-  void add_table(const std::string& module, int64_t rows) {
-    add_matrix(module, {rows, config_.hidden});
+  EmbeddingModules embedding() {
+    return {.tokens = table(names_.token_embedding, config_.vocabulary, config_.padding_token),
+            .positions = table(names_.position_embedding, config_.max_positions),
+            .token_types = table(names_.token_type_embedding, config_.token_types),
+            .norm = norm(names_.embedding_norm, config_.hidden)};
   }
 
-  void add_norm(const std::string& module, int64_t width) {
-    add_vector(module + ".weight", width);
-    tensors_.back().init.constant = 1;
-    if (config_.norm == NormKind::layer) add_vector(module + ".bias", width);
+  BlockModules block(int64_t layer) {
+    prefix_ = block_module(config_, layer, "");
+    const auto norm_if = [&](bool exists, const std::string& name) {
+      return exists ? norm(name, config_.hidden) : Module{};
+    };
+    const bool post_norm = config_.post_norm;
+    return {.layer = layer,
+            .attention = {.input_norm = norm_if(!post_norm, names_.attention_norm),
+                          .branch = attention(),
+                          .output_norm = norm(names_.attention_output_norm, config_.hidden),
+                          .sum_norm = norm_if(post_norm, names_.attention_norm)},
+            .feed_forward = {.input_norm = norm_if(!post_norm, names_.mlp_norm),
+                             .branch = feed_forward(layer),
+                             .output_norm = norm(names_.mlp_output_norm, config_.hidden),
+                             .sum_norm = norm_if(post_norm, names_.mlp_norm)}};
   }
 
-  void add_block(size_t layer) {
-    const std::string block = block_module(config_, static_cast<int64_t>(layer), "");
-    const TensorNames& names = config_.names;
-    if (!config_.post_norm) add_norm(block + names.attention_norm, config_.hidden);
-    add_attention(block);
-    add_norm(block + (config_.post_norm ? names.attention_norm : names.mlp_norm), config_.hidden);
-    if (config_.layers[layer].has_experts) {
-      add_experts(block);
-    } else {
-      add_mlp(block, names.mlp_in, names.mlp_out, config_.mlp_width, config_.transposed_matrices);
+  HeadModules head() {
+    prefix_.clear();
+    const int64_t hidden = config_.hidden;
+    if (config_.task == ModelTask::classify) {
+      return {.dense = linear(names_.pooler, hidden, hidden, {.bias = true}),
+              .norm = norm(names_.final_norm, hidden),
+              .logits = linear(names_.classifier, hidden, std::ssize(config_.classes),
+                               {.bias = !names_.pooler.empty()})};
     }
-    if (config_.post_norm) add_norm(block + names.mlp_norm, config_.hidden);
-  }
-
-  void add_language_head() {
-    const TensorNames& names = config_.names;
     const bool masked = config_.task == ModelTask::masked;
-    if (masked) {
-      add_linear(names.head_dense, config_.hidden, config_.hidden, true, false);
-      add_norm(names.head_norm, config_.hidden);
-    }
-    if (!config_.tied_embeddings) add_table(names.head, config_.vocabulary);
-    if (masked) add_vector(names.head_bias + ".bias", config_.vocabulary);
-  }
-
-  void add_classifier() {
-    const TensorNames& names = config_.names;
-    const bool pools = !names.pooler.empty();
-    if (pools) add_linear(names.pooler, config_.hidden, config_.hidden, true, false);
-    add_linear(names.classifier, config_.hidden, std::ssize(config_.classes), pools, false);
+    HeadModules head{.dense = linear(names_.head_dense, hidden, hidden, {.bias = true}),
+                     .norm = norm(masked ? names_.head_norm : names_.final_norm, hidden),
+                     .logits = config_.tied_embeddings ? Inventory(config_).embedding().tokens
+                                                       : table(names_.head, config_.vocabulary)};
+    if (masked) head.logits.bias = bias(names_.head_bias, config_.vocabulary);
+    return head;
   }
 
   std::vector<TensorSpec> take() { return std::move(tensors_); }
 
  private:
-  void add_matrix(const std::string& module, std::vector<int64_t> shape) {
-    const bool in_block = module.starts_with(config_.names.block);
-    tensors_.push_back({{module + ".weight", std::move(shape)},
-                        in_block ? ParameterRole::hidden_matrix : ParameterRole::embedding,
-                        {.deviation = config_.initializer_range}});
-    Init& init = tensors_.back().init;
-    const TensorNames& names = config_.names;
-    if (module == names.token_embedding) init.zero_row = config_.padding_token;
-    for (const std::string& out :
-         {names.attention_out, names.mlp_out, names.expert_out, names.shared_out}) {
-      if (!config_.scaled_init || out.empty() || !module.ends_with("." + out)) continue;
-      init.deviation /= std::sqrt(2 * static_cast<float>(config_.layers.size()));
-      break;
-    }
-  }
+  struct Options {
+    bool bias = false;
+    bool transposed = false;
+    bool ends_branch = false;  ///< Whether its output is added to the residual stream.
+    bool stays_fp32 = false;
+  };
 
-  void add_vector(const std::string& name, int64_t size) {
-    tensors_.push_back({{name, {size}}, ParameterRole::vector});
-  }
-
-  void add_linear(const std::string& module, int64_t in, int64_t out, bool bias, bool transposed) {
-    add_matrix(module, transposed ? std::vector{in, out} : std::vector{out, in});
-    if (bias) add_vector(module + ".bias", out);
-  }
-
-  void add_attention(const std::string& block) {
-    const TensorNames& names = config_.names;
+  AttentionModules attention() {
     const int64_t queries = config_.heads * config_.head_size;
     const int64_t keys = config_.kv_heads * config_.head_size;
+    const bool transposed = config_.transposed_matrices;
     const auto widths =
-        names.qkv.size() == 1 ? std::vector{queries + 2 * keys} : std::vector{queries, keys, keys};
+        names_.qkv.size() == 1 ? std::vector{queries + 2 * keys} : std::vector{queries, keys, keys};
+    AttentionModules modules;
     for (size_t part = 0; part < widths.size(); ++part) {
-      add_linear(block + names.qkv.at(part), config_.hidden, widths[part], config_.qkv_bias,
-                 config_.transposed_matrices);
+      modules.qkv.push_back(linear(names_.qkv.at(part), config_.hidden, widths[part],
+                                   {.bias = config_.qkv_bias, .transposed = transposed}));
     }
-    if (config_.qk_norm) {
-      add_norm(block + names.query_norm, config_.head_size);
-      add_norm(block + names.key_norm, config_.head_size);
-    }
-    add_linear(block + names.attention_out, queries, config_.hidden, config_.attention_out_bias,
-               config_.transposed_matrices);
+    modules.query_norm = norm(names_.query_norm, config_.head_size);
+    modules.key_norm = norm(names_.key_norm, config_.head_size);
+    modules.out =
+        linear(names_.attention_out, queries, config_.hidden,
+               {.bias = config_.attention_out_bias, .transposed = transposed, .ends_branch = true});
+    return modules;
   }
 
-  void add_mlp(const std::string& prefix, const std::vector<std::string>& in,
-               const std::string& out, int64_t width, bool transposed = false) {
-    for (const std::string& name : in) {
-      add_linear(prefix + name, config_.hidden, width, config_.mlp_bias, transposed);
+  FeedForwardModules feed_forward(int64_t layer) {
+    if (!config_.layers[layer].has_experts) {
+      return {.mlp = mlp(names_.mlp_in, names_.mlp_out, config_.mlp_width,
+                         config_.transposed_matrices)};
     }
-    add_linear(prefix + out, width, config_.hidden, config_.mlp_bias, transposed);
-  }
-
-  void add_experts(const std::string& block) {
-    const TensorNames& names = config_.names;
     const MoeConfig& moe = config_.moe;
-    add_table(block + names.router, moe.experts);
+    FeedForwardModules modules{
+        .router = linear(names_.router, config_.hidden, moe.experts, {.stays_fp32 = true})};
     for (int64_t expert = 0; expert < moe.experts; ++expert) {
-      add_mlp(fmt::format("{}{}{}.", block, names.expert, expert), names.expert_in,
-              names.expert_out, moe.expert_width);
+      prefix_ = expert_module(config_, layer, expert, "");
+      modules.experts.push_back(mlp(names_.expert_in, names_.expert_out, moe.expert_width, false));
     }
-    if (moe.shared_width > 0) add_mlp(block, names.shared_in, names.shared_out, moe.shared_width);
+    prefix_ = block_module(config_, layer, "");
+    if (moe.shared_width > 0) {
+      modules.mlp = mlp(names_.shared_in, names_.shared_out, moe.shared_width, false);
+    }
+    return modules;
+  }
+
+  MlpModules mlp(const std::vector<std::string>& in, const std::string& out, int64_t width,
+                 bool transposed) {
+    Options options{.bias = config_.mlp_bias, .transposed = transposed};
+    MlpModules modules;
+    for (const std::string& name : in) {
+      modules.in.push_back(linear(name, config_.hidden, width, options));
+    }
+    options.ends_branch = true;
+    modules.out = linear(out, width, config_.hidden, options);
+    return modules;
+  }
+
+  // For an empty name, these three return an absent module.
+  Module table(const std::string& name, int64_t rows, int64_t zero_row = -1) {
+    if (name.empty()) return {};
+    return {declare({.tensor = {name + ".weight", {rows, config_.hidden}},
+                     .role = ParameterRole::embedding,
+                     .init = {.deviation = config_.initializer_range, .zero_row = zero_row}})};
+  }
+
+  Module norm(const std::string& name, int64_t width) {
+    if (name.empty()) return {};
+    Module module{declare({.tensor = {name + ".weight", {width}},
+                           .role = ParameterRole::vector,
+                           .init = {.constant = 1},
+                           .stays_fp32 = true})};
+    if (config_.norm == NormKind::layer) module.bias = bias(name, width, /*stays_fp32=*/true);
+    return module;
+  }
+
+  Module linear(const std::string& name, int64_t in, int64_t out, const Options& options) {
+    if (name.empty()) return {};
+    float deviation = config_.initializer_range;
+    if (options.ends_branch && config_.scaled_init) {
+      deviation /= std::sqrt(2 * static_cast<float>(config_.layers.size()));
+    }
+    Module module{
+        .weight = declare(
+            {.tensor = {name + ".weight",
+                        options.transposed ? std::vector{in, out} : std::vector{out, in}},
+             .role = prefix_.empty() ? ParameterRole::embedding : ParameterRole::hidden_matrix,
+             .init = {.deviation = deviation},
+             .stays_fp32 = options.stays_fp32}),
+        .transposed = options.transposed};
+    if (options.bias) module.bias = bias(name, out);
+    return module;
+  }
+
+  TensorSpec bias(const std::string& module, int64_t size, bool stays_fp32 = false) {
+    return declare({.tensor = {module + ".bias", {size}},
+                    .role = ParameterRole::vector,
+                    .stays_fp32 = stays_fp32});
+  }
+
+  TensorSpec declare(TensorSpec spec) {
+    spec.tensor.name.insert(0, prefix_);
+    spec.frozen = config_.frozen.contains(spec.tensor.name);
+    return tensors_.emplace_back(std::move(spec));
   }
 
   const ModelConfig& config_;
+  const TensorNames& names_;
+  std::string prefix_;  ///< The name of the current block or expert. Empty outside the blocks.
   std::vector<TensorSpec> tensors_;
 };
 
 }  // namespace
 
+EmbeddingModules embedding_modules(const ModelConfig& config) {
+  return Inventory(config).embedding();
+}
+
+BlockModules block_modules(const ModelConfig& config, int64_t layer) {
+  return Inventory(config).block(layer);
+}
+
+HeadModules head_modules(const ModelConfig& config) { return Inventory(config).head(); }
+
 std::vector<TensorSpec> tensor_specs(const ModelConfig& config) {
   Inventory inventory(config);
-  inventory.add_table(config.names.token_embedding, config.vocabulary);
-  if (config.learned_positions) {
-    inventory.add_table(config.names.position_embedding, config.max_positions);
-  }
-  if (config.token_types > 0) {
-    inventory.add_table(config.names.token_type_embedding, config.token_types);
-  }
-  if (config.post_norm) inventory.add_norm(config.names.embedding_norm, config.hidden);
-  for (size_t layer = 0; layer < config.layers.size(); ++layer) inventory.add_block(layer);
-  if (!config.post_norm) inventory.add_norm(config.names.final_norm, config.hidden);
-  if (config.task == ModelTask::classify) {
-    inventory.add_classifier();
-  } else {
-    inventory.add_language_head();
-  }
+  inventory.embedding();
+  for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) inventory.block(layer);
+  inventory.head();
   return inventory.take();
 }
 

@@ -1,6 +1,8 @@
-// A model's tensors and sizes, independent of the parallel layout.
+// Declares each tensor of a model once: its name, shape, role and initialisation. The layers shard
+// these declarations into parameters, and import, export and checkpoints use the same ones whole.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "architecture/config.h"
@@ -8,7 +10,70 @@
 
 namespace weft {
 
-/// Every trained tensor in order of use, as `save_pretrained` writes it. A tied head is left out.
+/// A linear layer, a norm or an embedding table, as a torch.nn.Module would hold it. A module that
+/// the model lacks converts to false.
+struct Module {
+  TensorSpec weight;
+  std::optional<TensorSpec> bias;
+  bool transposed = false;  ///< Whether the weight is [in, out] instead of [out, in].
+
+  explicit operator bool() const { return !weight.tensor.name.empty(); }
+  int64_t inputs() const { return transposed ? weight.tensor.rows() : weight.tensor.cols(); }
+  int64_t outputs() const { return transposed ? weight.tensor.cols() : weight.tensor.rows(); }
+};
+
+struct EmbeddingModules {
+  Module tokens;
+  Module positions;
+  Module token_types;
+  Module norm;
+};
+
+struct AttentionModules {
+  std::vector<Module> qkv;  ///< Three, or one if they are fused on disk.
+  Module query_norm;
+  Module key_norm;
+  Module out;
+};
+
+struct MlpModules {
+  std::vector<Module> in;  ///< The gate and up projections, or only the up projection.
+  Module out;
+};
+
+struct FeedForwardModules {
+  Module router;
+  std::vector<MlpModules> experts;
+  MlpModules mlp;  ///< The dense MLP or, beside a router, any shared experts.
+};
+
+/// A branch of the residual stream, and the norms around it. See model/block.h.
+template <class Branch>
+struct SublayerModules {
+  Module input_norm;
+  Branch branch;
+  Module output_norm;
+  Module sum_norm;
+};
+
+struct BlockModules {
+  int64_t layer = 0;
+  SublayerModules<AttentionModules> attention;
+  SublayerModules<FeedForwardModules> feed_forward;
+};
+
+struct HeadModules {
+  Module dense;  ///< The masked task's transform, or a classifier's pooler.
+  Module norm;
+  Module logits;  ///< Of the vocabulary or of the classes.
+};
+
+EmbeddingModules embedding_modules(const ModelConfig& config);
+BlockModules block_modules(const ModelConfig& config, int64_t layer);
+HeadModules head_modules(const ModelConfig& config);
+
+/// The tensors of all those modules in order of use, as `save_pretrained` writes them. A tied head
+/// is left out.
 std::vector<TensorSpec> tensor_specs(const ModelConfig& config);
 std::vector<NamedTensor> named_tensors(const ModelConfig& config);
 

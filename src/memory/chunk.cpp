@@ -15,7 +15,7 @@ Chunk::Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& d
       reduce_dtype_(options.memory.reduce_dtype),
       space_(space),
       device_(device),
-      dtype_(spec_.traits().stays_fp32() ? DType::fp32 : options.dtype) {
+      dtype_(spec_.traits().stays_fp32 ? DType::fp32 : options.dtype) {
   const Group replicas = mesh.replica_group(spec_.traits().replication);
   const int count = narrow(std::ssize(replicas));
   const int position = position_in(replicas, mesh.rank());

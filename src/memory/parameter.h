@@ -35,29 +35,23 @@ struct Init {
   int64_t zero_row = -1;  ///< The padding token's embedding is not drawn.
 };
 
-/// A named tensor, and what it is to training.
+/// The declaration of a named tensor. See architecture/inventory.h.
 struct TensorSpec {
   NamedTensor tensor;
   ParameterRole role = ParameterRole::hidden_matrix;
   Init init;
   bool frozen = false;
-};
-
-enum class ParameterKind {
-  matrix,  ///< Decays.
-  router,  ///< A matrix that stays fp32 in every precision.
-  bias,
-  norm_weight,  ///< Stays fp32 too.
-  norm_bias,    ///< Stays fp32 too.
+  bool stays_fp32 = false;  ///< Whether it is used in fp32, whatever the working precision.
 };
 
 /// This rank's shard of a parameter, which has the same shape on all ranks of a stage. Elements
 /// that no part covers are padding. They start at zero and get no gradient, so they stay zero.
 struct ParameterSpec {
-  ParameterKind kind = ParameterKind::matrix;
   ParameterRole role = ParameterRole::hidden_matrix;
   /// A frozen parameter keeps its values. Its `Parameter::gradient` is always empty.
   bool frozen = false;
+  bool stays_fp32 = false;
+  bool transposed = false;  ///< Whether a linear layer's matrix is [in, out] instead of [out, in].
   int64_t rows = 0;
   int64_t cols = 0;
   std::vector<ParameterPart> parts;
@@ -65,9 +59,7 @@ struct ParameterSpec {
 
   int64_t size() const { return rows * cols; }
   bool trains() const { return !frozen && role != ParameterRole::buffer; }
-  bool is_matrix() const { return kind == ParameterKind::matrix || kind == ParameterKind::router; }
-  bool decays() const { return is_matrix(); }
-  bool stays_fp32() const { return kind != ParameterKind::matrix && kind != ParameterKind::bias; }
+  bool decays() const { return role != ParameterRole::vector; }
 };
 
 /// The store points `value` and `gradient` at memory while a unit that uses them is acquired.

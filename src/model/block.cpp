@@ -10,25 +10,12 @@
 namespace weft {
 namespace {
 
-/// Declares a block's optional norms and biases, if the model has them.
-struct BlockModules {
-  const ModelContext& context;
-  ParameterTable& table;
-  int64_t layer;
-
-  std::optional<NormLayer> norm(const std::string& module, bool exists = true) const {
-    if (!exists || module.empty()) return std::nullopt;
-    const ModelConfig& config = context.config;
-    return NormLayer(context, table, block_module(config, layer, module), config.hidden);
-  }
-
-  Parameter* bias(const std::string& module, bool exists) const {
-    if (!exists) return nullptr;
-    const ModelConfig& config = context.config;
-    const NamedTensor tensor{block_module(config, layer, module) + ".bias", {config.hidden}};
-    return &table.declare(replicated(ParameterKind::bias, tensor, context.mesh));
-  }
-};
+/// The block adds the bias of a branch's last matrix, after the tensor ranks have summed its
+/// output.
+Parameter* declare_output_bias(const ModelContext& context, ParameterTable& table,
+                               const Module& last) {
+  return last.bias ? &table.declare(replicated(*last.bias, context.mesh)) : nullptr;
+}
 
 }  // namespace
 
@@ -47,47 +34,43 @@ struct Block::SavedBlock final : Saved {
   std::array<SavedSublayer, 2> sublayers;
 };
 
-Block::Block(const ModelContext& context, ParameterTable& table, int64_t layer,
+Block::Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
              const Tensor& rotary_table)
     : context_(context),
-      sublayers_{attention(context, table, layer, rotary_table),
-                 feed_forward(context, table, layer)} {}
+      sublayers_{attention(context, table, modules, rotary_table),
+                 feed_forward(context, table, modules)} {}
 
-Block::Sublayer Block::attention(const ModelContext& context, ParameterTable& table, int64_t layer,
-                                 const Tensor& rotary_table) {
-  const ModelConfig& config = context.config;
-  const BlockModules modules{context, table, layer};
-  return {.forward_region = "attention",
-          .backward_region = "attention backward",
-          .input_norm = modules.norm(config.names.attention_norm, !config.post_norm),
-          .branch = std::make_unique<SelfAttention>(context, table, layer, rotary_table),
-          .bias = modules.bias(config.names.attention_out, config.attention_out_bias),
-          .output_norm = modules.norm(config.names.attention_output_norm),
-          .dropout = {config.residual_dropout, layer, DropoutSite::Place::attention_out},
-          .sum_norm = modules.norm(config.names.attention_norm, config.post_norm)};
+Block::Sublayer Block::attention(const ModelContext& context, ParameterTable& table,
+                                 const BlockModules& block, const Tensor& rotary_table) {
+  const SublayerModules<AttentionModules>& modules = block.attention;
+  return {
+      .forward_region = "attention",
+      .backward_region = "attention backward",
+      .input_norm = optional_layer<NormLayer>(context, table, modules.input_norm),
+      .branch = std::make_unique<SelfAttention>(context, table, block.layer, modules.branch,
+                                                rotary_table),
+      .bias = declare_output_bias(context, table, modules.branch.out),
+      .output_norm = optional_layer<NormLayer>(context, table, modules.output_norm),
+      .dropout = {context.config.residual_dropout, block.layer, DropoutSite::Place::attention_out},
+      .sum_norm = optional_layer<NormLayer>(context, table, modules.sum_norm)};
 }
 
 Block::Sublayer Block::feed_forward(const ModelContext& context, ParameterTable& table,
-                                    int64_t layer) {
-  const ModelConfig& config = context.config;
-  const TensorNames& names = config.names;
-  const BlockModules modules{context, table, layer};
-  const bool has_experts = config.layers[layer].has_experts;
+                                    const BlockModules& block) {
+  const SublayerModules<FeedForwardModules>& modules = block.feed_forward;
   const auto branch = [&]() -> std::unique_ptr<Branch> {
-    if (has_experts) return std::make_unique<MixtureOfExperts>(context, table, layer);
-    return std::make_unique<Mlp>(context, table, layer,
-                                 Mlp::Shape{names.mlp_in, names.mlp_out, config.mlp_width});
+    if (!modules.branch.router) return std::make_unique<Mlp>(context, table, modules.branch.mlp);
+    return std::make_unique<MixtureOfExperts>(context, table, block.layer, modules.branch);
   };
   return {.forward_region = "mlp",
           .backward_region = "mlp backward",
-          .input_norm = modules.norm(names.mlp_norm, !config.post_norm),
+          .input_norm = optional_layer<NormLayer>(context, table, modules.input_norm),
           .branch = branch(),
           // Routed experts add their own biases, because the gates scale those too.
-          .bias = modules.bias(has_experts ? names.shared_out : names.mlp_out,
-                               config.mlp_bias && (!has_experts || config.moe.shared_width > 0)),
-          .output_norm = modules.norm(names.mlp_output_norm),
-          .dropout = {config.residual_dropout, layer, DropoutSite::Place::mlp_out},
-          .sum_norm = modules.norm(names.mlp_norm, config.post_norm)};
+          .bias = declare_output_bias(context, table, modules.branch.mlp.out),
+          .output_norm = optional_layer<NormLayer>(context, table, modules.output_norm),
+          .dropout = {context.config.residual_dropout, block.layer, DropoutSite::Place::mlp_out},
+          .sum_norm = optional_layer<NormLayer>(context, table, modules.sum_norm)};
 }
 
 /// Runs the forward pass, either for the first time or as a recomputation.

@@ -15,7 +15,7 @@ namespace weft {
 ///   x = sum_norm(x + dropout(output_norm(branch(input_norm(x)) + bias)))
 class Block final : public Unit {
  public:
-  Block(const ModelContext& context, ParameterTable& table, int64_t layer,
+  Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
         const Tensor& rotary_table);
 
   Result forward(const MicroBatch& batch, Buffer input) const override;
@@ -36,9 +36,10 @@ class Block final : public Unit {
   struct SavedSublayer;
   struct SavedBlock;
 
-  static Sublayer attention(const ModelContext& context, ParameterTable& table, int64_t layer,
-                            const Tensor& rotary_table);
-  static Sublayer feed_forward(const ModelContext& context, ParameterTable& table, int64_t layer);
+  static Sublayer attention(const ModelContext& context, ParameterTable& table,
+                            const BlockModules& block, const Tensor& rotary_table);
+  static Sublayer feed_forward(const ModelContext& context, ParameterTable& table,
+                               const BlockModules& block);
 
   Buffer run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const;
   kernels::Values branch_input(const Sublayer& sublayer, SavedSublayer& kept) const;

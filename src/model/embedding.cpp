@@ -15,26 +15,20 @@ struct SavedForNorm final : Unit::Saved {
   NormLayer::Saved norm;
 };
 
-Parameter* declare_table(const ModelContext& context, ParameterTable& table,
-                         const std::string& module, int64_t rows) {
-  if (module.empty()) return nullptr;
-  return &table.declare(replicated(
-      ParameterKind::matrix, {module + ".weight", {rows, context.config.hidden}}, context.mesh));
+Parameter* declare_table(const ModelContext& context, ParameterTable& table, const Module& module) {
+  return module ? &table.declare(replicated(module.weight, context.mesh)) : nullptr;
 }
 
 }  // namespace
 
-Embedding::Embedding(const ModelContext& context, ParameterTable& table)
+Embedding::Embedding(const ModelContext& context, ParameterTable& table,
+                     const EmbeddingModules& modules)
     : context_(context),
-      tokens_(table.declare(
-          vocabulary_matrix(context.config, context.mesh, context.config.names.token_embedding))),
-      positions_(declare_table(context, table, context.config.names.position_embedding,
-                               context.config.max_positions)),
-      token_types_(declare_table(context, table, context.config.names.token_type_embedding,
-                                 context.config.token_types)),
+      tokens_(table.declare(vocabulary_matrix(context.config, context.mesh, modules.tokens))),
+      positions_(declare_table(context, table, modules.positions)),
+      token_types_(declare_table(context, table, modules.token_types)),
+      norm_(optional_layer<NormLayer>(context, table, modules.norm)),
       dropout_(context.config.embedding_dropout, 0, DropoutSite::Place::embedding) {
-  const ModelConfig& config = context.config;
-  if (config.post_norm) norm_.emplace(context, table, config.names.embedding_norm, config.hidden);
   if (positions_ == nullptr) return;
 
   const RowLayout& rows = context.rows;

@@ -11,7 +11,7 @@ namespace weft {
 /// Turns tokens into hidden states. It takes no input activation and returns no gradient.
 class Embedding final : public Unit {
  public:
-  Embedding(const ModelContext& context, ParameterTable& table);
+  Embedding(const ModelContext& context, ParameterTable& table, const EmbeddingModules& modules);
 
   Result forward(const MicroBatch& batch, Buffer input) const override;
   Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,

@@ -41,21 +41,22 @@ void Model::add_unit(int virtual_stage, const ModelContext& context,
 }
 
 Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(context)) {
+  const ModelConfig& config = context.config;
   const Layout& layout = context.mesh.layout();
-  const std::vector<int64_t> blocks = blocks_per_virtual_stage(context.config, layout);
+  const std::vector<int64_t> blocks = blocks_per_virtual_stage(config, layout);
   int64_t first_layer = 0;
   for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages();
        first_layer += blocks[virtual_stage++]) {
     if (virtual_stage % layout.pipeline != context.mesh.stage()) continue;
-    if (virtual_stage == 0) add_unit<Embedding>(virtual_stage, context);
+    if (virtual_stage == 0) add_unit<Embedding>(virtual_stage, context, embedding_modules(config));
     for (int64_t layer = first_layer; layer < first_layer + blocks[virtual_stage]; ++layer) {
-      add_unit<Block>(virtual_stage, context, layer, rotary_table_);
+      add_unit<Block>(virtual_stage, context, block_modules(config, layer), rotary_table_);
     }
     if (virtual_stage < layout.total_virtual_stages() - 1) continue;
-    if (context.config.task == ModelTask::classify) {
-      add_unit<Classifier>(virtual_stage, context);
+    if (config.task == ModelTask::classify) {
+      add_unit<Classifier>(virtual_stage, context, head_modules(config));
     } else {
-      add_unit<Head>(virtual_stage, context);
+      add_unit<Head>(virtual_stage, context, head_modules(config));
     }
   }
 }

@@ -42,10 +42,11 @@ class Trunk {
         rotary_table_(make_rotary_table(context_)) {
     for (int64_t layer = 0; layer < 2; ++layer) {
       table_.begin_unit(0);
-      blocks_.push_back(std::make_unique<Block>(context_, table_, layer, rotary_table_));
+      blocks_.push_back(std::make_unique<Block>(
+          context_, table_, block_modules(options_.config, layer), rotary_table_));
     }
     table_.begin_unit(0);
-    norm_.emplace(context_, table_, options_.config.names.final_norm, options_.config.hidden);
+    norm_.emplace(context_, table_, head_modules(options_.config).norm);
     const UpdateRules sgd = update_rules({.name = "sgd", .weight_decay = 0});
     store_.emplace(table_.units(), ChunkOptions{.dtype = precision, .rules = sgd}, *device, links,
                    context_.mesh);

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "architecture/inventory.h"
 #include "engine/step.h"
 #include "hub/config_text.h"
 #include "memory/fillers.h"
@@ -52,7 +53,8 @@ struct Pass {
 /// Labels one sample of the global batch, or all if `labelled` is -1.
 Pass run_pass(const EngineOptions& options, int64_t labelled) {
   Engine engine(options, world->rank(), *device, *network);
-  engine.store().fill(Field::master, random_filler(device->compute(), 0, 0.2F));
+  engine.store().fill(Field::master,
+                      random_filler(device->compute(), 0, tensor_specs(options.config)));
   engine.store().share_weights();
   Batch batch{.samples = options.samples_per_rank(), .length = length};
   for (int64_t own = 0; own < batch.samples; ++own) {

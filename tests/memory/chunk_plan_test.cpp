@@ -18,7 +18,7 @@ ParameterTable blocks(int count) {
     const std::string prefix = std::to_string(unit);
     table.begin_unit(0);
     ParameterSpec norm = matrix(prefix + "norm", 1, 10);
-    norm.kind = ParameterKind::norm_weight;
+    norm.role = ParameterRole::vector;
     table.declare(norm);
     table.declare(matrix(prefix + "a", 8, 64));
     table.declare(matrix(prefix + "b", 8, 64));

@@ -150,7 +150,6 @@ void add_window(const Fields& fields, ModelConfig& config) {
 }
 
 void add_qk_norms(ModelConfig& config) {
-  config.qk_norm = true;
   config.names.query_norm = "self_attn.q_norm";
   config.names.key_norm = "self_attn.k_norm";
 }

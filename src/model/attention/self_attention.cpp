@@ -15,35 +15,21 @@ ShardRange head_features(const ModelConfig& config, int64_t first_head, int64_t 
   return {first_head * config.head_size, heads * config.head_size, heads * config.head_size};
 }
 
-std::vector<InputProjection::Outputs> qkv_outputs(const ModelConfig& config, int64_t layer,
+std::vector<InputProjection::Outputs> qkv_outputs(const ModelConfig& config,
+                                                  const std::vector<Module>& qkv,
                                                   const HeadShard& heads) {
-  const ShardRange kv_shard = head_features(config, heads.first_kv_head, heads.kv_heads);
-  const int64_t kv_width = config.kv_heads * config.head_size;
-  std::vector<OutputShard> shards{
-      {{}, config.heads * config.head_size, head_features(config, heads.first_head, heads.heads)},
-      {{}, kv_width, kv_shard},
-      {{}, kv_width, kv_shard}};
-
-  const bool fused_on_disk = config.names.qkv.size() == 1;
-  const int64_t fused_width = shards[0].outputs + 2 * kv_width;
-  int64_t offset = 0;
-  for (size_t index = 0; index < shards.size(); ++index) {
-    OutputShard& part = shards[index];
-    part.module = block_module(config, layer, config.names.qkv[fused_on_disk ? 0 : index]);
-    if (!fused_on_disk) continue;
-    part.shard.first += offset;
-    offset += std::exchange(part.outputs, fused_width);
-  }
-
-  if (heads.kv_replicas == 1) return {{shards}};
-  return {{{shards[0]}}, {{shards[1], shards[2]}, {.tensor_ranks = heads.kv_replicas}}};
-}
-
-std::optional<NormLayer> head_norm(const ModelContext& context, ParameterTable& table,
-                                   int64_t layer, const std::string& module) {
-  const ModelConfig& config = context.config;
-  if (!config.qk_norm) return std::nullopt;
-  return NormLayer(context, table, block_module(config, layer, module), config.head_size);
+  // In a matrix that is fused on disk, the heads of K and V are numbered after those of Q.
+  const bool fused = qkv.size() == 1;
+  const auto shard = [&](size_t part, int64_t heads_before, int64_t first_head, int64_t count) {
+    return OutputShard{&qkv[fused ? 0 : part],
+                       head_features(config, (fused ? heads_before : 0) + first_head, count)};
+  };
+  const OutputShard q = shard(0, 0, heads.first_head, heads.heads);
+  const OutputShard k = shard(1, config.heads, heads.first_kv_head, heads.kv_heads);
+  const OutputShard v =
+      shard(2, config.heads + config.kv_heads, heads.first_kv_head, heads.kv_heads);
+  if (heads.kv_replicas == 1) return {{.shards = {q, k, v}}};
+  return {{.shards = {q}}, {.shards = {k, v}, .replication = {.tensor_ranks = heads.kv_replicas}}};
 }
 
 }  // namespace
@@ -58,17 +44,16 @@ struct SelfAttention::SavedAttention final : Saved {
 };
 
 SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
-                             const Tensor& rotary_table)
+                             const AttentionModules& modules, const Tensor& rotary_table)
     : context_(context),
       heads_(context.config.heads, context.config.kv_heads, context.mesh.layout().tensor,
              context.mesh.tensor_rank()),
       rotary_table_(rotary_table),
-      in_(context, table, qkv_outputs(context.config, layer, heads_), context.config.qkv_bias),
-      query_norm_(head_norm(context, table, layer, context.config.names.query_norm)),
-      key_norm_(head_norm(context, table, layer, context.config.names.key_norm)),
+      in_(context, table, qkv_outputs(context.config, modules.qkv, heads_)),
+      query_norm_(optional_layer<NormLayer>(context, table, modules.query_norm)),
+      key_norm_(optional_layer<NormLayer>(context, table, modules.key_norm)),
       attention_(context, heads_, layer),
-      out_(context, table, block_module(context.config, layer, context.config.names.attention_out),
-           context.config.heads * context.config.head_size,
+      out_(context, table, modules.out,
            head_features(context.config, heads_.first_head, heads_.heads)) {}
 
 std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,

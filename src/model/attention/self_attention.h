@@ -13,7 +13,7 @@ class SelfAttention final : public Branch {
  public:
   /// `rotary_table` is empty for a model without RoPE.
   SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
-                const Tensor& rotary_table);
+                const AttentionModules& modules, const Tensor& rotary_table);
 
   bool fuses(const kernels::Values& input) const override { return in_.fuses(input); }
   std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& input,

@@ -12,18 +12,6 @@ struct SavedRows final : Unit::Saved {
   Buffer rows;
 };
 
-std::optional<NormLayer> final_norm(const ModelContext& context, ParameterTable& table) {
-  const ModelConfig& config = context.config;
-  if (config.names.final_norm.empty()) return std::nullopt;
-  return NormLayer(context, table, config.names.final_norm, config.hidden);
-}
-
-std::optional<DenseLayer> pooler(const ModelContext& context, ParameterTable& table) {
-  const ModelConfig& config = context.config;
-  if (config.names.pooler.empty()) return std::nullopt;
-  return DenseLayer(context, table, config.names.pooler, config.hidden, true);
-}
-
 /// Row i of the result is row `indices[i]` of `rows`, or zeros where that is -1.
 Buffer pick_rows(const ModelContext& context, const Tensor& rows, const Tensor& indices) {
   Buffer picked = context.allocate(indices.size(), rows.cols);
@@ -33,12 +21,12 @@ Buffer pick_rows(const ModelContext& context, const Tensor& rows, const Tensor& 
 
 }  // namespace
 
-Classifier::Classifier(const ModelContext& context, ParameterTable& table)
+Classifier::Classifier(const ModelContext& context, ParameterTable& table,
+                       const HeadModules& modules)
     : context_(context),
-      final_norm_(final_norm(context, table)),
-      pooler_(pooler(context, table)),
-      classifier_(context, table, context.config.names.classifier,
-                  std::ssize(context.config.classes), pooler_.has_value()),
+      final_norm_(optional_layer<NormLayer>(context, table, modules.norm)),
+      pooler_(optional_layer<DenseLayer>(context, table, modules.dense)),
+      classifier_(context, table, modules.logits),
       // This dropout is numbered as if it belonged to a layer after the last block.
       dropout_(context.config.classifier_dropout, std::ssize(context.config.layers),
                DropoutSite::Place::embedding) {}

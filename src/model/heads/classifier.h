@@ -14,7 +14,7 @@ namespace weft {
 /// row of zeros, which adds nothing to any sum. In training, all the work is done in `backward`.
 class Classifier final : public Unit {
  public:
-  Classifier(const ModelContext& context, ParameterTable& table);
+  Classifier(const ModelContext& context, ParameterTable& table, const HeadModules& modules);
 
   Result forward(const MicroBatch& batch, Buffer input) const override;
   Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,

@@ -20,33 +20,17 @@ struct SavedInput final : Unit::Saved {
   Buffer input;
 };
 
-const std::string& head_module(const ModelConfig& config) {
-  return config.tied_embeddings ? config.names.token_embedding : config.names.head;
-}
-
-std::optional<DenseLayer> dense_layer(const ModelContext& context, ParameterTable& table) {
-  const ModelConfig& config = context.config;
-  if (config.task != ModelTask::masked) return std::nullopt;
-  return DenseLayer(context, table, config.names.head_dense, config.hidden, true);
-}
-
 }  // namespace
 
-Head::Head(const ModelContext& context, ParameterTable& table)
+Head::Head(const ModelContext& context, ParameterTable& table, const HeadModules& modules)
     : context_(context),
-      dense_(dense_layer(context, table)),
-      norm_(context, table,
-            dense_ ? context.config.names.head_norm : context.config.names.final_norm,
-            context.config.hidden),
+      dense_(optional_layer<DenseLayer>(context, table, modules.dense)),
+      norm_(context, table, modules.norm),
       classes_(vocabulary_shard(context.config, context.mesh)),
       linear_(context,
-              table.declare(
-                  vocabulary_matrix(context.config, context.mesh, head_module(context.config))),
-              Linear::Of::head) {
-  const ModelConfig& config = context.config;
-  if (config.task != ModelTask::masked) return;
-  bias_ = &table.declare(
-      column_parallel_bias({{config.names.head_bias, config.vocabulary, classes_}}, {}));
+              table.declare(vocabulary_matrix(context.config, context.mesh, modules.logits))) {
+  if (modules.logits.bias)
+    bias_ = &table.declare(column_parallel_bias({{&modules.logits, classes_}}));
 }
 
 Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {

@@ -18,7 +18,7 @@ namespace weft {
 /// are never saved or gathered. In training, all the work is therefore done in `backward`.
 class Head final : public Unit {
  public:
-  Head(const ModelContext& context, ParameterTable& table);
+  Head(const ModelContext& context, ParameterTable& table, const HeadModules& modules);
 
   Result forward(const MicroBatch& batch, Buffer input) const override;
   Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,

@@ -5,18 +5,10 @@
 
 namespace weft {
 
-DenseLayer::DenseLayer(const ModelContext& context, ParameterTable& table,
-                       const std::string& module, int64_t outputs, bool has_bias)
+DenseLayer::DenseLayer(const ModelContext& context, ParameterTable& table, const Module& module)
     : context_(context),
-      linear_(context,
-              table.declare(replicated(ParameterKind::matrix,
-                                       {module + ".weight", {outputs, context.config.hidden}},
-                                       context.mesh)),
-              Linear::Of::head) {
-  if (!has_bias) return;
-  bias_ =
-      &table.declare(replicated(ParameterKind::bias, {module + ".bias", {outputs}}, context.mesh));
-}
+      linear_(context, table.declare(replicated(module.weight, context.mesh))),
+      bias_(module.bias ? &table.declare(replicated(*module.bias, context.mesh)) : nullptr) {}
 
 Buffer DenseLayer::forward(const Tensor& x) const {
   Buffer out = context_.allocate(x.rows, linear_.outputs());

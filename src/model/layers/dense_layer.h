@@ -1,8 +1,6 @@
 #pragma once
 
-#include <string>
-
-#include "model/context.h"
+#include "architecture/inventory.h"
 #include "model/layers/linear.h"
 
 namespace weft {
@@ -10,8 +8,7 @@ namespace weft {
 /// A linear layer of a head. It is not sharded: each tensor rank applies it to its own rows.
 class DenseLayer {
  public:
-  DenseLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
-             int64_t outputs, bool has_bias);
+  DenseLayer(const ModelContext& context, ParameterTable& table, const Module& module);
 
   Buffer forward(const Tensor& x) const;
   /// Accumulates the parameters' gradients and returns the gradient of `x`.
@@ -20,7 +17,7 @@ class DenseLayer {
  private:
   const ModelContext& context_;
   Linear linear_;
-  Parameter* bias_ = nullptr;
+  Parameter* bias_;
 };
 
 }  // namespace weft

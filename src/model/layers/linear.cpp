@@ -8,19 +8,21 @@
 namespace weft {
 namespace {
 
-std::optional<DType> cast_format(const ModelContext& context, Linear::Of owner, DType format) {
-  return context.fp8 && owner != Linear::Of::head ? std::optional(format) : std::nullopt;
+std::optional<DType> cast_format(const ModelContext& context, const Parameter& weight,
+                                 DType format) {
+  const bool is_cast = context.fp8 && weight.spec.role == ParameterRole::hidden_matrix;
+  return is_cast ? std::optional(format) : std::nullopt;
 }
 
 }  // namespace
 
-Linear::Linear(const ModelContext& context, Parameter& weight, Of owner)
+Linear::Linear(const ModelContext& context, Parameter& weight)
     : context_(context),
       weight_(weight),
-      transposed_(owner == Of::block && context.config.transposed_matrices),
-      inputs_(context.compute, cast_format(context, owner, DType::fp8)),
-      gradients_(context.compute, cast_format(context, owner, DType::fp8_wide)),
-      weights_(context, weight, cast_format(context, owner, DType::fp8)) {}
+      transposed_(weight.spec.transposed),
+      inputs_(context.compute, cast_format(context, weight, DType::fp8)),
+      gradients_(context.compute, cast_format(context, weight, DType::fp8_wide)),
+      weights_(context, weight, cast_format(context, weight, DType::fp8)) {}
 
 void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {

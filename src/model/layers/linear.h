@@ -8,12 +8,9 @@ namespace weft {
 /// sources of their operands.
 class Linear {
  public:
-  /// A head's matrix is never cast to fp8. A block's matrix is [in, out] if the family stores it
-  /// that way, and all others are [out, in]. The experts' matrices are stacked, and take rows that
-  /// are sorted by expert.
-  enum class Of { head, block, experts };
-
-  Linear(const ModelContext& context, Parameter& weight, Of owner);
+  /// Only the blocks' matrices are ever cast to fp8. The experts' matrices are stacked, and take
+  /// rows that are sorted by expert.
+  Linear(const ModelContext& context, Parameter& weight);
 
   int64_t inputs() const { return transposed_ ? weight_.spec.rows : weight_.spec.cols; }
   int64_t outputs() const { return transposed_ ? weight_.spec.cols : weight_.spec.rows; }

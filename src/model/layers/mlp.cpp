@@ -12,24 +12,13 @@ struct SavedMlp final : Branch::Saved {
   SavedActivation activation;
 };
 
-InputProjection::Outputs expansion(const ModelConfig& config, int64_t layer,
-                                   const Mlp::Shape& shape, const ShardRange& shard) {
-  InputProjection::Outputs outputs;
-  for (const std::string& module : shape.in_modules) {
-    outputs.shards.push_back({block_module(config, layer, module), shape.width, shard});
-  }
-  return outputs;
-}
-
 }  // namespace
 
-Mlp::Mlp(const ModelContext& context, ParameterTable& table, int64_t layer, const Shape& shape)
+Mlp::Mlp(const ModelContext& context, ParameterTable& table, const MlpModules& modules)
     : context_(context),
-      shard_(shard_range(shape.width, context.mesh)),
-      in_(context, table, {expansion(context.config, layer, shape, shard_)},
-          context.config.mlp_bias),
-      out_(context, table, block_module(context.config, layer, shape.out_module), shape.width,
-           shard_) {}
+      shard_(shard_range(modules.out.inputs(), context.mesh)),
+      in_(context, table, {{.shards = output_shards(modules.in, shard_)}}),
+      out_(context, table, modules.out, shard_) {}
 
 std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels::Values& input,
                                          std::unique_ptr<Saved> /*replayed*/) const {

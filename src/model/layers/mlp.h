@@ -1,21 +1,12 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "model/layers/projections.h"
 
 namespace weft {
 
 class Mlp final : public Branch {
  public:
-  struct Shape {
-    std::vector<std::string> in_modules;
-    std::string out_module;
-    int64_t width = 0;
-  };
-
-  Mlp(const ModelContext& context, ParameterTable& table, int64_t layer, const Shape& shape);
+  Mlp(const ModelContext& context, ParameterTable& table, const MlpModules& modules);
 
   bool fuses(const kernels::Values& input) const override { return in_.fuses(input); }
   std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& input,

@@ -4,15 +4,10 @@
 
 namespace weft {
 
-NormLayer::NormLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
-                     int64_t width)
+NormLayer::NormLayer(const ModelContext& context, ParameterTable& table, const Module& module)
     : context_(context),
-      weight_(table.declare(
-          replicated(ParameterKind::norm_weight, {module + ".weight", {width}}, context.mesh))) {
-  if (context.config.norm != NormKind::layer) return;
-  bias_ = &table.declare(
-      replicated(ParameterKind::norm_bias, {module + ".bias", {width}}, context.mesh));
-}
+      weight_(table.declare(replicated(module.weight, context.mesh))),
+      bias_(module.bias ? &table.declare(replicated(*module.bias, context.mesh)) : nullptr) {}
 
 kernels::Norm NormLayer::norm() const {
   return {context_.config.norm, context_.config.norm_epsilon, weight_.value, value_of(bias_)};

@@ -1,18 +1,18 @@
 #pragma once
 
-#include <string>
+#include <optional>
 
+#include "architecture/inventory.h"
 #include "kernels/fp8.h"
-#include "memory/parameter.h"
 #include "model/context.h"
 
 namespace weft {
 
-/// Normalises each run of `width` columns, which is either a whole row or one head.
+/// Normalises each run of as many columns as it has weights, which is either a whole row or one
+/// head.
 class NormLayer {
  public:
-  NormLayer(const ModelContext& context, ParameterTable& table, const std::string& module,
-            int64_t width);
+  NormLayer(const ModelContext& context, ParameterTable& table, const Module& module);
 
   struct Saved {
     Buffer out;
@@ -37,7 +37,15 @@ class NormLayer {
 
   const ModelContext& context_;
   Parameter& weight_;
-  Parameter* bias_ = nullptr;
+  Parameter* bias_;
 };
+
+/// Builds the layer of a module that a model may lack.
+template <class Layer>
+std::optional<Layer> optional_layer(const ModelContext& context, ParameterTable& table,
+                                    const Module& module) {
+  if (!module) return std::nullopt;
+  return Layer(context, table, module);
+}
 
 }  // namespace weft

@@ -17,12 +17,13 @@ Tensor matrix_of(const kernels::Values& values) {
 }  // namespace
 
 InputProjection::InputProjection(const ModelContext& context, ParameterTable& table,
-                                 const std::vector<Outputs>& outputs, bool has_bias)
+                                 const std::vector<Outputs>& outputs)
     : context_(context) {
   for (const auto& [shards, replication] : outputs) {
-    Parameter& weight = table.declare(column_parallel_matrix(context.config, shards, replication));
+    Parameter& weight = table.declare(column_parallel_matrix(shards, replication));
+    const bool has_bias = shards[0].module->bias.has_value();
     matrices_.push_back({
-        .linear = {context, weight, Linear::Of::block},
+        .linear = {context, weight},
         .bias = has_bias ? &table.declare(column_parallel_bias(shards, replication)) : nullptr,
         .first_col = width_,
     });
@@ -75,11 +76,8 @@ void InputProjection::add_bias_gradient(const Tensor& d_out) const {
 }
 
 OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& table,
-                                   const std::string& module, int64_t inputs,
-                                   const ShardRange& shard)
-    : context_(context),
-      linear_(context, table.declare(row_parallel_matrix(context.config, module, inputs, shard)),
-              Linear::Of::block) {}
+                                   const Module& module, const ShardRange& shard)
+    : context_(context), linear_(context, table.declare(row_parallel_matrix(module, shard))) {}
 
 Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) const {
   Buffer out = context_.allocate(context_.rows.all_rows, linear_.outputs());

@@ -20,7 +20,7 @@ class InputProjection {
   };
 
   InputProjection(const ModelContext& context, ParameterTable& table,
-                  const std::vector<Outputs>& outputs, bool has_bias);
+                  const std::vector<Outputs>& outputs);
 
   /// Whether this kind of recipe is accepted as the input. Under tensor parallelism none is,
   /// because the rows must exist in memory to be gathered.
@@ -61,8 +61,8 @@ class InputProjection {
 
 class OutputProjection {
  public:
-  OutputProjection(const ModelContext& context, ParameterTable& table, const std::string& module,
-                   int64_t inputs, const ShardRange& shard);
+  OutputProjection(const ModelContext& context, ParameterTable& table, const Module& module,
+                   const ShardRange& shard);
 
   const Linear& linear() const { return linear_; }
 

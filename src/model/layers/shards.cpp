@@ -8,13 +8,24 @@ namespace {
 
 constexpr int64_t vocabulary_alignment = 64;
 
-/// Specs are built as [out, in], and transposed here if the family stores its matrices that way. A
-/// matrix keeps its orientation on disk, so no checkpoint or import has to transpose anything.
-ParameterSpec as_stored(const ModelConfig& config, ParameterSpec spec) {
-  if (!config.transposed_matrices) return spec;
+/// Returns a parameter that holds one box of a declared tensor, padded to `rows` by `cols`.
+ParameterSpec spec_of_box(const TensorSpec& declared, const Box& box, int64_t rows, int64_t cols) {
+  return {.role = declared.role,
+          .frozen = declared.frozen,
+          .stays_fp32 = declared.stays_fp32,
+          .rows = rows,
+          .cols = cols,
+          .parts = {{.tensor = declared.tensor, .box = box}}};
+}
+
+/// Swaps the rows and columns of a parameter. Specs are built as [out, in] and then transposed if
+/// need be, because a matrix keeps its orientation on disk, so that no checkpoint or import has to
+/// transpose any values.
+ParameterSpec transposed_if(bool transposes, ParameterSpec spec) {
+  if (!transposes) return spec;
+  spec.transposed = true;
   std::swap(spec.rows, spec.cols);
   for (ParameterPart& part : spec.parts) {
-    std::swap(part.tensor.shape[0], part.tensor.shape[1]);
     part.box = {part.box.col, part.box.row, part.box.cols, part.box.rows};
     std::swap(part.row, part.col);
   }
@@ -40,74 +51,72 @@ HeadShard::HeadShard(int64_t all_heads, int64_t all_kv_heads, int ranks, int ran
       kv_replicas(narrow(divide_up(ranks, all_kv_heads))),
       first_kv_head(kv_heads * (rank / kv_replicas)) {}
 
-ParameterSpec stacked_rows(const std::vector<OutputShard>& shards, int64_t cols,
-                           const Replication& replication) {
-  ParameterSpec spec{.cols = cols, .replication = replication};
-  for (const auto& [module, outputs, shard] : shards) {
-    spec.parts.push_back({.tensor = {module + ".weight", {outputs, cols}},
-                          .box = {shard.first, 0, shard.count, cols},
-                          .row = spec.rows});
-    spec.rows += shard.padded;
+std::vector<OutputShard> output_shards(const std::vector<Module>& modules,
+                                       const ShardRange& shard) {
+  std::vector<OutputShard> shards;
+  shards.reserve(modules.size());
+  for (const Module& module : modules) shards.push_back({&module, shard});
+  return shards;
+}
+
+void append_rows(ParameterSpec& spec, const ParameterSpec& next) {
+  if (spec.parts.empty()) {
+    spec = next;
+    return;
   }
-  return spec;
+  expect(next.role == spec.role && next.frozen == spec.frozen &&
+             next.stays_fp32 == spec.stays_fp32 && next.cols == spec.cols,
+         "the tensors of one fused parameter to be alike");
+  for (const ParameterPart& part : next.parts) spec.parts.emplace_back(part).row += spec.rows;
+  spec.rows += next.rows;
 }
 
-ParameterSpec sharded_columns(const std::string& module, int64_t rows, int64_t cols,
-                              const ShardRange& shard) {
-  const ParameterPart part{.tensor = {module + ".weight", {rows, cols}},
-                           .box = {0, shard.first, rows, shard.count}};
-  return {.rows = rows, .cols = shard.padded, .parts = {part}};
-}
-
-ParameterSpec column_parallel_matrix(const ModelConfig& config,
-                                     const std::vector<OutputShard>& shards,
+ParameterSpec column_parallel_matrix(const std::vector<OutputShard>& shards,
                                      const Replication& replication) {
-  return as_stored(config, stacked_rows(shards, config.hidden, replication));
+  ParameterSpec spec;
+  for (const auto& [module, shard] : shards) {
+    const int64_t inputs = module->inputs();
+    append_rows(spec, spec_of_box(module->weight, {shard.first, 0, shard.count, inputs},
+                                  shard.padded, inputs));
+  }
+  spec.replication = replication;
+  return transposed_if(shards.at(0).module->transposed, std::move(spec));
 }
 
 ParameterSpec column_parallel_bias(const std::vector<OutputShard>& shards,
                                    const Replication& replication) {
-  ParameterSpec spec{.kind = ParameterKind::bias,
-                     .role = ParameterRole::vector,
-                     .rows = 1,
-                     .replication = replication};
-  for (const auto& [module, outputs, shard] : shards) {
-    spec.parts.push_back({.tensor = {module + ".bias", {outputs}},
-                          .box = {0, shard.first, 1, shard.count},
-                          .col = spec.cols});
-    spec.cols += shard.padded;
+  ParameterSpec column;
+  for (const auto& [module, shard] : shards) {
+    append_rows(column, spec_of_box(module->bias.value(), {shard.first, 0, shard.count, 1},
+                                    shard.padded, 1));
   }
-  return spec;
+  column.replication = replication;
+  return transposed_if(true, std::move(column));
 }
 
-ParameterSpec row_parallel_matrix(const ModelConfig& config, const std::string& module,
-                                  int64_t inputs, const ShardRange& shard) {
-  return as_stored(config, sharded_columns(module, config.hidden, inputs, shard));
+ParameterSpec row_parallel_matrix(const Module& module, const ShardRange& shard) {
+  const int64_t outputs = module.outputs();
+  return transposed_if(
+      module.transposed,
+      spec_of_box(module.weight, {0, shard.first, outputs, shard.count}, outputs, shard.padded));
 }
 
 ShardRange vocabulary_shard(const ModelConfig& config, const Mesh& mesh) {
   return shard_range(config.vocabulary, mesh, vocabulary_alignment);
 }
 
-ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh,
-                                const std::string& module) {
+ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh, const Module& module) {
   const bool is_used_twice = config.tied_embeddings && config.task != ModelTask::classify;
-  ParameterSpec spec =
-      stacked_rows({{module, config.vocabulary, vocabulary_shard(config, mesh)}}, config.hidden,
-                   {.both_ends = is_used_twice && mesh.layout().pipeline > 1});
-  spec.role = ParameterRole::embedding;
-  return spec;
+  return column_parallel_matrix({{&module, vocabulary_shard(config, mesh)}},
+                                {.both_ends = is_used_twice && mesh.layout().pipeline > 1});
 }
 
-ParameterSpec replicated(ParameterKind kind, const NamedTensor& tensor, const Mesh& mesh) {
-  return {.kind = kind,
-          .role = kind == ParameterKind::router   ? ParameterRole::hidden_matrix
-                  : kind == ParameterKind::matrix ? ParameterRole::embedding
-                                                  : ParameterRole::vector,
-          .rows = tensor.rows(),
-          .cols = tensor.cols(),
-          .parts = {{.tensor = tensor, .box = {0, 0, tensor.rows(), tensor.cols()}}},
-          .replication = {.tensor_ranks = mesh.layout().tensor}};
+ParameterSpec replicated(const TensorSpec& declared, const Mesh& mesh) {
+  const int64_t rows = declared.tensor.rows();
+  const int64_t cols = declared.tensor.cols();
+  ParameterSpec spec = spec_of_box(declared, {0, 0, rows, cols}, rows, cols);
+  spec.replication.tensor_ranks = mesh.layout().tensor;
+  return spec;
 }
 
 }  // namespace weft

@@ -1,11 +1,9 @@
 // How named tensors are sharded among the tensor ranks.
 #pragma once
 
-#include <string>
 #include <vector>
 
-#include "architecture/config.h"
-#include "memory/parameter.h"
+#include "architecture/inventory.h"
 
 namespace weft {
 
@@ -32,37 +30,33 @@ struct HeadShard {
   int64_t first_kv_head;
 };
 
-/// A shard of the outputs of the linear module `module`, which has `outputs` in all.
+/// A shard of the outputs of a linear module.
 struct OutputShard {
-  std::string module;
-  int64_t outputs = 0;
+  const Module* module = nullptr;
   ShardRange shard;
 };
 
-/// These two shard a matrix that is [out, in] in every family, by its outputs or by its inputs.
-ParameterSpec stacked_rows(const std::vector<OutputShard>& shards, int64_t cols,
-                           const Replication& replication);
-ParameterSpec sharded_columns(const std::string& module, int64_t rows, int64_t cols,
-                              const ShardRange& shard);
+/// Returns the same shard of each of `modules`.
+std::vector<OutputShard> output_shards(const std::vector<Module>& modules, const ShardRange& shard);
 
 /// These two concatenate the shards into one fused matrix or one fused bias.
-ParameterSpec column_parallel_matrix(const ModelConfig& config,
-                                     const std::vector<OutputShard>& shards,
-                                     const Replication& replication);
+ParameterSpec column_parallel_matrix(const std::vector<OutputShard>& shards,
+                                     const Replication& replication = {});
 ParameterSpec column_parallel_bias(const std::vector<OutputShard>& shards,
-                                   const Replication& replication);
+                                   const Replication& replication = {});
 
-/// A matrix from `inputs` features back to the hidden size, sharded by its inputs.
-ParameterSpec row_parallel_matrix(const ModelConfig& config, const std::string& module,
-                                  int64_t inputs, const ShardRange& shard);
+/// A matrix that is sharded by its inputs.
+ParameterSpec row_parallel_matrix(const Module& module, const ShardRange& shard);
+
+/// Appends the rows of `next` to `spec`. The two must be trained and rounded alike.
+void append_rows(ParameterSpec& spec, const ParameterSpec& next);
 
 /// Returns this rank's range of token ids, padded to a size at which GEMMs are fast.
 ShardRange vocabulary_shard(const ModelConfig& config, const Mesh& mesh);
 /// The token embedding or the head, sharded by token id.
-ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh,
-                                const std::string& module);
+ParameterSpec vocabulary_matrix(const ModelConfig& config, const Mesh& mesh, const Module& module);
 
 /// A tensor that every tensor rank holds whole.
-ParameterSpec replicated(ParameterKind kind, const NamedTensor& tensor, const Mesh& mesh);
+ParameterSpec replicated(const TensorSpec& declared, const Mesh& mesh);
 
 }  // namespace weft

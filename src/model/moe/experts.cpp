@@ -11,59 +11,41 @@ ShardRange slice_of(int64_t total, const Mesh& mesh, int64_t alignment) {
   return shard_range(total, mesh.layout().expert_tensor, mesh.expert_tensor_rank(), alignment);
 }
 
-/// Stacks this rank's experts into one matrix. `one` is the spec of a single expert, with tensor
-/// names relative to that expert.
-ParameterSpec stacked(const ModelContext& context, int64_t layer, const ParameterSpec& one) {
-  const int64_t count = context.config.moe.experts / context.mesh.layout().expert;
-  ParameterSpec spec{.kind = one.kind,
-                     .role = one.role,
-                     .rows = count * one.rows,
-                     .cols = one.cols,
-                     .replication = {.of_experts = true}};
+/// Stacks the shards that `shard_of` returns for each of this rank's experts into one parameter.
+template <class ShardOf>
+ParameterSpec stacked(const Mesh& mesh, const std::vector<MlpModules>& experts,
+                      const ShardOf& shard_of) {
+  const int64_t count = std::ssize(experts) / mesh.layout().expert;
+  ParameterSpec spec;
   for (int64_t local = 0; local < count; ++local) {
-    const int64_t expert = context.mesh.expert_rank() * count + local;
-    for (ParameterPart part : one.parts) {
-      part.tensor.name = expert_module(context.config, layer, expert, part.tensor.name);
-      part.row += local * one.rows;
-      spec.parts.push_back(std::move(part));
-    }
+    append_rows(spec, shard_of(experts[mesh.expert_rank() * count + local]));
   }
+  spec.replication = {.of_experts = true};
   return spec;
-}
-
-std::vector<OutputShard> expansion(const ModelConfig& config, const ShardRange& width) {
-  std::vector<OutputShard> shards;
-  shards.reserve(config.names.expert_in.size());
-  for (const std::string& module : config.names.expert_in) {
-    shards.push_back({module, config.moe.expert_width, width});
-  }
-  return shards;
 }
 
 }  // namespace
 
-Experts::Experts(const ModelContext& context, ParameterTable& table, int64_t layer)
+Experts::Experts(const ModelContext& context, ParameterTable& table,
+                 const std::vector<MlpModules>& experts)
     : context_(context),
-      width_(slice_of(context.config.moe.expert_width, context.mesh, operand_alignment(context))),
+      width_(slice_of(experts[0].out.inputs(), context.mesh, operand_alignment(context))),
       bias_columns_(slice_of(context.config.hidden, context.mesh, 1)),
       in_(context,
-          table.declare(
-              stacked(context, layer,
-                      stacked_rows(expansion(context.config, width_), context.config.hidden, {}))),
-          Linear::Of::experts),
-      out_(context,
-           table.declare(
-               stacked(context, layer,
-                       sharded_columns(context.config.names.expert_out, context.config.hidden,
-                                       context.config.moe.expert_width, width_))),
-           Linear::Of::experts) {
-  const ModelConfig& config = context.config;
-  if (!config.mlp_bias) return;
-  const auto declare_bias = [&](const std::vector<OutputShard>& shards) {
-    return &table.declare(stacked(context, layer, column_parallel_bias(shards, {})));
-  };
-  in_bias_ = declare_bias(expansion(config, width_));
-  out_bias_ = declare_bias({{config.names.expert_out, config.hidden, bias_columns_}});
+          table.declare(stacked(context.mesh, experts,
+                                [&](const MlpModules& expert) {
+                                  return column_parallel_matrix(output_shards(expert.in, width_));
+                                }))),
+      out_(context, table.declare(stacked(context.mesh, experts, [&](const MlpModules& expert) {
+        return row_parallel_matrix(expert.out, width_);
+      }))) {
+  if (!experts[0].out.bias) return;
+  in_bias_ = &table.declare(stacked(context.mesh, experts, [&](const MlpModules& expert) {
+    return column_parallel_bias(output_shards(expert.in, width_));
+  }));
+  out_bias_ = &table.declare(stacked(context.mesh, experts, [&](const MlpModules& expert) {
+    return column_parallel_bias({{&expert.out, bias_columns_}});
+  }));
 }
 
 DispatchBuffer Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,

@@ -10,7 +10,8 @@ namespace weft {
 /// have to be summed over the expert-tensor ranks.
 class Experts {
  public:
-  Experts(const ModelContext& context, ParameterTable& table, int64_t layer);
+  Experts(const ModelContext& context, ParameterTable& table,
+          const std::vector<MlpModules>& experts);
 
   struct Saved {
     Operand input;  ///< Empty if the policy does not keep it.

@@ -27,13 +27,11 @@ struct SavedMixture final : Branch::Saved {
 }  // namespace
 
 MixtureOfExperts::MixtureOfExperts(const ModelContext& context, ParameterTable& table,
-                                   int64_t layer)
-    : context_(context), router_(context, table, layer), experts_(context, table, layer) {
-  const ModelConfig& config = context.config;
-  if (config.moe.shared_width == 0) return;
-  shared_.emplace(
-      context, table, layer,
-      Mlp::Shape{config.names.shared_in, config.names.shared_out, config.moe.shared_width});
+                                   int64_t layer, const FeedForwardModules& modules)
+    : context_(context),
+      router_(context, table, layer, modules.router),
+      experts_(context, table, modules.experts) {
+  if (modules.mlp.out) shared_.emplace(context, table, modules.mlp);
 }
 
 std::unique_ptr<Branch::Saved> MixtureOfExperts::forward(const MicroBatch& batch,

@@ -12,7 +12,8 @@ namespace weft {
 /// dropped.
 class MixtureOfExperts final : public Branch {
  public:
-  MixtureOfExperts(const ModelContext& context, ParameterTable& table, int64_t layer);
+  MixtureOfExperts(const ModelContext& context, ParameterTable& table, int64_t layer,
+                   const FeedForwardModules& modules);
 
   bool fuses(const kernels::Values& /*input*/) const override { return false; }
   std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& values,

@@ -7,14 +7,11 @@
 
 namespace weft {
 
-Router::Router(const ModelContext& context, ParameterTable& table, int64_t layer)
+Router::Router(const ModelContext& context, ParameterTable& table, int64_t layer,
+               const Module& module)
     : context_(context),
       layer_(layer),
-      weight_(table.declare(
-          replicated(ParameterKind::router,
-                     {block_module(context.config, layer, context.config.names.router) + ".weight",
-                      {context.config.moe.experts, context.config.hidden}},
-                     context.mesh))) {}
+      weight_(table.declare(replicated(module.weight, context.mesh))) {}
 
 /// Returns an empty buffer if the tensor already has that type.
 Buffer Router::converted(const Tensor& tensor, DType dtype) const {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "memory/parameter.h"
+#include "architecture/inventory.h"
 #include "model/context.h"
 
 namespace weft {
@@ -9,7 +9,7 @@ namespace weft {
 /// balance loss and the z-loss.
 class Router {
  public:
-  Router(const ModelContext& context, ParameterTable& table, int64_t layer);
+  Router(const ModelContext& context, ParameterTable& table, int64_t layer, const Module& module);
 
   /// These are described in kernels/routing.h.
   struct Saved {
