@@ -42,7 +42,7 @@ struct ActivationGradient {
 /// `x` must consist of whole heads, and the head size must be a multiple of `fp8_unit`.
 struct RotaryGradient {
   Tensor table;
-  TokenRows rows;
+  Tensor positions;
   Tensor x;
   int64_t rotated_cols = 0;
 };

@@ -6,13 +6,13 @@
 
 namespace weft {
 
-/// Maps a tensor's rows to tokens of the global batch. With i = first_row + r, row r is position
-/// `first_position + i % sample_rows` of sample `first_sample + i / sample_rows`.
+/// Maps a tensor's rows to tokens of the global batch. The three tensors are contiguous i32 on the
+/// device. Without them, row r is position 0 of sample `first_sample + r`.
 struct TokenRows {
   int64_t first_sample = 0;
-  int64_t first_position = 0;
-  int64_t sample_rows = 1;
-  int64_t first_row = 0;
+  Tensor samples;    ///< Each row's sample, counted from `first_sample`.
+  Tensor positions;  ///< Each row's position in its sample, or -1 for padding.
+  Tensor starts;     ///< Sample s has the rows [starts[s], starts[s + 1]), which may be none.
 };
 
 /// A dropout mask, which is a function of these fields and of each element's sample, position and

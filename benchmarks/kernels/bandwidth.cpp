@@ -159,10 +159,8 @@ void casts(Bench& b, int64_t rows, int64_t hidden, int64_t width) {
   cast("norm_to_fp8", normalized, DType::fp8, Way::rows);
   cast("norm_to_fp8_transpose", normalized, DType::fp8, Way::columns);
   cast("rotate_to_fp8",
-       kernels::RotaryGradient{b.random(512, 64, DType::fp32),
-                               {.sample_rows = 512},
-                               b.random(rows, hidden * 3 / 2, DType::bf16),
-                               hidden * 5 / 4},
+       kernels::RotaryGradient{b.random(512, 64, DType::fp32), b.ids(rows, 512),
+                               b.random(rows, hidden * 3 / 2, DType::bf16), hidden * 5 / 4},
        DType::fp8_wide, Way::both);
   cast("activation_to_fp8", kernels::Activated{swiglu, expanded}, DType::fp8, Way::both);
   cast("activation_backward_to_fp8",
@@ -194,7 +192,7 @@ void token_rows(Bench& b, int64_t rows, int64_t cols, int64_t head_size) {
   const Tensor qkv = b.random(rows, 3 * cols);
   const Tensor sums = b.random(1, 3 * cols, DType::fp32);
   const Tensor angles = b.random(1024, head_size, DType::fp32);
-  const TokenRows places{.sample_rows = 1024};
+  const TokenRows places{.samples = b.ids(rows, 64), .positions = b.ids(rows, 1024)};
   for (const float rate : {0.0F, 0.1F}) {
     b.report(rate > 0 ? "dropout add_branch" : "add_branch", x, [&](Stream& s) {
       kernels::add_branch(s, {x, sums.col_range(0, cols), y, {.rate = rate}, places, x});
@@ -203,7 +201,7 @@ void token_rows(Bench& b, int64_t rows, int64_t cols, int64_t head_size) {
   b.report("add_column_sums", qkv, [&](Stream& s) { kernels::add_column_sums(s, qkv, sums); });
   const Tensor heads = qkv.col_range(0, 2 * cols);
   b.report("rotate", heads, [&](Stream& s) {
-    kernels::rotate(s, kernels::Rotation::forward, angles, places, heads);
+    kernels::rotate(s, kernels::Rotation::forward, angles, places.positions, heads);
   });
 
   const kernels::Lookup lookup{b.ids(rows, 65536)};

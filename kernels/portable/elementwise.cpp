@@ -165,6 +165,9 @@ void add_branch(Stream& stream, const BranchSum& sum) {
   expect(absent_or_vector(sum.bias, DType::fp32, out.cols) ||
              absent_or_vector(sum.bias, out.dtype, out.cols),
          "a bias for each column, in fp32 or in the branch's type");
+  expect(absent_or_vector(sum.rows.samples, DType::i32, out.rows) &&
+             sum.rows.positions.bytes() == sum.rows.samples.bytes(),
+         "an i32 sample and position for each row");
   const Launch launch(stream, "add_branch",
                       {bytes_of({sum.branch, sum.bias, sum.residual, out}), 3 * out.size()});
   if (launch.dry()) return;

@@ -17,19 +17,19 @@ WEFT_INLINE int64_t clamped(int64_t value, int64_t most) {
 struct CountInSamples {
   const int32_t* choices;
   int64_t size;
-  int64_t per_sample;
-  /// The number of choices that other ranks hold before this rank's first, counted from the start
-  /// of `first_sample`.
-  int64_t before_first;
+  const int32_t* starts;  ///< Null if all rows are pooled.
+  int64_t top_k;
   Divider by_sample;
   Matrix<int32_t> counts;
 
   WEFT_INLINE void operator()(const Team& team) const {
     const Divider::Result at = by_sample(team.index);
-    const int64_t start = at.quotient * per_sample - before_first;
-    const int64_t first = clamped(start, size);
-    const int length =
-        team.exists() ? static_cast<int>(clamped(start + per_sample, size) - first) : 0;
+    int64_t first = 0;
+    int length = team.exists() ? static_cast<int>(size) : 0;
+    if (team.exists() && starts != nullptr) {
+      first = starts[at.quotient] * top_k;
+      length = static_cast<int>(starts[at.quotient + 1] * top_k - first);
+    }
     int32_t count = 0;
     team.each_pack<1>(length, [&](int, int i) { count += choices[first + i] == at.remainder; });
     count = team.sum(count);
@@ -115,13 +115,14 @@ void add_choice_counts(Stream& stream, const Tensor& choices, const TokenRows& r
   if (launch.dry()) return;
   const bool pooled = counts.rows == 1;
   const int64_t size = narrow(choices.size());
-  const int64_t per_sample = pooled ? size : rows.sample_rows * choices.cols;
-  const int64_t longest = std::min(per_sample, size);
+  expect(pooled || (rows.starts && absent_or_vector(rows.starts, DType::i32, counts.rows + 1)),
+         "an i32 start for each sample, and an end");
+  const int64_t typical = divide_up(size, counts.rows);
   for_each_team<1024>(
       stream, "add_choice_counts",
-      {counts.size(), longest, counts.size(), lanes_for(longest, 16, 1024)},
-      CountInSamples{choices.as<int32_t>(), size, per_sample,
-                     pooled ? 0 : rows.first_row * choices.cols, Divider(counts.cols), counts});
+      {counts.size(), typical, counts.size(), lanes_for(typical, 16, 1024)},
+      CountInSamples{choices.as<int32_t>(), size, pooled ? nullptr : rows.starts.as<int32_t>(),
+                     choices.cols, Divider(counts.cols), counts});
 }
 
 void sort_by_expert(Stream& stream, const Tensor& choices, const Tensor& slots,

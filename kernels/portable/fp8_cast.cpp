@@ -81,14 +81,15 @@ struct Caster {
   }
 
   void operator()(const RotaryGradient& values) const {
-    const auto& [table, rows, x, rotated_cols] = values;
+    const auto& [table, positions, x, rotated_cols] = values;
     expect(table.dtype == DType::fp32 && table.cols % fp8_unit == 0 && x.cols % table.cols == 0 &&
-               rotated_cols % table.cols == 0 && aligned<cast_width>({table}) &&
-               rows.first_position + rows.sample_rows <= table.rows,
-           "whole heads, and angles for every position");
+               rotated_cols % table.cols == 0 && aligned<cast_width>({table}) && positions &&
+               absent_or_vector(positions, DType::i32, x.rows),
+           "whole heads, and an i32 position for each row");
     const int64_t half = table.cols / 2;
-    run<E5M2>(checked_inputs("rotate_to_fp8", {x}),
-              RotaryGradientSource{x, table, rows, Divider(half), half, rotated_cols});
+    run<E5M2>(
+        checked_inputs("rotate_to_fp8", {x}),
+        RotaryGradientSource{x, table, positions.as<int32_t>(), Divider(half), half, rotated_cols});
   }
 
   void operator()(const Activated& values) const {

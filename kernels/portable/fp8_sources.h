@@ -6,7 +6,6 @@
 #include "kernels/portable/activation_math.h"
 #include "kernels/portable/fp8_scale.h"
 #include "kernels/portable/norm_runs.h"
-#include "kernels/portable/philox.h"
 
 namespace weft::portable {
 
@@ -118,7 +117,7 @@ struct RotaryGradientSource {
 
   Matrix<Bf16> x;
   Matrix<float> table;
-  TokenPlaces places;
+  const int32_t* positions;
   Divider by_head;
   int64_t half;
   int64_t rotated_cols;
@@ -136,7 +135,8 @@ struct RotaryGradientSource {
                                               const Input& in) const {
     const CastPack a = in.first.unpack();
     const CastPack b = in.second.unpack();
-    const float* cosines = table.at(places(row).position, at.angle);
+    const int32_t position = positions[row];
+    const float* cosines = table.at(position < 0 ? 0 : position, at.angle);
     const bool turns = at.first < rotated_cols;
     const CastPack cos = turns ? load<cast_width>(cosines) : repeated<cast_width>(1);
     const CastPack sin = turns ? load<cast_width>(cosines + half) : CastPack{};

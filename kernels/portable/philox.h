@@ -89,16 +89,20 @@ class DropoutMask {
 /// The kernel-side view of TokenRows, which maps a row to its sample and position.
 class TokenPlaces {
  public:
-  TokenPlaces(const TokenRows& rows) : rows_(rows), by_sample_(rows.sample_rows) {}
+  TokenPlaces(const TokenRows& rows)
+      : first_sample_(rows.first_sample),
+        samples_(rows.samples.as<int32_t>()),
+        positions_(rows.positions.as<int32_t>()) {}
 
   WEFT_INLINE DropoutMask::Row operator()(int64_t row) const {
-    const Divider::Result place = by_sample_(rows_.first_row + row);
-    return {rows_.first_sample + place.quotient, rows_.first_position + place.remainder};
+    if (samples_ == nullptr) return {first_sample_ + row, 0};
+    return {first_sample_ + samples_[row], positions_[row]};
   }
 
  private:
-  TokenRows rows_;
-  Divider by_sample_;
+  int64_t first_sample_;
+  const int32_t* samples_;
+  const int32_t* positions_;
 };
 
 }  // namespace weft::portable

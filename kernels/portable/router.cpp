@@ -130,8 +130,7 @@ struct RouterBackward {
   RoutedRows rows;
   const float* d_gates;
   Matrix<int32_t> counts;  ///< The stride is 0 if all samples share one row of counts.
-  int64_t first_row;
-  Divider by_sample;
+  const int32_t* samples;
   float balance_scale;
   float z_scale;
   float* balance_terms;
@@ -139,8 +138,7 @@ struct RouterBackward {
 
   WEFT_INLINE BalanceWeights balance_weights(const Team& team, const RoutedRow& row) const {
     if (!counts) return {};
-    const int32_t* own =
-        counts.at(row.top_k > 0 ? by_sample(first_row + row.index).quotient : 0, 0);
+    const int32_t* own = counts.at(row.top_k > 0 ? samples[row.index] : 0, 0);
     int64_t choices = 0;
     team.each_pack<1>(row.experts, [&](int, int expert) { choices += own[expert]; });
     const auto total = static_cast<float>(team.sum(choices));
@@ -224,6 +222,9 @@ void router_backward(Stream& stream, const Router& router, const Tensor& choices
          "a gradient for each gate and each logit");
   expect(!counts || (counts.dtype == DType::i32 && counts.cols == rows.experts),
          "an i32 count for each expert");
+  expect(!counts || (losses.rows.samples &&
+                     absent_or_vector(losses.rows.samples, DType::i32, choices.rows)),
+         "an i32 sample for each row");
   if (choices.rows == 0) return;
   if (counts.rows == 1) counts.stride = 0;
   const Buffer terms = stream.allocate(DType::fp32, 1, choices.rows);
@@ -231,10 +232,10 @@ void router_backward(Stream& stream, const Router& router, const Tensor& choices
                       {bytes_of({router.logits, choices, d_gates, d_logits})});
   if (!launch.dry()) {
     with_float_type(d_logits.dtype, [&]<class T>(T) {
-      for_each_row(stream, "router_backward", router.logits,
-                   RouterBackward<T>{rows, d_gates.as<float>(), counts, losses.rows.first_row,
-                                     Divider(losses.rows.sample_rows), losses.balance_scale,
-                                     losses.z_scale, terms.as<float>(), d_logits});
+      for_each_row(
+          stream, "router_backward", router.logits,
+          RouterBackward<T>{rows, d_gates.as<float>(), counts, losses.rows.samples.as<int32_t>(),
+                            losses.balance_scale, losses.z_scale, terms.as<float>(), d_logits});
     });
   }
   if (losses.balance_sum) add_sum(stream, terms, losses.balance_sum);

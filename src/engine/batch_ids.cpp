@@ -21,7 +21,8 @@ void lay_out(const RowLayout& rows, const int32_t* samples, const Tensor& out) {
 
 }  // namespace
 
-BatchIds::BatchIds(const ModelContext& context, int64_t micro_batches) : context_(context) {
+BatchIds::BatchIds(const ModelContext& context, int64_t micro_batches)
+    : context_(context), places_(context) {
   MicroBatch unused;
   const int64_t cols = carve({}, unused);
   staged_ = context.compute.device().arena(Space::host).allocate(DType::i32, micro_batches, cols);
@@ -51,6 +52,7 @@ int64_t BatchIds::carve(const Tensor& row, MicroBatch& micro) const {
 void BatchIds::upload(const Batch& batch, std::span<MicroBatch> micro_batches) const {
   for (int64_t index = 0; index < std::ssize(micro_batches); ++index) {
     carve(ids_.row_range(index, 1), micro_batches[index]);
+    micro_batches[index].places = places_;
     if (context_.compute.device().dry()) continue;
     const Tensor row = staged_.row_range(index, 1);
     std::fill_n(row.as<int32_t>(), row.cols, -1);

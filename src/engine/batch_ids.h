@@ -3,7 +3,7 @@
 #include <span>
 
 #include "data/batch.h"
-#include "model/context.h"
+#include "model/even_places.h"
 
 namespace weft {
 
@@ -24,6 +24,7 @@ class BatchIds {
   void write_pooled(const Batch& batch, int64_t first_sample, const PooledTokens& out) const;
 
   const ModelContext& context_;
+  EvenPlaces places_;
   Buffer staged_;  ///< Pinned host memory, with one row for each micro-batch.
   Buffer ids_;
 };

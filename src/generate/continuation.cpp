@@ -25,9 +25,10 @@ std::vector<float> Continuation::feed(std::span<const int32_t> tokens) {
 
   move_to(fed_, count);
   const Buffer ids = upload({tokens.begin(), tokens.end()});
+  const EvenPlaces places(context_);
   Buffer hidden;
   for (const int unit : std::span(units).first(units.size() - 1)) {
-    hidden = run(unit, {.training = false, .tokens = ids}, std::move(hidden));
+    hidden = run(unit, {.training = false, .tokens = ids, .places = places}, std::move(hidden));
   }
   fed_ += count;
 

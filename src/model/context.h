@@ -30,7 +30,7 @@ struct RowLayout {
   /// Returns the position in its sample of one of `all_rows`, or -1 for padding.
   int64_t position(int64_t row) const {
     const int64_t position = first_position + row % sample_rows;
-    return row < token_rows && position < length ? position : -1;
+    return row < token_rows && position < length ? cached + position : -1;
   }
 
   int64_t samples;
@@ -94,6 +94,14 @@ struct PooledTokens {
   Tensor samples;  ///< For each own row, the sample that it represents.
 };
 
+/// Where a micro-batch's rows lie in their samples. The layers read this, and never work it out
+/// from row numbers. All three are i32 of a fixed size, as TokenRows describes them.
+struct RowPlaces {
+  Tensor positions;  ///< One for each of `all_rows`.
+  Tensor samples;    ///< One for each own row.
+  Tensor starts;     ///< Counted in own rows.
+};
+
 struct MicroBatch {
   bool training = true;
   bool replay = false;  ///< Set while full recomputation repeats a forward pass.
@@ -103,6 +111,7 @@ struct MicroBatch {
   Tensor labels;             ///< Shaped like `tokens`. Classification uses `pooled` instead.
   Tensor token_types;        ///< i32, one for each own row, if the model has token types.
   Tensor lengths;  ///< i32, the unpadded length of each sample, if the model is bidirectional.
+  RowPlaces places;
   PooledTokens pooled;
   GradientScales scales;
   const Objective* objective = nullptr;  ///< This and `sums` are null in generation.
@@ -135,7 +144,10 @@ class DropoutSite {
 
 inline TokenRows own_token_rows(const ModelContext& context, const MicroBatch& batch) {
   const RowLayout& rows = context.rows;
-  return {batch.first_sample, rows.first_position, rows.sample_rows, rows.first_own_row};
+  return {.first_sample = batch.first_sample,
+          .samples = batch.places.samples,
+          .positions = batch.places.positions.col_range(rows.first_own_row, rows.own_rows),
+          .starts = batch.places.starts};
 }
 
 }  // namespace weft

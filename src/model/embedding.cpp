@@ -1,7 +1,6 @@
 #include "model/embedding.h"
 
 #include <utility>
-#include <vector>
 
 #include "kernels/elementwise.h"
 #include "model/layers/sequence_parallel.h"
@@ -28,19 +27,7 @@ Embedding::Embedding(const ModelContext& context, ParameterTable& table,
       positions_(declare_table(context, table, modules.positions)),
       token_types_(declare_table(context, table, modules.token_types)),
       norm_(optional_layer<NormLayer>(context, table, modules.norm)),
-      dropout_(context.config.embedding_dropout, 0, DropoutSite::Place::embedding) {
-  if (positions_ == nullptr) return;
-
-  const RowLayout& rows = context.rows;
-  std::vector<int32_t> positions(rows.own_rows);
-  for (int64_t row = 0; row < rows.own_rows; ++row) {
-    positions[row] = narrow<int32_t>(rows.position(rows.first_own_row + row));
-  }
-  own_positions_ = context.compute.allocate(DType::i32, 1, rows.own_rows);
-  context.compute.transfer(Tensor::over(positions.data(), DType::i32, 1, rows.own_rows),
-                           own_positions_);
-  context.compute.synchronize();
-}
+      dropout_(context.config.embedding_dropout, 0, DropoutSite::Place::embedding) {}
 
 Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const {
   Stream& compute = context_.compute;
@@ -49,7 +36,8 @@ Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const
   kernels::embed(compute, token_lookup(batch), real_rows(tokens_.value), {}, partial);
   Buffer output = SummedRows(context_, std::move(partial)).take();
   if (positions_ != nullptr) {
-    kernels::embed(compute, position_lookup(), positions_->value, output, output);
+    kernels::embed(compute, {own_token_rows(context_, batch).positions}, positions_->value, output,
+                   output);
   }
   if (token_types_ != nullptr) {
     kernels::embed(compute, {batch.token_types}, token_types_->value, output, output);
@@ -75,7 +63,8 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
   }
   GatheredRows d_all(context_, d_output);
   if (gradient_of(positions_)) {
-    kernels::embed_backward(compute, position_lookup(), -1, d_output, positions_->gradient);
+    kernels::embed_backward(compute, {own_token_rows(context_, batch).positions}, -1, d_output,
+                            positions_->gradient);
   }
   if (gradient_of(token_types_)) {
     kernels::embed_backward(compute, {batch.token_types}, -1, d_output, token_types_->gradient);
@@ -98,10 +87,6 @@ void Embedding::drop_out(const MicroBatch& batch, const Tensor& rows) const {
 
 kernels::Lookup Embedding::token_lookup(const MicroBatch& batch) const {
   return {batch.tokens, vocabulary_shard(context_.config, context_.mesh).first};
-}
-
-kernels::Lookup Embedding::position_lookup() const {
-  return {own_positions_.col_range(context_.rows.cached, context_.rows.own_rows)};
 }
 
 Tensor Embedding::real_rows(const Tensor& table) const {

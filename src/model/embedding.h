@@ -20,14 +20,12 @@ class Embedding final : public Unit {
  private:
   void drop_out(const MicroBatch& batch, const Tensor& rows) const;
   kernels::Lookup token_lookup(const MicroBatch& batch) const;
-  kernels::Lookup position_lookup() const;
   /// Returns the table without its padding rows, whose ids belong to the next rank.
   Tensor real_rows(const Tensor& table) const;
 
   const ModelContext& context_;
   Parameter& tokens_;
   Parameter* positions_;
-  Buffer own_positions_;
   Parameter* token_types_;
   std::optional<NormLayer> norm_;
   DropoutSite dropout_;

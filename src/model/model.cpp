@@ -14,15 +14,14 @@ Buffer make_rotary_table(const ModelContext& context) {
   const RotaryConfig& rotary = context.config.rotary;
   if (rotary.frequencies.empty()) return {};
   const int64_t pairs = std::ssize(rotary.frequencies);
-  Buffer table = context.compute.allocate(DType::fp32, context.rows.sample_rows, 2 * pairs);
+  Buffer table = context.compute.allocate(DType::fp32, context.rows.length, 2 * pairs);
   if (context.compute.device().dry()) return table;
 
   std::vector<float> values(table.size());
   for (int64_t row = 0; row < table.rows; ++row) {
     for (int64_t pair = 0; pair < pairs; ++pair) {
       // The angle is rounded to fp32, as it was when pretrained models learned it.
-      const float angle =
-          static_cast<float>(context.rows.first_position + row) * rotary.frequencies[pair];
+      const float angle = static_cast<float>(row) * rotary.frequencies[pair];
       values[row * table.cols + pair] = std::cos(angle) * rotary.amplitude;
       values[row * table.cols + pairs + pair] = std::sin(angle) * rotary.amplitude;
     }

@@ -9,7 +9,7 @@
 
 namespace weft {
 
-/// Returns the RoPE cosines and sines for this rank's context slice of a sample.
+/// Returns the RoPE cosines and sines for every position of a sample.
 Buffer make_rotary_table(const ModelContext& context);
 
 /// This rank's virtual stages of the transformer. The model declares its parameters, but their

@@ -59,8 +59,10 @@ class Trunk {
     Stream& compute = context_.compute;
     const Buffer tokens = compute.allocate(DType::i32, 1, context_.rows.all_rows);
     kernels::fill(compute, 0, tokens);
+    const EvenPlaces places(context_);
     const MicroBatch batch{.first_sample = context_.mesh.data_rank() * options_.micro_batch,
-                           .tokens = tokens};
+                           .tokens = tokens,
+                           .places = places};
     Buffer hidden = embeddings(batch, number);
     std::vector<std::unique_ptr<Unit::Saved>> saved;
     for (int unit = 0; unit < 2; ++unit) {

@@ -19,8 +19,9 @@ double total_of(const Tensor& x, bool squares, double start = 0) {
 }
 
 HostMatrix dropped_ones(DType dtype, int64_t rows, int64_t cols, const Dropout& dropout,
-                        const TokenRows& places, Spacing spacing = Spacing::dense) {
+                        const EvenRows& even, Spacing spacing = Spacing::dense) {
   const DeviceMatrix x(dtype, HostMatrix(rows, cols, 1), spacing);
+  const DeviceTokenRows places(even, rows);
   kernels::add_branch(stream(), {.branch = x, .dropout = dropout, .rows = places, .out = x});
   return x.download();
 }
@@ -117,7 +118,7 @@ TEST_CASE("dropout masks depend on the token and on nothing of the layout") {
   const Dropout dropout{.rate = 0.5F, .seed = 3, .step = 9, .site = 4};
   const HostMatrix whole = dropped_ones(DType::fp32, 4 * 12, 75, dropout, {.sample_rows = 12});
   // `part` covers the second halves of samples 1 to 3, starting from the fifth of those rows.
-  const TokenRows part{.first_sample = 1, .first_position = 6, .sample_rows = 6, .first_row = 4};
+  const EvenRows part{.first_sample = 1, .first_position = 6, .sample_rows = 6, .first_row = 4};
   for_each_layout({{13, 75}}, [&](DType dtype, Spacing spacing, Shape shape) {
     CHECK(dropped_ones(dtype, shape.rows, shape.cols, dropout, part, spacing) ==
           matrix_of(shape.rows, shape.cols, [&](int64_t r, int64_t c) {
@@ -128,7 +129,7 @@ TEST_CASE("dropout masks depend on the token and on nothing of the layout") {
 
 TEST_CASE("dropout masks have their rate and are independent") {
   const Dropout base{.rate = 0.1F, .seed = 1, .step = 1, .site = 1};
-  const auto mask_of = [](const Dropout& dropout, TokenRows places = {.sample_rows = 64}) {
+  const auto mask_of = [](const Dropout& dropout, EvenRows places = {.sample_rows = 64}) {
     return dropped_ones(DType::fp32, 512, 512, dropout, places);
   };
   const HostMatrix mask = mask_of(base);

@@ -228,13 +228,14 @@ TEST_CASE("a norm is computed on its way to fp8") {
 TEST_CASE("a gradient is rotated on its way to fp8") {
   const int64_t head_size = GENERATE(16, 80, 128);
   constexpr int64_t rows = 144;
-  const TokenRows places{.sample_rows = 48};
+  const DeviceTokenRows places({.sample_rows = 48}, rows);
   const DeviceMatrix table(DType::fp32, random_matrix(DType::fp32, 48, head_size, 1));
   const DeviceMatrix x(DType::bf16, random_matrix(DType::bf16, rows, 5 * head_size, 2));
   const DeviceMatrix rotated(DType::bf16, x.download());
-  kernels::rotate(stream(), kernels::Rotation::backward, table, places,
+  kernels::rotate(stream(), kernels::Rotation::backward, table, places.positions,
                   rotated.col_range(0, 4 * head_size));
-  check_near(e5m2, kernels::RotaryGradient{table, places, x, 4 * head_size}, rotated.download());
+  check_near(e5m2, kernels::RotaryGradient{table, places.positions, x, 4 * head_size},
+             rotated.download());
 }
 
 TEST_CASE("an activation is computed on its way to fp8") {

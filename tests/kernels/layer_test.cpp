@@ -213,13 +213,14 @@ TEST_CASE("rotate") {
                                                                                Shape shape) {
     const int64_t size = shape.cols / 3;
     const int64_t half = size / 2;
-    const TokenRows rows{.first_sample = 2, .first_position = 5, .sample_rows = 11, .first_row = 3};
+    const DeviceTokenRows rows({.first_position = 5, .sample_rows = 11, .first_row = 3},
+                               shape.rows);
     const HostMatrix table = random_matrix(DType::fp32, 16, size, 1);
     const HostMatrix x = random_matrix(dtype, shape.rows, shape.cols, 2);
     for (const double sign : {1, -1}) {
       const DeviceMatrix heads(dtype, x, spacing);
       kernels::rotate(stream(), sign > 0 ? kernels::Rotation::forward : kernels::Rotation::backward,
-                      DeviceMatrix(DType::fp32, table), rows, heads);
+                      DeviceMatrix(DType::fp32, table), rows.positions, heads);
       const HostMatrix expected = matrix_of(x.rows, x.cols, [&](int64_t r, int64_t c) {
         const int64_t position = 5 + (3 + r) % 11;
         const double partner = c % size < half ? -x(r, c + half) : x(r, c - half);

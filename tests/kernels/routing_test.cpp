@@ -63,7 +63,7 @@ HostMatrix gates_of(const HostMatrix& logits, const HostMatrix& choices, bool re
   });
 }
 
-HostMatrix counts_of(const HostMatrix& choices, const TokenRows& rows, HostMatrix counts) {
+HostMatrix counts_of(const HostMatrix& choices, const EvenRows& rows, HostMatrix counts) {
   for (int64_t i = 0; i < choices.rows * choices.cols; ++i) {
     const int64_t sample = (rows.first_row + i / choices.cols) / rows.sample_rows;
     if (choices.values[i] >= 0) ++counts(counts.rows == 1 ? 0 : sample, whole(choices.values[i]));
@@ -89,7 +89,7 @@ Sorting sorting_of(const HostMatrix& choices, int64_t experts) {
 }
 
 /// The reference load-balancing loss, for rows that may be only some of their samples' tokens.
-double balance_of(const HostMatrix& logits, const HostMatrix& counts, const TokenRows& rows,
+double balance_of(const HostMatrix& logits, const HostMatrix& counts, const EvenRows& rows,
                   double top_k) {
   double loss = 0;
   for (int64_t row = 0; row < logits.rows; ++row) {
@@ -172,11 +172,12 @@ TEST_CASE("Choices are counted by sample and sorted stably", "[experts]") {
     CHECK(offsets.download() == expected.offsets);
 
     const int64_t length = size.rows / 3 + 1;
-    const TokenRows rows{.first_sample = 9, .sample_rows = length, .first_row = length * 3 / 2};
+    const EvenRows rows{.first_sample = 9, .sample_rows = length, .first_row = length * 3 / 2};
     for (const int64_t samples : {1, 6}) {
       const HostMatrix before(samples, size.experts, 2);
       const DeviceMatrix counts(DType::i32, before, Spacing::strided);
-      kernels::add_choice_counts(stream(), device_choices, rows, counts);
+      kernels::add_choice_counts(stream(), device_choices,
+                                 DeviceTokenRows(rows, size.rows, samples), counts);
       CHECK(counts.download() == counts_of(choices, rows, before));
     }
   }
@@ -189,7 +190,7 @@ TEST_CASE("The router's gradient is the slope of its gates and losses", "[expert
       const HostMatrix logits = logits_of(size);
       const HostMatrix choices = choices_of(logits, size.top_k);
       const HostMatrix d_gates = random_matrix(DType::fp32, size.rows, size.top_k, 4);
-      const TokenRows rows{.sample_rows = 6, .first_row = 4};
+      const EvenRows rows{.sample_rows = 6, .first_row = 4};
       const HostMatrix counts = counts_of(choices, rows, HostMatrix(3, size.experts, 1));
       const auto top_k = static_cast<double>(size.top_k);
       const auto loss = [&](int64_t row, int64_t expert, double shift) {
@@ -207,10 +208,10 @@ TEST_CASE("The router's gradient is the slope of its gates and losses", "[expert
         const DeviceMatrix device_counts(DType::i32, counts);
         const DeviceMatrix balance(DType::fp64, HostMatrix(1, 1, 1));
         const DeviceMatrix d_logits(dtype, size.rows, size.experts, Spacing::misaligned);
-        kernels::router_backward(stream(), {DeviceMatrix(DType::fp32, logits), renormalise},
-                                 DeviceMatrix(DType::i32, choices),
-                                 DeviceMatrix(DType::fp32, d_gates),
-                                 {device_counts, rows, 3, 0.125F, balance}, d_logits);
+        kernels::router_backward(
+            stream(), {DeviceMatrix(DType::fp32, logits), renormalise},
+            DeviceMatrix(DType::i32, choices), DeviceMatrix(DType::fp32, d_gates),
+            {device_counts, DeviceTokenRows(rows, size.rows), 3, 0.125F, balance}, d_logits);
         CHECK(worst_error(d_logits.download(), slopes, 0.5) < tolerance(dtype));
         CHECK(worst_error(balance.download(), {1, 1, 1 + balance_of(logits, counts, rows, top_k)}) <
               1e-6);

@@ -183,4 +183,20 @@ double tolerance(DType dtype) {
   return 2e-6 + (dtype == DType::bf16 ? 0x1p-8 : 0) + (dtype == DType::fp16 ? 0x1p-11 : 0);
 }
 
+DeviceTokenRows::DeviceTokenRows(const EvenRows& even, int64_t rows, int64_t sample_count)
+    : samples_(DType::i32, matrix_of(1, rows,
+                                     [&](int64_t, int64_t row) {
+                                       return (even.first_row + row) / even.sample_rows;
+                                     })),
+      positions_(DType::i32, matrix_of(1, rows,
+                                       [&](int64_t, int64_t row) {
+                                         return even.first_position +
+                                                (even.first_row + row) % even.sample_rows;
+                                       })),
+      starts_(DType::i32, matrix_of(1, sample_count + 1, [&](int64_t, int64_t sample) {
+                return std::clamp<int64_t>(sample * even.sample_rows - even.first_row, 0, rows);
+              })) {
+  static_cast<TokenRows&>(*this) = {even.first_sample, samples_, positions_, starts_};
+}
+
 }  // namespace weft::testing

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/device.h"
+#include "kernels/random.h"
 #include "tests/support/catch.h"
 
 namespace weft::testing {
@@ -73,5 +74,25 @@ double worst_error(const HostMatrix& actual, const HostMatrix& expected, double 
 
 /// The bound on worst_error for a few fp32 operations followed by one rounding to `dtype`.
 double tolerance(DType dtype);
+
+/// Rows of samples of equal length. With i = first_row + r, row r is position `first_position + i %
+/// sample_rows` of sample `first_sample + i / sample_rows`.
+struct EvenRows {
+  int64_t first_sample = 0;
+  int64_t first_position = 0;
+  int64_t sample_rows = 1;
+  int64_t first_row = 0;
+};
+
+/// The TokenRows of the first `rows` such rows, with the starts of `sample_count` samples.
+class DeviceTokenRows : public TokenRows {
+ public:
+  DeviceTokenRows(const EvenRows& even, int64_t rows, int64_t sample_count = 1);
+
+ private:
+  DeviceMatrix samples_;
+  DeviceMatrix positions_;
+  DeviceMatrix starts_;
+};
 
 }  // namespace weft::testing

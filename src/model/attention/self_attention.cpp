@@ -65,10 +65,10 @@ std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,
   if (query_norm_ && key_norm_) {
     kept.query_norm = query_norm_->forward(split(kept.qkv).q);
     kept.key_norm = key_norm_->forward(split(kept.qkv).k);
-    rotate(Rotation::forward, kept.query_norm.out);
-    rotate(Rotation::forward, kept.key_norm.out);
+    rotate(batch, Rotation::forward, kept.query_norm.out);
+    rotate(batch, Rotation::forward, kept.key_norm.out);
   } else {
-    rotate(Rotation::forward, queries_and_keys(kept.qkv));
+    rotate(batch, Rotation::forward, queries_and_keys(kept.qkv));
   }
   kept.attended = allocate_with_zero_padding(heads_.heads * context_.config.head_size);
   kept.attention = attention_.forward(batch, attention_input(kept), token_rows(kept.attended));
@@ -104,14 +104,14 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
 
   // QK-norm and biases need the gradient in 16 bits. Without them, the fp8 cast can fuse RoPE.
   const OperandSource& source = in_.linear().gradient_source();
-  const kernels::RotaryGradient rotated{rotary_table_, positions(), d_qkv.rows,
+  const kernels::RotaryGradient rotated{rotary_table_, batch.places.positions, d_qkv.rows,
                                         queries_and_keys(d_qkv.rows).cols};
   if (rotary_table_ && !query_norm_ && !context_.config.qkv_bias && source.fuses(rotated)) {
     saved.reset();
     d_qkv = source.make(rotated, Along::both);
     return in_.backward(input, d_qkv);
   }
-  rotate(Rotation::backward, queries_and_keys(d_qkv.rows));
+  rotate(batch, Rotation::backward, queries_and_keys(d_qkv.rows));
   if (query_norm_ && key_norm_) {
     query_norm_->backward_into(split(kept.qkv).q, kept.query_norm,
                                {.d_out = d_parts.q, .d_x = d_parts.q});
@@ -137,13 +137,10 @@ Tensor SelfAttention::queries_and_keys(const Tensor& qkv) const {
   return token_rows(qkv).col_range(0, (heads_.heads + heads_.kv_heads) * context_.config.head_size);
 }
 
-void SelfAttention::rotate(Rotation direction, const Tensor& heads) const {
+void SelfAttention::rotate(const MicroBatch& batch, Rotation direction, const Tensor& heads) const {
   if (!rotary_table_) return;
-  kernels::rotate(context_.compute, direction, rotary_table_, positions(), heads);
-}
-
-TokenRows SelfAttention::positions() const {
-  return {.first_position = context_.rows.cached, .sample_rows = context_.rows.sample_rows};
+  kernels::rotate(context_.compute, direction, rotary_table_,
+                  batch.places.positions.col_range(0, heads.rows), heads);
 }
 
 // Attention does not write the padding rows, but the GEMMs on either side of it read them.

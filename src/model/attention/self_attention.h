@@ -29,9 +29,7 @@ class SelfAttention final : public Branch {
   kernels::Qkv split(const Tensor& qkv) const;
   kernels::Qkv attention_input(const SavedAttention& kept) const;
   Buffer allocate_with_zero_padding(int64_t cols) const;
-  void rotate(kernels::Rotation direction, const Tensor& heads) const;
-
-  TokenRows positions() const;
+  void rotate(const MicroBatch& batch, kernels::Rotation direction, const Tensor& heads) const;
   Tensor queries_and_keys(const Tensor& qkv) const;
 
   const ModelContext& context_;

@@ -48,7 +48,7 @@ Router::Saved Router::forward(const MicroBatch& batch, const Tensor& input) cons
 
 Buffer Router::count_by_sample(const MicroBatch& batch, const Tensor& choices) const {
   Stream& compute = context_.compute;
-  Buffer counts = compute.allocate(DType::i32, context_.rows.samples, weight_.spec.rows);
+  Buffer counts = compute.allocate(DType::i32, batch.places.starts.size() - 1, weight_.spec.rows);
   kernels::fill(compute, 0, counts);
   kernels::add_choice_counts(compute, choices, own_token_rows(context_, batch), counts);
   if (context_.sample_ranks.size() > 1) {
