@@ -23,10 +23,22 @@ struct Attention {
   /// Optional, i32 on the device: the number of real tokens in each sample, which may be 0. Later
   /// positions are padding: no query attends to them, and their output and gradients are 0.
   Tensor lengths;
+  /// Optional, i32 on the device, for `samples` of 1 and no `lengths`. The rows are then a pack of
+  /// several samples, as with FlashAttention's cu_seqlens: segment s has the positions [starts[s],
+  /// starts[s + 1]) and attends only to itself. Its dropout is that of sample `first_sample + s` on
+  /// its own. The first start is 0, unused segments are empty, and later positions are padding.
+  Tensor segment_starts;
+  /// The positions of the first query and of the first key, if the rows are two blocks of a longer
+  /// sample. A query that sees no key of the block gets zeros, and a log-sum-exp of minus infinity.
+  int64_t query_offset = 0;
+  int64_t key_offset = 0;
+  int64_t value_head_size = 0;  ///< The head size of V and the output. 0 means `head_size`.
+
+  int64_t value_size() const { return value_head_size > 0 ? value_head_size : head_size; }
 };
 
-/// Each tensor is [samples * length, its heads * head_size], and is usually a column range of one
-/// fused QKV matrix.
+/// Each tensor is [samples * length, its heads * its head size], and is usually a column range of
+/// one fused QKV matrix.
 struct Qkv {
   Tensor q;
   Tensor k;

@@ -74,6 +74,7 @@ class CudaAttender : public Attender, AttentionSteps {
     const Attention& attention = call.attention;
     return is_hopper(device_.state().backend->capability()) && suits_cudnn(call) &&
            !attention.lengths && attention.scale > 0 &&
+           attention.value_size() == attention.head_size &&
            hopper::takes({.backward = call.backward(),
                           .deterministic = device_.options().deterministic,
                           .causal = attention.causal,
@@ -167,6 +168,7 @@ class CudaAttender : public Attender, AttentionSteps {
         .heads = attention.heads,
         .kv_heads = attention.kv_heads,
         .head_size = attention.head_size,
+        .value_size = attention.value_size(),
         .window = attention.window < attention.length ? attention.window : 0,
         .scale = attention.scale,
         .dropout_rate = attention.dropout.rate,

@@ -52,11 +52,14 @@ class Graph : public FusedAttention {
  private:
   /// cuDNN orders the dimensions as sample, head, position, column, and takes any strides.
   void lay_out(fe::graph::Tensor_attributes& tensor, Port port) const {
-    const auto& [samples, length, size] = std::tie(shape_.samples, shape_.length, shape_.head_size);
+    const auto& [samples, length] = std::tie(shape_.samples, shape_.length);
     tensor.set_uid(uid_of(port));
     if (port < AttentionShape::matrix_count) {
       const bool shared =
           port == Port::k || port == Port::v || port == Port::d_k || port == Port::d_v;
+      const bool of_values =
+          port == Port::v || port == Port::out || port == Port::d_v || port == Port::d_out;
+      const int64_t size = of_values ? shape_.value_size : shape_.head_size;
       const int64_t stride = shape_.strides[port];
       tensor.set_dim({samples, shared ? shape_.kv_heads : shape_.heads, length, size})
           .set_stride({length * stride, size, stride, 1});

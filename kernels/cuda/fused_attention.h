@@ -24,6 +24,7 @@ struct AttentionShape {
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_size = 0;
+  int64_t value_size = 0;  ///< The head size of V and the output.
   int64_t window = 0;
   float scale = 1;
   float dropout_rate = 0;

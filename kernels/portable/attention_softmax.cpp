@@ -20,6 +20,7 @@ class Softmax {
         block_(block),
         by_head_(block.queries),
         mask_(attention.dropout),
+        segments_(attention.segment_starts.size() - 1),
         cols_(narrow(round_up(block.scores.cols, width))) {}
 
   WEFT_INLINE void operator()(const Team& team) const {
@@ -38,37 +39,75 @@ class Softmax {
     float* d_scores = nullptr;
     float* log_sum = nullptr;
     DropoutMask::Row place{};
+    int64_t first_key = 0;  ///< The position in the query's sample of the key in column 0.
+    bool padding = false;
 
     WEFT_INLINE bool sees(int col) const { return (col >= first_seen) & (col < end_seen); }
   };
+
+  /// One sample and its positions. In a pack, those are the positions of one segment.
+  struct Span {
+    int64_t number;
+    int64_t first;
+    int64_t end;
+  };
+
+  WEFT_INLINE Span sample_around(int64_t position) const {
+    const auto* starts = static_cast<const int32_t*>(attention_.segment_starts.data);
+    if (starts == nullptr) {
+      const auto* lengths = static_cast<const int32_t*>(attention_.lengths.data);
+      return {block_.sample, 0, lengths != nullptr ? lengths[block_.sample] : INT64_MAX};
+    }
+    int64_t segment = 0;
+    for (int64_t after = segments_; after - segment > 1;) {
+      const int64_t middle = (segment + after) / 2;
+      (starts[middle] <= position ? segment : after) = middle;
+    }
+    return {segment, starts[segment], starts[segment + 1]};
+  }
 
   WEFT_INLINE Query query_at(int64_t row) const {
     if (row < 0) return {};
     const Divider::Result at = by_head_(row);
     const int64_t head = block_.first_head + at.quotient * block_.head_step;
-    const int64_t position = block_.first_query + at.remainder;
-    const auto* lengths = static_cast<const int32_t*>(attention_.lengths.data);
-    int64_t end = attention_.causal ? position + 1 : attention_.length;
-    if (lengths != nullptr && lengths[block_.sample] < end) end = lengths[block_.sample];
-    if (position >= end) end = 0;
-    const bool windowed = attention_.window > 0 && position >= attention_.window;
-    const int64_t first = windowed ? position - attention_.window + 1 : 0;
+    const int64_t index = block_.first_query + at.remainder;
+    const int64_t position = attention_.query_offset + index;
+    const Span sample = sample_around(position);
+    const bool padding = position >= sample.end;
+
+    // The query sees the positions [first, end), of which the block has those from `origin` on.
+    const int64_t origin = attention_.key_offset + block_.first_key;
+    int64_t end = attention_.key_offset + attention_.length;
+    if (sample.end < end) end = sample.end;
+    if (attention_.causal && position < end) end = position + 1;
+    int64_t first = sample.first < origin ? origin : sample.first;
+    if (attention_.window > 0 && position - attention_.window >= first)
+      first = position - attention_.window + 1;
     const auto row_of = [&](const Tensor& matrix) {
       return static_cast<float*>(matrix.data) + row * matrix.stride;
     };
     return {cols_,
-            static_cast<int>(first - block_.first_key),
-            static_cast<int>(end - block_.first_key),
+            static_cast<int>(first - origin),
+            padding ? 0 : static_cast<int>(end - origin),
             row_of(block_.scores),
             row_of(block_.d_scores),
             static_cast<float*>(block_.log_sums.data) +
-                (block_.sample * attention_.heads + head) * attention_.length + position,
-            {attention_.first_sample + block_.sample, position, attention_.first_head + head}};
+                (block_.sample * attention_.heads + head) * attention_.length + index,
+            {attention_.first_sample + sample.number, position - sample.first,
+             attention_.first_head + head},
+            origin - sample.first,
+            padding};
   }
 
   WEFT_INLINE Pack dropped(const Query& query, int col, const Pack& pack) const {
     if (!mask_) return pack;
-    const Pack factors = mask_.factors<width>(query.place, block_.first_key + col);
+    const int64_t key = query.first_key + col;
+    Pack factors;
+    if (key % width == 0) {
+      factors = mask_.factors<width>(query.place, key);
+    } else {
+      for (int i = 0; i < width; ++i) factors[i] = mask_.factors<1>(query.place, key + i)[0];
+    }
     return generate<width>([&](int i) { return pack[i] * factors[i]; });
   }
 
@@ -102,13 +141,14 @@ class Softmax {
       store(query.scores + col, values);
     });
     const float total = team.sum(sum.sum());
-    const bool padding = query.end_seen <= query.first_seen;
-    const float inverse = padding ? 0 : 1 / total;
+    const bool sees_nothing = query.end_seen <= query.first_seen;
+    const float inverse = sees_nothing ? 0 : 1 / total;
     team.each_pack<width>(query.cols, [&](int, int col) {
       const Pack values = dropped(query, col, load<width>(query.scores + col));
       store(query.scores + col, generate<width>([&](int i) { return values[i] * inverse; }));
     });
-    if (query.cols > 0 && team.lane == 0) *query.log_sum = padding ? 0 : offset + logf(total);
+    if (query.cols == 0 || team.lane > 0) return;
+    *query.log_sum = query.padding ? 0 : sees_nothing ? -HUGE_VALF : offset + logf(total);
   }
 
   /// With probabilities p and their gradient g, the gradient of the logits is p * g - p * sum(p *
@@ -139,6 +179,7 @@ class Softmax {
   ScoreBlock block_;
   Divider by_head_;
   DropoutMask mask_;
+  int64_t segments_;
   int cols_;
 };
 

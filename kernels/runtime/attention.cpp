@@ -13,13 +13,15 @@ void check_shapes(const AttentionCall& call) {
   const Attention& attention = call.attention;
   expect(attention.kv_heads > 0 && attention.heads % attention.kv_heads == 0,
          "each key head to serve as many query heads");
-  const auto holds = [&](const Tensor& tensor, int64_t heads) {
+  const auto holds = [&](const Tensor& tensor, int64_t cols) {
     return tensor.dtype == call.out.dtype && tensor.rows == attention.samples * attention.length &&
-           tensor.cols == heads * attention.head_size;
+           tensor.cols == cols;
   };
   const auto holds_all = [&](const Qkv& qkv, const Tensor& out) {
-    return holds(qkv.q, attention.heads) && holds(qkv.k, attention.kv_heads) &&
-           holds(qkv.v, attention.kv_heads) && holds(out, attention.heads);
+    return holds(qkv.q, attention.heads * attention.head_size) &&
+           holds(qkv.k, attention.kv_heads * attention.head_size) &&
+           holds(qkv.v, attention.kv_heads * attention.value_size()) &&
+           holds(out, attention.heads * attention.value_size());
   };
   expect(holds_all(call.in, call.out) && (!call.backward() || holds_all(call.d_in, call.d_out)),
          "attention's tensors to be of one type, with a row for each token");
@@ -30,21 +32,32 @@ void check_shapes(const AttentionCall& call) {
          "an fp32 log sum for each query");
   expect(!attention.lengths || lists(attention.lengths, DType::i32, attention.samples),
          "an i32 length for each sample");
+  const Tensor& starts = attention.segment_starts;
+  expect(!starts || (attention.samples == 1 && !attention.lengths && starts.size() > 1 &&
+                     lists(starts, DType::i32, starts.size())),
+         "one pack, with an i32 start for each segment and an end");
 }
 
-/// The pairs of a query and a key that it sees, in one head of one sample.
+/// Counts the pairs of a query and a key that it sees, in one head of one sample. A pack counts as
+/// one sample, because only the device knows its segments.
 int64_t visible_pairs(const Attention& attention) {
   const int64_t length = attention.length;
-  const int64_t past = attention.window > 0 ? std::max<int64_t>(length - attention.window, 0) : 0;
-  return length * length - past * (past + 1) / 2 -
-         (attention.causal ? length * (length - 1) / 2 : 0);
+  // The pairs in which the key's row is at most `ahead` after the query's.
+  const auto pairs_up_to = [&](int64_t ahead) {
+    const auto triangle = [](int64_t side) { return side > 0 ? side * (side + 1) / 2 : 0; };
+    return ahead < 0 ? triangle(length + ahead) : length * length - triangle(length - 1 - ahead);
+  };
+  const int64_t shift = attention.query_offset - attention.key_offset;
+  return pairs_up_to(attention.causal ? shift : length) -
+         (attention.window > 0 ? pairs_up_to(shift - attention.window) : 0);
 }
 
 Cost cost_of(const AttentionCall& call) {
   const Attention& attention = call.attention;
-  const int64_t bytes = 2 * (call.out.bytes() + call.in.k.bytes());
-  const int64_t flops =
-      4 * attention.samples * attention.heads * attention.head_size * visible_pairs(attention);
+  const int64_t bytes =
+      call.in.q.bytes() + call.in.k.bytes() + call.in.v.bytes() + call.out.bytes();
+  const int64_t flops = 2 * attention.samples * attention.heads *
+                        (attention.head_size + attention.value_size()) * visible_pairs(attention);
   // Making the scores again is this method's choice, not part of the least work.
   return call.backward() ? Cost{2 * bytes, 2 * flops} : Cost{bytes, flops};
 }
@@ -79,8 +92,13 @@ bool suits_cudnn(const AttentionCall& call) {
   const Attention& attention = call.attention;
   const Tensor tensors[] = {call.in.q,   call.in.k,   call.in.v,   call.out,
                             call.d_in.q, call.d_in.k, call.d_in.v, call.d_out};
-  return call.out.dtype != DType::fp32 && attention.length > 1 && attention.head_size % 8 == 0 &&
-         attention.head_size <= 256 && std::ranges::all_of(tensors, on_16_bytes);
+  const auto fits = [](int64_t head_size) { return head_size % 8 == 0 && head_size <= 256; };
+  // Only blocked attention implements packs and offsets.
+  const bool whole_samples =
+      !attention.segment_starts && attention.query_offset == 0 && attention.key_offset == 0;
+  return call.out.dtype != DType::fp32 && attention.length > 1 && whole_samples &&
+         fits(attention.head_size) && fits(attention.value_size()) &&
+         std::ranges::all_of(tensors, on_16_bytes);
 }
 
 int64_t gpu_workspace_bytes(const AttentionCall& call, bool deterministic) {

@@ -18,17 +18,19 @@ struct Scratch {
       return Tensor::over(data, DType::fp32, rows, cols);
     };
     const int64_t queries = std::min(blocking.queries, attention.length);
-    const int64_t kv_cols = blocking.kv_heads * attention.head_size;
-    const int64_t q_cols = kv_cols * (attention.heads / attention.kv_heads);
+    const int64_t group = attention.heads / attention.kv_heads;
+    const int64_t k_cols = blocking.kv_heads * attention.head_size;
+    const int64_t v_cols = blocking.kv_heads * attention.value_size();
     const int64_t keys =
         attention.causal && attention.window > 0 && attention.window < attention.length
             ? std::min(attention.length, attention.window + queries + key_unit)
             : attention.length;
-    in = {take(queries, q_cols), take(attention.length, kv_cols), take(attention.length, kv_cols)};
-    out = take(queries, q_cols);
+    in = {take(queries, group * k_cols), take(attention.length, k_cols),
+          take(attention.length, v_cols)};
+    out = take(queries, group * v_cols);
     scores = take(blocking.kv_heads * queries, round_up(keys, key_unit));
     if (!call.backward()) return;
-    d_in = {take(queries, q_cols), take(in.k.rows, kv_cols), take(in.v.rows, kv_cols)};
+    d_in = {take(queries, in.q.cols), take(in.k.rows, k_cols), take(in.v.rows, v_cols)};
     d_scores = take(scores.rows, scores.cols);
   }
 
@@ -84,10 +86,16 @@ class Pass {
   void move_to(int64_t first_query) {
     block_.first_query = first_query;
     block_.queries = std::min(blocking_.queries, attention_.length - first_query);
+    // This is the row of the key at the first query's position. A block always takes at least one
+    // key, which the softmax masks if no query sees it.
+    const int64_t diagonal = first_query + attention_.query_offset - attention_.key_offset;
+    const int64_t length = attention_.length;
     const int64_t first_seen =
-        attention_.window > 0 ? std::max<int64_t>(first_query - attention_.window + 1, 0) : 0;
+        attention_.window > 0 ? std::clamp<int64_t>(diagonal - attention_.window + 1, 0, length - 1)
+                              : 0;
     block_.first_key = first_seen / key_unit * key_unit;
-    const int64_t end = attention_.causal ? first_query + block_.queries : attention_.length;
+    const int64_t end =
+        attention_.causal ? std::clamp(diagonal + block_.queries, first_seen + 1, length) : length;
     const int64_t keys = end - block_.first_key;
     const auto packed = [&](const Tensor& scores) {
       return Tensor{scores.data, DType::fp32, blocking_.kv_heads * block_.queries, keys,
@@ -142,22 +150,25 @@ class Pass {
 
   // This pass's part of the caller's tensors.
   Tensor own_keys(const Tensor& all) const {
-    return all.row_range(block_.sample * attention_.length, attention_.length)
-        .col_range(first_kv_head_ * attention_.head_size, scratch_.in.k.cols);
+    return own_heads(all.row_range(block_.sample * attention_.length, attention_.length));
   }
   Tensor own_queries(const Tensor& all) const {
-    return all.row_range(block_.sample * attention_.length + block_.first_query, block_.queries)
-        .col_range(first_kv_head_ * group_ * attention_.head_size, scratch_.in.q.cols);
+    return own_heads(
+        all.row_range(block_.sample * attention_.length + block_.first_query, block_.queries));
+  }
+  Tensor own_heads(const Tensor& all) const {
+    const int64_t per_kv_head = all.cols / attention_.kv_heads;
+    return all.col_range(first_kv_head_ * per_kv_head, blocking_.kv_heads * per_kv_head);
   }
 
   // This block's part of the scratch. A `member` is one query head of each key head's group.
   Tensor used(const Tensor& queries) const { return queries.row_range(0, block_.queries); }
   Heads query_heads(const Tensor& queries, int64_t member) const {
-    const int64_t size = attention_.head_size;
+    const int64_t size = queries.cols / (blocking_.kv_heads * group_);
     return {used(queries).col_range(member * size, size), group_ * size};
   }
   Heads key_heads(const Tensor& keys) const {
-    const int64_t size = attention_.head_size;
+    const int64_t size = keys.cols / blocking_.kv_heads;
     return {keys.row_range(block_.first_key, block_.scores.cols).col_range(0, size), size};
   }
   Heads score_heads(const Tensor& scores) const {

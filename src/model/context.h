@@ -95,11 +95,13 @@ struct PooledTokens {
 };
 
 /// Where a micro-batch's rows lie in their samples. The layers read this, and never work it out
-/// from row numbers. All three are i32 of a fixed size, as TokenRows describes them.
+/// from row numbers. The tensors are i32 and of a fixed size. See TokenRows.
 struct RowPlaces {
   Tensor positions;  ///< One for each of `all_rows`.
   Tensor samples;    ///< One for each own row.
   Tensor starts;     ///< Counted in own rows.
+  /// Present only if the rows are one pack of several samples. See kernels::Attention.
+  Tensor segment_starts;
 };
 
 struct MicroBatch {

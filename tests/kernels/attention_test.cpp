@@ -20,7 +20,7 @@ struct Problem {
         dtype(dtype),
         lengths(std::move(lengths)),
         qkv(random_matrix(dtype, shape.samples * shape.length, v_col(shape.heads), 1, 2)),
-        d_out(random_matrix(dtype, qkv.rows, q_col(shape.heads), 2)) {
+        d_out(random_matrix(dtype, qkv.rows, out_col(shape.heads), 2)) {
     attention.scale = 1 / std::sqrt(static_cast<float>(shape.head_size));
   }
 
@@ -29,10 +29,20 @@ struct Problem {
   int64_t k_col(int64_t head) const {
     return q_col(attention.heads + head / (attention.heads / attention.kv_heads));
   }
-  int64_t v_col(int64_t head) const { return k_col(head) + q_col(attention.kv_heads); }
+  int64_t v_col(int64_t head) const {
+    return k_col(attention.heads) + out_col(head / (attention.heads / attention.kv_heads));
+  }
+  int64_t out_col(int64_t head) const { return head * attention.value_size(); }
 
   bool sees(int64_t sample, int64_t query, int64_t key) const {
+    query += attention.query_offset;
+    key += attention.key_offset;
     if (!lengths.empty() && std::max(query, key) >= std::llround(lengths[sample])) return false;
+    if (!starts.empty()) {
+      const auto end = std::ranges::upper_bound(starts, static_cast<double>(query));
+      if (end == starts.end() || end != std::ranges::upper_bound(starts, static_cast<double>(key)))
+        return false;
+    }
     return (!attention.causal || key <= query) &&
            (attention.window == 0 || key > query - attention.window);
   }
@@ -40,6 +50,7 @@ struct Problem {
   Attention attention;
   DType dtype;
   std::vector<double> lengths;
+  std::vector<double> starts;
   HostMatrix qkv;
   HostMatrix d_out;
 };
@@ -47,6 +58,7 @@ struct Problem {
 struct Result {
   HostMatrix out;
   HostMatrix d_qkv;
+  HostMatrix log_sums{0, 0};
 };
 
 /// What dropout multiplies a probability by, given the query's row, its head and the key.
@@ -60,6 +72,7 @@ void attend_plainly(const Problem& problem, const Mask& mask, int64_t row, int64
   const int64_t q = problem.q_col(head);
   const int64_t k = problem.k_col(head);
   const int64_t v = problem.v_col(head);
+  const int64_t out = problem.out_col(head);
   struct Term {
     int64_t row;
     double weight;
@@ -75,7 +88,9 @@ void attend_plainly(const Problem& problem, const Mask& mask, int64_t row, int64
     double d_dropped = 0;
     for (int64_t i = 0; i < attention.head_size; ++i) {
       score += x(row, q + i) * x(first + key, k + i);
-      d_dropped += problem.d_out(row, q + i) * x(first + key, v + i);
+    }
+    for (int64_t i = 0; i < attention.value_size(); ++i) {
+      d_dropped += problem.d_out(row, out + i) * x(first + key, v + i);
     }
     const double factor = mask ? mask(row, head, key) : 1;
     terms.push_back({first + key, std::exp(attention.scale * score), factor, factor * d_dropped});
@@ -86,10 +101,12 @@ void attend_plainly(const Problem& problem, const Mask& mask, int64_t row, int64
     const double probability = term.weight / total;
     const double d_score = attention.scale * probability * (term.d_probability - weighted / total);
     for (int64_t i = 0; i < attention.head_size; ++i) {
-      result.out(row, q + i) += probability * term.factor * x(term.row, v + i);
       result.d_qkv(row, q + i) += d_score * x(term.row, k + i);
       result.d_qkv(term.row, k + i) += d_score * x(row, q + i);
-      result.d_qkv(term.row, v + i) += probability * term.factor * problem.d_out(row, q + i);
+    }
+    for (int64_t i = 0; i < attention.value_size(); ++i) {
+      result.out(row, out + i) += probability * term.factor * x(term.row, v + i);
+      result.d_qkv(term.row, v + i) += probability * term.factor * problem.d_out(row, out + i);
     }
   }
 }
@@ -110,11 +127,15 @@ Result run(const Problem& problem, Spacing spacing = Spacing::dense) {
   std::ranges::copy(problem.lengths, counts.values.begin());
   const DeviceMatrix lengths(DType::i32, counts);
   if (!problem.lengths.empty()) attention.lengths = lengths;
+  HostMatrix boundaries(1, std::max<int64_t>(std::ssize(problem.starts), 1));
+  std::ranges::copy(problem.starts, boundaries.values.begin());
+  const DeviceMatrix starts(DType::i32, boundaries);
+  if (!problem.starts.empty()) attention.segment_starts = starts;
   const auto split = [&](const Tensor& fused) {
     const int64_t kv_cols = problem.q_col(attention.kv_heads);
     return kernels::Qkv{fused.col_range(0, problem.k_col(0)),
                         fused.col_range(problem.k_col(0), kv_cols),
-                        fused.col_range(problem.v_col(0), kv_cols)};
+                        fused.col_range(problem.v_col(0), problem.out_col(attention.kv_heads))};
   };
   const DeviceMatrix qkv(problem.dtype, problem.qkv, spacing);
   const DeviceMatrix d_out(problem.dtype, problem.d_out, spacing);
@@ -123,8 +144,7 @@ Result run(const Problem& problem, Spacing spacing = Spacing::dense) {
   const DeviceMatrix log_sums(DType::fp32, attention.samples * attention.heads, attention.length);
   kernels::attention_forward(stream(), attention, split(qkv), out, log_sums);
   kernels::attention_backward(stream(), attention, split(qkv), out, log_sums, d_out, split(d_qkv));
-  log_sums.download();
-  return {out.download(), d_qkv.download()};
+  return {out.download(), d_qkv.download(), log_sums.download()};
 }
 
 void check_attention(const Problem& problem, Spacing spacing, const Mask& mask = {}) {
@@ -195,6 +215,49 @@ TEST_CASE("padding is not seen, and gets zeros", "[attention]") {
   const DType dtype = GENERATE(DType::fp32, DType::bf16);
   const bool causal = GENERATE(false, true);
   check_attention({{4, 140, 2, 1, 16, 1, causal}, dtype, {140, 1, 0, 67}}, Spacing::dense);
+}
+
+TEST_CASE("values may have a head size of their own", "[attention]") {
+  const DType dtype = GENERATE(DType::fp32, DType::bf16);
+  const auto [head_size, value_size] =
+      GENERATE(std::pair{5, 3}, std::pair{8, 24}, std::pair{192, 128});
+  Attention shape{2, 70, 4, 2, head_size};
+  shape.value_head_size = value_size;
+  check_attention({shape, dtype}, Spacing::dense);
+}
+
+TEST_CASE("queries and keys may be different blocks of a sample", "[attention]") {
+  constexpr int64_t length = 75;
+  Attention shape{
+      2, length, 2, 1, 4, 1, /*causal=*/GENERATE(false, true), /*window=*/GENERATE(0, 30)};
+  shape.query_offset = GENERATE(0, 13, 150);
+  shape.key_offset = GENERATE(0, 75);
+  CAPTURE(shape.query_offset, shape.key_offset);
+  const Problem problem(shape, DType::fp32, {1000, 100});
+  check_attention(problem, Spacing::dense);
+
+  const HostMatrix log_sums = run(problem).log_sums;
+  for (int64_t query = 0; query < length; ++query) {
+    bool sees_any = false;
+    for (int64_t key = 0; key < length; ++key) sees_any = sees_any || problem.sees(0, query, key);
+    CHECK((log_sums(0, query) == -HUGE_VAL) == !sees_any);
+  }
+}
+
+TEST_CASE("a pack's segments attend only to themselves, with their own dropout", "[attention]") {
+  constexpr int64_t longest = 70;
+  const HostMatrix alone =
+      revealed_mask({5, longest, 2, 1, longest, 1, /*causal=*/false, 0, dropout}, DType::fp32);
+  Problem problem(
+      {1, 140, 2, 1, 8, 1, /*causal=*/GENERATE(false, true), /*window=*/GENERATE(0, 9), dropout},
+      DType::fp32);
+  problem.starts = {0, 19, 20, 20, 90, 131, 131, 131};
+  check_attention(problem, Spacing::dense, [&](int64_t row, int64_t head, int64_t key) {
+    const auto start = std::ranges::upper_bound(problem.starts, static_cast<double>(row)) - 1;
+    const int64_t first = std::llround(*start);
+    return alone((start - problem.starts.begin()) * longest + row - first,
+                 head * longest + key - first);
+  });
 }
 
 TEST_CASE("both passes of attention drop the same probabilities", "[attention]") {

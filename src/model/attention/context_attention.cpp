@@ -36,7 +36,8 @@ kernels::Attention ContextAttention::shape(const MicroBatch& batch) const {
           .dropout = dropout_.mask(context_, batch),
           .first_sample = batch.first_sample,
           .first_head = tensor_heads_.first_head + own_heads_.first_head,
-          .lengths = batch.lengths};
+          .lengths = batch.lengths,
+          .segment_starts = batch.places.segment_starts};
 }
 
 ContextAttention::Saved ContextAttention::forward(const MicroBatch& batch, const Qkv& in,
