@@ -18,7 +18,8 @@ void copy(Stream& stream, const Tensor& from, const Tensor& to);
 void add(Stream& stream, const Tensor& from, const Tensor& to);
 
 /// out = residual + dropout(branch + bias). The residual and the bias are optional, and `out` may
-/// alias `branch`. With both absent, this also serves as the backward pass of dropout.
+/// alias `branch`. With both absent, this also serves as the backward pass of dropout. The residual
+/// has the type of `out`. If that differs from the type of `branch`, one of the two is fp32.
 struct BranchSum {
   Tensor branch;
   Tensor bias;

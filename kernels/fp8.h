@@ -17,7 +17,8 @@ constexpr int64_t fp8_unit = 16;
 bool can_multiply_fp8(Device& device);
 
 /// The output of norm_forward over whole rows. It needs two casts: the row-major cast comes first
-/// and writes `statistics` and `scale` (one fp32), and the transposed cast then reads them.
+/// and writes `statistics` and `scale` (one fp32), and the transposed cast then reads them. `x` is
+/// bf16 or fp32.
 struct Normalized {
   Norm norm;
   Tensor x;

@@ -18,10 +18,11 @@ struct Norm {
 };
 
 /// Writes `out`, and saves each run's mean (0 for RMSNorm) and reciprocal standard deviation in
-/// `statistics`, which is fp32 [runs, 2].
+/// `statistics`, which is fp32 [runs, 2]. `x` has the type of `out`, or is fp32.
 void norm_forward(Stream& stream, const Norm& norm, const Tensor& x, const Tensor& out,
                   const Tensor& statistics);
 
+/// `d_residual` and `d_x` have the type of `x`, which is that of `d_out` or else fp32.
 struct NormBackward {
   Tensor x;
   Tensor statistics;

@@ -57,25 +57,25 @@ struct Add {
   }
 };
 
-template <class T>
+template <class T, class Sum>
 struct AddBranch {
   template <int W>
   struct Input {
     Packed<T, W> branch;
-    Packed<T, W> residual;
+    Packed<Sum, W> residual;
   };
 
   Matrix<T> branch;
   Parameters<T> bias;
-  Matrix<T> residual;
+  Matrix<Sum> residual;
   DropoutMask mask;
   TokenPlaces places;
-  Matrix<T> out;
+  Matrix<Sum> out;
 
   template <int W>
   WEFT_INLINE Input<W> read(Width<W>, int64_t row, int64_t col) const {
     Input<W> in{Packed<T, W>::read(branch.at(row, col))};
-    if (residual) in.residual = Packed<T, W>::read(residual.at(row, col));
+    if (residual) in.residual = Packed<Sum, W>::read(residual.at(row, col));
     return in;
   }
 
@@ -103,7 +103,14 @@ void combine(Stream& stream, const char* label, Tensor from, Tensor to) {
                        Kernel<From, To>{from, to});
 }
 
-bool same_shape(const Tensor& a, const Tensor& b) { return a.rows == b.rows && a.cols == b.cols; }
+template <class T, class Sum>
+void launch_add_branch(Stream& stream, const BranchSum& sum) {
+  constexpr int width = std::min(wide<T>, wide<Sum>);
+  for_each_pack<width>(
+      stream, "add_branch", {sum.out.rows, sum.out.cols},
+      aligned<width>({sum.branch, sum.bias, sum.residual, sum.out}),
+      AddBranch<T, Sum>{sum.branch, sum.bias, sum.residual, sum.dropout, sum.rows, sum.out});
+}
 
 /// Reinterprets the tensor's memory as `dtype`, whose size must divide the tensor's element size.
 Tensor viewed_as(DType dtype, const Tensor& tensor) {
@@ -160,10 +167,10 @@ void add(Stream& stream, const Tensor& from, const Tensor& to) {
 void add_branch(Stream& stream, const BranchSum& sum) {
   const Tensor& out = sum.out;
   if (out.size() == 0) return;
-  expect(absent_or_like(sum.branch, out) && absent_or_like(sum.residual, out),
+  expect(same_shape(sum.branch, out) && absent_or_like(sum.residual, out),
          "a branch and a residual like their sum");
   expect(absent_or_vector(sum.bias, DType::fp32, out.cols) ||
-             absent_or_vector(sum.bias, out.dtype, out.cols),
+             absent_or_vector(sum.bias, sum.branch.dtype, out.cols),
          "a bias for each column, in fp32 or in the branch's type");
   expect(absent_or_vector(sum.rows.samples, DType::i32, out.rows) &&
              sum.rows.positions.bytes() == sum.rows.samples.bytes(),
@@ -171,12 +178,12 @@ void add_branch(Stream& stream, const BranchSum& sum) {
   const Launch launch(stream, "add_branch",
                       {bytes_of({sum.branch, sum.bias, sum.residual, out}), 3 * out.size()});
   if (launch.dry()) return;
-  with_float_type(out.dtype, [&]<class T>(T) {
-    for_each_pack<wide<T>>(
-        stream, "add_branch", {out.rows, out.cols},
-        aligned<wide<T>>({sum.branch, sum.bias, sum.residual, out}),
-        AddBranch<T>{sum.branch, sum.bias, sum.residual, sum.dropout, sum.rows, out});
-  });
+  if (out.dtype != sum.branch.dtype && sum.branch.dtype == DType::fp32) {
+    return with_float_type(out.dtype,
+                           [&]<class T>(T) { launch_add_branch<float, T>(stream, sum); });
+  }
+  with_float_types(sum.branch.dtype, out.dtype,
+                   [&]<class T, class Sum>(T, Sum) { launch_add_branch<T, Sum>(stream, sum); });
 }
 
 }  // namespace weft::kernels

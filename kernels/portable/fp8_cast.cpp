@@ -72,12 +72,19 @@ struct Caster {
                aligned<cast_width>({norm.weight, norm.bias}) && !offsets,
            "a norm of whole rows");
     expect(!(out.rows && out.columns) && format() == DType::fp8, "a norm's casts one at a time");
-    const Inputs inputs = checked_inputs("norm_to_fp8_transpose", {x});
+    expect((x.dtype == DType::bf16 || x.dtype == DType::fp32) && aligned<cast_width>({x}),
+           "a norm's input in bf16 or fp32, with rows on 16 bytes");
     if (out.rows) return normalize_to_fp8(stream, values, guess, out);
-    run<E4M3>(
-        inputs,
-        NormalizedSource{x, statistics.as<float>(), norm.weight.as<float>(), norm.bias.as<float>()},
-        scale);
+    x.dtype == DType::fp32 ? transpose<float>(values) : transpose<Bf16>(values);
+  }
+
+  template <class X>
+  void transpose(const Normalized& values) const {
+    const Norm& norm = values.norm;
+    run<E4M3>({"norm_to_fp8_transpose", values.x.bytes()},
+              NormalizedSource<X>{values.x, values.statistics.as<float>(), norm.weight.as<float>(),
+                                  norm.bias.as<float>()},
+              values.scale);
   }
 
   void operator()(const RotaryGradient& values) const {

@@ -30,11 +30,12 @@ struct PlainSource {
   }
 };
 
+template <class X>
 struct NormalizedSource {
   static constexpr int parts = 1;
 
   struct Input {
-    PackedBf16 x;
+    Packed<X, cast_width> x;
     Floats<2> statistics;
   };
 
@@ -42,7 +43,7 @@ struct NormalizedSource {
     Affine<cast_width> affine;
   };
 
-  Matrix<Bf16> x;
+  Matrix<X> x;
   const float* statistics;
   const float* weight;
   const float* bias;
@@ -50,7 +51,7 @@ struct NormalizedSource {
   WEFT_INLINE WeightedColumns columns(int64_t col) const { return {{col}, {weight, bias, col}}; }
 
   WEFT_INLINE Input read(int64_t row, Columns at) const {
-    return {PackedBf16::read(x.at(row, at.first)), load<2>(statistics + 2 * row)};
+    return {Packed<X, cast_width>::read(x.at(row, at.first)), load<2>(statistics + 2 * row)};
   }
 
   WEFT_INLINE static Summands<cast_width, 1> compute(int64_t /*row*/, const WeightedColumns& at,

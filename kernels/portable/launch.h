@@ -52,10 +52,13 @@ inline int64_t bytes_of(std::initializer_list<Tensor> tensors) {
   return bytes;
 }
 
+inline bool same_shape(const Tensor& a, const Tensor& b) {
+  return a.rows == b.rows && a.cols == b.cols;
+}
+
 /// Whether `tensor` is absent, or has the shape and type of `model`.
 inline bool absent_or_like(const Tensor& tensor, const Tensor& model) {
-  return !tensor ||
-         (tensor.rows == model.rows && tensor.cols == model.cols && tensor.dtype == model.dtype);
+  return !tensor || (same_shape(tensor, model) && tensor.dtype == model.dtype);
 }
 
 /// Whether `tensor` is absent, or is `size` contiguous elements of `dtype`.

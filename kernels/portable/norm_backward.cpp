@@ -34,22 +34,22 @@ class TeamSums {
 };
 
 /// Each team processes many runs, and loads the next run while it computes the current one.
-template <class T, int W, int Slots, bool SumResidual>
+template <class T, class X, int W, int Slots, bool SumResidual>
 struct Backward {
   struct Input {
-    HeldRow<T, W, Slots> x;
+    HeldRow<X, W, Slots> x;
     HeldRow<T, W, Slots> d_out;
-    HeldRow<T, W, Slots> d_residual;
+    HeldRow<X, W, Slots> d_residual;
     float mean;
     float scale;
   };
 
   Runs runs;
-  Matrix<T> x;
+  Matrix<X> x;
   const float* statistics;
   Matrix<T> d_out;
-  Matrix<T> d_residual;
-  Matrix<T> d_x;
+  Matrix<X> d_residual;
+  Matrix<X> d_x;
   /// Each row holds a team's sums for the weight, then for the bias and the residual if those are
   /// wanted.
   Matrix<float> partials;
@@ -106,7 +106,7 @@ struct Backward {
   /// only) and on the normalised input, times the reciprocal standard deviation.
   WEFT_INLINE void write(const Team& team, int64_t run, const Input& in, float along_ones,
                          float along_x) const {
-    T* result = runs.start(d_x, run);
+    X* result = runs.start(d_x, run);
     team.each_pack<W, Slots>(runs.cols(run), [&](int slot, int col) {
       const Floats<W> unit = normalised(in, slot, col);
       const Floats<W> d_y = in.d_out.get(slot, col);
@@ -126,7 +126,7 @@ void norm_backward(Stream& stream, const Norm& norm, const NormBackward& tensors
   if (t.x.size() == 0) return;
   const int64_t size = norm.weight.cols;
   const int64_t runs = checked_runs(norm, t.x, t.statistics);
-  expect(absent_or_like(t.d_out, t.x) && absent_or_like(t.d_residual, t.x) &&
+  expect(same_shape(t.d_out, t.x) && absent_or_like(t.d_residual, t.x) &&
              absent_or_like(t.d_x, t.x) && t.d_weight &&
              absent_or_vector(t.d_weight, DType::fp32, size) &&
              absent_or_vector(t.d_bias, DType::fp32, size),
@@ -142,20 +142,20 @@ void norm_backward(Stream& stream, const Norm& norm, const NormBackward& tensors
                        12 * t.x.size()});
   if (launch.dry()) return;
   with_layout<backward_slots>(
-      t.x.dtype, size, {t.x, t.d_out, t.d_residual, t.d_x, norm.weight},
-      [&]<class T, int W, int Slots>(T, Width<W>, Width<Slots>, int lanes) {
+      t.d_out.dtype, t.x.dtype, size, {t.x, t.d_out, t.d_residual, t.d_x, norm.weight},
+      [&]<class T, class X, int W, int Slots>(T, X, Width<W>, Width<Slots>, int lanes) {
         const int64_t teams = std::min(partials.rows, resident_teams(stream, lanes, most_lanes));
         const auto run = [&]<bool SumResidual>(std::bool_constant<SumResidual>) {
           for_each_team<most_lanes>(
               stream, "norm_backward", {runs, size, teams, lanes},
-              Backward<T, W, Slots, SumResidual>{{norm, t.x},
-                                                 t.x,
-                                                 t.statistics.as<float>(),
-                                                 t.d_out,
-                                                 t.d_residual,
-                                                 t.d_x,
-                                                 partials,
-                                                 static_cast<bool>(t.d_bias)});
+              Backward<T, X, W, Slots, SumResidual>{{norm, t.x},
+                                                    t.x,
+                                                    t.statistics.as<float>(),
+                                                    t.d_out,
+                                                    t.d_residual,
+                                                    t.d_x,
+                                                    partials,
+                                                    static_cast<bool>(t.d_bias)});
         };
         t.residual_sums ? run(std::true_type{}) : run(std::false_type{});
         add_partial_sums(stream, partials.row_range(0, teams), sums);

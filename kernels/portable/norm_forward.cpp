@@ -41,9 +41,9 @@ struct Normalizer {
 };
 
 /// The forward kernel, with one team per run.
-template <class T, int W, int Slots>
+template <class T, class X, int W, int Slots>
 struct Forward {
-  Normalizer<T, W, Slots> normalize;
+  Normalizer<X, W, Slots> normalize;
   Matrix<T> out;
 
   WEFT_INLINE void operator()(const Team& team) const {
@@ -53,9 +53,9 @@ struct Forward {
   }
 };
 
-template <int Slots>
+template <class X, int Slots>
 struct ForwardToFp8 {
-  Normalizer<Bf16, cast_width, Slots> normalize;
+  Normalizer<X, cast_width, Slots> normalize;
   Matrix<uint8_t> out;
   Scaling<E4M3> scaling;
 
@@ -72,6 +72,29 @@ struct ForwardToFp8 {
   }
 };
 
+template <class X>
+void launch_to_fp8(Stream& stream, const kernels::Normalized& values, kernels::ScaleGuess& guess,
+                   const kernels::Factor& out) {
+  const Tensor& x = values.x;
+  // A lane holds the same number of bytes of its row, whatever their type.
+  constexpr int slots = forward_slots * sizeof(Bf16) / sizeof(X);
+  const int64_t packs = x.cols / cast_width;
+  const int lanes = lanes_for(packs, slots, most_lanes);
+  // Each team processes many rows, because its work on the fp8 scale costs as much as a short row.
+  const int64_t teams = std::min(x.rows, resident_teams(stream, lanes, 1024));
+  const auto run = [&]<int Slots>(Width<Slots>) {
+    const auto pass = [&](const Scaling<E4M3>& scaling, int64_t count) {
+      for_each_team<most_lanes, 1024>(
+          stream, "norm_to_fp8", {x.rows, x.cols, count, lanes},
+          ForwardToFp8<X, Slots>{
+              {{values.norm, x}, x, values.statistics.as<float>()}, out.rows, scaling});
+    };
+    guess_and_repair<E4M3>(stream, guess, out.scale, values.scale, teams, lanes, pass);
+  };
+  if (packs > slots * most_lanes) return run(Width<0>{});
+  run(Width<slots_on_gpu(slots)>{});
+}
+
 }  // namespace
 
 void normalize_to_fp8(Stream& stream, const kernels::Normalized& values, kernels::ScaleGuess& guess,
@@ -80,20 +103,8 @@ void normalize_to_fp8(Stream& stream, const kernels::Normalized& values, kernels
   const Launch launch(stream, "norm_to_fp8",
                       {bytes_of({x, out.rows, values.statistics}), 10 * x.size()});
   if (launch.dry()) return;
-  const int64_t packs = x.cols / cast_width;
-  const int lanes = lanes_for(packs, forward_slots, most_lanes);
-  // Each team processes many rows, because its work on the fp8 scale costs as much as a short row.
-  const int64_t teams = std::min(x.rows, resident_teams(stream, lanes, 1024));
-  const auto run = [&]<int Slots>(Width<Slots>) {
-    const auto pass = [&](const Scaling<E4M3>& scaling, int64_t count) {
-      for_each_team<most_lanes, 1024>(
-          stream, "norm_to_fp8", {x.rows, x.cols, count, lanes},
-          ForwardToFp8<Slots>{
-              {{values.norm, x}, x, values.statistics.as<float>()}, out.rows, scaling});
-    };
-    guess_and_repair<E4M3>(stream, guess, out.scale, values.scale, teams, lanes, pass);
-  };
-  packs > forward_slots* most_lanes ? run(Width<0>{}) : run(Width<slots_on_gpu(forward_slots)>{});
+  if (x.dtype == DType::fp32) return launch_to_fp8<float>(stream, values, guess, out);
+  launch_to_fp8<Bf16>(stream, values, guess, out);
 }
 
 }  // namespace weft::portable
@@ -106,16 +117,16 @@ void norm_forward(Stream& stream, const Norm& norm, const Tensor& x, const Tenso
                   const Tensor& statistics) {
   if (x.size() == 0) return;
   const int64_t runs = checked_runs(norm, x, statistics);
-  expect(out && absent_or_like(out, x), "a norm's output like its input");
+  expect(out && same_shape(out, x), "a norm's output like its input");
   const Launch launch(stream, "norm_forward",
                       {bytes_of({x, out, statistics, norm.weight, norm.bias}), 6 * x.size()});
   if (launch.dry()) return;
   with_layout<forward_slots>(
-      x.dtype, norm.weight.cols, {x, out, norm.weight, norm.bias},
-      [&]<class T, int W, int Slots>(T, Width<W>, Width<Slots>, int lanes) {
+      out.dtype, x.dtype, norm.weight.cols, {x, out, norm.weight, norm.bias},
+      [&]<class T, class X, int W, int Slots>(T, X, Width<W>, Width<Slots>, int lanes) {
         for_each_team<most_lanes, 1024>(
             stream, "norm_forward", {runs, norm.weight.cols, runs, lanes},
-            Forward<T, W, Slots>{{{norm, x}, x, statistics.as<float>()}, out});
+            Forward<T, X, W, Slots>{{{norm, x}, x, statistics.as<float>()}, out});
       });
 }
 

@@ -56,20 +56,21 @@ struct Affine {
   }
 };
 
-/// Calls `body` with the element type, pack width, register slots per lane and lanes per team that
-/// suit runs of `size` elements.
+/// Calls `body` with the element types of the norm's output and input, and the pack width, register
+/// slots per lane and lanes per team that suit runs of `size` elements.
 template <int Slots, class Body>
-void with_layout(DType dtype, int64_t size, std::initializer_list<Tensor> tensors,
+void with_layout(DType output, DType input, int64_t size, std::initializer_list<Tensor> tensors,
                  const Body& body) {
-  with_float_type(dtype, [&]<class T>(T type) {
-    constexpr int width = wide<T>;
+  with_float_types(output, input, [&]<class T, class X>(T type, X x_type) {
+    constexpr int width = wide<X>;
     if (size % width != 0 || !aligned<width>(tensors)) {
-      return body(type, Width<1>{}, Width<0>{}, lanes_for(size, 8, most_lanes));
+      return body(type, x_type, Width<1>{}, Width<0>{}, lanes_for(size, 8, most_lanes));
     }
     // At least four lanes are used, so that a team reads at least 64 contiguous bytes.
     const int lanes = lanes_for(std::max<int64_t>(size / width, 4 * Slots), Slots, most_lanes);
-    if (size / width > Slots * most_lanes) return body(type, Width<width>{}, Width<0>{}, lanes);
-    body(type, Width<width>{}, Width<slots_on_gpu(Slots)>{}, lanes);
+    if (size / width > Slots * most_lanes)
+      return body(type, x_type, Width<width>{}, Width<0>{}, lanes);
+    body(type, x_type, Width<width>{}, Width<slots_on_gpu(Slots)>{}, lanes);
   });
 }
 

@@ -26,6 +26,14 @@ void with_float_type(DType dtype, const Body& body) {
   body(float{});
 }
 
+/// Calls `body` with values of two C++ types. `wider` must be the same as `dtype`, or fp32.
+template <class Body>
+void with_float_types(DType dtype, DType wider, const Body& body) {
+  expect(wider == dtype || wider == DType::fp32, "tensors of one type, or a wider one in fp32");
+  if (wider == dtype) return with_float_type(dtype, [&]<class T>(T type) { body(type, type); });
+  with_float_type(dtype, [&]<class T>(T type) { body(type, float{}); });
+}
+
 #ifdef __CUDACC__
 
 WEFT_INLINE uint32_t bits_of(float x) { return __float_as_uint(x); }

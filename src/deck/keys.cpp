@@ -139,6 +139,9 @@ void add_train_keys(std::vector<Key>& keys) {
             shapes_result,
             "Of weights in use and activations; bf16 unless set on a GPU, fp32 on a CPU. Master "
             "weights, moments and gradient sums are fp32.");
+  train.add("train.residual", &O::fp32_residual, one_of<bool>({"same", "fp32"}, {false, true}),
+            shapes_result,
+            "The type of the residual stream: that of the other activations, or fp32.");
   train.add("train.seed", &O::seed, count(0, INT64_MAX), shapes_result,
             "For initial weights, sample order and dropout.");
   train.add("train.eval-every", &O::eval_every, count(0), free_to_change,

@@ -35,6 +35,7 @@ struct TrainOptions {
   int64_t global_batch = 0;  ///< 0 if the deck has none, which only `weft eval` allows.
   int64_t micro_batch = 1;
   DType precision = built_for_gpu() ? DType::bf16 : DType::fp32;
+  bool fp32_residual = false;
   int64_t seed = 0;
   int64_t eval_every = 0;
   std::optional<int64_t> eval_samples;  ///< If unset, all samples are scored.

@@ -27,6 +27,7 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .mesh = mesh,
           .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
           .dtype = options.precision,
+          .residual_dtype = options.residual_dtype(),
           .fp8 = options.fp8,
           .keeps_fp8_weights = options.keeps_fp8_weights(),
           .recompute = options.memory.recompute,

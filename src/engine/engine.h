@@ -16,6 +16,7 @@ struct EngineOptions {
   Layout layout;
   DType precision = DType::fp32;
   bool fp8 = false;  ///< Whether the blocks' GEMMs use fp8. `precision` is then bf16.
+  bool fp32_residual = false;
   int64_t sequence_length = 0;
   int64_t micro_batch = 1;
   int64_t micro_batches = 1;  ///< The number per step on each data-parallel rank.
@@ -33,6 +34,7 @@ struct EngineOptions {
   double z_loss = 0;
   std::shared_ptr<const Objective> objective = std::make_shared<Objective>();
 
+  DType residual_dtype() const { return fp32_residual ? DType::fp32 : precision; }
   int64_t samples_per_rank() const { return micro_batch * micro_batches; }
 
   /// Caching the fp8 casts takes 2 bytes per weight, so it is off whenever the deck trades speed

@@ -73,7 +73,8 @@ class Executor {
     sends.reserve(action.sends.size());
     for (const auto& [peer, consumer] : action.sends) sends.push_back({peer, inputs_.at(consumer)});
     for (const auto& [peer, consumer] : action.receives) {
-      inputs_[consumer] = context.allocate(context.rows.own_rows, context.config.hidden);
+      inputs_[consumer] = context.compute.allocate(context.residual_dtype, context.rows.own_rows,
+                                                   context.config.hidden);
       receives.push_back({peer, inputs_[consumer]});
     }
     context.link.wait(context.compute);

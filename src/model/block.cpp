@@ -14,7 +14,7 @@ namespace {
 /// output.
 Parameter* declare_output_bias(const ModelContext& context, ParameterTable& table,
                                const Module& last) {
-  return last.bias ? &table.declare(replicated(*last.bias, context.mesh)) : nullptr;
+  return last.bias ? declare_residual_term(context, table, *last.bias) : nullptr;
 }
 
 }  // namespace
@@ -100,7 +100,7 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
     }
     if (sublayer.sum_norm) {
       kept.sum = std::move(x);
-      kept.sum_norm = sublayer.sum_norm->forward(kept.sum);
+      kept.sum_norm = sublayer.sum_norm->forward_in_stream(kept.sum);
       x = std::move(kept.sum_norm.out);
     }
   }
@@ -110,7 +110,12 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
 /// Returns the branch's input. It runs the input norm, unless the norm's output was saved or the
 /// branch fuses the norm into its fp8 cast.
 kernels::Values Block::branch_input(const Sublayer& sublayer, SavedSublayer& kept) const {
-  if (!sublayer.input_norm) return kept.input;
+  if (!sublayer.input_norm) {
+    // An fp32 stream has to be rounded, and the copy is saved as a norm's output would be.
+    Buffer& rounded = kept.input_norm.out;
+    if (!rounded) rounded = context_.copy_as(context_.dtype, kept.input);
+    return rounded ? rounded : kept.input;
+  }
   if (sublayer.branch->fuses(kernels::Normalized{})) {
     return sublayer.input_norm->fused(kept.input, kept.input_norm);
   }
@@ -158,26 +163,29 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
     // From here on `d_x` is also the gradient of the residual, so it must not be overwritten.
     Operand d_branch = d_x;
     const Dropout mask = sublayer.dropout.mask(context_, batch);
-    const bool differs = mask.rate != 0 || sublayer.output_norm;
-    if (differs) d_branch = context_.allocate(d_x.rows, d_x.cols);
     if (mask.rate != 0) {
+      d_branch = context_.allocate(d_x.rows, d_x.cols);
       kernels::add_branch(compute, {.branch = d_x,
                                     .dropout = mask,
                                     .rows = own_token_rows(context_, batch),
                                     .out = d_branch.rows});
+    } else if (Buffer rounded = context_.copy_as(context_.dtype, d_x)) {
+      d_branch = std::move(rounded);
     }
     if (sublayer.output_norm) {
-      sublayer.output_norm->backward_into(
-          kept.output, kept.output_norm,
-          {.d_out = mask.rate != 0 ? d_branch.rows : d_x, .d_x = d_branch.rows});
+      const Tensor d_normed = d_branch.rows;
+      if (d_normed.data == d_x.data) d_branch = context_.allocate(d_x.rows, d_x.cols);
+      sublayer.output_norm->backward_into(kept.output, kept.output_norm,
+                                          {.d_out = d_normed, .d_x = d_branch.rows});
     }
     // The input norm's backward kernel reads `d_x` anyway, so it can sum the bias's gradient.
     Tensor d_bias = gradient_of(sublayer.bias);
-    if (differs || !sublayer.input_norm) {
+    if (mask.rate != 0 || sublayer.output_norm || !sublayer.input_norm) {
       kernels::add_column_sums(compute, d_branch.rows, std::exchange(d_bias, {}));
     }
 
-    if (!kept.input) kept.input = sublayers_[0].sum_norm->forward(block.sublayers[0].sum).out;
+    if (!kept.input)
+      kept.input = sublayers_[0].sum_norm->forward_in_stream(block.sublayers[0].sum).out;
     const Buffer d_input = sublayer.branch->backward(
         batch, std::move(kept.branch), branch_input(sublayer, kept), std::move(d_branch));
     if (sublayer.input_norm) {

@@ -13,6 +13,8 @@ namespace weft {
 /// the residual stream x as follows, where a model has any of the three norms, or none:
 ///
 ///   x = sum_norm(x + dropout(output_norm(branch(input_norm(x)) + bias)))
+///
+/// The branches compute in the working precision, even if x and its gradient are kept in fp32.
 class Block final : public Unit {
  public:
   Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,

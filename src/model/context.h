@@ -3,7 +3,7 @@
 
 #include "architecture/config.h"
 #include "kernels/device.h"
-#include "kernels/random.h"
+#include "kernels/elementwise.h"
 #include "memory/options.h"
 #include "model/layers/weight_gradients.h"
 #include "model/sums.h"
@@ -58,6 +58,8 @@ struct ModelContext {
   Mesh mesh;
   RowLayout rows;
   DType dtype;
+  /// The type of the residual stream and of its gradient, which is `dtype` or fp32.
+  DType residual_dtype;
   bool fp8 = false;  ///< Whether the blocks' GEMMs take fp8 operands.
   /// Whether weights are cast to fp8 once per step, not once per GEMM.
   bool keeps_fp8_weights = false;
@@ -76,6 +78,18 @@ struct ModelContext {
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);
+  }
+
+  /// Returns a copy in another type, or an empty buffer if the tensor already has that type.
+  Buffer copy_as(DType type, const Tensor& tensor) const {
+    if (tensor.dtype == type) return {};
+    Buffer copy = compute.allocate(type, tensor.rows, tensor.cols);
+    kernels::copy(compute, tensor, copy);
+    return copy;
+  }
+
+  Buffer convert(DType type, Buffer buffer) const {
+    return buffer.dtype == type ? std::move(buffer) : copy_as(type, buffer);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
+#include "model/layers/branch.h"
 #include "model/layers/sequence_parallel.h"
 #include "model/layers/shards.h"
 
@@ -15,7 +16,7 @@ struct SavedForNorm final : Unit::Saved {
 };
 
 Parameter* declare_table(const ModelContext& context, ParameterTable& table, const Module& module) {
-  return module ? &table.declare(replicated(module.weight, context.mesh)) : nullptr;
+  return module ? declare_residual_term(context, table, module.weight) : nullptr;
 }
 
 }  // namespace
@@ -34,7 +35,8 @@ Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const
   const Region region(compute.device(), "embedding");
   Buffer partial = context_.allocate(context_.rows.all_rows, context_.config.hidden);
   kernels::embed(compute, token_lookup(batch), real_rows(tokens_.value), {}, partial);
-  Buffer output = SummedRows(context_, std::move(partial)).take();
+  Buffer output =
+      context_.convert(context_.residual_dtype, SummedRows(context_, std::move(partial)).take());
   if (positions_ != nullptr) {
     kernels::embed(compute, {own_token_rows(context_, batch).positions}, positions_->value, output,
                    output);
@@ -45,7 +47,7 @@ Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const
   std::unique_ptr<SavedForNorm> kept;
   if (norm_) {
     kept = std::make_unique<SavedForNorm>();
-    kept->norm = norm_->forward(output);
+    kept->norm = norm_->forward_in_stream(output);
     kept->sum = std::exchange(output, std::exchange(kept->norm.out, {}));
   }
   drop_out(batch, output);

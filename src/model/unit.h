@@ -6,7 +6,8 @@
 
 namespace weft {
 
-/// The embedding, one block or the head. Its inputs and outputs are this rank's own rows.
+/// The embedding, one block or the head. Its inputs and outputs are this rank's own rows of the
+/// residual stream.
 class Unit {
  public:
   /// The activations that the backward pass needs. The caller owns them, so any number of

@@ -166,9 +166,9 @@ double Screening::play(const Job& job) {
   }};
   if (layout.pipeline > 1) {
     const RowLayout rows(Mesh(layout, 0), options.micro_batch, options.sequence_length);
-    const int64_t bytes = rows.own_rows * options.config.hidden * size_of(options.precision);
+    const int64_t bytes = rows.own_rows * options.config.hidden * size_of(options.residual_dtype());
     const Call handover{
-        .sends = {{job.rank_of_stage(layout.pipeline - 1), options.precision, bytes}}};
+        .sends = {{job.rank_of_stage(layout.pipeline - 1), options.residual_dtype(), bytes}}};
     times.message = cost_of_exchange(job.machine, 0, handover).seconds;
   }
   std::vector<Schedule> schedules(layout.pipeline);

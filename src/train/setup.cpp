@@ -84,6 +84,7 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
           .layout = settings.layout,
           .precision = fp8 ? DType::bf16 : train.precision,
           .fp8 = fp8,
+          .fp32_residual = train.fp32_residual,
           .sequence_length = settings.data.sequence_length,
           .micro_batch = train.micro_batch,
           .micro_batches = train.global_batch / settings.layout.data / train.micro_batch,

@@ -114,6 +114,27 @@ TEST_CASE("add_branch adds bias, drops and adds the residual") {
   });
 }
 
+TEST_CASE("add_branch adds to an fp32 residual, and rounds its gradient") {
+  for_each_layout({{3, 5}, {37, 83}, {260, 256}}, [](DType dtype, Spacing spacing, Shape shape) {
+    const auto [rows, cols] = shape;
+    const HostMatrix branch = random_matrix(dtype, rows, cols, 1);
+    const HostMatrix residual = random_matrix(DType::fp32, rows, cols, 3);
+    const DeviceMatrix sum(DType::fp32, residual, spacing);
+    kernels::add_branch(stream(),
+                        {.branch = DeviceMatrix(dtype, branch), .residual = sum, .out = sum});
+    const HostMatrix wide = sum.download();
+    CHECK(worst_error(wide, branch + residual) <= tolerance(DType::fp32));
+
+    const Dropout dropout{.rate = 0.5F, .seed = 7};
+    const HostMatrix mask = dropped_ones(DType::fp32, rows, cols, dropout, {});
+    const DeviceMatrix out(dtype, rows, cols, spacing);
+    kernels::add_branch(stream(), {.branch = sum, .dropout = dropout, .out = out});
+    CHECK(out.download() == matrix_of(rows, cols, [&](int64_t r, int64_t c) {
+            return rounded(dtype, wide(r, c) * mask(r, c));
+          }));
+  });
+}
+
 TEST_CASE("dropout masks depend on the token and on nothing of the layout") {
   const Dropout dropout{.rate = 0.5F, .seed = 3, .step = 9, .site = 4};
   const HostMatrix whole = dropped_ones(DType::fp32, 4 * 12, 75, dropout, {.sample_rows = 12});

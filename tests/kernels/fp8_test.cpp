@@ -210,7 +210,8 @@ TEST_CASE("a norm is computed on its way to fp8") {
   // the row.
   const auto [rows, cols] =
       GENERATE(table<int64_t, int64_t>({{144, 160}, {1104, 1056}, {16, 16400}}));
-  const DeviceMatrix x(DType::bf16, random_matrix(DType::bf16, rows, cols, 1, 3), Spacing::strided);
+  const DType dtype = GENERATE(DType::bf16, DType::fp32);
+  const DeviceMatrix x(dtype, random_matrix(dtype, rows, cols, 1, 3), Spacing::strided);
   const DeviceMatrix weight(DType::fp32, random_matrix(DType::fp32, 1, cols, 2));
   const DeviceMatrix bias(DType::fp32, random_matrix(DType::fp32, 1, cols, 3));
   for (const kernels::Norm& norm : {kernels::Norm{NormKind::layer, 1e-5F, weight, bias},

@@ -100,6 +100,34 @@ void check_norm(NormKind kind, bool extras, DType dtype, Spacing spacing, Shape 
                     2 * typical_sum) < 3e-6);
 }
 
+void check_norm_of_fp32(DType dtype, Spacing spacing, Shape shape) {
+  const auto [rows, cols] = shape;
+  const HostMatrix x = random_matrix(DType::fp32, rows, cols, 1, 3);
+  const HostMatrix d_out = random_matrix(dtype, rows, cols, 2);
+  const HostMatrix residual = random_matrix(DType::fp32, rows, cols, 3);
+  const HostMatrix weight = random_matrix(DType::fp32, 1, cols, 4);
+  const NormReference expected =
+      reference_norm(NormKind::layer, 0.125, weight, {1, cols}, x, d_out);
+
+  const DeviceMatrix weights(DType::fp32, weight);
+  const kernels::Norm norm{NormKind::layer, 0.125F, weights};
+  const DeviceMatrix in(DType::fp32, x, spacing);
+  const DeviceMatrix out(dtype, rows, cols, spacing);
+  const DeviceMatrix statistics(DType::fp32, rows, 2);
+  kernels::norm_forward(stream(), norm, in, out, statistics);
+  CHECK(worst_error(out.download(), expected.out) <= tolerance(dtype));
+
+  const DeviceMatrix d_x(DType::fp32, residual, spacing);
+  const DeviceMatrix d_weight(DType::fp32, HostMatrix(1, cols));
+  const DeviceMatrix residual_sums(DType::fp32, HostMatrix(1, cols));
+  kernels::norm_backward(
+      stream(), norm,
+      {in, statistics, DeviceMatrix(dtype, d_out, spacing), d_x, d_x, d_weight, {}, residual_sums});
+  CHECK(worst_error(d_x.download(), expected.d_x + residual) <= tolerance(DType::fp32));
+  CHECK(worst_error(d_weight.download(), expected.d_weight, std::sqrt(rows)) < 3e-6);
+  CHECK(worst_error(residual_sums.download(), column_sums(residual), std::sqrt(rows)) < 3e-6);
+}
+
 double reference_activation(ActivationKind kind, double x) {
   using std::numbers::pi;
   if (kind == ActivationKind::gelu_tanh) {
@@ -205,6 +233,10 @@ TEST_CASE("activations stay finite far from 0, and pass a NaN on") {
       CHECK(worst_error(out.download(), HostMatrix(1, 32, NAN)) == 0);
     }
   }
+}
+
+TEST_CASE("a norm takes an fp32 residual stream and gives the working precision") {
+  for_each_layout({{5, 37}, {70, 768}, {9, 4096}, {3, 8208}}, check_norm_of_fp32);
 }
 
 TEST_CASE("rotate") {

@@ -63,9 +63,10 @@ def test_bf16_gradients(new_run, tiny_model, family):
     )
 
 
-@pytest.mark.xfail(reason="weft's residual stream is bf16, and its rounding adds up", strict=True)
-def test_bf16_gradients_against_an_fp32_residual_stream(new_run, tiny_model):
-    run = new_run(tiny_model("gpt2", **SHAPES["gpt2"], **TWELVE_LAYERS["gpt2"]), BF16)
+@pytest.mark.parametrize("family", SHAPES)
+def test_bf16_gradients_against_an_fp32_residual_stream(new_run, tiny_model, family):
+    model = tiny_model(family, **SHAPES[family], **TWELVE_LAYERS[family])
+    run = new_run(model, {**BF16, "train.residual": "fp32"})
     assert_bf16_as_accurate_as_autocast(run, bf16_residual=False)
 
 

@@ -14,7 +14,7 @@ struct SavedRows final : Unit::Saved {
 
 /// Row i of the result is row `indices[i]` of `rows`, or zeros where that is -1.
 Buffer pick_rows(const ModelContext& context, const Tensor& rows, const Tensor& indices) {
-  Buffer picked = context.allocate(indices.size(), rows.cols);
+  Buffer picked = context.compute.allocate(rows.dtype, indices.size(), rows.cols);
   kernels::embed(context.compute, {indices}, rows, {}, picked);
   return picked;
 }
@@ -35,6 +35,7 @@ Unit::Result Classifier::forward(const MicroBatch& batch, Buffer input) const {
   const Region region(context_.compute.device(), "head");
   auto saved = std::make_unique<SavedRows>();
   saved->rows = pick_rows(context_, input, batch.pooled.rows);
+  if (pooler_) saved->rows = context_.convert(context_.dtype, std::move(saved->rows));
   if (batch.training) return {.saved = std::move(saved)};
   classify(batch, saved->rows);
   return {};
@@ -43,7 +44,8 @@ Unit::Result Classifier::forward(const MicroBatch& batch, Buffer input) const {
 Buffer Classifier::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                             Buffer /*d_output*/) const {
   const Region region(context_.compute.device(), "head");
-  return pick_rows(context_, classify(batch, static_cast<SavedRows&>(*saved).rows),
+  Buffer d_rows = classify(batch, static_cast<SavedRows&>(*saved).rows);
+  return pick_rows(context_, context_.convert(context_.residual_dtype, std::move(d_rows)),
                    batch.pooled.samples);
 }
 

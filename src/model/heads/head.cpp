@@ -34,6 +34,7 @@ Head::Head(const ModelContext& context, ParameterTable& table, const HeadModules
 }
 
 Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {
+  if (dense_) input = context_.convert(context_.dtype, std::move(input));
   if (!batch.training) {
     const Region region(context_.compute.device(), "head");
     transform_and_score(batch, input);
@@ -47,7 +48,8 @@ Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {
 Buffer Head::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                       Buffer /*d_output*/) const {
   const Region region(context_.compute.device(), "head");
-  return transform_and_score(batch, static_cast<SavedInput&>(*saved).input);
+  return context_.convert(context_.residual_dtype,
+                          transform_and_score(batch, static_cast<SavedInput&>(*saved).input));
 }
 
 Buffer Head::transform_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {

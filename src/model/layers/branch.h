@@ -4,6 +4,7 @@
 
 #include "kernels/elementwise.h"
 #include "model/context.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 
@@ -15,12 +16,28 @@ struct Epilogue {
   TokenRows rows;
   Tensor residual;
 
-  /// Applies the epilogue in a kernel of its own.
+  /// The result has the type of the residual, if there is one.
+  DType result_type(const ModelContext& context) const {
+    return residual ? residual.dtype : context.dtype;
+  }
+
+  /// Applies the epilogue in a kernel of its own, in place if the types allow.
   Buffer apply(const ModelContext& context, Buffer output) const {
-    kernels::add_branch(context.compute, {output, bias, residual, dropout, rows, output});
-    return output;
+    const DType type = result_type(context);
+    Buffer wider =
+        type == output.dtype ? Buffer() : context.compute.allocate(type, output.rows, output.cols);
+    Buffer& result = wider ? wider : output;
+    kernels::add_branch(context.compute, {output, bias, residual, dropout, rows, result});
+    return std::move(result);
   }
 };
+
+/// Declares a bias or a table that is added straight to the residual stream, and so has its type.
+inline Parameter* declare_residual_term(const ModelContext& context, ParameterTable& table,
+                                        TensorSpec declared) {
+  declared.stays_fp32 = context.residual_dtype != context.dtype;
+  return &table.declare(replicated(declared, context.mesh));
+}
 
 /// Attention, an MLP or a mixture of experts. Its input and output are this rank's own rows.
 class Branch {

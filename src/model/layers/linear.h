@@ -17,6 +17,11 @@ class Linear {
   const OperandSource& input_source() const { return inputs_; }
   const OperandSource& gradient_source() const { return gradients_; }
 
+  /// Whether `forward` can add this optional bias to an output of this type.
+  static bool fuses_bias(const Operand& x, const Tensor& bias, DType output) {
+    return !bias || (bias.dtype == output && !(x.scale && output == DType::fp32));
+  }
+
   /// The experts' matrices accept neither a bias nor an addend.
   void forward(const Operand& x, const Tensor& out, const Tensor& bias = {},
                const Tensor& addend = {}) const;

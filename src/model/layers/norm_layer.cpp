@@ -17,8 +17,9 @@ Buffer NormLayer::allocate_statistics(const Tensor& x) const {
   return context_.compute.allocate(DType::fp32, x.size() / weight_.spec.cols, 2);
 }
 
-NormLayer::Saved NormLayer::forward(const Tensor& x) const {
-  Saved saved{.out = context_.allocate(x.rows, x.cols), .statistics = allocate_statistics(x)};
+NormLayer::Saved NormLayer::forward(const Tensor& x, DType output) const {
+  Saved saved{.out = context_.compute.allocate(output, x.rows, x.cols),
+              .statistics = allocate_statistics(x)};
   kernels::norm_forward(context_.compute, norm(), x, saved.out, saved.statistics);
   return saved;
 }
@@ -32,8 +33,11 @@ kernels::Values NormLayer::fused(const Tensor& x, Saved& saved) const {
 }
 
 Buffer NormLayer::backward(const Tensor& x, const Saved& saved, Buffer gradient) const {
-  backward_into(x, saved, {.d_out = gradient, .d_x = gradient});
-  return gradient;
+  Buffer wider =
+      gradient.dtype == x.dtype ? Buffer() : context_.compute.allocate(x.dtype, x.rows, x.cols);
+  Buffer& d_x = wider ? wider : gradient;
+  backward_into(x, saved, {.d_out = gradient, .d_x = d_x});
+  return std::move(d_x);
 }
 
 void NormLayer::backward_into(const Tensor& x, const Saved& saved,

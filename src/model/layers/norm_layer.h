@@ -20,18 +20,23 @@ class NormLayer {
     Buffer fp8_scale;  ///< Takes the place of `out` when the norm is `fused`.
   };
 
-  Saved forward(const Tensor& x) const;
+  /// The output is in the working precision, even if `x` is an fp32 residual stream.
+  Saved forward(const Tensor& x) const { return forward(x, context_.dtype); }
+  /// For a norm whose output is the residual stream again.
+  Saved forward_in_stream(const Tensor& x) const { return forward(x, context_.residual_dtype); }
   /// Returns the output as a recipe, which an fp8 cast computes as it goes. The first such cast
   /// fills `saved`.
   kernels::Values fused(const Tensor& x, Saved& saved) const;
 
-  /// Turns the gradient of the output into the gradient of the input.
+  /// Turns the gradient of the output into the gradient of the input, in place if they have one
+  /// type.
   Buffer backward(const Tensor& x, const Saved& saved, Buffer gradient) const;
   /// The general form, in which the caller supplies the gradients of the output, the input and any
   /// residual.
   void backward_into(const Tensor& x, const Saved& saved, kernels::NormBackward gradients) const;
 
  private:
+  Saved forward(const Tensor& x, DType output) const;
   kernels::Norm norm() const;
   Buffer allocate_statistics(const Tensor& x) const;
 

@@ -80,8 +80,12 @@ OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& 
     : context_(context), linear_(context, table.declare(row_parallel_matrix(module, shard))) {}
 
 Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) const {
-  Buffer out = context_.allocate(context_.rows.all_rows, linear_.outputs());
-  if (context_.tensor_ranks.size() == 1 && epilogue.dropout.rate == 0) {
+  const DType type = epilogue.result_type(context_);
+  const bool fuses = context_.tensor_ranks.size() == 1 && epilogue.dropout.rate == 0 &&
+                     Linear::fuses_bias(x, epilogue.bias, type);
+  Buffer out = context_.compute.allocate(fuses ? type : context_.dtype, context_.rows.all_rows,
+                                         linear_.outputs());
+  if (fuses) {
     linear_.forward(x, out, epilogue.bias, epilogue.residual);
     return out;
   }

@@ -51,14 +51,15 @@ Buffer MixtureOfExperts::finish(const MicroBatch& batch, Saved& saved,
                                 const Epilogue& epilogue) const {
   auto& kept = static_cast<SavedMixture&>(saved);
   // The bias belongs to the shared experts, so it is added to their output. So is the residual,
-  // unless dropout has to be applied first.
-  const bool drops = epilogue.dropout.rate != 0;
-  const Epilogue early{.bias = epilogue.bias, .residual = drops ? Tensor{} : epilogue.residual};
+  // unless dropout has to be applied first, or the residual is wider than the experts' results.
+  const bool adds_late =
+      epilogue.dropout.rate != 0 || epilogue.result_type(context_) != context_.dtype;
+  const Epilogue early{.bias = epilogue.bias, .residual = adds_late ? Tensor{} : epilogue.residual};
   Buffer out = shared_ ? shared_->finish(batch, *kept.shared, early)
                        : context_.allocate(context_.rows.own_rows, context_.config.hidden);
   kernels::combine(context_.compute, kept.dispatch.results(kept.results.rows(), kept.routing.gates),
                    shared_ ? out : early.residual, out);
-  if (!drops) return out;
+  if (!adds_late) return out;
   const Epilogue late{
       .dropout = epilogue.dropout, .rows = epilogue.rows, .residual = epilogue.residual};
   return late.apply(context_, std::move(out));

@@ -13,17 +13,9 @@ Router::Router(const ModelContext& context, ParameterTable& table, int64_t layer
       layer_(layer),
       weight_(table.declare(replicated(module.weight, context.mesh))) {}
 
-/// Returns an empty buffer if the tensor already has that type.
-Buffer Router::converted(const Tensor& tensor, DType dtype) const {
-  if (tensor.dtype == dtype) return {};
-  Buffer copy = context_.compute.allocate(dtype, tensor.rows, tensor.cols);
-  kernels::copy(context_.compute, tensor, copy);
-  return copy;
-}
-
 Buffer Router::logits(const Tensor& input) const {
   Buffer out = context_.compute.allocate(DType::fp32, input.rows, weight_.spec.rows);
-  const Buffer widened = converted(input, DType::fp32);
+  const Buffer widened = context_.copy_as(DType::fp32, input);
   kernels::gemm(
       context_.compute,
       {.a = widened ? widened : input, .b = weight_.value, .transpose_b = true, .out = out});
@@ -80,7 +72,7 @@ Buffer Router::backward(const MicroBatch& batch, const Saved& saved, const Tenso
                            d_logits);
   context_.weight_gradients.add(weight_, input, d_logits);
 
-  const Buffer rounded = converted(weight_.value, input.dtype);
+  const Buffer rounded = context_.copy_as(input.dtype, weight_.value);
   const Tensor addend = d_input;
   if (!d_input) d_input = context_.allocate(input.rows, input.cols);
   kernels::gemm(compute, {.a = d_logits,

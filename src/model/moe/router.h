@@ -25,7 +25,6 @@ class Router {
 
  private:
   Buffer logits(const Tensor& input) const;
-  Buffer converted(const Tensor& tensor, DType dtype) const;
   Buffer count_by_sample(const MicroBatch& batch, const Tensor& choices) const;
 
   const ModelContext& context_;
