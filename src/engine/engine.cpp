@@ -3,21 +3,6 @@
 #include "kernels/elementwise.h"
 
 namespace weft {
-namespace {
-
-std::unique_ptr<ExpertPool> make_expert_pool(const EngineOptions& options, Device& device) {
-  if (!options.expert_pool_bytes) return nullptr;
-  return std::make_unique<ExpertPool>(device, *options.expert_pool_bytes);
-}
-
-ChunkOptions chunk_options(const EngineOptions& options) {
-  return {.memory = options.memory,
-          .dtype = options.precision,
-          .rules = options.trains ? options.rules : UpdateRules{},
-          .device_chunks = options.device_chunks};
-}
-
-}  // namespace
 
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
                           ExpertPool* expert_pool) {
@@ -43,11 +28,18 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
 
 Engine::Engine(EngineOptions options, int rank, Device& device, Network& network)
     : options_(std::move(options)),
-      expert_pool_(make_expert_pool(options_, device)),
+      expert_pool_(options_.expert_pool_bytes
+                       ? std::make_unique<ExpertPool>(device, *options_.expert_pool_bytes)
+                       : nullptr),
       context_(make_context(options_, rank, device, network, expert_pool_.get())),
       pipeline_(network.connect(mesh().pipeline_group(), Network::Links::ring)),
       model_(context_),
-      store_(model_.parameters().units(), chunk_options(options_), device, network, mesh()),
+      store_(model_.parameters().units(),
+             {.memory = options_.memory,
+              .dtype = options_.precision,
+              .rules = options_.trains ? options_.rules : UpdateRules{},
+              .device_chunks = options_.device_chunks},
+             device, network, mesh()),
       schedule_(training_schedule(options_.layout, mesh().stage(), narrow(options_.micro_batches))),
       ids_(context_, options_.micro_batches),
       sums_(device.compute()),

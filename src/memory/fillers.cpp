@@ -12,13 +12,6 @@ namespace {
 
 constexpr int64_t read_block_elements = int64_t{1} << 20;
 
-/// std::hash would not do, since it may differ between builds.
-uint64_t hash_name(const std::string& name) {
-  Digest digest;
-  digest.add_bytes(name);
-  return digest.value();
-}
-
 }  // namespace
 
 SegmentFiller random_filler(Stream& stream, uint64_t seed, const std::vector<TensorSpec>& tensors) {
@@ -28,9 +21,11 @@ SegmentFiller random_filler(Stream& stream, uint64_t seed, const std::vector<Ten
     const auto& [tensor, box, values, space] = segment;
     const Init& init = inits.at(tensor.name);
     if (init.deviation == 0) return kernels::fill(stream, init.constant, values);
+    Digest name;  // std::hash would not do, since it may differ between builds.
+    name.add_bytes(tensor.name);
     kernels::fill_normal(stream,
                          {.seed = seed,
-                          .purpose = hash_name(tensor.name),
+                          .purpose = static_cast<uint64_t>(name.value()),
                           .deviation = init.deviation,
                           .first_index = box.row * tensor.cols() + box.col,
                           .index_stride = tensor.cols()},

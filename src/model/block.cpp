@@ -1,5 +1,6 @@
 #include "model/block.h"
 
+#include <array>
 #include <utility>
 
 #include "model/attention/self_attention.h"
@@ -10,12 +11,8 @@
 namespace weft {
 namespace {
 
-/// The block adds the bias of a branch's last matrix, after the tensor ranks have summed its
-/// output.
-Parameter* declare_output_bias(const ModelContext& context, ParameterTable& table,
-                               const Module& last) {
-  return last.bias ? declare_residual_term(context, table, *last.bias) : nullptr;
-}
+constexpr const char* forward_regions[] = {"attention", "mlp"};
+constexpr const char* backward_regions[] = {"attention backward", "mlp backward"};
 
 }  // namespace
 
@@ -34,43 +31,41 @@ struct Block::SavedBlock final : Saved {
   std::array<SavedSublayer, 2> sublayers;
 };
 
-Block::Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
-             const Tensor& rotary_table)
-    : context_(context),
-      sublayers_{attention(context, table, modules, rotary_table),
-                 feed_forward(context, table, modules)} {}
-
-Block::Sublayer Block::attention(const ModelContext& context, ParameterTable& table,
-                                 const BlockModules& block, const Tensor& rotary_table) {
-  const SublayerModules<AttentionModules>& modules = block.attention;
+template <class Modules, class MakeBranch>
+Block::Sublayer Block::make_sublayer(ParameterTable& table, const Modules& modules,
+                                     const Module& last, DropoutSite dropout,
+                                     const MakeBranch& make_branch) const {
   return {
-      .forward_region = "attention",
-      .backward_region = "attention backward",
-      .input_norm = optional_layer<NormLayer>(context, table, modules.input_norm),
-      .branch = std::make_unique<SelfAttention>(context, table, block.layer, modules.branch,
-                                                rotary_table),
-      .bias = declare_output_bias(context, table, modules.branch.out),
-      .output_norm = optional_layer<NormLayer>(context, table, modules.output_norm),
-      .dropout = {context.config.residual_dropout, block.layer, DropoutSite::Place::attention_out},
-      .sum_norm = optional_layer<NormLayer>(context, table, modules.sum_norm)};
+      .input_norm = optional_layer<NormLayer>(context_, table, modules.input_norm),
+      .branch = make_branch(),
+      // The block adds the bias of the last matrix, once the tensor ranks have summed its output.
+      .bias = last.bias ? declare_residual_term(context_, table, *last.bias) : nullptr,
+      .output_norm = optional_layer<NormLayer>(context_, table, modules.output_norm),
+      .dropout = dropout,
+      .sum_norm = optional_layer<NormLayer>(context_, table, modules.sum_norm)};
 }
 
-Block::Sublayer Block::feed_forward(const ModelContext& context, ParameterTable& table,
-                                    const BlockModules& block) {
-  const SublayerModules<FeedForwardModules>& modules = block.feed_forward;
-  const auto branch = [&]() -> std::unique_ptr<Branch> {
-    if (!modules.branch.router) return std::make_unique<Mlp>(context, table, modules.branch.mlp);
-    return std::make_unique<MixtureOfExperts>(context, table, block.layer, modules.branch);
+Block::Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
+             const Tensor& rotary_table)
+    : context_(context) {
+  const int64_t layer = modules.layer;
+  const float rate = context.config.residual_dropout;
+  const AttentionModules& attention = modules.attention.branch;
+  const auto make_attention = [&] {
+    return std::make_unique<SelfAttention>(context, table, layer, attention, rotary_table);
   };
-  return {.forward_region = "mlp",
-          .backward_region = "mlp backward",
-          .input_norm = optional_layer<NormLayer>(context, table, modules.input_norm),
-          .branch = branch(),
-          // Routed experts add their own biases, because the gates scale those too.
-          .bias = declare_output_bias(context, table, modules.branch.mlp.out),
-          .output_norm = optional_layer<NormLayer>(context, table, modules.output_norm),
-          .dropout = {context.config.residual_dropout, block.layer, DropoutSite::Place::mlp_out},
-          .sum_norm = optional_layer<NormLayer>(context, table, modules.sum_norm)};
+  sublayers_.push_back(make_sublayer(table, modules.attention, attention.out,
+                                     {rate, layer, DropoutSite::Place::attention_out},
+                                     make_attention));
+
+  // Routed experts add their own biases, because the gates scale those too.
+  const FeedForwardModules& feed_forward = modules.feed_forward.branch;
+  const auto make_mlp = [&]() -> std::unique_ptr<Branch> {
+    if (!feed_forward.router) return std::make_unique<Mlp>(context, table, feed_forward.mlp);
+    return std::make_unique<MixtureOfExperts>(context, table, layer, feed_forward);
+  };
+  sublayers_.push_back(make_sublayer(table, modules.feed_forward, feed_forward.mlp.out,
+                                     {rate, layer, DropoutSite::Place::mlp_out}, make_mlp));
 }
 
 /// Runs the forward pass, either for the first time or as a recomputation.
@@ -78,7 +73,7 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
   for (size_t index = 0; index < sublayers_.size(); ++index) {
     const Sublayer& sublayer = sublayers_[index];
     SavedSublayer& kept = saved.sublayers[index];
-    const Region region(context_.compute.device(), sublayer.forward_region);
+    const Region region(context_.compute.device(), forward_regions[index]);
     kept.input = std::move(x);
     kept.branch =
         sublayer.branch->forward(batch, branch_input(sublayer, kept), std::move(kept.branch));
@@ -154,7 +149,7 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
   for (size_t index = sublayers_.size(); index-- > 0;) {
     const Sublayer& sublayer = sublayers_[index];
     SavedSublayer kept = std::move(block.sublayers[index]);
-    const Region region(compute.device(), sublayer.backward_region);
+    const Region region(compute.device(), backward_regions[index]);
     if (sublayer.sum_norm) {
       d_x = sublayer.sum_norm->backward(kept.sum, kept.sum_norm, std::move(d_x));
       kept.sum = {};

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <array>
 #include <optional>
+#include <vector>
 
 #include "model/layers/branch.h"
 #include "model/layers/norm_layer.h"
@@ -26,8 +26,6 @@ class Block final : public Unit {
 
  private:
   struct Sublayer {
-    const char* forward_region;
-    const char* backward_region;
     std::optional<NormLayer> input_norm;
     std::unique_ptr<Branch> branch;
     Parameter* bias;
@@ -38,16 +36,16 @@ class Block final : public Unit {
   struct SavedSublayer;
   struct SavedBlock;
 
-  static Sublayer attention(const ModelContext& context, ParameterTable& table,
-                            const BlockModules& block, const Tensor& rotary_table);
-  static Sublayer feed_forward(const ModelContext& context, ParameterTable& table,
-                               const BlockModules& block);
+  /// Declares the parameters in order of use, which is why the branch is made by a callback.
+  template <class Modules, class MakeBranch>
+  Sublayer make_sublayer(ParameterTable& table, const Modules& modules, const Module& last,
+                         DropoutSite dropout, const MakeBranch& make_branch) const;
 
   Buffer run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const;
   kernels::Values branch_input(const Sublayer& sublayer, SavedSublayer& kept) const;
 
   const ModelContext& context_;
-  std::array<Sublayer, 2> sublayers_;
+  std::vector<Sublayer> sublayers_;
 };
 
 }  // namespace weft

@@ -2,10 +2,9 @@
 
 #include <utility>
 
-#include "kernels/elementwise.h"
+#include "kernels/embedding.h"
 #include "model/layers/branch.h"
 #include "model/layers/sequence_parallel.h"
-#include "model/layers/shards.h"
 
 namespace weft {
 namespace {
@@ -24,6 +23,7 @@ Parameter* declare_table(const ModelContext& context, ParameterTable& table, con
 Embedding::Embedding(const ModelContext& context, ParameterTable& table,
                      const EmbeddingModules& modules)
     : context_(context),
+      ids_(vocabulary_shard(context.config, context.mesh)),
       tokens_(table.declare(vocabulary_matrix(context.config, context.mesh, modules.tokens))),
       positions_(declare_table(context, table, modules.positions)),
       token_types_(declare_table(context, table, modules.token_types)),
@@ -34,9 +34,10 @@ Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const
   Stream& compute = context_.compute;
   const Region region(compute.device(), "embedding");
   Buffer partial = context_.allocate(context_.rows.all_rows, context_.config.hidden);
-  kernels::embed(compute, token_lookup(batch), real_rows(tokens_.value), {}, partial);
-  Buffer output =
-      context_.convert(context_.residual_dtype, SummedRows(context_, std::move(partial)).take());
+  kernels::embed(compute, {batch.tokens, ids_.first}, tokens_.value.row_range(0, ids_.count), {},
+                 partial);
+  Buffer output = context_.convert(context_.residual_dtype,
+                                   reduce_scatter_rows(context_, std::move(partial)).take());
   if (positions_ != nullptr) {
     kernels::embed(compute, {own_token_rows(context_, batch).positions}, positions_->value, output,
                    output);
@@ -73,8 +74,8 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
   }
   const Tensor& d_tokens = d_all.rows();
   if (tokens_.gradient) {
-    kernels::embed_backward(compute, token_lookup(batch), context_.config.padding_token, d_tokens,
-                            real_rows(tokens_.gradient));
+    kernels::embed_backward(compute, {batch.tokens, ids_.first}, context_.config.padding_token,
+                            d_tokens, tokens_.gradient.row_range(0, ids_.count));
   }
   return {};
 }
@@ -85,14 +86,6 @@ void Embedding::drop_out(const MicroBatch& batch, const Tensor& rows) const {
   kernels::add_branch(
       context_.compute,
       {.branch = rows, .dropout = mask, .rows = own_token_rows(context_, batch), .out = rows});
-}
-
-kernels::Lookup Embedding::token_lookup(const MicroBatch& batch) const {
-  return {batch.tokens, vocabulary_shard(context_.config, context_.mesh).first};
-}
-
-Tensor Embedding::real_rows(const Tensor& table) const {
-  return table.row_range(0, vocabulary_shard(context_.config, context_.mesh).count);
 }
 
 }  // namespace weft

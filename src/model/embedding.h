@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "kernels/embedding.h"
 #include "model/layers/norm_layer.h"
+#include "model/layers/shards.h"
 #include "model/unit.h"
 
 namespace weft {
@@ -19,11 +19,10 @@ class Embedding final : public Unit {
 
  private:
   void drop_out(const MicroBatch& batch, const Tensor& rows) const;
-  kernels::Lookup token_lookup(const MicroBatch& batch) const;
-  /// Returns the table without its padding rows, whose ids belong to the next rank.
-  Tensor real_rows(const Tensor& table) const;
 
   const ModelContext& context_;
+  /// The table's rows after these are padding, whose ids belong to the next rank.
+  ShardRange ids_;
   Parameter& tokens_;
   Parameter* positions_;
   Parameter* token_types_;

@@ -16,6 +16,11 @@ class Unit {
     virtual ~Saved() = default;
   };
 
+  struct SavedInput final : Saved {
+    explicit SavedInput(Buffer rows) : input(std::move(rows)) {}
+    Buffer input;
+  };
+
   struct Result {
     Buffer output;
     std::unique_ptr<Saved> saved;

@@ -8,10 +8,6 @@
 namespace weft {
 namespace {
 
-struct SavedRows final : Unit::Saved {
-  Buffer rows;
-};
-
 /// Row i of the result is row `indices[i]` of `rows`, or zeros where that is -1.
 Buffer pick_rows(const ModelContext& context, const Tensor& rows, const Tensor& indices) {
   Buffer picked = context.compute.allocate(rows.dtype, indices.size(), rows.cols);
@@ -33,38 +29,28 @@ Classifier::Classifier(const ModelContext& context, ParameterTable& table,
 
 Unit::Result Classifier::forward(const MicroBatch& batch, Buffer input) const {
   const Region region(context_.compute.device(), "head");
-  auto saved = std::make_unique<SavedRows>();
-  saved->rows = pick_rows(context_, input, batch.pooled.rows);
-  if (pooler_) saved->rows = context_.convert(context_.dtype, std::move(saved->rows));
-  if (batch.training) return {.saved = std::move(saved)};
-  classify(batch, saved->rows);
+  Buffer rows = pick_rows(context_, input, batch.pooled.rows);
+  if (pooler_) rows = context_.convert(context_.dtype, std::move(rows));
+  if (batch.training) return {.saved = std::make_unique<SavedInput>(std::move(rows))};
+  classify(batch, rows);
   return {};
 }
 
 Buffer Classifier::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                             Buffer /*d_output*/) const {
   const Region region(context_.compute.device(), "head");
-  Buffer d_rows = classify(batch, static_cast<SavedRows&>(*saved).rows);
+  Buffer d_rows = classify(batch, static_cast<SavedInput&>(*saved).input);
   return pick_rows(context_, context_.convert(context_.residual_dtype, std::move(d_rows)),
                    batch.pooled.samples);
 }
 
 Buffer Classifier::classify(const MicroBatch& batch, const Tensor& x) const {
-  if (pooler_) return pool_and_score(batch, *pooler_, x);
-  return normalise_and_score(batch, final_norm_.value(), x);
-}
-
-Buffer Classifier::normalise_and_score(const MicroBatch& batch, const NormLayer& norm,
-                                       const Tensor& x) const {
-  const NormLayer::Saved normed = norm.forward(x);
-  Buffer gradient = score(batch, normed.out);
-  if (gradient) gradient = norm.backward(x, normed, std::move(gradient));
-  return gradient;
-}
-
-Buffer Classifier::pool_and_score(const MicroBatch& batch, const DenseLayer& pooler,
-                                  const Tensor& x) const {
-  const Buffer pooled = pooler.forward(x);
+  if (final_norm_) {
+    const NormLayer::Saved normed = final_norm_->forward(x);
+    Buffer gradient = score(batch, normed.out);
+    return gradient ? final_norm_->backward(x, normed, std::move(gradient)) : Buffer();
+  }
+  const Buffer pooled = pooler_->forward(x);
   kernels::tanh_forward(context_.compute, pooled);
   const Buffer features = context_.allocate(pooled.rows, pooled.cols);
   drop_out(batch, pooled, features);
@@ -72,7 +58,7 @@ Buffer Classifier::pool_and_score(const MicroBatch& batch, const DenseLayer& poo
   if (!gradient) return {};
   drop_out(batch, gradient, gradient);
   kernels::tanh_backward(context_.compute, pooled, gradient);
-  return pooler.backward(x, gradient);
+  return pooler_->backward(x, gradient);
 }
 
 Buffer Classifier::score(const MicroBatch& batch, const Tensor& features) const {

@@ -22,11 +22,9 @@ class Classifier final : public Unit {
 
  private:
   /// Each of these takes one row per sample, and in training returns the gradient of those rows.
-  Buffer normalise_and_score(const MicroBatch& batch, const NormLayer& norm, const Tensor& x) const;
-  Buffer pool_and_score(const MicroBatch& batch, const DenseLayer& pooler, const Tensor& x) const;
+  Buffer classify(const MicroBatch& batch, const Tensor& x) const;
   Buffer score(const MicroBatch& batch, const Tensor& features) const;
 
-  Buffer classify(const MicroBatch& batch, const Tensor& x) const;
   void drop_out(const MicroBatch& batch, const Tensor& from, const Tensor& to) const;
 
   const ModelContext& context_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <optional>
 #include <utility>
 
 #include "kernels/elementwise.h"
@@ -15,10 +14,6 @@ namespace {
 
 // Each block of logits adds to the whole weight gradient, so it needs thousands of rows to pay off.
 constexpr int64_t logit_block_bytes = int64_t{1} << 30;
-
-struct SavedInput final : Unit::Saved {
-  Buffer input;
-};
 
 }  // namespace
 
@@ -40,9 +35,7 @@ Unit::Result Head::forward(const MicroBatch& batch, Buffer input) const {
     transform_and_score(batch, input);
     return {};
   }
-  auto saved = std::make_unique<SavedInput>();
-  saved->input = std::move(input);
-  return {.saved = std::move(saved)};
+  return {.saved = std::make_unique<SavedInput>(std::move(input))};
 }
 
 Buffer Head::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
@@ -61,8 +54,7 @@ Buffer Head::transform_and_score(const MicroBatch& batch, const Tensor& own_hidd
   const Buffer d_activated = normalise_and_score(batch, activated);
   if (!d_activated) return {};
   kernels::activation_backward(context_.compute, activation, projected, d_activated, {});
-  const Tensor& d_projected = projected;
-  return dense_->backward(own_hidden, d_projected);
+  return dense_->backward(own_hidden, /*d_out=*/projected);
 }
 
 Buffer Head::normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {
@@ -81,7 +73,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
 
   GatheredRows hidden(context_, own_hidden);
   Buffer d_hidden;
-  std::optional<SummedRows> d_own;
+  PendingRows d_own;
   if (batch.training) d_hidden = context_.allocate(rows.all_rows, own_hidden.cols);
   const Buffer losses = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
   const Buffer block = context_.allocate(block_rows, classes_.padded);
@@ -113,12 +105,13 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     const Tensor x = hidden.rows().row_range(first, count);
     if (weights) kernels::weigh_rows(context_.compute, weights.col_range(first, count), logits);
     linear_.input_gradient(logits, d_hidden.row_range(first, count));
-    if (first + count == rows.all_rows) d_own.emplace(context_, std::exchange(d_hidden, {}));
+    if (first + count == rows.all_rows)
+      d_own = reduce_scatter_rows(context_, std::exchange(d_hidden, {}));
     linear_.add_weight_gradient(x, logits);
     kernels::add_column_sums(context_.compute, logits, gradient_of(bias_));
   }
   if (batch.objective != nullptr && !weights) batch.objective->apply(context_, batch, losses, {});
-  return d_own ? d_own->take() : Buffer();
+  return d_own.take();
 }
 
 void Head::cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const {

@@ -19,30 +19,29 @@ std::optional<DType> cast_format(const ModelContext& context, const Parameter& w
 Linear::Linear(const ModelContext& context, Parameter& weight)
     : context_(context),
       weight_(weight),
-      transposed_(weight.spec.transposed),
       inputs_(context.compute, cast_format(context, weight, DType::fp8)),
       gradients_(context.compute, cast_format(context, weight, DType::fp8_wide)),
       weights_(context, weight, cast_format(context, weight, DType::fp8)) {}
 
 void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {
-  multiply_by_weight(x, !transposed_, bias, addend, out);
+  multiply_by_weight(x, !transposed(), bias, addend, out);
 }
 
 void Linear::forward_then_activate(const Operand& x, const Tensor& out, const Tensor& bias,
                                    const Tensor& activated) const {
   kernels::gemm_then_activate(
       context_.compute,
-      {.a = x.rows, .b = weight_.value, .transpose_b = !transposed_, .bias = bias, .out = out},
+      {.a = x.rows, .b = weight_.value, .transpose_b = !transposed(), .bias = bias, .out = out},
       context_.config.activation, activated);
 }
 
 void Linear::input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend) const {
-  multiply_by_weight(d_out, transposed_, {}, addend, d_x);
+  multiply_by_weight(d_out, transposed(), {}, addend, d_x);
 }
 
 void Linear::add_weight_gradient(Operand x, Operand d_out) const {
-  if (transposed_) std::swap(x, d_out);
+  if (transposed()) std::swap(x, d_out);
   context_.weight_gradients.add(weight_, std::move(x), std::move(d_out));
 }
 

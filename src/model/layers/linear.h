@@ -12,8 +12,8 @@ class Linear {
   /// rows that are sorted by expert.
   Linear(const ModelContext& context, Parameter& weight);
 
-  int64_t inputs() const { return transposed_ ? weight_.spec.rows : weight_.spec.cols; }
-  int64_t outputs() const { return transposed_ ? weight_.spec.cols : weight_.spec.rows; }
+  int64_t inputs() const { return transposed() ? weight_.spec.rows : weight_.spec.cols; }
+  int64_t outputs() const { return transposed() ? weight_.spec.cols : weight_.spec.rows; }
   const OperandSource& input_source() const { return inputs_; }
   const OperandSource& gradient_source() const { return gradients_; }
 
@@ -32,12 +32,12 @@ class Linear {
   void add_weight_gradient(Operand x, Operand d_out) const;
 
  private:
+  bool transposed() const { return weight_.spec.transposed; }
   void multiply_by_weight(const Operand& x, bool transpose_weight, const Tensor& bias,
                           const Tensor& addend, const Tensor& out) const;
 
   const ModelContext& context_;
   Parameter& weight_;
-  bool transposed_;
   OperandSource inputs_;
   OperandSource gradients_;
   WeightSource weights_;

@@ -55,7 +55,7 @@ Buffer InputProjection::backward(const kernels::Values& own_input, const Operand
                                  matrix.first_col == 0 ? Tensor{} : Tensor(partial));
   }
   Operand gathered = input.take();
-  SummedRows d_input(context_, std::move(partial));
+  PendingRows d_input = reduce_scatter_rows(context_, std::move(partial));
   const Operand x = input_operand(own_input, std::move(gathered), Along::columns);
   for (const Matrix& matrix : matrices_) {
     matrix.linear.add_weight_gradient(x, matrix.columns(d_out));
@@ -90,7 +90,7 @@ Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) con
     return out;
   }
   linear_.forward(x, out);
-  return epilogue.apply(context_, SummedRows(context_, std::move(out)).take());
+  return epilogue.apply(context_, reduce_scatter_rows(context_, std::move(out)).take());
 }
 
 Operand OutputProjection::gradient(Operand d_own_output) const {

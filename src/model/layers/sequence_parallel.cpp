@@ -25,22 +25,23 @@ Operand GatheredRows::take() {
   return std::move(all_);
 }
 
-SummedRows::SummedRows(const ModelContext& context, Buffer partial) : compute_(context.compute) {
-  if (context.tensor_ranks.size() == 1) {
-    own_ = std::move(partial);
-    return;
-  }
-  partial_ = std::move(partial);
-  own_ = context.allocate(context.rows.own_rows, partial_.cols);
-  context.link.wait(compute_);
-  context.tensor_ranks.reduce_scatter(context.link, partial_, own_);
-  done_ = context.link.record();
+const Tensor& PendingRows::rows() {
+  if (compute_ != nullptr) compute_->wait(std::exchange(done_, {}));
+  sent_ = {};
+  return received_;
 }
 
-Buffer SummedRows::take() {
-  compute_.wait(done_);
-  partial_ = {};
-  return std::move(own_);
+Buffer PendingRows::take() {
+  rows();
+  return std::move(received_);
+}
+
+PendingRows reduce_scatter_rows(const ModelContext& context, Buffer partial) {
+  if (context.tensor_ranks.size() == 1) return PendingRows(std::move(partial));
+  Buffer own = context.allocate(context.rows.own_rows, partial.cols);
+  context.link.wait(context.compute);
+  context.tensor_ranks.reduce_scatter(context.link, partial, own);
+  return {context, std::move(partial), std::move(own)};
 }
 
 }  // namespace weft

@@ -20,17 +20,30 @@ class GatheredRows {
   Event done_;
 };
 
-/// Reduce-scatters `partial` among the tensor ranks, leaving each with its own rows of the sum.
-class SummedRows {
+/// The result of a collective on the link stream that may still be running. It keeps the rows that
+/// were sent alive until then.
+class PendingRows {
  public:
-  SummedRows(const ModelContext& context, Buffer partial);
+  /// For rows that need no communication.
+  explicit PendingRows(Buffer here = {}) : received_(std::move(here)) {}
+  /// Call this right after starting the collective.
+  PendingRows(const ModelContext& context, Buffer sent, Buffer received)
+      : compute_(&context.compute),
+        sent_(std::move(sent)),
+        received_(std::move(received)),
+        done_(context.link.record()) {}
+
+  const Tensor& rows();
   Buffer take();
 
  private:
-  Stream& compute_;
-  Buffer partial_;
-  Buffer own_;
+  Stream* compute_ = nullptr;
+  Buffer sent_;
+  Buffer received_;
   Event done_;
 };
+
+/// Reduce-scatters `partial` among the tensor ranks, leaving each with its own rows of the sum.
+PendingRows reduce_scatter_rows(const ModelContext& context, Buffer partial);
 
 }  // namespace weft

@@ -18,23 +18,6 @@ void write_even_offsets(int64_t slots, const Tensor& all_offsets) {
 
 }  // namespace
 
-DispatchBuffer::DispatchBuffer(Stream& compute, Buffer sent, Buffer received, Event done)
-    : compute_(&compute),
-      sent_(std::move(sent)),
-      received_(std::move(received)),
-      done_(std::move(done)) {}
-
-const Tensor& DispatchBuffer::rows() {
-  if (compute_ != nullptr) compute_->wait(std::exchange(done_, {}));
-  sent_ = {};
-  return received_;
-}
-
-Buffer DispatchBuffer::take() {
-  rows();
-  return std::move(received_);
-}
-
 Dispatch::Dispatch(const ModelContext& context, const Tensor& choices)
     : context_(context),
       local_experts_(context.config.moe.experts / context.mesh.layout().expert),
@@ -133,29 +116,29 @@ Buffer Dispatch::allocate(int64_t cols) const {
   return context_.allocate(most_of_a_member * context_.dispatch_ranks.size(), cols);
 }
 
-DispatchBuffer Dispatch::send_rows(const Tensor& own) const {
+PendingRows Dispatch::send_rows(const Tensor& own) const {
   Buffer sorted = context_.allocate(slots_.size(), own.cols);
   kernels::permute(context_.compute, slots_, own, sorted);
   return send(std::move(sorted));
 }
 
-DispatchBuffer Dispatch::send(Buffer sorted) const {
-  if (!communicates()) return DispatchBuffer(std::move(sorted));
+PendingRows Dispatch::send(Buffer sorted) const {
+  if (!communicates()) return PendingRows(std::move(sorted));
   Buffer received = allocate(sorted.cols);
   context_.link.wait(context_.compute);
   context_.dispatch_ranks.exchange(context_.link, slot_messages(sorted, 0),
                                    expert_messages(received));
-  return {context_.compute, std::move(sorted), std::move(received), context_.link.record()};
+  return {context_, std::move(sorted), std::move(received)};
 }
 
-DispatchBuffer Dispatch::send_back(Buffer partial) const {
-  if (!communicates()) return DispatchBuffer(std::move(partial));
+PendingRows Dispatch::send_back(Buffer partial) const {
+  if (!communicates()) return PendingRows(std::move(partial));
   Buffer returned =
       context_.allocate(context_.mesh.layout().expert_tensor * slots_.size(), partial.cols);
   context_.link.wait(context_.compute);
   context_.dispatch_ranks.exchange(context_.link, expert_messages(partial),
                                    slot_messages(returned, slots_.size()));
-  return {context_.compute, std::move(partial), std::move(returned), context_.link.record()};
+  return {context_, std::move(partial), std::move(returned)};
 }
 
 kernels::ExpertResults Dispatch::results(const Tensor& returned, const Tensor& gates) const {

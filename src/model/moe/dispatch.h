@@ -5,26 +5,9 @@
 #include <vector>
 
 #include "kernels/routing.h"
-#include "model/context.h"
+#include "model/layers/sequence_parallel.h"
 
 namespace weft {
-
-/// The rows of an all-to-all that may still be running.
-class DispatchBuffer {
- public:
-  DispatchBuffer() = default;
-  explicit DispatchBuffer(Buffer here) : received_(std::move(here)) {}
-  DispatchBuffer(Stream& compute, Buffer sent, Buffer received, Event done);
-
-  const Tensor& rows();
-  Buffer take();
-
- private:
-  Stream* compute_ = nullptr;
-  Buffer sent_;
-  Buffer received_;
-  Event done_;
-};
 
 /// The all-to-all plan of one MoE layer for one micro-batch. A rank sorts its choices into slots,
 /// as in routing.h. Its experts get their rows in the order of expert, then sender, then slot.
@@ -38,10 +21,10 @@ class Dispatch {
   // These are for the rank that owns the rows.
   const Tensor& slots() const { return slots_; }
   /// Permutes this rank's own rows into slots and sends them to their experts.
-  DispatchBuffer send_rows(const Tensor& own) const;
+  PendingRows send_rows(const Tensor& own) const;
   /// Sends each slot, from the first rows of `sorted`, to every rank that has a shard of its
   /// expert.
-  DispatchBuffer send(Buffer sorted) const;
+  PendingRows send(Buffer sorted) const;
   /// Describes what `send_back` delivered, for kernels::combine.
   kernels::ExpertResults results(const Tensor& returned, const Tensor& gates = {}) const;
 
@@ -51,7 +34,7 @@ class Dispatch {
   Buffer allocate(int64_t cols) const;
   /// Returns partial results to the rows' owners. Each receives one matrix of slots from each
   /// expert-tensor rank.
-  DispatchBuffer send_back(Buffer partial) const;
+  PendingRows send_back(Buffer partial) const;
 
  private:
   /// Rows that go to or come from one member of the group.

@@ -48,8 +48,8 @@ Experts::Experts(const ModelContext& context, ParameterTable& table,
   }));
 }
 
-DispatchBuffer Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
-                                Saved& saved) const {
+PendingRows Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
+                             Saved& saved) const {
   Stream& compute = context_.compute;
   const ExpertRows sorted = dispatch.expert_rows();
   const bool is_kept = keep_policy(context_, batch).expert_inputs;
@@ -87,12 +87,12 @@ Operand Experts::backward_to_expanded(const Dispatch& dispatch, Operand expanded
                                      {.expanded = std::move(expanded)}, out_, std::move(d_out));
 }
 
-DispatchBuffer Experts::backward_to_input(const Dispatch& dispatch, Operand input,
-                                          Operand d_expanded) const {
+PendingRows Experts::backward_to_input(const Dispatch& dispatch, Operand input,
+                                       Operand d_expanded) const {
   // The all-to-all of the input gradient overlaps the weight gradient's GEMM.
   Buffer d_input = dispatch.allocate(context_.config.hidden);
   in_.input_gradient(d_expanded, d_input);
-  DispatchBuffer returning = dispatch.send_back(std::move(d_input));
+  PendingRows returning = dispatch.send_back(std::move(d_input));
   in_.add_weight_gradient(std::move(input), std::move(d_expanded));
   return returning;
 }

@@ -19,14 +19,13 @@ class Experts {
   };
 
   /// Runs the experts and starts sending their results back to the rows' owners.
-  DispatchBuffer forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
-                         Saved& saved) const;
+  PendingRows forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
+                      Saved& saved) const;
 
   /// The first half of the backward pass, which returns the gradient of `expanded`.
   Operand backward_to_expanded(const Dispatch& dispatch, Operand expanded, Buffer d_output) const;
   /// The second half, which sends the gradient of the input back.
-  DispatchBuffer backward_to_input(const Dispatch& dispatch, Operand input,
-                                   Operand d_expanded) const;
+  PendingRows backward_to_input(const Dispatch& dispatch, Operand input, Operand d_expanded) const;
 
  private:
   const ModelContext& context_;

@@ -20,7 +20,7 @@ struct SavedMixture final : Branch::Saved {
   Router::Saved routing;
   Dispatch dispatch;
   Experts::Saved experts;
-  DispatchBuffer results;
+  PendingRows results;
   std::unique_ptr<Saved> shared;
 };
 
@@ -41,7 +41,7 @@ std::unique_ptr<Branch::Saved> MixtureOfExperts::forward(const MicroBatch& batch
   std::unique_ptr<Saved> saved = std::move(replayed);
   if (!saved) saved = std::make_unique<SavedMixture>(context_, router_.forward(batch, input));
   auto& kept = static_cast<SavedMixture&>(*saved);
-  DispatchBuffer arriving = kept.dispatch.send_rows(input);
+  PendingRows arriving = kept.dispatch.send_rows(input);
   if (shared_) kept.shared = shared_->forward(batch, input, nullptr);
   kept.results = experts_.forward(batch, kept.dispatch, arriving.take(), kept.experts);
   return saved;
@@ -77,7 +77,7 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
   Buffer results = kept.results.take();
   kernels::combine_backward(compute, dispatch.results(results, gates), d_output.rows,
                             results.row_range(0, gates.size()), d_gates);
-  DispatchBuffer d_results = dispatch.send(std::move(results));
+  PendingRows d_results = dispatch.send(std::move(results));
 
   Buffer d_input;
   if (shared_) d_input = shared_->backward(batch, std::move(kept.shared), input, d_output);
@@ -88,7 +88,7 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
   Operand d_expanded =
       experts_.backward_to_expanded(dispatch, std::move(expanded), d_results.take());
   if (!sorted) sorted = {dispatch.send_rows(input).take(), dispatch.expert_rows()};
-  DispatchBuffer d_slots =
+  PendingRows d_slots =
       experts_.backward_to_input(dispatch, std::move(sorted), std::move(d_expanded));
   kernels::combine(compute, dispatch.results(d_slots.rows()), d_input, d_input);
   return d_input;
