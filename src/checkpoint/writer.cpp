@@ -75,6 +75,8 @@ class CheckpointWriter::Impl {
     naming_the_step([&] {
       if (is_new_step()) begin(state, segments);
     });
+    // A save that failed after its rename has left a folder that may not be readable.
+    if (!task_.valid() && failure_ && failed_step_ == state.step) throw AgreedError(*failure_);
     if (!options_.async) end_save();
     return seconds_since(called);
   }
@@ -101,8 +103,10 @@ class CheckpointWriter::Impl {
       part();
     } catch (const AgreedError& error) {
       if (leads()) remove_unpublished();
-      throw AgreedError(error.code(), fmt::format("the checkpoint of step {} failed: {}",
-                                                  report_.step, error.what()));
+      failed_step_ = report_.step;
+      failure_.emplace(error.code(), fmt::format("the checkpoint of step {} failed: {}",
+                                                 report_.step, error.what()));
+      throw AgreedError(*failure_);
     }
   }
 
@@ -146,6 +150,7 @@ class CheckpointWriter::Impl {
     world_.max(std::span(&report_.bytes, 1));
     world_.max(std::span(&report_.total_seconds, 1));
     published_.push_back(report_);
+    failure_.reset();
   }
 
   /// The task. No rank starts a part before all have finished the one before, and if one fails,
@@ -215,6 +220,8 @@ class CheckpointWriter::Impl {
   int rank_to_read_back_;
   Buffer buffer_;  ///< The exchange's buffers, then the snapshot.
   std::vector<SaveReport> published_;
+  std::optional<AgreedError> failure_;  ///< Why the latest save, of `failed_step_`, failed.
+  int64_t failed_step_ = 0;
 
   // The current save. The main thread leaves these alone while the task runs.
   Index index_;

@@ -147,6 +147,13 @@ def read_fault(number, path, times):
     return {"READ_FAULT": str(number), "READ_FAULT_PATH": path, "READ_FAULT_TIMES": str(times)}
 
 
+def test_a_first_save_that_cannot_be_read_back_is_no_success(run, network_disk):
+    env = {**network_disk, **read_fault(errno.EBADMSG, "step-00000003/shard", 200)}
+    result = run.train({"checkpoint.keep": 1, "run.stop-at": 3}, env=env, expect=69)
+    assert "saved" not in result.stdout
+    assert names_in(run) == ["step-00000001", "step-00000002", "step-00000003"]
+
+
 @pytest.mark.parametrize(
     ("number", "file"), [(errno.EIO, "shard-00002"), (errno.EBADMSG, "index"), (0, "shard-00001")]
 )
