@@ -40,9 +40,10 @@ constexpr double longest_wait_with_error = 30;
 
 void start_mpi() {
   prepare_mpi_if_alone();
-  // HDF5 uses no shared file pointers. These two ways of keeping one make Open MPI create files
-  // for every rank beside each shard of a checkpoint.
-  setenv("OMPI_MCA_sharedfp", "^lockedfile,individual", /*overwrite=*/0);
+  // HDF5 uses no shared file pointers. These two components would create files for every rank
+  // beside each shard of a checkpoint. The third, `sm`, declines a job of several nodes, which is
+  // harmless, but MPI_File_open fails if no component is loaded at all.
+  setenv("OMPI_MCA_sharedfp", "^lockedfile,individual", /*overwrite=*/1);
   int provided = 0;
   within_launch_timeout([&] {
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");

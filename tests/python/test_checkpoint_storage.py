@@ -109,7 +109,9 @@ def test_a_save_makes_few_files_and_large_writes(new_run, tiny_config, network_d
     model = tiny_config("llama", hidden_size=256, intermediate_size=2048)
     settings = {"parallel.tensor": 2, "checkpoint.shard-size": "16MiB"}
     run = new_run(model, settings)
-    run.train(ranks=2, env={**network_disk, "DISK_LOG": str(tmp_path)})
+    # Open MPI cannot use its `sm` component across nodes, and then falls back to lock files.
+    env = {**network_disk, "DISK_LOG": str(tmp_path), "OMPI_MCA_sharedfp": "^sm"}
+    run.train(ranks=2, env=env)
     calls = logged_calls(tmp_path)
     shards = list(run.checkpoint().glob("shard-*"))
     assert len(shards) == 3
