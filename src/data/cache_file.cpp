@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "io/shared_storage.h"
+
 namespace weft {
 
 namespace fs = std::filesystem;
@@ -36,6 +38,7 @@ void CacheWriter::publish() {
 }
 
 std::optional<CachedText> open_cache(const fs::path& path, const std::string& name) {
+  if (!path_exists(path)) refresh_names(path);  // Another node may just have written it.
   if (!path_exists(path)) return {};
   const File file(path);
   constexpr int64_t header_bytes = sizeof(CacheHeader);
