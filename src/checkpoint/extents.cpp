@@ -18,12 +18,11 @@ Extents::Extents(const Index& index, int ranks)
     : index_(index),
       ranks_(ranks),
       shards_(index.layout.shards().count()),
-      bytes_(extent_bytes(index.layout.shards().total, ranks)),
-      skipped_(bytes_ == largest_page_bytes ? 1 : 0) {
+      bytes_(extent_bytes(index.layout.shards().total, ranks)) {
   if (shards_ == 0) return;
   const auto extents_in = [&](int64_t shard) {
     const int64_t values = index.layout.shards().part(shard).count;
-    return divide_up(shard_header_room + values * value_bytes, bytes_) - skipped_;
+    return divide_up(shard_header_room + values * value_bytes, bytes_);
   };
   per_shard_ = extents_in(0);
   count_ = (shards_ - 1) * per_shard_ + extents_in(shards_ - 1);
@@ -39,7 +38,7 @@ Range Extents::of(int rank, int64_t round) const {
   if (round < shards_) return rank == 0 ? values_between(round, 0, largest_page_bytes) : Range{};
   const int64_t extent = count_ * rank / ranks_ + round - shards_;
   if (extent >= count_ * (rank + 1) / ranks_) return {};
-  const int64_t first_byte = (extent % per_shard_ + skipped_) * bytes_;
+  const int64_t first_byte = extent % per_shard_ * bytes_;
   return values_between(extent / per_shard_, std::max(first_byte, largest_page_bytes),
                         first_byte + bytes_);
 }

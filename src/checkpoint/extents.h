@@ -34,9 +34,6 @@ class Extents {
   int ranks_;
   int64_t shards_;
   int64_t bytes_;
-  /// This is 1 if extents are one page long, because rank 0's header page then replaces the whole
-  /// first extent of each shard. Otherwise it is 0.
-  int64_t skipped_;
   int64_t per_shard_ = 0;
   int64_t count_ = 0;
 };

@@ -63,7 +63,7 @@ std::optional<File> open_to_lock(const fs::path& index) {
 /// being read. Renaming first means that a kill cannot leave half a checkpoint under its own name.
 void retire(const fs::path& folder) {
   refresh_names(folder);
-  if (name_is_taken(folder / keep_marker)) return;
+  if (is_protected_from_pruning(folder)) return;
   const std::optional<File> index = open_to_lock(folder / checkpoint::index_name);
   if (!index || try_lock(*index, LockKind::exclusive))
     rename_path(folder, unpublished_name(folder));

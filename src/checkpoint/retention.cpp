@@ -132,8 +132,7 @@ std::vector<PublishedCheckpoint> expendable_checkpoints(
   std::vector<PublishedCheckpoint> expendable;
   for (auto age = std::max<int64_t>(options.keep, 1); age < std::ssize(newest_first); ++age) {
     const PublishedCheckpoint& old = newest_first[age];
-    if (staying.contains(old.step) || options.is_milestone(old.step)) continue;
-    if (!is_protected_from_pruning(old.folder)) expendable.push_back(old);
+    if (!staying.contains(old.step) && !options.is_milestone(old.step)) expendable.push_back(old);
   }
   return expendable;
 }

@@ -53,7 +53,8 @@ struct LossHistory {
   std::optional<int64_t> step_before_rise() const;
 };
 
-/// Returns the checkpoints of `newest_first` that may be removed now that `newest` is published.
+/// Returns the checkpoints of `newest_first` that may be removed now that `newest` is published,
+/// unless they have a `keep` file.
 std::vector<PublishedCheckpoint> expendable_checkpoints(
     const std::vector<PublishedCheckpoint>& newest_first, const CheckpointOptions& options,
     const CheckpointState& newest);

@@ -25,9 +25,7 @@ class SaveGroup {
   Requests requests() const { return {activity_, communicator_, "the save of a checkpoint"}; }
 
   bool any(bool flag) const;
-  void bitwise_xor(std::span<uint32_t> values) const;
-  /// The sums wrap around.
-  void sum(std::span<uint64_t> values) const;
+  void all_reduce(std::span<uint32_t> values, MPI_Op operation) const;
 
   /// Sends one element to each rank, and returns the one that each rank sent here.
   template <class Message>
@@ -42,8 +40,6 @@ class SaveGroup {
   }
 
  private:
-  void all_reduce(void* values, int64_t count, MPI_Datatype type, MPI_Op operation) const;
-
   Activity& activity_;
   int rank_;
   int size_;

@@ -1,7 +1,7 @@
-// The HDF5 library takes 0.2 ms to create a virtual dataset, which is half a minute for the 138,000
-// tensors of 60 layers of 256 experts and their moments. So these datasets and their groups are
-// encoded here. Each function names its structure in the HDF5 File Format Specification 3.0.
-// Addresses and lengths take 8 bytes, and everything is aligned to 8 bytes.
+// 60 layers of 256 experts and their moments are 138,000 tensors. The HDF5 library takes 14 s to
+// create that many virtual datasets, and 4 s even for empty plain ones, so these datasets and their
+// groups are encoded here. Each function names its structure in the HDF5 File Format
+// Specification 3.0. Addresses and lengths take 8 bytes, and everything is aligned to 8 bytes.
 #include "checkpoint/tensor_views.h"
 
 #include <algorithm>
@@ -23,9 +23,10 @@ namespace {
 
 constexpr int64_t no_address = -1;
 constexpr int64_t superblock_bytes = 96;
-/// HDF5's defaults for the most links in a leaf of a group's B-tree, and children in a node.
-constexpr int64_t leaf_links = 8;
-constexpr int64_t node_children = 32;
+/// A file declares the capacity of its B-tree nodes and leaves. The leaves are made large enough
+/// that each group's B-tree is a single node with at most this many leaves.
+constexpr int64_t node_children = 128;
+constexpr int64_t most_leaf_links = 65534;
 constexpr int64_t mappings_per_heap = 256;
 
 /// Little-endian fields, one after another.
@@ -120,7 +121,11 @@ std::string mappings_of(const StreamLayout& layout, size_t tensor) {
 
 class ViewEncoder {
  public:
-  explicit ViewEncoder(const StreamLayout& layout) : layout_(layout) {}
+  explicit ViewEncoder(const StreamLayout& layout)
+      : layout_(layout),
+        leaf_links_(round_up(std::ssize(layout.tensors()) / node_children + 1, 8)) {
+    expect(leaf_links_ <= most_leaf_links, "fewer than 8 million tensors");
+  }
 
   std::string encode() {
     file_.pad_to(superblock_bytes);
@@ -137,7 +142,7 @@ class ViewEncoder {
 
     Fields superblock;  // Version 0.
     superblock.raw("\x89HDF\r\n\x1a\n").u32(0).u8(0).u8(8).u8(8).u8(0);
-    superblock.u16(leaf_links / 2).u16(node_children / 2).u32(0);
+    superblock.u16(leaf_links_ / 2).u16(node_children / 2).u32(0);
     superblock.u64(0).u64(no_address).u64(file_.size()).u64(no_address).u64(0).u64(root);
     return std::move(file_.bytes.replace(0, superblock.bytes.size(), superblock.bytes));
   }
@@ -146,12 +151,6 @@ class ViewEncoder {
   struct Link {
     std::string_view path;
     int64_t address = 0;
-  };
-
-  /// A leaf or a node of a B-tree, and where the last name under it lies in the group's heap.
-  struct Subtree {
-    int64_t address = 0;
-    int64_t last_name = 0;
   };
 
   /// A global heap collection with one object for each of these tensors.
@@ -220,54 +219,41 @@ class ViewEncoder {
 
     Fields names;
     names.u64(0);  // The empty name, which is the first key of the B-tree.
-    const int64_t tree = put_tree(put_leaves(links, names), 0);
+    const int64_t tree = put_tree(links, names);
     const int64_t heap = file_.size();  // A local heap with no free space, and then its data.
     file_.raw("HEAP").u32(0).u64(names.size()).u64(1).u64(heap + 32).raw(names.bytes);
     Fields symbol_table;
     return put_object({{17, symbol_table.u64(tree).u64(heap)}});
   }
 
-  /// Symbol table nodes.
-  std::vector<Subtree> put_leaves(std::span<const Link> links, Fields& names) {
+  /// A B-tree (version 1), whose leaves are symbol table nodes. The links' names are appended to
+  /// `names`, and the key after each leaf is the offset of its last name.
+  int64_t put_tree(std::span<const Link> links, Fields& names) {
     constexpr int64_t entry_bytes = 40;
-    std::vector<Subtree> leaves;
-    for (int64_t first = 0; first < std::ssize(links); first += leaf_links) {
-      const int64_t count = std::min(leaf_links, std::ssize(links) - first);
-      Subtree& leaf = leaves.emplace_back(Subtree{.address = file_.size()});
+    Fields node;
+    node.raw("TREE").u16(0).u16(divide_up(std::ssize(links), leaf_links_));
+    node.u64(no_address).u64(no_address).u64(0);
+    for (int64_t first = 0; first < std::ssize(links); first += leaf_links_) {
+      const int64_t count = std::min(leaf_links_, std::ssize(links) - first);
+      const int64_t leaf = file_.size();
+      int64_t name = 0;
       file_.raw("SNOD").u16(1).u16(count);
       for (const Link& link : links.subspan(first, count)) {
-        leaf.last_name = names.size();
+        name = names.size();
         names.text(link.path).align();
         const int64_t entry_end = file_.size() + entry_bytes;
-        file_.u64(leaf.last_name).u64(link.address).pad_to(entry_end);
+        file_.u64(name).u64(link.address).pad_to(entry_end);
       }
-      file_.pad_to(leaf.address + 8 + leaf_links * entry_bytes);
+      file_.pad_to(leaf + 8 + leaf_links_ * entry_bytes);
+      node.u64(leaf).u64(name);
     }
-    return leaves;
-  }
-
-  /// The nodes of a B-tree (version 1), from `level` up. Returns the address of the root.
-  int64_t put_tree(const std::vector<Subtree>& children, int64_t level) {
-    constexpr int64_t node_bytes = 32 + 16 * node_children;
-    std::vector<Subtree> nodes;
-    for (int64_t first = 0; first < std::ssize(children) || nodes.empty(); first += node_children) {
-      const int64_t count = std::min(node_children, std::ssize(children) - first);
-      Subtree node{file_.size(), nodes.empty() ? 0 : nodes.back().last_name};
-      file_.raw("TREE").u8(0).u8(level).u16(count);
-      file_.u64(first > 0 ? node.address - node_bytes : no_address);
-      file_.u64(first + count < std::ssize(children) ? node.address + node_bytes : no_address);
-      file_.u64(node.last_name);
-      for (const Subtree& child : std::span(children).subspan(first, count)) {
-        file_.u64(child.address).u64(child.last_name);
-        node.last_name = child.last_name;
-      }
-      file_.pad_to(node.address + node_bytes);
-      nodes.push_back(node);
-    }
-    return nodes.size() == 1 ? nodes[0].address : put_tree(nodes, level + 1);
+    const int64_t address = file_.size();
+    file_.raw(node.pad_to(32 + 16 * node_children).bytes);
+    return address;
   }
 
   const StreamLayout& layout_;
+  int64_t leaf_links_;
   Fields file_;
 };
 

@@ -5,19 +5,20 @@
 namespace weft::checkpoint {
 namespace {
 
-uint64_t corner_hash(int64_t row, int64_t col) {
+/// The hash has 48 bits, so that sums of signatures do not overflow.
+int64_t corner_hash(int64_t row, int64_t col) {
   uint64_t hash = 0;
   for (const uint64_t coordinate : {row, col, row}) {
     hash = (hash + coordinate + 1) * 0x9e3779b97f4a7c15;
     hash ^= hash >> 29;
   }
-  return hash;
+  return static_cast<int64_t>(hash >> 16);
 }
 
 /// The corners of adjacent boxes cancel, so the signatures of boxes that tile a tensor add up to
 /// the signature of the whole tensor. A gap or an overlap leaves some corners uncancelled, even
 /// when the areas add up.
-uint64_t signature_of(const Box& box) {
+int64_t signature_of(const Box& box) {
   const int64_t bottom = box.row + box.rows;
   const int64_t right = box.col + box.cols;
   return corner_hash(box.row, box.col) - corner_hash(box.row, right) -
@@ -37,10 +38,9 @@ void check_same_layout(World& world, const StreamLayout& layout) {
   }
 }
 
-void check_tiling(World& world, const SaveGroup& group, const StreamLayout& layout,
-                  const std::vector<Segment>& segments) {
+void check_tiling(World& world, const StreamLayout& layout, const std::vector<Segment>& segments) {
   const std::vector<NamedTensor>& tensors = layout.tensors();
-  std::vector<uint64_t> signatures(tensors.size());
+  std::vector<int64_t> signatures(tensors.size());
   world.agree([&] {
     for (const Segment& segment : segments) {
       const size_t place = layout.find(segment.tensor.name, segment.box, segment.values);
@@ -48,7 +48,7 @@ void check_tiling(World& world, const SaveGroup& group, const StreamLayout& layo
       signatures[place] += signature_of(segment.box);
     }
   });
-  group.sum(signatures);
+  world.sum(signatures);
   for (size_t place = 0; place < tensors.size(); ++place) {
     const NamedTensor& tensor = tensors[place];
     if (signatures[place] == signature_of({0, 0, tensor.rows(), tensor.cols()})) continue;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "checkpoint/layout.h"
-#include "checkpoint/save_group.h"
+#include "parallel/world.h"
 
 namespace weft::checkpoint {
 
@@ -9,7 +9,6 @@ namespace weft::checkpoint {
 void check_same_layout(World& world, const StreamLayout& layout);
 
 /// Collective. Fails on all ranks unless their segments together hold each element exactly once.
-void check_tiling(World& world, const SaveGroup& group, const StreamLayout& layout,
-                  const std::vector<Segment>& segments);
+void check_tiling(World& world, const StreamLayout& layout, const std::vector<Segment>& segments);
 
 }  // namespace weft::checkpoint

@@ -7,7 +7,6 @@
 namespace weft::checkpoint {
 namespace {
 
-constexpr size_t most_open_files = 64;
 /// A range of at least this size gets a thread for its checksum, and starts its writeback at once.
 constexpr int64_t long_range_bytes = int64_t{512} << 10;
 
@@ -32,7 +31,8 @@ void ValueWriter::write(Range range, const float* values) {
 }
 
 std::vector<uint32_t> ValueWriter::finish() {
-  sync_and_close();
+  if (file_) file_->sync();
+  file_.reset();
   return std::move(checksum_terms_);
 }
 
@@ -46,15 +46,10 @@ void ValueWriter::add_checksum_terms(Range range, const float* values) {
 }
 
 File& ValueWriter::file_of(int64_t shard) {
-  if (const auto open = files_.find(shard); open != files_.end()) return open->second;
-  if (files_.size() == most_open_files) sync_and_close();
-  return files_.try_emplace(shard, folder_ / shard_name(shard), File::Mode::write).first->second;
-}
-
-void ValueWriter::sync_and_close() {
-  for (auto& [shard, file] : files_) file.start_writeback(0, file.size());
-  for (auto& [shard, file] : files_) file.sync();
-  files_.clear();
+  const std::filesystem::path path = folder_ / shard_name(shard);
+  if (file_ && file_->path() == path) return *file_;
+  if (file_) file_->sync();
+  return file_.emplace(path, File::Mode::write);
 }
 
 }  // namespace weft::checkpoint

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <map>
+#include <optional>
 #include <vector>
 
 #include "checkpoint/index.h"
@@ -23,11 +23,10 @@ class ValueWriter {
  private:
   void add_checksum_terms(Range range, const float* values);
   File& file_of(int64_t shard);
-  void sync_and_close();
 
   std::filesystem::path folder_;
   const Index& index_;
-  std::map<int64_t, File> files_;
+  std::optional<File> file_;
   std::vector<uint32_t> checksum_terms_;
 };
 

@@ -127,7 +127,7 @@ class CheckpointWriter::Impl {
   }
 
   void begin(const CheckpointState& state, const std::vector<Segment>& segments) {
-    check_tiling(world_, group_, index_.layout, segments);
+    check_tiling(world_, index_.layout, segments);
     unpublished_ = world_.broadcast(unpublished_name(report_.folder));
     index_.headers = create_shards(world_, unpublished_, index_.layout.shards());
     Stream& download = device_.stream(Stream::Role::download);
@@ -170,7 +170,7 @@ class CheckpointWriter::Impl {
           exchange_and_write(group_, owned_, download, buffer_, unpublished_, index_);
     });
     on_all_ranks([&] {
-      group_.bitwise_xor(index_.block_checksums);
+      group_.all_reduce(index_.block_checksums, MPI_BXOR);
       if (leads()) write_index_and_publish();
     });
     // It is published first, so that a job that is killed in this check still leaves its work.

@@ -96,9 +96,11 @@ TEST_CASE("HDF5 itself reads whole tensors from a checkpoint that was moved") {
 }
 
 TEST_CASE("tensors of any number, shape and prefix come back, also through HDF5") {
-  // With 300 in one group, its B-tree has two levels and the mappings take two heaps.
+  // The mappings take several heaps. 1,021 names fill all leaves of a group's B-tree, and one more
+  // tensor makes the leaves larger.
+  const int64_t count = GENERATE(1021, 1022);
   std::vector<NamedTensor> tensors{{"adapter/a/b/scalar", {}}, {"frozen/empty", {0, 3}}};
-  for (int64_t number = 0; number < 300; ++number) {
+  for (int64_t number = 0; number < count; ++number) {
     tensors.push_back({fmt::format("router/{}.bias", number), {1 + number % 3, 2, 7}});
   }
   CheckpointState state = state_at(1);
