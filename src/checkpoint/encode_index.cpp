@@ -81,6 +81,15 @@ void put_tensor_table(hid_t storage, const StreamLayout& layout) {
   put_array(storage, "tensor_shapes", H5T_STD_I64LE, shapes);
 }
 
+/// The links name no folder, so HDF5 looks for the shards next to the index.
+void put_shard_links(hid_t file, const Partition& shards) {
+  const Handle group = create_group(file, shard_links);
+  for (int64_t shard = 0; shard < shards.count(); ++shard) {
+    const std::string name = shard_name(shard);
+    check(H5Lcreate_external(name.c_str(), "/", group, name.c_str(), H5P_DEFAULT, H5P_DEFAULT));
+  }
+}
+
 void put_storage(hid_t file, const Index& index) {
   const Handle storage = create_group(file, "storage");
   put_integer(storage, "shard_values", index.layout.shards().length);
@@ -101,6 +110,7 @@ std::string encode_index(const Index& index) {
   put_integer(file, "format_version", index.state.format_version);
   put_state(file, index.state);
   put_storage(file, index);
+  put_shard_links(file, index.layout.shards());
   for (const char* group : {"model", "optimizer"}) ensure_group(file, group);
   return seal(hdf5::image_of(file), index.state.format_version);
 }

@@ -108,7 +108,8 @@ std::string mappings_of(const StreamLayout& layout, size_t tensor) {
       Fields box;
       const int64_t size = put_selection(box, layout.tensors()[tensor].shape, first - whole.first,
                                          part.end() - first);
-      mappings.text(shard_name(shard)).text(shard_dataset);
+      mappings.text(".").text(
+          fmt::format("/{}/{}/{}", shard_links, shard_name(shard), shard_dataset));
       put_selection(mappings, std::span(&held.count, 1), first - held.first, size);
       mappings.raw(box.bytes);
       first += size;
@@ -189,7 +190,7 @@ class ViewEncoder {
     dataspace.u8(1).u8(std::ssize(shape)).align().raw(bytes_of(shape.data(), shape.size()));
     Fields float32;
     float32.u32(0x1f2011).u32(4).u16(0).u16(32).u8(23).u8(8).u8(0).u8(23).u32(127);
-    // HDF5 reads a missing shard as the fill value, with no error. Zeros would look like weights.
+    // An old HDF5 reads a missing shard as the fill value. Zeros would look like weights.
     const float missing = std::numeric_limits<float>::quiet_NaN();
     Fields fill_value;
     fill_value.u8(2).u8(3).u8(2).u8(1).u32(sizeof missing).raw(bytes_of(&missing));

@@ -219,15 +219,59 @@ def test_a_checkpoint_is_not_pruned_under_its_reader(
     assert names_in(run) == ["step-00000005"]
 
 
-def test_h5py_reads_and_extends_an_index_of_many_tensors(new_run, tiny_config):
+@pytest.fixture(scope="module")
+def many_tensors(new_run, tiny_config):
+    """A checkpoint with far more tensors than a leaf of a group's B-tree holds, and its values."""
     run = new_run(tiny_config("qwen3_moe", num_experts=64), {"checkpoint.shard-size": "1MiB"})
     run.train()
     tensors = read_checked(run.checkpoint())
-    assert len(tensors) > 3 * 256
-    weft("inspect", run.dir, "--check")
-    with h5py.File(run.checkpoint() / "index.h5", "r+") as index:
-        index["model/model.layers.1.added"] = [1, 2]
+    assert len(tensors) > 1024
+    return run.checkpoint(), tensors
+
+
+def assert_holds(file, tensors):
+    with h5py.File(file) as index:
         assert_identical({name: index[name][()] for name in tensors}, tensors)
-        assert len(index["model"]) == len(tensors) // 3 + 1
-    (run.checkpoint() / "shard-00001.h5").unlink()
-    assert np.isnan(run.tensors()["model.embed_tokens.weight"]).all()
+
+
+def test_h5py_reads_and_edits_an_index_of_many_tensors(many_tensors, tmp_path):
+    checkpoint, tensors = many_tensors
+    copy = shutil.copytree(checkpoint, tmp_path / "copy")
+    removed, *others = tensors
+    with h5py.File(copy / "index.h5", "r+") as index:
+        del index[removed]
+        for number in range(3000):  # This splits the leaves, and then the root.
+            index[f"model/model.layers.1.added.{number}"] = index["config.json"]
+        assert len(index["model"]) == len(tensors) // 3 + 2999
+    assert_holds(copy / "index.h5", {name: tensors[name] for name in others})
+
+
+def test_the_hdf5_tools_read_and_repack_an_index(many_tensors, tmp_path):
+    checkpoint, tensors = many_tensors
+    copy = shutil.copytree(checkpoint, tmp_path / "copy")
+    index = copy / "index.h5"
+    name = "model/model.embed_tokens.weight"
+
+    def tool(*command):
+        return subprocess.run(command, check=True, capture_output=True, cwd=tmp_path).stdout
+
+    assert tool("h5dump", "--header", index).count(b'ATTRIBUTE "first_value"') == len(tensors)
+    tool("h5dump", "-d", name, "-b", "LE", "-o", "values", index)
+    assert (tmp_path / "values").read_bytes() == tensors[name].tobytes()
+    tool("h5repack", index, copy / "repacked.h5")
+    tool("h5repack", "--layout=CONTI", index, "whole.h5")
+    index.unlink()
+    assert_holds(copy / "repacked.h5", tensors)
+    shutil.rmtree(copy)
+    assert_holds(tmp_path / "whole.h5", tensors)
+
+
+def test_h5py_reports_a_missing_shard(many_tensors, tmp_path):
+    checkpoint, tensors = many_tensors
+    copy = shutil.copytree(checkpoint, tmp_path / "copy")
+    (copy / "shard-00001.h5").unlink()
+    with h5py.File(copy / "index.h5") as index:
+        with pytest.raises(OSError, match="read data"):
+            index["model/model.embed_tokens.weight"][()]
+        name = "optimizer/exp_avg_sq/model.norm.weight"
+        assert np.array_equal(index[name], tensors[name])
