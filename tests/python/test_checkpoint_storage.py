@@ -105,6 +105,21 @@ def test_each_page_has_one_writer(new_run, tiny_config, network_disk, tmp_path, 
         assert_identical({name: index[name][()] for name in tensors}, tensors)
 
 
+def test_every_other_file_has_one_writer(new_run, tiny_config, network_disk, tmp_path):
+    run = new_run(tiny_config("llama"), {"data.tokenizer": "bytes", "run.profile": True})
+    for name in "ab":
+        (run.folder / f"{name}.txt").write_text(f"Some text about {name}. " * 100)
+    data = {"data.train": run.folder / "*.txt", "data.cache": run.folder / "cache"}
+    env = {**network_disk, "DISK_LOG": str(tmp_path), "DISK_ROOT": str(run.folder)}
+    run.train(data, ranks=2, env=env)
+    writes = [call for call in logged_calls(tmp_path) if call.name == "write"]
+    others = [call for call in writes if "/shard-" not in call.path]
+    assert {call.rank for call in others} == {0}
+    files = [path for path in [*run.dir.rglob("*"), *run.folder.glob("cache/*")] if path.is_file()]
+    assert any(path.suffix == ".tokens" for path in files)
+    assert {path.stat().st_ino for path in files} <= {call.inode for call in writes}
+
+
 def test_a_save_makes_few_files_and_large_writes(new_run, tiny_config, network_disk, tmp_path):
     model = tiny_config("llama", hidden_size=256, intermediate_size=2048)
     settings = {"parallel.tensor": 2, "checkpoint.shard-size": "16MiB"}

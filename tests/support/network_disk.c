@@ -3,6 +3,7 @@
 // As in Linux, a page that is partly written is read first and later written back whole, and a file
 // that another process has removed gives ESTALE even while it is open.
 //
+//   DISK_ROOT=FOLDER      The files under this folder are remote instead.
 //   DISK_LOG=FOLDER       Each rank lists its calls there: NAME INODE OFFSET BYTES PATH.
 //   DISK_READ_ONLY=1      Opening a file for writing is refused.
 //   DISK_CORRUPTS=RANK    The values that this rank writes reach the disk with one bit changed.
@@ -42,12 +43,16 @@ struct file {
   struct stat status;
 };
 
+static int is_remote_path(const char* path) {
+  return strstr(path, getenv("DISK_ROOT") ? getenv("DISK_ROOT") : "/checkpoints/") != NULL;
+}
+
 static int is_remote(int descriptor, struct file* file) {
   char link[64];
   snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
   const ssize_t length = readlink(link, file->path, sizeof file->path - 1);
   file->path[length < 0 ? 0 : length] = 0;
-  return strstr(file->path, "/checkpoints/") && fstat(descriptor, &file->status) == 0;
+  return is_remote_path(file->path) && fstat(descriptor, &file->status) == 0;
 }
 
 static int is_shard(const struct file* file) { return strstr(file->path, "/shard-") != NULL; }
@@ -71,7 +76,11 @@ int open(const char* path, int flags, ...) {
   va_start(arguments, flags);
   const int mode = va_arg(arguments, int);
   va_end(arguments);
-  if (getenv("DISK_READ_ONLY") && strstr(path, "/checkpoints/") && (flags & O_ACCMODE) != O_RDONLY) {
+  if ((flags & O_TMPFILE) == O_TMPFILE && is_remote_path(path)) {
+    errno = EOPNOTSUPP;
+    return -1;
+  }
+  if (getenv("DISK_READ_ONLY") && is_remote_path(path) && (flags & O_ACCMODE) != O_RDONLY) {
     errno = EACCES;
     return -1;
   }
@@ -133,6 +142,12 @@ ssize_t writev(int descriptor, const struct iovec* parts, int count) {
   const ssize_t bytes = REAL(writev)(descriptor, parts, count);
   record("write", &file, offset, bytes);
   return bytes;
+}
+
+ssize_t write(int descriptor, const void* data, size_t bytes) {
+  struct file file;
+  if (!is_remote(descriptor, &file)) return REAL(write)(descriptor, data, bytes);
+  return writev(descriptor, &(struct iovec){(void*)data, bytes}, 1);
 }
 
 int fsync(int descriptor) {
