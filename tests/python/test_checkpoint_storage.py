@@ -1,11 +1,14 @@
 """Checkpoints on a file system that nodes share, as tests/support/network_disk.c models it."""
 
+import contextlib
 import errno
 import os
 import shutil
 import subprocess
+import tempfile
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 import h5py
@@ -13,7 +16,9 @@ import numpy as np
 import pytest
 
 from checkpoint_format import read_checked
-from harness import REPOSITORY, assert_identical, finish, start, weft
+from harness import REPOSITORY, assert_identical, finish, is_cuda_build, start, weft
+from harness.launch import EXECUTABLE, environment
+from slurm_cluster import SlurmCluster, why_unavailable
 
 PAGE = 64 * 1024
 MIB = 2**20
@@ -149,6 +154,24 @@ def test_a_save_makes_few_files_and_large_writes(new_run, tiny_config, network_d
             middle = (call.offset + call.size // 2) // PAGE
             by_the_other.append(call.size * (writers[call.inode, middle] != {call.rank}))
     assert sum(by_the_other) > 0.8 * sum(shares)
+
+
+def test_two_nodes_save_without_lock_files(new_run, tiny_config, network_disk, tmp_path):
+    """Open MPI chooses other components for a file when its ranks span several nodes."""
+    if reason := why_unavailable() or (is_cuda_build() and "needs a CPU build"):
+        pytest.skip(reason)
+    run = new_run(tiny_config("llama"), {**SETTINGS, "run.stop-at": 1, "parallel.tensor": 2})
+    disk = [f"{name}={value}" for name, value in {**network_disk, "DISK_LOG": tmp_path}.items()]
+    srun = ["srun", "--mpi=pmix", "--nodes=2", "--ntasks-per-node=2"]
+    with (
+        tempfile.TemporaryDirectory(prefix="weft-slurm-") as folder,
+        contextlib.closing(SlurmCluster(Path(folder), environment())) as slurm,
+    ):
+        slurm.run(*srun, "env", *disk, EXECUTABLE, "train", run.deck)
+    calls = logged_calls(tmp_path)
+    assert {tuple(ranks) for ranks in writers_of_pages(calls).values()} == {(0,), (1,), (2,), (3,)}
+    assert sum(call.name == "create" for call in calls) == len(list(run.checkpoint().iterdir()))
+    read_checked(run.checkpoint())
 
 
 def test_a_corrupted_first_save_is_noticed_before_anything_is_pruned(run, network_disk):

@@ -58,7 +58,7 @@ static int is_remote(int descriptor, struct file* file) {
 static int is_shard(const struct file* file) { return strstr(file->path, "/shard-") != NULL; }
 
 static const char* rank(void) {
-  const char* text = getenv("OMPI_COMM_WORLD_RANK");
+  const char* text = getenv("PMIX_RANK");
   return text ? text : "0";
 }
 
