@@ -87,8 +87,9 @@ class CudaAttender : public Attender, AttentionSteps {
   void run_own_kernel(const AttentionCall& call, const Tensor& workspace) const {
     const Attention& attention = call.attention;
     const int queries = narrow(call.log_sums.size());
-    expect(!call.backward() ||
-               workspace.bytes() >= hopper::backward_workspace_bytes(queries, attention.head_size),
+    const int64_t keys = attention.samples * attention.kv_heads * attention.length;
+    expect(!call.backward() || workspace.bytes() >= hopper::backward_workspace_bytes(
+                                                        queries, keys, attention.head_size),
            "room for attention's sums");
     const auto rows = [](const Tensor& tensor) { return hopper::Rows{tensor.data, tensor.stride}; };
     const hopper::Attention own{.fp16 = call.out.dtype == DType::fp16,

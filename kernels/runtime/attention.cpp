@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "kernels/hopper_attention.h"
 #include "kernels/runtime/blocked_attention.h"
 #include "kernels/runtime/state.h"
 
@@ -71,7 +72,21 @@ int64_t fused_workspace_bytes(const AttentionCall& call, bool deterministic) {
   int64_t query_bytes = 8 + (deterministic ? 2 * length : 4 * attention.head_size);
   // Shared keys and values first get a 16-bit gradient from each query head.
   if (attention.kv_heads < attention.heads) query_bytes += 4 * attention.head_size;
-  return bookkeeping_bytes + attention.samples * attention.heads * length * query_bytes;
+  const int64_t queries = attention.samples * attention.heads * length;
+  const int64_t cudnn_bytes = bookkeeping_bytes + queries * query_bytes;
+  // The bound is the same on every GPU, so it covers any call that the Hopper kernels could take.
+  if (!hopper::takes({.backward = true,
+                      .deterministic = deterministic,
+                      .causal = attention.causal,
+                      .drops = attention.dropout.rate != 0,
+                      .head_size = attention.head_size,
+                      .length = attention.length,
+                      .window = attention.window})) {
+    return cudnn_bytes;
+  }
+  const int64_t keys = attention.samples * attention.kv_heads * length;
+  return std::max(cudnn_bytes,
+                  hopper::backward_workspace_bytes(queries, keys, attention.head_size));
 }
 
 void attend(Stream& stream, std::string_view name, const AttentionCall& call) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/hopper_attention.h"
 #include "kernels/runtime/blocked_attention.h"
 #include "kernels/warnings.h"
 #include "tests/kernels/support.h"
@@ -211,6 +212,19 @@ TEST_CASE("attention matches double precision at the sizes of the kernels for Ho
   }
 }
 
+TEST_CASE("attention matches double precision when Hopper's backward pass splits its jobs",
+          "[attention]") {
+  if (!built_for_gpu()) return;
+  for (const int64_t head_size : {64, 128}) {
+    // One KV head, as on a tensor-parallel rank. The last keys have fewer turns than splits.
+    check_attention({{1, 1024, 8, 1, head_size}, DType::bf16}, Spacing::dense);
+    // Several samples and KV heads, whose number of query heads the splits do not divide.
+    check_attention({{2, 384, 14, 2, head_size}, DType::fp16}, Spacing::strided);
+    // Without shared KV heads, the workspace must be larger than cuDNN's.
+    check_attention({{1, 1536, 2, 2, head_size}, DType::bf16}, Spacing::strided);
+  }
+}
+
 TEST_CASE("padding is not seen, and gets zeros", "[attention]") {
   const DType dtype = GENERATE(DType::fp32, DType::bf16);
   const bool causal = GENERATE(false, true);
@@ -314,6 +328,20 @@ TEST_CASE("the planned workspace holds blocked attention if cuDNN refuses a shap
   CHECK(shape.kv_heads % blocking.kv_heads == 0);
   CHECK(size_of(DType::fp32) * kernels::scratch_size(call, blocking) <= planned);
   if (!kernels::suits_cudnn(call)) CHECK(blocking.kv_heads == shape.kv_heads);
+}
+
+TEST_CASE("the planned workspace holds the accumulators of the kernels for Hopper", "[attention]") {
+  const Attention shape = GENERATE(Attention{1, 8192, 8, 1, 128}, Attention{1, 8192, 4, 4, 128},
+                                   Attention{2, 1024, 12, 12, 64}, Attention{64, 1024, 12, 12, 64});
+  Device dry({.dry = true, .gpu = true});
+  const int64_t tokens = shape.samples * shape.length;
+  const Buffer q = dry.compute().allocate(DType::bf16, tokens, shape.heads * shape.head_size);
+  const Buffer kv = dry.compute().allocate(DType::bf16, tokens, shape.kv_heads * shape.head_size);
+  const kernels::AttentionCall call{
+      .attention = shape, .in = {q, kv, kv}, .out = q, .d_out = q, .d_in = {q, kv, kv}};
+  CHECK(kernels::gpu_workspace_bytes(call, /*deterministic=*/false) >=
+        hopper::backward_workspace_bytes(tokens * shape.heads, tokens * shape.kv_heads,
+                                         shape.head_size));
 }
 
 TEST_CASE("a slow path is reported once", "[attention]") {

@@ -1,5 +1,8 @@
-// Hopper's barriers and copy engine, for tiles of 64 16-bit columns. In shared memory a tile's row
-// is 128 bytes, whose eight 16-byte pieces are swizzled by the row's number.
+// Wrappers for Hopper's mbarriers and its Tensor Memory Accelerator (TMA).
+//
+// All kernels in this folder work on tiles of 64 x 64 16-bit elements. In shared memory, a tile has
+// the 128-byte swizzle: each row is 128 bytes, whose eight 16-byte chunks are permuted by the row's
+// index. An attention head is one or two tiles wide, and each 64 of its columns are called a strip.
 #pragma once
 
 #include <cuda.h>
@@ -15,7 +18,8 @@ using std::uint32_t;
 using std::uint64_t;
 
 constexpr int warp_size = 32;
-constexpr int group_size = 128;  ///< The four warps that multiply together.
+constexpr int group_size =
+    128;  ///< The threads of a warpgroup: four warps that run wgmma together.
 constexpr int tile_edge = 64;
 constexpr int row_bytes = 128;
 constexpr int tile_bytes = tile_edge * row_bytes;
@@ -28,11 +32,21 @@ WEFT_DEVICE uint32_t address_of(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-WEFT_DEVICE int piece_offset(int row, int piece) {
-  return row * row_bytes + ((piece ^ (row & 7)) << 4);
+/// Returns the byte offset of a row's 16-byte chunk within a swizzled tile.
+WEFT_DEVICE int chunk_offset(int row, int chunk) {
+  return row * row_bytes + ((chunk ^ (row & 7)) << 4);
 }
 
-/// Completes a phase after its number of arrivals, and all the bytes that they announced.
+/// Returns true in one lane of the warp, always the same one. All lanes must call it.
+WEFT_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+/// An mbarrier. A phase completes once the set number of arrivals has happened and TMA has
+/// delivered all the bytes that they announced.
 class Barrier {
  public:
   WEFT_DEVICE void start(int arrivals) {
@@ -43,9 +57,10 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  /// Counts as one arrival for the whole warp.
   WEFT_DEVICE void arrive_for_warp() {
     __syncwarp();
-    if (threadIdx.x % warp_size == 0) arrive();
+    if (is_elected()) arrive();
   }
 
   WEFT_DEVICE void arrive_expecting(int bytes) {
@@ -54,7 +69,7 @@ class Barrier {
                  : "memory");
   }
 
-  /// Waits for the phase of this parity. At the start, an odd one counts as complete.
+  /// Waits for the phase with this parity. On a new barrier, parity 1 counts as complete.
   WEFT_DEVICE void wait(uint32_t parity) {
     asm volatile(
         "{\n.reg .pred done;\nagain: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
@@ -69,34 +84,57 @@ class Barrier {
   uint64_t state_;
 };
 
-/// Slots that one side fills and the other empties, in turn. Each side counts its own turns.
-template <class Slot, int Count>
+/// The barriers of a producer-consumer pipeline with `Count` slots, which are used round-robin.
+/// Each side counts its own turns, and the waits return the index of that turn's slot.
+template <int Count>
 struct Ring {
-  Slot slots[Count];
   Barrier filled[Count];
   Barrier emptied[Count];
 
-  WEFT_DEVICE void start(int fillers, int emptiers) {
+  /// Sets how many arrivals make a slot full, and how many make it empty again.
+  WEFT_DEVICE void start(int producers, int consumers) {
     for (int i = 0; i < Count; ++i) {
-      filled[i].start(fillers);
-      emptied[i].start(emptiers);
+      filled[i].start(producers);
+      emptied[i].start(consumers);
     }
   }
 
-  WEFT_DEVICE Slot& wait_until_empty(uint32_t turn) {
+  WEFT_DEVICE uint32_t wait_until_empty(uint32_t turn) {
     emptied[turn % Count].wait((turn / Count + 1) % 2);
-    return slots[turn % Count];
+    return turn % Count;
   }
 
-  WEFT_DEVICE Slot& wait_until_full(uint32_t turn) {
+  WEFT_DEVICE uint32_t wait_until_full(uint32_t turn) {
     filled[turn % Count].wait(turn / Count % 2);
-    return slots[turn % Count];
+    return turn % Count;
   }
 
   WEFT_DEVICE Barrier& full(uint32_t turn) { return filled[turn % Count]; }
   WEFT_DEVICE Barrier& empty(uint32_t turn) { return emptied[turn % Count]; }
 };
 
+/// Makes the first `Groups` warpgroups of a block pass a point in rotation, as FlashAttention-3's
+/// ping-pong schedule does. It uses the named barriers 1 to `Groups`.
+template <int Groups>
+struct Rotation {
+  int group;
+
+  /// Gives warpgroup 0 the first turn. Each warpgroup calls this once.
+  WEFT_DEVICE void start() const {
+    if (group == Groups - 1) pass_on();
+  }
+
+  WEFT_DEVICE void wait() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + group), "n"(2 * group_size) : "memory");
+  }
+
+  WEFT_DEVICE void pass_on() const {
+    const int next = group == Groups - 1 ? 0 : group + 1;
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * group_size) : "memory");
+  }
+};
+
+/// Starts a TMA load of the tile whose first element is at `row` and `col`.
 WEFT_DEVICE void start_loading(Tile& to, const CUtensorMap& matrix, int row, int col,
                                Barrier& done) {
   asm volatile(
@@ -106,6 +144,7 @@ WEFT_DEVICE void start_loading(Tile& to, const CUtensorMap& matrix, int row, int
       : "memory");
 }
 
+/// Starts a TMA load of one contiguous object.
 template <class Value>
 WEFT_DEVICE void start_loading(Value& to, const Value* from, Barrier& done) {
   asm volatile(
@@ -115,7 +154,7 @@ WEFT_DEVICE void start_loading(Value& to, const Value* from, Barrier& done) {
       : "memory");
 }
 
-/// Starts to add floats from shared memory to those at `to`.
+/// Starts a TMA reduction, which adds floats in shared memory to those in global memory.
 template <class Floats>
 WEFT_DEVICE void start_adding(Floats& to, const Floats& from) {
   asm volatile(
@@ -125,13 +164,19 @@ WEFT_DEVICE void start_adding(Floats& to, const Floats& from) {
       : "memory");
 }
 
-/// Waits until this thread's additions have read their terms.
+/// Waits until all but the last `Pending` of this thread's TMA reductions have read their source.
+template <int Pending>
 WEFT_DEVICE void wait_for_additions() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-/// Puts this thread's reads and writes of shared memory before those of the tensor cores and the
-/// copy engine.
+/// Atomically adds four floats to global memory, without waiting for the result.
+WEFT_DEVICE void add_atomically(float4& to, const float* terms) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&to), "f"(terms[0]),
+               "f"(terms[1]), "f"(terms[2]), "f"(terms[3]));
+}
+
+/// Orders this thread's reads and writes of shared memory before later ones by wgmma and TMA.
 WEFT_DEVICE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int Count>

@@ -1,5 +1,6 @@
-// What both passes share. They keep one block on each multiprocessor, which takes job after job
-// from a counter.
+// The job scheduler and the helpers that the forward and backward passes share. Both passes are
+// persistent kernels: one thread block stays on each multiprocessor, and takes job after job from
+// an atomic counter.
 #pragma once
 
 #include <algorithm>
@@ -13,13 +14,13 @@ constexpr int group_warps = group_size / warp_size;
 constexpr float log2_e = 1.44269504F;
 
 struct Job {
-  int sample;  ///< -1 when there are no more.
+  int sample;  ///< This is -1 when no jobs are left.
   int kv_head;
-  int rank;  ///< Among the jobs of this key head, the longest first.
+  int rank;  ///< The job's index among those of its KV head and sample. The longest job is 0.
 };
 
-/// Key heads are taken a section at a time, few enough to share the cache, and within a section the
-/// longest jobs come first.
+/// Hands out jobs. The KV heads of all samples are divided into sections, which are small enough
+/// for their data to share the L2 cache. Within a section, the longest jobs come first.
 class Jobs {
  public:
   Jobs(const Attention& attention, int per_head)
@@ -28,17 +29,22 @@ class Jobs {
         all_heads_(attention.samples * attention.kv_heads),
         per_head_(per_head),
         blocks_(std::min(all_heads_ * per_head, attention.multiprocessors)),
-        // A section's short jobs even out its long ones if there are two for each block. With
-        // several heads, the jobs of one that run together are of like length, and so stay in step.
+        // A section needs two jobs for each block, so that its short jobs can balance its long
+        // ones. It also has several heads, so that the jobs of one head that run at the same time
+        // have similar lengths and keep reading the same data.
         section_(std::max((2 * blocks_ + per_head - 1) / per_head, 8)) {}
 
   int blocks() const { return blocks_; }
 
-  /// A block's first job has its own number. The counter starts at 0.
+  /// Returns whether there are more jobs than blocks. If so, the counter must start at 0.
+  __host__ __device__ bool uses_counter() const { return all_heads_ * per_head_ > blocks_; }
+
+  /// A block's first job is the one with the block's index.
   WEFT_DEVICE Job take(bool is_first) const {
+    if (!is_first && !uses_counter()) return {-1, 0, 0};
     int index = is_first ? blockIdx.x : gridDim.x + atomicAdd(counter_, 1);
     if (index >= all_heads_ * per_head_) return {-1, 0, 0};
-    // The first section is the one that may be smaller.
+    // If the heads do not divide evenly, the first section is the smaller one.
     const int end = all_heads_ - (all_heads_ - 1 - index / per_head_) / section_ * section_;
     const int first = max(end - section_, 0);
     const int count = end - first;
@@ -56,40 +62,42 @@ class Jobs {
   int section_;
 };
 
-/// Hides from each query the keys after it. The tile's first key comes `lead` positions after its
+/// Applies the causal mask to a tile of scores. The tile's first key is `lead` positions after its
 /// first query.
 template <bool RowsAreKeys>
-WEFT_DEVICE void hide_later_keys(Sums& scores, int lead) {
+WEFT_DEVICE void hide_later_keys(Accumulator& scores, int lead) {
   constexpr int sign = RowsAreKeys ? 1 : -1;
   const int thread = threadIdx.x % group_size;
-  const int excess = lead + sign * (Sums::row(thread, 0) - Sums::col(thread, 0));
+  const int excess = lead + sign * (Accumulator::row(thread, 0) - Accumulator::col(thread, 0));
 #pragma unroll
-  for (int i = 0; i < Sums::count; ++i) {
-    if (excess > sign * (Sums::col(0, i) - Sums::row(0, i))) scores.values[i] = -INFINITY;
+  for (int i = 0; i < Accumulator::count; ++i) {
+    if (excess > sign * (Accumulator::col(0, i) - Accumulator::row(0, i)))
+      scores.values[i] = -INFINITY;
   }
 }
 
-/// Writes a group's sums to a strip of 64 columns, from `row` on. Each warp passes its own 16 rows
-/// through `staging`, so that it writes them whole.
+/// Scales and rounds a warpgroup's accumulator, and writes it to a strip of `to`, starting at
+/// `row`. Each warp passes its own 16 rows through `staging`, so that its global stores are
+/// coalesced.
 template <class T>
-WEFT_DEVICE void write_tile(const Sums& sums, float scale, Tile& staging, Rows to, int64_t row,
-                            int strip) {
-  Factor rounded;
+WEFT_DEVICE void write_tile(const Accumulator& sums, float scale, Tile& staging, Rows to,
+                            int64_t row, int strip) {
+  Fragment rounded;
   rounded.round_from<T>(sums, scale);
   __syncwarp();
   rounded.store(staging);
   __syncwarp();
-  const int piece = threadIdx.x % 8;
+  const int chunk = threadIdx.x % 8;
   const int first = threadIdx.x % group_size / warp_size * 16 + threadIdx.x % warp_size / 8;
 #pragma unroll
   for (int i = 0; i < 16; i += 4) {
     T* start = static_cast<T*>(to.data) + (row + first + i) * to.stride + strip * tile_edge;
-    reinterpret_cast<uint4*>(start)[piece] =
-        *reinterpret_cast<const uint4*>(staging.bytes + piece_offset(first + i, piece));
+    reinterpret_cast<uint4*>(start)[chunk] =
+        *reinterpret_cast<const uint4*>(staging.bytes + chunk_offset(first + i, chunk));
   }
 }
 
-/// Tells the copy engine of a matrix. Returns whether it takes it.
+/// Fills in the TMA descriptor of a matrix. Returns false if the driver rejects the matrix.
 inline bool describe(CUtensorMap& map, const Attention& attention, Rows matrix, int heads) {
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(heads) * attention.head_size,
                               static_cast<cuuint64_t>(attention.samples) * attention.length};
@@ -110,7 +118,7 @@ void launch_blocks(void (*kernel)(Problem), const Attention& attention, const Pr
            static_cast<cudaStream_t>(attention.stream)>>>(problem);
 }
 
-constexpr const char* refused_matrix = "the copy engine refuses a matrix";
+constexpr const char* refused_matrix = "the driver cannot make a TMA descriptor for a matrix";
 
 inline const char* last_fault() {
   const cudaError_t status = cudaGetLastError();
