@@ -193,7 +193,7 @@ struct Consumer {
     close_products();
     wait_for_products<0>(scores);
     rotation.pass_on();
-    shared.key_ring.empty(turn++).arrive_for_warp();
+    shared.key_ring.empty(turn++).arrive();
 
     if constexpr (Diagonal) hide_later_keys<false>(scores[Tiles - 1], 0);
     Fragment weights[Tiles];
@@ -224,7 +224,7 @@ struct Consumer {
       close_products();
     }
     wait_for_products<0>(out, weights);
-    shared.key_ring.empty(turn++).arrive_for_warp();
+    shared.key_ring.empty(turn++).arrive();
   }
 
   /// Lets a step pass whose keys only the other warpgroups attend to.
@@ -233,7 +233,7 @@ struct Consumer {
     rotation.pass_on();
     for (int i = 0; i < 2; ++i) {
       shared.key_ring.wait_until_full(turn);
-      shared.key_ring.empty(turn++).arrive_for_warp();
+      shared.key_ring.empty(turn++).arrive();
     }
   }
 
@@ -278,7 +278,7 @@ struct Consumer {
       }
       while (turn != end) skip_step();
       publish_shared();
-      shared.query_ring.empty(jobs).arrive_for_warp();
+      shared.query_ring.empty(jobs).arrive();
     }
   }
 };
@@ -288,8 +288,8 @@ __global__ void __launch_bounds__(block_size, 1) attend(const __grid_constant__ 
   extern __shared__ Tile memory[];
   auto& shared = *reinterpret_cast<Shared<Strips>*>(memory);
   if (threadIdx.x == 0) {
-    shared.query_ring.start(1, query_groups * group_warps);
-    shared.key_ring.start(1, query_groups * group_warps);
+    shared.query_ring.start(1, query_groups * group_size);
+    shared.key_ring.start(1, query_groups * group_size);
     publish_shared();
   }
   __syncthreads();

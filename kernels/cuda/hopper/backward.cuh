@@ -214,9 +214,9 @@ struct BackwardMemory {
   /// Initialises the barriers. All threads of the block call this.
   WEFT_DEVICE void start() {
     if (threadIdx.x == 0) {
-      key_ring.start(1, (key_groups + 1) * group_warps);
-      query_ring.start(1, key_groups * group_warps);
-      score_ring.start(key_groups * group_warps, group_warps);
+      key_ring.start(1, (key_groups + 1) * group_size);
+      query_ring.start(1, key_groups * group_size);
+      score_ring.start(key_groups * group_size, group_size);
       publish_shared();
     }
     __syncthreads();

@@ -52,12 +52,12 @@ WEFT_DEVICE void differentiate_keys(const Backward& problem, Shared& shared, int
       start_product<T>(d_k, d_scores, Plain{queries.q[0]});
       d_scores.store(shared.free_scores(turn, group));
       publish_shared();
-      shared.score_ring.full(turn).arrive_for_warp();
+      shared.score_ring.full(turn).arrive();
 
       wait_for_products<0>(d_k, d_v, probabilities, d_scores);
-      shared.query_ring.empty(turn++).arrive_for_warp();
+      shared.query_ring.empty(turn++).arrive();
     });
-    shared.key_ring.empty(jobs).arrive_for_warp();
+    shared.key_ring.empty(jobs).arrive();
     problem.finish<T>(job, group, d_k, d_v, shared.free_scores(turn, group));
   }
 }
@@ -81,11 +81,11 @@ WEFT_DEVICE void differentiate_queries(const Backward& problem, Shared& shared) 
         multiply<T>(d_q, Transposed{shared.k[1][i]}, Plain{d_scores[1]});
         close_products();
         wait_for_products<0>(d_q);
-        if (i == strips - 1) shared.score_ring.empty(turn++).arrive_for_warp();
+        if (i == strips - 1) shared.score_ring.empty(turn++).arrive();
         sums[i].add<strips>(d_q, shared.d_q[i]);
       }
     });
-    shared.key_ring.empty(jobs).arrive_for_warp();
+    shared.key_ring.empty(jobs).arrive();
   }
 }
 

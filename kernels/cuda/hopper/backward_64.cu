@@ -18,7 +18,7 @@ WEFT_DEVICE void differentiate_keys(const Backward& problem, Shared& shared, int
     k.load(shared.k[group][0]);
     v.load(shared.v[group][0]);
     publish_shared();
-    shared.key_ring.empty(jobs).arrive_for_warp();
+    shared.key_ring.empty(jobs).arrive();
 
     Accumulator d_k[1]{}, d_v[1]{};
     problem.each_turn(job, [&](int index) {
@@ -43,10 +43,10 @@ WEFT_DEVICE void differentiate_keys(const Backward& problem, Shared& shared, int
       start_product<T>(d_k, d_scores, Plain{queries.q[0]});
       d_scores.store(shared.free_scores(turn, group));
       publish_shared();
-      shared.score_ring.full(turn).arrive_for_warp();
+      shared.score_ring.full(turn).arrive();
 
       wait_for_products<0>(d_k, d_v, probabilities, d_scores);
-      shared.query_ring.empty(turn++).arrive_for_warp();
+      shared.query_ring.empty(turn++).arrive();
     });
     problem.finish<T>(job, group, d_k, d_v, shared.free_scores(turn, group));
   }
@@ -63,7 +63,7 @@ WEFT_DEVICE void differentiate_queries(const Backward& problem, Shared& shared) 
 #pragma unroll
     for (int group = 0; group < key_groups; ++group) k[group].load_transposed(shared.k[group][0]);
     publish_shared();
-    shared.key_ring.empty(jobs).arrive_for_warp();
+    shared.key_ring.empty(jobs).arrive();
 
     problem.each_turn(job, [&](int index) {
       const Tile* d_scores = shared.d_scores[shared.score_ring.wait_until_full(turn)];
@@ -73,7 +73,7 @@ WEFT_DEVICE void differentiate_queries(const Backward& problem, Shared& shared) 
       multiply<T>(d_q, k[1], Plain{d_scores[1]});
       close_products();
       wait_for_products<0>(d_q);
-      shared.score_ring.empty(turn++).arrive_for_warp();
+      shared.score_ring.empty(turn++).arrive();
       problem.workspace.d_q[problem.place(job, index)].add<1>(d_q, shared.d_q[0]);
     });
   }

@@ -57,12 +57,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  /// Counts as one arrival for the whole warp.
-  WEFT_DEVICE void arrive_for_warp() {
-    __syncwarp();
-    if (is_elected()) arrive();
-  }
-
   WEFT_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -86,6 +80,9 @@ class Barrier {
 
 /// The barriers of a producer-consumer pipeline with `Count` slots, which are used round-robin.
 /// Each side counts its own turns, and the waits return the index of that turn's slot.
+///
+/// Every thread that uses a slot arrives itself. One arrival for each warp is about 1% faster, but
+/// compute-sanitizer's racecheck then reports hazards for the other lanes.
 template <int Count>
 struct Ring {
   Barrier filled[Count];
