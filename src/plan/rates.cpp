@@ -24,8 +24,8 @@ struct AttentionRate {
 };
 constexpr AttentionRate cudnn_forward{0.59, 0.2, 512};
 constexpr AttentionRate cudnn_backward{0.375, 0.25, 512};
-constexpr AttentionRate hopper_forward{0.485, 0, 256};
-constexpr AttentionRate hopper_backward{0.39, 0, 400};
+constexpr AttentionRate hopper_forward{0.65, 0.42, 256};
+constexpr AttentionRate hopper_backward{0.44, 0.17, 400};
 constexpr double deterministic_backward_share = 0.8;
 
 // The following figures are assumptions, not measurements.
