@@ -4,7 +4,7 @@
 #include <set>
 
 #include "architecture/inventory.h"
-#include "checkpoint/host_copy.h"
+#include "checkpoint/owned_values.h"
 #include "hub/config_text.h"
 #include "parallel/counting_network.h"
 #include "tests/hub/tiny_model.h"
@@ -58,16 +58,13 @@ TEST_CASE("declared state is restored, and saved again in fp32") {
   std::vector<Segment> segments = checkpoint_segments(engine);
   REQUIRE(segments.size() == checkpoint.entries.size());
   std::erase_if(segments, [](const Segment& one) { return one.tensor.name.starts_with("model/"); });
-  const auto check = [&](const Segment& saved) {
-    REQUIRE(saved.values.dtype == DType::fp32);
-    const auto* values = saved.values.as<float>();
-    CHECK(std::vector(values, values + saved.box.size()) ==
-          testing::values_of(checkpoint, saved.tensor.name, saved.box));
-  };
-  const Buffer room = device.arena(Space::host).allocate(DType::fp32, 1, 1000);
-  for (const Segment& saved : checkpoint::take_snapshot(device, segments, room)) check(saved);
-  checkpoint::stream_through(device, segments,
-                             room.col_range(0, checkpoint::streaming_values(segments)), check);
+  for (const auto& [tensor, box, values, space] : segments) {
+    std::vector<float> saved(box.size());
+    checkpoint::copy_to_host(&device.compute(), {.values = values, .space = space},
+                             Tensor::over(saved.data(), DType::fp32, box.rows, box.cols));
+    device.synchronize();
+    CHECK(saved == testing::values_of(checkpoint, tensor.name, box));
+  }
 
   options.rules = update_rules({});
   testing::PatternSource of_adamw = checkpoint_of(checkpoint_tensors(options));
