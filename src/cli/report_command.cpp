@@ -77,6 +77,14 @@ ExitCode write_report(const Arguments& arguments) {
   if (fs::is_directory(output) || !fs::is_directory(output.parent_path())) {
     refuse("cannot write {}. Give --output a file in a folder that exists", output.string());
   }
+  // A run's file is refused even if it does not exist yet, since the run may still write it.
+  std::vector<fs::path> run_dirs(arguments.operands.begin(), arguments.operands.end());
+  if (is_run_folder(output.parent_path())) run_dirs.push_back(output.parent_path());
+  for (const fs::path& run_dir : run_dirs) {
+    if (!belongs_to_run(output, run_dir)) continue;
+    refuse("this would overwrite {}, which belongs to the run in {}. Choose another --output.",
+           output.string(), run_dir.string());
+  }
   // Writing to a pipe or a device, such as /dev/stdout, destroys nothing.
   if (!fs::is_other(output)) {
     check_output_file(output, "--output", "a report",

@@ -64,12 +64,16 @@ def test_a_step_with_nothing_to_score_is_left_out_of_the_curves(
         assert [point[0] for point in curves[name]["points"]] == steps
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "deck.ini"])
-def test_the_report_does_not_overwrite_what_it_reads(resumed_run, name):
+@pytest.mark.parametrize("name", ["metrics.jsonl", "metrics-dropped.jsonl", "deck.ini"])
+def test_the_report_does_not_overwrite_what_it_reads(resumed_run, tmp_path, name):
     before = (resumed_run.dir / name).read_bytes()
     result = weft("report", resumed_run.dir, "--output", name, cwd=resumed_run.dir, expect=2)
     assert "would overwrite" in result.stderr
     assert (resumed_run.dir / name).read_bytes() == before
+
+    # The name is also taken in a run that is not drawn, and that has no such file yet.
+    (tmp_path / "metrics.jsonl").touch()
+    weft("report", resumed_run.dir, "--output", name, cwd=tmp_path, expect=2)
 
 
 def drawn_report(folder, *runs):

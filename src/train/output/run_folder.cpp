@@ -21,7 +21,8 @@ std::vector<fs::path> curves_without_checkpoint(const fs::path& run_dir) {
   if (!list_checkpoints(run_dir).empty()) return {};
   std::vector<fs::path> files;
   for (const fs::path& file : fs::directory_iterator(run_dir)) {
-    if (file.extension() == ".weft" && belongs_to_run(file, run_dir)) files.push_back(file);
+    const bool is_events = file.extension() == ".weft" && belongs_to_run(file, run_dir);
+    if (is_events || file.filename() == dropped_metrics_file_name) files.push_back(file);
   }
   files.push_back(metrics);
   return files;
