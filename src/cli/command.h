@@ -48,6 +48,9 @@ std::vector<std::string> dtype_choices();
 
 inline void print_note(const std::string& text) { log_line(stderr, "note: " + text); }
 
+/// Prints text that a script may read. It is exact in a pipe or a file, and escaped on a terminal.
+void print_result(const std::string& text);
+
 struct Command {
   std::string name;
   /// Names such as "MODEL". If the last ends in "...", it stands for one or more operands.

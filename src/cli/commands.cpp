@@ -1,6 +1,14 @@
 #include "cli/commands.h"
 
+#include <unistd.h>
+
 namespace weft {
+
+void print_result(const std::string& text) {
+  const std::string shown = isatty(STDOUT_FILENO) != 0 ? escaped(text) : text;
+  std::fwrite(shown.data(), 1, shown.size(), stdout);
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail("cannot write to standard output");
+}
 
 std::vector<Command> all_commands() {
   return {

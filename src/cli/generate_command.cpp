@@ -1,10 +1,7 @@
-#include <cstdio>
-
 #include "base/units.h"
 #include "checkpoint/open_model.h"
 #include "cli/commands.h"
 #include "generate/generation.h"
-#include "io/log.h"
 
 namespace weft {
 namespace {
@@ -41,12 +38,6 @@ GenerationOptions options_of(const Arguments& arguments) {
   return options;
 }
 
-void print_at_once(const std::string& text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    fail("cannot write to standard output");
-  }
-}
-
 std::string describe(const GenerationSummary& summary) {
   using Stop = GenerationSummary::Stop;
   std::string text = fmt::format("Stopped at {}, after {}. The prompt's {} took {}",
@@ -66,8 +57,8 @@ ExitCode run_generate(const Arguments& arguments) {
   const GenerationOptions options = options_of(arguments);
   const ModelFiles model =
       open_model(arguments.operands[0], arguments.text("variant").value_or(""));
-  const GenerationSummary summary = generate(model, options, {print_at_once, print_note});
-  print_at_once("\n");
+  const GenerationSummary summary = generate(model, options, {print_result, print_note});
+  print_result("\n");
   if (summary.unknown_tokens > 0) {
     print_note(fmt::format("the text leaves out {} that the tokenizer lacks.",
                            format_count(summary.unknown_tokens, "token")));

@@ -12,7 +12,6 @@
 #include "hub/config_text.h"
 #include "hub/model_files.h"
 #include "hub/whole_weights.h"
-#include "io/log.h"
 
 namespace weft {
 namespace {
@@ -102,20 +101,20 @@ void print_json(const Inspection& found) {
   tensors.reserve(found.weights.size());
   for (const NamedTensor& tensor : found.weights) tensors.emplace_back(tensor.name, tensor.shape);
   json["tensors"] = std::move(tensors);
-  fmt::print("{}\n", json.dump(-1, ' ', false, Json::error_handler_t::replace));
+  fmt::print("{}\n", json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace));
 }
 
 void print_tensors(const std::vector<NamedTensor>& tensors) {
   size_t width = 0;
   for (const NamedTensor& tensor : tensors) width = std::max(width, tensor.name.size());
   for (const NamedTensor& tensor : tensors) {
-    fmt::print("{:{}}  {:>16}  {:>6}\n", tensor.name, width,
+    fmt::print("{:{}}  {:>16}  {:>6}\n", escaped(tensor.name), width,
                fmt::format("{}", fmt::join(tensor.shape, " x ")), format_count(tensor.size()));
   }
 }
 
 void print_line(std::string_view label, std::string_view text) {
-  fmt::print("{:12}{}\n", label, escaped(text));
+  log_line(stdout, fmt::format("{:12}{}", label, text));
 }
 
 void print_checkpoint(const Inspection& found) {

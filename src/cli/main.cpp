@@ -76,7 +76,7 @@ ExitCode run(const Words& words) {
   }
   if (command.run_on_ranks) return run_on_ranks(command, rest);
   const ExitCode code = command.run(parse_arguments(command, rest));
-  if (std::fflush(stdout) != 0) fail("cannot write to standard output");
+  if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail("cannot write to standard output");
   return code;
 }
 

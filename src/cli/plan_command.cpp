@@ -100,14 +100,14 @@ ExitCode run_plan(const Arguments& arguments) {
   if (arguments.has("search")) {
     SearchResult result = search(arguments, settings, model, machine, ranks);
     if (arguments.has("check")) check_collectives(result.best);
-    fmt::print("{}", as_json ? search_json(result) : search_text(result));
+    fmt::print("{}", as_json ? search_json(result) : escaped(search_text(result)));
     return ExitCode::done;
   }
   const Job job = make_job(complete_settings(settings, model, ranks), model.config, machine);
   refuse_endless(job.options.micro_batches, model.config);
   JobPlan plan = plan_job(job);
   if (arguments.has("check")) check_collectives(plan);
-  fmt::print("{}", as_json ? plan_json(plan) : plan_text(plan));
+  fmt::print("{}", as_json ? plan_json(plan) : escaped(plan_text(plan)));
   return ExitCode::done;
 }
 

@@ -6,7 +6,6 @@
 #include "deck/deck_file.h"
 #include "io/anchor_path.h"
 #include "io/file.h"
-#include "io/log.h"
 #include "io/output_path.h"
 #include "report_page.h"
 #include "train/output/run_folder.h"
@@ -91,7 +90,7 @@ ExitCode write_report(const Arguments& arguments) {
                       has_mark(output, "<title>weft report<", 1024));
   }
   File(output, File::Mode::replace).append(page_with(runs));
-  fmt::print("{}\n", output.string());
+  print_result(output.string() + '\n');
   return ExitCode::done;
 }
 

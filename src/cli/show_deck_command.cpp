@@ -27,9 +27,9 @@ ExitCode show_deck(const Arguments& arguments) {
   const Settings settings = read_deck(arguments.operands[0], arguments.overrides);
   check_as_train_will(settings, arguments.has("key"));
   if (const auto name = arguments.text("key")) {
-    for (const std::string& value : find_key(*name).write(settings)) fmt::print("{}\n", value);
+    for (const std::string& value : find_key(*name).write(settings)) print_result(value + '\n');
   } else {
-    fmt::print("{}", deck_text(settings));
+    print_result(escaped(deck_text(settings)));
   }
   return ExitCode::done;
 }

@@ -107,7 +107,7 @@ ExitCode tokenize(const Arguments& arguments) {
   writer.publish();
 
   progress.clear();
-  fmt::print("{0}.bin and {0}.idx: {1}, {2} as {3}, in {4}\n", *arguments.text("output"),
+  fmt::print("{0}.bin and {0}.idx: {1}, {2} as {3}, in {4}\n", escaped(*arguments.text("output")),
              format_count(writer.documents(), "document"), format_count(writer.tokens(), "token"),
              type == TokenType::u16 ? "uint16" : "int32", format_duration(progress.seconds()));
   return ExitCode::done;

@@ -187,6 +187,33 @@ def test_users_text_reaches_the_log_escaped(new_run, tiny_config, words, tmp_pat
     assert not re.search("[\x00-\x09\x0b-\x1f]|^weft: forged", result.output, re.MULTILINE)
 
 
+def test_no_command_sends_escape_codes_to_a_terminal(new_run, tiny_config, tmp_path):
+    name = "\x1b[2J\x9b"
+    folder = tmp_path / name
+    folder.mkdir()
+    (folder / "a.txt").write_text("some text " * 20)
+    settings = {"data.train": None, "data.tokenizer": "bytes"}
+    deck = new_run(tiny_config("llama"), settings).deck
+    keys = [deck, f"--run.dir={folder}/run", f"--data.train={folder}/a.txt"]
+    for command in [
+        ["train", *keys],
+        ["eval", *keys, f"--data.valid={folder}/a.txt"],
+        ["show-deck", *keys],
+        ["show-deck", *keys, "--key=run.dir"],
+        ["tokenize", folder / "a.txt", "--tokenizer=bytes", f"--output={folder}/a"],
+        ["export", folder / "run", folder / "model"],
+        ["upcycle", folder / "model", folder / "moe", "--experts=2", "--top-k=2"],
+        ["inspect", folder / "run"],
+        ["inspect", folder / "run", "--json"],
+        ["report", folder / "run", f"--output={folder}/report.html"],
+        ["generate", folder / "run", f"--prompt={name}", "--max-tokens=1"],
+    ]:
+        shown = on_a_terminal([EXECUTABLE, *command]).replace("\r\x1b[K", "")
+        assert "[2J" in shown, command
+        assert not re.search("[\x1b\x9b]", shown), command
+    assert weft("show-deck", *keys, "--key=run.dir").stdout == f"{folder}/run\n"
+
+
 def test_eval_says_that_the_weights_are_random(new_run, tiny_config, tokens):
     run = new_run(tiny_config("llama"), {"data.valid": tokens, "data.sequence-length": 128})
     result = run.command("eval")
