@@ -105,7 +105,7 @@ std::optional<double> slurm_seconds_left() {
 
 std::string describe(StopReason reason) { return causes[static_cast<int>(reason)].text; }
 
-Stopping::Stopping(const Limits& limits) {
+Stopping::Stopping(const Limits& limits) : start_(limits.start) {
   catch_stop_signals();
   const auto deadline = [](Clock::time_point from, double seconds) {
     const Seconds length(std::min(seconds, longest_limit));
@@ -119,7 +119,7 @@ void Stopping::watch_start_up(World& world) {
   start_up_watch_ = std::jthread([this, &world](const std::stop_token& ended) {
     for (Clock::time_point calm = Clock::now(); !ended.stop_requested();) {
       const StopReason why = reason();
-      if (why == StopReason::none) calm = Clock::now();
+      if (!is_signal(why)) calm = Clock::now();
       if (Clock::now() - calm > start_up_grace) {
         world.abort({ExitCode::stopped_early,
                      fmt::format("stopped while starting: {}. Run the same command to go on.",
@@ -128,6 +128,11 @@ void Stopping::watch_start_up(World& world) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
   });
+}
+
+bool Stopping::interrupts_tokenising() const {
+  const StopReason why = reason();
+  return is_signal(why) || (why != StopReason::none && Clock::now() - start_ > start_up_grace);
 }
 
 /// The estimate decays slowly. The first step is often the longest, but a later one may be as long.

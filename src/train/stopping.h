@@ -54,11 +54,14 @@ class Stopping {
 
   explicit Stopping(const Limits& limits);
 
-  /// Starts a thread that runs until end_start_up() and aborts the job if a stop request goes
+  /// Starts a thread that runs until end_start_up() and aborts the job if a stop signal goes
   /// unanswered for a few seconds. That is safe because start-up has no work to save, and leaves
   /// its files consistent wherever it is interrupted.
   void watch_start_up(World& world);
   void end_start_up() { start_up_watch_ = {}; }
+  /// Tokenising keeps its finished files, so a time limit may interrupt it too. The first seconds
+  /// are exempt, so that even a very short job makes progress.
+  bool interrupts_tokenising() const;
 
   /// Records the duration of a step, or of whatever else lies between two calls of reason().
   void record_step(double seconds);
@@ -78,6 +81,7 @@ class Stopping {
 
   bool near(const std::optional<Deadline>& deadline, Clock::time_point now) const;
 
+  Clock::time_point start_;
   std::optional<Deadline> time_limit_;
   std::optional<Deadline> slurm_end_;
   double step_seconds_ = 0;

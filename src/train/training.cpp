@@ -34,7 +34,7 @@ ExitCode train(World& world, const Settings& deck) {
   const MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(job));
 
   const DataOptions data =
-      start.prepare_inputs(job.data, [&] { return stopping.reason() != StopReason::none; });
+      start.prepare_inputs(job.data, [&] { return stopping.interrupts_tokenising(); });
   std::optional<TrainingStream> stream;
   std::optional<ValidationSet> validation;
   world.agree([&] {

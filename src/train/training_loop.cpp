@@ -141,10 +141,7 @@ class TrainingLoop {
     next_.counts = sum_counts(run_.world, settings_.layout, own);
     if (next_.counts.alerts > 0) share_status();
 
-    // A job takes at least one step however short its time limit, so that requeuing makes progress.
-    const bool owes_a_step = state_.step < first_step_ && !is_signal(stop_reason());
-    const bool stops =
-        validation_was_stopped_ || (stop_reason() != StopReason::none && !owes_a_step);
+    const bool stops = must_stop();
     if (std::exchange(status_.save_is_due, 0) != 0 || stops) save();
     if (saver_) saver_->poll();
     return state_.step < last_step_ && !stops;
@@ -178,6 +175,12 @@ class TrainingLoop {
   }
 
   StopReason stop_reason() const { return static_cast<StopReason>(status_.stop_reason); }
+
+  /// However short its time limit, a job makes up the validation that it owes and takes one step.
+  /// Otherwise a run could be requeued for ever without progress.
+  bool must_stop() const {
+    return state_.step < first_step_ ? is_signal(stop_reason()) : stop_reason() != StopReason::none;
+  }
 
   void step() {
     if (profile_) profile_->begin_step();
@@ -296,7 +299,7 @@ class TrainingLoop {
     between_steps([&] {
       score = validate(run_.world, run_.engine, run_.validation, samples, [&] {
         share_status();
-        return stop_reason() != StopReason::none;
+        return must_stop();
       });
     });
     validation_was_stopped_ = !score;

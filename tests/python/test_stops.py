@@ -172,6 +172,15 @@ def test_a_resume_makes_up_a_stopped_validation(new_run, tiny_config, tmp_path, 
     assert "nothing to do" in run.train(short).stdout
 
 
+def test_jobs_that_are_too_short_for_a_validation_make_progress(new_run, tiny_config, tokens):
+    settings = {"data.valid": tokens, "train.eval-every": 1, "train.eval-samples": 8}
+    run = new_run(tiny_config("llama"), {**settings, "train.steps": 2, "run.time-limit": "0.001s"})
+    for status in (75, 75, 0):
+        run.train(expect=status)
+    assert all(loss > 0 for loss in run.column("valid_loss"))
+    assert_all_is_saved(run)
+
+
 @pytest.mark.parametrize("file", ["config.json", "web.txt"])
 def test_a_stop_is_heeded_wherever_start_up_is(new_run, tiny_config, failing, tmp_path, file):
     (tmp_path / "web.txt").write_text("some words. " * 100)
