@@ -13,7 +13,7 @@ namespace weft {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossHistory::Baseline, lowest, margin, last_good, steps_above)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossHistory::Validation, step, loss)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossHistory, count, last, smoothed, noise, baselines, best,
-                                   failed)
+                                   last_validated, failed)
 
 namespace {
 
@@ -93,8 +93,9 @@ void LossHistory::add_training_loss(int64_t step, double loss) {
 
 void LossHistory::add_validation_loss(const std::string& validation_set, int64_t step,
                                       double loss) {
+  if (std::exchange(last_validated, step) == step) return;
   std::vector<Validation>& steps = best[validation_set];
-  if (!steps.empty() && (loss > steps.front().loss || step == steps.front().step)) return;
+  if (!steps.empty() && loss > steps.front().loss) return;
   // The previous best stays in the list, in case this save fails.
   steps.resize(std::min<size_t>(steps.size(), 1));
   steps.insert(steps.begin(), {step, loss});

@@ -35,6 +35,7 @@ struct LossHistory {
   std::vector<Baseline> baselines;
   /// For each validation set, the saved steps that last lowered its loss, the best one first.
   std::map<std::string, std::vector<Validation>> best;
+  int64_t last_validated = 0;  ///< The step of the latest add_validation_loss().
   /// An error ended the run at this step, so its save removes nothing.
   bool failed = false;
 
@@ -47,7 +48,7 @@ struct LossHistory {
   /// `loss` is that of `step` before its update.
   void add_training_loss(int64_t step, double loss);
   /// Call it only for a step that is being saved. Only losses on the same `validation_set` are
-  /// compared.
+  /// compared. A second call for one step is ignored, since a resume may have changed the set.
   void add_validation_loss(const std::string& validation_set, int64_t step, double loss);
   /// The last good step before the newest rise, if the loss is still up.
   std::optional<int64_t> step_before_rise() const;

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from endless_runs import step_of
-from harness import weft, write_deck
+from harness import weft, write_deck, write_megatron
 
 EACH_STEP = {"train.steps": 100, "checkpoint.every": 1}
 
@@ -31,6 +31,19 @@ def test_a_run_that_diverges_keeps_its_good_checkpoint(new_run, tiny_config, tok
     scores = [(line["valid_loss"], line["step"]) for line in run.metrics() if "valid_loss" in line]
     best = {min(scores)[1]} if validates else set()
     assert set(steps_of(run)) == best | {12, 22, 24, 26}
+
+
+def test_each_validation_set_has_its_own_best(new_run, tiny_config, tmp_path):
+    """The model learns the easy set, and so gets worse at the hard one with every step."""
+    easy, hard = (write_megatron(tmp_path / f"all-{id_}", [[id_] * 200]) for id_ in (1, 2))
+    settings = {**EACH_STEP, "data.train": easy, "train.eval-every": 1, "checkpoint.keep": 1}
+    run = new_run(tiny_config("llama"), {**settings, "optimizer.lr": 0.01})
+    run.train({"data.valid": easy, "run.stop-at": 4})
+    run.train({"data.valid": hard, "run.stop-at": 9})
+    losses = run.column("valid_loss")
+    best = 1 + losses.index(min(losses[4:]))
+    assert losses[3] < losses[best - 1] < losses[8]
+    assert steps_of(run) == [4, best, 9]
 
 
 @pytest.mark.parametrize("in_deck", [None, 2])
