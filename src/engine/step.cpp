@@ -68,6 +68,9 @@ NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSu
     const bool has_it = own.named.contains(mean.name);
     values.insert(values.end(), {has_it ? own.named.at(mean.name) : 0.0, has_it ? 1.0 : 0.0});
   }
+  const auto is_reported = [&](const Mean& mean) { return own.named.contains(mean.name); };
+  expect(std::ranges::count_if(reported_means, is_reported) == std::ssize(own.named),
+         "a row in reported_means for each named sum");
   values.insert(values.end(), own.expert_loads.begin(), own.expert_loads.end());
   world.sum(values);
 

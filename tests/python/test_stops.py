@@ -3,40 +3,31 @@
 import errno
 import os
 import signal
-import subprocess
 
 import numpy as np
 import pytest
 
 from endless_runs import ENDLESS, has_stepped, step_of, wait_until
-from harness import REPOSITORY, finish, random_tokens, start, weft, write_megatron
+from harness import finish, random_tokens, start, weft, write_megatron
 from harness.models import VOCABULARY, edited_weights
+from preloads import preloading
 
 FIVES = {"train.steps": 9, "checkpoint.every": 5, "checkpoint.async": False}
 
 
-@pytest.fixture(scope="module")
-def failing_library(tmp_path_factory):
-    library = tmp_path_factory.mktemp("preload") / "failing_file.so"
-    source = REPOSITORY / "tests/support/failing_file.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-    return library
-
-
 @pytest.fixture
-def failing(failing_library, tmp_path):
+def failing(tmp_path):
     """failing(path, number, after): the environment in which that file fails."""
 
     def environment(path, number, after, once=False):
-        return {
-            "LD_PRELOAD": str(failing_library),
-            "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
-            "FAILING_PATH": str(path),
-            "FAILING_ERRNO": str(number),
-            "FAILING_AFTER": str(after),
-            "FAILING_MARK": str(tmp_path / "failed"),
-            **({"FAILING_ONCE": "1"} if once else {}),
-        }
+        return preloading(
+            "failing_file",
+            FAILING_PATH=path,
+            FAILING_ERRNO=number,
+            FAILING_AFTER=after,
+            FAILING_MARK=tmp_path / "failed",
+            FAILING_ONCE=1 if once else None,
+        )
 
     return environment
 

@@ -1,0 +1,26 @@
+"""Builds the small libraries of tests/support that tests preload into weft."""
+
+import functools
+import os
+import subprocess
+import tempfile
+
+from harness import REPOSITORY
+
+
+@functools.cache
+def _build(name):
+    folder = tempfile.TemporaryDirectory(prefix="weft-preload-")
+    library = f"{folder.name}/{name}.so"
+    source = REPOSITORY / f"tests/support/{name}.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    return library, folder
+
+
+def preloading(name, **variables):
+    """The environment that preloads tests/support/NAME.c and sets these variables for it."""
+    return {
+        "LD_PRELOAD": _build(name)[0],
+        "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
+        **{key: str(value) for key, value in variables.items() if value is not None},
+    }
