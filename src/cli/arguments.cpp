@@ -1,5 +1,3 @@
-#include "cli/arguments.h"
-
 #include <fmt/format.h>
 
 #include <boost/program_options/options_description.hpp>

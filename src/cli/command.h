@@ -61,8 +61,11 @@ struct Command {
   bool takes_overrides = false;  ///< Every key of the deck is a flag too.
 
   /// A command sets one of these two. Only `run_on_ranks` starts MPI.
-  std::function<ExitCode(const Arguments&)> run;
+  std::function<void(const Arguments&)> run;
   std::function<ExitCode(World&, const Arguments&)> run_on_ranks;
 };
+
+/// Parses the words after the command's name, and refuses any that `command` does not describe.
+Arguments parse_arguments(const Command& command, const std::vector<std::string>& words);
 
 }  // namespace weft

@@ -35,7 +35,7 @@ std::string choices_case(const std::string& name, const std::vector<std::string>
   return fmt::format("      --{}) words='{}' ;;\n", name, fmt::join(choices, " "));
 }
 
-ExitCode print_script(const Arguments&) {
+void print_script(const Arguments&) {
   std::vector<std::string> keys;
   std::vector<std::string> commands;
   std::string options;
@@ -56,7 +56,6 @@ ExitCode print_script(const Arguments&) {
   fmt::print(fmt::runtime(script), fmt::arg("keys", fmt::to_string(fmt::join(keys, " "))),
              fmt::arg("commands", fmt::to_string(fmt::join(commands, " "))),
              fmt::arg("options", options), fmt::arg("choices", choices));
-  return ExitCode::done;
 }
 
 }  // namespace

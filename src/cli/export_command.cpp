@@ -3,7 +3,6 @@
 #include "cli/commands.h"
 #include "hub/export.h"
 #include "hub/weight_files.h"
-#include "io/log.h"
 #include "io/output_path.h"
 
 namespace weft {
@@ -32,7 +31,7 @@ ExportOptions export_options(const Arguments& arguments) {
   return options;
 }
 
-ExitCode run_export(const Arguments& arguments) {
+void run_export(const Arguments& arguments) {
   const ExportOptions options = export_options(arguments);
   const std::string& folder = arguments.operands[1];
   const std::string from_variant = arguments.text("from-variant").value_or("");
@@ -49,7 +48,6 @@ ExitCode run_export(const Arguments& arguments) {
              format_bytes(summary.parameters * size_of(summary.dtype)),
              format_count(summary.shards, "weight file"));
   if (!summary.warning.empty()) log_line(stderr, "warning: " + summary.warning);
-  return ExitCode::done;
 }
 
 }  // namespace

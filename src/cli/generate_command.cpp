@@ -53,7 +53,7 @@ std::string describe(const GenerationSummary& summary) {
                                                 summary.later_seconds));
 }
 
-ExitCode run_generate(const Arguments& arguments) {
+void run_generate(const Arguments& arguments) {
   const GenerationOptions options = options_of(arguments);
   const ModelFiles model =
       open_model(arguments.operands[0], arguments.text("variant").value_or(""));
@@ -64,7 +64,6 @@ ExitCode run_generate(const Arguments& arguments) {
                            format_count(summary.unknown_tokens, "token")));
   }
   fmt::print(stderr, "{}\n", describe(summary));
-  return ExitCode::done;
 }
 
 }  // namespace

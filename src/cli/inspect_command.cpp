@@ -148,7 +148,7 @@ void print_text(const Inspection& found) {
   if (!found.verdict.empty()) print_line("check", found.verdict);
 }
 
-ExitCode inspect(const Arguments& arguments) {
+void inspect(const Arguments& arguments) {
   const fs::path path = arguments.operands.at(0);
   const bool check = arguments.has("check");
   const std::string variant = arguments.text("variant").value_or("");
@@ -158,7 +158,6 @@ ExitCode inspect(const Arguments& arguments) {
   const Inspection found =
       checkpoint ? inspect_checkpoint(checkpoint, check) : inspect_hub_model(path, variant, check);
   (arguments.has("json") ? print_json : print_text)(found);
-  return ExitCode::done;
 }
 
 }  // namespace

@@ -5,10 +5,8 @@
 #include <cstdio>
 
 #include "base/edit_distance.h"
-#include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/help.h"
-#include "io/log.h"
 #include "kernels/device.h"
 #include "parallel/current_error.h"
 #include "parallel/world.h"
@@ -51,9 +49,17 @@ const Command& find_command(const std::vector<Command>& commands, const std::str
 
 bool is_help(const std::string& word) { return word == "--help" || word == "-h"; }
 
-ExitCode print(const std::string& text) {
-  fmt::print("{}", text);
-  return ExitCode::done;
+/// Returns the text that `words` ask for in place of a command, if they do.
+std::optional<std::string> help_for(const Words& words, const std::vector<Command>& commands) {
+  if (words[0] == "--version") {
+    return fmt::format("weft {} ({})\n", WEFT_VERSION, built_for_gpu() ? "CUDA" : "CPU");
+  }
+  if (words[0] == "help" || is_help(words[0])) {
+    return words.size() == 1 ? program_help(commands)
+                             : command_help(find_command(commands, words[1]));
+  }
+  if (std::none_of(words.begin(), std::ranges::find(words, "--"), is_help)) return std::nullopt;
+  return command_help(find_command(commands, words[0]));
 }
 
 ExitCode run(const Words& words) {
@@ -62,22 +68,16 @@ ExitCode run(const Words& words) {
     fmt::print(stderr, "{}", program_help(commands));
     return ExitCode::bad_input;
   }
-  if (words[0] == "--version") {
-    return print(fmt::format("weft {} ({})\n", WEFT_VERSION, built_for_gpu() ? "CUDA" : "CPU"));
-  }
-  if (words[0] == "help" || is_help(words[0])) {
-    return print(words.size() == 1 ? program_help(commands)
-                                   : command_help(find_command(commands, words[1])));
+  if (const auto help = help_for(words, commands)) {
+    print_result(*help);
+    return ExitCode::done;
   }
   const Command& command = find_command(commands, words[0]);
   const Words rest(words.begin() + 1, words.end());
-  if (std::any_of(rest.begin(), std::ranges::find(rest, "--"), is_help)) {
-    return print(command_help(command));
-  }
   if (command.run_on_ranks) return run_on_ranks(command, rest);
-  const ExitCode code = command.run(parse_arguments(command, rest));
+  command.run(parse_arguments(command, rest));
   if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0) fail("cannot write to standard output");
-  return code;
+  return ExitCode::done;
 }
 
 }  // namespace

@@ -90,7 +90,7 @@ SearchResult search(const Arguments& arguments, Settings settings, const OpenMod
   return search_layouts(job, space);
 }
 
-ExitCode run_plan(const Arguments& arguments) {
+void run_plan(const Arguments& arguments) {
   const int ranks = rank_count(arguments, "ranks").value_or(1);
   const Settings settings = read_settings(arguments, chosen_gpu(arguments) != no_gpu);
   const Machine machine = read_machine(arguments, settings.train.precision, ranks);
@@ -101,14 +101,13 @@ ExitCode run_plan(const Arguments& arguments) {
     SearchResult result = search(arguments, settings, model, machine, ranks);
     if (arguments.has("check")) check_collectives(result.best);
     fmt::print("{}", as_json ? search_json(result) : escaped(search_text(result)));
-    return ExitCode::done;
+    return;
   }
   const Job job = make_job(complete_settings(settings, model, ranks), model.config, machine);
   refuse_endless(job.options.micro_batches, model.config);
   JobPlan plan = plan_job(job);
   if (arguments.has("check")) check_collectives(plan);
   fmt::print("{}", as_json ? plan_json(plan) : escaped(plan_text(plan)));
-  return ExitCode::done;
 }
 
 }  // namespace

@@ -69,7 +69,7 @@ std::string page_with(const Json& runs) {
   return page.replace(page.find(slot), slot.size(), data);
 }
 
-ExitCode write_report(const Arguments& arguments) {
+void write_report(const Arguments& arguments) {
   Json runs = Json::array();
   for (const std::string& operand : arguments.operands) runs.push_back(describe_run(operand));
   const fs::path output = arguments.path("output").value_or(fs::current_path() / "report.html");
@@ -91,7 +91,6 @@ ExitCode write_report(const Arguments& arguments) {
   }
   File(output, File::Mode::replace).append(page_with(runs));
   print_result(output.string() + '\n');
-  return ExitCode::done;
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ void check_as_train_will(const Settings& settings, bool may_lack_keys) {
   }
 }
 
-ExitCode show_deck(const Arguments& arguments) {
+void show_deck(const Arguments& arguments) {
   const Settings settings = read_deck(arguments.operands[0], arguments.overrides);
   check_as_train_will(settings, arguments.has("key"));
   if (const auto name = arguments.text("key")) {
@@ -31,7 +31,6 @@ ExitCode show_deck(const Arguments& arguments) {
   } else {
     print_result(escaped(deck_text(settings)));
   }
-  return ExitCode::done;
 }
 
 }  // namespace

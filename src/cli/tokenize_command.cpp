@@ -82,7 +82,7 @@ void write_chunk(const EncodedChunk& chunk, MegatronWriter& writer) {
   writer.append(ids.subspan(start));
 }
 
-ExitCode tokenize(const Arguments& arguments) {
+void tokenize(const Arguments& arguments) {
   const int64_t threads = arguments.count("threads").value_or(0);
   if (threads > max_threads) refuse("--threads is at most {}.", max_threads);
   const fs::path prefix = output_prefix(arguments);
@@ -110,7 +110,6 @@ ExitCode tokenize(const Arguments& arguments) {
   fmt::print("{0}.bin and {0}.idx: {1}, {2} as {3}, in {4}\n", escaped(*arguments.text("output")),
              format_count(writer.documents(), "document"), format_count(writer.tokens(), "token"),
              type == TokenType::u16 ? "uint16" : "int32", format_duration(progress.seconds()));
-  return ExitCode::done;
 }
 
 }  // namespace

@@ -9,7 +9,6 @@
 #include "cli/commands.h"
 #include "hub/config_text.h"
 #include "hub/upcycle.h"
-#include "io/log.h"
 
 namespace weft {
 namespace {
@@ -18,7 +17,7 @@ std::string data_position_of(const ModelFiles& model) {
   return locate_checkpoint(model.origin) ? Checkpoint(model.origin).state().data_position : "";
 }
 
-ExitCode run_upcycle(const Arguments& arguments) {
+void run_upcycle(const Arguments& arguments) {
   const UpcycleOptions options{
       .experts = arguments.count("experts").value_or(0),
       .top_k = arguments.count("top-k").value_or(0),
@@ -47,7 +46,6 @@ ExitCode run_upcycle(const Arguments& arguments) {
         options.top_k, 2 * options.granularity,
         options.experts < 2 * options.granularity ? ", with as many --experts" : "");
   }
-  return ExitCode::done;
 }
 
 }  // namespace

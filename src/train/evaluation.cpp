@@ -94,7 +94,7 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
   world.agree([&] { load_weights(engine, model); });
   engine.store().share_weights();
 
-  const Score score = validate(world, engine, *set, set->count(), [] { return false; }).value();
+  const Score score = validate(world, engine, *set, [] { return false; }).value();
   const double loss = score.means.at("loss");
   device->synchronize();
   world.agree([&] {

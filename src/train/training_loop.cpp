@@ -294,10 +294,9 @@ class TrainingLoop {
   }
 
   void add_validation(MetricsLine& line) {
-    const int64_t samples = run_.validation.count();
     std::optional<Score> score;
     between_steps([&] {
-      score = validate(run_.world, run_.engine, run_.validation, samples, [&] {
+      score = validate(run_.world, run_.engine, run_.validation, [&] {
         share_status();
         return must_stop();
       });

@@ -15,9 +15,9 @@ struct Score {
   int64_t tokens = 0;  ///< The labelled tokens. A classified sample counts as one.
 };
 
-/// Collective. Scores the first `samples` of `set`. Every rank calls `interrupted` between batches,
+/// Collective. Scores all of `set`. Every rank calls `interrupted` between batches,
 /// so it may be collective too. If it returns true, the validation is abandoned and has no score.
 std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
-                              int64_t samples, const std::function<bool()>& interrupted);
+                              const std::function<bool()>& interrupted);
 
 }  // namespace weft

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/clock.h"
 #include "base/units.h"
 #include "io/log.h"
 
@@ -49,11 +50,6 @@ void show(std::FILE* out, std::string_view text) {
   std::fflush(out);
 }
 
-template <class Duration>
-double in_seconds(Duration duration) {
-  return std::chrono::duration<double>(duration).count();
-}
-
 }  // namespace
 
 std::string describe_validation(const MetricsLine& line) {
@@ -80,15 +76,14 @@ Progress::~Progress() {
 void Progress::step(const MetricsLine& line) {
   if (out_ == nullptr) return;
   const int64_t step = line["step"];
-  const Clock::time_point now = Clock::now();
-  if (step == first_step_) first_step_end_ = now;
+  if (step == first_step_) first_step_end_ = Clock::now();
   const bool stays = step == first_step_ || line.contains("valid_loss");
   // A log gets a line a second at first, and one a minute once the run has settled.
-  const double pause = terminal_ ? 0.1 : std::clamp(in_seconds(now - start_) / 10, 1.0, 60.0);
-  if (!stays && step != last_step_ && in_seconds(now - last_shown_) < pause) return;
-  last_shown_ = now;
+  const double pause = terminal_ ? 0.1 : std::clamp(seconds_since(start_) / 10, 1.0, 60.0);
+  if (!stays && step != last_step_ && seconds_since(last_shown_) < pause) return;
+  last_shown_ = Clock::now();
 
-  const std::string text = figures(line, now);
+  const std::string text = figures(line);
   if (terminal_) draw_bar(step, text);
   if (terminal_ && !stays) return;
   note(text + describe_validation(line));
@@ -99,17 +94,17 @@ void Progress::note(std::string_view text) {
   show(out_, fmt::format("{}{}\n{}", bar_.empty() ? "" : clear_line, escaped(text), bar_));
 }
 
-std::string Progress::figures(const MetricsLine& line, Clock::time_point now) const {
+std::string Progress::figures(const MetricsLine& line) const {
   const int64_t step = line["step"];
   std::string text = fmt::format(
       "step {:>{}}/{}  loss {:.4f}  {} tokens/s", step, std::to_string(last_step_).size(),
       last_step_, line["loss"].get<double>(), format_count(line["tokens_per_s"].get<double>()));
   if (step >= last_step_) {
-    return text + fmt::format("  took {}", format_duration(in_seconds(now - start_)));
+    return text + fmt::format("  took {}", format_duration(seconds_since(start_)));
   }
   // The first step includes the libraries' warm-up, so the estimate leaves it out.
   if (step > first_step_) {
-    const double pace = in_seconds(now - first_step_end_) / static_cast<double>(step - first_step_);
+    const double pace = seconds_since(first_step_end_) / static_cast<double>(step - first_step_);
     const double left = pace * static_cast<double>(last_step_ - step);
     text += fmt::format("  {} left", format_duration(left));
   }

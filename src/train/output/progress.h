@@ -32,7 +32,7 @@ class Progress {
  private:
   using Clock = std::chrono::steady_clock;
 
-  std::string figures(const MetricsLine& line, Clock::time_point now) const;
+  std::string figures(const MetricsLine& line) const;
   void draw_bar(int64_t step, const std::string& figures);
 
   std::FILE* out_;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 
 #include "base/units.h"
 
@@ -12,29 +11,18 @@ namespace {
 
 constexpr int64_t tuning_steps = 3;
 
-/// Sums the entries into one for each pair of region and kernel.
-std::vector<ProfileEntry> merged(const std::vector<ProfileEntry>& entries) {
-  std::map<std::pair<std::string, std::string>, ProfileEntry> kinds;
-  for (const ProfileEntry& entry : entries) {
-    ProfileEntry& kind = kinds[{entry.region, entry.kernel}];
-    kind = {entry.region,
-            entry.kernel,
-            kind.calls + entry.calls,
-            {kind.cost.bytes + entry.cost.bytes, kind.cost.flops + entry.cost.flops},
-            kind.seconds + entry.seconds};
-  }
-  std::vector<ProfileEntry> totals;
-  totals.reserve(kinds.size());
-  for (const auto& [name, kind] : kinds) totals.push_back(kind);
-  return totals;
+void add_to(StepProfile::Totals& totals, const std::string& region, const ProfileEntry& entry) {
+  ProfileEntry& total = totals[{region, entry.kernel}];
+  total = {region,
+           entry.kernel,
+           total.calls + entry.calls,
+           {total.cost.bytes + entry.cost.bytes, total.cost.flops + entry.cost.flops},
+           total.seconds + entry.seconds};
 }
 
-std::vector<ProfileEntry> totals_by_kernel(std::vector<ProfileEntry> entries) {
-  for (ProfileEntry& entry : entries) entry.region = "all";
-  return merged(entries);
-}
-
-std::string rows_of(std::vector<ProfileEntry> entries, double steps, double step_seconds) {
+std::string rows_of(const StepProfile::Totals& totals, double steps, double step_seconds) {
+  std::vector<ProfileEntry> entries;
+  for (const auto& [name, total] : totals) entries.push_back(total);
   std::ranges::sort(entries, std::greater<>(), &ProfileEntry::seconds);
   std::string text;
   for (const ProfileEntry& entry : entries) {
@@ -54,7 +42,7 @@ std::string rows_of(std::vector<ProfileEntry> entries, double steps, double step
 void StepProfile::begin_step() {
   if (const int64_t before = steps_begun_++; before != 0 && before != tuning_steps) return;
   kernels_.take();
-  entries_.clear();
+  by_region_ = by_kernel_ = {};
   steps_ = 0;
   seconds_ = 0;
 }
@@ -65,8 +53,10 @@ void StepProfile::end_step(double seconds) {
 }
 
 void StepProfile::keep_entries() {
-  for (ProfileEntry& entry : kernels_.take()) entries_.push_back(std::move(entry));
-  entries_ = merged(entries_);
+  for (const ProfileEntry& entry : kernels_.take()) {
+    add_to(by_region_, entry.region, entry);
+    add_to(by_kernel_, "all", entry);
+  }
 }
 
 void StepProfile::leave_out(const std::function<void()>& work) {
@@ -82,8 +72,8 @@ std::string StepProfile::take_table() {
   return fmt::format(
       "Rank 0, means over {} of {}:\n{:<20} {:<24} {:>7} {:>9} {:>6} {:>7} {:>8}{}\n{}",
       format_count(steps_, "step"), format_duration(step_seconds), "phase", "kernel", "calls", "ms",
-      "%", "GB/s", "TFLOP/s", rows_of(entries_, steps, step_seconds),
-      rows_of(totals_by_kernel(entries_), steps, step_seconds));
+      "%", "GB/s", "TFLOP/s", rows_of(by_region_, steps, step_seconds),
+      rows_of(by_kernel_, steps, step_seconds));
 }
 
 }  // namespace weft

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string>
 
 #include "kernels/profile.h"
@@ -11,6 +12,8 @@ namespace weft {
 /// left out if any other step follows.
 class StepProfile {
  public:
+  using Totals = std::map<std::pair<std::string, std::string>, ProfileEntry>;
+
   explicit StepProfile(Profile& kernels) : kernels_(kernels) {}
 
   void begin_step();
@@ -25,7 +28,8 @@ class StepProfile {
   void keep_entries();
 
   Profile& kernels_;
-  std::vector<ProfileEntry> entries_;
+  Totals by_region_;
+  Totals by_kernel_;
   int64_t steps_begun_ = 0;
   int64_t steps_ = 0;
   double seconds_ = 0;
