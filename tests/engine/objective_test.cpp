@@ -18,7 +18,7 @@ constexpr int64_t samples = 4;
 constexpr int64_t length = 6;
 
 const char* const llama = R"({"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 16,
-    "num_attention_heads": 4, "intermediate_size": 32, "vocab_size": 11})";
+    "num_attention_heads": 4, "intermediate_size": 32, "vocab_size": 11, "initializer_range": 0.2})";
 
 std::vector<float> downloaded(const Tensor& values) {
   std::vector<float> copy(values.size());
