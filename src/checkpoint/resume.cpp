@@ -82,14 +82,28 @@ std::shared_ptr<Checkpoint> find_resume_point(World& world, const RunLock& run,
   return sound;
 }
 
-std::shared_ptr<Checkpoint> open_verified(World& world, const fs::path& path) {
-  std::optional<fs::path> folder;
+ChosenModel choose_model(World& world, const fs::path& path) {
+  ChosenModel chosen{path};
   world.agree([&] {
-    if (world.rank() != 0) return;
-    folder = locate_checkpoint(path);
-    if (!folder) refuse("{} is neither a checkpoint folder nor a run folder", path.string());
+    if (world.rank() != 0 || path.empty()) return;
+    chosen.path = locate_checkpoint(path).value_or(path);
+    try {
+      if (chosen.path != path) chosen.held = open_checkpoint(path);
+      if (chosen.held) chosen.path = chosen.held->folder();
+    } catch (const DamagedCheckpoint&) {  // The caller reports it on opening the checkpoint.
+    }
   });
-  const Verdict verdict = examine(world, world.broadcast(folder.value_or("")));
+  chosen.path = world.broadcast(chosen.path);
+  return chosen;
+}
+
+std::shared_ptr<Checkpoint> open_verified(World& world, const fs::path& path) {
+  const ChosenModel chosen = choose_model(world, path);
+  world.agree([&] {
+    if (world.rank() != 0 || locate_checkpoint(chosen.path)) return;
+    refuse("{} is neither a checkpoint folder nor a run folder", path.string());
+  });
+  const Verdict verdict = examine(world, chosen.path);
   if (!verdict.sound) {
     throw AgreedError(ExitCode::bad_input, "the checkpoint is damaged: " + verdict.damage);
   }

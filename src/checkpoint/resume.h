@@ -14,6 +14,15 @@ namespace weft {
 std::shared_ptr<Checkpoint> find_resume_point(World& world, const RunLock& run,
                                               const std::function<void(const std::string&)>& warn);
 
+struct ChosenModel {
+  std::filesystem::path path;
+  std::shared_ptr<Checkpoint> held;  ///< On rank 0, it keeps a running job from pruning `path`.
+};
+
+/// Replaces a run folder with its newest checkpoint, and leaves any other path as it is. Rank 0
+/// chooses for all, since the ranks could otherwise see different steps of a run that is training.
+ChosenModel choose_model(World& world, const std::filesystem::path& path);
+
 /// Opens a checkpoint folder, or a run folder's newest checkpoint, for run.from. It refuses a
 /// damaged checkpoint and changes no file.
 std::shared_ptr<Checkpoint> open_verified(World& world, const std::filesystem::path& path);

@@ -7,6 +7,7 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
+#include "checkpoint/resume.h"
 #include "engine/memory_plan.h"
 #include "io/log.h"
 #include "train/output/summary.h"
@@ -22,15 +23,14 @@ namespace fs = std::filesystem;
 // This many micro-batches for each pipeline stage keep the pipeline bubble small.
 constexpr int64_t micro_batches_per_stage = 4;
 
-ModelFiles open_scored_model(const Settings& settings, const std::optional<fs::path>& named) {
-  const std::vector<PublishedCheckpoint> checkpoints = list_checkpoints(settings.run.dir);
-  if (!named && !checkpoints.empty()) return open_model(checkpoints.front().folder);
-  const fs::path path = named.value_or(settings.model.path);
+fs::path scored_path(const Settings& settings, const std::optional<fs::path>& named) {
+  if (!named && !list_checkpoints(settings.run.dir).empty()) return settings.run.dir;
+  fs::path path = named.value_or(settings.model.path);
   if (path.empty()) {
     refuse("there is no model to score: {} has no checkpoint. Give --model or set model.path",
            settings.run.dir.string());
   }
-  return open_model(path, locate_checkpoint(path) ? std::string() : settings.model.variant);
+  return path;
 }
 
 /// The score of randomly initialised weights says nothing about any training, so this warns of them
@@ -72,8 +72,11 @@ Settings scoring_settings(Settings deck, const OpenModel& model, int ranks) {
 
 void evaluate(World& world, const Settings& deck, const std::optional<fs::path>& model_path) {
   const char* random_part = nullptr;
+  const ChosenModel chosen =
+      choose_model(world, agreed(world, [&] { return scored_path(deck, model_path); }));
   OpenModel model = agreed(world, [&] {
-    OpenModel opened(open_scored_model(deck, model_path), deck.model);
+    const std::string variant = locate_checkpoint(chosen.path) ? "" : deck.model.variant;
+    OpenModel opened(open_model(chosen.path, variant), deck.model);
     random_part = check_weights(world, opened, deck);
     return opened;
   });

@@ -81,10 +81,9 @@ std::string last_name(const fs::path& path) {
 
 fs::path Origins::resolve(const std::string& key) {
   const fs::path path = path_in(deck_, key);
+  const fs::path newest = chosen_.emplace_back(choose_model(world_, path)).path;
   return world_.broadcast(agreed(world_, [&]() -> std::string {
-    if (world_.rank() != 0 || path.empty()) return "";
-    const fs::path newest = locate_checkpoint(path).value_or(path);
-    if (newest == path) return path;
+    if (world_.rank() != 0 || newest == path) return path;
     const fs::path file = deck_.run.dir / pin_name;
     const Origin pinned =
         path_exists(file) ? parse_origins(read_text_file(file), file)[key] : Origin{};

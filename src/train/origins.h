@@ -3,6 +3,7 @@
 // thing anywhere, or find it gone, but it is refused if a key names something else.
 #pragma once
 
+#include "checkpoint/resume.h"
 #include "deck/settings.h"
 #include "train/file_hasher.h"
 
@@ -15,7 +16,7 @@ struct Origin {
   int64_t step = 0;
 };
 
-/// All functions are collective, but for the last two. Only rank 0 looks at the origins.
+/// All functions are collective, but for the last three. Only rank 0 looks at the origins.
 class Origins {
  public:
   /// Keeps references to its arguments.
@@ -36,6 +37,8 @@ class Origins {
   void record_in(CheckpointState& state) const;
   /// Writes the origins to the locked run folder, for a start that finds no checkpoint there yet.
   void pin() const;
+  /// Lets other jobs prune the checkpoints that resolve() has chosen.
+  void release() { chosen_.clear(); }
 
  private:
   Origin identify(const std::filesystem::path& path, const Origin& expected = {});
@@ -44,6 +47,7 @@ class Origins {
   World& world_;
   const Settings& deck_;
   FileHasher& hasher_;
+  std::vector<ChosenModel> chosen_;
   std::map<std::string, Origin> origins_;  ///< By deck key.
   std::string run_;                        ///< It is empty for a new run and for a new branch.
 };

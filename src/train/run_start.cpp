@@ -266,6 +266,7 @@ void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimiz
   model_.reset();
   checkpoint_.reset();
   continued_from_.reset();
+  origins_.release();
 }
 
 const RunLock& RunStart::lock() {

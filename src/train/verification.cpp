@@ -7,6 +7,7 @@
 #include "architecture/inventory.h"
 #include "base/units.h"
 #include "checkpoint/open_model.h"
+#include "checkpoint/resume.h"
 #include "engine/memory_limits.h"
 #include "engine/step.h"
 #include "hub/config_text.h"
@@ -171,9 +172,10 @@ Settings verifying_settings(Settings deck, const OpenModel& model, int ranks) {
 }  // namespace
 
 ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layers) {
+  const ChosenModel chosen = choose_model(world, starting_model(deck));
   OpenModel model = agreed(world, [&] {
     const std::string variant = deck.model.path.empty() ? "" : deck.model.variant;
-    OpenModel opened(open_model(starting_model(deck), variant), deck.model);
+    OpenModel opened(open_model(chosen.path, variant), deck.model);
     if (layers) {
       opened.config = parse_model_config(with_first_layers(opened.config_text, *layers));
       opened.config.scaled_init |= deck.model.init == ModelInit::scaled;

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from checkpoint_format import read_checked
-from harness import REPOSITORY, assert_identical, finish, is_cuda_build, start, weft
+from harness import REPOSITORY, assert_identical, finish, is_cuda_build, start
 from harness.launch import EXECUTABLE, environment
 from slurm_cluster import SlurmCluster, why_unavailable
 
@@ -234,25 +234,46 @@ def test_a_read_that_keeps_failing_changes_nothing(
     assert not branch.checkpoints()
 
 
-@pytest.mark.parametrize("reader", ["export", "eval", "run.from"])
-def test_a_checkpoint_is_not_pruned_under_its_reader(
-    run, new_run, tiny_config, network_disk, tmp_path, reader
-):
-    paused = tmp_path / "paused"
-    env = {**network_disk, "DISK_PAUSE": str(paused)}
-    if reader != "run.from":
-        env["DISK_READ_ONLY"] = "1"
-    branch = new_run(tiny_config("llama"), SETTINGS)
-    process = start(*readers_of(run, branch, tmp_path / "hub")[reader], env=env)
+@contextlib.contextmanager
+def paused_reader(arguments, folder, env, ranks=None):
+    """Runs a command that waits during the block. The yielded list then gets its result."""
+    paused, results = folder / "paused", []
+    process = start(*arguments, ranks=ranks, env={**env, "DISK_PAUSE": str(paused)})
     try:
         while not paused.exists():
             assert process.poll() is None
             time.sleep(0.01)
-        run.train({"checkpoint.keep": 1, "run.stop-at": 4})
-        assert names_in(run) == ["step-00000002", "step-00000004"]
+        yield results
     finally:
         paused.unlink(missing_ok=True)
-        finish(process)
+        results.append(finish(process))
+
+
+@pytest.mark.parametrize(
+    ("reader", "rank", "step"),
+    [("export", 0, 3), ("eval", 0, 3), ("eval", 1, 2), ("branch", 0, 3), ("branch", 1, 2)],
+)
+def test_a_run_saves_and_prunes_while_its_newest_checkpoint_is_being_opened(
+    run, new_run, tiny_config, network_disk, tmp_path, reader, rank, step
+):
+    """All ranks read the step that rank 0 could open."""
+    branch = new_run(tiny_config("llama"), {**SETTINGS, "run.from": run.dir, "run.stop-at": 4})
+    commands = {**readers_of(run, branch, tmp_path / "hub"), "branch": ["train", branch.deck]}
+    env = {**network_disk, "DISK_PAUSE_OPEN": str(rank)}
+    with paused_reader(commands[reader], tmp_path, env, ranks=rank + 1) as results:
+        run.train({"checkpoint.keep": 1, "run.stop-at": 3})
+    assert str(run.checkpoint(step)) in results[0].stdout
+
+
+@pytest.mark.parametrize("reader", ["export", "eval", "run.from"])
+def test_a_checkpoint_is_not_pruned_under_its_reader(
+    run, new_run, tiny_config, network_disk, tmp_path, reader
+):
+    env = network_disk if reader == "run.from" else {**network_disk, "DISK_READ_ONLY": "1"}
+    branch = new_run(tiny_config("llama"), SETTINGS)
+    with paused_reader(readers_of(run, branch, tmp_path / "hub")[reader], tmp_path, env):
+        run.train({"checkpoint.keep": 1, "run.stop-at": 4})
+        assert names_in(run) == ["step-00000002", "step-00000004"]
     run.train({"checkpoint.keep": 1, "run.stop-at": 5})
     assert names_in(run) == ["step-00000005"]
 

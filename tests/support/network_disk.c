@@ -8,6 +8,7 @@
 //   DISK_READ_ONLY=1      Opening a file for writing is refused.
 //   DISK_CORRUPTS=RANK    The values that this rank writes reach the disk with one bit changed.
 //   DISK_PAUSE=PATH       The first read of values creates PATH, and waits until it is removed.
+//   DISK_PAUSE_OPEN=RANK  Instead, this rank pauses before it first opens an index.
 //   READ_FAULT=ERRNO      Reads fail with this error, or for 0 each return other wrong bytes,
 //   READ_FAULT_PATH=TEXT  in files whose path holds this text,
 //   READ_FAULT_TIMES=N    this many times.
@@ -71,11 +72,21 @@ static void record(const char* call, const struct file* file, long offset, long 
   fclose(log);
 }
 
+static void pause_once(void) {
+  static int done;
+  const char* path = getenv("DISK_PAUSE");
+  if (!path || done++) return;
+  fclose(fopen(path, "w"));
+  while (access(path, F_OK) == 0) usleep(10000);
+}
+
 int open(const char* path, int flags, ...) {
   va_list arguments;
   va_start(arguments, flags);
   const int mode = va_arg(arguments, int);
   va_end(arguments);
+  const char* pausing = getenv("DISK_PAUSE_OPEN");
+  if (pausing && strcmp(pausing, rank()) == 0 && strstr(path, "/index.h5")) pause_once();
   if ((flags & O_TMPFILE) == O_TMPFILE && is_remote_path(path)) {
     errno = EOPNOTSUPP;
     return -1;
@@ -161,18 +172,11 @@ int fsync(int descriptor) {
   return REAL(fsync)(descriptor);
 }
 
-static void pause_once(const char* path) {
-  static int done;
-  if (done++) return;
-  fclose(fopen(path, "w"));
-  while (access(path, F_OK) == 0) usleep(10000);
-}
-
 ssize_t pread(int descriptor, void* data, size_t bytes, off_t offset) {
   static int faults;
   struct file file;
   if (!is_remote(descriptor, &file)) return REAL(pread)(descriptor, data, bytes, offset);
-  if (getenv("DISK_PAUSE") && is_shard(&file) && offset > 0) pause_once(getenv("DISK_PAUSE"));
+  if (!getenv("DISK_PAUSE_OPEN") && is_shard(&file) && offset > 0) pause_once();
   if (fstat(descriptor, &file.status) == 0 && file.status.st_nlink == 0) {
     errno = ESTALE;
     return -1;
