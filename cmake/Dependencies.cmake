@@ -75,10 +75,11 @@ if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   weft_find(CUDNN_FRONTEND HEADER cudnn_frontend.h)
 endif()
 if(WEFT_CUDA)
-  # kernels/cuda/driver.cpp stands in for libcuda, but a shared Kokkos names that library itself.
-  target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart)
+  # kernels/cuda/driver.cpp stands in for libcuda. The real one becomes a dependency only if another
+  # version of Kokkos or CUTLASS calls a function that is not there, or if Kokkos is shared.
+  target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart
+    -Wl,--push-state,--as-needed,${CUDA_cuda_driver_LIBRARY},--pop-state)
   if(NOT Kokkos_LIBRARY MATCHES "\\.a$")
-    target_link_libraries(weft::Kokkos INTERFACE CUDA::cuda_driver)
     message(WARNING "${Kokkos_LIBRARY} is a shared library, so weft will start only where the "
                     "NVIDIA driver is installed. To use weft on a login node too, build Kokkos "
                     "with BUILD_SHARED_LIBS=OFF.")

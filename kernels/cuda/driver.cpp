@@ -1,6 +1,7 @@
 // Linking libcuda would keep the executable from starting where there is no driver, as on a login
 // node. This file defines the few driver functions that weft and the libraries compiled into it
-// call, and each of them loads the real one on first use. If the linker misses one, add it here.
+// call, and each of them loads the real one on first use. If `readelf -d weft` names libcuda.so.1,
+// then `nm -u weft | grep ' cu[A-Z]'` shows the function to add here.
 #include "kernels/cuda/driver.h"
 
 #include <cuda.h>
