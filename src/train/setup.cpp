@@ -117,7 +117,11 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
     if (settings.train.precision == DType::fp8 && !kernels::can_multiply_fp8(*device)) {
       refuse_fp8_on(device->name(), "Use bf16");
     }
-    send_warnings_to(*device, [&world](const std::string& line) { say(world, line); });
+    // Pipeline stages run different kernels, so the first rank of each reports its slow paths.
+    const bool reports = world.rank() % settings.layout.stage_ranks() == 0;
+    send_warnings_to(*device, [reports](const std::string& line) {
+      if (reports) log_line(stdout, line);
+    });
     return device;
   });
 }
