@@ -3,10 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <chrono>
-#include <cstdio>
 #include <cstdlib>
-#include <future>
 #include <map>
 
 #include "kernels/node.h"
@@ -43,8 +40,9 @@ void refuse_copies_of_one_rank(int world_size) {
   const long started = std::strtol(std::getenv(*variable), nullptr, 10);
   if (started <= 1) return;
   refuse(
-      "the launcher started {} processes, but MPI sees each as a job of one rank. Use `srun "
-      "--mpi=pmix`, or the mpirun of the MPI that weft was built with. To run separate jobs on "
+      "the launcher started {} processes, but MPI sees each as a job of one rank. Give srun "
+      "the --mpi type of your site (WEFT_MPI in the job scripts), as in `srun --mpi=pmix`, or use "
+      "the mpirun of the MPI that weft was built with. To run separate jobs on "
       "purpose, unset {}.",
       started, *variable);
 }
@@ -60,26 +58,6 @@ std::optional<std::string> binding_warning(World& world) {
       "{} of {} ranks {} bound to one core while others lie idle, so computing, communication and "
       "saving take turns on it. Give mpirun `--bind-to none`, or srun `--cpus-per-task`.",
       count, world.size(), count == 1 ? "is" : "are");
-}
-
-void within_launch_timeout(const std::function<void()>& start) {
-  const char* const setting = std::getenv("WEFT_LAUNCH_TIMEOUT");
-  char* end = nullptr;
-  const long seconds = setting != nullptr ? std::strtol(setting, &end, 10) : 600;
-  if (seconds <= 0 || seconds > 1'000'000 || (end != nullptr && *end != '\0')) {
-    refuse("WEFT_LAUNCH_TIMEOUT must be a number of seconds from 1 to 1000000");
-  }
-  std::future<void> timer;
-  std::promise<void> started;  // Its destructor releases the timer, which is then joined.
-  timer = std::async(std::launch::async, [seconds, done = started.get_future()] {
-    if (done.wait_for(std::chrono::seconds(seconds)) != std::future_status::timeout) return;
-    fmt::print(stderr,
-               "weft: MPI did not start within {} s, so a rank or a node is missing. Run the job "
-               "again, or raise WEFT_LAUNCH_TIMEOUT if the launch was only slow.\n",
-               seconds);
-    std::_Exit(static_cast<int>(ExitCode::lost));
-  });
-  start();
 }
 
 int accessible_gpus(const std::filesystem::path& folder) {
@@ -107,7 +85,7 @@ void check_gpu_assignment(World& world, const std::string& gpu, int accessible) 
     refuse(
         "a rank may open only {} of the {} GPUs that its node's ranks use, so NCCL cannot connect "
         "them. Slurm confines ranks in this way under --gpus-per-task or --gpu-bind. Ask for "
-        "--gpus-per-node instead, or give srun --gpu-bind=none.",
+        "--gpus-per-node instead, or give srun --gpu-bind=none or --gres-flags=allow-task-sharing.",
         accessible, world.node_size());
   });
 }

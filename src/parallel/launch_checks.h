@@ -2,7 +2,6 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <optional>
 #include <string>
 
@@ -18,10 +17,6 @@ void refuse_copies_of_one_rank(int world_size);
 
 /// Collective. Returns a warning if a rank is bound to one core while its node has idle cores.
 std::optional<std::string> binding_warning(World& world);
-
-/// Starts MPI by calling `start`. The watchdog needs MPI, so until then this ends the process with
-/// ExitCode::lost if the other ranks have not appeared within WEFT_LAUNCH_TIMEOUT seconds.
-void within_launch_timeout(const std::function<void()>& start);
 
 /// How many of the GPUs' device files in `folder` this process may open. A device cgroup lowers
 /// the count, and CUDA_VISIBLE_DEVICES does not.

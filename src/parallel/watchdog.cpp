@@ -1,6 +1,7 @@
 #include "parallel/watchdog.h"
 
 #include <algorithm>
+#include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -43,31 +44,44 @@ bool is_done(MPI_Request& request) {
   return MPI_Test(&request, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done != 0;
 }
 
+/// Returns false at once if a stop is requested.
+bool sleep_unless_stopped(const std::stop_token& stop, Clock::duration duration) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  return !std::condition_variable_any().wait_for(lock, stop, duration,
+                                                 [&] { return stop.stop_requested(); });
+}
+
 }  // namespace
+
+std::jthread watch_launch() {
+  const char* const setting = std::getenv("WEFT_LAUNCH_TIMEOUT");
+  char* end = nullptr;
+  const long seconds = setting != nullptr ? std::strtol(setting, &end, 10) : 600;
+  if (seconds <= 0 || seconds > 1'000'000 || (end != nullptr && *end != '\0')) {
+    refuse("WEFT_LAUNCH_TIMEOUT must be a number of seconds from 1 to 1000000");
+  }
+  return std::jthread([seconds](const std::stop_token& stop) {
+    if (!sleep_unless_stopped(stop, std::chrono::seconds(seconds))) return;
+    fmt::print(stderr,
+               "weft: MPI did not start within {} s, so a rank or a node is missing. Run the job "
+               "again, or raise WEFT_LAUNCH_TIMEOUT if the launch was only slow.\n",
+               seconds);
+    std::_Exit(static_cast<int>(ExitCode::lost));
+  });
+}
 
 Watchdog::Watchdog(Activity& activity, MPI_Comm world, const std::vector<std::string>& hosts)
     : activity_(activity), hosts_(hosts), roster_(hosts) {
   if (hosts.size() == 1) return;
   check_mpi(MPI_Comm_dup(world, &communicator_), "MPI_Comm_dup");
   MPI_Comm_rank(communicator_, &rank_);
-  thread_ = std::thread([this] { run(); });
+  thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
-Watchdog::~Watchdog() { stop(); }
-
-void Watchdog::stop() {
-  {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
-  }
-  woken_.notify_all();
-  if (thread_.joinable()) thread_.join();
-}
-
-void Watchdog::run() {
-  std::unique_lock lock(mutex_);
+void Watchdog::run(const std::stop_token& stop) {
   Clock::time_point before = Clock::now();
-  while (!woken_.wait_for(lock, tick, [&] { return stopping_; }) && !activity_.abandoned()) {
+  while (sleep_unless_stopped(stop, tick) && !activity_.abandoned()) {
     const Clock::time_point time = Clock::now();
     now_ += Seconds(std::min<Clock::duration>(time - before, longest_tick)).count();
     before = time;
@@ -172,7 +186,7 @@ void Watchdog::print_and_abort(const Error& error) {
 }
 
 void Watchdog::finish() {
-  stop();
+  thread_ = {};  // Stops and joins it.
   if (communicator_ == MPI_COMM_NULL) return;
   const Clock::time_point start = Clock::now();
   const auto receive_until = [&](MPI_Request& request) {

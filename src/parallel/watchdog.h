@@ -2,12 +2,15 @@
 
 #include <mpi.h>
 
-#include <condition_variable>
 #include <thread>
 
 #include "parallel/activity.h"
 
 namespace weft {
+
+/// The Watchdog needs MPI, so this covers the time before it starts. Unless the returned thread is
+/// destroyed within WEFT_LAUNCH_TIMEOUT seconds, it ends the process with ExitCode::lost.
+std::jthread watch_launch();
 
 /// A thread on each rank sends pulses to rank 0, which ends the job when a rank falls silent or no
 /// rank makes progress. The other ranks watch rank 0 by checking that it receives their pulses. As
@@ -17,9 +20,6 @@ class Watchdog {
  public:
   /// Collective. `hosts` has every rank's host name. A job of one rank starts no thread.
   Watchdog(Activity& activity, MPI_Comm world, const std::vector<std::string>& hosts);
-  Watchdog(const Watchdog&) = delete;
-  Watchdog& operator=(const Watchdog&) = delete;
-  ~Watchdog();
 
   void set_timeout(double seconds) { timeout_ = seconds; }
   double timeout() const { return timeout_; }
@@ -32,8 +32,7 @@ class Watchdog {
   void finish();
 
  private:
-  void run();
-  void stop();
+  void run(const std::stop_token& stop);
   void judge_all();
   void watch_rank_zero();
   void receive_messages();
@@ -57,10 +56,7 @@ class Watchdog {
   double sent_at_ = 0;
 
   std::mutex speaking_;
-  std::mutex mutex_;
-  std::condition_variable woken_;
-  bool stopping_ = false;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace weft

@@ -45,9 +45,7 @@ void start_mpi() {
   // harmless, but MPI_File_open fails if no component is loaded at all.
   setenv("OMPI_MCA_sharedfp", "^lockedfile,individual", /*overwrite=*/1);
   int provided = 0;
-  within_launch_timeout([&] {
-    check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
-  });
+  check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
   MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
   if (provided < MPI_THREAD_MULTIPLE) {
     refuse("this MPI lacks MPI_THREAD_MULTIPLE. Build weft with one that has it.");
@@ -107,6 +105,7 @@ std::optional<Error> error_of(Activity& activity, const std::function<void()>& w
 }  // namespace
 
 World::World() : state_(std::make_unique<State>()) {
+  const std::jthread launch_timer = watch_launch();
   start_mpi();
   State& state = *state_;
   MPI_Comm_rank(MPI_COMM_WORLD, &state.rank);
