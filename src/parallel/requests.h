@@ -21,7 +21,18 @@ class Requests {
   /// received.
   void send(int to, std::span<const std::byte> bytes);
   void receive(int from, std::span<std::byte> bytes);
-  /// Returns the place for a non-blocking collective's request.
+  /// Starts a non-blocking MPI collective, adding its last two arguments: communicator and request.
+  template <class Function, class... Arguments>
+  void start(Function collective, Arguments... arguments) {
+    check_mpi(collective(arguments..., communicator_, add()), "an MPI collective");
+  }
+  /// Starts a collective and waits for it.
+  template <class Function, class... Arguments>
+  void run(Function collective, Arguments... arguments) {
+    start(collective, arguments...);
+    wait();
+  }
+  /// Returns the place for a request that the caller starts itself.
   MPI_Request* add();
 
   /// Blocks until all requests so far are done. More may be added afterwards.

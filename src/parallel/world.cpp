@@ -64,29 +64,19 @@ void reduce(World::State& state, std::span<T> values, MPI_Datatype type, MPI_Op 
   const int count = narrow(std::ssize(values));
   Requests requests = state.begin("a reduction over all ranks");
   if (type != MPI_DOUBLE) {
-    check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), count, type, operation, state.control,
-                             requests.add()),
-              "MPI_Iallreduce");
-    return requests.wait();
+    return requests.run(MPI_Iallreduce, MPI_IN_PLACE, values.data(), count, type, operation);
   }
   // An all-reduce may round differently on each rank, so one rank's result is broadcast.
-  check_mpi(MPI_Ireduce(state.rank == 0 ? MPI_IN_PLACE : values.data(),
-                        state.rank == 0 ? values.data() : nullptr, count, type, operation, 0,
-                        state.control, requests.add()),
-            "MPI_Ireduce");
-  requests.wait();
-  check_mpi(MPI_Ibcast(values.data(), count, type, 0, state.control, requests.add()), "MPI_Ibcast");
-  requests.wait();
+  requests.run(MPI_Ireduce, state.rank == 0 ? MPI_IN_PLACE : values.data(),
+               state.rank == 0 ? values.data() : nullptr, count, type, operation, 0);
+  requests.run(MPI_Ibcast, values.data(), count, type, 0);
 }
 
-std::string broadcast_on(Requests& requests, MPI_Comm communicator, std::string text, int root) {
+std::string broadcast_on(Requests& requests, std::string text, int root) {
   int64_t bytes = std::ssize(text);
-  check_mpi(MPI_Ibcast(&bytes, 1, MPI_INT64_T, root, communicator, requests.add()), "MPI_Ibcast");
-  requests.wait();
+  requests.run(MPI_Ibcast, &bytes, 1, MPI_INT64_T, root);
   text.resize(bytes);
-  check_mpi(MPI_Ibcast(text.data(), narrow(bytes), MPI_CHAR, root, communicator, requests.add()),
-            "MPI_Ibcast");
-  requests.wait();
+  requests.run(MPI_Ibcast, text.data(), narrow(bytes), MPI_CHAR, root);
   return text;
 }
 
@@ -150,32 +140,23 @@ void World::set_timeout(std::chrono::duration<double> timeout) {
 
 void World::abort(const Error& error) { state_->watchdog->end_job(error); }
 
-void World::barrier() {
-  Requests requests = state_->begin("a barrier");
-  check_mpi(MPI_Ibarrier(state_->control, requests.add()), "MPI_Ibarrier");
-  requests.wait();
-}
+void World::barrier() { state_->begin("a barrier").run(MPI_Ibarrier); }
 
 std::string World::broadcast(std::string text, int root) {
   Requests requests = state_->begin("a broadcast");
-  return broadcast_on(requests, state_->control, std::move(text), root);
+  return broadcast_on(requests, std::move(text), root);
 }
 
 std::vector<std::string> World::gather(std::string_view text) {
   Requests requests = state_->begin("a gather");
   const int own = narrow(std::ssize(text));
   std::vector<int> sizes(size());
-  check_mpi(
-      MPI_Iallgather(&own, 1, MPI_INT, sizes.data(), 1, MPI_INT, state_->control, requests.add()),
-      "MPI_Iallgather");
-  requests.wait();
+  requests.run(MPI_Iallgather, &own, 1, MPI_INT, sizes.data(), 1, MPI_INT);
   std::vector<int> starts(size() + 1);
   for (int i = 0; i < size(); ++i) starts[i + 1] = narrow(int64_t{starts[i]} + sizes[i]);
   std::string all(starts.back(), '\0');
-  check_mpi(MPI_Iallgatherv(text.data(), own, MPI_CHAR, all.data(), sizes.data(), starts.data(),
-                            MPI_CHAR, state_->control, requests.add()),
-            "MPI_Iallgatherv");
-  requests.wait();
+  requests.run(MPI_Iallgatherv, text.data(), own, MPI_CHAR, all.data(), sizes.data(), starts.data(),
+               MPI_CHAR);
   std::vector<std::string> texts(size());
   for (int i = 0; i < size(); ++i) texts[i] = all.substr(starts[i], sizes[i]);
   return texts;
@@ -215,9 +196,7 @@ void World::agree(const std::function<void()>& work) {
   int64_t least[] = {error ? rank() * codes + static_cast<int>(error->code()) : size() * codes,
                      error ? 1 : 0};
   Requests requests(activity(), state_->agreement, "the check that all ranks succeeded");
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, least, 2, MPI_INT64_T, MPI_MIN, state_->agreement,
-                           requests.add()),
-            "MPI_Iallreduce");
+  requests.start(MPI_Iallreduce, MPI_IN_PLACE, least, 2, MPI_INT64_T, MPI_MIN);
   const double patience = std::min(longest_wait_with_error, state_->watchdog->timeout() / 2);
   const auto start = std::chrono::steady_clock::now();
   requests.watch().until([&] {
@@ -228,8 +207,7 @@ void World::agree(const std::function<void()>& work) {
 
   const int first = static_cast<int>(least[0] / codes);
   if (first == size()) return;
-  std::string message =
-      broadcast_on(requests, state_->agreement, error ? error->what() : "", first);
+  std::string message = broadcast_on(requests, error ? error->what() : "", first);
   if (least[1] == 0) message = fmt::format("{}: {}", name_rank(first, state_->hosts), message);
   throw AgreedError(static_cast<ExitCode>(least[0] % codes), message);
 }
