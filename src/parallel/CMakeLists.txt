@@ -4,8 +4,7 @@ weft_library(parallel EXCEPT mpi_ nccl_
 
 # nccl_network.cpp and mpi_network.cpp both define make_network, and one of them is linked.
 if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
-  add_library(weft_nccl_bindings OBJECT nccl_communicator.cpp nccl_network.cpp)
-  set_target_properties(weft_nccl_bindings PROPERTIES UNITY_BUILD OFF)
+  add_library(weft_nccl_bindings OBJECT nccl_network.cpp)
   target_link_libraries(weft_nccl_bindings PRIVATE weft_options fmt::fmt weft::NCCL CUDA::cudart)
 endif()
 
@@ -13,6 +12,6 @@ if(WEFT_CUDA)
   target_sources(weft_parallel PRIVATE $<TARGET_OBJECTS:weft_nccl_bindings>)
   target_link_libraries(weft_parallel PRIVATE weft::NCCL CUDA::cudart)
 else()
-  target_sources(weft_parallel PRIVATE mpi_communicator.cpp mpi_network.cpp)
-  set_source_files_properties(mpi_communicator.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+  target_sources(weft_parallel PRIVATE mpi_network.cpp)
+  set_source_files_properties(mpi_network.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 endif()
