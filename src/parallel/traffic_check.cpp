@@ -60,7 +60,7 @@ class Replay {
     const Call& own = *players_[rank].open;
     const Call& first = *players_[arrived[0]].open;
     if (own.operation != first.operation || own.dtype != first.dtype || own.bytes != first.bytes) {
-      fail("mismatch: {}, but {}", state_of(arrived[0]), state_of(rank));
+      fail("weft's collectives mismatch: {}, but {}", state_of(arrived[0]), state_of(rank));
     }
     if (arrived.size() < group(rank).size()) return;
     for (const int member : arrived) release(member);
@@ -76,8 +76,8 @@ class Replay {
     if (send == sender.sends.end() || receive == receiver.receives.end()) return;
     if (meeting(from) != meeting(to)) return;
     if (send->dtype != receive->dtype || send->bytes != receive->bytes) {
-      fail("mismatch: rank {} sends {} bytes of {} where rank {} expects {} of {}", from,
-           send->bytes, name_of(send->dtype), to, receive->bytes, name_of(receive->dtype));
+      fail("weft's messages mismatch: rank {} sends {} bytes of {} where rank {} expects {} of {}",
+           from, send->bytes, name_of(send->dtype), to, receive->bytes, name_of(receive->dtype));
     }
     sender.sends.erase(send);
     receiver.receives.erase(receive);
@@ -98,7 +98,7 @@ class Replay {
       chain += (chain.empty() ? "" : "; ") + state_of(rank);
       if (players_[rank].open == nullptr) break;
     }
-    fail("deadlock: {}", chain);
+    fail("weft's collectives deadlock: {}", chain);
   }
 
   int awaited_by(int rank) const {
@@ -129,13 +129,6 @@ class Replay {
 
 }  // namespace
 
-std::optional<std::string> find_traffic_fault(std::span<const Traffic> ranks) {
-  try {
-    Replay(ranks).run();
-    return std::nullopt;
-  } catch (const Error& fault) {
-    return fault.what();
-  }
-}
+void check_traffic(std::span<const Traffic> ranks) { Replay(ranks).run(); }
 
 }  // namespace weft

@@ -89,9 +89,7 @@ void check_collectives(JobPlan& plan) {
     ranks.push_back(network.traffic());
     calls += std::ssize(ranks.back().calls);
   }
-  if (const std::optional<std::string> fault = find_traffic_fault(ranks)) {
-    fail("the ranks' collectives do not match, which is a fault of weft: {}", *fault);
-  }
+  check_traffic(ranks);
   plan.matched_calls = calls;
 }
 

@@ -37,10 +37,6 @@ std::vector<Traffic> record(int ranks, const std::function<void(const DryRank&)>
   return all;
 }
 
-std::string fault_of(int ranks, const std::function<void(const DryRank&)>& program) {
-  return find_traffic_fault(record(ranks, program)).value_or("none");
-}
-
 TEST_CASE("a counting network records calls, with world ranks as peers") {
   const Traffic traffic = record(4, [](const DryRank& self) {
     if (self.rank != 3) return;
@@ -61,49 +57,49 @@ TEST_CASE("a counting network records calls, with world ranks as peers") {
 }
 
 TEST_CASE("the traffic of 1,024 ranks is shown to match") {
-  CHECK(
-      fault_of(1024, [](const DryRank& self) {
-        const Mesh mesh({.pipeline = 8, .data = 16, .tensor = 8}, self.rank);
-        const Message next{(mesh.stage() + 1) % 8, self.tensor};
-        const Message before{(mesh.stage() + 7) % 8, self.tensor};
-        self.network.connect(mesh.tensor_group())
-            .reduce_scatter(self.stream, self.tensor, self.tensor.col_range(0, 8));
-        self.network.connect(mesh.pipeline_group()).exchange(self.stream, {&next, 1}, {&before, 1});
-        self.network.connect(mesh.replica_group({})).all_reduce(self.stream, self.tensor);
-      }) == "none");
+  CHECK_NOTHROW(check_traffic(record(1024, [](const DryRank& self) {
+    const Mesh mesh({.pipeline = 8, .data = 16, .tensor = 8}, self.rank);
+    const Message next{(mesh.stage() + 1) % 8, self.tensor};
+    const Message before{(mesh.stage() + 7) % 8, self.tensor};
+    self.network.connect(mesh.tensor_group())
+        .reduce_scatter(self.stream, self.tensor, self.tensor.col_range(0, 8));
+    self.network.connect(mesh.pipeline_group()).exchange(self.stream, {&next, 1}, {&before, 1});
+    self.network.connect(mesh.replica_group({})).all_reduce(self.stream, self.tensor);
+  })));
 }
 
 TEST_CASE("faults in traffic are found") {
   const auto sizes_differ = [](const DryRank& self) {
     self.network.connect({0, 1}).all_reduce(self.stream, self.tensor.col_range(0, 1 + self.rank));
   };
-  CHECK_THAT(fault_of(2, sizes_differ), ContainsSubstring("mismatch"));
+  CHECK_THROWS_WITH(check_traffic(record(2, sizes_differ)), ContainsSubstring("mismatch"));
 
   const auto one_skips = [](const DryRank& self) {
     Communicator& all = self.network.connect({0, 1, 2});
     if (self.rank != 1) all.all_reduce(self.stream, self.tensor);
   };
-  CHECK_THAT(fault_of(3, one_skips), ContainsSubstring("rank 1 has finished"));
+  CHECK_THROWS_WITH(check_traffic(record(3, one_skips)), ContainsSubstring("rank 1 has finished"));
 
   const auto orders_cross = [](const DryRank& self) {
     const Group pairs[] = {{0, 1}, {1, 2}, {0, 2}};
     self.network.connect(pairs[self.rank]);
     self.network.connect(pairs[(self.rank + 2) % 3]);
   };
-  CHECK_THAT(fault_of(3, orders_cross), ContainsSubstring("deadlock"));
+  CHECK_THROWS_WITH(check_traffic(record(3, orders_cross)), ContainsSubstring("deadlock"));
 
   const auto both_send_first = [](const DryRank& self) {
     const Message other{1 - self.rank, self.tensor};
     self.network.connect({0, 1}).exchange(self.stream, {&other, 1}, {});
     self.network.connect({0, 1}).exchange(self.stream, {}, {&other, 1});
   };
-  CHECK_THAT(fault_of(2, both_send_first), ContainsSubstring("deadlock"));
+  CHECK_THROWS_WITH(check_traffic(record(2, both_send_first)), ContainsSubstring("deadlock"));
 
   const auto messages_differ = [](const DryRank& self) {
     const Message other{1 - self.rank, self.tensor.col_range(0, 1 + self.rank)};
     self.network.connect({0, 1}).exchange(self.stream, {&other, 1}, {&other, 1});
   };
-  CHECK_THAT(fault_of(2, messages_differ), ContainsSubstring("bytes of bf16 where"));
+  CHECK_THROWS_WITH(check_traffic(record(2, messages_differ)),
+                    ContainsSubstring("bytes of bf16 where"));
 }
 
 TEST_CASE("only declared work counts as progress, and old news of the device does not hide it") {

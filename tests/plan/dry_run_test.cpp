@@ -118,7 +118,7 @@ TEST_CASE("in any layout, all ranks' collectives match, wherever each places its
     traffic.push_back(network.traffic());
   }
   INFO("seed " << seed);
-  CHECK(find_traffic_fault(traffic).value_or("none") == "none");
+  CHECK_NOTHROW(check_traffic(traffic));
 }
 
 TEST_CASE("in any layout, a plan counts NCCL's buffers for every group that a run connects") {
