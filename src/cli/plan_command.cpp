@@ -6,8 +6,7 @@
 #include "cli/machine_flags.h"
 #include "deck/deck.h"
 #include "deck/deck_file.h"
-#include "plan/plan_json.h"
-#include "plan/plan_text.h"
+#include "plan/plan_output.h"
 #include "train/setup.h"
 
 namespace weft {

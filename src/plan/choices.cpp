@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "architecture/layout_check.h"
 
@@ -30,59 +31,46 @@ Values divisors(int64_t count, int64_t most) {
   return found;
 }
 
-/// Builds the list of choices one key at a time, so that a key's values may depend on earlier keys.
-class Lister {
- public:
-  Lister(const Job& job, const SearchSpace& space)
-      : space_(space),
-        choices_{{job.options.layout, job.options.micro_batch, job.options.memory.zero,
-                  job.options.memory.recompute, job.options.memory.placement}} {}
+template <class Field>
+Field& field_of(Choice& choice, Field Choice::*member) {
+  return choice.*member;
+}
+int& field_of(Choice& choice, int Layout::*member) { return choice.layout.*member; }
 
-  template <class Field, class List>
-  void vary(const char* key, const Field& field_of, const List& values_of) {
-    if (space_.fixed_keys.contains(key)) return;
-    std::vector<Choice> varied;
-    for (const Choice& choice : choices_) {
-      for (const int64_t value : values_of(choice)) {
-        auto& field = field_of(varied.emplace_back(choice));
-        field = static_cast<std::remove_reference_t<decltype(field)>>(value);
+/// Builds the list of choices one key at a time, so that a key's values may depend on earlier keys.
+struct Lister {
+  const SearchSpace& space;
+  std::vector<Choice> choices;
+
+  template <class Field, class Owner, class List>
+  void vary(const char* key, Field Owner::*member, const List& values_of) {
+    if (space.fixed_keys.contains(key)) return;
+    for (const Choice& choice : std::exchange(choices, {})) {
+      for (const int64_t value : values_of(choice.layout)) {
+        field_of(choices.emplace_back(choice), member) = static_cast<Field>(value);
       }
     }
-    choices_ = std::move(varied);
   }
-
-  template <class List>
-  void vary_mesh(const char* key, int Layout::*member, const List& values_of) {
-    vary(
-        key, [=](Choice& choice) -> int& { return choice.layout.*member; },
-        [&](const Choice& choice) { return values_of(choice.layout); });
-  }
-
-  std::vector<Choice>& choices() { return choices_; }
-
- private:
-  const SearchSpace& space_;
-  std::vector<Choice> choices_;
 };
 
 void vary_dense_mesh(Lister& lister, const Job& job, const SearchSpace& space) {
   const ModelConfig& config = job.options.config;
   const int ranks = space.ranks;
-  lister.vary_mesh("parallel.tensor", &Layout::tensor, [&](const Layout&) {
+  lister.vary("parallel.tensor", &Layout::tensor, [&](const Layout&) {
     return divisors(std::gcd<int64_t>(ranks, config.heads), job.machine.ranks_per_node);
   });
-  lister.vary_mesh("parallel.context", &Layout::context, [&](const Layout& layout) {
+  lister.vary("parallel.context", &Layout::context, [&](const Layout& layout) {
     return divisors(std::gcd<int64_t>(ranks, config.heads) / layout.tensor, ranks);
   });
-  lister.vary_mesh("parallel.pipeline", &Layout::pipeline, [&](const Layout& layout) {
+  lister.vary("parallel.pipeline", &Layout::pipeline, [&](const Layout& layout) {
     return divisors(ranks / layout.tensor / layout.context, std::ssize(config.layers));
   });
-  for (Choice& choice : lister.choices()) {
+  for (Choice& choice : lister.choices) {
     Layout& layout = choice.layout;
     layout.data = ranks / layout.tensor / layout.context / layout.pipeline;
   }
   // complete_layout() knows the model's own rules, but is slow, so it is asked last.
-  std::erase_if(lister.choices(), [&](const Choice& choice) {
+  std::erase_if(lister.choices, [&](const Choice& choice) {
     const Layout& mesh = choice.layout;
     if (mesh.data == 0 || space.global_batch % mesh.data != 0) return true;
     try {
@@ -100,15 +88,15 @@ void vary_experts(Lister& lister, const Job& job) {
   const auto most_of = [&](const Layout& layout) {
     return experts == 0 ? 1 : std::gcd<int64_t>(layout.stage_ranks(), experts);
   };
-  lister.vary_mesh("parallel.expert", &Layout::expert,
-                   [&](const Layout& layout) { return divisors(most_of(layout), INT64_MAX); });
+  lister.vary("parallel.expert", &Layout::expert,
+              [&](const Layout& layout) { return divisors(most_of(layout), INT64_MAX); });
   // Expert-tensor parallelism multiplies the traffic, so it is tried only when expert parallelism
   // is at its maximum.
-  lister.vary_mesh("parallel.expert-tensor", &Layout::expert_tensor, [&](const Layout& layout) {
+  lister.vary("parallel.expert-tensor", &Layout::expert_tensor, [&](const Layout& layout) {
     if (experts == 0 || layout.expert < most_of(layout)) return Values{1};
     return divisors(layout.stage_ranks() / layout.expert, job.machine.ranks_per_node);
   });
-  std::erase_if(lister.choices(), [&](const Choice& choice) {
+  std::erase_if(lister.choices, [&](const Choice& choice) {
     const Layout& layout = choice.layout;
     return most_of(layout) % layout.expert != 0 ||
            layout.stage_ranks() / layout.expert % layout.expert_tensor != 0 ||
@@ -184,37 +172,33 @@ bool is_searched(const std::string& key) {
 
 std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
   const int64_t layers = std::ssize(job.options.config.layers);
-  Lister lister(job, space);
+  const MemoryOptions& memory = job.options.memory;
+  Lister lister{space,
+                {{job.options.layout, job.options.micro_batch, memory.zero, memory.recompute,
+                  memory.placement}}};
   vary_dense_mesh(lister, job, space);
   vary_experts(lister, job);
-  lister.vary_mesh("parallel.virtual-stages", &Layout::virtual_stages, [&](const Layout& layout) {
+  lister.vary("parallel.virtual-stages", &Layout::virtual_stages, [&](const Layout& layout) {
     Values all(layout.pipeline == 1 ? 1 : std::min(layers / layout.pipeline, most_virtual_stages));
     std::iota(all.begin(), all.end(), 1);
     return all;
   });
-  lister.vary(
-      "train.micro-batch", [](Choice & choice) -> auto& { return choice.micro_batch; },
-      [&](const Choice& choice) {
-        return divisors(space.global_batch / choice.layout.data, most_micro_batch);
-      });
-  std::erase_if(lister.choices(), [&](const Choice& choice) {
+  lister.vary("train.micro-batch", &Choice::micro_batch, [&](const Layout& layout) {
+    return divisors(space.global_batch / layout.data, most_micro_batch);
+  });
+  std::erase_if(lister.choices, [&](const Choice& choice) {
     return choice.layout.virtual_stages > layers / choice.layout.pipeline ||
            space.global_batch / choice.layout.data % choice.micro_batch != 0;
   });
-  if (job.options.fp8) drop_shapes_that_fp8_refuses(lister.choices(), job, space.global_batch);
-  lister.vary(
-      "memory.recompute", [](Choice & choice) -> auto& { return choice.recompute; },
-      [](const Choice&) {
-        return Values{0, 1, 2};
-      });
+  if (job.options.fp8) drop_shapes_that_fp8_refuses(lister.choices, job, space.global_batch);
+  lister.vary("memory.recompute", &Choice::recompute, [](const Layout&) {
+    return Values{0, 1, 2};
+  });
   // ZeRO 0 is never tried, because it communicates as much as ZeRO 1 and needs more memory.
-  lister.vary(
-      "memory.zero", [](Choice & choice) -> auto& { return choice.zero; },
-      [](const Choice& choice) {
-        return higher_zero_saves_memory(choice.layout, choice.placement) ? Values{1, 2, 3}
-                                                                         : Values{1};
-      });
-  return std::move(lister.choices());
+  lister.vary("memory.zero", &Choice::zero, [&](const Layout& layout) {
+    return higher_zero_saves_memory(layout, memory.placement) ? Values{1, 2, 3} : Values{1};
+  });
+  return std::move(lister.choices);
 }
 
 }  // namespace weft

@@ -18,9 +18,7 @@ MemoryPlan memory_of_heaviest(const Job& job, int stage) {
   const int first = job.rank_of_stage(stage);
   const MemoryPlan plan = job.memory_of_rank(first);
   if (!job.duties.checkpoints) return plan;
-  EngineOptions options = job.options;
-  options.device_chunks = plan.device_chunks;
-  options.has_room_for_fp8_weights = plan.has_room_for_fp8_weights;
+  EngineOptions options = plan.applied_to(job.options);
   options.memory.chunk_bytes = plan.store.chunk_bytes;
   int heaviest = first;
   // A difference below 1% is not worth another dry run.

@@ -1,7 +1,6 @@
 #include "plan/machine.h"
 
 #include <algorithm>
-#include <span>
 
 #include "kernels/gpu_sheets.h"
 
@@ -53,30 +52,29 @@ constexpr NetworkSheet network_sheets[] = {
 constexpr double host_adamw_gb_s = 85;
 constexpr double node_memory_gb_s = 400;
 
-template <class Sheet>
-std::vector<std::string> names_of(std::span<const Sheet> sheets) {
+std::vector<std::string> names_of(const auto& sheets) {
   std::vector<std::string> names;
-  names.reserve(sheets.size());
-  for (const Sheet& sheet : sheets) names.emplace_back(sheet.name);
+  names.reserve(std::size(sheets));
+  for (const auto& sheet : sheets) names.emplace_back(sheet.name);
   return names;
 }
 
-template <class Sheet>
-const Sheet& find_sheet(std::span<const Sheet> sheets, std::string_view name) {
-  const auto found = std::ranges::find(sheets, name, &Sheet::name);
-  expect(found != sheets.end(), "the name of a data sheet");
+template <class Sheet, size_t count>
+const Sheet& find_sheet(const Sheet (&sheets)[count], std::string_view name) {
+  const Sheet* const found = std::ranges::find(sheets, name, &Sheet::name);
+  expect(found != std::end(sheets), "the name of a data sheet");
   return *found;
 }
 
 }  // namespace
 
-std::vector<std::string> gpu_names() { return names_of<GpuSheet>(gpu_sheets); }
-std::vector<std::string> network_names() { return names_of<NetworkSheet>(network_sheets); }
+std::vector<std::string> gpu_names() { return names_of(gpu_sheets); }
+std::vector<std::string> network_names() { return names_of(network_sheets); }
 
 Machine make_machine(const std::string& gpu, const std::string& network, DType precision, int ranks,
                      std::optional<int> ranks_per_node) {
-  const auto& device = find_sheet<GpuSheet>(gpu_sheets, gpu);
-  const auto& port = find_sheet<NetworkSheet>(network_sheets, network);
+  const auto& device = find_sheet(gpu_sheets, gpu);
+  const auto& port = find_sheet(network_sheets, network);
   const bool is_gpu = gpu != no_gpu;
   if (precision == DType::fp8 && is_gpu && !has_fp8(device.capability)) {
     refuse_fp8_on(device.title, "Use bf16, or another --gpu");

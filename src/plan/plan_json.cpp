@@ -1,7 +1,7 @@
-#include "plan/plan_json.h"
-
 #include <cmath>
 #include <nlohmann/json.hpp>
+
+#include "plan/plan_output.h"
 
 namespace weft {
 namespace {

@@ -1,5 +1,3 @@
-#include "plan/plan_text.h"
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -8,6 +6,7 @@
 
 #include "architecture/partition.h"
 #include "base/units.h"
+#include "plan/plan_output.h"
 #include "train/output/summary.h"
 
 namespace weft {

@@ -1,0 +1,16 @@
+// Formats a plan for people to read, or as one line of JSON with the estimates under "estimated".
+#pragma once
+
+#include "plan/search.h"
+
+namespace weft {
+
+std::string plan_text(const JobPlan& plan);
+std::string plan_json(const JobPlan& plan);
+
+/// The best layout's plan, the ranking, and last the overrides.
+std::string search_text(const SearchResult& search);
+/// The best layout's plan, with the ranking under "search".
+std::string search_json(const SearchResult& search);
+
+}  // namespace weft
