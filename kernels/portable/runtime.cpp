@@ -5,6 +5,11 @@
 #include "kernels/portable/backend.h"
 #include "kernels/portable/launch.h"
 
+// A Kokkos with OpenMP has the same check. Making it here lets any Kokkos reveal a missing flag.
+#if !defined(_OPENMP) && !defined(__CUDA_ARCH__)
+#error "The portable kernels must be compiled with OpenMP, also under nvcc."
+#endif
+
 namespace weft::portable {
 namespace {
 
