@@ -25,7 +25,7 @@ trap 'warned=1' USR1 # Keep this first, or an early warning would kill the job.
 # module load openmpi cuda
 export WEFT=${WEFT:-weft}
 export WEFT_LAUNCHER=${WEFT_LAUNCHER:-srun} # or mpirun
-export WEFT_MPI=${WEFT_MPI:-pmix}                   # For srun: one of `srun --mpi=list`.
+export WEFT_MPI=${WEFT_MPI:-pmix} # For srun: one of `srun --mpi=list`.
 export WEFT_LAUNCHER_FLAGS=${WEFT_LAUNCHER_FLAGS:-} # Such as --cpu-bind=ldoms for srun.
 # export NCCL_SOCKET_IFNAME=ib0 # if NCCL picks the wrong network
 # ----
