@@ -164,7 +164,7 @@ trap on_sigterm TERM
 run_dir=$("$WEFT" show-deck "$@" --key run.dir) || leave $?
 choose_launcher
 give_up_without_progress "$run_dir" "$@"
-((interval == 0)) || set -- "$@" --checkpoint.every=${interval}s
+((interval == 0)) || set -- "$@" --checkpoint.every="${interval}s"
 say "start $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST, in $run_dir"
 train "$@"
 status=$?

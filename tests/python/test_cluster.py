@@ -123,6 +123,8 @@ def test_a_launch_that_hangs_ends_as_a_lost_rank(new_run, tiny_config):
     )
     assert result.returncode == 69, result.stderr
     assert "MPI did not start within 1 s" in result.stderr
+    refusal = run.train(ranks=None, env={"WEFT_LAUNCH_TIMEOUT": "10m"}, expect=2)
+    assert "number of seconds" in refusal.stderr
 
 
 def test_copies_of_a_one_rank_job_are_refused(new_run, tiny_config):
