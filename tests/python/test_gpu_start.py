@@ -14,7 +14,7 @@ MOE_DECK = REPOSITORY / "input/deepseek-moe-16b.ini"
 RANKS = 4
 CUT_DOWN = [
     f"--parallel.expert={RANKS}",
-    "--model.set=num_hidden_layers=3",
+    "--model.set=num_hidden_layers=2",
     "--data.valid=",
     "--checkpoint.every=off",
     "--run.stop-at=2",
