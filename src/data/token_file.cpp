@@ -103,7 +103,9 @@ TokenFile open_bare(const File& file, int bytes) {
   if (bytes == 2 && looks_like_uint32(file)) {
     refuse("every second id of {} is 0 or nearly so. Set data.token-type to uint32.", name);
   }
-  return {name, name, bytes == 2 ? TokenType::u16 : TokenType::i32, 0, file.size() / bytes};
+  if (bytes == 2) return {name, name, TokenType::u16, 0, file.size() / 2};
+  // Two uint16 ids read as one are outside the vocabulary, and that refusal must name the key.
+  return {name, name + " (with data.token-type = uint32)", TokenType::i32, 0, file.size() / 4};
 }
 
 }  // namespace

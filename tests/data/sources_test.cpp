@@ -125,6 +125,8 @@ TEST_CASE_METHOD(Corpus, "a bare token file of the wrong type is refused") {
   CHECK_THAT(refusal_to_read(folder.write("b.bin", "odd")), ContainsSubstring("no whole number"));
   options.bare_token_bytes = 4;
   CHECK(read_all({path("a.bin")}).tokens[1] == 70001);
+  CHECK_THAT(refusal_to_read(folder.write("c.bin", raw<uint16_t>({5, 6, 7, 8}))),
+             ContainsSubstring("data.token-type"));
 }
 
 /// Text files on three levels, a hidden one, and a link that leads in a circle.
