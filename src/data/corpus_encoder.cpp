@@ -18,13 +18,13 @@ using tokenizing::Encoder;
 constexpr size_t job_bytes = 1 << 19;
 constexpr int64_t max_uncut_bytes = int64_t{1} << 28;
 
-}  // namespace
-
 int available_threads() {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
   return std::max(1, narrow(std::thread::hardware_concurrency()));
 }
+
+}  // namespace
 
 /// The state of one encode() call. It reads on the caller's thread, tokenises in parallel jobs, and
 /// delivers their results in order.

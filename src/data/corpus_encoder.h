@@ -10,14 +10,11 @@
 
 namespace weft {
 
-/// The number of cores that this process may run on.
-int available_threads();
-
 class CorpusEncoder {
  public:
   using Sink = std::function<void(const EncodedChunk&)>;
 
-  /// 0 threads means available_threads(). Each thread keeps a 4 MiB word cache between calls.
+  /// 0 threads means one for each available core. Each keeps a 4 MiB word cache between calls.
   CorpusEncoder(const Tokenizer& tokenizer, int threads);
 
   /// A text file is one document. `sink` is called on the caller's thread, and may throw.

@@ -46,17 +46,11 @@ void MegatronWriter::append_offsets() {
   }
 }
 
-void MegatronWriter::append_documents() {
-  for (int64_t sequence = 0; sequence <= sequences_; ++sequence) {
-    if (!std::binary_search(continued_.begin(), continued_.end(), sequence)) {
-      index_.append(bytes_of(&sequence));
-    }
-  }
-}
-
 void MegatronWriter::publish() {
   append_offsets();
-  append_documents();
+  for (int64_t sequence = 0; sequence <= sequences_; ++sequence) {
+    if (!std::ranges::binary_search(continued_, sequence)) index_.append(bytes_of(&sequence));
+  }
   const uint64_t version = 1;
   const int64_t document_bounds = documents() + 1;
   std::string header(megatron_magic);

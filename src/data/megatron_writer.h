@@ -26,7 +26,6 @@ class MegatronWriter {
  private:
   void add_sequence(int64_t length);
   void append_offsets();
-  void append_documents();
 
   std::filesystem::path index_path_;
   TokenType type_;

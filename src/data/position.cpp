@@ -47,10 +47,6 @@ std::vector<std::optional<size_t>> recognise(const std::vector<MixedSource>& kno
   return found;
 }
 
-bool has(const std::vector<std::optional<size_t>>& found, size_t index) {
-  return std::find(found.begin(), found.end(), index) != found.end();
-}
-
 bool same_order(const Mixture& one, const Mixture& other) {
   return one.shuffle == other.shuffle && (!one.shuffle || one.seed == other.seed);
 }
@@ -144,7 +140,7 @@ std::vector<std::string> carry_over(const Mixture& saved, Mixture& now) {
   }
   now.resting.clear();
   for (size_t k = 0; k < known.size(); ++k) {
-    if (!has(found, k)) now.resting.push_back(known[k]);
+    if (std::ranges::count(found, std::optional(k)) == 0) now.resting.push_back(known[k]);
   }
   now.steps = saved.steps;
   now.samples = saved.samples;

@@ -9,9 +9,8 @@ namespace weft {
 
 struct PrepareOptions {
   bool train = true;  ///< `weft eval` needs only data.valid.
-  int threads = 0;    ///< 0 means one for each core that this process may use.
   /// Receives a line for the log before each file, or group of files, is tokenised.
-  std::function<void(const std::string&)> log;
+  std::function<void(const std::string&)> log = [](const std::string&) {};
   /// Polled on the caller's thread after each half megabyte of text. If it returns true,
   /// prepare_data throws ExitCode::stopped_early, and leaves only complete cache files.
   std::function<bool()> should_stop;

@@ -29,19 +29,24 @@ Batch empty_batch(int64_t samples, const DataOptions& options) {
 }
 
 std::vector<Source> open_sources(const std::vector<SourcePaths>& paths, const DataOptions& options,
-                                 Tail tail, TextCache& cache) {
+                                 Split split, TextCache& cache) {
   expect(options.sequence_length > 0 && options.vocabulary > 0, "a sequence length and vocabulary");
   std::vector<Source> sources;
   sources.reserve(paths.size());
   for (const SourcePaths& entry : paths) {
-    sources.emplace_back(entry, options, tail, cache, max_open_files / std::ssize(paths));
+    sources.emplace_back(entry, options, split, cache, max_open_files / std::ssize(paths));
   }
   return sources;
 }
 
-Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, TextCache& cache,
+Source::Source(const SourcePaths& paths, const DataOptions& options, Split split, TextCache& cache,
                int64_t open_files)
     : options_(options), name_(paths.name), left_out_(paths.left_out) {
+  if (options.task == ModelTask::masked) {
+    masking_.emplace(
+        options, cache.tokenizer(),
+        split == Split::train ? DrawPurpose::training_mask : DrawPurpose::validation_mask);
+  }
   int64_t first = 0;
   for (const FileGroup files : group_files(paths)) {
     Part part = open_part(files, cache);
@@ -69,7 +74,7 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Tail tail, 
     tokens_ += stream ? part.count : (part.tokens.count - part.count) / 2;
     parts_.push_back(std::move(part));
   }
-  count_samples(tail);
+  count_samples(split);
 }
 
 Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
@@ -86,7 +91,7 @@ Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
   return {std::move(text->values), text->header};
 }
 
-void Source::count_samples(Tail tail) {
+void Source::count_samples(Split split) {
   if (!is_stream_) {
     samples_ = parts_.back().first + parts_.back().count;
     const auto has_no_label = [](const Part& part) {
@@ -101,7 +106,7 @@ void Source::count_samples(Tail tail) {
   const int64_t length = options_.sequence_length;
   const int64_t lookahead = lookahead_of(options_.task);
   const int64_t inputs = std::max<int64_t>(tokens_ - lookahead, 0);
-  samples_ = tail == Tail::kept ? divide_up(inputs, length) : inputs / length;
+  samples_ = split == Split::valid ? divide_up(inputs, length) : inputs / length;
   if (inputs == 0) refuse("{} is empty: it has {}.", name_, format_count(tokens_, "token"));
   if (samples_ == 0) {
     refuse("{} has {}, and one sample takes {}. Add data, or lower data.sequence-length.", name_,
@@ -126,12 +131,11 @@ std::string Source::fingerprint() const {
   return digest.text();
 }
 
-std::vector<std::string> Source::notes() const {
+void Source::add_notes(std::vector<std::string>& notes) const {
   RowCounts counts;
   for (const Part& part : parts_) {
     if (part.cached) counts += part.cached->counts;
   }
-  std::vector<std::string> notes;
   if (!left_out_.empty()) {
     notes.push_back(fmt::format(
         "{}: left out of training, because data.valid has {}: {}{}", name_,
@@ -158,7 +162,6 @@ std::vector<std::string> Source::notes() const {
     notes.push_back(fmt::format("{}: the \"label\" of {} is used only with model.task=classify",
                                 name_, format_count(counts.unused_labels, "row")));
   }
-  return notes;
 }
 
 const Source::Part& Source::part_at(int64_t position) const {
@@ -167,10 +170,11 @@ const Source::Part& Source::part_at(int64_t position) const {
   });
 }
 
-void Source::read(int64_t sample, Batch& batch, int64_t row) const {
+void Source::read(int64_t sample, int64_t mask_number, Batch& batch, int64_t row) const {
   expect(sample >= 0 && sample < samples_, "a sample inside its source");
-  if (is_stream_) return read_window(sample, batch, row);
-  read_row(sample, batch, row);
+  is_stream_ ? read_window(sample, batch, row) : read_row(sample, batch, row);
+  // The mask is keyed by the source's size, because its index changes with the mixture.
+  if (masking_) masking_->apply(tokens_, mask_number, batch, row);
 }
 
 void Source::read_window(int64_t sample, Batch& batch, int64_t row) const {

@@ -4,13 +4,14 @@
 #include <memory>
 #include <span>
 
-#include "data/batch.h"
+#include "data/masking.h"
 #include "data/text_cache.h"
 
 namespace weft {
 
-/// What happens to the tokens at the end of a stream that do not fill a sample.
-enum class Tail { dropped, kept };
+/// Training drops the tokens at the end of a stream that do not fill a sample. Validation keeps
+/// them, and draws its masks separately.
+enum class Split { train, valid };
 
 /// Returns a batch that is all padding.
 Batch empty_batch(int64_t samples, const DataOptions& options);
@@ -21,7 +22,7 @@ class Source {
  public:
   /// Keeps a reference to `options`. Up to `open_files` files stay open; the others are opened for
   /// each read.
-  Source(const SourcePaths& paths, const DataOptions& options, Tail tail, TextCache& cache,
+  Source(const SourcePaths& paths, const DataOptions& options, Split split, TextCache& cache,
          int64_t open_files);
 
   const std::string& name() const { return name_; }
@@ -29,10 +30,10 @@ class Source {
   int64_t samples() const { return samples_; }
   int64_t tokens() const { return tokens_; }
   std::string fingerprint() const;
-  std::vector<std::string> notes() const;
+  void add_notes(std::vector<std::string>& notes) const;
 
-  /// Fills a row of an empty batch. For the masked task it gives tokens and no labels.
-  void read(int64_t sample, Batch& batch, int64_t row) const;
+  /// Fills a row of an empty batch. In the masked task, each `mask_number` gives another mask.
+  void read(int64_t sample, int64_t mask_number, Batch& batch, int64_t row) const;
   /// Refuses a token outside the vocabulary. It checks all tokenised text, and about `budget` ids
   /// of the token files.
   void check_ids(int64_t budget) const;
@@ -49,7 +50,7 @@ class Source {
   };
 
   Part open_part(FileGroup files, TextCache& cache) const;
-  void count_samples(Tail tail);
+  void count_samples(Split split);
   const Part& part_at(int64_t position) const;
   void read_window(int64_t sample, Batch& batch, int64_t row) const;
   void read_row(int64_t sample, Batch& batch, int64_t row) const;
@@ -58,12 +59,13 @@ class Source {
   std::string name_;
   std::vector<SourceFile> left_out_;
   std::vector<Part> parts_;
+  std::optional<Masking> masking_;
   bool is_stream_ = true;
   int64_t tokens_ = 0;
   int64_t samples_ = 0;
 };
 
 std::vector<Source> open_sources(const std::vector<SourcePaths>& paths, const DataOptions& options,
-                                 Tail tail, TextCache& cache);
+                                 Split split, TextCache& cache);
 
 }  // namespace weft

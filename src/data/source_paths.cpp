@@ -137,8 +137,7 @@ std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries, c
 
 /// Identifies a file, whichever links lead to it.
 std::pair<dev_t, ino_t> inode_of(const SourceFile& file) {
-  const struct stat status =
-      File(file.path.string() + (file.kind == FileKind::megatron ? ".bin" : "")).status();
+  const struct stat status = File(file.content()).status();
   return {status.st_dev, status.st_ino};
 }
 

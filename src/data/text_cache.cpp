@@ -139,13 +139,12 @@ RowFormat TextCache::format_for(FileGroup files) {
   return format;
 }
 
-fs::path TextCache::build(FileGroup files, int threads,
-                          const std::function<void()>& between_chunks) {
+fs::path TextCache::build(FileGroup files, const std::function<void()>& between_chunks) {
   const RowFormat format = format_for(files);
   const bool of_samples = format.kind != RowKind::document;
   fs::path path = path_for(key(files), of_samples);
   CacheWriter writer(path, format, format.token_type(tokenizer()));
-  if (!encoder_) encoder_.emplace(tokenizer(), threads);
+  if (!encoder_) encoder_.emplace(tokenizer(), /*threads=*/0);
   encoder_->encode(files, format, [&](const EncodedChunk& chunk) {
     between_chunks();
     writer.append(chunk);

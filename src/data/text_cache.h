@@ -26,8 +26,7 @@ class TextCache {
   /// Returns nothing if the files have no complete cache for these options.
   std::optional<CachedText> find(FileGroup files);
   /// Writes the cache file and returns its path. If `between_chunks` throws, no file is left.
-  std::filesystem::path build(FileGroup files, int threads,
-                              const std::function<void()>& between_chunks);
+  std::filesystem::path build(FileGroup files, const std::function<void()>& between_chunks);
   /// The first call loads the tokenizer.
   const Tokenizer& tokenizer();
 

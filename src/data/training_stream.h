@@ -2,12 +2,10 @@
 // that position() saves, so it is the same on any number of ranks.
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
+#include <future>
 
-#include "data/batch.h"
-#include "data/options.h"
+#include "data/mixture.h"
+#include "data/source.h"
 
 namespace weft {
 
@@ -34,9 +32,9 @@ enum class Fingerprints { taken, skipped };
 class TrainingStream {
  public:
   /// Call prepare_data() first.
-  TrainingStream(const DataOptions& options, const BatchShare& share,
+  TrainingStream(DataOptions options, const BatchShare& share,
                  Fingerprints fingerprints = Fingerprints::taken);
-  ~TrainingStream();
+  TrainingStream(const TrainingStream&) = delete;  // Its sources and its thread refer to it.
 
   /// Returns this rank's samples of the next step, and prefetches the step after on a thread. A
   /// token outside the vocabulary is refused only on the ranks that read it.
@@ -61,8 +59,21 @@ class TrainingStream {
   std::vector<std::string> notes() const;
 
  private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
+  struct Step {
+    Batch batch;
+    Mixture mixture_after;
+  };
+
+  void read_ahead();
+  Step read_step(const Mixture& from) const;
+
+  const DataOptions options_;
+  const BatchShare share_;
+  std::vector<Source> sources_;
+  Mixture mixture_;  ///< The state after the last batch that was handed out.
+  int64_t most_samples_ = INT64_MAX;
+  std::vector<std::string> restore_notes_;
+  std::future<Step> ahead_;  ///< Declared last, so that its thread is joined first.
 };
 
 }  // namespace weft

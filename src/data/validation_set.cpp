@@ -4,11 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "data/masking.h"
-#include "data/source.h"
-
 namespace weft {
-
 namespace {
 
 /// Splits `count` items into `parts` nearly equal ranges, and returns where the nth begins.
@@ -45,43 +41,27 @@ int64_t scored_sample(int64_t n, int64_t scored, int64_t samples) {
 
 }  // namespace
 
-struct ValidationSet::Impl {
-  DataOptions options;
-  std::vector<Source> sources;
-  std::vector<int64_t> scored;  ///< How many samples of each source are scored.
-  std::optional<Masking> masking;
-  bool has_weights = false;
-};
-
-ValidationSet::ValidationSet(const DataOptions& options, std::optional<int64_t> most_samples)
-    : impl_(std::make_unique<Impl>(Impl{.options = options})) {
-  const std::vector<SourcePaths> paths = validation_sources(options);
+ValidationSet::ValidationSet(DataOptions options, std::optional<int64_t> most_samples)
+    : options_(std::move(options)) {
+  const std::vector<SourcePaths> paths = validation_sources(options_);
   if (paths.empty()) return;
-  TextCache cache(impl_->options);
-  impl_->sources = open_sources(paths, impl_->options, Tail::kept, cache);
-  impl_->scored = scored_counts(impl_->sources, most_samples.value_or(INT64_MAX));
-  impl_->has_weights = paths[0].weight.has_value();
-  if (options.task == ModelTask::masked) {
-    impl_->masking.emplace(options, cache.tokenizer(), DrawPurpose::validation_mask);
-  }
+  TextCache cache(options_);
+  sources_ = open_sources(paths, options_, Split::valid, cache);
+  scored_ = scored_counts(sources_, most_samples.value_or(INT64_MAX));
+  has_weights_ = paths[0].weight.has_value();
 }
 
-ValidationSet::~ValidationSet() = default;
-
-int64_t ValidationSet::count() const {
-  return std::reduce(impl_->scored.begin(), impl_->scored.end());
-}
+int64_t ValidationSet::count() const { return std::reduce(scored_.begin(), scored_.end()); }
 
 Batch ValidationSet::read(int64_t first, int64_t samples) const {
-  Batch batch = empty_batch(samples, impl_->options);
+  Batch batch = empty_batch(samples, options_);
   int64_t row = 0;
   int64_t n = first;  // Counted from the start of the current source.
-  for (size_t i = 0; i < impl_->sources.size(); n -= impl_->scored[i++]) {
-    const Source& source = impl_->sources[i];
-    for (; row < samples && n < impl_->scored[i]; ++row, ++n) {
-      const int64_t sample = scored_sample(n, impl_->scored[i], source.samples());
-      source.read(sample, batch, row);
-      if (impl_->masking) impl_->masking->apply(source.tokens(), sample, batch, row);
+  for (size_t i = 0; i < sources_.size(); n -= scored_[i++]) {
+    const Source& source = sources_[i];
+    for (; row < samples && n < scored_[i]; ++row, ++n) {
+      const int64_t sample = scored_sample(n, scored_[i], source.samples());
+      source.read(sample, sample, batch, row);
     }
   }
   return batch;
@@ -89,12 +69,10 @@ Batch ValidationSet::read(int64_t first, int64_t samples) const {
 
 std::vector<std::string> ValidationSet::notes() const {
   std::vector<std::string> notes;
-  if (impl_->has_weights) {
+  if (has_weights_) {
     notes.emplace_back("the weights of data.valid have no effect: each sample is scored once");
   }
-  for (const Source& source : impl_->sources) {
-    for (std::string& note : source.notes()) notes.push_back(std::move(note));
-  }
+  for (const Source& source : sources_) source.add_notes(notes);
   return notes;
 }
 

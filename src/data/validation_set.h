@@ -1,13 +1,7 @@
 // The samples of data.valid, source after source, in order. A stream's short last sample is kept.
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "data/batch.h"
-#include "data/options.h"
+#include "data/source.h"
 
 namespace weft {
 
@@ -15,8 +9,8 @@ class ValidationSet {
  public:
   /// Call prepare_data() first. Without data.valid the set is empty. `most_samples` limits it to a
   /// fixed subset that is spread over each source, and has at least one sample of each.
-  explicit ValidationSet(const DataOptions& options, std::optional<int64_t> most_samples = {});
-  ~ValidationSet();
+  explicit ValidationSet(DataOptions options, std::optional<int64_t> most_samples = {});
+  ValidationSet(const ValidationSet&) = delete;  // Its sources refer to its options.
 
   int64_t count() const;
   /// Samples past count() are all padding.
@@ -25,8 +19,10 @@ class ValidationSet {
   std::vector<std::string> notes() const;
 
  private:
-  struct Impl;
-  std::unique_ptr<Impl> impl_;
+  const DataOptions options_;
+  std::vector<Source> sources_;
+  std::vector<int64_t> scored_;  ///< How many samples of each source are scored.
+  bool has_weights_ = false;
 };
 
 }  // namespace weft
