@@ -216,11 +216,11 @@ TEST_CASE_METHOD(ThreeSources, "a source is known by its content, then by its na
     resumed.restore(stream.position());
     return resumed.sources()[0];
   };
-  const SourceSummary moved = in_place_of_a(megatron("moved", counting(0, 123)));
+  const SourceSummary moved = in_place_of_a(megatron("moved", counting(0, 122)));
   CHECK(moved.epochs == before.epochs);
   CHECK(moved.fingerprint == before.fingerprint);
   CHECK(in_place_of_a(c).epochs == 0);
-  Ids ids = counting(0, 123);
+  Ids ids = counting(0, 122);
   ids[60] = 0;
   const SourceSummary edited = in_place_of_a(megatron("a", ids));
   CHECK(edited.epochs == before.epochs);

@@ -233,7 +233,7 @@ TEST_CASE_METHOD(Decks, "a bad deck is refused with file, line and cause") {
       {"train.steps = 1.5", "a whole number"},
       {"train.steps = 1e30", "too large"},
       {"train.steps = 0", "at least 1"},
-      {"optimizer.lr = # later", "the value is missing"},
+      {"optimizer.eps = # later", "the value is missing"},
       {"optimizer.lr = nan", "expected a number"},
       {"optimizer.eps = 0", "above 0"},
       {"optimizer.beta2 = 1", "below 1"},
