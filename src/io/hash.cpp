@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <memory>
 #include <vector>
 
 namespace weft {
@@ -21,10 +22,17 @@ int64_t count_hashed_blocks(int64_t file_bytes) {
 }
 
 int64_t hash_block(const File& file, int64_t block) {
-  const int64_t offset = block * hashed_block_bytes;
-  std::string bytes(std::clamp<int64_t>(file.size() - offset, 0, hashed_block_bytes), '\0');
-  file.read_at(offset, bytes.data(), std::ssize(bytes));
-  return hash_bytes(bytes);
+  const int64_t end = std::min((block + 1) * hashed_block_bytes, file.size());
+  std::string piece(std::min<int64_t>(file.size(), 1 << 20), '\0');
+  const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(),
+                                                                       XXH3_freeState);
+  XXH3_64bits_reset(state.get());
+  for (int64_t at = block * hashed_block_bytes; at < end; at += std::ssize(piece)) {
+    piece.resize(std::min(std::ssize(piece), end - at));
+    file.read_at(at, piece.data(), std::ssize(piece));
+    XXH3_64bits_update(state.get(), piece.data(), piece.size());
+  }
+  return static_cast<int64_t>(XXH3_64bits_digest(state.get()));
 }
 
 int64_t combine_block_hashes(std::span<const int64_t> hashes) {
