@@ -66,6 +66,7 @@ steps = 100
 global-batch = 32
 micro-batch = 4
 precision = fp16
+residual = fp32
 seed = 9007199254740993
 eval-every = 10
 eval-samples = 64
