@@ -1,5 +1,6 @@
 #include "train/run_start.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/changes.h"
@@ -14,6 +15,7 @@
 #include "deck/deck.h"
 #include "deck/values.h"
 #include "engine/saved_state.h"
+#include "hub/config_text.h"
 #include "io/json_file.h"
 #include "optim/learning_rate.h"
 #include "train/format_1_run.h"
@@ -49,6 +51,22 @@ void describe_tokenizer(const SideFiles& files, ResultSettings& values) {
   }
 }
 
+/// A new run can adapt a model's tensors to its config, but a resume takes them as they are.
+void check_tensors_fit(const OpenModel& model, const CheckpointState& saved) {
+  const auto refuse_if = [&](bool differs, const std::string& action) {
+    if (!differs) return;
+    refuse("a resume cannot {} of {}. Name it in model.path, with a new run.dir", action,
+           model.files.origin.string());
+  };
+  const StrictWeights& weights = model.weights.value();
+  const std::vector<std::string> classes = parse_model_config(saved.config).classes;
+  refuse_if(!weights.absent().empty(), "add a head to the model");
+  refuse_if(weights.new_tokens() > 0, "grow the vocabulary");
+  refuse_if(
+      classes != model.config.classes && std::ranges::is_permutation(classes, model.config.classes),
+      "reorder the classes");
+}
+
 std::vector<MixedSource> sources_at(const std::string& position) {
   return parse_position(position, 1).sources;
 }
@@ -78,7 +96,9 @@ RunStart::RunStart(World& world, const Settings& deck)
   });
   hasher_.remember(saved_);
   origins_.inherit(saved_, checkpoint_->folder(), is_branch);
-  world.agree([&] { model_ = std::make_unique<OpenModel>(open_resumed_model(), deck.model); });
+  world.agree([&] {
+    model_ = std::make_unique<OpenModel>(open_resumed_model(), deck.model, saved_.config);
+  });
 }
 
 void RunStart::open_new_run() {
@@ -243,26 +263,16 @@ void RunStart::print_changes(const Settings& settings, const CheckpointState& st
 
 void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimizer,
                     TrainingStream& stream) {
-  world_.agree([&] {
-    if (!checkpoint_) {
+  if (checkpoint_) {
+    world_.agree([&] { check_tensors_fit(*model_, saved_); });
+    restore(world_, *checkpoint_, saved_, settings, engine, optimizer, stream);
+  } else {
+    world_.agree([&] {
       load_weights(engine, *model_);
       restore_moments(engine, nullptr);
-      return;
-    }
-    const StrictWeights& weights = model_->weights.value();
-    const std::string folder = checkpoint_->folder();
-    if (!weights.absent().empty()) {
-      refuse(
-          "{} has no {}, and a resume cannot add a head. Name it in model.path, with a new run.dir",
-          folder, weights.absent().front());
-    }
-    if (weights.new_tokens() > 0) {
-      refuse("a resume cannot grow the vocabulary of {}. Name it in model.path, with a new run.dir",
-             folder);
-    }
-  });
-  checkpoint_ ? restore(world_, *checkpoint_, saved_, settings, engine, optimizer, stream)
-              : engine.store().share_weights();
+    });
+    engine.store().share_weights();
+  }
   model_.reset();
   checkpoint_.reset();
   continued_from_.reset();

@@ -40,14 +40,16 @@ const std::filesystem::path& starting_model(const Settings& settings) {
   return settings.model.path.empty() ? settings.run.from : settings.model.path;
 }
 
-OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options)
+OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options,
+                     const std::string& weights_config)
     : files(std::move(model_files)),
       config_text(with_task(with_overrides(files.config, options.set), options.task)),
       config(parse_model_config(config_text)) {
   config.scaled_init |= options.init == ModelInit::scaled;
   if (!files.weights) return;
   weights.emplace(*files.weights, config, files.origin.string(),
-                  config_edits(files.config, options.set, config_text));
+                  config_edits(weights_config.empty() ? files.config : weights_config, options.set,
+                               config_text));
 }
 
 Settings complete_settings(Settings settings, const OpenModel& model, int ranks) {

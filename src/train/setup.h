@@ -22,7 +22,9 @@ const std::filesystem::path& starting_model(const Settings& settings);
 
 /// A model's files, checked against its config with model.set and model.task applied.
 struct OpenModel {
-  OpenModel(ModelFiles model_files, const ModelOptions& options);
+  /// `weights_config` is the config that the weights were saved with, if that is not the files'.
+  OpenModel(ModelFiles model_files, const ModelOptions& options,
+            const std::string& weights_config = {});
 
   ModelFiles files;
   std::string config_text;

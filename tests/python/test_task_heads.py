@@ -183,6 +183,17 @@ def test_a_trained_class_keeps_its_row_in_another_order(
     assert score["loss"] == pytest.approx(run.evaluate()["loss"], abs=1e-6)
 
 
+def test_a_resume_cannot_reorder_the_classes(new_run, tiny_config, classify):
+    def order(*names):
+        return {"model.set": [f"id2label={json.dumps(dict(enumerate(names)))}"]}
+
+    config = tiny_config("llama")
+    run = new_run(config, {**classify, **order("no", "maybe", "yes"), "train.steps": 2})
+    run.train({"run.stop-at": 1})
+    reordered = {**order("yes", "maybe", "no"), "run.allow-change": "model.set, data.train"}
+    assert "cannot reorder the classes" in run.train(reordered, expect=2).stderr
+
+
 def test_a_resume_cannot_change_the_task(new_run, tiny_config, classify, masked):
     run = new_run(tiny_config("bert"), masked)
     run.train()
