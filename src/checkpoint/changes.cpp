@@ -39,8 +39,7 @@ void refuse_fixed_keys(const ResultSettings& saved, const ResultSettings& now) {
     if (value_in(saved, key) == value_in(now, key)) continue;
     refuse(
         "the checkpoint was trained with {}={}, and a resume cannot change that to {}. Undo that, "
-        "or "
-        "choose a new run.dir, where model.path may name the checkpoint",
+        "or name the checkpoint in model.path, with a new run.dir",
         key, value_in(saved, key), value_in(now, key));
   }
 }

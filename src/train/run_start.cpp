@@ -151,6 +151,13 @@ Settings RunStart::complete() const {
                             : trained   ? "the default from trained weights"
                                         : "the default from random weights"));
   }
+  // Format 1 took another default from the config, so a run in progress keeps what it recorded.
+  const std::string balance_key = "moe.balance-loss";
+  if (const auto balance = saved_.settings.find(balance_key);
+      balance != saved_.settings.end() && !balance->second.empty() && !settings.moe.balance_loss &&
+      std::ranges::count(deck_.run.allow_change, balance_key) == 0) {
+    settings.moe.balance_loss = parse_number(balance->second);
+  }
   if (keeps_tokenizer_) settings.data.saved_tokenizer = tokenizer_among(saved_.side_files);
   return complete_settings(std::move(settings), *model_, world_.size());
 }

@@ -194,6 +194,14 @@ def test_an_untouched_file_is_not_read_again(new_run, tiny_config, tmp_path):
     assert "hashing" not in run.train({"run.stop-at": 2}).stdout
 
 
+def test_a_resume_keeps_its_balance_loss_until_that_may_change(new_run, tiny_config):
+    run = new_run(tiny_config("mixtral"), STEPS)
+    run.train({"moe.balance-loss": 0.5, "run.stop-at": 1})
+    run.train({"run.stop-at": 2})
+    log = run.train({"run.allow-change": "moe.balance-loss", "run.stop-at": 3}).stdout
+    assert "moe.balance-loss: 0.5 -> 0.001" in log
+
+
 def test_a_moved_project_resumes(new_run, bases, tokens, tmp_path):
     first = tmp_path / "first"
     shutil.copytree(tokens.parent, first)
