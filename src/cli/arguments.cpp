@@ -78,7 +78,7 @@ void add_option(Arguments& arguments, const Command& command, const po::option& 
   if (!flag->value_name.empty() && value.empty()) refuse("--{} lacks its value", name);
   if (!flag->choices.empty()) {
     try {
-      value = flag->choices[key_types::choose(value, flag->choices)];
+      value = flag->choices[choose(value, flag->choices)];
     } catch (const Error& error) {
       refuse("--{} {}: {}", name, value, error.what());
     }
@@ -153,7 +153,7 @@ std::optional<double> Arguments::number(const std::string& flag) const {
 
 std::optional<DType> Arguments::dtype(const std::string& flag) const {
   return parse_flag(*this, flag, [](std::string_view text) {
-    return weight_dtypes[key_types::choose(text, dtype_choices())];
+    return weight_dtypes[choose(text, dtype_choices())];
   });
 }
 

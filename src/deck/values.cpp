@@ -1,6 +1,7 @@
 #include "deck/values.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -193,6 +194,12 @@ double parse_seconds(std::string_view text) {
   constexpr double ten_years = 3650 * 86400.0;
   if (seconds > ten_years) refuse("the time is longer than ten years");
   return seconds;
+}
+
+size_t choose(std::string_view word, const std::vector<std::string>& choices) {
+  const auto found = std::ranges::find(choices, folded(word));
+  if (found == choices.end()) refuse("expected one of: {}", fmt::join(choices, ", "));
+  return found - choices.begin();
 }
 
 std::string spell_bytes(int64_t bytes) { return spell(static_cast<double>(bytes), byte_units); }

@@ -4,6 +4,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/counts.h"
 #include "base/words.h"
@@ -20,6 +21,9 @@ bool parse_switch(std::string_view text);
 int64_t parse_bytes(std::string_view text);
 /// "90s", "15m", "1h 30m", "2d" or "04:00:00".
 double parse_seconds(std::string_view text);
+
+/// Returns the index of `word` among `choices`, in any letter case.
+size_t choose(std::string_view word, const std::vector<std::string>& choices);
 
 /// These write a value exactly, in the largest unit that divides it.
 std::string spell_bytes(int64_t bytes);
