@@ -53,7 +53,9 @@ void assign(Settings& settings, const Assignment& assignment, const fs::path& ba
   try {
     refuse_control_characters(assignment.value);
     if (!assignment.value.empty()) return key.read(settings, assignment.value, base);
-    if (key.has_default()) refuse("the value is missing. Leave the key out for its default");
+    // An empty shell variable must not quietly choose the learning rate.
+    if (key.has_default() || key.name == "optimizer.lr")
+      refuse("the value is missing. Leave the key out for its default");
   } catch (const Error& error) {
     refuse("{}: {} = {:.200}: {}", assignment.origin, key.name, assignment.value, error.what());
   }

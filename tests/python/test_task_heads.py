@@ -185,7 +185,7 @@ def test_a_trained_class_keeps_its_row_in_another_order(
 
 def test_a_resume_cannot_reorder_the_classes(new_run, tiny_config, classify):
     def order(*names):
-        return {"model.set": [f"id2label={json.dumps(dict(enumerate(names)))}"]}
+        return {"model.task": "classify", "model.set": f"id2label={json.dumps(names)}"}
 
     config = tiny_config("llama")
     run = new_run(config, {**classify, **order("no", "maybe", "yes"), "train.steps": 2})
