@@ -18,7 +18,7 @@ from harness import REPOSITORY, read_tensors, weft, write_megatron
 
 FIXTURES = REPOSITORY / "tests/fixtures"
 SAVED = "run/checkpoints/step-00000003"
-# The windows of text.txt that steps 4 to 6 of the format 1 fixture take.
+# The windows of text.txt that steps 4 to 6 of each fixture take.
 LATER_SAMPLES = [[19, 11, 33, 27], [7, 20, 25, 6], [30, 2, 31, 22]]
 
 
@@ -105,6 +105,15 @@ def test_format_1_goes_on_at_the_corrected_rates(project):
     assert column(project, "step") == [4, 5, 6]
     assert column(project, "tokens") == [256, 320, 384]
     np.testing.assert_allclose(column(project, "lr"), corrected, 1e-12)
+    np.testing.assert_allclose(column(project, "loss"), expected, 0, 1e-5)
+
+
+def test_format_2_resumes(tmp_path):
+    project = shutil.copytree(FIXTURES / "format-2", tmp_path / "copy")
+    rates = [0.01 * (1 + math.cos(math.pi * done / 4)) / 2 for done in (1, 2, 3)]
+    expected = later_losses_in_pytorch(project, rates)
+    weft("inspect", "run", "--check", cwd=project)
+    assert "changed" not in train(project).stdout
     np.testing.assert_allclose(column(project, "loss"), expected, 0, 1e-5)
 
 
