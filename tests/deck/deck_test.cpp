@@ -1,6 +1,6 @@
 #include "deck/deck.h"
 
-#include "cli/arguments.h"
+#include "cli/command.h"
 #include "cli/help.h"
 #include "deck/keys.h"
 #include "deck/values.h"
