@@ -31,7 +31,9 @@ Json describe(const Curve& curve) {
 
 /// Returns the run's settings. A deck that cannot be read, such as one from a later version of
 /// weft, is left out, since the curves are still worth showing.
-Json describe_settings(const fs::path& deck) {
+Json describe_settings(const fs::path& run_dir) {
+  fs::path deck = saved_deck_path(run_dir);
+  if (!fs::exists(deck)) deck = run_dir / "deck.ini";  // The user has replaced the saved one.
   Json settings = Json::object();
   if (!fs::exists(deck)) return settings;
   try {
@@ -54,7 +56,7 @@ Json describe_run(const std::string& operand) {
   return {{"path", anchor_path(folder.string(), {}).string()},
           {"steps", history.last_step},
           {"restarts", history.restarts},
-          {"settings", describe_settings(saved_deck_path(folder))},
+          {"settings", describe_settings(folder)},
           {"curves", std::move(curves)}};
 }
 
