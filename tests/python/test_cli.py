@@ -13,7 +13,7 @@ import termios
 
 import pytest
 
-from harness import REPOSITORY, assert_identical, read_tensors, weft, write_megatron
+from harness import REPOSITORY, assert_identical, read_tensors, weft, write_deck, write_megatron
 from harness.launch import EXECUTABLE, environment
 
 
@@ -192,14 +192,15 @@ def test_no_command_sends_escape_codes_to_a_terminal(new_run, tiny_config, tmp_p
     folder = tmp_path / name
     folder.mkdir()
     (folder / "a.txt").write_text("some text " * 20)
-    settings = {"data.train": None, "data.tokenizer": "bytes"}
-    deck = new_run(tiny_config("llama"), settings).deck
-    keys = [deck, f"--run.dir={folder}/run", f"--data.train={folder}/a.txt"]
+    # A deck refuses control characters in its values, but its own folder may have them.
+    relative = {"data.train": "a.txt", "data.valid": "a.txt", "run.dir": "run"}
+    settings = {**new_run(tiny_config("llama")).settings, **relative, "data.tokenizer": "bytes"}
+    deck = write_deck(folder / "deck.ini", settings)
     for command in [
-        ["train", *keys],
-        ["eval", *keys, f"--data.valid={folder}/a.txt"],
-        ["show-deck", *keys],
-        ["show-deck", *keys, "--key=run.dir"],
+        ["train", deck],
+        ["eval", deck],
+        ["show-deck", deck],
+        ["show-deck", deck, "--key=run.dir"],
         ["tokenize", folder / "a.txt", "--tokenizer=bytes", f"--output={folder}/a"],
         ["export", folder / "run", folder / "model"],
         ["upcycle", folder / "model", folder / "moe", "--experts=2", "--top-k=2"],
@@ -211,7 +212,7 @@ def test_no_command_sends_escape_codes_to_a_terminal(new_run, tiny_config, tmp_p
         shown = on_a_terminal([EXECUTABLE, *command]).replace("\r\x1b[K", "")
         assert "[2J" in shown, command
         assert not re.search("[\x1b\x9b]", shown), command
-    assert weft("show-deck", *keys, "--key=run.dir").stdout == f"{folder}/run\n"
+    assert weft("show-deck", deck, "--key=run.dir").stdout == f"{folder}/run\n"
 
 
 def test_eval_says_that_the_weights_are_random(new_run, tiny_config, tokens):

@@ -278,7 +278,7 @@ class User:
 
         after = contents(self.folder)
         changed = {path for path, content in files.items() if after.get(path) != content}
-        may_change = [".lock"]
+        may_change = [".lock", "checkpoints/.unpublished-"]
         if result.status != 2:
             may_change += ["deck.ini", "metrics", "events.", "checkpoints/", "cache/", ".origins"]
         prefixes = tuple(f"{run.dir}/{name}" for name in may_change)
