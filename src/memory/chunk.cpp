@@ -80,11 +80,10 @@ void Chunk::bind(Tensor Parameter::*member, const Tensor& whole) const {
 }
 
 void Chunk::stage_weights() {
-  const Tensor target = held(whole_weights_);
-  if (target.data == weights_.data) return;
+  if (weights_are_resident_ && space_ == Space::device) return;  // The shard is already in place.
   Stream& upload = device_.stream(Role::upload);
   upload.wait(device_.compute());
-  upload.transfer(weights_, target);
+  upload.transfer(weights_, held(whole_weights_));
   weights_ready_ = upload.record();
 }
 
@@ -195,7 +194,8 @@ void Chunk::update(const UpdateStep& step) {
       .gradient = gradient_,
       .state = state_,
       .rounded = dtype_ == DType::fp32 ? Tensor{} : weights_,
-      .clear_gradient = gradient_.data == whole_gradient_.data && held_size_ == spec_.size,
+      .clear_gradient =
+          gradient_is_resident_ && space_ == Space::device && held_size_ == spec_.size,
   };
   if (space_ == Space::host) device_.synchronize(downloaded_);
   spec_.rule->apply(step, shard);
