@@ -214,7 +214,7 @@ def test_a_tight_limit_changes_no_bit(new_run, tiny_config):
     most = roomy.column("device_bytes")[0]
     for limit, pooled in ((most - 1, False), (most * 4 // 5, True)):
         tight = new_run(model, {**settings, "memory.limit": limit})
-        assert ("will fail" in tight.train(ranks=4).stdout) == pooled
+        assert ("will spill" in tight.train(ranks=4).stdout) == pooled
         assert max(tight.column("device_bytes")) <= limit
         assert_identical(tight.tensors(), roomy.tensors())
 
