@@ -74,8 +74,8 @@ class Engine {
   const ExpertPool* expert_pool() const { return expert_pool_.get(); }
 
   /// Leaves the gradient of the scaled, summed losses in the store. `batch` holds this
-  /// data-parallel rank's samples. Without expert parallelism, this is the only place where a step
-  /// waits for the device.
+  /// data-parallel rank's samples. Without offload or expert parallelism, a step waits for the
+  /// device only at the end of this call.
   PassSums compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales);
 
   /// Runs only the forward pass, without dropout. The optional `logits` receives the logits of one

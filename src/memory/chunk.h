@@ -54,7 +54,8 @@ struct Reduction {
 ///
 /// The replicas form a grid. The shard ranks together hold the state once, and the copy ranks hold
 /// the same shard. ZeRO 0 has only copy ranks, and by default the other stages have only shard
-/// ranks.
+/// ranks. A rank "holds" the shard that it updates, and "owns" the part of that shard which it
+/// counts in the gradient norm and saves. The two differ only if there are several copy ranks.
 class Chunk {
  public:
   Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& device, Network& network,

@@ -66,7 +66,7 @@ struct ModelContext {
   Recompute recompute;
   uint64_t seed;
   Stream& compute;
-  Stream& link;  ///< The stream for collectives on activations.
+  Stream& link;  ///< Stream::Role::activations, for the collectives on activations.
   Communicator& tensor_ranks;
   Communicator& context_ranks;
   Communicator& sample_ranks;  ///< Holds only this rank in a model without experts.
