@@ -5,6 +5,8 @@
 
 namespace weft::kernels {
 
+/// Selects the arithmetic in portable/update_rule.h. The optimizers in src/optim/rules/ wrap it in
+/// a weft::UpdateRule, which also declares their state.
 enum class UpdateRule { adamw, sgd };
 
 struct Update {

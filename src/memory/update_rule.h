@@ -10,7 +10,8 @@
 
 namespace weft {
 
-/// A value that a rule keeps for each weight, such as a moment. It starts at zero.
+/// A value that a rule keeps for each weight, such as a moment. It starts at zero, unless a
+/// checkpoint has every name that the rules declare, whichever optimizer wrote them.
 struct StateSpec {
   std::string name;  ///< A checkpoint stores it as optimizer/NAME/TENSOR, always in fp32.
   DType dtype = DType::fp32;

@@ -1,5 +1,5 @@
-// The optimizers that optimizer.name can choose. To add one, write its update rules in a file of
-// rules/, and give it a row in rules.cpp. Memory, checkpoints and plans follow from the rules.
+// The optimizers that optimizer.name can choose. Memory, checkpoints and plans follow from their
+// rules. docs/contributing.md lists the steps to add one.
 #pragma once
 
 #include <string>
@@ -14,7 +14,8 @@ namespace weft {
 struct OptimizerKind {
   std::string name;
   UpdateRules (*rules)(const OptimizerOptions& options) = nullptr;
-  /// The deck keys that this optimizer reads and some other optimizer does not.
+  /// The deck keys that this optimizer reads and some other optimizer does not. Setting one under
+  /// an optimizer that does not list it prints a note that it has no effect.
   std::vector<std::string> keys;
 };
 
