@@ -13,13 +13,15 @@ namespace weft {
 
 /// Module names as they are on disk, without ".weight" or ".bias". The names inside a block are
 /// prefixed with `block`, the layer's index and a dot. An empty name means that the model lacks the
-/// module.
+/// module, so naming an optional one, such as `query_norm`, adds it to the model.
 struct TensorNames {
+  /// Its first part, such as "model.", is taken as the prefix of all names outside the head.
   std::string token_embedding;
   std::string position_embedding;
   std::string token_type_embedding;
   std::string embedding_norm;
   std::string block;
+  /// This and `mlp_norm` come before their branch or, with `post_norm`, after the residual sum.
   std::string attention_norm;
   /// One name if Q, K and V lie side by side in one tensor; otherwise three.
   std::vector<std::string> qkv;
@@ -93,7 +95,8 @@ struct ModelConfig {
   /// Whether every token attends to its whole sample. A classifier then reads the first token
   /// instead of the last.
   bool bidirectional = false;
-  /// Norms follow the embeddings and each residual sum, and there is no final one.
+  /// As in BERT, norms follow the embeddings and each residual sum, and there is no final one. For
+  /// a norm between a branch and the sum, see TensorNames::attention_output_norm.
   bool post_norm = false;
   int64_t token_types = 0;  ///< 0 if the model has no embeddings for them.
 

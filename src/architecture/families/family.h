@@ -1,4 +1,4 @@
-// To add a family: define one of these beside its relatives, and list it in families.cpp.
+// A family reads one kind of config.json. docs/models.md lists the steps to add one.
 #pragma once
 
 #include <string_view>
@@ -24,7 +24,7 @@ struct Family {
   std::string defaults;
   std::vector<Alias> aliases;
   ModelConfig (*read)(const Fields& fields) = nullptr;
-  bool in_transformers = true;
+  bool in_transformers = true;  ///< If not, an export warns that transformers cannot load it.
 };
 
 Family bert();
