@@ -22,7 +22,7 @@ struct Event {
 class Stream {
  public:
   /// `activations` carries the collectives on activations, and `state` those on weights and their
-  /// gradients. `upload` and `download` carry offloaded shards.
+  /// gradients. `upload` and `download` carry offloaded shards, and `download` a save's snapshot.
   enum class Role { compute, activations, state, upload, download };
   static constexpr int role_count = 5;
 
