@@ -15,7 +15,9 @@ void restore(World& world, TensorSource& tensors, const CheckpointState& saved,
     stream.restore(saved.data_position);
     engine.store().fill(Field::master,
                         source_filler(engine.device().compute(), tensors, weights_prefix));
-    const bool has_moments = restore_moments(engine, &tensors);
+    // Two optimizers may give one name to different quantities.
+    const bool is_same = saved.settings.at("optimizer.name") == settings.optimizer.name;
+    const bool has_moments = restore_moments(engine, is_same ? &tensors : nullptr);
     if (!has_moments) say(world, "        the optimizer has changed, so its moments start at 0");
     optimizer = Optimizer(settings.optimizer, settings.train.precision);
     optimizer.restore({has_moments ? saved.updates : 0, saved.loss_scale, saved.good_steps},
