@@ -7,10 +7,10 @@ namespace weft::kernels {
 
 /// Selects the arithmetic in portable/update_rule.h. The optimizers in src/optim/rules/ wrap it in
 /// a weft::UpdateRule, which also declares their state.
-enum class UpdateRule { adamw, sgd };
+enum class UpdateFormula { adamw, sgd };
 
 struct Update {
-  UpdateRule rule = UpdateRule::adamw;
+  UpdateFormula rule = UpdateFormula::adamw;
   double lr = 0;
   double beta1 = 0;  ///< Also serves as SGD's momentum.
   double beta2 = 0;

@@ -224,7 +224,7 @@ void parameters(Bench& b, int64_t size) {
   b.report("add from bf16", t.master, [&](Stream& s) { kernels::add(s, t.rounded, t.master); });
   b.report("fill_normal", t.master, [&](Stream& s) { kernels::fill_normal(s, {}, t.master); });
   b.report("fill", t.master, [&](Stream& s) { kernels::fill(s, 1, t.second_moment); });
-  const kernels::Update adamw{kernels::UpdateRule::adamw, 1e-4, 0.9, 0.95, 1e-8, 0.1, 5};
+  const kernels::Update adamw{kernels::UpdateFormula::adamw, 1e-4, 0.9, 0.95, 1e-8, 0.1, 5};
   b.report("adamw update", t.master, [&](Stream& s) { kernels::update(s, adamw, t); });
 
   if (b.wants("adamw update_on_host")) {

@@ -20,7 +20,7 @@ inline Cost checked_cost(const kernels::Update& update, const kernels::UpdateTen
   }
   expect(!tensors.rounded || (tensors.rounded.contiguous() && tensors.rounded.size() == size),
          "contiguous rounded weights of the masters' size");
-  expect(tensors.gradient && (update.rule == kernels::UpdateRule::sgd ||
+  expect(tensors.gradient && (update.rule == kernels::UpdateFormula::sgd ||
                               (tensors.first_moment && tensors.second_moment && update.count > 0)),
          "a gradient, and for AdamW two moments and a count from 1");
   if (!tensors.clear_gradient) cost.bytes -= tensors.gradient.bytes();
@@ -38,7 +38,7 @@ class UpdateKernel {
         second_(tensors.second_moment.as<float>()),
         rounded_(tensors.rounded.as<T>()),
         clear_gradient_(tensors.clear_gradient),
-        adam_(update.rule == kernels::UpdateRule::adamw),
+        adam_(update.rule == kernels::UpdateFormula::adamw),
         gradient_scale_(update.gradient_scale),
         beta1_(static_cast<float>(update.beta1)),
         beta2_(static_cast<float>(update.beta2)),

@@ -91,7 +91,7 @@ void reference_update(const kernels::Update& u, const HostMatrix& gradient, Opti
     double& w = state.weights(0, i);
     double& m = state.first(0, i);
     double& v = state.second(0, i);
-    if (u.rule == kernels::UpdateRule::sgd) {
+    if (u.rule == kernels::UpdateFormula::sgd) {
       m = u.beta1 * m + g + u.weight_decay * w;
       w -= u.lr * m;
     } else {
@@ -125,7 +125,7 @@ void update_through_host(const kernels::Update& update, kernels::UpdateTensors t
 void check_update(kernels::Update update, bool on_host, DType dtype, Spacing spacing,
                   int64_t size) {
   CAPTURE(update.rule, update.beta1, on_host);
-  const bool adam = update.rule == kernels::UpdateRule::adamw;
+  const bool adam = update.rule == kernels::UpdateFormula::adamw;
   OptimizerState expected{random_matrix(DType::fp32, 1, size, 1), {1, size}, {1, size}};
   const DeviceMatrix master(DType::fp32, expected.weights, spacing);
   const DeviceMatrix first(DType::fp32, expected.first);
@@ -226,13 +226,13 @@ TEST_CASE("cross-entropy bears huge logits and passes on those that are not numb
 }
 
 TEST_CASE("updates on the device and on the host") {
-  const kernels::Update adamw{kernels::UpdateRule::adamw, 0.01, 0.9, 0.95, 1e-3, 0.1, 1, 0.25F};
+  const kernels::Update adamw{kernels::UpdateFormula::adamw, 0.01, 0.9, 0.95, 1e-3, 0.1, 1, 0.25F};
   for_each_layout({{1, 1}, {1, 1003}}, [&](DType dtype, Spacing spacing, Shape shape) {
     for (const bool on_host : {false, true}) {
       check_update(adamw, on_host, dtype, spacing, shape.cols);
       for (const double momentum : {0.0, 0.8}) {
-        check_update({kernels::UpdateRule::sgd, 0.1, momentum, 0, 0, 0.1, 1, 0.5F}, on_host, dtype,
-                     spacing, shape.cols);
+        check_update({kernels::UpdateFormula::sgd, 0.1, momentum, 0, 0, 0.1, 1, 0.5F}, on_host,
+                     dtype, spacing, shape.cols);
       }
     }
   });

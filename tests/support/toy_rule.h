@@ -13,7 +13,7 @@ inline UpdateRule toy_rule() {
     kernels::copy(stream, shard.gradient, shard.state[0]);
     stream.synchronize();
     shard.state.clear();
-    run_update_kernel({.rule = kernels::UpdateRule::sgd}, step, shard);
+    run_update_kernel({.rule = kernels::UpdateFormula::sgd}, step, shard);
   };
   return {.state = {{"gradient_sum", DType::bf16}}, .apply = apply};
 }

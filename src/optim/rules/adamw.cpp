@@ -4,7 +4,7 @@
 namespace weft {
 
 UpdateRules adamw_rules(const OptimizerOptions& options) {
-  const kernels::Update constants{.rule = kernels::UpdateRule::adamw,
+  const kernels::Update constants{.rule = kernels::UpdateFormula::adamw,
                                   .beta1 = options.beta1,
                                   .beta2 = options.beta2,
                                   .eps = options.eps,

@@ -4,7 +4,7 @@
 namespace weft {
 
 UpdateRules sgd_rules(const OptimizerOptions& options) {
-  const kernels::Update constants{.rule = kernels::UpdateRule::sgd,
+  const kernels::Update constants{.rule = kernels::UpdateFormula::sgd,
                                   .beta1 = options.momentum,
                                   .weight_decay = options.weight_decay};
   UpdateRule rule{.apply = std::bind_front(run_update_kernel, constants)};
