@@ -192,11 +192,7 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
   return tensors;
 }
 
-int64_t parameter_count(const ModelConfig& config) {
-  int64_t count = 0;
-  for (const NamedTensor& tensor : named_tensors(config)) count += tensor.size();
-  return count;
-}
+int64_t parameter_count(const ModelConfig& config) { return total_size(named_tensors(config)); }
 
 int64_t head_weights_per_token(const ModelConfig& config) {
   if (config.task == ModelTask::classify) return 0;

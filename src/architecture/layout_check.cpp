@@ -73,14 +73,6 @@ std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const 
   return expert_obstacle(config.moe, ranks, layout);
 }
 
-std::vector<int> divisors(int count) {
-  std::vector<int> found;
-  for (int divisor = 1; divisor <= count; ++divisor) {
-    if (count % divisor == 0) found.push_back(divisor);
-  }
-  return found;
-}
-
 /// Returns one candidate for each valid mesh, with the other keys as close as possible to `wanted`.
 std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
                                           const Candidate& wanted) {
@@ -149,6 +141,14 @@ Change change_between(const Candidate& from, const Candidate& to) {
 }
 
 }  // namespace
+
+std::vector<int> divisors(int64_t count, int64_t most) {
+  std::vector<int> found;
+  for (int divisor = 1; divisor <= std::min(count, most); ++divisor) {
+    if (count % divisor == 0) found.push_back(divisor);
+  }
+  return found;
+}
 
 Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks,
                        const BatchSizes& batch) {

@@ -16,4 +16,6 @@ struct BatchSizes {
 Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks,
                        const BatchSizes& batch);
 
+std::vector<int> divisors(int64_t count, int64_t most = INT64_MAX);
+
 }  // namespace weft

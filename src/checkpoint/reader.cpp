@@ -209,7 +209,6 @@ Checkpoint::~Checkpoint() = default;
 
 const fs::path& Checkpoint::folder() const { return contents_->folder; }
 const CheckpointState& Checkpoint::state() const { return contents_->index.state; }
-int64_t Checkpoint::format_version() const { return state().format_version; }
 int64_t Checkpoint::shard_count() const { return contents_->index.layout.shards().count(); }
 int64_t Checkpoint::file_bytes() const { return contents_->file_bytes; }
 std::vector<NamedTensor> Checkpoint::tensors() const { return contents_->index.layout.tensors(); }

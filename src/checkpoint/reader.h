@@ -21,7 +21,6 @@ class Checkpoint : public TensorSource {
 
   const std::filesystem::path& folder() const;
   const CheckpointState& state() const;
-  int64_t format_version() const;
   int64_t shard_count() const;
   int64_t file_bytes() const;
   /// Returns a hash of the step and the checksums, which tells checkpoints apart without reading.

@@ -15,11 +15,8 @@ SaveGroup::~SaveGroup() {
 }
 
 void SaveGroup::all_reduce(std::span<uint32_t> values, MPI_Op operation) const {
-  Requests pending = requests();
-  check_mpi(MPI_Iallreduce(MPI_IN_PLACE, values.data(), narrow(std::ssize(values)), MPI_UINT32_T,
-                           operation, communicator_, pending.add()),
-            "MPI_Iallreduce");
-  pending.wait();
+  requests().run(MPI_Iallreduce, MPI_IN_PLACE, values.data(), narrow(std::ssize(values)),
+                 MPI_UINT32_T, operation);
 }
 
 bool SaveGroup::any(bool flag) const {

@@ -31,11 +31,9 @@ class SaveGroup {
   template <class Message>
   std::vector<Message> all_to_all(const std::vector<Message>& outgoing) const {
     std::vector<Message> incoming(outgoing.size());
-    Requests pending = requests();
-    check_mpi(MPI_Ialltoall(outgoing.data(), sizeof(Message), MPI_BYTE, incoming.data(),
-                            sizeof(Message), MPI_BYTE, communicator_, pending.add()),
-              "MPI_Ialltoall");
-    pending.wait();
+    constexpr int bytes = sizeof(Message);
+    requests().run(MPI_Ialltoall, outgoing.data(), bytes, MPI_BYTE, incoming.data(), bytes,
+                   MPI_BYTE);
     return incoming;
   }
 

@@ -28,12 +28,6 @@ struct Inspection {
   /// The number of values of each kind, such as exp_avg.
   std::map<std::string, int64_t> optimizer_values;
   std::string verdict;  ///< The result of --check.
-
-  int64_t parameters() const {
-    int64_t count = 0;
-    for (const NamedTensor& tensor : weights) count += tensor.size();
-    return count;
-  }
 };
 
 Inspection inspect_checkpoint(const std::shared_ptr<Checkpoint>& checkpoint, bool check) {
@@ -83,7 +77,7 @@ void print_json(const Inspection& found) {
   Json json{{"path", found.path.string()}, {"kind", found.kind}};
   if (found.checkpoint) {
     const CheckpointState& state = found.checkpoint->state();
-    json["format_version"] = found.checkpoint->format_version();
+    json["format_version"] = state.format_version;
     json["step"] = state.step;
     json["updates"] = state.updates;
     json["tokens"] = state.tokens;
@@ -93,7 +87,7 @@ void print_json(const Inspection& found) {
     json["optimizer"] = found.optimizer_values;
     json["settings"] = state.settings;
   }
-  json["parameters"] = found.parameters();
+  json["parameters"] = total_size(found.weights);
   json["files"] = found.side_files;
   json["checked"] = !found.verdict.empty();
   // Inserting by name would search the whole ordered object for each tensor.
@@ -128,10 +122,9 @@ void print_checkpoint(const Inspection& found) {
   kinds.reserve(found.optimizer_values.size());
   for (const auto& kind : found.optimizer_values) kinds.push_back(kind.first);
   print_line("optimizer", kinds.empty() ? "no state" : fmt::format("{}", fmt::join(kinds, ", ")));
-  print_line(
-      "size",
-      fmt::format("{} in {}, format version {}", format_bytes(checkpoint.file_bytes()),
-                  format_count(checkpoint.shard_count(), "shard"), checkpoint.format_version()));
+  print_line("size",
+             fmt::format("{} in {}, format version {}", format_bytes(checkpoint.file_bytes()),
+                         format_count(checkpoint.shard_count(), "shard"), state.format_version));
 }
 
 /// The summary comes last, where a long list does not push it off the screen.
@@ -139,8 +132,9 @@ void print_text(const Inspection& found) {
   print_tensors(found.weights);
   fmt::print("\n");
   print_line(found.kind, found.path.string());
-  print_line("weights", fmt::format("{} in {}", format_count(found.parameters(), "parameter"),
-                                    format_count(std::ssize(found.weights), "tensor")));
+  print_line("weights",
+             fmt::format("{} in {}", format_count(total_size(found.weights), "parameter"),
+                         format_count(std::ssize(found.weights), "tensor")));
   if (found.checkpoint) print_checkpoint(found);
   if (!found.side_files.empty()) {
     print_line("files", fmt::format("{}", fmt::join(found.side_files, ", ")));

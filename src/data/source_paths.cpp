@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <set>
 
@@ -12,6 +11,7 @@
 #include "io/anchor_path.h"
 #include "io/file.h"
 #include "io/output_path.h"
+#include "io/text_file.h"
 
 namespace weft {
 
@@ -38,11 +38,9 @@ Entry split_entry(std::string_view text) {
   if (blank == text.npos) return {.path = text};
   const std::string_view word = text.substr(0, blank);
   const bool percent = word.ends_with('%');
-  const char* end = word.data() + word.size() - (percent ? 1 : 0);
-  double weight = 0;
-  const auto parsed = std::from_chars(word.data(), end, weight);
-  if (parsed.ec != std::errc() || parsed.ptr != end) return {.path = text};
-  return {word, percent ? weight / 100 : weight, unquoted(text.substr(blank))};
+  const auto weight = as_number<double>(word.substr(0, word.size() - (percent ? 1 : 0)));
+  if (!weight) return {.path = text};
+  return {word, percent ? *weight / 100 : *weight, unquoted(text.substr(blank))};
 }
 
 bool names_data(const fs::path& path) {

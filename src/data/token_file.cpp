@@ -26,8 +26,7 @@ struct MegatronIndex {
 
 MegatronIndex read_header(const File& index) {
   const std::string name = index.path();
-  std::string magic(std::min(index.size(), std::ssize(megatron_magic)), '\0');
-  index.read_at(0, magic.data(), std::ssize(magic));
+  const std::string magic = index.read_up_to(std::ssize(megatron_magic));
   if (magic.starts_with("TNTIDX")) {
     refuse("{} has Megatron's retired layout. Make it again with `weft tokenize`.", name);
   }

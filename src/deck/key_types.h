@@ -74,16 +74,8 @@ inline Type<double> positive() {
   return number([](double value) { return value > 0; }, "above 0");
 }
 
-inline Type<double> at_least_one() {
-  return number([](double value) { return value >= 1; }, "at least 1");
-}
-
 inline Type<double> below_one() {
   return number([](double value) { return value >= 0 && value < 1; }, "0 or more, and below 1");
-}
-
-inline Type<double> fraction() {
-  return number([](double value) { return value > 0 && value <= 1; }, "above 0, and at most 1");
 }
 
 inline Type<bool> on_or_off() {

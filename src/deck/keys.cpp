@@ -107,8 +107,9 @@ void add_data_keys(std::vector<Key>& keys) {
            "A checkpoint whose data position a new run takes over.");
   data.add("data.skip-steps", &O::skip_steps, step_range(), shapes_result,
            "Skips these steps' batches, to get past a loss spike.");
-  data.add("data.mask-rate", &O::mask_rate, fraction(), shapes_result,
-           "The fraction of tokens that model.task=masked picks to predict.");
+  data.add("data.mask-rate", &O::mask_rate,
+           number([](double rate) { return rate > 0 && rate <= 1; }, "above 0, and at most 1"),
+           shapes_result, "The fraction of tokens that model.task=masked picks to predict.");
   // The default is left out of deck.ini, so that the cache follows an override of run.dir.
   data.add("data.cache", &O::cache_folder, path(), free_to_change,
            "Where tokenised text is kept. All ranks must see it.", "cache, in run.dir")
@@ -182,7 +183,8 @@ void add_optimizer_keys(std::vector<Key>& keys) {
       "Not on biases and norm weights. Decoupled for AdamW, coupled for SGD.");
   add("optimizer.clip-norm", &O::clip_norm, non_negative(),
       "The largest global L2 norm of the gradient; 0 is off.");
-  add("optimizer.loss-scale", &O::loss_scale, at_least_one(),
+  add("optimizer.loss-scale", &O::loss_scale,
+      number([](double scale) { return scale >= 1; }, "at least 1"),
       "The first value of fp16's dynamic scale.");
 }
 

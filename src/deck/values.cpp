@@ -10,6 +10,8 @@
 #include <optional>
 #include <span>
 
+#include "io/text_file.h"
+
 namespace weft {
 namespace {
 
@@ -67,12 +69,7 @@ std::string bare_digits(std::string_view text) {
 
 template <class T>
 std::optional<T> read_whole_text(std::string_view text) {
-  const std::string digits = bare_digits(text);
-  const char* const end = digits.data() + digits.size();
-  T value{};
-  const auto [stop, error] = std::from_chars(digits.data(), end, value);
-  if (error != std::errc() || stop != end) return std::nullopt;
-  return value;
+  return as_number<T>(bare_digits(text));
 }
 
 void refuse_comma(std::string_view text) {

@@ -56,8 +56,6 @@ void compute_dry_gradients(Engine& engine) {
       {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)});
 }
 
-void update_dry(Engine& engine) { engine.store().update({}); }
-
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network) {
   Engine engine(options, rank, dry_device, network);
@@ -67,7 +65,7 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
 
   if (options.trains) {
     compute_dry_gradients(engine);
-    update_dry(engine);
+    store.update({});
   }
   if (duties.validates) engine.score(dry_batch(options));
 

@@ -40,9 +40,8 @@ struct Duties {
   std::optional<CheckpointOptions> checkpoints;
 };
 
-/// The two halves of a step, on a dry engine.
+/// Runs a step's forward and backward passes on a dry engine.
 void compute_dry_gradients(Engine& engine);
-void update_dry(Engine& engine);
 
 /// Starts an engine and takes one step on a dry device, which needs neither MPI nor a GPU. Tokens
 /// are routed evenly. If the options ask for an expert pool of size 0, it gets the size that this

@@ -45,9 +45,7 @@ std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options) {
 }
 
 int64_t checkpoint_bytes(const EngineOptions& options) {
-  int64_t values = 0;
-  for (const NamedTensor& tensor : checkpoint_tensors(options)) values += tensor.size();
-  return values * size_of(DType::fp32);
+  return total_size(checkpoint_tensors(options)) * size_of(DType::fp32);
 }
 
 std::vector<Segment> checkpoint_segments(Engine& engine) {

@@ -22,12 +22,6 @@ std::string with_overrides(const std::string& config, const std::vector<std::str
   return json_file_text(values);
 }
 
-std::string with_first_layers(const std::string& config, int64_t count) {
-  json values = parse(config);
-  keep_first_layers(values, count);
-  return json_file_text(values);
-}
-
 ModelConfig parse_model_config(const std::string& config) { return model_config(parse(config)); }
 
 std::string with_task(const std::string& config, std::optional<ModelTask> task) {

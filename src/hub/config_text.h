@@ -12,9 +12,6 @@ namespace weft {
 /// Applies each KEY=VALUE of `model.set`. Without any, the text is returned unchanged.
 std::string with_overrides(const std::string& config, const std::vector<std::string>& overrides);
 
-/// Returns the config of the same model with at most `count` layers.
-std::string with_first_layers(const std::string& config, int64_t count);
-
 ModelConfig parse_model_config(const std::string& config);
 
 /// Writes `model.task` into `architectures`. The text is returned unchanged if it already has that

@@ -184,7 +184,7 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
                                    summary.warning.empty() ? "" : " Also, ",
                                    fmt::join(weights.left_out(), ", "), summary.architecture);
   }
-  for (const NamedTensor& tensor : weights.tensors()) summary.parameters += tensor.size();
+  summary.parameters = total_size(weights.tensors());
   const json config = exported_config(source_config, summary);
 
   hub::Staging staging(folder);

@@ -31,9 +31,7 @@ fs::path Staging::add(const std::string& name) {
 }
 
 void Staging::write(const std::string& name, std::string_view bytes) {
-  AtomicFile file(add(name));
-  file.append(bytes);
-  file.publish();
+  write_atomically(add(name), bytes);
 }
 
 void Staging::publish(const std::vector<std::string>& replaced) {

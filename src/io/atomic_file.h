@@ -33,4 +33,10 @@ class AtomicFile {
   std::string buffer_;
 };
 
+inline void write_atomically(const std::filesystem::path& path, std::string_view bytes) {
+  AtomicFile file(path);
+  file.append(bytes);
+  file.publish();
+}
+
 }  // namespace weft

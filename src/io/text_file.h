@@ -2,8 +2,10 @@
 // UTF-16, and have a byte-order mark (BOM) and CRLF line ends.
 #pragma once
 
+#include <charconv>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -23,6 +25,15 @@ std::string decode_text(std::string_view bytes, const std::string& name);
 
 /// The file's bytes, decompressed and otherwise as they are.
 std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes);
+
+/// Returns the number that all of `text` spells, if it fits the type. No blank or "+" is allowed.
+template <class Number>
+std::optional<Number> as_number(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return number;
+}
 
 /// Whether a byte-order mark is dropped, and \r\n and \r become \n.
 enum class Cleaning { marks_and_line_ends, none };

@@ -24,6 +24,12 @@ struct NamedTensor {
   bool operator==(const NamedTensor&) const = default;
 };
 
+inline int64_t total_size(const std::vector<NamedTensor>& tensors) {
+  int64_t size = 0;
+  for (const NamedTensor& tensor : tensors) size += tensor.size();
+  return size;
+}
+
 /// A rectangle of a matrix.
 struct Box {
   int64_t row = 0;

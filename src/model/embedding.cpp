@@ -64,7 +64,7 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
     const auto& kept = static_cast<SavedForNorm&>(*saved);
     d_output = norm_->backward(kept.sum, kept.norm, std::move(d_output));
   }
-  GatheredRows d_all(context_, d_output);
+  Pending<Operand> d_all = gather_rows(context_, d_output);
   if (gradient_of(positions_)) {
     kernels::embed_backward(compute, {own_token_rows(context_, batch).positions}, -1, d_output,
                             positions_->gradient);
@@ -72,7 +72,7 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
   if (gradient_of(token_types_)) {
     kernels::embed_backward(compute, {batch.token_types}, -1, d_output, token_types_->gradient);
   }
-  const Tensor& d_tokens = d_all.rows();
+  const Tensor& d_tokens = d_all.get().rows;
   if (tokens_.gradient) {
     kernels::embed_backward(compute, {batch.tokens, ids_.first}, context_.config.padding_token,
                             d_tokens, tokens_.gradient.row_range(0, ids_.count));

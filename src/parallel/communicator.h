@@ -49,11 +49,11 @@ class Communicator {
 
  private:
   /// A back end receives only tensors that are checked and not empty, and only peers other than
-  /// itself. `part` is unused in an all-reduce.
-  virtual void run_collective(Stream& stream, Operation operation, const Tensor& whole,
-                              const Tensor& part) = 0;
-  virtual void run_exchange(Stream& stream, std::span<const Message> sends,
-                            std::span<const Message> receives) = 0;
+  /// itself. `part` is unused in an all-reduce. A group of one only copies, and needs no back end.
+  virtual void run_collective(Stream&, Operation, const Tensor& /*whole*/, const Tensor& /*part*/) {
+  }
+  virtual void run_exchange(Stream&, std::span<const Message> /*sends*/,
+                            std::span<const Message> /*receives*/) {}
 
   void collective_over_parts(Stream& stream, Operation operation, const Tensor& whole,
                              const Tensor& part);

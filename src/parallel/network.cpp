@@ -3,19 +3,6 @@
 #include <algorithm>
 
 namespace weft {
-namespace {
-
-/// A group of one needs no back end, because Communicator turns its calls into local copies.
-class Alone final : public Communicator {
- public:
-  Alone() : Communicator(0, 1) {}
-
- private:
-  void run_collective(Stream&, Operation, const Tensor&, const Tensor&) override {}
-  void run_exchange(Stream&, std::span<const Message>, std::span<const Message>) override {}
-};
-
-}  // namespace
 
 /// Closing a communicator may wait for its other members, so all ranks close in the map's order.
 Network::~Network() {
@@ -27,7 +14,7 @@ Communicator& Network::connect(const Group& group, Links links) {
   const bool is_new = !entry.communicator;
   if (is_new) {
     expect(!group.empty() && std::is_sorted(group.begin(), group.end()), "ascending ranks");
-    entry.communicator = group.size() == 1 ? std::make_unique<Alone>() : create(group);
+    entry.communicator = group.size() == 1 ? std::make_unique<Communicator>(0, 1) : create(group);
   }
   if (group.size() > 1 && (is_new || links > entry.links)) {
     if (links > entry.links) link(*entry.communicator, links);

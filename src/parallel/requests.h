@@ -32,8 +32,6 @@ class Requests {
     start(collective, arguments...);
     wait();
   }
-  /// Returns the place for a request that the caller starts itself.
-  MPI_Request* add();
 
   /// Blocks until all requests so far are done. More may be added afterwards.
   void wait();
@@ -48,6 +46,7 @@ class Requests {
     int tag = 0;
   };
 
+  MPI_Request* add();
   bool test_oldest();
 
   Activity& activity_;

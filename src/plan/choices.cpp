@@ -21,15 +21,7 @@ constexpr std::string_view searched_keys[] = {
     "parallel.expert",  "parallel.expert-tensor", "train.micro-batch", "memory.zero",
     "memory.recompute", "memory.placement"};
 
-using Values = std::vector<int64_t>;
-
-Values divisors(int64_t count, int64_t most) {
-  Values found;
-  for (int64_t divisor = 1; divisor <= std::min(count, most); ++divisor) {
-    if (count % divisor == 0) found.push_back(divisor);
-  }
-  return found;
-}
+using Values = std::vector<int>;
 
 template <class Field>
 Field& field_of(Choice& choice, Field Choice::*member) {
@@ -89,7 +81,7 @@ void vary_experts(Lister& lister, const Job& job) {
     return experts == 0 ? 1 : std::gcd<int64_t>(layout.stage_ranks(), experts);
   };
   lister.vary("parallel.expert", &Layout::expert,
-              [&](const Layout& layout) { return divisors(most_of(layout), INT64_MAX); });
+              [&](const Layout& layout) { return divisors(most_of(layout)); });
   // Expert-tensor parallelism multiplies the traffic, so it is tried only when expert parallelism
   // is at its maximum.
   lister.vary("parallel.expert-tensor", &Layout::expert_tensor, [&](const Layout& layout) {

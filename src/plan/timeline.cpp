@@ -151,7 +151,7 @@ StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks) {
   device.compute().synchronize();
 
   timeline.begin_step();
-  update_dry(engine);
+  engine.store().update({});
   compute_dry_gradients(engine);
   return timeline.end_step();
 }

@@ -92,6 +92,30 @@ struct JoinWordPieces {
   }
 };
 
+std::function<void(Tokens&)> decoder_step(const Json& spec, const std::string& type) {
+  if (type == "ByteLevel") return read_byte_alphabet;
+  if (type == "ByteFallback") return read_fallback_bytes;
+  if (type == "Fuse") return fuse;
+  if (type == "Strip") return Strip{spec.at("content"), spec.at("start"), spec.at("stop")};
+  if (type == "WordPiece") {
+    return JoinWordPieces{value_or<std::string>(spec, "prefix", "##"),
+                          value_or(spec, "cleanup", true)};
+  }
+  if (type == "Replace") {
+    return [pattern = Pattern::from_json(spec.at("pattern")),
+            content = spec.at("content").get<std::string>()](Tokens& tokens) {
+      for (std::string& token : tokens) token = pattern.replace_all(token, content);
+    };
+  }
+  if (type != "Metaspace") refuse_component("decoder", type);
+  return [mark = Pattern::literal(spec.at("replacement")),
+          prepended = prepend_scheme(spec) != "never"](Tokens& tokens) {
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      tokens[i] = mark.replace_all(tokens[i], i == 0 && prepended ? "" : " ");
+    }
+  };
+}
+
 }  // namespace
 
 Decoder::Decoder(const Json& spec) {
@@ -100,37 +124,9 @@ Decoder::Decoder(const Json& spec) {
       for (size_t i = 1; i < tokens.size(); ++i) tokens[i].insert(0, 1, ' ');
     });
   }
-  for_each_step(spec, "decoders",
-                [this](const Json& step, const std::string& type) { add_step(step, type); });
-}
-
-void Decoder::add_step(const Json& spec, const std::string& type) {
-  if (type == "ByteLevel") {
-    steps_.emplace_back(read_byte_alphabet);
-  } else if (type == "ByteFallback") {
-    steps_.emplace_back(read_fallback_bytes);
-  } else if (type == "Fuse") {
-    steps_.emplace_back(fuse);
-  } else if (type == "Strip") {
-    steps_.emplace_back(Strip{spec.at("content"), spec.at("start"), spec.at("stop")});
-  } else if (type == "WordPiece") {
-    steps_.emplace_back(JoinWordPieces{value_or<std::string>(spec, "prefix", "##"),
-                                       value_or(spec, "cleanup", true)});
-  } else if (type == "Replace") {
-    steps_.emplace_back([pattern = Pattern::from_json(spec.at("pattern")),
-                         content = spec.at("content").get<std::string>()](Tokens& tokens) {
-      for (std::string& token : tokens) token = pattern.replace_all(token, content);
-    });
-  } else if (type == "Metaspace") {
-    steps_.emplace_back([mark = Pattern::literal(spec.at("replacement")),
-                         prepended = prepend_scheme(spec) != "never"](Tokens& tokens) {
-      for (size_t i = 0; i < tokens.size(); ++i) {
-        tokens[i] = mark.replace_all(tokens[i], i == 0 && prepended ? "" : " ");
-      }
-    });
-  } else {
-    refuse_component("decoder", type);
-  }
+  for_each_step(spec, "decoders", [this](const Json& step, const std::string& type) {
+    steps_.push_back(decoder_step(step, type));
+  });
 }
 
 std::string Decoder::apply(Tokens tokens) const {

@@ -18,8 +18,6 @@ class Decoder {
   std::string apply(Tokens tokens) const;
 
  private:
-  void add_step(const nlohmann::json& spec, const std::string& type);
-
   std::vector<std::function<void(Tokens&)>> steps_;
 };
 

@@ -51,42 +51,40 @@ struct BertNormalizer {
   }
 };
 
+Normalizer::Step normalizer_step(const Json& spec, const std::string& type) {
+  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
+    const unicode::NormalForm form{.compose = type.ends_with('C'), .compatible = type[2] == 'K'};
+    return [form](std::string_view text, Place) { return unicode::normalize(text, form); };
+  }
+  if (type == "Lowercase") {
+    return [](std::string_view text, Place) { return unicode::to_lower_case(text); };
+  }
+  if (type == "Prepend") {
+    return [prefix = spec.at("prepend").get<std::string>()](std::string_view text, Place place) {
+      const bool bare = text.empty() || place == Place::continued;
+      return bare ? std::string(text) : prefix + std::string(text);
+    };
+  }
+  if (type == "Replace") {
+    return [pattern = Pattern::from_json(spec.at("pattern")),
+            content = spec.at("content").get<std::string>()](std::string_view text, Place) {
+      return pattern.replace_all(text, content);
+    };
+  }
+  if (type != "BertNormalizer") refuse_component("normalizer", type);
+  const bool lower_case = value_or(spec, "lowercase", true);
+  return BertNormalizer{.clean = value_or(spec, "clean_text", true),
+                        .space_ideographs = value_or(spec, "handle_chinese_chars", true),
+                        .lower_case = lower_case,
+                        .strip_accents = value_or(spec, "strip_accents", lower_case)};
+}
+
 }  // namespace
 
 Normalizer::Normalizer(const Json& spec) {
-  for_each_step(spec, "normalizers",
-                [this](const Json& step, const std::string& type) { add_step(step, type); });
-}
-
-void Normalizer::add_step(const Json& spec, const std::string& type) {
-  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
-    const unicode::NormalForm form{.compose = type.ends_with('C'), .compatible = type[2] == 'K'};
-    steps_.emplace_back(
-        [form](std::string_view text, Place) { return unicode::normalize(text, form); });
-  } else if (type == "Lowercase") {
-    steps_.emplace_back([](std::string_view text, Place) { return unicode::to_lower_case(text); });
-  } else if (type == "Prepend") {
-    steps_.emplace_back(
-        [prefix = spec.at("prepend").get<std::string>()](std::string_view text, Place place) {
-          const bool bare = text.empty() || place == Place::continued;
-          return bare ? std::string(text) : prefix + std::string(text);
-        });
-  } else if (type == "Replace") {
-    steps_.emplace_back(
-        [pattern = Pattern::from_json(spec.at("pattern")),
-         content = spec.at("content").get<std::string>()](std::string_view text, Place) {
-          return pattern.replace_all(text, content);
-        });
-  } else if (type == "BertNormalizer") {
-    const bool lower_case = value_or(spec, "lowercase", true);
-    steps_.emplace_back(
-        BertNormalizer{.clean = value_or(spec, "clean_text", true),
-                       .space_ideographs = value_or(spec, "handle_chinese_chars", true),
-                       .lower_case = lower_case,
-                       .strip_accents = value_or(spec, "strip_accents", lower_case)});
-  } else {
-    refuse_component("normalizer", type);
-  }
+  for_each_step(spec, "normalizers", [this](const Json& step, const std::string& type) {
+    steps_.push_back(normalizer_step(step, type));
+  });
 }
 
 std::string Normalizer::apply(std::string_view text, Place place) const {

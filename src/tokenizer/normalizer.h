@@ -16,6 +16,8 @@ enum class Place {
 
 class Normalizer {
  public:
+  using Step = std::function<std::string(std::string_view text, Place place)>;
+
   Normalizer() = default;
   explicit Normalizer(const nlohmann::json& spec);
 
@@ -23,9 +25,7 @@ class Normalizer {
   std::string apply(std::string_view text, Place place) const;
 
  private:
-  void add_step(const nlohmann::json& spec, const std::string& type);
-
-  std::vector<std::function<std::string(std::string_view, Place)>> steps_;
+  std::vector<Step> steps_;
 };
 
 }  // namespace weft::tokenizing

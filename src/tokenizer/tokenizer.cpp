@@ -1,7 +1,6 @@
 #include "tokenizer/tokenizer.h"
 
-#include <charconv>
-
+#include "io/text_file.h"
 #include "io/utf8.h"
 #include "tokenizer/encoder.h"
 #include "tokenizer/parts.h"
@@ -62,11 +61,8 @@ std::optional<int32_t> Tokenizer::end_token(const std::string& choice) const {
   if (choice.empty()) return parts_->end_token.empty() ? std::nullopt : find(parts_->end_token);
 
   // Digits always mean an id, even though most vocabularies also have a token with that text.
-  uint32_t number = 0;
-  const char* end = choice.data() + choice.size();
-  const auto parsed = std::from_chars(choice.data(), end, number);
-  if (parsed.ec == std::errc() && parsed.ptr == end) {
-    if (number <= INT32_MAX && (number < size() || takes_any_bytes())) return number;
+  if (const auto number = as_number<uint32_t>(choice)) {
+    if (*number <= INT32_MAX && (*number < size() || takes_any_bytes())) return *number;
     refuse("the end token {} is outside the tokenizer's {} tokens.", choice, size());
   }
   if (const auto id = find(choice)) return id;

@@ -188,9 +188,7 @@ void Origins::record_in(CheckpointState& state) const {
 void Origins::pin() const {
   const auto is_checkpoint = [](const auto& entry) { return !entry.second.run.empty(); };
   if (!run_.empty() || std::ranges::none_of(origins_, is_checkpoint)) return;
-  AtomicFile file(deck_.run.dir / pin_name);
-  file.append(json_file_text(origins_));
-  file.publish();
+  write_atomically(deck_.run.dir / pin_name, json_file_text(origins_));
 }
 
 }  // namespace weft

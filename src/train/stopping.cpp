@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
-#include <charconv>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
 
 #include "base/error.h"
+#include "io/text_file.h"
 
 namespace weft {
 namespace {
@@ -50,9 +50,7 @@ std::optional<int64_t> whole_number(const char* text) {
   if (text == nullptr) return std::nullopt;
   std::string_view digits = text;
   if (digits.ends_with('\n')) digits.remove_suffix(1);
-  int64_t number = 0;
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), number);
-  return error == std::errc() && end == digits.end() ? std::optional(number) : std::nullopt;
+  return as_number<int64_t>(digits);
 }
 
 /// Returns this job's id for squeue. One element of a job array has the id of the array itself, for

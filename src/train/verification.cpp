@@ -4,13 +4,14 @@
 #include <cmath>
 #include <map>
 
+#include "architecture/families/families.h"
 #include "architecture/inventory.h"
 #include "base/units.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
 #include "engine/memory_limits.h"
 #include "engine/step.h"
-#include "hub/config_text.h"
+#include "io/json_file.h"
 #include "train/output/summary.h"
 #include "train/setup.h"
 
@@ -177,7 +178,9 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
     const std::string variant = deck.model.path.empty() ? "" : deck.model.variant;
     OpenModel opened(open_model(chosen.path, variant), deck.model);
     if (layers) {
-      opened.config = parse_model_config(with_first_layers(opened.config_text, *layers));
+      nlohmann::json config = parse_json(opened.config_text, "config.json");
+      keep_first_layers(config, *layers);
+      opened.config = model_config(config);
       opened.config.scaled_init |= deck.model.init == ModelInit::scaled;
     }
     return opened;

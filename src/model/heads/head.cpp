@@ -71,7 +71,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   const int64_t block_rows =
       std::min(rows.all_rows, static_cast<int64_t>(std::bit_floor(fitting_rows)));
 
-  GatheredRows hidden(context_, own_hidden);
+  Pending<Operand> hidden = gather_rows(context_, own_hidden);
   Buffer d_hidden;
   PendingRows d_own;
   if (batch.training) d_hidden = context_.allocate(rows.all_rows, own_hidden.cols);
@@ -82,7 +82,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   const auto score_block = [&](int64_t first, float scale) {
     const int64_t count = std::min(block_rows, rows.all_rows - first);
     const Tensor logits = block.row_range(0, count);
-    linear_.forward(hidden.rows().row_range(first, count), logits, value_of(bias_));
+    linear_.forward(hidden.get().rows.row_range(first, count), logits, value_of(bias_));
     if (batch.logits) {
       kernels::copy(context_.compute, logits.col_range(0, classes_.count),
                     batch.logits.row_range(first, count));
@@ -102,7 +102,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     const Tensor logits = score_block(first, batch.scales.task);
     if (!batch.training) continue;
     const int64_t count = logits.rows;
-    const Tensor x = hidden.rows().row_range(first, count);
+    const Tensor x = hidden.get().rows.row_range(first, count);
     if (weights) kernels::weigh_rows(context_.compute, weights.col_range(first, count), logits);
     linear_.input_gradient(logits, d_hidden.row_range(first, count));
     if (first + count == rows.all_rows)
@@ -123,8 +123,8 @@ void Head::cross_entropy(const kernels::Logits& logits, const Tensor& losses, fl
   const Buffer summary =
       compute.allocate(DType::fp32, logits.values.rows, kernels::logit_summary_size);
   kernels::summarize_logits(compute, logits, summary);
-  GatheredRows summaries(context_, summary);
-  kernels::cross_entropy(compute, logits, {summaries.rows(), losses, scale});
+  Pending<Operand> summaries = gather_rows(context_, summary);
+  kernels::cross_entropy(compute, logits, {summaries.get().rows, losses, scale});
 }
 
 }  // namespace weft

@@ -34,7 +34,7 @@ InputProjection::InputProjection(const ModelContext& context, ParameterTable& ta
 Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& activated) const {
   Buffer out = context_.allocate(context_.rows.all_rows, width_);
   const Operand x =
-      input_operand(own_input, GatheredRows(context_, matrix_of(own_input)).take(), Along::rows);
+      input_operand(own_input, gather_rows(context_, matrix_of(own_input)).take(), Along::rows);
   for (const Matrix& matrix : matrices_) {
     if (activated) {
       matrix.linear.forward_then_activate(x, out, value_of(matrix.bias), activated);
@@ -48,7 +48,7 @@ Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& 
 Buffer InputProjection::backward(const kernels::Values& own_input, const Operand& d_out) const {
   // Only this rank's own rows of the input were saved. Gathering them again overlaps the input
   // gradient's GEMM, and reducing that gradient overlaps the weight gradient's GEMM.
-  GatheredRows input(context_, matrix_of(own_input));
+  Pending<Operand> input = gather_rows(context_, matrix_of(own_input));
   Buffer partial = context_.allocate(context_.rows.all_rows, context_.config.hidden);
   for (const Matrix& matrix : matrices_) {
     matrix.linear.input_gradient(matrix.columns(d_out), partial,
@@ -94,7 +94,7 @@ Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) con
 }
 
 Operand OutputProjection::gradient(Operand d_own_output) const {
-  Operand d_output = GatheredRows(context_, std::move(d_own_output)).take();
+  Operand d_output = gather_rows(context_, std::move(d_own_output)).take();
   return linear_.gradient_source().take(std::move(d_output), Along::both);
 }
 

@@ -84,23 +84,15 @@ void Dispatch::list_runs(const Tensor& all_offsets, const Tensor& expert_offsets
   expert_offsets.as<int32_t>()[local_experts_] = narrow<int32_t>(expert_rows_);
 }
 
-std::vector<Message> Dispatch::slot_messages(const Tensor& sorted, int64_t part_rows) const {
-  std::vector<Message> messages;
-  messages.reserve(slot_runs_.size());
-  for (const auto& [peer, first, count] : slot_runs_) {
-    const int slice = peer % context_.mesh.layout().expert_tensor;
-    messages.push_back({peer, sorted.row_range(slice * part_rows + first, count)});
+std::vector<Message> Dispatch::messages(const std::vector<Run>& runs, const Tensor& rows,
+                                        int64_t part_rows) const {
+  std::vector<Message> list;
+  list.reserve(runs.size());
+  for (const auto& [peer, first, count] : runs) {
+    const int part = peer % context_.mesh.layout().expert_tensor;
+    list.push_back({peer, rows.row_range(part * part_rows + first, count)});
   }
-  return messages;
-}
-
-std::vector<Message> Dispatch::expert_messages(const Tensor& rows) const {
-  std::vector<Message> messages;
-  messages.reserve(expert_runs_.size());
-  for (const auto& [peer, first, count] : expert_runs_) {
-    messages.push_back({peer, rows.row_range(first, count)});
-  }
-  return messages;
+  return list;
 }
 
 Arena& Dispatch::arena() const {
@@ -126,8 +118,8 @@ PendingRows Dispatch::send(Buffer sorted) const {
   if (!communicates()) return PendingRows(std::move(sorted));
   Buffer received = allocate(sorted.cols);
   context_.link.wait(context_.compute);
-  context_.dispatch_ranks.exchange(context_.link, slot_messages(sorted, 0),
-                                   expert_messages(received));
+  context_.dispatch_ranks.exchange(context_.link, messages(slot_runs_, sorted),
+                                   messages(expert_runs_, received));
   return {context_, std::move(sorted), std::move(received)};
 }
 
@@ -136,8 +128,8 @@ PendingRows Dispatch::send_back(Buffer partial) const {
   Buffer returned =
       context_.allocate(context_.mesh.layout().expert_tensor * slots_.size(), partial.cols);
   context_.link.wait(context_.compute);
-  context_.dispatch_ranks.exchange(context_.link, expert_messages(partial),
-                                   slot_messages(returned, slots_.size()));
+  context_.dispatch_ranks.exchange(context_.link, messages(expert_runs_, partial),
+                                   messages(slot_runs_, returned, slots_.size()));
   return {context_, std::move(partial), std::move(returned)};
 }
 

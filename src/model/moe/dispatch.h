@@ -47,8 +47,9 @@ class Dispatch {
   Arena& arena() const;
   void gather_offsets(const Tensor& staged) const;
   void list_runs(const Tensor& all_offsets, const Tensor& expert_offsets);
-  std::vector<Message> slot_messages(const Tensor& sorted, int64_t part_rows) const;
-  std::vector<Message> expert_messages(const Tensor& rows) const;
+  /// With `part_rows`, each expert-tensor rank has its own part of `rows`, of that size.
+  std::vector<Message> messages(const std::vector<Run>& runs, const Tensor& rows,
+                                int64_t part_rows = 0) const;
 
   const ModelContext& context_;
   int64_t local_experts_;

@@ -57,7 +57,7 @@ Buffer MixtureOfExperts::finish(const MicroBatch& batch, Saved& saved,
   const Epilogue early{.bias = epilogue.bias, .residual = adds_late ? Tensor{} : epilogue.residual};
   Buffer out = shared_ ? shared_->finish(batch, *kept.shared, early)
                        : context_.allocate(context_.rows.own_rows, context_.config.hidden);
-  kernels::combine(context_.compute, kept.dispatch.results(kept.results.rows(), kept.routing.gates),
+  kernels::combine(context_.compute, kept.dispatch.results(kept.results.get(), kept.routing.gates),
                    shared_ ? out : early.residual, out);
   if (!adds_late) return out;
   const Epilogue late{
@@ -90,7 +90,7 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
   if (!sorted) sorted = {dispatch.send_rows(input).take(), dispatch.expert_rows()};
   PendingRows d_slots =
       experts_.backward_to_input(dispatch, std::move(sorted), std::move(d_expanded));
-  kernels::combine(compute, dispatch.results(d_slots.rows()), d_input, d_input);
+  kernels::combine(compute, dispatch.results(d_slots.get()), d_input, d_input);
   return d_input;
 }
 

@@ -37,12 +37,6 @@ fs::path new_earlier_run(const fs::path& run_dir) {
   }
 }
 
-void write_deck(const fs::path& path, const std::string& text) {
-  AtomicFile file(path);
-  file.append(text);
-  file.publish();
-}
-
 }  // namespace
 
 void check_run_folder(const Settings& settings) {
@@ -86,10 +80,10 @@ fs::path claim_run_folder(const fs::path& run_dir, const std::string& deck,
   if (!curves.empty() || !(old_deck.empty() || old_deck == deck || old_deck == resumed_deck)) {
     earlier = new_earlier_run(run_dir);
     // The deck is copied and not moved, since the same command may have to read it again.
-    if (!old_deck.empty()) write_deck(earlier / "deck.ini", old_deck);
+    if (!old_deck.empty()) write_atomically(earlier / "deck.ini", old_deck);
     for (const fs::path& file : curves) rename_path(file, earlier / file.filename());
   }
-  write_deck(path, deck);
+  write_atomically(path, deck);
   return earlier;
 }
 
