@@ -1,6 +1,6 @@
 #include "checkpoint/save_group.h"
 
-#include "parallel/world_mpi.h"
+#include "parallel/requests.h"
 
 namespace weft::checkpoint {
 

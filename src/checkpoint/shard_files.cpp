@@ -10,7 +10,7 @@
 #include "checkpoint/hdf5_handle.h"
 #include "io/file.h"
 #include "io/shared_storage.h"
-#include "parallel/world_mpi.h"
+#include "parallel/requests.h"
 
 namespace weft::checkpoint {
 namespace {

@@ -5,7 +5,7 @@
 #include <boost/program_options/value_semantic.hpp>
 
 #include "base/edit_distance.h"
-#include "cli/help.h"
+#include "cli/commands.h"
 #include "deck/key_types.h"
 #include "deck/values.h"
 #include "io/anchor_path.h"

@@ -3,11 +3,9 @@
 #include "deck/deck.h"
 #include "io/output_path.h"
 #include "parallel/world.h"
-#include "train/evaluation.h"
+#include "train/commands.h"
 #include "train/output/run_folder.h"
 #include "train/setup.h"
-#include "train/training.h"
-#include "train/verification.h"
 
 namespace weft {
 namespace {

@@ -6,9 +6,7 @@
 
 #include "base/edit_distance.h"
 #include "cli/commands.h"
-#include "cli/help.h"
 #include "kernels/device.h"
-#include "parallel/current_error.h"
 #include "parallel/world.h"
 #include "train/stopping.h"
 

@@ -1,9 +1,12 @@
+#include <unistd.h>
+
+#include <cstdio>
+
+#include "base/clock.h"
 #include "base/units.h"
-#include "cli/byte_progress.h"
 #include "cli/commands.h"
 #include "data/corpus_encoder.h"
 #include "data/megatron_writer.h"
-#include "io/new_folders.h"
 #include "io/output_path.h"
 
 namespace weft {
@@ -12,6 +15,45 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t max_threads = 1024;
+
+/// Shows the progress of tokenising on standard error, as one redrawn line on a terminal or as
+/// occasional lines in a log.
+class ByteProgress {
+ public:
+  explicit ByteProgress(int64_t total_bytes) : total_(total_bytes) {}
+  ~ByteProgress() { clear(); }
+
+  /// Records that `bytes` more have been read, and that there are now `tokens` in all.
+  void advance(int64_t bytes, int64_t tokens) {
+    done_ += bytes;
+    const double now = seconds();
+    if (now - shown_at_ < (terminal_ ? 0.2 : 10)) return;
+    shown_at_ = now;
+    const double rate = static_cast<double>(done_) / now;
+    std::string line = fmt::format("{} read, {} tokens, {}/s", format_bytes(done_),
+                                   format_count(tokens), format_bytes(std::llround(rate)));
+    // The size of a pipe is not known.
+    if (done_ > 0 && done_ <= total_) {
+      line = fmt::format("{:3}%  {}, {} left", 100 * done_ / total_, line,
+                         format_duration(static_cast<double>(total_ - done_) / rate));
+    }
+    std::fputs((terminal_ ? clear_line + line : line + "\n").c_str(), stderr);
+  }
+  /// Erases the line if it is on a terminal.
+  void clear() {
+    if (terminal_ && std::exchange(shown_at_, 0) > 0) std::fputs(clear_line, stderr);
+  }
+  double seconds() const { return seconds_since(start_); }
+
+ private:
+  static constexpr const char* clear_line = "\r\033[K";
+
+  int64_t total_;
+  int64_t done_ = 0;
+  bool terminal_ = isatty(STDERR_FILENO) != 0;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  double shown_at_ = 0;
+};
 
 /// Sums the inputs' sizes. It opens them all, so that a misspelt name is refused before hours of
 /// work.

@@ -2,7 +2,7 @@
 
 #include "base/units.h"
 #include "data/source.h"
-#include "io/new_folders.h"
+#include "io/output_path.h"
 
 namespace weft {
 

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "hub/reading.h"
 #include "hub/stored_tensor.h"
 
 namespace weft::hub {

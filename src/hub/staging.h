@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "io/file.h"
-#include "io/new_folders.h"
+#include "io/output_path.h"
 
 namespace weft::hub {
 

@@ -1,4 +1,4 @@
-// Where a tensor lies in a weight file, in either format.
+// Where a tensor lies in a weight file, and the checks that the readers of both formats make.
 #pragma once
 
 #include <array>
@@ -6,6 +6,7 @@
 #include <optional>
 #include <string_view>
 
+#include "io/file.h"
 #include "memory/named_tensor.h"
 
 namespace weft::hub {
@@ -62,5 +63,15 @@ void check_limits(const NamedTensor& tensor, const std::filesystem::path& file);
 void check_header_size(int64_t bytes, const std::string& part, const std::filesystem::path& file);
 
 std::vector<int64_t> dense_strides(const std::vector<int64_t>& shape);
+
+/// Weight files may be damaged or hostile. These two refuse a file that ends too early.
+std::string read_bytes(const File& file, int64_t offset, int64_t count);
+int64_t read_int64(const File& file, int64_t offset);
+
+/// Refuses `file` as damaged.
+[[noreturn]] void refuse_broken(const std::filesystem::path& file, const std::string& reason);
+
+/// Prepares text from a file for a message: shortened, quoted, with control characters escaped.
+std::string shown(std::string_view text);
 
 }  // namespace weft::hub

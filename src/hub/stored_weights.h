@@ -3,7 +3,6 @@
 #include <map>
 #include <set>
 
-#include "hub/reading.h"
 #include "hub/stored_tensor.h"
 #include "hub/weight_files.h"
 #include "hub/zip_reader.h"

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "hub/band_reader.h"
-#include "hub/reading.h"
 #include "hub/stored_tensor.h"
 
 namespace weft::hub {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "hub/reading.h"
 #include "hub/stored_tensor.h"
 
 namespace weft::hub {

@@ -1,8 +1,12 @@
 #include "io/output_path.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <string>
+#include <system_error>
 
 #include "io/file.h"
 
@@ -98,6 +102,24 @@ void check_output_file(const fs::path& file, std::string_view name, std::string_
   if (!name_is_taken(file) || is_of_kind || fs::file_size(file, ignored) == 0) return;
   refuse("this would overwrite {}, which is not {}. Choose another {}, or remove it.",
          file.string(), kind, name);
+}
+
+NewFolders::NewFolders(const std::filesystem::path& folder, std::string_view cure) {
+  std::error_code error;
+  std::filesystem::path missing = std::filesystem::absolute(folder, error);
+  for (; missing.has_relative_path() && !path_exists(missing); missing = missing.parent_path()) {
+    created_.push_back(missing);
+  }
+  std::filesystem::create_directories(folder, error);
+  if (!error && access(folder.c_str(), W_OK) != 0) error.assign(errno, std::generic_category());
+  if (!error) return;
+  remove_empty();
+  refuse("cannot write in {}: {}.{}{}", folder.string(), error.message(), cure.empty() ? "" : " ",
+         cure);
+}
+
+void NewFolders::remove_empty() const {
+  for (const std::filesystem::path& folder : created_) rmdir(folder.c_str());
 }
 
 }  // namespace weft

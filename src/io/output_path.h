@@ -36,4 +36,21 @@ bool has_mark(const std::filesystem::path& file, std::string_view mark, int64_t 
 void check_output_file(const std::filesystem::path& file, std::string_view name,
                        std::string_view kind, bool is_of_kind);
 
+/// Creates a folder and its parents. The destructor removes those of them that are still empty.
+class NewFolders {
+ public:
+  /// `cure` ends the refusal if the folder cannot be written.
+  explicit NewFolders(const std::filesystem::path& folder, std::string_view cure = "");
+  NewFolders(const NewFolders&) = delete;
+  NewFolders& operator=(const NewFolders&) = delete;
+  ~NewFolders() { remove_empty(); }
+
+  bool created_any() const { return !created_.empty(); }
+
+ private:
+  void remove_empty() const;
+
+  std::vector<std::filesystem::path> created_;  ///< The innermost first.
+};
+
 }  // namespace weft

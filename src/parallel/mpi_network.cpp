@@ -9,7 +9,6 @@
 #include "kernels/device.h"
 #include "parallel/network.h"
 #include "parallel/requests.h"
-#include "parallel/world_mpi.h"
 
 namespace weft {
 namespace {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "parallel/activity.h"
+#include "parallel/world.h"
 
 namespace weft {
 
@@ -56,5 +57,9 @@ class Requests {
   std::vector<Piece> expected_;
   size_t done_ = 0;
 };
+
+/// Returns a communicator of all ranks in World's order, for code that calls MPI itself, as HDF5
+/// does. Calls on it return errors and do not abort.
+MPI_Comm mpi_communicator(World& world);
 
 }  // namespace weft

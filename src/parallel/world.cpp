@@ -8,11 +8,9 @@
 #include <optional>
 
 #include "base/clock.h"
-#include "parallel/current_error.h"
 #include "parallel/launch_checks.h"
 #include "parallel/requests.h"
 #include "parallel/watchdog.h"
-#include "parallel/world_mpi.h"
 
 namespace weft {
 

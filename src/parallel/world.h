@@ -2,14 +2,17 @@
 
 #include <chrono>
 #include <cstddef>
+#include <exception>
 #include <functional>
 #include <memory>
+#include <new>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/counts.h"
+#include "base/error.h"
 
 namespace weft {
 
@@ -82,5 +85,18 @@ class World {
  private:
   std::unique_ptr<State> state_;
 };
+
+/// Converts the std::exception being handled into an Error, whose exit code ranks can share.
+inline Error current_error() {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return {ExitCode::failed, "out of host memory. Ask the scheduler for more."};
+  } catch (const std::exception& error) {
+    return {ExitCode::failed, error.what()};
+  }
+}
 
 }  // namespace weft

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "kernels/dry_listener.h"
-#include "plan/straddling.h"
+#include "plan/rates.h"
 
 namespace weft {
 namespace {

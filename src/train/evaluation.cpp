@@ -1,4 +1,4 @@
-#include "train/evaluation.h"
+#include "train/commands.h"
 
 #include <fmt/ranges.h>
 

@@ -1,4 +1,4 @@
-#include "train/training.h"
+#include "train/commands.h"
 
 #include "engine/memory_plan.h"
 #include "parallel/launch_checks.h"

@@ -1,4 +1,4 @@
-#include "train/verification.h"
+#include "train/commands.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 #include "deck/deck.h"
 
 #include "cli/command.h"
-#include "cli/help.h"
+#include "cli/commands.h"
 #include "deck/keys.h"
 #include "deck/values.h"
 #include "tests/support/catch.h"

@@ -5,7 +5,7 @@
 #include "architecture/inventory.h"
 #include "hub/config_text.h"
 #include "hub/export.h"
-#include "hub/reading.h"
+#include "hub/stored_tensor.h"
 
 namespace weft::testing {
 

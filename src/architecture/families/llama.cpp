@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "architecture/families/family.h"
-#include "architecture/families/rotary.h"
 
 namespace weft::families {
 namespace {

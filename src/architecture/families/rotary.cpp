@@ -1,6 +1,6 @@
 // Each step rounds to fp32 where transformers does. An angle is a frequency times a position, so in
 // long contexts even the last bit of a frequency shows in the loss.
-#include "architecture/families/rotary.h"
+#include "architecture/families/llama.h"
 
 #include <fmt/ranges.h>
 

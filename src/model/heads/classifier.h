@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "model/layers/dense_layer.h"
+#include "model/layers/linear.h"
 #include "model/layers/norm_layer.h"
 #include "model/unit.h"
 

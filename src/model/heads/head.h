@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "kernels/cross_entropy.h"
-#include "model/layers/dense_layer.h"
+#include "model/layers/linear.h"
 #include "model/layers/norm_layer.h"
 #include "model/layers/shards.h"
 #include "model/unit.h"

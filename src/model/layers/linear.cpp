@@ -2,8 +2,10 @@
 
 #include <utility>
 
+#include "kernels/elementwise.h"
 #include "kernels/gemm.h"
 #include "kernels/grouped_gemm.h"
+#include "model/layers/shards.h"
 
 namespace weft {
 namespace {
@@ -60,6 +62,25 @@ void Linear::multiply_by_weight(const Operand& x, bool transpose_weight, const T
   } else {
     kernels::gemm(compute, {x.rows, false, w.rows, transpose_weight, bias, addend, out});
   }
+}
+
+DenseLayer::DenseLayer(const ModelContext& context, ParameterTable& table, const Module& module)
+    : context_(context),
+      linear_(context, table.declare(replicated(module.weight, context.mesh))),
+      bias_(module.bias ? &table.declare(replicated(*module.bias, context.mesh)) : nullptr) {}
+
+Buffer DenseLayer::forward(const Tensor& x) const {
+  Buffer out = context_.allocate(x.rows, linear_.outputs());
+  linear_.forward(x, out, value_of(bias_));
+  return out;
+}
+
+Buffer DenseLayer::backward(const Tensor& x, const Tensor& d_out) const {
+  kernels::add_column_sums(context_.compute, d_out, gradient_of(bias_));
+  linear_.add_weight_gradient(x, d_out);
+  Buffer d_x = context_.allocate(x.rows, x.cols);
+  linear_.input_gradient(d_out, d_x);
+  return d_x;
 }
 
 }  // namespace weft

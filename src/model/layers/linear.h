@@ -1,5 +1,6 @@
 #pragma once
 
+#include "architecture/inventory.h"
 #include "model/context.h"
 
 namespace weft {
@@ -41,6 +42,21 @@ class Linear {
   OperandSource inputs_;
   OperandSource gradients_;
   WeightSource weights_;
+};
+
+/// A linear layer of a head. It is not sharded: each tensor rank applies it to its own rows.
+class DenseLayer {
+ public:
+  DenseLayer(const ModelContext& context, ParameterTable& table, const Module& module);
+
+  Buffer forward(const Tensor& x) const;
+  /// Accumulates the parameters' gradients and returns the gradient of `x`.
+  Buffer backward(const Tensor& x, const Tensor& d_out) const;
+
+ private:
+  const ModelContext& context_;
+  Linear linear_;
+  Parameter* bias_;
 };
 
 }  // namespace weft

@@ -8,9 +8,16 @@
 
 namespace weft {
 
+/// Runs `weft train`. It checks all input, starts or resumes the run, and runs the training loop.
+ExitCode train(World& world, const Settings& deck);
+
 /// Runs `weft eval` on all of data.valid. It scores `model` if that is given, or else the run's
 /// newest checkpoint, or else model.path.
 void evaluate(World& world, const Settings& deck,
               const std::optional<std::filesystem::path>& model);
+
+/// Runs `weft verify`, which compares the first step's fp32 gradients under the deck's layout with
+/// those of a single rank.
+ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layers);
 
 }  // namespace weft
