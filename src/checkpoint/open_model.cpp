@@ -1,7 +1,7 @@
 #include "checkpoint/open_model.h"
 
 #include "checkpoint/reader.h"
-#include "hub/generation_ids.h"
+#include "hub/generation_config.h"
 
 namespace weft {
 

@@ -5,7 +5,7 @@
 
 #include "checkpoint/format_1_json.h"
 #include "checkpoint/reader.h"
-#include "hub/generation_ids.h"
+#include "hub/generation_config.h"
 #include "io/json_file.h"
 #include "tokenizer/files.h"
 #include "train/origins.h"

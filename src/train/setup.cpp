@@ -9,7 +9,7 @@
 #include "data/source_paths.h"
 #include "deck/deck.h"
 #include "hub/config_text.h"
-#include "hub/generation_ids.h"
+#include "hub/generation_config.h"
 #include "io/log.h"
 #include "kernels/fp8.h"
 #include "kernels/gpu_sheets.h"
