@@ -59,7 +59,7 @@ def read_tokens(path: Path, tokenizer: Path | None) -> NDArray[Any]:
 
 
 def shuffled_stream(corpus: NDArray[Any], recipe: Recipe) -> NDArray[np.int64]:
-    """Random stretches of the corpus, end to end, so that both programs can read in order."""
+    """Random samples of the corpus, concatenated so that both programs can read in order."""
     if corpus.size <= recipe.sequence:
         sys.exit(f"the corpus has only {corpus.size} tokens")
     samples = recipe.steps * recipe.batch + 1
@@ -125,12 +125,12 @@ def torch_losses(model: Any, stream: NDArray[np.int64], recipe: Recipe, device: 
 
 def report(ours: list[float], theirs: list[float]) -> float:
     """Prints both smoothed curves, and returns their largest relative gap."""
-    weft, peer = (np.convolve(run, np.ones(WINDOW) / WINDOW, "valid") for run in (ours, theirs))
-    gaps = np.abs(weft - peer) / peer
+    weft, pytorch = (np.convolve(run, np.ones(WINDOW) / WINDOW, "valid") for run in (ours, theirs))
+    gaps = np.abs(weft - pytorch) / pytorch
     print(f"first loss: weft {ours[0]:.4f}, pytorch {theirs[0]:.4f}")
     print(f"{'step':>6}{'weft':>9}{'pytorch':>9}{'gap':>8}   (means of {WINDOW} steps)")
     for row in range(0, len(gaps), WINDOW):
-        print(f"{row + WINDOW:>6}{weft[row]:>9.4f}{peer[row]:>9.4f}{gaps[row]:>8.2%}")
+        print(f"{row + WINDOW:>6}{weft[row]:>9.4f}{pytorch[row]:>9.4f}{gaps[row]:>8.2%}")
     print(f"largest gap: {gaps.max():.2%}, at step {gaps.argmax() + WINDOW}")
     return float(gaps.max())
 

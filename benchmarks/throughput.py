@@ -3,8 +3,8 @@
 
     throughput.py gpt2-124m llama-1b --weft build/cuda/bin/weft
     OMP_NUM_THREADS=1 throughput.py cpu-llama --rounds 5
-    throughput.py llama-1b --no-peer --memory.zero=3
-    throughput.py llama-6b --no-peer --warmup 1 --steps 3
+    throughput.py llama-1b --weft-only --memory.zero=3
+    throughput.py llama-6b --weft-only --warmup 1 --steps 3
 
 Speed is the median over the steps after the warm-up. Memory is the peak that each program reports
 for the GPU, and the peak resident size for the cpu-* workloads. The first step is timed from
@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from measure import BENCHMARKS, GIB, WORKLOADS, observe, parse_arguments, train_on_random_tokens
 
 ROW = "{:<16}{:<9}{:>10}{:>10}{:>10}{:>14}{:>11}"
-HEADINGS = ("workload", "program", "tokens/s", "TFLOP/s", "peak GiB", "first step s", "weft/peer")
+HEADINGS = ("workload", "program", "tokens/s", "TFLOP/s", "peak GiB", "first step s", "weft/torch")
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def measure_weft(workload: str, arguments: argparse.Namespace) -> Figures:
     )
 
 
-def measure_peer(workload: str, arguments: argparse.Namespace) -> Figures:
+def measure_pytorch(workload: str, arguments: argparse.Namespace) -> Figures:
     command = [sys.executable, BENCHMARKS / "torch_baseline.py", workload]
     command += [f"--warmup={arguments.warmup}", f"--steps={arguments.steps}"]
     if runs_on_cpu(workload):
@@ -82,7 +82,7 @@ def print_row(workload: str, program: str, figures: Figures, ratio: str = "") ->
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=sorted(p.name for p in WORKLOADS.iterdir()))
-    parser.add_argument("--no-peer", action="store_true", help="run weft alone")
+    parser.add_argument("--weft-only", "--no-peer", action="store_true", help="skip PyTorch")
     parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
     parser.add_argument("--steps", type=int, default=8, help="steps that are timed")
     parser.add_argument("--rounds", type=int, default=1, help="how often the programs alternate")
@@ -95,10 +95,10 @@ def main() -> None:
         for _ in range(arguments.rounds):
             ours = measure_weft(workload, arguments)
             print_row(workload, "weft", ours)
-            if not arguments.no_peer:
-                peer = measure_peer(workload, arguments)
-                ratios.append(ours.tokens_per_s / peer.tokens_per_s)
-                print_row(workload, "pytorch", peer, f"{ratios[-1]:.3f}")
+            if not arguments.weft_only:
+                pytorch = measure_pytorch(workload, arguments)
+                ratios.append(ours.tokens_per_s / pytorch.tokens_per_s)
+                print_row(workload, "pytorch", pytorch, f"{ratios[-1]:.3f}")
         if len(ratios) > 1:
             print(ROW.format(workload, "median", *[""] * 4, f"{statistics.median(ratios):.3f}"))
 

@@ -56,8 +56,8 @@ def compare(arguments: argparse.Namespace, folder: Path) -> None:
         sys.exit("The ids differ.")
     size = len(text.encode()) / 1e6
     print(f"{size:.1f} MB on {arguments.threads} threads; the ids are equal")
-    for clock, weft, peer in zip(("wall", "processor"), ours, theirs, strict=True):
-        print(f"{clock}: weft {weft:.2f} s, tokenizers {peer:.2f} s, ratio {peer / weft:.1f}")
+    for clock, weft, library in zip(("wall", "processor"), ours, theirs, strict=True):
+        print(f"{clock}: weft {weft:.2f} s, tokenizers {library:.2f} s, ratio {library / weft:.1f}")
 
 
 def main() -> None:

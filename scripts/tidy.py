@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 CONFIG = ROOT / ".clang-tidy"
 
-Entry = dict[str, str]  # Of compile_commands.json.
+Entry = dict[str, str]  # One entry of compile_commands.json.
 
 
 @functools.cache
@@ -67,7 +67,7 @@ class Tidy:
         versions = output_of(self.program, "--version") + output_of(compiler, "--version")
         parts = [os.fsencode(versions + entry["command"])]
         parts += [file.read_bytes() for file in (CONFIG, *sorted(files_read(entry)))]
-        # Without the root's name, a clone in another folder finds the same marks.
+        # Without the root's name, a clone in another folder finds the same records of passes.
         return self.cache / hashlib.sha256(b"\0".join(parts).replace(bytes(ROOT), b"")).hexdigest()
 
     def check(self, entry: Entry) -> str:

@@ -22,7 +22,7 @@ bool either_divides(int64_t a, int64_t b) { return a % b == 0 || b % a == 0; }
 
 std::optional<std::string> expert_obstacle(const MoeConfig& moe, int ranks, const Layout& layout) {
   if (moe.experts == 0 && layout.dispatch_ranks() > 1) {
-    return "parallel.expert and parallel.expert-tensor share out experts, and this model has none";
+    return "parallel.expert and parallel.expert-tensor distribute experts, and this model has none";
   }
   if (moe.experts % layout.expert != 0) {
     return fmt::format("parallel.expert is {}, which does not divide {} experts", layout.expert,
@@ -53,7 +53,7 @@ std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const 
   if (!either_divides(config.kv_heads, layout.tensor) ||
       !either_divides(config.kv_heads, head_ranks)) {
     return fmt::format(
-        "{} KV heads can be neither shared out nor replicated evenly with parallel.tensor={} and "
+        "{} KV heads can be neither sharded nor replicated evenly with parallel.tensor={} and "
         "parallel.context={}",
         config.kv_heads, layout.tensor, layout.context);
   }
@@ -84,9 +84,9 @@ std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
         const int64_t virtual_stages = std::clamp<int64_t>(std::ssize(config.layers) / pipeline, 1,
                                                            wanted.layout.virtual_stages);
         Candidate next{{pipeline, data, context, tensor, narrow(virtual_stages)}, wanted.batch};
-        const int64_t share = divide_up(next.batch.global, data);
-        next.batch.micro = std::min(next.batch.micro, share);
-        while (share % next.batch.micro != 0) --next.batch.micro;
+        const int64_t per_rank = divide_up(next.batch.global, data);
+        next.batch.micro = std::min(next.batch.micro, per_rank);
+        while (per_rank % next.batch.micro != 0) --next.batch.micro;
         if (!obstacle(config, ranks, next)) found.push_back(next);
         // The global batch changes the result, so it is offered only for the mesh that was wanted.
         next.batch = {round_up(wanted.batch.global, data * wanted.batch.micro), wanted.batch.micro};

@@ -15,8 +15,8 @@ inline uint32_t checksum(std::string_view bytes) {
 /// Returns what one part of a block contributes to the block's checksum. CRC-32 is linear, so the
 /// checksum is the XOR of these terms however the block is divided. Each rank can therefore
 /// checksum only the values that it writes.
-inline uint32_t checksum_term(std::string_view piece, int64_t bytes_after_it) {
-  return crc32_combine(checksum(piece), 0, bytes_after_it);
+inline uint32_t checksum_term(std::string_view part, int64_t bytes_after_it) {
+  return crc32_combine(checksum(part), 0, bytes_after_it);
 }
 
 }  // namespace weft::checkpoint

@@ -231,9 +231,9 @@ void Checkpoint::read(const std::string& name, const Box& box, const Tensor& out
   }
 }
 
-void Checkpoint::verify(int share, int shares) {
+void Checkpoint::verify(int part, int parts) {
   const int64_t blocks = contents_->index.layout.blocks().count();
-  for (int64_t block = blocks * share / shares; block < blocks * (share + 1) / shares; ++block) {
+  for (int64_t block = blocks * part / parts; block < blocks * (part + 1) / parts; ++block) {
     if (!contents_->verified[block]) contents_->load_block(block);
   }
 }

@@ -29,8 +29,8 @@ class Checkpoint : public TensorSource {
   std::vector<NamedTensor> tensors() const override;
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
-  /// Verifies the checksums of one of `shares` equal parts of the data.
-  void verify(int share = 0, int shares = 1);
+  /// Verifies the checksums of one of `parts` equal parts of the data.
+  void verify(int part = 0, int parts = 1);
   /// Marks all data as verified. Call it once other ranks have verified the other parts.
   void trust();
 

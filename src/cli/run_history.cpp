@@ -11,10 +11,10 @@ constexpr size_t most_curves = 64;
 
 void merge(Curve::Bin& into, const Curve::Bin& next) {
   into.count += next.count;
-  const double share = static_cast<double>(next.count) / static_cast<double>(into.count);
-  into.step += share * (next.step - into.step);
-  into.tokens += share * (next.tokens - into.tokens);
-  into.value += share * (next.value - into.value);
+  const double weight = static_cast<double>(next.count) / static_cast<double>(into.count);
+  into.step += weight * (next.step - into.step);
+  into.tokens += weight * (next.tokens - into.tokens);
+  into.value += weight * (next.value - into.value);
   into.least = std::min(into.least, next.least);
   into.most = std::max(into.most, next.most);
 }

@@ -16,7 +16,7 @@ namespace {
 using tokenizing::Encoder;
 
 constexpr size_t job_bytes = 1 << 19;
-constexpr int64_t max_uncut_bytes = int64_t{1} << 28;
+constexpr int64_t max_unsplit_bytes = int64_t{1} << 28;
 
 int available_threads() {
   cpu_set_t cores;
@@ -58,7 +58,7 @@ class CorpusEncoder::Pipeline {
 };
 
 CorpusEncoder::CorpusEncoder(const Tokenizer& tokenizer, int threads)
-    : threads_(threads > 0 ? threads : available_threads()), cutter_(tokenizer, 1024) {}
+    : threads_(threads > 0 ? threads : available_threads()), splitter_(tokenizer, 1024) {}
 
 void CorpusEncoder::encode(std::span<const SourceFile> files, const RowFormat& format,
                            const Sink& sink) {
@@ -66,33 +66,33 @@ void CorpusEncoder::encode(std::span<const SourceFile> files, const RowFormat& f
 }
 
 void CorpusEncoder::Pipeline::add_text(const std::filesystem::path& path) {
-  const bool is_raw = owner_.cutter_.tokenizer().takes_any_bytes();
+  const bool is_raw = owner_.splitter_.tokenizer().takes_any_bytes();
   TextReader reader(path, is_raw ? Cleaning::none : Cleaning::marks_and_line_ends);
   std::string text;
   int64_t line = 1;
   bool starts = true;
-  const auto start_piece = [&](size_t size, bool ends) {
-    std::string piece = text.substr(0, size);
+  const auto start_part = [&](size_t size, bool ends) {
+    std::string part = text.substr(0, size);
     text.erase(0, size);
     const int64_t first_line = line;
-    line += std::count(piece.begin(), piece.end(), '\n');
-    start(reader, [this, path, piece = std::move(piece), first_line, ends,
+    line += std::count(part.begin(), part.end(), '\n');
+    start(reader, [this, path, part = std::move(part), first_line, ends,
                    starts = std::exchange(starts, false)](Encoder& encoder, EncodedChunk& chunk) {
-      if (!encoder.tokenizer().takes_any_bytes()) require_utf8(piece, path, first_line);
-      format_.append_text(piece, starts, ends, encoder, chunk);
+      if (!encoder.tokenizer().takes_any_bytes()) require_utf8(part, path, first_line);
+      format_.append_text(part, starts, ends, encoder, chunk);
     });
   };
 
   for (size_t wanted = job_bytes; reader.read(text);) {
     if (text.size() < wanted) continue;
-    if (const size_t cut = owner_.cutter_.find_cut(text); cut > 0) start_piece(cut, false);
+    if (const size_t size = owner_.splitter_.find_split(text); size > 0) start_part(size, false);
     wanted = std::max(job_bytes, text.size() + text.size() / 2);
-    if (std::ssize(text) > max_uncut_bytes) {
+    if (std::ssize(text) > max_unsplit_bytes) {
       refuse("{}:{}: more than {} of UTF-8 text without a space or line end cannot be tokenised.",
-             path.string(), line, format_bytes(max_uncut_bytes));
+             path.string(), line, format_bytes(max_unsplit_bytes));
     }
   }
-  start_piece(text.size(), true);
+  start_part(text.size(), true);
 }
 
 void CorpusEncoder::Pipeline::add_json_lines(const std::filesystem::path& path) {
@@ -120,7 +120,7 @@ void CorpusEncoder::Pipeline::add_json_lines(const std::filesystem::path& path) 
 void CorpusEncoder::Pipeline::start(const TextReader& reader, Job job) {
   if (running_.size() == owner_.threads_) deliver_oldest();
   const size_t slot = jobs_started_++ % owner_.threads_;
-  if (slot == owner_.encoders_.size()) owner_.encoders_.emplace_back(owner_.cutter_.tokenizer());
+  if (slot == owner_.encoders_.size()) owner_.encoders_.emplace_back(owner_.splitter_.tokenizer());
   Encoder& encoder = owner_.encoders_[slot];
   const int64_t bytes = reader.stored_bytes_read() - bytes_reported_;
   bytes_reported_ += bytes;

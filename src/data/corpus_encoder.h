@@ -24,7 +24,7 @@ class CorpusEncoder {
   class Pipeline;
 
   size_t threads_;
-  tokenizing::Encoder cutter_;
+  tokenizing::Encoder splitter_;
   std::deque<tokenizing::Encoder> encoders_;
 };
 

@@ -103,7 +103,7 @@ std::vector<std::string> TrainingStream::notes() const {
   const StepRange& skip = options_.skip_steps;
   if (skip.first <= skip.last && skip != mixture_.skipped) {
     notes.push_back(skip.last > mixture_.steps
-                        ? fmt::format("the batches of steps {} to {} will be passed over",
+                        ? fmt::format("the batches of steps {} to {} will be skipped",
                                       std::max(skip.first, mixture_.steps + 1), skip.last)
                         : fmt::format("data.skip-steps has no effect: step {} is past. Resume from "
                                       "a checkpoint before step {} with run.from",

@@ -77,7 +77,8 @@ void add_model_keys(std::vector<Key>& keys) {
       "What the model learns to predict: next tokens, hidden tokens, or a class for each sample.",
       "from config.json");
   model.add_repeatable("model.set", &O::set, config_override(), shapes_result,
-                       "Laid over config.json. The command line's merge with the deck's by KEY.");
+                       "Overrides a field of config.json. An entry on the command line replaces "
+                       "the deck's entry with the same KEY.");
   model.add("model.init", &O::init,
             one_of<ModelInit>({"family", "scaled"}, {ModelInit::family, ModelInit::scaled}),
             shapes_result,
@@ -92,7 +93,7 @@ void add_data_keys(std::vector<Key>& keys) {
                       "A Megatron prefix, a .bin, a .txt, a .jsonl, a folder or a glob. A "
                       "leading number is the source's blending weight, for all sources or none.");
   data.add_repeatable("data.valid", &O::valid, data_source(), free_to_change,
-                      "The same, for validation and weft eval.");
+                      "A source for validation and weft eval, in the same forms as data.train.");
   data.add("data.token-type", &O::bare_token_bytes,
            optional(one_of<int>({"uint16", "uint32"}, {2, 4})), shapes_result,
            "The type of the ids in a .bin that has neither a header nor an index.");
@@ -129,29 +130,31 @@ void add_train_keys(std::vector<Key>& keys) {
     return settings.train.epochs ? Texts{} : given(settings);
   };
   train.add("train.epochs", &O::epochs, optional(positive()), shapes_result,
-            "Epochs over the data.");
+            "The number of epochs over the data.");
   train.add("train.global-batch", &O::global_batch, count(1, 1 << 30), shapes_result,
             "Samples per step, whatever the layout.");
   train.add("train.micro-batch", &O::micro_batch, count(1, 1 << 30), free_to_change,
             "Samples per forward pass on one data-parallel rank.");
-  train.add("train.precision", &O::precision,
-            one_of<DType>({"fp32", "bf16", "fp16", "fp8"},
-                          {DType::fp32, DType::bf16, DType::fp16, DType::fp8}),
-            shapes_result,
-            "Of weights in use and activations; bf16 unless set on a GPU, fp32 on a CPU. Master "
-            "weights, moments and gradient sums are fp32.");
+  train.add(
+      "train.precision", &O::precision,
+      one_of<DType>({"fp32", "bf16", "fp16", "fp8"},
+                    {DType::fp32, DType::bf16, DType::fp16, DType::fp8}),
+      shapes_result,
+      "The type of activations and of the weights used in computation. The default is bf16 on a "
+      "GPU and fp32 on a CPU. Master weights, moments and accumulated gradients are fp32.");
   train.add("train.residual", &O::fp32_residual, one_of<bool>({"same", "fp32"}, {false, true}),
             shapes_result,
             "The type of the residual stream: that of the other activations, or fp32.");
   train.add("train.seed", &O::seed, count(0, INT64_MAX), shapes_result,
-            "For initial weights, sample order and dropout.");
+            "The seed for initial weights, sample order and dropout.");
   train.add("train.eval-every", &O::eval_every, count(0), free_to_change,
             "Steps between validations; 0 is never.");
   train.add("train.eval-samples", &O::eval_samples, optional(count(1), "all"), free_to_change,
             "How many samples a validation during training scores, spread over all of "
             "data.valid.");
   train.add("train.deterministic", &O::deterministic, on_or_off(), free_to_change,
-            "Bit-identical reruns of one layout; false unless set on a GPU, true on a CPU.");
+            "Makes reruns with the same layout bit-identical. The default is false on a GPU and "
+            "true on a CPU.");
 }
 
 void add_optimizer_keys(std::vector<Key>& keys) {
@@ -162,25 +165,29 @@ void add_optimizer_keys(std::vector<Key>& keys) {
   };
   std::vector<std::string> names;
   for (const OptimizerKind& kind : optimizer_kinds()) names.push_back(kind.name);
-  add("optimizer.name", &O::name, one_of(names, names), "The same arithmetic as torch.optim.");
+  add("optimizer.name", &O::name, one_of(names, names),
+      "The optimizer, which computes what torch.optim does.");
   optimizer.add("optimizer.lr", &O::lr, optional(non_negative()), shapes_result,
                 "The peak learning rate. A run in progress keeps its own if this is not set.",
                 "3e-4 from random weights; from trained ones 2e-5, or min-lr if that is higher");
   add("optimizer.min-lr", &O::min_lr, non_negative(), "The rate that the decay falls towards.");
-  add("optimizer.warmup-steps", &O::warmup_steps, count(0), "Step s of these uses lr * s / count.");
+  add("optimizer.warmup-steps", &O::warmup_steps, count(0),
+      "The length of the linear warm-up, whose step s uses lr * s / count.");
   add("optimizer.schedule", &O::schedule,
       one_of<LrSchedule>(
           {"constant", "linear", "cosine", "wsd"},
           {LrSchedule::constant, LrSchedule::linear, LrSchedule::cosine, LrSchedule::wsd}),
-      "After warm-up. wsd is constant, then linear over the last optimizer.decay-steps.");
+      "The learning rate after warm-up. wsd stays constant, and then decays linearly over the last "
+      "optimizer.decay-steps.");
   add("optimizer.decay-steps", &O::decay_steps, count(1),
-      "For wsd. The last checkpoint before the decay is saved and kept.");
+      "The length of wsd's decay. The last step before it is saved and kept.");
   add("optimizer.beta1", &O::beta1, below_one(), "AdamW's decay of the first moment.");
   add("optimizer.beta2", &O::beta2, below_one(), "AdamW's decay of the second moment.");
   add("optimizer.eps", &O::eps, positive(), "Added to AdamW's divisor.");
-  add("optimizer.momentum", &O::momentum, below_one(), "SGD's.");
+  add("optimizer.momentum", &O::momentum, below_one(), "SGD's momentum.");
   add("optimizer.weight-decay", &O::weight_decay, non_negative(),
-      "Not on biases and norm weights. Decoupled for AdamW, coupled for SGD.");
+      "The weight decay, which is decoupled for AdamW and coupled for SGD. Biases and norm weights "
+      "do not decay.");
   add("optimizer.clip-norm", &O::clip_norm, non_negative(),
       "The largest global L2 norm of the gradient; 0 is off.");
   add("optimizer.loss-scale", &O::loss_scale,
@@ -192,31 +199,33 @@ void add_layout_keys(std::vector<Key>& keys) {
   const Section<Layout> parallel{keys, &Settings::layout};
   const Type<int> ways = small_count(1, 1024);
   parallel.add("parallel.tensor", &Layout::tensor, ways, free_to_change,
-               "Ranks that share each matrix. Data parallelism takes the ranks that remain.");
+               "The tensor-parallel size. Data parallelism takes the ranks that remain.");
   parallel.add("parallel.pipeline", &Layout::pipeline, ways, free_to_change,
-               "Stages that share the layers.");
+               "The number of pipeline stages.");
   parallel.add("parallel.context", &Layout::context, ways, free_to_change,
-               "Ranks that share each sequence.");
+               "The number of ranks that each sequence is split across.");
   parallel.add("parallel.virtual-stages", &Layout::virtual_stages, ways, free_to_change,
-               "Model pieces per pipeline rank; above 1 is the interleaved schedule.");
+               "Virtual stages per pipeline rank. Above 1, the schedule is interleaved.");
   parallel.add("parallel.expert", &Layout::expert, ways, free_to_change,
-               "Ranks of a stage that share out each layer's experts.");
+               "The number of ranks that each layer's experts are divided among.");
   parallel.add("parallel.expert-tensor", &Layout::expert_tensor, ways, free_to_change,
-               "Ranks of a stage that share each expert's matrices.");
+               "The number of ranks that each expert's matrices are sharded across.");
 
   using O = MemoryOptions;
   const Section<O> memory{keys, &Settings::memory};
   memory.add("parallel.reduce-dtype", &O::reduce_dtype,
              one_of<DType>({"fp32", "bf16"}, {DType::fp32, DType::bf16}), free_to_change,
-             "The type in which gradients travel.");
+             "The type in which gradients are communicated.");
   memory.add("memory.zero", &O::zero, small_count(0, 3), free_to_change,
              "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too.");
   memory.add("memory.chunk-size", &O::chunk_bytes, chunk_size(), free_to_change,
-             "Parameters travel in chunks of this size. auto searches; off is one per parameter.");
+             "The size of the flat buffers in which parameters are communicated. auto searches for "
+             "a size, and off gives each parameter its own.");
   memory.add("memory.placement", &O::placement,
              one_of<Placement>({"device", "host", "auto"},
                                {Placement::device, Placement::host, Placement::automatic}),
-             free_to_change, "Where shards and optimizer state rest.");
+             free_to_change,
+             "Whether ZeRO shards stay on the device or are offloaded to the host.");
   memory.add("memory.recompute", &O::recompute,
              one_of<Recompute>({"none", "selective", "full"},
                                {Recompute::none, Recompute::selective, Recompute::full}),
@@ -261,11 +270,11 @@ void add_checkpoint_keys(std::vector<Key>& keys) {
   checkpoint.add("checkpoint.keep", &O::keep, count(1), free_to_change,
                  "How many of the newest checkpoints stay.");
   checkpoint.add("checkpoint.keep-every", &O::keep_every, count(0), free_to_change,
-                 "Multiples of this step are saved and stay for good; 0 is none.");
+                 "Multiples of this step are saved and never pruned; 0 is none.");
   checkpoint.add("checkpoint.shard-size", &O::shard_bytes, byte_size(O::least_shard_bytes),
                  free_to_change, "The size of a checkpoint's files.");
   checkpoint.add("checkpoint.async", &O::async, on_or_off(), free_to_change,
-                 "Writes while training goes on.");
+                 "Saves in the background while training goes on.");
 }
 
 Key allowed_changes() {

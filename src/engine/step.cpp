@@ -110,7 +110,7 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
   } else {
     throw NotFinite(
         fmt::format("step {} is not finite: its loss is {} and its gradient norm {}. Lower "
-                    "optimizer.lr, pass over the batch with data.skip-steps, or branch from an "
+                    "optimizer.lr, skip the batch with data.skip-steps, or branch from an "
                     "earlier checkpoint with run.from",
                     step, loss, norm));
   }

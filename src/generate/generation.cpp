@@ -153,7 +153,7 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
   Device device({.deterministic = true});
   refuse_unless_it_fits(device, config, options.precision, capacity);
   if (!asked.ignored_fields.empty()) {
-    listener.note(fmt::format("weft passes over {} of generation_config.json.",
+    listener.note(fmt::format("weft ignores {} of generation_config.json.",
                               fmt::join(asked.ignored_fields, ", ")));
   }
   Continuation continuation(config, weights, options.precision, capacity, device);

@@ -109,7 +109,7 @@ std::string loading_warning(const json& config, const ModelConfig& shape) {
       config.contains("auto_map") ? "It needs the code that auto_map names." : "weft loads it.");
 }
 
-std::vector<Shard> cut_into_shards(TensorSource& source, DType dtype, int64_t max_bytes) {
+std::vector<Shard> split_into_shards(TensorSource& source, DType dtype, int64_t max_bytes) {
   std::vector<Shard> shards;
   int64_t room = 0;
   for (const NamedTensor& tensor : source.tensors()) {
@@ -176,7 +176,7 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
                                             : class_with_head(weights, weights_config, classes),
                         .dtype = options.dtype.value_or(default_dtype(source_config, model))};
   const std::vector<Shard> shards =
-      cut_into_shards(weights, summary.dtype, options.max_shard_bytes);
+      split_into_shards(weights, summary.dtype, options.max_shard_bytes);
   summary.shards = std::ssize(shards);
   if (!classes.in_transformers) summary.warning = loading_warning(source_config, shape);
   if (!weights.left_out().empty()) {

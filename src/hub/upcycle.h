@@ -8,7 +8,7 @@ namespace weft {
 struct UpcycleOptions {
   int64_t experts = 0;
   int64_t top_k = 0;
-  /// Each MLP is cut into this many slices. Neighbouring experts, one for each slice, are a group.
+  /// Each MLP is split into this many slices. One expert for each slice makes a group.
   int64_t granularity = 1;
   uint64_t seed = 0;  ///< Seeds the routers' initial weights.
 

@@ -23,14 +23,14 @@ int64_t count_hashed_blocks(int64_t file_bytes) {
 
 int64_t hash_block(const File& file, int64_t block) {
   const int64_t end = std::min((block + 1) * hashed_block_bytes, file.size());
-  std::string piece(std::min<int64_t>(file.size(), 1 << 20), '\0');
+  std::string buffer(std::min<int64_t>(file.size(), 1 << 20), '\0');
   const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(),
                                                                        XXH3_freeState);
   XXH3_64bits_reset(state.get());
-  for (int64_t at = block * hashed_block_bytes; at < end; at += std::ssize(piece)) {
-    piece.resize(std::min(std::ssize(piece), end - at));
-    file.read_at(at, piece.data(), std::ssize(piece));
-    XXH3_64bits_update(state.get(), piece.data(), piece.size());
+  for (int64_t at = block * hashed_block_bytes; at < end; at += std::ssize(buffer)) {
+    buffer.resize(std::min(std::ssize(buffer), end - at));
+    file.read_at(at, buffer.data(), std::ssize(buffer));
+    XXH3_64bits_update(state.get(), buffer.data(), buffer.size());
   }
   return static_cast<int64_t>(XXH3_64bits_digest(state.get()));
 }

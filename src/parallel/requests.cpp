@@ -5,19 +5,19 @@
 namespace weft {
 namespace {
 
-/// Messages are sent in pieces because MPI's counts are int. Small pieces also let the watchdog see
-/// that a long transfer is making progress.
-constexpr size_t piece_bytes = size_t{1} << 20;
+/// Messages are sent in fragments because MPI's counts are int. Small fragments also let the
+/// watchdog see that a long transfer is making progress.
+constexpr size_t fragment_bytes = size_t{1} << 20;
 
 /// As in NCCL, messages are not matched by tag. A tag only tells the receiver where a message ends.
-enum RequestTag { more_follows, last_piece };
+enum RequestTag { more_follows, last_fragment };
 
 template <class Byte, class Post>
-void for_each_piece(std::span<Byte> bytes, const Post& post) {
-  for (size_t at = 0; at < bytes.size(); at += piece_bytes) {
-    const size_t count = std::min(piece_bytes, bytes.size() - at);
+void for_each_fragment(std::span<Byte> bytes, const Post& post) {
+  for (size_t at = 0; at < bytes.size(); at += fragment_bytes) {
+    const size_t count = std::min(fragment_bytes, bytes.size() - at);
     post(&bytes[at], static_cast<int>(count),
-         at + count < bytes.size() ? more_follows : last_piece);
+         at + count < bytes.size() ? more_follows : last_fragment);
   }
 }
 
@@ -40,14 +40,14 @@ MPI_Request* Requests::add() {
 }
 
 void Requests::send(int to, std::span<const std::byte> bytes) {
-  for_each_piece(bytes, [&](const std::byte* piece, int count, int tag) {
-    check_mpi(MPI_Issend(piece, count, MPI_BYTE, to, tag, communicator_, add()), "MPI_Issend");
+  for_each_fragment(bytes, [&](const std::byte* fragment, int count, int tag) {
+    check_mpi(MPI_Issend(fragment, count, MPI_BYTE, to, tag, communicator_, add()), "MPI_Issend");
   });
 }
 
 void Requests::receive(int from, std::span<std::byte> bytes) {
-  for_each_piece(bytes, [&](std::byte* piece, int count, int tag) {
-    check_mpi(MPI_Irecv(piece, count, MPI_BYTE, from, MPI_ANY_TAG, communicator_, add()),
+  for_each_fragment(bytes, [&](std::byte* fragment, int count, int tag) {
+    check_mpi(MPI_Irecv(fragment, count, MPI_BYTE, from, MPI_ANY_TAG, communicator_, add()),
               "MPI_Irecv");
     expected_.back() = {count, tag};
   });
@@ -59,10 +59,10 @@ bool Requests::test_oldest() {
   const int result = MPI_Test(&requests_[done_], &done, &status);
   if (result != MPI_ERR_TRUNCATE) check_mpi(result, "a transfer between ranks");
   if (done == 0) return false;
-  if (const Piece& piece = expected_[done_]; piece.bytes >= 0) {
+  if (const Fragment& fragment = expected_[done_]; fragment.bytes >= 0) {
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);
-    expect(result == MPI_SUCCESS && bytes == piece.bytes && status.MPI_TAG == piece.tag,
+    expect(result == MPI_SUCCESS && bytes == fragment.bytes && status.MPI_TAG == fragment.tag,
            "both ends of a message to agree on its size");
   }
   ++done_;

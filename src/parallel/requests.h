@@ -42,7 +42,7 @@ class Requests {
 
  private:
   /// The size and tag that a receive expects. Sends and collectives keep the defaults.
-  struct Piece {
+  struct Fragment {
     int bytes = -1;
     int tag = 0;
   };
@@ -54,7 +54,7 @@ class Requests {
   Activity::Wait wait_;
   MPI_Comm communicator_;
   std::vector<MPI_Request> requests_;
-  std::vector<Piece> expected_;
+  std::vector<Fragment> expected_;
   size_t done_ = 0;
 };
 

@@ -10,7 +10,7 @@ namespace {
 constexpr int64_t steps_per_measurement = 10;
 constexpr int strikes_to_name = 3;
 constexpr int strikes_to_repeat = 100;
-constexpr double slow_share_of_step = 0.2;
+constexpr double slow_fraction_of_step = 0.2;
 /// A delay of fewer seconds than this is put down to the operating system's scheduling.
 constexpr double least_delay = 0.02;
 
@@ -48,7 +48,7 @@ std::optional<std::string> SlowRanks::judge(const std::vector<double>& waited,
     for (int rank = first; rank < first + stage_ranks_; ++rank) {
       // Collectives on two streams may wait at once.
       const double delay = std::min(usual - waited[rank], step_seconds);
-      const bool slow = delay > std::max(slow_share_of_step * step_seconds, least_delay);
+      const bool slow = delay > std::max(slow_fraction_of_step * step_seconds, least_delay);
       strikes_[rank] = slow ? strikes_[rank] + 1 : 0;
       if (strikes_[rank] % strikes_to_repeat != strikes_to_name) continue;
       warning = (warning ? *warning + " " : "") +

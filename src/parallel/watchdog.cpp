@@ -20,9 +20,9 @@ using Seconds = std::chrono::duration<double>;
 constexpr auto tick = 50ms;
 constexpr auto longest_tick = 250ms;
 /// Silence is judged after this fraction of the timeout, so that the job has ended when it expires.
-constexpr double silent_share = 0.8;
+constexpr double silent_fraction = 0.8;
 /// CPU time above this fraction of the timeout counts as work. Idle threads use less.
-constexpr double working_share = 1e-3;
+constexpr double working_fraction = 1e-3;
 constexpr int missed_pulses = 4;
 constexpr std::string_view advice = " Run the job again, or raise run.timeout if it was only slow.";
 
@@ -94,12 +94,12 @@ double Watchdog::pulse_interval() const {
   return std::max(0.1, 1e-3 * static_cast<double>(hosts_.size()));
 }
 
-double Watchdog::patience(double share_of_timeout) const {
-  return std::max(share_of_timeout * timeout_, missed_pulses * pulse_interval());
+double Watchdog::patience(double fraction_of_timeout) const {
+  return std::max(fraction_of_timeout * timeout_, missed_pulses * pulse_interval());
 }
 
 void Watchdog::judge_all() {
-  roster_.hear(0, activity_.pulse(working_share * timeout_), now_);
+  roster_.hear(0, activity_.pulse(working_fraction * timeout_), now_);
   receive_messages();
   if (reported_) {
     if (reported_->code() != ExitCode::lost) print_and_abort(*reported_);
@@ -108,7 +108,7 @@ void Watchdog::judge_all() {
     const std::optional<std::string> silent = roster_.silence(now_, patience(0));
     print_and_abort({ExitCode::lost, (silent ? *silent + " " : "") + reported_->what()});
   }
-  std::optional<std::string> verdict = roster_.silence(now_, patience(silent_share));
+  std::optional<std::string> verdict = roster_.silence(now_, patience(silent_fraction));
   if (!verdict) verdict = roster_.standstill(now_, patience(1));
   if (verdict) print_and_abort({ExitCode::lost, verdict->append(advice)});
 }
@@ -137,7 +137,7 @@ void Watchdog::receive_messages() {
 }
 
 void Watchdog::watch_rank_zero() {
-  const Pulse pulse = activity_.pulse(working_share * timeout_);
+  const Pulse pulse = activity_.pulse(working_fraction * timeout_);
   if (is_done(sending_)) {
     if (now_ - sent_at_ < pulse_interval()) return;
     sent_pulse_ = encode(pulse.progress, pulse.waiting_in);
@@ -150,7 +150,7 @@ void Watchdog::watch_rank_zero() {
   // others wait longer, and report only if it does not.
   const bool deputy = rank_ + 1 == std::ssize(hosts_);
   const double limit =
-      deputy ? patience(silent_share) : std::max(patience(0.95), patience(silent_share) + 3);
+      deputy ? patience(silent_fraction) : std::max(patience(0.95), patience(silent_fraction) + 3);
   if (now_ - sent_at_ <= limit) return;
   Roster own_view(hosts_);
   for (int rank = 1; rank < std::ssize(hosts_); ++rank) {

@@ -37,7 +37,7 @@ class Watchdog {
   void watch_rank_zero();
   void receive_messages();
   double pulse_interval() const;
-  double patience(double share_of_timeout) const;
+  double patience(double fraction_of_timeout) const;
   [[noreturn]] void print_and_abort(const Error& error);
 
   Activity& activity_;

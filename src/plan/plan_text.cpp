@@ -31,7 +31,7 @@ std::string table(const std::vector<Row>& rows) {
 
 std::string size(int64_t bytes) { return bytes == 0 ? "-" : format_bytes(bytes); }
 std::string size(double bytes) { return size(static_cast<int64_t>(bytes)); }
-std::string percent(double share) { return fmt::format("{:.1f}%", 100 * share); }
+std::string percent(double fraction) { return fmt::format("{:.1f}%", 100 * fraction); }
 std::string rate(double bytes) { return format_three_digits(bytes / 1e9) + " GB/s"; }
 
 std::string describe_job(const JobPlan& plan) {
@@ -185,13 +185,13 @@ std::string describe_speed(const JobPlan& plan) {
     text += fmt::format("  {} for {}, without validation and saves\n", format_duration(*seconds),
                         format_count(plan.job.steps.value_or(0), "step"));
   }
-  const auto share = [&](KernelKind kind) {
+  const auto fraction = [&](KernelKind kind) {
     return percent(plan.kernels[static_cast<int>(kind)] / speed.step_seconds);
   };
   text += fmt::format(
       "  matrix products {}, attention {}, other kernels {}, waiting {}, pipeline bubble {}\n"
       "  from {:g} TFLOP/s, memory {}, node {}, network {}, PCIe {}\n",
-      share(KernelKind::matrices), share(KernelKind::attention), share(KernelKind::other),
+      fraction(KernelKind::matrices), fraction(KernelKind::attention), fraction(KernelKind::other),
       percent(plan.waiting_seconds() / speed.step_seconds), percent(speed.bubble),
       machine.flops / 1e12, rate(machine.memory_bandwidth), rate(machine.node_bandwidth),
       rate(machine.network_bandwidth), rate(machine.pcie_bandwidth));

@@ -10,16 +10,16 @@ namespace weft {
 namespace {
 
 // The fractions of the data sheet's rates that large kernels reach, measured on an H100.
-constexpr double gemm_share = 0.735;
-constexpr double fp8_gemm_share = 0.61;
-constexpr double grouped_gemm_share = 0.62;
-constexpr double grouped_fp8_share = 0.5;
-constexpr double memory_share = 0.835;
-constexpr double pcie_share = 0.83;
+constexpr double gemm_efficiency = 0.735;
+constexpr double fp8_gemm_efficiency = 0.61;
+constexpr double grouped_gemm_efficiency = 0.62;
+constexpr double grouped_fp8_efficiency = 0.5;
+constexpr double memory_efficiency = 0.835;
+constexpr double pcie_efficiency = 0.83;
 constexpr double gpu_launch_seconds = 5e-6;
 
 struct AttentionRate {
-  double share;          ///< The fraction of peak with heads of 128 and long sequences.
+  double efficiency;     ///< The fraction of peak with heads of 128 and long sequences.
   double head_power;     ///< For smaller heads, the rate scales with this power of their size.
   double overhead_keys;  ///< The fixed cost of a query, as a number of extra keys.
 };
@@ -27,12 +27,12 @@ constexpr AttentionRate cudnn_forward{0.59, 0.2, 512};
 constexpr AttentionRate cudnn_backward{0.375, 0.25, 512};
 constexpr AttentionRate hopper_forward{0.65, 0.42, 256};
 constexpr AttentionRate hopper_backward{0.44, 0.17, 400};
-constexpr double deterministic_backward_share = 0.8;
+constexpr double deterministic_backward_efficiency = 0.8;
 
 // The following figures are assumptions, not measurements.
-constexpr double cpu_attention_share = 0.3;
-constexpr double node_link_share = 0.8;
-constexpr double network_share = 0.9;
+constexpr double cpu_attention_efficiency = 0.3;
+constexpr double node_link_efficiency = 0.8;
+constexpr double network_efficiency = 0.9;
 constexpr double call_seconds = 10e-6;
 constexpr double node_hop_seconds = 1e-6;
 constexpr double network_hop_seconds = 4e-6;
@@ -59,7 +59,7 @@ AttentionRate attention_rate(const Job& job, bool backward) {
 
 double attention_seconds(const Job& job, bool backward, Cost cost) {
   if (!job.machine.gpu) {
-    return static_cast<double>(cost.flops) / (cpu_attention_share * job.machine.flops);
+    return static_cast<double>(cost.flops) / (cpu_attention_efficiency * job.machine.flops);
   }
   const ModelConfig& config = job.options.config;
   const Layout& layout = job.options.layout;
@@ -76,21 +76,23 @@ double attention_seconds(const Job& job, bool backward, Cost cost) {
   const double flops = static_cast<double>(cost.flops) + 4 * query_elements * rate.overhead_keys;
 
   const auto head_size = static_cast<double>(config.head_size);
-  double share = rate.share * std::pow(std::clamp(head_size / 128, 0.5, 1.0), rate.head_power);
-  share *= std::min(head_size / 64, 1.0);  // Smaller heads still take a tile of 64.
-  if (backward && job.deterministic) share *= deterministic_backward_share;
-  return flops / (share * job.machine.flops);
+  double efficiency =
+      rate.efficiency * std::pow(std::clamp(head_size / 128, 0.5, 1.0), rate.head_power);
+  efficiency *= std::min(head_size / 64, 1.0);  // Smaller heads still take a tile of 64.
+  if (backward && job.deterministic) efficiency *= deterministic_backward_efficiency;
+  return flops / (efficiency * job.machine.flops);
 }
 
-double matrix_share(const Machine& machine, std::string_view kernel) {
-  if (kernel.starts_with("gemm_fp8")) return fp8_gemm_share * machine.fp8_speedup;
-  if (!kernel.starts_with("grouped")) return gemm_share;
-  return kernel.ends_with("fp8") ? grouped_fp8_share * machine.fp8_speedup : grouped_gemm_share;
+double matrix_efficiency(const Machine& machine, std::string_view kernel) {
+  if (kernel.starts_with("gemm_fp8")) return fp8_gemm_efficiency * machine.fp8_speedup;
+  if (!kernel.starts_with("grouped")) return gemm_efficiency;
+  return kernel.ends_with("fp8") ? grouped_fp8_efficiency * machine.fp8_speedup
+                                 : grouped_gemm_efficiency;
 }
 
 double link_seconds(const Machine& machine, const LinkBytes& bytes) {
-  return std::max(bytes.node / (node_link_share * machine.node_bandwidth),
-                  bytes.network / (network_share * machine.network_bandwidth));
+  return std::max(bytes.node / (node_link_efficiency * machine.node_bandwidth),
+                  bytes.network / (network_efficiency * machine.network_bandwidth));
 }
 
 LinkBytes split_by_link(const Machine& machine, int rank, const std::vector<Transfer>& transfers) {
@@ -138,10 +140,12 @@ KernelKind kind_of(std::string_view kernel) {
 
 double kernel_seconds(const Job& job, std::string_view kernel, Cost cost) {
   const Machine& machine = job.machine;
-  const double moving = static_cast<double>(cost.bytes) / (memory_share * machine.memory_bandwidth);
+  const double moving =
+      static_cast<double>(cost.bytes) / (memory_efficiency * machine.memory_bandwidth);
   double computing = 0;
   if (const KernelKind kind = kind_of(kernel); kind == KernelKind::matrices) {
-    computing = static_cast<double>(cost.flops) / (matrix_share(machine, kernel) * machine.flops);
+    computing =
+        static_cast<double>(cost.flops) / (matrix_efficiency(machine, kernel) * machine.flops);
   } else if (kind == KernelKind::attention) {
     computing = attention_seconds(job, kernel.ends_with("backward"), cost);
   }
@@ -153,7 +157,7 @@ double launch_seconds(const Machine& machine) { return machine.gpu ? gpu_launch_
 
 double offload_seconds(const Machine& machine, int64_t bytes) {
   return launch_seconds(machine) +
-         static_cast<double>(bytes) / (pcie_share * machine.pcie_bandwidth);
+         static_cast<double>(bytes) / (pcie_efficiency * machine.pcie_bandwidth);
 }
 
 Ring::Ring(const Machine& machine, const Group& group)

@@ -12,7 +12,7 @@ namespace weft {
 namespace {
 
 // Estimates are scaled down a little, because the last block represents all and they may differ.
-constexpr double hope = 0.98;
+constexpr double optimism = 0.98;
 
 double both_ways(const std::array<double, 2>& seconds) { return seconds[0] + seconds[1]; }
 
@@ -139,10 +139,10 @@ Prospect Screening::judge(const Job& job) {
     own_blocks += static_cast<double>(blocks[virtual_stage]);
   }
   const double held = std::min(stages, micro_batches) * own_blocks;
-  return {hope * seconds, hope * (state.device_bytes + held * units.block_bytes)};
+  return {optimism * seconds, optimism * (state.device_bytes + held * units.block_bytes)};
 }
 
-double Screening::play(const Job& job) {
+double Screening::simulate_step(const Job& job) {
   const EngineOptions& options = job.options;
   const Layout& layout = options.layout;
   const Units& units = units_of(job);
@@ -175,7 +175,7 @@ double Screening::play(const Job& job) {
   for (int stage = 0; stage < layout.pipeline; ++stage) {
     schedules[stage] = training_schedule(layout, stage, narrow(options.micro_batches));
   }
-  return hope * simulate(layout, schedules, times).time;
+  return optimism * simulate(layout, schedules, times).time;
 }
 
 }  // namespace weft

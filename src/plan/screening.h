@@ -23,7 +23,7 @@ class Screening {
   Prospect judge(const Job& job);
   /// Returns a closer estimate of a step by simulating the pipeline schedule, in about a
   /// millisecond.
-  double play(const Job& job);
+  double simulate_step(const Job& job);
 
  private:
   /// The costs of one block and of the head, for one micro-batch.

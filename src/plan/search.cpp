@@ -36,7 +36,7 @@ bool only_saves_memory(const Choice& a, const Choice& b) {
 }
 
 /// A lower bound on a choice's step time, and whether it comes from simulating the schedule.
-using Hope = std::tuple<double, const Choice*, bool>;
+using TimeBound = std::tuple<double, const Choice*, bool>;
 
 class Search {
  public:
@@ -46,7 +46,7 @@ class Search {
   /// Tries the choices from the most promising down, until no other could enter the ranking.
   void run(const std::vector<Choice>& choices) {
     result_.considered += std::ssize(choices);
-    std::priority_queue<Hope, std::vector<Hope>, std::greater<>> queue;
+    std::priority_queue<TimeBound, std::vector<TimeBound>, std::greater<>> queue;
     const Choice* previous = nullptr;
     int64_t limit = 0;
     for (const Choice& choice : choices) {
@@ -62,16 +62,16 @@ class Search {
     too_large_.clear();
     const int64_t last_dry_run = result_.dry_runs + most_dry_runs;
     while (!queue.empty()) {
-      const auto [seconds, choice, was_played] = queue.top();
+      const auto [seconds, choice, was_simulated] = queue.top();
       queue.pop();
       if (seconds >= time_to_beat(*choice) || is_settled(*choice)) continue;
       result_.gave_up = result_.dry_runs >= last_dry_run && !result_.ranking.empty();
       if (result_.gave_up) break;
       apply(*choice, global_batch_, job_.options);
-      if (was_played) {
+      if (was_simulated) {
         try_out(*choice);
       } else {
-        queue.emplace(screening_.play(job_), choice, true);
+        queue.emplace(screening_.simulate_step(job_), choice, true);
       }
     }
   }

@@ -7,8 +7,8 @@ namespace weft::tokenizing {
 namespace {
 
 /// The bytes on each side of a trial split, far more than any token or regex looks ahead.
-constexpr size_t cut_context = 512;
-constexpr int max_cut_tries = 64;
+constexpr size_t split_context = 512;
+constexpr int max_split_tries = 64;
 
 /// Appends the ids of added tokens, and calls encode_plain(text, place) for the text between them.
 template <class EncodePlain>
@@ -90,24 +90,25 @@ void Encoder::encode_word(std::string_view word, std::vector<int32_t>& ids) {
   std::copy_n(ids.data() + start, count, cached.ids.begin());
 }
 
-size_t Encoder::find_cut(std::string_view text) {
-  if (text.size() <= 2 * cut_context) return 0;
-  if (tokenizer_.takes_any_bytes()) return text.size() - cut_context;
+size_t Encoder::find_split(std::string_view text) {
+  if (text.size() <= 2 * split_context) return 0;
+  if (tokenizer_.takes_any_bytes()) return text.size() - split_context;
   int tries = 0;
-  for (size_t at = text.size() - cut_context - 1; at > cut_context && tries < max_cut_tries; --at) {
+  for (size_t at = text.size() - split_context - 1; at > split_context && tries < max_split_tries;
+       --at) {
     const bool word_ends = !is_blank(text[at - 1]) && is_blank(text[at]);
     const bool line_starts = text[at - 1] == '\n' && !is_blank(text[at]);
     if (!word_ends && !line_starts) continue;
-    if (can_cut(text, at)) return at;
+    if (can_split(text, at)) return at;
     ++tries;
   }
   return 0;
 }
 
 /// Whether a split changes the ids depends on the regexes and merges, so both ways are compared.
-bool Encoder::can_cut(std::string_view text, size_t at) {
-  const size_t begin = character_start(text, at - cut_context);
-  const size_t end = character_start(text, at + cut_context);
+bool Encoder::can_split(std::string_view text, size_t at) {
+  const size_t begin = character_start(text, at - split_context);
+  const size_t end = character_start(text, at + split_context);
   if (end <= at || find_invalid_utf8(text.substr(begin, end - begin)) != text.npos) return false;
   std::vector<int32_t> whole;
   std::vector<int32_t> halves;

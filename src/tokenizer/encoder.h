@@ -23,7 +23,7 @@ class Encoder {
 
   /// Returns an offset near the end at which `text` can be split without changing its ids, or 0.
   /// Encode the rest as Place::continued. The last character of `text` may be incomplete.
-  size_t find_cut(std::string_view text);
+  size_t find_split(std::string_view text);
 
  private:
   /// An entry fills exactly one cache line.
@@ -36,7 +36,7 @@ class Encoder {
 
   void encode_words(std::string_view text, Place place, std::vector<int32_t>& ids);
   void encode_word(std::string_view word, std::vector<int32_t>& ids);
-  bool can_cut(std::string_view text, size_t at);
+  bool can_split(std::string_view text, size_t at);
 
   Tokenizer tokenizer_;
   Words words_;

@@ -31,7 +31,7 @@ bool joins(Behavior behavior, bool left_is_delimiter, bool right_is_delimiter) {
 }
 
 /// Splits a word at its delimiters: words.matches, or with `invert` the text between them.
-void cut(std::string_view word, Behavior behavior, bool invert, Words& words) {
+void split_word(std::string_view word, Behavior behavior, bool invert, Words& words) {
   size_t start = 0;
   size_t end = 0;
   bool after_delimiter = false;
@@ -58,7 +58,7 @@ Step split_at(Pattern pattern, Behavior behavior, bool invert = false) {
   return
       [pattern = std::move(pattern), behavior, invert](std::string_view word, Place, Words& words) {
         pattern.find_all(word, words.matches);
-        cut(word, behavior, invert, words);
+        split_word(word, behavior, invert, words);
       };
 }
 
@@ -70,7 +70,7 @@ Step split_at_characters(Predicate is_delimiter, Behavior behavior) {
       const size_t start = at;
       if (is_delimiter(next_character(word, at))) words.matches.push_back({start, at});
     }
-    cut(word, behavior, false, words);
+    split_word(word, behavior, false, words);
   };
 }
 

@@ -134,11 +134,11 @@ TEST_CASE("traffic follows the formulas, on the link that it takes") {
     CHECK(sent_for(plan, Purpose::pipeline, 1).node == micro_batches * rows_bytes);
     CHECK(sent_for(plan, Purpose::pipeline, 1).network == micro_batches * rows_bytes);
   }
-  SECTION("context ranks trade queries, keys, values and outputs, and then their gradients") {
+  SECTION("context ranks exchange queries, keys, values and outputs, and then their gradients") {
     const JobPlan plan = plan_job(job_for({.context = 2}, micro_batches));
     CHECK(sent_for(plan, Purpose::context).node == micro_batches * 8 * 8 * rows_bytes / 4);
   }
-  SECTION("each of a row's choices travels four times, unless its expert is at home") {
+  SECTION("each of a row's choices is sent four times, unless its expert is local") {
     Job job = job_for({.data = 4, .expert = 4}, micro_batches);
     job.options.config = parse_model_config(R"({"model_type": "mixtral", "num_hidden_layers": 3})");
     CHECK(sent_for(plan_job(job), Purpose::experts).node ==

@@ -204,7 +204,9 @@ def test_a_real_disk_fills(new_run, model, assert_unbroken, small_disk):
     assert not run.checkpoints()
     run.train({"run.stop-at": 1}, ranks=2)
     shards = sum(file.stat().st_size for file in run.checkpoint().glob("shard-*"))
-    train_with_room(2 * shards + 40_000)  # For one checkpoint, and the next but for its index.
+    train_with_room(
+        2 * shards + 40_000
+    )  # Room for one checkpoint, and for all of the next except its index.
     assert newest_step(run) == 2
     run.train(ranks=2)
     assert_unbroken(run)

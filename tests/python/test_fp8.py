@@ -194,12 +194,12 @@ def test_neither_a_resume_nor_recomputation_changes_a_bit(
     # The rate makes the sizes of all tensors move, so that scales are often guessed wrong.
     settings = {**FP8, "train.steps": 8, "train.deterministic": True, "optimizer.lr": 0.03}
     model = tiny_config(family, **SHAPES[family] | changes)
-    whole, pieces = new_run(model, settings), new_run(model, settings)
+    whole, resumed = new_run(model, settings), new_run(model, settings)
     whole.train(layout, ranks=2)
     for stop, recompute in ((3, "selective"), (5, "full"), (None, "none")):
-        pieces.train({**layout, "run.stop-at": stop, "memory.recompute": recompute}, ranks=2)
-    assert pieces.column("loss") == whole.column("loss")
-    assert_identical(pieces.tensors(), whole.tensors())
+        resumed.train({**layout, "run.stop-at": stop, "memory.recompute": recompute}, ranks=2)
+    assert resumed.column("loss") == whole.column("loss")
+    assert_identical(resumed.tensors(), whole.tensors())
 
 
 @pytest.mark.nccl

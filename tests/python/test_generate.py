@@ -73,7 +73,7 @@ def test_a_repetition_penalty_from_generation_config_equals_transformers(words, 
     result = generate(tmp_path, words, "--precision=fp32")
     assert new_ids(result, words) == greedy_ids(model, 30, repetition_penalty=1.3)
     assert new_ids(result, words) != greedy_ids(model, 30)
-    assert "passes over num_beams of generation_config.json" in result.stderr
+    assert "ignores num_beams of generation_config.json" in result.stderr
 
 
 def test_sampling_follows_the_distribution_of_transformers(words, tmp_path):

@@ -152,7 +152,7 @@ def plan(run, layout, ranks):
 def train(run, case, overrides):
     layout = {key: value for key, value in case.items() if "." in key}
     if layout.get("memory.placement") == "auto":
-        # Just above the least that will do, so that some chunks rest in each place.
+        # Just above the least that will do, so that only some chunks are offloaded.
         layout["memory.limit"] = int(1.03 * run.least_device_bytes(layout, ranks=ranks_of(case)))
     run.train({**layout, **overrides}, ranks=ranks_of(case))
     assert run.column("device_bytes")[-1] <= layout.get("memory.limit", float("inf"))

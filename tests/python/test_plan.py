@@ -170,8 +170,8 @@ def test_a_small_host_gets_advice_that_lowers_the_need(workload):
 
 
 @pytest.mark.parametrize(
-    ("deck", "key", "far_share"),
-    # The first group of 6 lies on one node, and the second is cut into 2 and 4. A ring then has
+    ("deck", "key", "far_fraction"),
+    # The first group of 6 lies on one node, and the second is split into 2 and 4. A ring then has
     # 2 of its 6 hops between nodes, and in an exchange some rank has 4 of its 5 peers far away.
     [
         ("gpt2-124m", "tensor", 2 / 6),
@@ -179,18 +179,18 @@ def test_a_small_host_gets_advice_that_lowers_the_need(workload):
         ("deepseek-moe-16b", "expert", 4 / 5),
     ],
 )
-def test_groups_that_straddle_nodes_are_charged(deck, key, far_share):
+def test_groups_that_straddle_nodes_are_charged(deck, key, far_fraction):
     options = [INPUT / f"{deck}.ini", 24, f"--parallel.{key}=6", "--network=ethernet-25"]
     options += ["--train.global-batch=24", "--train.micro-batch=1", "--data.sequence-length=768"]
     if key == "expert":
         options += ["--model.set=n_routed_experts=12", "--model.set=num_hidden_layers=2"]
     purpose = key.replace("expert", "experts")
-    whole, cut = (plan(*options, f"--ranks-per-node={count}") for count in (6, 8))
-    near, sent = (planned["stages"][0]["sent_bytes"][purpose] for planned in (whole, cut))
+    whole, split = (plan(*options, f"--ranks-per-node={count}") for count in (6, 8))
+    near, sent = (planned["stages"][0]["sent_bytes"][purpose] for planned in (whole, split))
     assert near["network"] == 0
-    assert sent["network"] == pytest.approx(far_share * near["node"], rel=0.01)
-    assert sent["node"] == pytest.approx((1 - far_share) * near["node"], rel=0.01)
-    assert cut["estimated"]["step_s"] > sent["network"] / cut["machine"]["network_bandwidth"]
+    assert sent["network"] == pytest.approx(far_fraction * near["node"], rel=0.01)
+    assert sent["node"] == pytest.approx((1 - far_fraction) * near["node"], rel=0.01)
+    assert split["estimated"]["step_s"] > sent["network"] / split["machine"]["network_bandwidth"]
 
 
 def test_a_handover_is_charged_if_it_leaves_a_node_for_any_rank(bare_deck):

@@ -93,7 +93,7 @@ def test_pairs_get_the_librarys_template_types_and_truncation(kind, length, tmp_
 
 @pytest.mark.parametrize("kind", ["llama3", "llama2", "tokens-across-words", "bert"])
 def test_a_long_text_file_is_one_document_whatever_the_threads(kind, tmp_path):
-    # Long enough to be cut for the threads, with a BOM and line ends that must go.
+    # Long enough to be split among threads, with a BOM and line ends that must go.
     piece = "\r\n".join([*kinds.SAMPLES[2:8], kinds.real_text()[0][:3000]])
     text = piece * (1_100_000 // len(piece.encode()))
     (tmp_path / "long.txt").write_bytes(text.encode("utf-8-sig"))

@@ -18,7 +18,7 @@ from harness.hub import download
 from harness.models import config_in, edited_weights, write_config, write_model
 
 SIZE = {"vocab_size": 256, "initializer_range": 0.05, "bos_token_id": 0, "eos_token_id": 0}
-PIECES = {"parallel.pipeline": 2, "parallel.virtual-stages": 2}
+INTERLEAVED = {"parallel.pipeline": 2, "parallel.virtual-stages": 2}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 
 
@@ -62,7 +62,9 @@ def without_biases(gpt2, folder):
     ("layers", "experts", "top_k", "granularity", "layout", "ranks"),
     [
         pytest.param(2, 2, 2, 1, {}, 2, id="2-experts"),
-        pytest.param(4, 2, 2, 1, {"parallel.tensor": 2, **PIECES}, 4, id="tensor-and-pipeline"),
+        pytest.param(
+            4, 2, 2, 1, {"parallel.tensor": 2, **INTERLEAVED}, 4, id="tensor-and-pipeline"
+        ),
         pytest.param(2, 8, 2, 1, {"parallel.context": 2}, 2, id="8-experts"),
         pytest.param(2, 8, 4, 4, {}, 2, id="granularity-4"),
     ],

@@ -81,7 +81,7 @@ def test_a_run_that_cannot_fit_says_what_would_help(new_run, tiny_config, ranks)
     assert not run.dir.exists()
     for words in ("memory.limit", "MiB", "memory.placement"):
         assert words in message
-    assert ("memory.zero" in message) == (ranks > 1)  # One rank has nobody to share with.
+    assert ("memory.zero" in message) == (ranks > 1)  # One rank has no replica to shard over.
     run.train({"memory.zero": 3, "memory.placement": "host"}, ranks=ranks)
     assert run.column("device_bytes")[0] <= 40 * 2**20
 

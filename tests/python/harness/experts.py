@@ -1,4 +1,4 @@
-"""The judge for mixtures of experts. Importing this imports torch."""
+"""The reference for mixtures of experts. Importing this imports torch."""
 
 import re
 from dataclasses import dataclass
@@ -46,8 +46,8 @@ def _imbalance(logits: torch.Tensor, top_k: int) -> torch.Tensor:
     """Of one layer's router logits, [sample, position, expert]."""
     _, length, experts = logits.shape
     counts = torch.nn.functional.one_hot(logits.topk(top_k).indices, experts).sum((1, 2))
-    shares = counts * experts / (top_k * length)
-    return (shares * logits.softmax(-1).mean(1)).sum(-1).mean()
+    loads = counts * experts / (top_k * length)
+    return (loads * logits.softmax(-1).mean(1)).sum(-1).mean()
 
 
 def first_step(folder: Path, batch: reference.Batch, balance: float, z: float) -> Expected:

@@ -1,4 +1,4 @@
-"""The judge: a deck carried out by transformers and torch.optim. Importing this imports torch."""
+"""The reference: a deck run by transformers and torch.optim. Importing this imports torch."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""A seeded set of layouts in which every pair of feature values that can meet does."""
+"""A seeded set of layouts that covers every possible pair of feature values."""
 
 import itertools
 import math
@@ -62,7 +62,7 @@ def possible_expert_cases() -> list[Case]:
 
 
 def pairs_in(case: Case) -> set[Pair]:
-    """A ZeRO stage meets nothing where there are no replicas to shard over."""
+    """A ZeRO stage does not count as covered if there are no replicas to shard over."""
     has_replicas = case["data"] * case["parallel.context"] > 1
     features = [item for item in case.items() if has_replicas or item[0] != "memory.zero"]
     return set(itertools.combinations(features, 2))

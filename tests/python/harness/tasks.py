@@ -58,7 +58,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def classified_batch(folder: Path, rows: list[Row], length: int) -> Inputs:
-    """The rows as the tokenizers library cuts and pads them."""
+    """The rows as the tokenizers library truncates and pads them."""
     tokenizer = read_tokenizer(folder)
     tokenizer.enable_truncation(length)
     tokenizer.enable_padding(length=length)
@@ -74,7 +74,7 @@ def classified_batch(folder: Path, rows: list[Row], length: int) -> Inputs:
 def masked_batch(
     folder: Path, stream: Any, samples: range, length: int, rate: float, training: bool
 ) -> Inputs:
-    """Those samples of the stream, hidden by BERT's recipe with the draws of train.seed = 0."""
+    """Those samples of the stream, masked by BERT's recipe with the draws of train.seed = 0."""
     ids = np.zeros((len(samples), length), np.int64)
     labels, seen = np.full_like(ids, IGNORED), np.zeros_like(ids)
     tokenizer = read_tokenizer(folder)
