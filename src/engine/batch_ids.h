@@ -3,9 +3,19 @@
 #include <span>
 
 #include "data/batch.h"
-#include "model/even_places.h"
+#include "model/context.h"
 
 namespace weft {
+
+/// Owns the RowPlaces of samples that all have the length of `context.rows`. They are the same for
+/// every micro-batch, so they are uploaded only once.
+class EvenPlaces : public RowPlaces {
+ public:
+  explicit EvenPlaces(const ModelContext& context);
+
+ private:
+  Buffer storage_;
+};
 
 /// A batch's tokens and labels on the device, laid out as this rank's rows of each micro-batch.
 class BatchIds {
