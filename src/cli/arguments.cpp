@@ -147,6 +147,16 @@ std::optional<std::filesystem::path> Arguments::path(const std::string& flag) co
   });
 }
 
+std::filesystem::path Arguments::output(size_t operand) const {
+  const std::string& text = operands.at(operand);
+  if (text.empty()) refuse("the output's name is empty. Name a folder");
+  try {
+    return anchor_path(text, std::filesystem::current_path());
+  } catch (const Error& error) {
+    refuse("{}: {}", text, error.what());
+  }
+}
+
 std::optional<double> Arguments::number(const std::string& flag) const {
   return parse_flag(*this, flag, parse_number);
 }

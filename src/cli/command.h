@@ -38,6 +38,8 @@ struct Arguments {
   std::optional<int64_t> bytes(const std::string& flag) const;
   /// Returns an absolute path. The value follows the same rules as a path in a deck.
   std::optional<std::filesystem::path> path(const std::string& flag) const;
+  /// Like path(), for an operand that names an output.
+  std::filesystem::path output(size_t operand) const;
   std::optional<double> number(const std::string& flag) const;
   /// The flag's choices must be dtype_choices().
   std::optional<DType> dtype(const std::string& flag) const;

@@ -33,7 +33,7 @@ ExportOptions export_options(const Arguments& arguments) {
 
 void run_export(const Arguments& arguments) {
   const ExportOptions options = export_options(arguments);
-  const std::string& folder = arguments.operands[1];
+  const fs::path folder = arguments.output(1);
   const std::string from_variant = arguments.text("from-variant").value_or("");
   const ModelFiles model = open_model(arguments.operands[0], from_variant);
   // A new variant may be exported into the model's own folder, so only the variant being read
@@ -43,9 +43,9 @@ void run_export(const Arguments& arguments) {
   check_model_output(folder, weight_paths(folder, options.variant), inputs);
   const ExportSummary summary = export_model(model, folder, options);
   fmt::print("Exported {} to {}: {}, {} parameters in {}, {} in {}.\n",
-             escaped(model.origin.string()), escaped(folder), escaped(summary.architecture),
-             format_count(summary.parameters), name_of(summary.dtype),
-             format_bytes(summary.parameters * size_of(summary.dtype)),
+             escaped(model.origin.string()), escaped(arguments.operands[1]),
+             escaped(summary.architecture), format_count(summary.parameters),
+             name_of(summary.dtype), format_bytes(summary.parameters * size_of(summary.dtype)),
              format_count(summary.shards, "weight file"));
   if (!summary.warning.empty()) log_line(stderr, "warning: " + summary.warning);
 }

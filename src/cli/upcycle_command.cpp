@@ -23,7 +23,7 @@ void run_upcycle(const Arguments& arguments) {
       .top_k = arguments.count("top-k").value_or(0),
       .granularity = arguments.count("granularity").value_or(1),
       .seed = static_cast<uint64_t>(arguments.count("seed", 0).value_or(0))};
-  const std::string& folder = arguments.operands[1];
+  const std::filesystem::path folder = arguments.output(1);
   const ModelFiles dense =
       open_model(arguments.operands[0], arguments.text("from-variant").value_or(""));
   std::vector<std::string> left_out;
@@ -32,7 +32,7 @@ void run_upcycle(const Arguments& arguments) {
 
   const ModelConfig config = parse_model_config(sparse.config);
   fmt::print("Upcycled {} to {}: model_type {}, {} of width {}, top {}, {} parameters.\n",
-             escaped(dense.origin.string()), escaped(folder), config.family,
+             escaped(dense.origin.string()), escaped(arguments.operands[1]), config.family,
              format_count(options.experts, "expert"), config.moe.expert_width, options.top_k,
              format_count(parameter_count(config)));
   if (!left_out.empty()) {

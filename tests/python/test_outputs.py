@@ -113,6 +113,8 @@ def test_a_model_is_not_written_over_its_source_or_into_a_run(project):
         ("is being read", "m", "to-m"),
         ("is being read", "links", "m"),
         ("a run's folder", "m", "run"),
+        ("variables are not replaced", "m", "$SCRATCH/m"),
+        ("name is empty", "m", ""),
         ("a run's checkpoint", "m", "to-step/hf"),
         ("a run's checkpoint", "m", "run/checkpoints/step-00000009"),
     ]:
