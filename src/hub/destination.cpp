@@ -82,7 +82,12 @@ Clearance clear_for_export(const fs::path& folder, const json& config, const Sid
         "remove that variant.",
         folder.string(), others[0].name);
   }
-  if (!options.force) refuse_overwriting(folder, likeness, side_files);
+  if (!options.force) {
+    // A config without weights is the user's own, and a run may have started from it.
+    SideFiles written = side_files;
+    if (others.empty()) written["config.json"] = json_file_text(config);
+    refuse_overwriting(folder, likeness, written);
+  }
 
   Clearance clearance{.keeps_config = likeness == Likeness::same_model && !others.empty() &&
                                       !options.variant.empty()};

@@ -123,6 +123,11 @@ def test_a_model_is_not_written_over_its_source_or_into_a_run(project):
         assert_refused(project, phrase, *upcycle)
 
 
+def test_an_export_leaves_the_config_that_its_run_began_from(trained, tmp_path):
+    shutil.copy(trained.settings["model.path"], tmp_path)
+    assert_refused(tmp_path, "different config.json", "export", trained.dir, ".")
+
+
 def test_tokenize_replaces_only_token_files(tmp_path):
     (tmp_path / "a.txt").write_text("some text")
     command = ["tokenize", "--tokenizer=bytes", "a.txt", "--output"]
