@@ -59,14 +59,40 @@ std::optional<File> open_to_lock(const fs::path& index) {
   return std::nullopt;
 }
 
-/// Renames a checkpoint so that clear_leftovers() removes it, unless it has a `keep` file or is
-/// being read. Renaming first means that a kill cannot leave half a checkpoint under its own name.
+/// Returns an unused path beside `folder`, whose name starts with `prefix`.
+fs::path unused_name(std::string_view prefix, const fs::path& folder) {
+  const std::string name = fmt::format("{}{}", prefix, folder.filename().string());
+  fs::path target = folder.parent_path() / name;
+  for (int copy = 2; name_is_taken(target); ++copy) {
+    target.replace_filename(fmt::format("{}-{}", name, copy));
+  }
+  return target;
+}
+
+/// Moves what the user has put into a checkpoint, such as scores or an export, out of it.
+void rescue_other_files(const fs::path& folder) {
+  const fs::path target = unused_name("files-of-", folder);
+  for (const fs::path& file : entries_of(folder)) {
+    const std::string name = file.filename();
+    const bool is_shard = name.starts_with("shard-") && name.ends_with(".h5");
+    if (is_shard || name == checkpoint::index_name || name.starts_with(".nfs")) continue;
+    create_folder(target);
+    rename_path(file, target / name);
+  }
+}
+
+/// Renames a checkpoint so that clear_leftovers() removes it, unless it is protected or is being
+/// read. Renaming first means that a kill cannot leave half a checkpoint under its own name.
 void retire(const fs::path& folder) {
   refresh_names(folder);
-  if (is_protected_from_pruning(folder)) return;
+  std::error_code ignored;
+  const fs::file_status status = fs::symlink_status(folder, ignored);
+  const bool is_read_only = (status.permissions() & fs::perms::owner_write) == fs::perms::none;
+  if (is_read_only || is_protected_from_pruning(folder)) return;
   const std::optional<File> index = open_to_lock(folder / checkpoint::index_name);
-  if (!index || try_lock(*index, LockKind::exclusive))
-    rename_path(folder, unpublished_name(folder));
+  if (index && !try_lock(*index, LockKind::exclusive)) return;
+  if (fs::is_directory(status)) rescue_other_files(folder);
+  rename_path(folder, unpublished_name(folder));
 }
 
 }  // namespace
@@ -141,11 +167,7 @@ void clear_leftovers(const fs::path& run_dir) {
 }
 
 fs::path set_aside(const fs::path& folder) {
-  const std::string name = fmt::format("{}{}", damaged_prefix, folder.filename().string());
-  fs::path target = folder.parent_path() / name;
-  for (int copy = 2; name_is_taken(target); ++copy) {
-    target.replace_filename(fmt::format("{}-{}", name, copy));
-  }
+  fs::path target = unused_name(damaged_prefix, folder);
   rename_path(folder, target);
   return target;
 }

@@ -69,6 +69,17 @@ def test_a_milestone_outlasts_its_key(new_run, tiny_config):
     assert steps_of(run) == [2, 4, 7, 8, 9]
 
 
+def test_pruning_spares_the_users_files_and_a_write_protected_checkpoint(new_run, tiny_config):
+    run = new_run(tiny_config("llama"), EACH_STEP)
+    run.train({"run.stop-at": 2})
+    (run.checkpoint(1) / "scores.json").write_text("hours of work")
+    run.checkpoint(2).chmod(0o555)
+    run.train({"run.stop-at": 6})
+    assert steps_of(run) == [2, 4, 5, 6]
+    (kept,) = run.dir.glob("checkpoints/files-of-step-00000001/*")
+    assert kept.read_text() == "hours of work"
+
+
 def test_no_line_of_metrics_is_lost(new_run, tiny_config, tmp_path):
     run = new_run(tiny_config("llama"), {"train.steps": 14, "checkpoint.every": 10})
     run.train({"run.stop-at": 12})
