@@ -16,13 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string former_value(const CheckpointState& saved, const std::string& key) {
-  for (const Assignment& line : parse_deck(saved.deck, "the checkpoint's deck")) {
-    if (line.key == key) return line.value;
-  }
-  return "";
-}
-
 /// Whether `now` is `former`, or lies in the same place relative to the run's folder.
 bool is_same_path(const CheckpointState& saved, const fs::path& folder, const fs::path& former,
                   const fs::path& now) {
@@ -66,6 +59,13 @@ int64_t former_global_batch(const CheckpointState& saved) {
 }
 
 }  // namespace
+
+std::string former_value(const CheckpointState& saved, const std::string& key) {
+  for (const Assignment& line : parse_deck(saved.deck, "the checkpoint's deck")) {
+    if (line.key == key) return line.value;
+  }
+  return "";
+}
 
 fs::path former_path(const CheckpointState& saved, const fs::path& folder, const std::string& key,
                      const fs::path& now) {

@@ -7,6 +7,9 @@
 
 namespace weft {
 
+/// Returns the value that `key` had in the checkpoint's deck, or an empty one.
+std::string former_value(const CheckpointState& saved, const std::string& key);
+
 /// Returns the path that `key` had in the checkpoint's deck, or an empty one. It returns `now`
 /// instead if that is the same path after a copy or move of the run together with its inputs.
 std::filesystem::path former_path(const CheckpointState& saved, const std::filesystem::path& folder,

@@ -5,6 +5,7 @@
 
 #include "checkpoint/changes.h"
 #include "checkpoint/checksum.h"
+#include "checkpoint/damaged.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/format_1_json.h"
 #include "checkpoint/open_model.h"
@@ -19,6 +20,7 @@
 #include "io/json_file.h"
 #include "optim/learning_rate.h"
 #include "train/format_1_run.h"
+#include "train/output/metrics.h"
 #include "train/run_tokenizer.h"
 
 namespace weft {
@@ -27,6 +29,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* config_key = "model.path config.json";
+constexpr const char* run_folder_record = "run folder";
 
 std::string fingerprint_of_config(const std::string& text, const std::string& name) {
   return fmt::format("{:08x}", checkpoint::checksum(parse_json(text, name).dump()));
@@ -67,6 +70,35 @@ void check_tensors_fit(const OpenModel& model, const CheckpointState& saved) {
       "reorder the classes");
 }
 
+/// A run's `checkpoints` may be a link to another disk. A copy of the run then has the same link,
+/// and would prune the original's checkpoints. They belong to the folder that really holds them, or
+/// else to the one that saved the newest.
+void refuse_shared_checkpoints(const fs::path& run_dir) {
+  const fs::path link = run_dir / "checkpoints";
+  std::error_code ignored;
+  if (!fs::is_symlink(link, ignored)) return;
+  std::vector<fs::path> owners = {fs::canonical(link, ignored).parent_path()};
+  for (const auto& [step, folder] : list_checkpoints(run_dir)) {
+    try {
+      CheckpointState saved = Checkpoint(folder).state();
+      owners.emplace_back(saved.format_version == 1 ? former_value(saved, "run.dir")
+                                                    : saved.records[run_folder_record]);
+      break;
+    } catch (const DamagedCheckpoint&) {
+      continue;
+    }
+  }
+  for (const fs::path& owner : owners) {
+    if (owner.empty() || !path_exists(owner / metrics_file_name)) continue;
+    if (!fs::equivalent(owner / "checkpoints", link, ignored)) continue;
+    if (fs::equivalent(owner, run_dir, ignored)) continue;
+    refuse(
+        "{} is a link to the checkpoints of the run in {}, which this one would prune. Copy the "
+        "run with `cp -rL`, or branch from it with run.from and a new run.dir",
+        link.string(), owner.string());
+  }
+}
+
 std::vector<MixedSource> sources_at(const std::string& position) {
   return parse_position(position, 1).sources;
 }
@@ -76,6 +108,9 @@ std::vector<MixedSource> sources_at(const std::string& position) {
 RunStart::RunStart(World& world, const Settings& deck)
     : world_(world), deck_(deck), hasher_(world), origins_(world, deck, hasher_) {
   if (world.any(world.rank() == 0 && path_exists(deck.run.dir))) {
+    world.agree([&] {
+      if (world.rank() == 0) refuse_shared_checkpoints(deck.run.dir);
+    });
     lock_ = std::make_unique<RunLock>(world, deck.run.dir);
     checkpoint_ = find_resume_point(
         world, *lock_, [&](const std::string& warning) { say(world, "warning: " + warning); });
@@ -215,6 +250,7 @@ CheckpointState RunStart::first_state(const Settings& settings,
   }
   state.settings[config_key] = config_fingerprint_;
   describe_sources(sources_at(stream.position()), state.settings);
+  state.records[run_folder_record] = deck_.run.dir;
   origins_.record_in(state);
   hasher_.record_in(state);
   if (checkpoint_) print_changes(settings, state, stream);

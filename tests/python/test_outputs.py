@@ -91,6 +91,19 @@ def test_the_deck_of_a_copied_run_means_the_copy(trained, tmp_path, format_1):
     assert any((copy / "tokens").iterdir())
 
 
+def test_a_copy_does_not_prune_through_a_link(new_run, tiny_config, tmp_path):
+    run = new_run(tiny_config("llama"), {"train.steps": 3, "checkpoint.keep": 1})
+    run.train({"run.stop-at": 1})
+    (run.dir / "checkpoints").rename(tmp_path / "scratch")
+    (run.dir / "checkpoints").symlink_to(tmp_path / "scratch")
+    copy = shutil.copytree(run.dir, tmp_path / "copy", symlinks=True)
+    assert_refused(tmp_path, "cp -rL", "train", copy / "deck.ini", "--run.stop-at=2")
+    run.train({"run.stop-at": 2})
+    moved = run.dir.rename(tmp_path / "moved")
+    weft("train", moved / "deck.ini", "--run.stop-at=3")
+    assert_refused(tmp_path, "cp -rL", "train", copy / "deck.ini")
+
+
 def test_train_and_show_deck_refuse_the_same_folders(trained, project):
     for phrase, *options in [
         ("a model's folder", "--model.path=m", "--run.dir=to-m"),
