@@ -57,7 +57,14 @@ bool is_saved_deck(const fs::path& file) {
 
 void follow_copied_run(Settings& settings, const fs::path& deck) {
   const fs::path folder = deck.parent_path();
-  if (settings.run.dir.empty() || !is_run_folder(folder)) return;
+  if (settings.run.dir.empty()) return;
+  if (!is_run_folder(folder)) {
+    // A link to a saved deck means the run beside that deck.
+    if (settings.run.dir == folder && fs::is_symlink(deck) && is_saved_deck(deck)) {
+      move_outputs(settings, fs::canonical(deck).parent_path());
+    }
+    return;
+  }
   if (deck.filename() == "deck.ini" && has_header(deck, format_1_header)) {
     return move_outputs(settings, folder);
   }

@@ -91,6 +91,11 @@ def test_the_deck_of_a_copied_run_means_the_copy(trained, tmp_path, format_1):
     assert any((copy / "tokens").iterdir())
 
 
+def test_a_link_to_a_saved_deck_means_its_run(trained, tmp_path):
+    (tmp_path / "latest.ini").symlink_to(trained.dir / "deck.ini")
+    assert weft("show-deck", tmp_path / "latest.ini", "--key=run.dir").stdout == f"{trained.dir}\n"
+
+
 def test_a_copy_does_not_prune_through_a_link(new_run, tiny_config, tmp_path):
     run = new_run(tiny_config("llama"), {"train.steps": 3, "checkpoint.keep": 1})
     run.train({"run.stop-at": 1})
