@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/hash.h"
+
 namespace weft {
 namespace {
 
@@ -65,6 +67,14 @@ Batch ValidationSet::read(int64_t first, int64_t samples) const {
     }
   }
   return batch;
+}
+
+std::string ValidationSet::fingerprint() const {
+  Digest digest;
+  digest.add(count());
+  digest.add(options_.sequence_length);
+  for (const Source& source : sources_) digest.add(source.fingerprint());
+  return digest.text();
 }
 
 std::vector<std::string> ValidationSet::notes() const {

@@ -15,6 +15,8 @@ class ValidationSet {
   int64_t count() const;
   /// Samples past count() are all padding.
   Batch read(int64_t first, int64_t samples) const;
+  /// Identifies the scored samples by their content.
+  std::string fingerprint() const;
   /// Lines for the log.
   std::vector<std::string> notes() const;
 

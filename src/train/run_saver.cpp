@@ -2,27 +2,11 @@
 
 #include "base/clock.h"
 #include "base/units.h"
-#include "deck/keys.h"
 #include "engine/saved_state.h"
-#include "io/hash.h"
 #include "optim/learning_rate.h"
+#include "train/output/metrics.h"
 
 namespace weft {
-namespace {
-
-/// Identifies the validation set. Only the last part of each path counts, so that a project can be
-/// moved.
-std::string name_of_validation_set(const Settings& settings) {
-  std::string text;
-  for (const char* key : {"data.valid", "train.eval-samples", "data.sequence-length"}) {
-    for (const std::string& value : find_key(key).write(settings)) {
-      text += std::filesystem::path(value).filename().string() + '\n';
-    }
-  }
-  return std::to_string(hash_bytes(text));
-}
-
-}  // namespace
 
 RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
     : run_(run),
@@ -36,6 +20,16 @@ RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
   run.world.agree([&] {
     if (run.world.rank() != 0) return;
     history_ = LossHistory::resumed(state, settings.run.dir);
+    if (settings.train.eval_every > 0) validation_set_ = run.validation.fingerprint();
+    // A checkpoint of format 1 has no history, but the metrics show which one was the best.
+    if (state.step > 0 && history_.count == 0) {
+      read_metrics(settings.run.dir, [&](std::string_view text, int64_t step) {
+        if (step == 0 || text.find("valid_loss") == std::string_view::npos) return;
+        const auto loss = MetricsLine::parse(text)["valid_loss"];
+        if (!loss.is_number() || !path_exists(checkpoint_folder(settings.run.dir, step))) return;
+        history_.add_validation_loss(validation_set_, step, loss.get<double>());
+      });
+    }
     // The `keep` file protects a milestone even if a later resume omits checkpoint.keep-every.
     for (const auto& [step, folder] : list_checkpoints(settings.run.dir)) {
       if (is_kept_for_good(step) && !is_protected_from_pruning(folder))
@@ -49,7 +43,7 @@ RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
 void RunSaver::add_validation_loss(double loss) {
   validation_ = {state_.step, loss};
   if (state_.step != saved_step_) return;
-  history_.add_validation_loss(name_of_validation_set(run_.settings), state_.step, loss);
+  history_.add_validation_loss(validation_set_, state_.step, loss);
 }
 
 bool RunSaver::is_due() const {

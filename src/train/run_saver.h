@@ -48,6 +48,7 @@ class RunSaver {
   Progress& progress_;
   CheckpointWriter writer_;
   LossHistory history_;                                ///< Only rank 0's copy is saved.
+  std::string validation_set_;                         ///< Its fingerprint, on rank 0.
   std::optional<LossHistory::Validation> validation_;  ///< The latest validation.
   std::optional<int64_t> announced_rise_;
   bool may_save_ = true;

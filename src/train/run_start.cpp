@@ -207,8 +207,13 @@ DataOptions RunStart::prepare_inputs(const DataOptions& data,
   DataOptions prepared = prepare_sources(world_, data, true, should_stop, &hasher_);
   if (fingerprints() == Fingerprints::skipped) return prepared;
   // This can take long, so it follows the checks of the data.
-  prepared.file_hashes.merge(
-      hasher_.hash([&] { return content_files(training_sources(data), /*text=*/false); }));
+  prepared.file_hashes.merge(hasher_.hash([&] {
+    std::vector<SourcePaths> sources = training_sources(data);
+    if (deck_.train.eval_every > 0) {
+      std::ranges::move(validation_sources(data), std::back_inserter(sources));
+    }
+    return content_files(sources, /*text=*/false);
+  }));
   if (!checkpoint_) origins_.add("model.path", model_path_);
   if (continued_from_) origins_.add("data.continue-from", continued_from_->folder());
   return prepared;

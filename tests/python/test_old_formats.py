@@ -126,6 +126,16 @@ def test_format_1_keeps_its_keys(project):
     assert "\nlr = 0.01\n" in (project / "run/deck.ini").read_text()
 
 
+def test_format_1_keeps_its_best_checkpoint(project):
+    shutil.copytree(project / SAVED, project / "run/checkpoints/step-00000002")
+    (project / "run/metrics.jsonl").write_text(
+        '{"step": 2, "valid_loss": 1.0}\n{"step": 3, "valid_loss": 2.0}\n'
+    )
+    train(project, "--checkpoint.keep=1")
+    assert (project / "run/checkpoints/step-00000002").exists()
+    assert not (project / SAVED).exists()
+
+
 def test_format_1_text_is_recognised_by_its_path(project):
     # Other text stands in for the same text under other rules of tokenisation.
     text = project / "text.txt"

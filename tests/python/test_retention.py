@@ -35,11 +35,12 @@ def test_a_run_that_diverges_keeps_its_good_checkpoint(new_run, tiny_config, tok
 
 def test_each_validation_set_has_its_own_best(new_run, tiny_config, tmp_path):
     """The model learns the easy set, and so gets worse at the hard one with every step."""
-    easy, hard = (write_megatron(tmp_path / f"all-{id_}", [[id_] * 200]) for id_ in (1, 2))
+    easy, valid = (write_megatron(tmp_path / name, [[1] * 200]) for name in ("train", "valid"))
     settings = {**EACH_STEP, "data.train": easy, "train.eval-every": 1, "checkpoint.keep": 1}
     run = new_run(tiny_config("llama"), {**settings, "optimizer.lr": 0.01})
-    run.train({"data.valid": easy, "run.stop-at": 4})
-    run.train({"data.valid": hard, "run.stop-at": 9})
+    run.train({"data.valid": valid, "run.stop-at": 4})
+    write_megatron(valid, [[2] * 200])
+    run.train({"data.valid": valid, "run.stop-at": 9})
     losses = run.column("valid_loss")
     best = 1 + losses.index(min(losses[4:]))
     assert losses[3] < losses[best - 1] < losses[8]
