@@ -47,7 +47,7 @@ struct LossHistory {
 
   /// `loss` is that of `step` before its update.
   void add_training_loss(int64_t step, double loss);
-  /// Call it only for a step that is being saved. Only losses on the same `validation_set` are
+  /// Call it only for a step that is saved. Only losses on the same `validation_set` are
   /// compared. A second call for one step is ignored, since a resume may have changed the set.
   void add_validation_loss(const std::string& validation_set, int64_t step, double loss);
   /// The last good step before the newest rise, if the loss is still up.

@@ -42,8 +42,12 @@ RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
 
 void RunSaver::add_validation_loss(double loss) {
   validation_ = {state_.step, loss};
-  if (state_.step != saved_step_) return;
-  history_.add_validation_loss(validation_set_, state_.step, loss);
+  if (state_.step == saved_step_) {
+    history_.add_validation_loss(validation_set_, saved_step_, loss);
+  } else if (run_.settings.checkpoint.every_steps == 0 && saved_step_ > 0) {
+    // A save by the clock seldom falls on a validated step, so the next validation stands for it.
+    history_.add_validation_loss("next " + validation_set_, saved_step_, loss);
+  }
 }
 
 bool RunSaver::is_due() const {

@@ -47,6 +47,16 @@ def test_each_validation_set_has_its_own_best(new_run, tiny_config, tmp_path):
     assert steps_of(run) == [4, best, 9]
 
 
+def test_a_save_by_the_clock_is_judged_by_the_next_validation(new_run, tiny_config, tmp_path):
+    easy, hard = (write_megatron(tmp_path / f"all-{id_}", [[id_] * 200]) for id_ in (1, 2))
+    settings = {"data.train": easy, "data.valid": hard, "train.eval-every": 2, "train.steps": 9}
+    run = new_run(tiny_config("llama"), {**settings, "optimizer.lr": 0.01, "checkpoint.keep": 1})
+    for step in (1, 3, 5, 7):
+        run.train({"run.stop-at": step})
+    _, best = min((line["valid_loss"], line["step"]) for line in run.metrics()[1::2])
+    assert steps_of(run) == [best - 1, 7]
+
+
 @pytest.mark.parametrize("in_deck", [None, 2])
 def test_what_was_kept_stays_until_the_key_is_lowered(new_run, tiny_config, in_deck):
     run = new_run(tiny_config("llama"), {**EACH_STEP, "checkpoint.keep": in_deck})
