@@ -164,6 +164,6 @@ def test_a_report_replaces_only_a_report(project):
     (project / "report.html").symlink_to("m/config.json")
     assert_refused(project, "would overwrite", "report", "run")
     assert_refused(project, "would overwrite", "report", "run", "--output=m/model.safetensors")
-    assert_refused(project, "a run's checkpoint", "report", "run", "--output=to-step/page.html")
+    assert_refused(project, "belongs to the run", "report", "run", "--output=to-step/page.html")
     for _ in range(2):
         weft("report", "run", "--output=page.html", cwd=project)
