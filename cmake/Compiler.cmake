@@ -45,15 +45,22 @@ if(WEFT_SANITIZE)
   target_link_options(weft_options INTERFACE -fsanitize=${WEFT_SANITIZE})
 endif()
 
-# weft_library(NAME [EXCEPT prefix...] [PUBLIC target...] [PRIVATE target...]) makes weft_NAME of the
-# sources in and below the current folder.
+# weft_library(NAME [COLD] [EXCEPT prefix...] [PUBLIC target...] [PRIVATE target...]) makes weft_NAME
+# of the sources in and below the current folder. A COLD library has no inner loops, so it is optimised
+# less and compiles sooner.
 function(weft_library name)
-  cmake_parse_arguments(arg "" "" "EXCEPT;PUBLIC;PRIVATE" ${ARGN})
+  cmake_parse_arguments(arg "COLD" "" "EXCEPT;PUBLIC;PRIVATE" ${ARGN})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
   foreach(pattern ${arg_EXCEPT})
     list(FILTER sources EXCLUDE REGEX "^${pattern}")
   endforeach()
   add_library(weft_${name} STATIC ${sources})
+  set_target_properties(weft_${name} PROPERTIES UNITY_BUILD ${WEFT_UNITY})
+  # GCC takes the files of a unity source for headers, in which anonymous types are suspect.
+  target_compile_options(weft_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+  if(arg_COLD)
+    target_compile_options(weft_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
+  endif()
   target_link_libraries(weft_${name} PUBLIC weft_options fmt::fmt ${arg_PUBLIC}
                                      PRIVATE ${arg_PRIVATE})
 endfunction()

@@ -34,5 +34,6 @@ else()
   target_sources(weft_kernels PRIVATE
     host/attender.cpp host/backend.cpp host/multiplier.cpp host/sgemm.cpp host/wide_sgemm.cpp
     host/worker.cpp)
+  set_source_files_properties(host/wide_sgemm.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(weft_kernels PRIVATE weft::CBLAS)
 endif()

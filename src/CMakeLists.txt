@@ -2,7 +2,6 @@
 set(layers
   io parallel tokenizer memory optim architecture model data hub checkpoint deck engine train
   generate plan cli)
-set(CMAKE_UNITY_BUILD ${WEFT_UNITY})
 foreach(layer ${layers})
   add_subdirectory(${layer})
 endforeach()

@@ -1,1 +1,1 @@
-weft_library(architecture PUBLIC weft_io)
+weft_library(architecture COLD PUBLIC weft_io)

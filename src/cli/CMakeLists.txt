@@ -1,4 +1,4 @@
-weft_library(cli EXCEPT main.cpp
+weft_library(cli COLD EXCEPT main.cpp
   PUBLIC weft_generate weft_plan
   PRIVATE Boost::program_options)
 
@@ -11,7 +11,6 @@ configure_file(report/page.h.in report_page.h @ONLY)
 target_include_directories(weft_cli PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 add_executable(weft main.cpp)
-set_target_properties(weft PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(weft PRIVATE weft_cli)
 target_compile_definitions(weft PRIVATE WEFT_VERSION="${PROJECT_VERSION}")
 install(TARGETS weft)

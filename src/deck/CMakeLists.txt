@@ -1,1 +1,1 @@
-weft_library(deck PUBLIC weft_data weft_optim)
+weft_library(deck COLD PUBLIC weft_data weft_optim)

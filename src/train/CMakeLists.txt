@@ -1,1 +1,1 @@
-weft_library(train PUBLIC weft_deck weft_engine PRIVATE ZLIB::ZLIB)
+weft_library(train COLD PUBLIC weft_deck weft_engine PRIVATE ZLIB::ZLIB)
