@@ -21,8 +21,6 @@ struct Event {
 /// strictest order that a GPU could choose.
 class Stream {
  public:
-  /// `activations` carries the collectives on activations, and `state` those on weights and their
-  /// gradients. `upload` and `download` carry offloaded shards, and `download` a save's snapshot.
   enum class Role { compute, activations, state, upload, download };
   static constexpr int role_count = 5;
 
