@@ -62,6 +62,8 @@ Inspection inspect_hub_model(const fs::path& path, const std::string& variant, b
   Inspection found{files.origin, files.weights ? "huggingface" : "config"};
   found.weights =
       files.weights ? files.weights->tensors() : named_tensors(parse_model_config(files.config));
+  if (files.weights)
+    std::ranges::move(files.weights->non_weights(), std::back_inserter(found.weights));
   for (const auto& file : files.side_files) found.side_files.push_back(file.first);
   if (check) {
     if (!files.weights) refuse("{} has no weights to check", path.string());

@@ -41,6 +41,7 @@ class ExportedWeights final : public TensorSource {
         add(tensor, files);
       }
     }
+    for (const NamedTensor& tensor : files.non_weights()) left_out_.push_back(tensor.name);
   }
 
   std::vector<NamedTensor> tensors() const override { return tensors_; }
@@ -180,7 +181,7 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
   summary.shards = std::ssize(shards);
   if (!classes.in_transformers) summary.warning = loading_warning(source_config, shape);
   if (!weights.left_out().empty()) {
-    summary.warning += fmt::format("{}the export leaves out {}, for which a {} has no place.",
+    summary.warning += fmt::format("{}the export leaves out {}, which weft does not use in a {}.",
                                    summary.warning.empty() ? "" : " Also, ",
                                    fmt::join(weights.left_out(), ", "), summary.architecture);
   }

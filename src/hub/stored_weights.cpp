@@ -45,10 +45,8 @@ std::vector<std::string> StoredWeights::add_file(const std::filesystem::path& fi
     const std::string& name = names.emplace_back(stored.tensor.name);
     if (is_derived_buffer(name)) continue;
     if (!stored.type.real) {
-      refuse(
-          "{}: {} has the type {}, but weights must be F32, BF16, F16 or F64. Use a model that "
-          "is not quantised.",
-          file.string(), name, stored.type.safetensors_name);
+      non_weights_.push_back(stored.tensor);
+      continue;
     }
     dtype_ = common_type(dtype_, *stored.type.real);
     const auto [entry, added] = entries_.try_emplace(name, Entry{stored, files_.size() - 1});

@@ -23,6 +23,7 @@ class StoredWeights final : public TensorSource {
   const std::vector<std::filesystem::path>& files() const { return files_; }
 
   std::vector<NamedTensor> tensors() const override;
+  std::vector<NamedTensor> non_weights() const override { return non_weights_; }
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
  private:
@@ -43,6 +44,7 @@ class StoredWeights final : public TensorSource {
 
   std::vector<std::filesystem::path> files_;
   std::map<std::string, Entry> entries_;
+  std::vector<NamedTensor> non_weights_;
   std::set<std::pair<size_t, int64_t>> verified_;  ///< Pairs of a file and a zip entry.
   std::optional<DType> dtype_;
   std::optional<File> plain_;

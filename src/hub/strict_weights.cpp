@@ -55,13 +55,14 @@ std::string modern_name(const std::string& name) {
 /// Returns the first component of a tensor's name, including its dot.
 std::string top_module(const std::string& name) { return name.substr(0, name.find('.') + 1); }
 
-StoredParts list_stored(const TensorSource& files, const ModelConfig& config, bool prefixed) {
+StoredParts list_stored(const std::vector<NamedTensor>& tensors, const ModelConfig& config,
+                        bool prefixed) {
   const TensorNames& names = config.names;
   const std::string prefix = top_prefix(config);
   const auto trunk = {names.token_embedding, names.position_embedding, names.block,
                       names.final_norm, names.pooler};
   StoredParts stored;
-  for (const NamedTensor& tensor : files.tensors()) {
+  for (const NamedTensor& tensor : tensors) {
     if (is_derived_buffer(tensor.name)) continue;
     const auto holds_it = [&](const std::string& module) {
       return (module + ".").starts_with(prefix + top_module(tensor.name));
@@ -154,7 +155,15 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
                              const std::string& origin, const ConfigEdits& edits)
     : files_(&files) {
   const bool prefixed = has_top_prefix(files, config);
-  StoredParts stored = list_stored(files, config, prefixed);
+  StoredParts non_weights = list_stored(files.non_weights(), config, prefixed);
+  StoredParts unused = take_unused_heads(non_weights, config, edits.head);
+  if (!non_weights.empty()) {
+    refuse(
+        "{}: {} is not F32, BF16, F16 or F64, as weights must be. Use a model that is not "
+        "quantised.",
+        origin, non_weights.begin()->second.name);
+  }
+  StoredParts stored = list_stored(files.tensors(), config, prefixed);
   unfuse_experts(stored, config, origin);
   const std::string& head = config.names.head;
   headless_ = !prefixed && !stored.contains(head + ".weight");
@@ -176,7 +185,7 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
   if (config.task == ModelTask::masked) {
     tie(config.names.head_bias + ".bias", head + ".bias", "Remove the one that was not trained");
   }
-  const StoredParts unused = take_unused_heads(stored, config, edits.head);
+  unused.merge(take_unused_heads(stored, config, edits.head));
   for (const auto& [name, tensor] : unused) unused_.push_back(tensor.name);
   StoredParts unknown = edits.head ? StoredParts() : unknown_heads(unused, config.names);
 

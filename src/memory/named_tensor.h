@@ -56,6 +56,8 @@ class TensorSource {
   virtual ~TensorSource() = default;
 
   virtual std::vector<NamedTensor> tensors() const = 0;
+  /// The tensors that cannot be read, because their type is not one that weights have.
+  virtual std::vector<NamedTensor> non_weights() const { return {}; }
   /// Fills `out`, which is fp32 host memory in the shape of the box, with any stride.
   virtual void read(const std::string& name, const Box& box, const Tensor& out) = 0;
 };

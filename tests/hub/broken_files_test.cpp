@@ -74,7 +74,6 @@ TEST_CASE("a broken safetensors header is refused") {
       {with("[2]", "[1, 1, 1, 1, 1, 1, 1, 1, 2]"), "dimensions"},
       {with("[0, 8]", "[8, 16]"), "gap"},
       {with("[0, 8]", "[18446744073709551608, 0]"), "counts"},
-      {with("F32", "I32"), "not quantised"},
       {with("F32", "F4"), "'F4'"},
       {with("\"w\"", R"("\u001b[2J")"), "'\\x1b[2J'"},
       {with("}}", R"(}, "v": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}})"),

@@ -90,6 +90,17 @@ def test_a_head_that_the_task_does_not_use_is_left_out_and_named(
     assert config_in(tmp_path / "out")["architectures"] == ["GPT2DoubleHeadsModel"]
 
 
+def test_integers_are_refused_only_where_the_task_needs_weights(new_run, folder, tmp_path):
+    with edited_weights(folder) as weights:
+        weights["v_head.norm.num_batches_tracked"] = np.ones(1, np.int64)
+    assert "leaves out the files' v_head.norm" in new_run(folder).train().stdout
+    assert "leaves out v_head.norm" in weft("export", folder, tmp_path / "out").stderr
+    for name in ["lm_head.weight", "model.norm.weight"]:
+        with edited_weights(shutil.copytree(folder, tmp_path / name)) as weights:
+            weights[name] = weights[name].astype(np.int8)
+        assert f"{name} is not F32" in new_run(tmp_path / name).train(expect=2).stderr
+
+
 def test_a_head_under_a_wrong_name_does_not_start_at_random(new_run, folder):
     with edited_weights(folder) as weights:
         weights["output.weight"] = weights.pop("lm_head.weight")
