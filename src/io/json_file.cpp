@@ -107,6 +107,21 @@ std::string_view text_from(std::string_view text, size_t offset) {
   return text.substr(0, std::ranges::find_if(text, is_control) - text.begin());
 }
 
+/// Python writes half a surrogate pair where a string was cut. RapidJSON refuses a lone first half,
+/// even in a field that weft does not use, so its escape becomes that of U+FFFD.
+std::string without_lone_surrogates(std::string text) {
+  const auto is_between = [&](size_t at, std::string_view first, std::string_view last) {
+    const std::string escape = folded(text.substr(std::min(at, text.size()), 6));
+    return escape.size() == 6 && escape >= first && escape <= last;
+  };
+  for (size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {
+    if (is_between(at, "\\ud800", "\\udbff") && !is_between(at + 6, "\\udc00", "\\udfff")) {
+      text.replace(at + 2, 4, "fffd");
+    }
+  }
+  return text;
+}
+
 }  // namespace
 
 json parse_json(std::string_view text, const std::string& name) {
@@ -114,7 +129,8 @@ json parse_json(std::string_view text, const std::string& name) {
   constexpr unsigned flags = kParseCommentsFlag | kParseTrailingCommasFlag | kParseNanAndInfFlag |
                              kParseNumbersAsStringsFlag;
   require_utf8(text, name, 1);
-  MemoryStream stream(text.data(), text.size());
+  const std::string mended = without_lone_surrogates(std::string(text));
+  MemoryStream stream(mended.data(), mended.size());
   TreeBuilder builder;
   const ParseResult result = Reader().Parse<flags>(stream, builder);
   // The parser takes a zero byte for the end, and would drop what follows.

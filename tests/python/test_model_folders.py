@@ -101,6 +101,12 @@ def test_integers_are_refused_only_where_the_task_needs_weights(new_run, folder,
         assert f"{name} is not F32" in new_run(tmp_path / name).train(expect=2).stderr
 
 
+def test_half_a_surrogate_pair_in_a_config_stops_nothing(folder, tmp_path):
+    edit_config(folder, remarks=["cut \ud83d", "\ud83d\U0001f600", "\\ud83d"])
+    weft("export", folder, tmp_path / "out")
+    assert config_in(tmp_path / "out")["remarks"] == ["cut \ufffd", "\ufffd\U0001f600", "\\ud83d"]
+
+
 def test_a_head_under_a_wrong_name_does_not_start_at_random(new_run, folder):
     with edited_weights(folder) as weights:
         weights["output.weight"] = weights.pop("lm_head.weight")
