@@ -1,5 +1,7 @@
 #include "data/prepare.h"
 
+#include <utility>
+
 #include "base/units.h"
 #include "data/source.h"
 #include "io/output_path.h"
@@ -33,14 +35,13 @@ void prepare_data(const DataOptions& options, const PrepareOptions& how) {
   TextCache cache(options);
   std::vector<fs::path> made_files;
   std::optional<NewFolders> folders;
+  bool has_text = false;
   const auto heed_stop = [&] {
     if (!how.should_stop || !how.should_stop()) return;
     throw Error(ExitCode::stopped_early,
                 "stopped while the data was being prepared. The same command goes on from here.");
   };
   const auto tokenise = [&](FileGroup files) {
-    const std::string& note = cache.tokenizer().note();
-    if (made_files.empty() && !note.empty()) how.log("note: " + note);
     expect(!options.cache_folder.empty(), "a folder for tokenised text");
     if (!folders)
       folders.emplace(options.cache_folder, "Set data.cache to a folder for tokenised text.");
@@ -54,7 +55,11 @@ void prepare_data(const DataOptions& options, const PrepareOptions& how) {
     for (const SourcePaths& source : paths) {
       for (const FileGroup files : group_files(source)) {
         heed_stop();
-        if (files[0].is_text() && !cache.find(files)) tokenise(files);
+        if (!files[0].is_text()) continue;
+        if (!std::exchange(has_text, true) && !cache.tokenizer().note().empty()) {
+          how.log("note: " + cache.tokenizer().note());
+        }
+        if (!cache.find(files)) tokenise(files);
       }
     }
     for (const Source& source : open_sources(paths, options, split, cache)) {

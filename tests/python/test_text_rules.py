@@ -55,3 +55,13 @@ def test_an_export_stops_at_the_token_that_was_taught(
     weft("export", run.dir, tmp_path / "out")
     file = tmp_path / "out/generation_config.json"
     assert (json.loads(file.read_text())["eos_token_id"] if file.exists() else None) == exported
+
+
+def test_an_unfollowed_setting_is_named_when_the_text_is_cached(reciter, new_run, tmp_path):
+    model = shutil.copytree(reciter, tmp_path / "m")
+    (model / "tokenizer_config.json").write_text('{"eos_token": "[SEP]", "fix_mistral_regex": true}')
+    rows = tasks.write_rows(tmp_path / "a.jsonl", [{"prompt": "w5", "completion": "w6"}] * 4)
+    settings = {"data.train": rows, "data.valid": rows, "data.cache": tmp_path / "cache"}
+    first, second = (new_run(model, settings).train().stdout for _ in range(2))
+    assert "tokenising" not in second
+    assert first.count("fix_mistral_regex") == second.count("fix_mistral_regex") == 1
