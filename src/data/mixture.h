@@ -38,6 +38,7 @@ struct Mixture {
   std::vector<MixedSource> resting;
   /// If set, each source is read to its end before the next. Otherwise they interleave by weight.
   bool one_after_another = false;
+  bool takes_every_row = false;  ///< See DataOptions.
   bool shuffle = true;
   uint64_t seed = 0;
   int64_t steps = 0;    ///< The number of batches handed out.

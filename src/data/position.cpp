@@ -12,8 +12,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StepRange, first, last)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(InheritedOrder, shuffle, seed, until)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MixedSource, name, fingerprint, samples, weight, window, taken,
                                    taken_here, inherited)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mixture, sources, resting, one_after_another, shuffle, seed,
-                                   steps, samples, skipped)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Mixture, sources, resting, one_after_another, takes_every_row,
+                                   shuffle, seed, steps, samples, skipped)
 
 namespace {
 
@@ -77,6 +77,7 @@ Mixture parse_position(const std::string& text, int64_t global_batch) {
     // Checkpoint format 1 lacks these fields. Its batches were all full.
     nlohmann::json values = parse_json(text, name);
     values.emplace("samples", values.at("steps").get<int64_t>() * global_batch);
+    values.emplace("takes_every_row", false);
     for (const char* list : {"sources", "resting"}) {
       for (nlohmann::json& source : values.at(list)) source.emplace("inherited", InheritedOrder{});
     }

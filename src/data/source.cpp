@@ -74,7 +74,9 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Split split
     tokens_ += stream ? part.count : (part.tokens.count - part.count) / 2;
     parts_.push_back(std::move(part));
   }
-  count_samples(split);
+  const bool has_rows =
+      std::ranges::count(paths.files, FileKind::json_lines, &SourceFile::kind) > 0;
+  count_samples(split == Split::valid || (options.takes_every_row && has_rows));
 }
 
 Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
@@ -91,7 +93,7 @@ Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
   return {std::move(text->values), text->header};
 }
 
-void Source::count_samples(Split split) {
+void Source::count_samples(bool keeps_tail) {
   if (!is_stream_) {
     samples_ = parts_.back().first + parts_.back().count;
     const auto has_no_label = [](const Part& part) {
@@ -106,7 +108,7 @@ void Source::count_samples(Split split) {
   const int64_t length = options_.sequence_length;
   const int64_t lookahead = lookahead_of(options_.task);
   const int64_t inputs = std::max<int64_t>(tokens_ - lookahead, 0);
-  samples_ = split == Split::valid ? divide_up(inputs, length) : inputs / length;
+  samples_ = keeps_tail ? divide_up(inputs, length) : inputs / length;
   if (inputs == 0) refuse("{} is empty: it has {}.", name_, format_count(tokens_, "token"));
   if (samples_ == 0) {
     refuse("{} has {}, and one sample takes {}. Add data, or lower data.sequence-length.", name_,

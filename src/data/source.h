@@ -9,8 +9,8 @@
 
 namespace weft {
 
-/// Training drops the tokens at the end of a stream that do not fill a sample. Validation keeps
-/// them, and draws its masks separately.
+/// Training drops the tokens at the end of a stream that do not fill a sample, except under
+/// DataOptions::takes_every_row. Validation keeps them, and draws its masks separately.
 enum class Split { train, valid };
 
 /// Returns a batch that is all padding.
@@ -50,7 +50,7 @@ class Source {
   };
 
   Part open_part(FileGroup files, TextCache& cache) const;
-  void count_samples(Split split);
+  void count_samples(bool keeps_tail);
   const Part& part_at(int64_t position) const;
   void read_window(int64_t sample, Batch& batch, int64_t row) const;
   void read_row(int64_t sample, Batch& batch, int64_t row) const;

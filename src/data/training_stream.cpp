@@ -11,7 +11,9 @@ TrainingStream::TrainingStream(DataOptions options, const BatchShare& share,
                                Fingerprints fingerprints)
     : options_(std::move(options)),
       share_(share),
-      mixture_{.shuffle = options_.shuffle, .seed = options_.seed} {
+      mixture_{.takes_every_row = options_.takes_every_row,
+               .shuffle = options_.shuffle,
+               .seed = options_.seed} {
   expect(share.first >= 0 && share.first + share.count <= share.global_batch,
          "a share inside the global batch");
   TextCache cache(options_);

@@ -194,7 +194,13 @@ Settings RunStart::complete() const {
     settings.moe.balance_loss = parse_number(balance->second);
   }
   if (keeps_tokenizer_) settings.data.saved_tokenizer = tokenizer_among(saved_.side_files);
-  return complete_settings(std::move(settings), *model_, world_.size());
+  settings = complete_settings(std::move(settings), *model_, world_.size());
+  // One sample more or less would give a source another order, in which samples repeat.
+  if (const auto& earlier = checkpoint_ ? checkpoint_ : continued_from_) {
+    settings.data.takes_every_row =
+        parse_position(earlier->state().data_position, 1).takes_every_row;
+  }
+  return settings;
 }
 
 Fingerprints RunStart::fingerprints() const {

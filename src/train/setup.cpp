@@ -70,6 +70,7 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
   data.class_names = config.classes;
   if (!config.bidirectional) data.pad_token = pad_token_of(model.config_text);
   data.seed = settings.train.seed;
+  data.takes_every_row = settings.train.epochs.has_value();
   data.vocabulary = config.vocabulary;
   data.model_tokenizer = model.files.side_files;
   data.model_end_token = end_token_of_config(model.files.side_files, model.config_text);

@@ -52,3 +52,22 @@ def test_an_extended_run_takes_the_samples_that_remain(new_run, tiny_config, tmp
     run.train({**allowed, "train.epochs": 2})
     run.train({**allowed, "train.steps": 5})
     assert [tokens // 16 for tokens in run.column("tokens")] == [8, 9, 17, 18, 26]
+
+
+@pytest.mark.parametrize(("begins_with_epochs", "samples"), [(True, 3), (False, 2)])
+def test_epochs_take_the_last_text_rows(new_run, tiny_config, tmp_path, begins_with_epochs, samples):
+    """Two samples hold eight of the ten rows. A resume cuts the stream as its run began to."""
+    rows = tasks.write_rows(tmp_path / "rows.jsonl", [{"text": 3 * c} for c in "abcdefghij"])
+    settings = {"data.train": rows, "data.valid": rows, "data.tokenizer": "bytes"}
+    settings |= {"train.global-batch": 1, "optimizer.lr": 0, "data.shuffle": True}
+    run = new_run(tiny_config("llama", vocab_size=256), {**settings, **ONE_EPOCH})
+    run.train({"run.stop-at": 1} | ({} if begins_with_epochs else {"train.steps": 9}))
+    log = run.train({"run.allow-change": "train.epochs, train.steps"}).stdout
+    assert "another order" not in log
+    losses = sorted(run.column("loss"))
+    assert len(set(losses)) == len(losses) == samples
+    if begins_with_epochs:
+        whole = run.evaluate()
+        means = [(16 * sum(losses) - 10 * short) / 38 for short in losses]
+        assert whole["tokens"] == 38
+        assert pytest.approx(whole["loss"], abs=1e-5) in means
