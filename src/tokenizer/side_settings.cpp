@@ -137,6 +137,14 @@ std::vector<std::string> unfollowed_settings(const Json& spec, const Json& setti
       (name == "LlamaTokenizer" && !is_sentence_piece(spec, settings))) {
     names.emplace_back("tokenizer_class");
   }
+  // It also builds BERT's template and model from these roles.
+  const std::string used = spec.value("post_processor", Json()).dump() +
+                           spec.at("model").value("unk_token", Json()).dump();
+  for (const char* role : {"cls_token", "sep_token", "unk_token"}) {
+    const std::string token = token_with_role(settings, role);
+    if (!name.ends_with("BertTokenizer") || token.empty()) continue;
+    if (used.find(Json(token).dump()) == std::string::npos) names.emplace_back(role);
+  }
   return names;
 }
 

@@ -212,6 +212,10 @@ def test_side_settings_that_are_not_followed_are_named(tmp_path):
     assert "add_bos_token, add_eos_token, auto_map, legacy" in named
     kinds.save("smollm2", folder)
     assert "tokenizer_class" in notes(tokenizer_class="GPT2Tokenizer")
+    kinds.save("bert", folder)
+    roles = {"cls_token": "[CLS]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
+    assert not notes(tokenizer_class="BertTokenizer", **roles)
+    assert ", ".join(roles) in notes(tokenizer_class="BertTokenizer", **dict.fromkeys(roles, "[PAD]"))
 
 
 def test_where_the_end_token_comes_from(tmp_path):
