@@ -1,5 +1,6 @@
 #include "data/text_cache.h"
 
+#include "base/words.h"
 #include "data/corpus_encoder.h"
 #include "io/hash.h"
 
@@ -12,11 +13,18 @@ namespace {
 /// Raise this whenever a change would turn the same text into a different cache file.
 constexpr int64_t cache_version = 2;
 
-/// A file can be empty although it has a size: it may be compressed, or hold a byte-order mark.
+/// A file can be empty although it has a size: it may be compressed, or hold only a byte-order
+/// mark or empty rows.
 void require_content(const SourceFile& file) {
   if (file.kind == FileKind::json_lines) {
-    first_row(file.path);
-    return;
+    TextReader reader(file.path);
+    for (std::string line; reader.read_line(line, max_row_bytes);) {
+      if (without_blanks(line).empty()) continue;
+      const JsonRow row = parse_row(line, file.path, reader.line_number());
+      if (!row.first.empty() || !row.second.value_or("").empty()) return;
+    }
+    refuse("{} has no rows with text. Remove it, or name only the other files.",
+           file.path.string());
   }
   std::string start;
   TextReader(file.path, Cleaning::none).read(start);

@@ -65,3 +65,10 @@ def test_an_unfollowed_setting_is_named_when_the_text_is_cached(reciter, new_run
     first, second = (new_run(model, settings).train().stdout for _ in range(2))
     assert "tokenising" not in second
     assert first.count("fix_mistral_regex") == second.count("fix_mistral_regex") == 1
+
+
+def test_a_file_of_empty_rows_is_refused(reciter, new_run, tmp_path):
+    tasks.write_rows(tmp_path / "a.jsonl", [{"text": ""}, {"text": "w5 " * 99}])
+    tasks.write_rows(tmp_path / "b.jsonl", [{"text": "", "content": "w5"}] * 99)
+    refusal = new_run(reciter, {"data.train": tmp_path / "*.jsonl"}).train(expect=2).stderr
+    assert "b.jsonl has no rows with text" in refusal
