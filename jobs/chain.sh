@@ -78,6 +78,7 @@ run_dir=$("$WEFT" show-deck "$deck" "$@" --key run.dir)
 check_model "$@"
 check_export_dir
 tokens=$run_dir-tokens
+"$WEFT" show-deck "$deck" "$@" --data.train="$tokens" >/dev/null
 mkdir -p "$(dirname "$tokens")"
 
 job=

@@ -36,6 +36,7 @@ def test_the_chain_refuses_before_it_queues(tmp_path):
         (["new", "--model.path=nowhere"], "cannot read model.path"),
         (["new", "--model.path="], "model.path is not set"),
         (["new", "--run.from=nowhere"], "cannot read run.from"),
+        (["new", "--train.steps="], "train.steps"),
         (["new", "--data.train=mine"], "FILEs become data.train"),
         (["new", "--data.train", "mine"], "FILEs become data.train"),
     ]:
