@@ -55,7 +55,9 @@ def test_an_extended_run_takes_the_samples_that_remain(new_run, tiny_config, tmp
 
 
 @pytest.mark.parametrize(("begins_with_epochs", "samples"), [(True, 3), (False, 2)])
-def test_epochs_take_the_last_text_rows(new_run, tiny_config, tmp_path, begins_with_epochs, samples):
+def test_epochs_take_the_last_text_rows(
+    new_run, tiny_config, tmp_path, begins_with_epochs, samples
+):
     """Two samples hold eight of the ten rows. A resume cuts the stream as its run began to."""
     rows = tasks.write_rows(tmp_path / "rows.jsonl", [{"text": 3 * c} for c in "abcdefghij"])
     settings = {"data.train": rows, "data.valid": rows, "data.tokenizer": "bytes"}

@@ -59,7 +59,9 @@ def test_an_export_stops_at_the_token_that_was_taught(
 
 def test_an_unfollowed_setting_is_named_when_the_text_is_cached(reciter, new_run, tmp_path):
     model = shutil.copytree(reciter, tmp_path / "m")
-    (model / "tokenizer_config.json").write_text('{"eos_token": "[SEP]", "fix_mistral_regex": true}')
+    (model / "tokenizer_config.json").write_text(
+        '{"eos_token": "[SEP]", "fix_mistral_regex": true}'
+    )
     rows = tasks.write_rows(tmp_path / "a.jsonl", [{"prompt": "w5", "completion": "w6"}] * 4)
     settings = {"data.train": rows, "data.valid": rows, "data.cache": tmp_path / "cache"}
     first, second = (new_run(model, settings).train().stdout for _ in range(2))
@@ -70,5 +72,5 @@ def test_an_unfollowed_setting_is_named_when_the_text_is_cached(reciter, new_run
 def test_a_file_of_empty_rows_is_refused(reciter, new_run, tmp_path):
     tasks.write_rows(tmp_path / "a.jsonl", [{"text": ""}, {"text": "w5 " * 99}])
     tasks.write_rows(tmp_path / "b.jsonl", [{"text": "", "content": "w5"}] * 99)
-    refusal = new_run(reciter, {"data.train": tmp_path / "*.jsonl"}).train(expect=2).stderr
-    assert "b.jsonl has no rows with text" in refusal
+    run = new_run(reciter, {"data.train": tmp_path / "*.jsonl", "data.eos": "[SEP]"})
+    assert "b.jsonl has no rows with text" in run.train(expect=2).stderr

@@ -215,7 +215,9 @@ def test_side_settings_that_are_not_followed_are_named(tmp_path):
     kinds.save("bert", folder)
     roles = {"cls_token": "[CLS]", "sep_token": "[SEP]", "unk_token": "[UNK]"}
     assert not notes(tokenizer_class="BertTokenizer", **roles)
-    assert ", ".join(roles) in notes(tokenizer_class="BertTokenizer", **dict.fromkeys(roles, "[PAD]"))
+    assert ", ".join(roles) in notes(
+        tokenizer_class="BertTokenizer", **dict.fromkeys(roles, "[PAD]")
+    )
 
 
 def test_where_the_end_token_comes_from(tmp_path):
