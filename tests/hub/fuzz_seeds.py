@@ -32,7 +32,10 @@ def main(root: Path) -> None:
     index = {"metadata": {"total_size": 64}, "weight_map": {key: f"{key}.shard" for key in plain}}
     (root / "index/corpus/plain").write_text(json.dumps(index))
 
-    rows = [{"text": "é😀", "label": 1.5, "meta": [{"a": None}]}, {"prompt": "a", "completion": "b"}]
+    rows = [
+        {"text": "é😀", "label": 1.5, "meta": [{"a": None}]},
+        {"prompt": "a", "completion": "b"},
+    ]
     lines = "".join(json.dumps(row) + "\r\n" for row in rows)
     (root / "rows/corpus/plain").write_bytes(lines.encode())
     (root / "rows/corpus/wide").write_bytes(lines.encode("utf-16"))
