@@ -48,7 +48,7 @@ TEST_CASE("a checkpoint has the state that each tensor's rule declares") {
 TEST_CASE("declared state is restored, and saved again in fp32") {
   EngineOptions options = toy_options();
   options.device_chunks = GENERATE(0, 100);
-  Device device({});
+  Device device;
   CountingNetwork network(0);
   Engine engine(options, 0, device, network);
   testing::PatternSource checkpoint = checkpoint_of(checkpoint_tensors(options));
