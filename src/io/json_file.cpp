@@ -29,7 +29,7 @@ class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeB
   json root = json::object();
   std::string fault;
 
-  // NOLINTBEGIN(readability-identifier-naming): RapidJSON chooses these names.
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): a handler is meant to hide these.
   bool Null() { return add(nullptr); }
   bool Bool(bool value) { return add(value); }
   /// Numbers come as text, because RapidJSON 1.1 does not round every one correctly.
@@ -52,7 +52,7 @@ class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeB
   bool StartArray() { return start(json::array()); }
   bool EndObject(unsigned /*members*/) { return end(); }
   bool EndArray(unsigned /*elements*/) { return end(); }
-  // NOLINTEND(readability-identifier-naming)
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   struct Open {

@@ -25,7 +25,7 @@ struct RowField {
 
 /// A value that is not valid JSON is only marked, since the task may have no use for it.
 JsonValue read_value(simdjson::ondemand::value value, bool wanted) {
-  json_type type{};
+  json_type type = json_type::null;
   if (value.type().get(type) == simdjson::SUCCESS) {
     std::string_view text;
     double number = 0;

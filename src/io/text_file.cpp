@@ -101,7 +101,8 @@ std::string read_file_bytes(const std::filesystem::path& file, int64_t max_bytes
   Decompressor reader(file);
   std::string bytes;
   for (std::string_view block; !(block = reader.read()).empty();) {
-    if (std::ssize(bytes += block) > max_bytes) {
+    bytes += block;
+    if (std::ssize(bytes) > max_bytes) {
       refuse("{} is larger than {}, the limit for such a file. Is it the right one?", file.string(),
              format_bytes(max_bytes));
     }

@@ -28,6 +28,7 @@ struct Operand : kernels::Factor {
       : Factor(owned), sorted(experts), row_storage(std::make_shared<Buffer>(std::move(owned))) {}
 
   explicit operator bool() const { return rows || columns; }
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a slice must stay an Operand.
   Operand col_range(int64_t first, int64_t count) const;
   /// Returns only the rows that belong to some expert.
   Tensor used_rows() const { return sorted.offsets ? rows.row_range(0, sorted.used) : rows; }
