@@ -20,8 +20,8 @@ std::string respelled(std::string text) {
                                                            {"(?i:none|null)", "null"},
                                                            {"(?i:infinity)", "Infinity"}};
   for (const auto& [loose, strict] : spellings) {
-    text =
-        tokenizing::Pattern::regex(outside_strings_and_comments + loose).replace_all(text, strict);
+    const std::string pattern = outside_strings_and_comments + loose;
+    text = tokenizing::Pattern::regex(pattern).replace_all(text, strict);
   }
   return text;
 }

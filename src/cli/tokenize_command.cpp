@@ -88,7 +88,7 @@ fs::path output_prefix(const Arguments& arguments) {
   if (!typed.has_filename() || typed.filename() == "." || typed.filename() == "..") {
     refuse("--output is the start of two file names, as in {}.", (typed / "corpus").string());
   }
-  const std::string prefix = *arguments.path("output");
+  std::string prefix = *arguments.path("output");
   const bool replaces_pair = is_megatron_output(prefix);
   for (const std::string& file : {prefix + ".bin", prefix + ".idx"}) {
     for (const std::string& input : arguments.operands) {

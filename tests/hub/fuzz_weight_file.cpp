@@ -14,7 +14,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t size) {
   std::filesystem::remove(file);  // ext4 would sync a file that is truncated and written again.
   std::ofstream(file, std::ios::binary).write(bytes, static_cast<std::streamsize>(size));
   weft::testing::refusal_of([&] {
-    if (file.extension() != ".jsonl") return void(weft::testing::read_corners(file.parent_path()));
+    if (file.extension() != ".jsonl") return weft::testing::read_corners(file.parent_path());
     weft::TextReader reader(file);
     for (std::string line; reader.read_line(line, 1 << 16) && reader.line_number() < 100;) {
       weft::parse_row(line, file, reader.line_number());
