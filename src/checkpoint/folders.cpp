@@ -69,29 +69,34 @@ fs::path unused_name(std::string_view prefix, const fs::path& folder) {
   return target;
 }
 
-/// Moves what the user has put into a checkpoint, such as scores or an export, out of it.
-void rescue_other_files(const fs::path& folder) {
+/// Moves what the user has put into a checkpoint, such as scores or an export, out of it. Returns
+/// false if something cannot be moved, such as a write-protected folder.
+bool rescue_other_files(const fs::path& folder) {
   const fs::path target = unused_name("files-of-", folder);
+  std::error_code error;
   for (const fs::path& file : entries_of(folder)) {
     const std::string name = file.filename();
     const bool is_shard = name.starts_with("shard-") && name.ends_with(".h5");
     if (is_shard || name == checkpoint::index_name || name.starts_with(".nfs")) continue;
     create_folder(target);
-    rename_path(file, target / name);
+    fs::rename(file, target / name, error);
+    if (error) {
+      fs::remove(target, error);  // This removes only an empty folder.
+      return false;
+    }
   }
+  return true;
 }
 
 /// Renames a checkpoint so that clear_leftovers() removes it, unless it is protected or is being
 /// read. Renaming first means that a kill cannot leave half a checkpoint under its own name.
 void retire(const fs::path& folder) {
   refresh_names(folder);
-  std::error_code ignored;
-  const fs::file_status status = fs::symlink_status(folder, ignored);
-  const bool is_read_only = (status.permissions() & fs::perms::owner_write) == fs::perms::none;
-  if (is_read_only || is_protected_from_pruning(folder)) return;
+  if (is_protected_from_pruning(folder)) return;
   const std::optional<File> index = open_to_lock(folder / checkpoint::index_name);
   if (index && !try_lock(*index, LockKind::exclusive)) return;
-  if (fs::is_directory(status)) rescue_other_files(folder);
+  std::error_code ignored;
+  if (fs::is_directory(fs::symlink_status(folder, ignored)) && !rescue_other_files(folder)) return;
   rename_path(folder, unpublished_name(folder));
 }
 
@@ -146,7 +151,10 @@ void protect_from_pruning(const fs::path& folder) {
 }
 
 bool is_protected_from_pruning(const fs::path& folder) {
-  return name_is_taken(folder / keep_marker);
+  std::error_code ignored;
+  const fs::perms rights = fs::symlink_status(folder, ignored).permissions();
+  return (rights & fs::perms::owner_write) == fs::perms::none ||
+         name_is_taken(folder / keep_marker);
 }
 
 void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options,

@@ -20,14 +20,16 @@ RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
   run.world.agree([&] {
     if (run.world.rank() != 0) return;
     history_ = LossHistory::resumed(state, settings.run.dir);
+    has_checkpoint_ = path_exists(checkpoint_folder(settings.run.dir, state.step));
     if (settings.train.eval_every > 0) validation_set_ = run.validation.fingerprint();
-    // A checkpoint of format 1 has no history, but the metrics show which one was the best.
+    // A checkpoint of format 1 has no history, but the metrics show which one was the best. Its
+    // losses compete only with each other, since the samples that are scored may have changed.
     if (state.step > 0 && history_.count == 0) {
       read_metrics(settings.run.dir, [&](std::string_view text, int64_t step) {
         if (step == 0 || text.find("valid_loss") == std::string_view::npos) return;
         const auto loss = MetricsLine::parse(text)["valid_loss"];
         if (!loss.is_number() || !path_exists(checkpoint_folder(settings.run.dir, step))) return;
-        history_.add_validation_loss(validation_set_, step, loss.get<double>());
+        history_.add_validation_loss("format 1", step, loss.get<double>());
       });
     }
     // The `keep` file protects a milestone even if a later resume omits checkpoint.keep-every.
@@ -44,7 +46,7 @@ void RunSaver::add_validation_loss(double loss) {
   validation_ = {state_.step, loss};
   if (state_.step == saved_step_) {
     history_.add_validation_loss(validation_set_, saved_step_, loss);
-  } else if (run_.settings.checkpoint.every_steps == 0 && saved_step_ > 0) {
+  } else if (run_.settings.checkpoint.every_steps == 0 && has_checkpoint_) {
     // A save by the clock seldom falls on a validated step, so the next validation stands for it.
     history_.add_validation_loss("next " + validation_set_, saved_step_, loss);
   }
@@ -78,6 +80,7 @@ void RunSaver::save() {
 
 void RunSaver::start_save() {
   saved_step_ = state_.step;
+  has_checkpoint_ = true;
   if (validation_ && validation_->step == saved_step_) add_validation_loss(validation_->loss);
   history_.record_in(state_);
   const std::optional<int64_t> rise = history_.step_before_rise();

@@ -52,7 +52,8 @@ class RunSaver {
   std::optional<LossHistory::Validation> validation_;  ///< The latest validation.
   std::optional<int64_t> announced_rise_;
   bool may_save_ = true;
-  int64_t saved_step_;  ///< The step of the latest save, which may still be under way.
+  int64_t saved_step_;           ///< The step of the latest save, which may still be under way.
+  bool has_checkpoint_ = false;  ///< Whether that step is this run's, and not a branch's parent's.
   std::chrono::steady_clock::time_point last_save_ = std::chrono::steady_clock::now();
 };
 

@@ -80,6 +80,25 @@ def test_a_milestone_outlasts_its_key(new_run, tiny_config):
     assert steps_of(run) == [2, 4, 7, 8, 9]
 
 
+def test_a_write_protected_checkpoint_can_become_a_milestone(new_run, tiny_config):
+    run = new_run(tiny_config("llama"), EACH_STEP)
+    run.train({"run.stop-at": 2})
+    run.checkpoint(2).chmod(0o555)
+    run.train({"run.stop-at": 3, "checkpoint.keep-every": 2})
+    assert not (run.checkpoint(2) / "keep").exists()
+
+
+def test_a_branch_credits_no_validation_to_its_parent(new_run, tiny_config, tokens):
+    settings = {"data.valid": tokens, "train.eval-every": 2, "train.steps": 9}
+    parent = new_run(tiny_config("llama"), settings)
+    parent.train({"run.stop-at": 1})
+    branch = new_run(tiny_config("llama"), {**settings, "run.from": parent.dir})
+    branch.train({"run.stop-at": 3})
+    assert b'"next ' not in (branch.checkpoint(3) / "index.h5").read_bytes()
+    branch.train({"run.stop-at": 5})
+    assert b'"next ' in (branch.checkpoint(5) / "index.h5").read_bytes()
+
+
 def test_pruning_spares_the_users_files_and_a_write_protected_checkpoint(new_run, tiny_config):
     run = new_run(tiny_config("llama"), EACH_STEP)
     run.train({"run.stop-at": 2})
