@@ -100,6 +100,9 @@ TEST_CASE("weights are looked up by variant, safetensors first") {
   const fs::path config = folder.write("config.json", tiny_config());
   CHECK_THAT(refusal(""), ContainsSubstring("holds no weights"));
   CHECK_FALSE(open_hub_model(config, "").weights);
+  CHECK_THAT(refusal_of([&] { export_model(tiny_model(), folder.path(), {}); }),
+             ContainsSubstring("already holds a different config.json"));
+  fs::remove(config);
 
   export_model(tiny_model(), folder.path(), {.max_shard_bytes = 500, .variant = "a"});
   CHECK(refusal("").empty());
