@@ -9,18 +9,18 @@ from harness import REPOSITORY
 
 
 @functools.cache
-def _build(name):
+def _build(name, compiler):
     folder = tempfile.TemporaryDirectory(prefix="weft-preload-")
     library = f"{folder.name}/{name}.so"
     source = REPOSITORY / f"tests/support/{name}.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
     return library, folder
 
 
-def preloading(name, **variables):
+def preloading(name, *, compiler="cc", **variables):
     """The environment that preloads tests/support/NAME.c and sets these variables for it."""
     return {
-        "LD_PRELOAD": _build(name)[0],
+        "LD_PRELOAD": _build(name, compiler)[0],
         "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
         **{key: str(value) for key, value in variables.items() if value is not None},
     }

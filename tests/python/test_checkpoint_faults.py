@@ -17,7 +17,8 @@ import pytest
 
 from checkpoint_format import read_checked
 from endless_runs import step_of
-from harness import REPOSITORY, Run, as_options, assert_identical, finish, start, weft
+from harness import Run, as_options, assert_identical, finish, start, weft
+from preloads import preloading
 
 KILLS = int(os.environ.get("WEFT_KILLS", 8))
 SETTINGS = {
@@ -56,13 +57,8 @@ def assert_unbroken(new_run, model):
 
 
 @pytest.fixture(scope="module")
-def faulty_disk(tmp_path_factory):
-    """The environment that preloads tests/support/faulty_disk.c."""
-    library = tmp_path_factory.mktemp("preload") / "faulty_disk.so"
-    source = REPOSITORY / "tests/support/faulty_disk.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
-    return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": sanitizer}
+def faulty_disk():
+    return preloading("faulty_disk")
 
 
 def newest_step(run):

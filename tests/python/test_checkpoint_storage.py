@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import shutil
 import subprocess
 import tempfile
@@ -16,8 +15,9 @@ import numpy as np
 import pytest
 
 from checkpoint_format import read_checked
-from harness import REPOSITORY, assert_identical, finish, is_cuda_build, start
+from harness import assert_identical, finish, is_cuda_build, start
 from harness.launch import EXECUTABLE, environment
+from preloads import preloading
 from slurm_cluster import SlurmCluster, why_unavailable
 
 PAGE = 64 * 1024
@@ -35,12 +35,8 @@ class Call(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def network_disk(tmp_path_factory):
-    library = tmp_path_factory.mktemp("preload") / "network_disk.so"
-    source = REPOSITORY / "tests/support/network_disk.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
-    return {"LD_PRELOAD": str(library), "ASAN_OPTIONS": sanitizer}
+def network_disk():
+    return preloading("network_disk")
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 
 from harness import REPOSITORY, is_cuda_build, random_tokens, weft, write_megatron
 from harness.launch import EXECUTABLE, RANK_WRAPPER, environment
+from preloads import preloading
 
 MOE_DECK = REPOSITORY / "input/deepseek-moe-16b.ini"
 RANKS = 4
@@ -35,13 +36,11 @@ def train_moe(tmp_path):
     """train_moe(name, *options): the cut-down deck, under tests/support/greedy_nccl.c."""
     if not RANK_WRAPPER:
         pytest.skip("needs a WEFT_RANK_WRAPPER that lets the ranks share one GPU")
-    library, source = tmp_path / "greedy_nccl.so", REPOSITORY / "tests/support/greedy_nccl.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
     tokens = write_megatron(tmp_path / "tokens", [random_tokens(1 << 20, 50_000)])
 
     def train(name, *options, expect=0):
         options = [*CUT_DOWN, f"--data.train={tokens}", f"--run.dir={tmp_path / name}", *options]
-        env = {"LD_PRELOAD": str(library)}
+        env = preloading("greedy_nccl")
         result = weft("train", MOE_DECK, *options, ranks=RANKS, env=env, expect=expect)
         assert result.stderr.count("took 3.3 GB") == RANKS, result.output
         return result

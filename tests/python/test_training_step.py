@@ -1,15 +1,11 @@
 """Loss weighting, empty steps, tied weights and replayed dropout."""
 
 import json
-import os
-import re
-import subprocess
-from collections import Counter
 
 import numpy as np
 import pytest
 
-from harness import REPOSITORY, assert_identical, assert_tensors_close
+from harness import assert_identical, assert_tensors_close
 from harness.models import DROPOUT
 from harness.tasks import IGNORED
 
@@ -123,21 +119,3 @@ def test_a_config_for_another_task_is_refused_unless_the_deck_names_the_task(new
     assert "LlamaForTokenClassification" in run.train(expect=2).stderr
     run.train({"model.task": "causal"})
     assert run.column("step") == [1]
-
-
-@pytest.mark.nccl
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_a_step_makes_two_reductions_over_all_ranks(new_run, tiny_config, tmp_path, family):
-    library = tmp_path / "count.so"
-    source = REPOSITORY / "tests/support/count_mpi_calls.c"
-    subprocess.run(["mpicc", "-shared", "-fPIC", "-o", library, source], check=True)
-    sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
-    env = {"LD_PRELOAD": str(library), "ASAN_OPTIONS": sanitizer}
-
-    def calls(steps):
-        run = new_run(tiny_config(family), {"train.steps": steps, "checkpoint.async": False})
-        log = run.train({"parallel.pipeline": 2}, ranks=2, env=env).stderr
-        return Counter(re.findall(r"called (\w+)", log))
-
-    # The counts are whole numbers. The losses are summed on one rank, so that all get equal bits.
-    assert calls(12) - calls(2) == {"MPI_Iallreduce": 10, "MPI_Ireduce": 10, "MPI_Ibcast": 10}
