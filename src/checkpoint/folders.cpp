@@ -88,6 +88,13 @@ bool rescue_other_files(const fs::path& folder) {
   return true;
 }
 
+bool is_protected_from_pruning(const fs::path& folder) {
+  std::error_code ignored;
+  const fs::perms rights = fs::symlink_status(folder, ignored).permissions();
+  return (rights & fs::perms::owner_write) == fs::perms::none ||
+         name_is_taken(folder / keep_marker);
+}
+
 /// Renames a checkpoint so that clear_leftovers() removes it, unless it is protected or is being
 /// read. Renaming first means that a kill cannot leave half a checkpoint under its own name.
 void retire(const fs::path& folder) {
@@ -147,14 +154,7 @@ void publish(const fs::path& unpublished, const fs::path& folder) {
 }
 
 void protect_from_pruning(const fs::path& folder) {
-  File(folder / keep_marker, File::Mode::create).sync();
-}
-
-bool is_protected_from_pruning(const fs::path& folder) {
-  std::error_code ignored;
-  const fs::perms rights = fs::symlink_status(folder, ignored).permissions();
-  return (rights & fs::perms::owner_write) == fs::perms::none ||
-         name_is_taken(folder / keep_marker);
+  if (!is_protected_from_pruning(folder)) File(folder / keep_marker, File::Mode::create).sync();
 }
 
 void prune_checkpoints(const fs::path& run_dir, const CheckpointOptions& options,

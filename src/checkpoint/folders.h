@@ -31,7 +31,6 @@ std::filesystem::path unpublished_name(const std::filesystem::path& folder);
 /// Syncs a complete folder to disk, and then renames it to `folder`.
 void publish(const std::filesystem::path& unpublished, const std::filesystem::path& folder);
 void protect_from_pruning(const std::filesystem::path& folder);
-bool is_protected_from_pruning(const std::filesystem::path& folder);
 /// Removes the checkpoints that retention.h does not keep. One that is being read stays until a
 /// later call.
 void prune_checkpoints(const std::filesystem::path& run_dir, const CheckpointOptions& options,

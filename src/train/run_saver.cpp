@@ -34,8 +34,7 @@ RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
     }
     // The `keep` file protects a milestone even if a later resume omits checkpoint.keep-every.
     for (const auto& [step, folder] : list_checkpoints(settings.run.dir)) {
-      if (is_kept_for_good(step) && !is_protected_from_pruning(folder))
-        protect_from_pruning(folder);
+      if (is_kept_for_good(step)) protect_from_pruning(folder);
     }
   });
   writer_.reserve(checkpoint_segments(run.engine));
