@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+
 #include "kernels/random.h"
 
 namespace weft::kernels {
@@ -28,6 +30,9 @@ struct Attention {
   /// starts[s + 1]) and attends only to itself. Its dropout is that of sample `first_sample + s` on
   /// its own. The first start is 0, unused segments are empty, and later positions are padding.
   Tensor segment_starts;
+  /// The same starts in host memory, up to the end of the last segment in use. They choose the
+  /// kernel and count the work, and never change the size of the workspace.
+  std::span<const int32_t> host_segment_starts;
   /// The positions of the first query and of the first key, if the rows are two blocks of a longer
   /// sample. A query that sees no key of the block gets zeros, and a log-sum-exp of minus infinity.
   int64_t query_offset = 0;
