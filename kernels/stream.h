@@ -21,8 +21,16 @@ struct Event {
 /// strictest order that a GPU could choose.
 class Stream {
  public:
-  enum class Role { compute, activations, state, upload, download };
-  static constexpr int role_count = 5;
+  enum class Role {
+    compute,
+    activations,        ///< Tensor, context and expert collectives.
+    state,              ///< Collectives on weights and gradients.
+    pipeline_forward,   ///< Activations on their way to the next pipeline stage.
+    pipeline_backward,  ///< Their gradients on the way back.
+    upload,
+    download
+  };
+  static constexpr int role_count = 7;
 
   Stream(Device& device, Role role);
   Stream(const Stream&) = delete;
