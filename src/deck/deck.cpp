@@ -169,6 +169,7 @@ std::vector<std::string> idle_key_notes(const Settings& settings) {
           "on a constant schedule");
   idle_if(schedule != LrSchedule::wsd, {"optimizer.decay-steps"}, "unless the schedule is wsd");
   idle_if(settings.train.precision != DType::fp16, {"optimizer.loss-scale"}, "outside fp16");
+  idle_if(settings.memory.zero == 0, {"memory.shard-ranks"}, "with memory.zero = 0");
   idle_if(settings.data.valid.empty(), {"train.eval-every", "train.eval-samples"},
           "without data.valid");
   idle_if(settings.train.eval_every == 0, {"data.valid"},

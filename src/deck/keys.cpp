@@ -218,6 +218,10 @@ void add_layout_keys(std::vector<Key>& keys) {
              "The type in which gradients are communicated.");
   memory.add("memory.zero", &O::zero, small_count(0, 3), free_to_change,
              "What is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too.");
+  memory.add("memory.shard-ranks", &O::shard_ranks, small_count(1, 1 << 20), free_to_change,
+             "Hybrid sharding: ZeRO shards over this many neighbouring replicas, and the groups "
+             "sum their gradients once a step.",
+             "all replicas");
   memory.add("memory.chunk-size", &O::chunk_bytes, chunk_size(), free_to_change,
              "The size of the flat buffers in which parameters are communicated. auto searches for "
              "a size, and off gives each parameter its own.");

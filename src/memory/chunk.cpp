@@ -1,7 +1,6 @@
 #include "memory/chunk.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "kernels/elementwise.h"
 
@@ -20,7 +19,8 @@ Chunk::Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& d
   const int count = narrow(std::ssize(replicas));
   const int position = position_in(replicas, mesh.rank());
   const int zero = options.memory.zero;
-  const int shards = zero == 0 ? 1 : std::gcd(options.memory.shard_ranks, count);
+  const int shards =
+      count_shard_ranks(options.memory, mesh.layout(), spec_.traits().replication, count);
   const auto first_shard_rank = replicas.begin() + (position - position % shards);
   Group copies;
   for (int index = position % shards; index < count; index += shards) {
@@ -34,7 +34,7 @@ Chunk::Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& d
   owned_first_ = held_first_ + owned_size_ * copy_ranks_->rank();
 
   const bool on_device = space == Space::device;
-  const bool stays_whole = spec_.shared || (on_device && count == 1);
+  const bool stays_whole = spec_.shared || (on_device && shards == 1);
   weights_are_resident_ = zero < 3 || stays_whole;
   gradient_is_resident_ = spec_.rule != nullptr && (zero < 2 || stays_whole);
 
@@ -123,39 +123,63 @@ void Chunk::evict() {
 void Chunk::acquire_gradient() {
   if (spec_.rule == nullptr) return;
   if (!whole_gradient_) {
-    whole_gradient_ = device_.compute().allocate(DType::fp32, 1, spec_.size);
-    kernels::fill(device_.compute(), 0, whole_gradient_);
+    Stream& compute = device_.compute();
+    whole_gradient_ = compute.allocate(DType::fp32, 1, spec_.size);
+    int64_t ready = 0;
+    for (const ChunkSlot& slot : spec_.slots) {
+      if (!slot.parameter->gemm_sets_gradient) continue;
+      kernels::fill(compute, 0, whole_gradient_.col_range(ready, slot.offset - ready));
+      slot.parameter->gradient_is_unset = true;
+      ready = slot.offset + slot.parameter->spec.size();
+    }
+    kernels::fill(compute, 0, whole_gradient_.col_range(ready, spec_.size - ready));
   }
   bind(&Parameter::gradient, whole_gradient_);
+}
+
+Buffer Chunk::upload_earlier_sum() {
+  Stream& upload = device_.stream(Role::upload);
+  Buffer sum = device_.compute().allocate(DType::fp32, 1, held_size_);
+  upload.wait(device_.compute());
+  upload.wait(downloaded_);
+  upload.transfer(gradient_, sum);
+  return sum;
 }
 
 Reduction Chunk::start_reduction(bool last) {
   Stream& compute = device_.compute();
   Stream& state = device_.stream(Role::state);
+  Stream& upload = device_.stream(Role::upload);
   Reduction reduction{.last = last};
   Tensor communicated = whole_gradient_;
   if (!gradient_is_resident_) reduction.transient = std::move(whole_gradient_);
+  for (const ChunkSlot& slot : spec_.slots) {
+    if (!std::exchange(slot.parameter->gradient_is_unset, false)) continue;
+    kernels::fill(compute, 0, slot.parameter->gradient);
+  }
   bind(&Parameter::gradient, {});
 
-  if (owned_size_ < spec_.size) {
+  // The copy ranks sum their shards only once a step, so the earlier micro-batches have to join the
+  // last one before it is communicated.
+  const bool sums_copies = last && copy_ranks_->size() > 1;
+  if (sums_copies && std::exchange(has_sum_, false)) {
+    const Buffer uploaded = space_ == Space::host ? upload_earlier_sum() : Buffer();
+    if (uploaded) compute.wait(upload);
+    kernels::add(compute, uploaded ? Tensor(uploaded) : gradient_, held(communicated));
+  }
+  if (shard_ranks_->size() > 1 || sums_copies) {
     if (reduce_dtype_ != DType::fp32) {
       reduction.narrowed = compute.allocate(reduce_dtype_, 1, spec_.size);
       kernels::copy(compute, communicated, reduction.narrowed);
       communicated = reduction.narrowed;
     }
     state.wait(compute);
-    if (shard_ranks_->size() > 1) {
-      shard_ranks_->reduce_scatter(state, communicated, held(communicated));
-    }
-    if (copy_ranks_->size() > 1) copy_ranks_->all_reduce(state, held(communicated));
+    shard_ranks_->reduce_scatter(state, communicated, held(communicated));
+    if (sums_copies) copy_ranks_->all_reduce(state, held(communicated));
     reduction.done = state.record();
   }
   if (has_sum_ && space_ == Space::host) {
-    Stream& upload = device_.stream(Role::upload);
-    reduction.earlier_sum = compute.allocate(DType::fp32, 1, held_size_);
-    upload.wait(compute);
-    upload.wait(downloaded_);
-    upload.transfer(gradient_, reduction.earlier_sum);
+    reduction.earlier_sum = upload_earlier_sum();
     state.wait(upload);
     reduction.done = state.record();
   }

@@ -71,6 +71,7 @@ class Chunk {
   void evict();
 
   // Gradients. A resident gradient is reduced once per step, and any other once per micro-batch.
+  // Either way, the copy ranks sum their shards once per step.
   bool gradient_is_resident() const { return gradient_is_resident_; }
   void acquire_gradient();
   Reduction start_reduction(bool last);
@@ -103,6 +104,8 @@ class Chunk {
   void visit_segments(int64_t first, const Tensor& values, Space space,
                       const SegmentVisitor& visitor) const;
   void bind(Tensor Parameter::*member, const Tensor& whole) const;
+  /// Starts copying an offloaded gradient's shard back to the device, on the upload stream.
+  Buffer upload_earlier_sum();
   void stage_weights();
   /// Call this after the shard has changed.
   void publish_weights();

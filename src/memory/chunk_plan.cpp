@@ -114,6 +114,28 @@ int64_t waste(const ChunkPlan& plan, const std::vector<int64_t>& unit_sizes) {
 
 }  // namespace
 
+int count_shard_ranks(const MemoryOptions& memory, const Layout& layout,
+                      const Replication& replication, int replicas) {
+  if (memory.zero == 0) return 1;
+  if (memory.shard_ranks == 0 || memory.shard_ranks >= layout.data * layout.context) {
+    return replicas;
+  }
+  const int block = memory.shard_ranks * layout.tensor;
+  const int in_block = replication.of_experts ? block / std::gcd(block, layout.dispatch_ranks())
+                                              : memory.shard_ranks * replication.tensor_ranks;
+  return std::gcd(in_block, replicas);
+}
+
+void check_shard_ranks(const MemoryOptions& memory, const Layout& layout) {
+  const int replicas = layout.data * layout.context;
+  const int shards = memory.shard_ranks;
+  if (memory.zero == 0 || shards == 0 || shards >= replicas || replicas % shards == 0) return;
+  refuse(
+      "memory.shard-ranks is {}, which does not divide the {} replicas (data x context). Choose a "
+      "divisor, such as the replicas on one node, or leave it out",
+      shards, replicas);
+}
+
 ChunkPlan plan_chunks(const std::vector<UnitParameters>& units, const Mesh& mesh,
                       std::optional<int64_t> chunk_bytes, const UpdateRules& rules) {
   const std::vector<Use> uses = list_uses(units, rules);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "memory/options.h"
 #include "memory/update_rule.h"
 
 namespace weft {
@@ -34,6 +35,15 @@ struct ChunkPlan {
   int64_t chunk_bytes = 0;        ///< 0 means one chunk per parameter.
   int64_t padding = 0;            ///< Elements that belong to no parameter.
 };
+
+/// Returns how many of a parameter's `replicas` hold its state once between them. With
+/// memory.shard-ranks, every parameter is sharded within the same block of neighbouring ranks, so
+/// an expert has fewer shards than a dense matrix.
+int count_shard_ranks(const MemoryOptions& memory, const Layout& layout,
+                      const Replication& replication, int replicas);
+
+/// Refuses a memory.shard-ranks that does not split the layout's replicas into equal groups.
+void check_shard_ranks(const MemoryOptions& memory, const Layout& layout);
 
 /// `chunk_bytes` counts elements as fp32, as in MemoryOptions. A chunk is only as long as its
 /// content.

@@ -3,6 +3,11 @@
 #include <algorithm>
 
 namespace weft {
+namespace {
+
+constexpr int forward_visits_to_hide_a_reduction = 3;
+
+}  // namespace
 
 ChunkStore::ChunkStore(const std::vector<UnitParameters>& units, ChunkOptions options,
                        Device& device, Network& network, const Mesh& mesh)
@@ -50,12 +55,30 @@ void ChunkStore::release(const Visit& visit) {
       complete.push_back(chunk);
     }
   }
-  reduce(complete, visit.last_micro_batch);
+  if (complete.empty()) {
+    // The last reductions of a backward pass would otherwise keep their buffers for the whole of
+    // the next forward pass, and so add to its peak.
+    if (!visit.backward && ++forward_visits_ > forward_visits_to_hide_a_reduction) {
+      advance_reductions();
+    }
+    return;
+  }
+  forward_visits_ = 0;
+  // The embedding's backward pass is too short to hide the reduction of the first block.
+  const auto is_table = [](const Chunk* chunk) {
+    return chunk->spec().traits().role == ParameterRole::embedding;
+  };
+  const auto is_in_flight = [&](const Chunk* chunk) {
+    return std::ranges::count(reducing_, chunk, &std::pair<Chunk*, Reduction>::first) > 0;
+  };
+  if (visit.unit > 0 || std::ranges::none_of(complete, is_table) ||
+      std::ranges::any_of(complete, is_in_flight)) {
+    advance_reductions();
+  }
+  start_reductions(complete, visit.last_micro_batch);
 }
 
-void ChunkStore::reduce(const std::vector<Chunk*>& complete, bool last) {
-  if (complete.empty()) return;
-  advance_reductions();
+void ChunkStore::start_reductions(const std::vector<Chunk*>& complete, bool last) {
   for (Chunk* chunk : complete) reducing_.emplace_back(chunk, chunk->start_reduction(last));
 }
 
@@ -76,7 +99,8 @@ void ChunkStore::finish_gradients() {
   for (Chunk* chunk : trained_) {
     if (chunk->spec().shared) shared.push_back(chunk);
   }
-  reduce(shared, true);
+  advance_reductions();
+  start_reductions(shared, true);
   while (!reducing_.empty() || !downloading_.empty()) advance_reductions();
 }
 

@@ -58,7 +58,7 @@ class ChunkStore {
   const Summary& summary() const { return summary_; }
 
  private:
-  void reduce(const std::vector<Chunk*>& complete, bool last);
+  void start_reductions(const std::vector<Chunk*>& complete, bool last);
   void advance_reductions();
 
   ChunkOptions options_;  ///< Keeps the rules alive.
@@ -69,6 +69,7 @@ class ChunkStore {
   std::vector<std::vector<Chunk*>> unit_chunks_;
   std::vector<std::pair<Chunk*, Reduction>> reducing_;
   std::vector<Reduction> downloading_;
+  int forward_visits_ = 0;  ///< Since the last reduction started.
   Summary summary_;
 };
 

@@ -12,7 +12,7 @@ enum class Recompute { none, selective, full };
 /// The deck's memory.* keys, and parallel.reduce-dtype.
 struct MemoryOptions {
   int zero = 1;
-  /// Hybrid sharding: ZeRO shards over at most this many neighbouring replicas. 0 is all of them.
+  /// Hybrid sharding: ZeRO shards over this many neighbouring replicas. 0 is all of them.
   int shard_ranks = 0;
   /// The size of a chunk, counting elements as fp32. If empty, a good size is searched for. 0 gives
   /// each parameter its own chunk.

@@ -66,8 +66,12 @@ struct ParameterSpec {
 struct Parameter {
   ParameterSpec spec;
   Tensor value;
-  Tensor gradient;      ///< fp32, and only ever accumulated into. Empty unless `spec.trains()`.
+  Tensor gradient;      ///< fp32, and accumulated into. Empty unless `spec.trains()`.
   int64_t version = 0;  ///< Incremented whenever the values change.
+  /// Whether only WeightGradients writes the gradient, and all of it at once. ZeRO 2 and 3 then do
+  /// not zero each micro-batch's new buffer, but mark it as unset for the first GEMM to overwrite.
+  bool gemm_sets_gradient = false;
+  mutable bool gradient_is_unset = false;
 };
 
 // For optional parameters, such as biases.

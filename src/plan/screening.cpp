@@ -27,7 +27,12 @@ struct Screening::State {
   void add(const Job& job, double parameters, const Replication& replication) {
     const EngineOptions& options = job.options;
     const MemoryOptions& memory = options.memory;
-    const Group replicas = Mesh(options.layout, 0).replica_group(replication);
+    Group replicas = Mesh(options.layout, 0).replica_group(replication);
+    // With hybrid sharding, only the shard ranks count. The sum over their copies is taken to hide.
+    if (memory.zero > 0) {
+      replicas.resize(
+          count_shard_ranks(memory, options.layout, replication, narrow(std::ssize(replicas))));
+    }
     const double shard =
         memory.placement == Placement::device ? 1 / static_cast<double>(replicas.size()) : 0;
     const auto weight = static_cast<double>(size_of(options.precision));

@@ -14,6 +14,7 @@
 #include "kernels/fp8.h"
 #include "kernels/gpu_sheets.h"
 #include "kernels/warnings.h"
+#include "memory/chunk_plan.h"
 #include "memory/fillers.h"
 
 namespace weft {
@@ -77,6 +78,7 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
   complete_moe_options(settings.moe, config.moe);
   settings.layout = complete_layout(config, settings.layout, ranks,
                                     {settings.train.global_batch, settings.train.micro_batch});
+  check_shard_ranks(settings.memory, settings.layout);
   return settings;
 }
 

@@ -98,6 +98,7 @@ reduce-dtype = bf16
 
 [memory]
 zero = 3
+shard-ranks = 8
 chunk-size = off
 placement = auto
 recompute = selective

@@ -60,6 +60,7 @@ EngineOptions random_options(unsigned seed) {
                     .chunk_bytes = pick({0, 4096, 1 << 20}),
                     .recompute = static_cast<Recompute>(pick({0, 1, 2})),
                     .reduce_dtype = static_cast<DType>(pick({0, 1}))};
+  options.memory.shard_ranks = narrow(seed / 2 % 3);
   if (seed < first_seed_with_other_heads) return options;
   if (seed < first_seed_with_experts) {
     const ModelTask task = seed % 3 == 0 ? ModelTask::masked : ModelTask::classify;

@@ -134,6 +134,30 @@ SHORT_SWEEP = [
         },
     ),
 ]
+# Hybrid sharding, with replicated KV heads, tied embeddings and experts, which have other replicas.
+HYBRID = {"memory.shard-ranks": 2}
+SHORT_SWEEP += [
+    (
+        {"family": "llama-moe", "data": 4, "parallel.expert": 2, "memory.zero": 3, **HYBRID},
+        {"data": 2, "parallel.context": 2, "memory.zero": 2, "memory.placement": "host", **HYBRID},
+    ),
+]
+HYBRID_SWEEP = [
+    (
+        {"family": "gpt2", "data": 4, "parallel.pipeline": 2, "memory.zero": 2, **HYBRID},
+        {"data": 6, "memory.zero": 3, "memory.placement": "auto", "memory.shard-ranks": 3},
+    ),
+    (
+        {
+            "family": "llama",
+            "data": 2,
+            "parallel.tensor": 4,
+            "memory.zero": 3,
+            "memory.shard-ranks": 1,
+        },
+        {"data": 4, "memory.zero": 1, "memory.chunk-size": "6KiB", **HYBRID},
+    ),
+]
 
 
 def name_of(case):
@@ -187,6 +211,7 @@ def baseline(train_under):
             for cases in (CASES, EXPERT_CASES)
             for pair in itertools.pairwise(cases + cases[:1])
         ),
+        *(pytest.param(*pair, id=name_of(pair[0])) for pair in HYBRID_SWEEP),
         *(pytest.param(*pair, id=name_of(pair[0]), marks=pytest.mark.nccl) for pair in SHORT_SWEEP),
     ],
 )

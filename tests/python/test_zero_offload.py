@@ -124,3 +124,17 @@ def test_offload_in_16_bits_follows_the_device(new_run, tiny_config, precision, 
     on_device.train(ranks=2)
     on_host.train({"memory.placement": "host"}, ranks=2)
     assert_same_training(on_host, on_device)
+
+
+def test_hybrid_sharding_crosses_nodes_once_a_step(new_run, tiny_config):
+    run = new_run(tiny_config("llama"), {"memory.zero": 3, "memory.shard-ranks": 8})
+
+    def plan(batch, overrides=None, **launch):
+        settings = {"train.global-batch": batch, "train.micro-batch": 1, **(overrides or {})}
+        options = "--ranks=16", "--gpu=h100", "--json"
+        return run.command("plan", settings, *options, ranks=None, **launch)
+
+    one, four = (plan(batch).last_json()["stages"][0]["sent_bytes"]["data"] for batch in (16, 64))
+    assert four["network"] == one["network"] > 0
+    assert four["node"] > 3 * one["node"]
+    assert "does not divide the 16 replicas" in plan(16, {"memory.shard-ranks": 3}, expect=2).stderr

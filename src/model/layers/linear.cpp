@@ -23,7 +23,10 @@ Linear::Linear(const ModelContext& context, Parameter& weight)
       weight_(weight),
       inputs_(context.compute, cast_format(context, weight, DType::fp8)),
       gradients_(context.compute, cast_format(context, weight, DType::fp8_wide)),
-      weights_(context, weight, cast_format(context, weight, DType::fp8)) {}
+      weights_(context, weight, cast_format(context, weight, DType::fp8)) {
+  weight.gemm_sets_gradient =
+      weight.spec.role == ParameterRole::hidden_matrix && !weight.spec.replication.of_experts;
+}
 
 void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {

@@ -30,13 +30,16 @@ void WeightGradients::run(const Product& product) const {
   const auto& [weight, x, d_out, offsets] = product;
   const Tensor& sums = weight->gradient;
   expect(static_cast<bool>(sums), "a weight's gradient to be complete before it is reduced");
+  const Tensor earlier = std::exchange(weight->gradient_is_unset, false) ? Tensor{} : sums;
   if (offsets) {
     kernels::add_grouped_weight_gradient(compute_, offsets.rows, x, d_out, sums);
   } else if (x.scale) {
-    kernels::gemm_fp8(compute_, {d_out.columns, d_out.scale, x.columns, x.scale, {}, sums, sums});
+    kernels::gemm_fp8(compute_,
+                      {d_out.columns, d_out.scale, x.columns, x.scale, {}, earlier, sums});
   } else {
-    kernels::gemm(compute_,
-                  {.a = d_out.rows, .transpose_a = true, .b = x.rows, .addend = sums, .out = sums});
+    kernels::gemm(
+        compute_,
+        {.a = d_out.rows, .transpose_a = true, .b = x.rows, .addend = earlier, .out = sums});
   }
 }
 

@@ -73,10 +73,12 @@ std::string describe_routing(const MemoryPlan& plan) {
 std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory) {
   const ChunkStore::Summary& store = plan.store;
   return fmt::format(
-      "chunks  ZeRO {}, {} {}, {:.2f}% waste, {} on the host\n"
+      "chunks  ZeRO {}{}, {} {}, {:.2f}% waste, {} on the host\n"
       "device  {}: {}, activations and scratch {}\n{}"
       "host    {}: {}, checkpoint buffer {}",
-      memory.zero, format_count(store.chunks, "chunk"),
+      memory.zero,
+      memory.shard_ranks > 0 ? fmt::format(" in groups of {}", memory.shard_ranks) : "",
+      format_count(store.chunks, "chunk"),
       store.chunk_bytes > 0 ? "packed to a size of " + format_bytes(store.chunk_bytes)
                             : "of one parameter",
       100 * store.waste, store.host_chunks, format_bytes(plan.device_bytes),
