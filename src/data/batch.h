@@ -18,6 +18,10 @@ struct Batch {
   std::vector<int32_t> labels;   ///< [samples, length]: each position's target, or no_label.
   std::vector<int32_t> lengths;  ///< [samples]: real tokens. 0 for a sample that is all padding.
 
+  /// [samples], or empty if no sample has several sequences: the offsets at which a sample's
+  /// further sequences begin.
+  std::vector<std::vector<int32_t>> breaks;
+
   /// These two are filled only for classification, where `labels` holds no targets.
   std::vector<int32_t> token_types;  ///< [samples, length]; 0 in padding.
   std::vector<int32_t> classes;      ///< [samples], or no_label.

@@ -1,12 +1,36 @@
 #include "data/cache_file.h"
 
 #include <algorithm>
+#include <array>
 
 #include "io/shared_storage.h"
 
 namespace weft {
 
 namespace fs = std::filesystem;
+
+namespace {
+
+[[noreturn]] void refuse_damaged_cache(const TokenFile& values) {
+  refuse("the cache {} is damaged. Remove it.", values.path.string());
+}
+
+/// Returns where a row's values begin and end.
+std::array<int64_t, 2> bounds_of_row(const File& file, const TokenFile& values, int64_t row) {
+  const int64_t ends = values.first_byte + 4 * values.count;
+  std::array<int64_t, 2> bounds{};
+  if (row == 0) {
+    bounds[1] = file.read_at<int64_t>(ends);
+  } else {
+    file.read_at(ends + 8 * (row - 1), bounds.data(), sizeof bounds);
+  }
+  if (bounds[0] < 0 || bounds[1] <= bounds[0] || bounds[1] > values.count) {
+    refuse_damaged_cache(values);
+  }
+  return bounds;
+}
+
+}  // namespace
 
 CacheWriter::CacheWriter(const fs::path& path, const RowFormat& format, TokenType type)
     : file_(path), type_(type) {
@@ -51,16 +75,17 @@ std::optional<CachedText> open_cache(const fs::path& path, const std::string& na
   return CachedText{{path, name, type, header_bytes, header.values}, header};
 }
 
-std::vector<int32_t> read_cached_sample(const File& file, const TokenFile& values, int64_t row,
-                                        int64_t max_length) {
-  const int64_t ends = values.first_byte + 4 * values.count;
-  const int64_t begin = row == 0 ? 0 : file.read_at<int64_t>(ends + 8 * (row - 1));
-  const int64_t end = file.read_at<int64_t>(ends + 8 * row);
-  if (begin < 0 || end <= begin || end - begin > 2 * max_length + 1) {
-    refuse("the cache {} is damaged. Remove it.", values.path.string());
-  }
-  std::vector<int32_t> sample(end - begin);
-  file.read_at(values.first_byte + 4 * begin, sample.data(), 4 * std::ssize(sample));
+int64_t cached_sample_tokens(const File& file, const TokenFile& values, RowKind kind, int64_t row) {
+  const auto [begin, end] = bounds_of_row(file, values, row);
+  return stored_tokens(end - begin, kind);
+}
+
+Sample read_cached_sample(const File& file, const TokenFile& values, RowKind kind, int64_t row) {
+  const auto [begin, end] = bounds_of_row(file, values, row);
+  std::vector<int32_t> stored(end - begin);
+  file.read_at(values.first_byte + 4 * begin, stored.data(), 4 * std::ssize(stored));
+  Sample sample = parse_stored(stored, kind);
+  if (sample.sequences.empty()) refuse_damaged_cache(values);
   return sample;
 }
 

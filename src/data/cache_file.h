@@ -47,8 +47,8 @@ class CacheWriter {
 /// Returns nothing if the file is missing or truncated. `name` names the text in messages.
 std::optional<CachedText> open_cache(const std::filesystem::path& path, const std::string& name);
 
-/// Reads the values of one row from a cache of samples, each of at most `max_length` tokens.
-std::vector<int32_t> read_cached_sample(const File& file, const TokenFile& values, int64_t row,
-                                        int64_t max_length);
+/// These take a cache of samples. The first reads only the table of offsets.
+int64_t cached_sample_tokens(const File& file, const TokenFile& values, RowKind kind, int64_t row);
+Sample read_cached_sample(const File& file, const TokenFile& values, RowKind kind, int64_t row);
 
 }  // namespace weft

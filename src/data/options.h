@@ -45,6 +45,7 @@ struct DataOptions {
   uint64_t seed = 0;
   int64_t vocabulary = 0;
   ModelTask task = ModelTask::causal;
+  bool pairs = false;  ///< Whether samples are preference pairs. The task is then causal.
   std::vector<std::string> class_names;  ///< For classify: config.json's id2label, by id.
   /// A decoder's pad_token_id. As in transformers, it classifies by the last token that is another.
   int64_t pad_token = -1;
@@ -55,6 +56,9 @@ struct DataOptions {
   std::optional<TokenizerFiles> saved_tokenizer;
   /// Hashes that the ranks have computed together. Any other file is read when its hash is needed.
   FileHashes file_hashes;
+
+  /// Whether there is any data to validate on.
+  bool validates() const { return !valid.empty(); }
 };
 
 /// Makes the path of a data.train or data.valid entry absolute, and keeps its leading weight.

@@ -7,17 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "data/sample.h"
 #include "data/token_file.h"
 #include "io/json_rows.h"
 #include "tokenizer/encoder.h"
 
 namespace weft {
-
-enum class RowKind {
-  document,    ///< Stored as token ids, which are packed into a stream.
-  completion,  ///< One sample, stored as no_label, its tokens, and as many labels.
-  labelled,    ///< One sample, stored as its class, its tokens, and as many token types.
-};
 
 struct RowCounts {
   int64_t truncated = 0;

@@ -17,10 +17,11 @@ int64_t lookahead_of(ModelTask task) { return task == ModelTask::causal ? 1 : 0;
 }  // namespace
 
 Batch empty_batch(int64_t samples, const DataOptions& options) {
-  Batch batch{.samples = samples, .length = options.sequence_length};
+  Batch batch{.samples = samples, .length = options.sequence_length * (options.pairs ? 2 : 1)};
   batch.tokens.assign(samples * batch.length, padding_token);
   batch.labels.assign(samples * batch.length, no_label);
   batch.lengths.assign(samples, 0);
+  if (options.pairs) batch.breaks.resize(samples);
   if (options.task == ModelTask::classify) {
     batch.token_types.assign(samples * batch.length, 0);
     batch.classes.assign(samples, no_label);
@@ -53,12 +54,13 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Split split
     if (part.tokens.count == 0) {
       refuse("{} is empty. Remove it, or name only the other files.", part.tokens.name);
     }
-    const bool stream = !part.cached || part.cached->kind == RowKind::document;
-    if (!parts_.empty() && stream != is_stream_) {
-      refuse("{} matches files of \"prompt\" rows and files of text. Give each kind an entry.",
-             name_);
+    const RowKind kind = part.cached ? part.cached->kind : RowKind::document;
+    if (!parts_.empty() && kind != kind_) {
+      refuse("{} matches files with different kinds of rows, such as {}. Give each kind an entry.",
+             name_, part.tokens.name);
     }
-    is_stream_ = stream;
+    kind_ = kind;
+    const bool stream = is_stream();
     if (std::ssize(parts_) < open_files) part.kept_open = part.open();
     part.first = first;
     part.count = stream ? part.tokens.count : part.cached->rows;
@@ -94,7 +96,7 @@ Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
 }
 
 void Source::count_samples(bool keeps_tail) {
-  if (!is_stream_) {
+  if (!is_stream()) {
     samples_ = parts_.back().first + parts_.back().count;
     const auto has_no_label = [](const Part& part) {
       return part.cached->counts.unlabelled == part.count;
@@ -146,7 +148,7 @@ void Source::add_notes(std::vector<std::string>& notes) const {
   }
   const int64_t unused =
       tokens_ - lookahead_of(options_.task) - samples_ * options_.sequence_length;
-  if (is_stream_ && unused > tokens_ / 100) {
+  if (is_stream() && unused > tokens_ / 100) {
     notes.push_back(fmt::format("{}: its last {} fill no sample of data.sequence-length = {}",
                                 name_, format_count(unused, "token"), options_.sequence_length));
   }
@@ -174,7 +176,7 @@ const Source::Part& Source::part_at(int64_t position) const {
 
 void Source::read(int64_t sample, int64_t mask_number, Batch& batch, int64_t row) const {
   expect(sample >= 0 && sample < samples_, "a sample inside its source");
-  is_stream_ ? read_window(sample, batch, row) : read_row(sample, batch, row);
+  is_stream() ? read_window(sample, batch, row) : read_row(sample, batch, row);
   // The mask is keyed by the source's size, because its index changes with the mixture.
   if (masking_) masking_->apply(tokens_, mask_number, batch, row);
 }
@@ -196,35 +198,65 @@ void Source::read_window(int64_t sample, Batch& batch, int64_t row) const {
   if (lookahead > 0) std::copy_n(ids.data() + 1, length, &batch.labels[row * batch.length]);
 }
 
-void Source::read_row(int64_t sample, Batch& batch, int64_t row) const {
+int64_t Source::length(int64_t sample) const {
+  const int64_t window = options_.sequence_length;
+  if (is_stream()) return std::min(window, tokens_ - lookahead_of(options_.task) - sample * window);
+  const Part& part = part_at(sample);
+  return cached_sample_tokens(*part.open(), part.tokens, kind_, sample - part.first);
+}
+
+Sample Source::read_sample(int64_t sample) const {
   const Part& part = part_at(sample);
   const int64_t index = sample - part.first;
-  const std::vector<int32_t> values =
-      read_cached_sample(*part.open(), part.tokens, index, batch.length);
-  const int64_t length = std::ssize(values) / 2;
-  const bool labelled = part.cached->kind == RowKind::labelled;
-  for (int64_t i = 0; i < (labelled ? length : 2 * length); ++i) {
-    if (values[1 + i] < options_.vocabulary) continue;
-    refuse_token(fmt::format("{}, row {}", part.tokens.name, index + 1),
-                 std::to_string(values[1 + i]), options_.vocabulary);
+  Sample stored = read_cached_sample(*part.open(), part.tokens, kind_, index);
+  const auto check = [&](const std::vector<int32_t>& ids) {
+    for (const int32_t id : ids) {
+      if (id < options_.vocabulary) continue;
+      refuse_token(fmt::format("{}, row {}", part.tokens.name, index + 1), std::to_string(id),
+                   options_.vocabulary);
+    }
+  };
+  for (const Sequence& sequence : stored.sequences) {
+    check(sequence.tokens);
+    if (kind_ != RowKind::labelled) check(sequence.labels);
   }
-  int64_t kept = length;
-  while (labelled && kept > 1 && values[kept] == options_.pad_token) --kept;
-  batch.lengths[row] = narrow<int32_t>(kept);
-  std::copy_n(values.data() + 1, kept, &batch.tokens[row * batch.length]);
-  std::copy_n(values.data() + 1 + length, kept,
-              &(labelled ? batch.token_types : batch.labels)[row * batch.length]);
-  if (labelled) batch.classes[row] = values[0];
+  return stored;
+}
+
+Choices Source::read_choices(int64_t sample) const {
+  Sample stored = read_sample(sample);
+  return {stored.label, std::move(stored.sequences)};
+}
+
+void Source::read_row(int64_t sample, Batch& batch, int64_t row) const {
+  const Sample stored = read_sample(sample);
+  const bool labelled = kind_ == RowKind::labelled;
+  int64_t length = 0;
+  for (const Sequence& sequence : stored.sequences) {
+    if (&sequence != stored.sequences.data())
+      batch.breaks.at(row).push_back(narrow<int32_t>(length));
+    int64_t kept = std::ssize(sequence.tokens);
+    while (labelled && kept > 1 && sequence.tokens[kept - 1] == options_.pad_token) --kept;
+    if (length + kept > batch.length) {
+      refuse("the cache of {} is damaged. Remove {}.", name_, options_.cache_folder.string());
+    }
+    const int64_t at = row * batch.length + length;
+    std::copy_n(sequence.tokens.data(), kept, batch.tokens.data() + at);
+    std::copy_n(sequence.labels.data(), kept,
+                (labelled ? batch.token_types : batch.labels).data() + at);
+    length += kept;
+  }
+  batch.lengths[row] = narrow<int32_t>(length);
+  if (labelled) batch.classes[row] = narrow<int32_t>(stored.label);
 }
 
 void Source::check_ids(int64_t budget) const {
   constexpr int64_t block = 1 << 16;
-  Batch batch = empty_batch(1, options_);
   std::vector<int32_t> ids(block);
   for (const Part& part : parts_) {
     if (part.cached && part.cached->highest_id < options_.vocabulary) continue;
-    if (!is_stream_) {
-      for (int64_t row = 0; row < part.count; ++row) read_row(part.first + row, batch, 0);
+    if (!is_stream()) {
+      for (int64_t row = 0; row < part.count; ++row) read_sample(part.first + row);
       continue;
     }
     const int64_t count =

@@ -26,12 +26,17 @@ class Source {
          int64_t open_files);
 
   const std::string& name() const { return name_; }
-  bool is_stream() const { return is_stream_; }
+  bool is_stream() const { return kind_ == RowKind::document; }
+  bool is_multiple_choice() const { return kind_ == RowKind::choices; }
   int64_t samples() const { return samples_; }
   int64_t tokens() const { return tokens_; }
   std::string fingerprint() const;
   void add_notes(std::vector<std::string>& notes) const;
 
+  /// The tokens of all of a sample's sequences, or a few more. It takes at most one small read.
+  int64_t length(int64_t sample) const;
+  /// Use it in place of read() if the source is multiple choice.
+  Choices read_choices(int64_t sample) const;
   /// Fills a row of an empty batch. In the masked task, each `mask_number` gives another mask.
   void read(int64_t sample, int64_t mask_number, Batch& batch, int64_t row) const;
   /// Refuses a token outside the vocabulary. It checks all tokenised text, and about `budget` ids
@@ -53,6 +58,7 @@ class Source {
   void count_samples(bool keeps_tail);
   const Part& part_at(int64_t position) const;
   void read_window(int64_t sample, Batch& batch, int64_t row) const;
+  Sample read_sample(int64_t sample) const;
   void read_row(int64_t sample, Batch& batch, int64_t row) const;
 
   const DataOptions& options_;
@@ -60,7 +66,7 @@ class Source {
   std::vector<SourceFile> left_out_;
   std::vector<Part> parts_;
   std::optional<Masking> masking_;
-  bool is_stream_ = true;
+  RowKind kind_ = RowKind::document;
   int64_t tokens_ = 0;
   int64_t samples_ = 0;
 };
