@@ -4,6 +4,7 @@
 #include <map>
 
 #include "kernels/dry_listener.h"
+#include "kernels/lap_clock.h"
 #include "kernels/runtime/host_launch.h"
 #include "kernels/runtime/state.h"
 
@@ -99,6 +100,7 @@ Region::Region(Device& device, std::string_view name) : device_(device) {
   profile.open_regions.push_back(&kernels);
   if (profile.listener != nullptr) profile.listener->open_region(kept_name);
   if (device.dry()) return;
+  if (LapClock* clock = device.state().lap_clock) clock->open_region(kept_name);
   device.state().backend->push_range(kept_name.c_str());
   device.state().kokkos->push_region(name);
 }
@@ -107,6 +109,7 @@ Region::~Region() {
   device_.profile().state().open_regions.pop_back();
   if (DryListener* listener = listener_of(device_)) listener->close_region();
   if (device_.dry()) return;
+  if (LapClock* clock = device_.state().lap_clock) clock->close_region();
   device_.state().kokkos->pop_region();
   device_.state().backend->pop_range();
 }

@@ -11,6 +11,8 @@
 
 namespace weft {
 
+class LapClock;
+
 /// A dry device has neither a back end nor Kokkos.
 struct Device::State {
   explicit State(const DeviceOptions& device_options);
@@ -26,6 +28,7 @@ struct Device::State {
   Arena host_arena;
   std::array<std::optional<Stream>, Stream::role_count> streams;
   std::optional<Profile> profile;
+  LapClock* lap_clock = nullptr;
   std::unique_ptr<kernels::Multiplier> multiplier;
   std::unique_ptr<kernels::Attender> attender;
 };

@@ -1,6 +1,7 @@
 #include "kernels/stream.h"
 
 #include "kernels/dry_listener.h"
+#include "kernels/lap_clock.h"
 #include "kernels/runtime/state.h"
 
 namespace weft {
@@ -24,7 +25,11 @@ Buffer Stream::allocate(DType dtype, int64_t rows, int64_t cols) const {
 }
 
 Event Stream::record() {
-  if (!device_.dry()) return device_.state().backend->record(role_);
+  if (Device::State& state = device_.state(); state.backend) {
+    Event event = state.backend->record(role_);
+    if (state.lap_clock != nullptr) state.lap_clock->note_record(role_, event);
+    return event;
+  }
   DryListener* listener = listener_of(device_);
   return listener != nullptr ? listener->record(role_) : Event{};
 }
@@ -33,6 +38,7 @@ void Stream::wait(const Event& event) {
   if (!event.handle) return;
   if (DryListener* listener = listener_of(device_)) listener->wait(role_, event);
   Device::State& state = device_.state();
+  if (state.lap_clock != nullptr && role_ == Role::compute) return state.lap_clock->wait(event);
   if (state.backend) state.backend->wait(role_, event, state.wait_check);
 }
 

@@ -10,6 +10,7 @@ Command train_command();
 Command eval_command();
 Command verify_command();
 Command plan_command();
+Command rehearse_command();
 Command tokenize_command();
 Command export_command();
 Command upcycle_command();

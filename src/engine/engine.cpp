@@ -23,7 +23,8 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .context_ranks = network.connect(mesh.context_group(), Network::Links::all_pairs),
           .sample_ranks = network.connect(has_experts ? mesh.sample_group() : Group{rank}),
           .dispatch_ranks = network.connect(mesh.dispatch_group(), Network::Links::all_pairs),
-          .expert_pool = expert_pool};
+          .expert_pool = expert_pool,
+          .router_logits = options.router_logits};
 }
 
 Engine::Engine(EngineOptions options, int rank, Device& device, Network& network)

@@ -32,6 +32,7 @@ struct EngineOptions {
   /// Coefficients of the routers' losses.
   double balance_loss = 0;
   double z_loss = 0;
+  Tensor router_logits;  ///< See ModelContext.
   std::shared_ptr<const Objective> objective = std::make_shared<Objective>();
 
   DType residual_dtype() const { return fp32_residual ? DType::fp32 : precision; }

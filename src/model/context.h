@@ -74,6 +74,8 @@ struct ModelContext {
   /// Without a pool, the experts' buffers are sized for the worst possible routing.
   ExpertPool* expert_pool = nullptr;
   KvCache* kv_cache = nullptr;  ///< Present only in generation.
+  /// A rehearsal routes by these logits, fp32 [own rows, experts], in place of every router's.
+  Tensor router_logits;
   mutable WeightGradients weight_gradients{compute};
 
   Buffer allocate(int64_t row_count, int64_t cols) const {

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "kernels/lap_clock.h"
+
 namespace weft {
 namespace {
 
@@ -33,6 +35,7 @@ void copy(Stream& stream, const Tensor& from, const Tensor& to) {
 
 void Communicator::all_reduce(Stream& stream, const Tensor& tensor) {
   if (size_ == 1 || tensor.size() == 0) return;
+  name_errand(stream, this, static_cast<int>(Operation::all_reduce));
   run_collective(stream, Operation::all_reduce, tensor.flat(), {});
 }
 
@@ -49,6 +52,7 @@ void Communicator::collective_over_parts(Stream& stream, Operation operation, co
   expect(whole.dtype == part.dtype && whole.size() == part.size() * size_,
          "a tensor of one part for each member");
   if (part.size() == 0) return;
+  name_errand(stream, this, static_cast<int>(operation));
   if (size_ > 1) {
     run_collective(stream, operation, whole, part);
   } else if (operation == Operation::all_gather) {
@@ -63,6 +67,7 @@ void Communicator::exchange(Stream& stream, std::span<const Message> sends,
   const Sorted out = sort_out(sends, *this);
   const Sorted in = sort_out(receives, *this);
   expect(out.local.size() == in.local.size(), "a member to receive what it sends to itself");
+  name_errand(stream, this, static_cast<int>(Operation::exchange));
   for (size_t i = 0; i < out.local.size(); ++i) copy(stream, out.local[i], in.local[i]);
   if (!out.remote.empty() || !in.remote.empty()) run_exchange(stream, out.remote, in.remote);
 }

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "kernels/stream.h"
+#include "parallel/mesh.h"
 
 namespace weft {
 
@@ -32,6 +33,8 @@ class Communicator {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  /// The members' world ranks, if a Network made this.
+  const Group& group() const { return group_ranks_; }
 
   /// Sums in place.
   void all_reduce(Stream& stream, const Tensor& tensor);
@@ -48,6 +51,8 @@ class Communicator {
   void all_to_all(Stream& stream, const Tensor& from, const Tensor& to);
 
  private:
+  friend class Network;
+
   /// A back end receives only tensors that are checked and not empty, and only peers other than
   /// itself. `part` is unused in an all-reduce. A group of one only copies, and needs no back end.
   virtual void run_collective(Stream&, Operation, const Tensor& /*whole*/, const Tensor& /*part*/) {
@@ -60,6 +65,7 @@ class Communicator {
 
   int rank_;
   int size_;
+  Group group_ranks_;
 };
 
 }  // namespace weft

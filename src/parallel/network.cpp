@@ -15,6 +15,7 @@ Communicator& Network::connect(const Group& group, Links links) {
   if (is_new) {
     expect(!group.empty() && std::is_sorted(group.begin(), group.end()), "ascending ranks");
     entry.communicator = group.size() == 1 ? std::make_unique<Communicator>(0, 1) : create(group);
+    entry.communicator->group_ranks_ = group;
   }
   if (group.size() > 1 && (is_new || links > entry.links)) {
     if (links > entry.links) link(*entry.communicator, links);

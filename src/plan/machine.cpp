@@ -1,6 +1,7 @@
 #include "plan/machine.h"
 
 #include <algorithm>
+#include <array>
 
 #include "kernels/gpu_sheets.h"
 
@@ -70,6 +71,22 @@ const Sheet& find_sheet(const Sheet (&sheets)[count], std::string_view name) {
 
 std::vector<std::string> gpu_names() { return names_of(gpu_sheets); }
 std::vector<std::string> network_names() { return names_of(network_sheets); }
+
+std::string gpu_name_of(const Device& device) {
+  if (!device.options().gpu) return no_gpu;
+  // The first entry whose words all occur in the driver's name applies.
+  constexpr std::array<const char*, 3> signs[] = {
+      {"H100", "PCIe", "h100-pcie"}, {"H100", "NVL", "h100-pcie"}, {"GH200", "", "gh200"},
+      {"H200", "", "h200"},          {"B200", "", "b200"},         {"A100", "40GB", "a100-40gb"},
+      {"A100", "", "a100"},          {"L40", "", "l40s"}};
+  const std::string name = device.name();
+  for (const auto& [model, variant, sheet] : signs) {
+    if (name.find(model) != std::string::npos && name.find(variant) != std::string::npos) {
+      return sheet;
+    }
+  }
+  return gpu_names()[0];
+}
 
 Machine make_machine(const std::string& gpu, const std::string& network, DType precision, int ranks,
                      std::optional<int> ranks_per_node) {

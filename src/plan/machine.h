@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/tensor.h"
+#include "kernels/device.h"
 
 namespace weft {
 
@@ -29,6 +29,7 @@ struct Machine {
   /// The bandwidth of the host's AdamW, which is measured since no data sheet gives it.
   double host_bandwidth = 0;
 
+  bool has_nvlink() const { return node_bandwidth >= 100e9; }
   int node_of(int rank) const { return rank / ranks_per_node; }
 };
 
@@ -38,6 +39,8 @@ constexpr const char* no_gpu = "none";
 /// The first name in each list is the default.
 std::vector<std::string> gpu_names();
 std::vector<std::string> network_names();
+/// Returns the name of the data sheet that suits a real device best.
+std::string gpu_name_of(const Device& device);
 
 /// `ranks_per_node` defaults to the usual number for that GPU. Refuses a precision that the GPU
 /// lacks.

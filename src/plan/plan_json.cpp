@@ -50,9 +50,9 @@ Json json_of(const StepTraffic& traffic) {
   Json json = json_of(traffic.total());
   json["to_host"] = traffic.to_host;
   json["from_host"] = traffic.from_host;
-  for (int purpose = 0; purpose < static_cast<int>(Purpose::count); ++purpose) {
-    json[std::string(name_of(static_cast<Purpose>(purpose)))] =
-        json_of(traffic.by_purpose[purpose]);
+  for (const Purpose purpose : all_purposes) {
+    if (purpose == Purpose::offload) continue;
+    json[std::string(name_of(purpose))] = json_of(traffic.by_purpose[purpose]);
   }
   return json;
 }

@@ -5,6 +5,9 @@
 
 namespace weft {
 
+/// The first lines of a plan or a rehearsal: the model, the machine, the layout and the batch.
+std::string describe_job(const Job& job);
+
 std::string plan_text(const JobPlan& plan);
 std::string plan_json(const JobPlan& plan);
 

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "architecture/inventory.h"
 #include "architecture/partition.h"
 #include "base/units.h"
+#include "engine/saved_state.h"
 #include "plan/plan_output.h"
 #include "train/output/summary.h"
 
@@ -33,26 +35,6 @@ std::string size(int64_t bytes) { return bytes == 0 ? "-" : format_bytes(bytes);
 std::string size(double bytes) { return size(static_cast<int64_t>(bytes)); }
 std::string percent(double fraction) { return fmt::format("{:.1f}%", 100 * fraction); }
 std::string rate(double bytes) { return format_three_digits(bytes / 1e9) + " GB/s"; }
-
-std::string describe_job(const JobPlan& plan) {
-  const Machine& machine = plan.job.machine;
-  const EngineOptions& options = plan.job.options;
-  const Layout& layout = options.layout;
-  const int nodes = plan.job.nodes();
-  std::string text = fmt::format(
-      "model    {}, {} parameters, {}; a checkpoint takes {}\n"
-      "machine  {} ({}) on {}{}\n"
-      "layout   {}; ZeRO {}\n",
-      options.config.family, format_count(plan.parameters),
-      format_count(std::ssize(options.config.layers), "layer"), format_bytes(plan.checkpoint_bytes),
-      format_count(layout.ranks(), "rank"), machine.device, format_count(nodes, "node"),
-      nodes > 1 ? "; " + machine.network : "", describe_mesh(options), options.memory.zero);
-  if (layout.total_virtual_stages() > 1) {
-    text += fmt::format("         layers by virtual stage {}\n",
-                        fmt::join(blocks_per_virtual_stage(options.config, layout), " "));
-  }
-  return text + fmt::format("batch    {}\n", describe_batch(options));
-}
 
 std::string describe_routing(const JobPlan& plan) {
   const auto most = [&](int64_t MemoryPlan::*member) {
@@ -154,9 +136,8 @@ std::string describe_traffic(const JobPlan& plan) {
     if (most.node + most.network == 0) return;
     rows.push_back({std::string(name), size(most.node), size(most.network)});
   };
-  for (int purpose = 0; purpose < static_cast<int>(Purpose::count); ++purpose) {
-    add(name_of(static_cast<Purpose>(purpose)),
-        [&](const StepTraffic& stage) { return stage.by_purpose[purpose]; });
+  for (const Purpose purpose : all_purposes) {
+    add(name_of(purpose), [&](const StepTraffic& stage) { return stage.by_purpose[purpose]; });
   }
   add("all", [](const StepTraffic& stage) { return stage.total(); });
 
@@ -227,8 +208,30 @@ std::string describe_ranking(const SearchResult& search) {
 
 }  // namespace
 
+std::string describe_job(const Job& job) {
+  const Machine& machine = job.machine;
+  const EngineOptions& options = job.options;
+  const Layout& layout = options.layout;
+  const int nodes = job.nodes();
+  std::string text = fmt::format(
+      "model    {}, {} parameters, {}; a checkpoint takes {}\n"
+      "machine  {} ({}) on {}{}\n"
+      "layout   {}; ZeRO {}\n",
+      options.config.family, format_count(parameter_count(options.config)),
+      format_count(std::ssize(options.config.layers), "layer"),
+      format_bytes(checkpoint_bytes(options)), format_count(layout.ranks(), "rank"), machine.device,
+      format_count(nodes, "node"), nodes > 1 ? "; " + machine.network : "", describe_mesh(options),
+      options.memory.zero);
+  if (layout.total_virtual_stages() > 1) {
+    text += fmt::format("         layers by virtual stage {}\n",
+                        fmt::join(blocks_per_virtual_stage(options.config, layout), " "));
+  }
+  return text + fmt::format("batch    {}\n", describe_batch(options));
+}
+
 std::string plan_text(const JobPlan& plan) {
-  return describe_job(plan) + describe_memory(plan) + describe_traffic(plan) + describe_speed(plan);
+  return describe_job(plan.job) + describe_memory(plan) + describe_traffic(plan) +
+         describe_speed(plan);
 }
 
 std::string search_text(const SearchResult& search) {

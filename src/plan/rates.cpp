@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <set>
 
 #include "kernels/hopper_attention.h"
 
@@ -184,6 +185,29 @@ CallCost cost_of_exchange(const Machine& machine, int rank, const Call& call) {
   const double hop = sent.network + received.network > 0 ? network_hop_seconds : node_hop_seconds;
   return {sent, call_seconds + hop +
                     std::max(link_seconds(machine, sent), link_seconds(machine, received))};
+}
+
+int channels_of(const Machine& machine, int rank, const Group& group, const Call& call) {
+  constexpr int64_t least_channel_bytes = 32 << 10;
+  const int64_t local = members_on_node(machine, group, machine.node_of(rank));
+  const bool nvlink = local > 1 && machine.has_nvlink();
+  int64_t channels = nvlink ? 24 : 4;
+  int64_t bytes = call.bytes;
+  if (call.operation == Operation::exchange) {
+    std::set<int> peers;
+    int64_t received = 0;
+    for (const Transfer& send : call.sends) peers.insert(send.peer);
+    for (const Transfer& receive : call.receives) {
+      peers.insert(receive.peer);
+      received += receive.bytes;
+    }
+    bytes = std::max(bytes, received);
+    // Every peer gets as few channels as the slowest link of the group.
+    channels = nvlink && local == std::ssize(group)
+                   ? 32
+                   : std::clamp<int64_t>(2 * std::ssize(peers), 4, 32);
+  }
+  return narrow(std::clamp<int64_t>(bytes / least_channel_bytes, 1, channels));
 }
 
 WorstGroup::WorstGroup(const Job& job, int stage, const Group& group)

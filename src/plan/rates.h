@@ -40,6 +40,9 @@ struct Ring {
 CallCost cost_of_collective(const Machine& machine, const Ring& ring, const Call& call);
 CallCost cost_of_exchange(const Machine& machine, int rank, const Call& call);
 
+/// The channels that NCCL would use for one of `rank`'s calls. Each takes an SM to itself.
+int channels_of(const Machine& machine, int rank, const Group& group, const Call& call);
+
 /// Groups of one kind may fall differently on the nodes: of four tensor-parallel groups of 6 on
 /// nodes of 8, two straddle a boundary. A step waits for the slowest, so a plan charges for it.
 class WorstGroup {

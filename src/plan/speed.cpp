@@ -4,77 +4,102 @@
 
 #include "architecture/inventory.h"
 #include "engine/schedule_simulator.h"
-#include "plan/timeline.h"
 
 namespace weft {
 namespace {
 
-// Three micro-batches represent a step: the first waits for the new weights, the last reduces the
-// gradients, and all the others are alike.
-constexpr int timed_micro_batches = 3;
-
-/// Times a few micro-batches, and answers for all those of a step.
+/// Answers for all the micro-batches of a step from the times of a few.
 class Sample {
  public:
-  Sample(Job job, std::span<const int64_t> device_chunks)
-      : count_(narrow(job.options.micro_batches)), timed_(std::min(count_, timed_micro_batches)) {
-    job.options.micro_batches = timed_;
-    for (int stage = 0; stage < job.options.layout.pipeline; ++stage) {
-      stages_.push_back(time_stage(job, stage, device_chunks[stage]));
-    }
-  }
-
-  const StageTimeline& stage(int index) const { return stages_[index]; }
+  Sample(const Job& job, const StageTimeline& timeline)
+      : timeline_(timeline),
+        count_(narrow(job.options.micro_batches)),
+        timed_(timeline.passes.rbegin()->first.micro_batch + 1) {}
 
   double seconds_of(Task task) const {
+    const bool is_forward = task.direction == Direction::forward;
     if (task.micro_batch == count_ - 1) {
       task.micro_batch = timed_ - 1;
-    } else if (task.micro_batch > 0 || task.direction == Direction::forward) {
-      task.micro_batch = 1;
+    } else if (timed_ == 2) {
+      task.micro_batch = is_forward ? 1 : 0;
+    } else if (task.micro_batch > 0 || is_forward) {
+      task.micro_batch = 1 + std::max(task.micro_batch - 1, 0) % (timed_ - 2);
     }
-    return stages_[task.virtual_stage % stages_.size()].passes.at(task);
+    return timeline_.passes.at(task);
   }
 
   /// The wait for weights is counted as a late start, because it overlaps the filling of the
   /// pipeline.
-  double start_of(int index) const {
-    double start = stages_[index].before;
-    for (const auto& [task, seconds] : stages_[index].passes) {
+  double start() const {
+    double start = timeline_.before;
+    for (const auto& [task, seconds] : timeline_.passes) {
       if (task.micro_batch == 0) start += seconds - seconds_of(task);
     }
     return start;
   }
 
+  double busy_seconds(const Schedule& schedule) const {
+    double seconds = start() + timeline_.after;
+    for (const Action& action : schedule) {
+      if (!action.is_exchange()) seconds += seconds_of(action.task);
+    }
+    return seconds;
+  }
+
  private:
+  const StageTimeline& timeline_;
   int count_;
   int timed_;
-  std::vector<StageTimeline> stages_;
 };
 
 }  // namespace
 
+Job with_micro_batches(Job job, int64_t count) {
+  job.options.micro_batches = count;
+  return job;
+}
+
+double busy_seconds(const Job& job, int stage, const StageTimeline& timeline) {
+  return Sample(job, timeline)
+      .busy_seconds(
+          training_schedule(job.options.layout, stage, narrow(job.options.micro_batches)));
+}
+
 Speed estimate_speed(const Job& job, std::span<const int64_t> device_chunks) {
+  const Job sampled =
+      with_micro_batches(job, std::min(job.options.micro_batches, sampled_micro_batches));
+  std::vector<StageTimeline> stages(job.options.layout.pipeline);
+  for (int stage = 0; stage < job.options.layout.pipeline; ++stage) {
+    stages[stage] = time_stage(sampled, stage, device_chunks[stage]);
+  }
+  return play_schedule(job, stages);
+}
+
+Speed play_schedule(const Job& job, std::span<const StageTimeline> stages) {
   const EngineOptions& options = job.options;
   const Layout& layout = options.layout;
-  const Sample sample(job, device_chunks);
+  std::vector<Sample> samples;
   std::vector<Schedule> schedules;
-  PassTimes times{.of = [&](const Task& task) { return sample.seconds_of(task); }};
+  PassTimes times{.of = [&](const Task& task) {
+    return samples[task.virtual_stage % layout.pipeline].seconds_of(task);
+  }};
   double work = 0;
   for (int stage = 0; stage < layout.pipeline; ++stage) {
+    const Sample& sample = samples.emplace_back(job, stages[stage]);
     schedules.push_back(training_schedule(layout, stage, narrow(options.micro_batches)));
-    times.message = std::max(times.message, sample.stage(stage).handover);
-    times.starts.push_back(sample.start_of(stage));
-    work += times.starts.back() + sample.stage(stage).after;
-    for (const Action& action : schedules.back()) {
-      if (!action.is_exchange()) work += sample.seconds_of(action.task);
-    }
+    times.message = std::max(times.message, stages[stage].handover);
+    times.starts.push_back(sample.start());
+    work += sample.busy_seconds(schedules.back());
   }
+  // Rehearsed times vary, so a start may be negative, which a simulation cannot begin with.
+  const double lead = std::min(std::ranges::min(times.starts), 0.0);
+  for (double& start : times.starts) start -= lead;
 
   const Simulation played = simulate(layout, schedules, times);
   Speed speed;
   for (int stage = 0; stage < layout.pipeline; ++stage) {
     speed.step_seconds =
-        std::max(speed.step_seconds, played.ends[stage] + sample.stage(stage).after);
+        std::max(speed.step_seconds, lead + played.ends[stage] + stages[stage].after);
   }
   if (layout.pipeline > 1) speed.bubble = 1 - work / layout.pipeline / speed.step_seconds;
   speed.tokens_per_s =

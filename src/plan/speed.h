@@ -1,7 +1,7 @@
 // Estimates the time of a step by simulating the pipeline schedule with each stage's pass times.
 #pragma once
 
-#include "plan/job.h"
+#include "plan/timeline.h"
 
 namespace weft {
 
@@ -13,6 +13,18 @@ struct Speed {
   double tflops = 0;  ///< On each rank, counted as in metrics.jsonl.
   double mfu = 0;
 };
+
+/// Three micro-batches represent a step: the first waits for the new weights, the last reduces the
+/// gradients, and all the others are alike.
+constexpr int64_t sampled_micro_batches = 3;
+
+/// Returns the job with a global batch that gives each rank `count` micro-batches.
+Job with_micro_batches(Job job, int64_t count);
+
+/// These take timelines of the job with any fewer micro-batches, but at least two if it has more.
+/// `stages` is indexed by stage. A stage is busy whenever it does not wait for another.
+Speed play_schedule(const Job& job, std::span<const StageTimeline> stages);
+double busy_seconds(const Job& job, int stage, const StageTimeline& timeline);
 
 /// `device_chunks` is indexed by stage. The cost hardly depends on the number of micro-batches.
 Speed estimate_speed(const Job& job, std::span<const int64_t> device_chunks);

@@ -16,12 +16,8 @@ class Timeline final : public DryListener {
       : job_(job),
         arena_(arena),
         stage_(stage),
-        tensor_group_(Mesh(job.options.layout, job.rank_of_stage(stage)).tensor_group()) {
-    for (const Action& action :
-         training_schedule(job.options.layout, stage, narrow(job.options.micro_batches))) {
-      if (!action.is_exchange()) tasks_.push_back(action.task);
-    }
-  }
+        purposes_(Mesh(job.options.layout, job.rank_of_stage(stage))),
+        tasks_(tasks_of(job, stage)) {}
 
   /// Resets the counts, but keeps the work that is still queued on the streams.
   void begin_step() {
@@ -38,8 +34,9 @@ class Timeline final : public DryListener {
   void communicate(const Group& group, const Call& call) {
     const CallCost cost =
         groups_.try_emplace(call.group, job_, stage_, group).first->second.cost_of(call);
-    const Purpose purpose = purpose_of(group, call);
-    LinkBytes& sent = result_.traffic.by_purpose[static_cast<int>(purpose)];
+    const Purpose purpose = purposes_.of(group, call.role, call.operation,
+                                         regions_.empty() ? std::string_view() : regions_.back());
+    LinkBytes& sent = result_.traffic.by_purpose[purpose];
     sent.node += cost.sent.node;
     sent.network += cost.sent.network;
     if (purpose == Purpose::pipeline) {
@@ -90,15 +87,6 @@ class Timeline final : public DryListener {
     mark_ = now();
   }
 
-  Purpose purpose_of(const Group& group, const Call& call) const {
-    if (call.role == Role::state) return Purpose::state;
-    if (call.operation != Operation::exchange) {
-      return group == tensor_group_ ? Purpose::tensor : Purpose::experts;
-    }
-    if (regions_.empty()) return Purpose::pipeline;
-    return regions_.back().starts_with("attention") ? Purpose::context : Purpose::experts;
-  }
-
   void enqueue(Role role, double seconds) {
     clock(role) = std::max(clock(role), host_) + seconds;
     host_ += launch_seconds(job_.machine);
@@ -112,7 +100,7 @@ class Timeline final : public DryListener {
   const Job& job_;
   const Arena& arena_;
   int stage_;
-  Group tensor_group_;
+  Purposes purposes_;
   std::map<int, WorstGroup> groups_;
   std::vector<Task> tasks_;
   std::vector<std::string_view> regions_;
@@ -126,11 +114,20 @@ class Timeline final : public DryListener {
 
 LinkBytes StepTraffic::total() const {
   LinkBytes sum;
-  for (const LinkBytes& bytes : by_purpose) {
+  for (const LinkBytes& bytes : by_purpose.values) {
     sum.node += bytes.node;
     sum.network += bytes.network;
   }
   return sum;
+}
+
+std::vector<Task> tasks_of(const Job& job, int stage) {
+  std::vector<Task> tasks;
+  for (const Action& action :
+       training_schedule(job.options.layout, stage, narrow(job.options.micro_batches))) {
+    if (!action.is_exchange()) tasks.push_back(action.task);
+  }
+  return tasks;
 }
 
 StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks) {

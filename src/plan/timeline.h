@@ -5,20 +5,14 @@
 #include <array>
 #include <map>
 
+#include "parallel/purpose.h"
 #include "plan/rates.h"
 
 namespace weft {
 
-enum class Purpose { tensor, context, experts, pipeline, state, count };
-
-constexpr std::string_view name_of(Purpose purpose) {
-  constexpr std::string_view names[] = {"tensor", "context", "experts", "pipeline", "data"};
-  return names[static_cast<int>(purpose)];
-}
-
 /// What one rank sends in a step.
 struct StepTraffic {
-  std::array<LinkBytes, static_cast<int>(Purpose::count)> by_purpose{};
+  ByPurpose<LinkBytes> by_purpose;
   int64_t to_host = 0;
   int64_t from_host = 0;
 
@@ -39,6 +33,9 @@ struct StageTimeline {
   StepTraffic traffic;
   int64_t saved_bytes = 0;  ///< The activations that the first pass keeps for backward.
 };
+
+/// The passes of a stage, in the order in which it runs them.
+std::vector<Task> tasks_of(const Job& job, int stage);
 
 /// Assumes even routing, and the worst placement on the nodes for each kind of group in the stage.
 StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks);

@@ -19,6 +19,9 @@ Buffer Router::logits(const Tensor& input) const {
   kernels::gemm(
       context_.compute,
       {.a = widened ? widened : input, .b = weight_.value, .transpose_b = true, .out = out});
+  if (const Tensor& forced = context_.router_logits) {
+    kernels::copy(context_.compute, forced.row_range(0, out.rows), out);
+  }
   return out;
 }
 

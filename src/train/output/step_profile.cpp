@@ -65,12 +65,12 @@ void StepProfile::leave_out(const std::function<void()>& work) {
   kernels_.take();
 }
 
-std::string StepProfile::take_table() {
+std::string StepProfile::take_table(int rank) {
   keep_entries();
   const auto steps = static_cast<double>(steps_);
   const double step_seconds = seconds_ / steps;
   return fmt::format(
-      "Rank 0, means over {} of {}:\n{:<20} {:<24} {:>7} {:>9} {:>6} {:>7} {:>8}{}\n{}",
+      "Rank {}, means over {} of {}:\n{:<20} {:<24} {:>7} {:>9} {:>6} {:>7} {:>8}{}\n{}", rank,
       format_count(steps_, "step"), format_duration(step_seconds), "phase", "kernel", "calls", "ms",
       "%", "GB/s", "TFLOP/s", rows_of(by_region_, steps, step_seconds),
       rows_of(by_kernel_, steps, step_seconds));

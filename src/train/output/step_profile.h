@@ -22,7 +22,7 @@ class StepProfile {
   void leave_out(const std::function<void()>& work);
 
   /// Returns the mean time per step of each kernel, both by phase and in total.
-  std::string take_table();
+  std::string take_table(int rank = 0);
 
  private:
   void keep_entries();

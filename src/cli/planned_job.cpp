@@ -1,0 +1,158 @@
+#include "cli/planned_job.h"
+
+#include <algorithm>
+#include <array>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/open_model.h"
+#include "deck/deck.h"
+#include "deck/deck_file.h"
+
+namespace weft {
+namespace {
+
+namespace fs = std::filesystem;
+
+// This bounds the time of a dry run, which takes each of a rank's micro-batches through each layer.
+constexpr int64_t most_block_passes = int64_t{1} << 22;
+
+constexpr int64_t most_ranks = int64_t{1} << 17;
+
+struct Bandwidth {
+  const char* flag;
+  double Machine::*member;
+  const char* meaning;
+};
+
+constexpr Bandwidth bandwidths[] = {
+    {"memory-bandwidth", &Machine::memory_bandwidth, "Of a GPU's memory each second, as 3350GB."},
+    {"node-bandwidth", &Machine::node_bandwidth, "From a rank to its node's others, each second."},
+    {"network-bandwidth", &Machine::network_bandwidth,
+     "From a rank to other nodes, each second; 400 Gb/s is 50GB."},
+    {"pcie-bandwidth", &Machine::pcie_bandwidth, "From a GPU to its host, each second."},
+    {"host-bandwidth", &Machine::host_bandwidth,
+     "What a rank's AdamW on the host moves each second."}};
+
+std::optional<int64_t> positive_size(const Arguments& arguments, const char* flag) {
+  constexpr int64_t least = 1000;
+  const std::optional<int64_t> bytes = arguments.bytes(flag);
+  if (bytes && *bytes < least) {
+    refuse("--{} is only {} bytes. Give a size with its unit, as 50GB", flag, *bytes);
+  }
+  return bytes;
+}
+
+/// A plan must work without data, so train.epochs is converted to steps only if the data exists and
+/// is already tokenised.
+std::optional<int64_t> planned_steps(const Settings& settings) {
+  if (!settings.train.epochs || settings.data.train.empty()) return settings.train.steps;
+  try {
+    return TrainingStream(settings.data, {settings.train.global_batch}, Fingerprints::skipped)
+        .end_after(*settings.train.epochs);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace
+
+std::vector<Flag> machine_flags(const std::string& usual_gpu) {
+  std::vector<Flag> flags{
+      {"gpu", "NAME", fmt::format("none is a CPU. (default: {})", usual_gpu), gpu_names()},
+      {"network", "NAME", "Between nodes. (default: ib-ndr)", network_names()},
+      {"ranks-per-node", "N", "(default: what is usual for the GPU)"},
+      {"gpu-memory", "SIZE", "A GPU's memory, as the driver shows it."},
+      {"host-memory", "SIZE", "A node's memory. (default: no limit)"},
+      {"tflops", "RATE", "A GPU's dense rate in the deck's precision; bf16's for fp8."}};
+  for (const Bandwidth& bandwidth : bandwidths) {
+    flags.push_back({bandwidth.flag, "SIZE", bandwidth.meaning});
+  }
+  return flags;
+}
+
+std::optional<int> rank_count(const Arguments& arguments, const char* flag) {
+  const std::optional<int64_t> count = arguments.count(flag);
+  if (!count) return std::nullopt;
+  if (*count > most_ranks) refuse("--{} {}: a plan takes {} at most", flag, *count, most_ranks);
+  return narrow(*count);
+}
+
+Machine read_machine(const Arguments& arguments, const Settings& settings, int ranks,
+                     const std::string& usual_gpu) {
+  Machine machine =
+      make_machine(arguments.text("gpu").value_or(usual_gpu),
+                   arguments.text("network").value_or(network_names()[0]), settings.train.precision,
+                   ranks, rank_count(arguments, "ranks-per-node"));
+  if (!machine.gpu && arguments.has("gpu-memory")) {
+    refuse(
+        "--gpu none has no --gpu-memory. Give a node's memory with --host-memory, or a rank's with "
+        "--memory.limit");
+  }
+  if (const auto bytes = positive_size(arguments, "gpu-memory")) machine.device_bytes = bytes;
+  machine.host_bytes = positive_size(arguments, "host-memory");
+  if (const auto tflops = arguments.number("tflops")) {
+    if (*tflops < 1e-3 || *tflops > 1e6) refuse("--tflops {}: give 0.001 to 1000000", *tflops);
+    machine.flops = 1e12 * *tflops;
+  }
+  for (const Bandwidth& bandwidth : bandwidths) {
+    if (const auto bytes = positive_size(arguments, bandwidth.flag)) {
+      machine.*bandwidth.member = static_cast<double>(*bytes);
+    }
+  }
+  if (std::ranges::any_of(std::array{"gpu-memory", "tflops", "memory-bandwidth"},
+                          [&](const char* flag) { return arguments.has(flag); })) {
+    machine.device += ", with figures given";
+  }
+  if (arguments.has("network-bandwidth")) machine.network = "a network as given";
+  return machine;
+}
+
+Settings read_planned_settings(const Arguments& arguments, bool gpu) {
+  const fs::path deck = arguments.operands[0];
+  const std::vector<Assignment> lines = read_deck_file(deck);
+  std::vector<Assignment> overrides = arguments.overrides;
+  const auto set_default = [&](const std::string& key, const char* value) {
+    if (std::ranges::count(lines, key, &Assignment::key) > 0) return;
+    if (std::ranges::count(overrides, key, &Assignment::key) > 0) return;
+    overrides.push_back({key, value, "the default"});
+  };
+  set_default("train.precision", gpu ? "bf16" : "fp32");
+  set_default("train.deterministic", gpu ? "false" : "true");
+  Settings settings = read_deck(deck, overrides);
+  require_key(settings, "train.global-batch");
+  return settings;
+}
+
+ModelFiles open_config(const Settings& settings) {
+  require_model(settings);
+  const fs::path& path = starting_model(settings);
+  std::error_code ignored;
+  const bool is_hub_folder = fs::is_directory(path, ignored) && !locate_checkpoint(path);
+  ModelFiles files = open_model(is_hub_folder ? path / "config.json" : path, "");
+  files.weights.reset();
+  return files;
+}
+
+Job make_job(const Settings& settings, const ModelConfig& config, Machine machine) {
+  return {.options = engine_options(settings, config),
+          .duties = duties_of(settings),
+          .deterministic = settings.train.deterministic,
+          .steps = planned_steps(settings),
+          .machine = std::move(machine)};
+}
+
+void refuse_endless(int64_t micro_batches, const ModelConfig& config) {
+  if (micro_batches <= most_block_passes / std::ssize(config.layers)) return;
+  refuse(
+      "{} micro-batches through {} layers are too many to plan. Lower train.global-batch, or raise "
+      "--ranks or train.micro-batch",
+      micro_batches, config.layers.size());
+}
+
+Job read_job(const Settings& settings, const OpenModel& model, const Machine& machine, int ranks) {
+  Job job = make_job(complete_settings(settings, model, ranks), model.config, machine);
+  refuse_endless(job.options.micro_batches, model.config);
+  return job;
+}
+
+}  // namespace weft
