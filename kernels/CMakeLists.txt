@@ -27,8 +27,11 @@ if(TARGET weft::CUTLASS)
 endif()
 
 if(WEFT_CUDA)
+  add_library(weft_segment_copies OBJECT cuda/segment_copies.cu)
+  target_link_libraries(weft_segment_copies PRIVATE weft_options)
   target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_cuda_bindings>)
   target_link_libraries(weft_kernels PRIVATE ${cuda_libraries} ${CMAKE_DL_LIBS})
+  target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_segment_copies>)
   add_subdirectory(cuda/hopper)
 else()
   target_sources(weft_kernels PRIVATE

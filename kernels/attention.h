@@ -33,6 +33,10 @@ struct Attention {
   /// The same starts in host memory, up to the end of the last segment in use. They choose the
   /// kernel and count the work, and never change the size of the workspace.
   std::span<const int32_t> host_segment_starts;
+  /// Optional, i32 on the device: for dropout, each segment's sample, counted from `first_sample`.
+  Tensor segment_numbers;
+  /// A bound on the length of a segment that holds for the whole run. 0 means `length`.
+  int64_t longest_segment = 0;
   /// The positions of the first query and of the first key, if the rows are two blocks of a longer
   /// sample. A query that sees no key of the block gets zeros, and a log-sum-exp of minus infinity.
   int64_t query_offset = 0;

@@ -1,2 +1,4 @@
 add_executable(kernel_bandwidth bandwidth.cpp)
 target_link_libraries(kernel_bandwidth PRIVATE weft_kernels)
+add_executable(attention_speed attention.cpp)
+target_link_libraries(attention_speed PRIVATE weft_kernels)

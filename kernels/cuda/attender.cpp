@@ -2,14 +2,15 @@
 #include "kernels/runtime/attender.h"
 
 #include <future>
+#include <limits>
 #include <map>
 
 #include "kernels/cuda/fused_attention.h"
 #include "kernels/cuda_check.h"
 #include "kernels/elementwise.h"
 #include "kernels/gpu_sheets.h"
-#include "kernels/hopper_attention.h"
 #include "kernels/runtime/blocked_attention.h"
+#include "kernels/runtime/segment_batches.h"
 #include "kernels/runtime/state.h"
 #include "kernels/warnings.h"
 
@@ -32,16 +33,30 @@ AttentionCall backward_of(AttentionCall call) {
   return call;
 }
 
-/// cuDNN numbers its random draws only within one call, so the seed must identify the call.
-uint64_t seed_of(const Attention& attention) {
-  const Dropout& dropout = attention.dropout;
-  uint64_t seed = dropout.seed;
-  for (const int64_t part :
-       {dropout.step, int64_t{dropout.site}, attention.first_sample, attention.first_head}) {
-    constexpr uint64_t golden_ratio = 0x9e3779b97f4a7c15;
-    seed = (seed ^ (seed >> 29)) * golden_ratio + static_cast<uint64_t>(part);
-  }
-  return seed;
+uint64_t stirred(uint64_t seed, int64_t part) {
+  constexpr uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+  return (seed ^ (seed >> 29)) * golden_ratio + static_cast<uint64_t>(part);
+}
+
+uint64_t seed_of(const Dropout& dropout) {
+  return stirred(stirred(dropout.seed, dropout.step), dropout.site);
+}
+
+hopper::Mask mask_of(const Attention& attention) {
+  const std::span<const int32_t> starts = attention.host_segment_starts;
+  int64_t longest = starts.empty() ? attention.length : 0;
+  for (size_t end = 1; end < starts.size(); ++end)
+    longest = std::max<int64_t>(longest, starts[end] - starts[end - 1]);
+  if (attention.causal && attention.window > 0) longest = std::min(longest, attention.window);
+  // A larger window than any position changes nothing, and would overflow.
+  constexpr int64_t widest_window = 1 << 30;
+  return {.causal = attention.causal,
+          .window = narrow(std::min(attention.window, widest_window)),
+          .query_offset = narrow(attention.query_offset),
+          .key_offset = narrow(attention.key_offset),
+          .segments = narrow(std::ssize(starts) - 1),
+          .segment_starts = attention.segment_starts.as<int>(),
+          .longest = narrow(std::min(longest, attention.length))};
 }
 
 class CudaAttender : public Attender, AttentionSteps {
@@ -53,6 +68,7 @@ class CudaAttender : public Attender, AttentionSteps {
 
   void attend(const AttentionCall& call, const Tensor& workspace) override {
     if (suits_own_kernel(call)) return run_own_kernel(call, workspace);
+    if (call.attention.segment_starts && suits_cudnn(call)) return run_in_batches(call, workspace);
     if (const FusedAttention* fused = choose(call)) return run(*fused, call, workspace);
     const Blocking blocking = gpu_blocking(call, workspace.bytes());
     for (int64_t sample = 0; sample < call.attention.samples; ++sample) {
@@ -71,26 +87,13 @@ class CudaAttender : public Attender, AttentionSteps {
   };
 
   bool suits_own_kernel(const AttentionCall& call) const {
-    const Attention& attention = call.attention;
-    return is_hopper(device_.state().backend->capability()) && suits_cudnn(call) &&
-           !attention.lengths && attention.scale > 0 &&
-           attention.value_size() == attention.head_size &&
-           hopper::takes({.backward = call.backward(),
-                          .deterministic = device_.options().deterministic,
-                          .causal = attention.causal,
-                          .drops = attention.dropout.rate != 0,
-                          .head_size = attention.head_size,
-                          .length = attention.length,
-                          .window = attention.window});
+    return is_hopper(device_.state().backend->capability()) &&
+           suits_hopper(call, device_.options().deterministic);
   }
 
   void run_own_kernel(const AttentionCall& call, const Tensor& workspace) const {
     const Attention& attention = call.attention;
-    const int queries = narrow(call.log_sums.size());
-    const int64_t keys = attention.samples * attention.kv_heads * attention.length;
-    expect(!call.backward() || workspace.bytes() >= hopper::backward_workspace_bytes(
-                                                        queries, keys, attention.head_size),
-           "room for attention's sums");
+    const hopper::Request request = hopper_request(call, device_.options().deterministic);
     const auto rows = [](const Tensor& tensor) { return hopper::Rows{tensor.data, tensor.stride}; };
     const hopper::Attention own{.fp16 = call.out.dtype == DType::fp16,
                                 .samples = narrow(attention.samples),
@@ -99,6 +102,14 @@ class CudaAttender : public Attender, AttentionSteps {
                                 .kv_heads = narrow(attention.kv_heads),
                                 .head_size = narrow(attention.head_size),
                                 .scale = attention.scale,
+                                .banded = request.banded(),
+                                .deterministic = request.deterministic,
+                                .mask = mask_of(attention),
+                                .dropout = {.rate = attention.dropout.rate,
+                                            .seed = seed_of(attention.dropout),
+                                            .first_sample = attention.first_sample,
+                                            .first_head = narrow(attention.first_head),
+                                            .segment_samples = attention.segment_numbers.as<int>()},
                                 .q = rows(call.in.q),
                                 .k = rows(call.in.k),
                                 .v = rows(call.in.v),
@@ -116,6 +127,33 @@ class CudaAttender : public Attender, AttentionSteps {
     if (fault != nullptr) fail("CUDA could not run attention: {}", fault);
   }
 
+  void run_in_batches(const AttentionCall& pack, const Tensor& workspace) {
+    for (SegmentBatch& batch : segment_batches(pack, workspace.data)) {
+      Attention& padded = batch.padded.attention;
+      // The number of the first segment tells this batch's dropout from every other's.
+      if (padded.segment_numbers) {
+        padded.segment_numbers = padded.segment_numbers.col_range(batch.segments[0], 1);
+      } else {
+        padded.first_sample += batch.segments[0];
+      }
+      cuda::copy_segments(copies_of(pack, batch, /*inputs=*/true), stream_.native());
+      attend(batch.padded, workspace.col_range(batch.bytes, workspace.cols - batch.bytes));
+      cuda::copy_segments(copies_of(pack, batch, /*inputs=*/false), stream_.native());
+    }
+    cuda::check(cudaGetLastError(), "copy a pack's segments");
+
+    const int64_t end = std::min<int64_t>(pack.attention.host_segment_starts.back(), pack.out.rows);
+    const int64_t padding = pack.out.rows - end;
+    if (pack.backward()) {
+      for (const Tensor& gradient : {pack.d_in.q, pack.d_in.k, pack.d_in.v})
+        clear(gradient.row_range(end, padding));
+      return;
+    }
+    clear(pack.out.row_range(end, padding));
+    fill(stream_, -std::numeric_limits<float>::infinity(),
+         pack.log_sums.reshaped(pack.attention.heads, pack.out.rows).col_range(end, padding));
+  }
+
   /// Returns null, and logs why, if the call must use blocked attention.
   const FusedAttention* choose(const AttentionCall& call) {
     const bool drops = call.attention.dropout.rate > 0;
@@ -125,8 +163,8 @@ class CudaAttender : public Attender, AttentionSteps {
              "attention's gradients to be aligned as its inputs are");
       if (call.attention.length == 1) return nullptr;
       return warn_of_slow_path(
-          "cuDNN needs a precision of at most 16 bits, and a head size that is a multiple of 8 and "
-          "at most 256");
+          "cuDNN needs a precision of at most 16 bits, a head size that is a multiple of 8 and at "
+          "most 256, and no offsets between queries and keys");
     }
     // Requesting both passes now lets them compile in parallel.
     const AttentionCall backward = backward_of(call);
@@ -198,11 +236,19 @@ class CudaAttender : public Attender, AttentionSteps {
         call.log_sums.data, attention.lengths.data, attention.lengths.data};
     if (attention.dropout.rate > 0) {
       // CUDA copies a small unpinned source before it returns, so a local variable is safe.
-      const Seeds seeds{.seed = seed_of(attention)};
+      // cuDNN numbers its draws only within one call, so the seed must identify the call.
+      const Seeds seeds{.seed = stirred(stirred(seed_of(attention.dropout), attention.first_sample),
+                                        attention.first_head)};
       auto* on_device = static_cast<Seeds*>(seeds_.get());
       cuda::check(cudaMemcpyAsync(on_device, &seeds, sizeof seeds, cudaMemcpyHostToDevice,
                                   static_cast<cudaStream_t>(stream_.native())),
                   "send a seed");
+      if (attention.segment_numbers) {
+        cuda::check(
+            cudaMemcpyAsync(on_device, attention.segment_numbers.data, sizeof(int32_t),
+                            cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream_.native())),
+            "copy a sample's number into a seed");
+      }
       addresses[AttentionShape::seed] = &on_device->seed;
       addresses[AttentionShape::offset] = &on_device->offset;
     }

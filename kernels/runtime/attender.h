@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/hopper_attention.h"
 
 namespace weft::kernels {
 
@@ -32,8 +33,12 @@ std::unique_ptr<Attender> open_attender(Device& device);
 
 // What follows needs no GPU, so that a dry run anywhere predicts a GPU's memory.
 
-/// Whether the types, sizes and alignments are those of cuDNN's fused kernels.
+/// Whether the types, sizes and alignments are those of cuDNN's fused kernels. A pack reaches them
+/// through segment_batches().
 bool suits_cudnn(const AttentionCall& call);
+/// Whether weft's own kernels would take the call on a Hopper GPU.
+bool suits_hopper(const AttentionCall& call, bool deterministic);
+hopper::Request hopper_request(const AttentionCall& call, bool deterministic);
 /// Enough for the fused kernels, and for blocked attention in case cuDNN refuses the shape.
 int64_t gpu_workspace_bytes(const AttentionCall& call, bool deterministic);
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
-#include "kernels/hopper_attention.h"
 #include "kernels/runtime/blocked_attention.h"
+#include "kernels/runtime/segment_batches.h"
 #include "kernels/runtime/state.h"
 
 namespace weft::kernels {
@@ -34,23 +34,35 @@ void check_shapes(const AttentionCall& call) {
   expect(!attention.lengths || lists(attention.lengths, DType::i32, attention.samples),
          "an i32 length for each sample");
   const Tensor& starts = attention.segment_starts;
-  expect(!starts || (attention.samples == 1 && !attention.lengths && starts.size() > 1 &&
-                     lists(starts, DType::i32, starts.size())),
-         "one pack, with an i32 start for each segment and an end");
+  expect(!starts ||
+             (attention.samples == 1 && !attention.lengths && starts.size() > 1 &&
+              lists(starts, DType::i32, starts.size()) && attention.host_segment_starts.size() > 1),
+         "one pack, with an i32 start for each segment and an end, on the device and on the host");
 }
 
-/// Counts the pairs of a query and a key that it sees, in one head of one sample. A pack counts as
-/// one sample, because only the device knows its segments.
+/// Counts the pairs of a query and a key that it sees, in one head of one sample or pack.
 int64_t visible_pairs(const Attention& attention) {
-  const int64_t length = attention.length;
-  // The pairs in which the key's row is at most `ahead` after the query's.
-  const auto pairs_up_to = [&](int64_t ahead) {
-    const auto triangle = [](int64_t side) { return side > 0 ? side * (side + 1) / 2 : 0; };
-    return ahead < 0 ? triangle(length + ahead) : length * length - triangle(length - 1 - ahead);
+  const auto pairs_in = [&](int64_t start, int64_t end) {
+    const int64_t first_query = std::max(start, attention.query_offset);
+    const int64_t first_key = std::max(start, attention.key_offset);
+    const int64_t queries = std::min(end, attention.query_offset + attention.length) - first_query;
+    const int64_t keys = std::min(end, attention.key_offset + attention.length) - first_key;
+    if (queries <= 0 || keys <= 0) return int64_t{0};
+    // The pairs in which the key's position is at most `ahead` after the query's.
+    const auto pairs_up_to = [&](int64_t ahead) {
+      const auto triangle = [](int64_t side) { return side > 0 ? side * (side + 1) / 2 : 0; };
+      const int64_t side = queries + first_query + ahead - first_key;
+      return triangle(side) - triangle(side - queries) - triangle(side - keys) +
+             triangle(side - queries - keys);
+    };
+    return (attention.causal ? pairs_up_to(0) : queries * keys) -
+           (attention.window > 0 ? pairs_up_to(-attention.window) : 0);
   };
-  const int64_t shift = attention.query_offset - attention.key_offset;
-  return pairs_up_to(attention.causal ? shift : length) -
-         (attention.window > 0 ? pairs_up_to(shift - attention.window) : 0);
+  const std::span<const int32_t> starts = attention.host_segment_starts;
+  if (starts.empty()) return pairs_in(0, std::numeric_limits<int64_t>::max());
+  int64_t pairs = 0;
+  for (size_t end = 1; end < starts.size(); ++end) pairs += pairs_in(starts[end - 1], starts[end]);
+  return pairs;
 }
 
 Cost cost_of(const AttentionCall& call) {
@@ -63,8 +75,22 @@ Cost cost_of(const AttentionCall& call) {
   return call.backward() ? Cost{2 * bytes, 2 * flops} : Cost{bytes, flops};
 }
 
-int64_t fused_workspace_bytes(const AttentionCall& call, bool deterministic) {
+/// Whether the types, sizes and alignments allow any fused kernel.
+bool is_fusable(const AttentionCall& call) {
   const Attention& attention = call.attention;
+  const Tensor tensors[] = {call.in.q,   call.in.k,   call.in.v,   call.out,
+                            call.d_in.q, call.d_in.k, call.d_in.v, call.d_out};
+  const auto fits = [](int64_t head_size) { return head_size % 8 == 0 && head_size <= 256; };
+  return call.out.dtype != DType::fp32 && attention.length > 1 && fits(attention.head_size) &&
+         fits(attention.value_size()) && std::ranges::all_of(tensors, on_16_bytes);
+}
+
+int64_t cudnn_workspace_bytes(const AttentionCall& call, bool deterministic) {
+  const Attention& attention = call.attention;
+  if (attention.segment_starts) {
+    const SegmentBatch batch = largest_segment_batch(call);
+    return batch.bytes + gpu_workspace_bytes(batch.padded, deterministic);
+  }
   constexpr int64_t bookkeeping_bytes = 64 << 10;
   if (!call.backward()) return bookkeeping_bytes;
   // For each query: two fp32 numbers, and either its fp32 gradient or its 16-bit score gradients.
@@ -72,21 +98,19 @@ int64_t fused_workspace_bytes(const AttentionCall& call, bool deterministic) {
   int64_t query_bytes = 8 + (deterministic ? 2 * length : 4 * attention.head_size);
   // Shared keys and values first get a 16-bit gradient from each query head.
   if (attention.kv_heads < attention.heads) query_bytes += 4 * attention.head_size;
-  const int64_t queries = attention.samples * attention.heads * length;
-  const int64_t cudnn_bytes = bookkeeping_bytes + queries * query_bytes;
-  // The bound is the same on every GPU, so it covers any call that the Hopper kernels could take.
-  if (!hopper::takes({.backward = true,
-                      .deterministic = deterministic,
-                      .causal = attention.causal,
-                      .drops = attention.dropout.rate != 0,
-                      .head_size = attention.head_size,
-                      .length = attention.length,
-                      .window = attention.window})) {
-    return cudnn_bytes;
-  }
-  const int64_t keys = attention.samples * attention.kv_heads * length;
-  return std::max(cudnn_bytes,
-                  hopper::backward_workspace_bytes(queries, keys, attention.head_size));
+  return bookkeeping_bytes + attention.samples * attention.heads * length * query_bytes;
+}
+
+int64_t hopper_workspace_bytes(const AttentionCall& call, bool deterministic) {
+  const Attention& attention = call.attention;
+  const hopper::Request request = hopper_request(call, deterministic);
+  const int64_t rows = attention.samples * attention.length;
+  return hopper::shared_workspace_bytes(request.banded(), request.drops, attention.length,
+                                        attention.heads) +
+         (call.backward()
+              ? hopper::backward_workspace_bytes(rows * attention.heads, rows * attention.kv_heads,
+                                                 attention.head_size)
+              : 0);
 }
 
 void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
@@ -104,25 +128,40 @@ void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
 }  // namespace
 
 bool suits_cudnn(const AttentionCall& call) {
+  return is_fusable(call) && call.attention.query_offset == 0 && call.attention.key_offset == 0;
+}
+
+hopper::Request hopper_request(const AttentionCall& call, bool deterministic) {
   const Attention& attention = call.attention;
-  const Tensor tensors[] = {call.in.q,   call.in.k,   call.in.v,   call.out,
-                            call.d_in.q, call.d_in.k, call.d_in.v, call.d_out};
-  const auto fits = [](int64_t head_size) { return head_size % 8 == 0 && head_size <= 256; };
-  // Only blocked attention implements packs and offsets.
-  const bool whole_samples =
-      !attention.segment_starts && attention.query_offset == 0 && attention.key_offset == 0;
-  return call.out.dtype != DType::fp32 && attention.length > 1 && whole_samples &&
-         fits(attention.head_size) && fits(attention.value_size()) &&
-         std::ranges::all_of(tensors, on_16_bytes);
+  return {.backward = call.backward(),
+          .deterministic = deterministic,
+          .causal = attention.causal,
+          .drops = attention.dropout.rate != 0,
+          .head_size = attention.head_size,
+          .length = attention.length,
+          .window = attention.window,
+          .packed = static_cast<bool>(attention.segment_starts),
+          .shifted = attention.query_offset != attention.key_offset};
+}
+
+bool suits_hopper(const AttentionCall& call, bool deterministic) {
+  const Attention& attention = call.attention;
+  return is_fusable(call) && !attention.lengths && attention.scale > 0 &&
+         attention.value_size() == attention.head_size &&
+         hopper::takes(hopper_request(call, deterministic));
 }
 
 int64_t gpu_workspace_bytes(const AttentionCall& call, bool deterministic) {
   // Only cuDNN knows whether it will refuse a shape that suits it. Blocked attention then works on
   // as few as one head at a time, whose scratch is far below a step's peak.
   const bool fused = suits_cudnn(call);
-  const Blocking blocking = gpu_blocking(call, fused ? 0 : std::numeric_limits<int64_t>::max());
-  return std::max(size_of(DType::fp32) * scratch_size(call, blocking),
-                  fused ? fused_workspace_bytes(call, deterministic) : 0);
+  const bool own = suits_hopper(call, deterministic);
+  const Blocking blocking =
+      gpu_blocking(call, fused || own ? 0 : std::numeric_limits<int64_t>::max());
+  // The bound is the same on every GPU, so it covers every method that some GPU would use.
+  return std::max({size_of(DType::fp32) * scratch_size(call, blocking),
+                   fused ? cudnn_workspace_bytes(call, deterministic) : 0,
+                   own ? hopper_workspace_bytes(call, deterministic) : 0});
 }
 
 void attention_forward(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& out,

@@ -5,6 +5,7 @@
 
 #include "kernels/hopper_attention.h"
 #include "kernels/runtime/blocked_attention.h"
+#include "kernels/runtime/segment_batches.h"
 #include "kernels/warnings.h"
 #include "tests/kernels/support.h"
 
@@ -131,7 +132,9 @@ Result run(const Problem& problem, Spacing spacing = Spacing::dense) {
   HostMatrix boundaries(1, std::max<int64_t>(std::ssize(problem.starts), 1));
   std::ranges::copy(problem.starts, boundaries.values.begin());
   const DeviceMatrix starts(DType::i32, boundaries);
+  const std::vector<int32_t> host_starts(problem.starts.begin(), problem.starts.end());
   if (!problem.starts.empty()) attention.segment_starts = starts;
+  attention.host_segment_starts = host_starts;
   const auto split = [&](const Tensor& fused) {
     const int64_t kv_cols = problem.q_col(attention.kv_heads);
     return kernels::Qkv{fused.col_range(0, problem.k_col(0)),
@@ -272,6 +275,106 @@ TEST_CASE("a pack's segments attend only to themselves, with their own dropout",
     return alone((start - problem.starts.begin()) * longest + row - first,
                  head * longest + key - first);
   });
+}
+
+TEST_CASE("packs match double precision at the sizes of the fused kernels", "[attention]") {
+  // Hopper's own kernels take the first two, and cuDNN takes the others in padded batches.
+  const auto [length, head_size] =
+      GENERATE(std::pair{384, 64}, std::pair{384, 128}, std::pair{384, 16}, std::pair{370, 64});
+  const auto [causal, window] =
+      GENERATE(std::pair{true, 0}, std::pair{false, 0}, std::pair{true, 70});
+  if (!built_for_gpu() && head_size > 16) return;
+  Problem problem({1, length, 4, 2, head_size, 1, causal, window}, DType::bf16);
+  for (const std::vector<double>& starts :
+       {std::vector<double>{0, 19, 20, 20, 64, 301, 330, 330}, {0, 370}, {0, 3, 128}, {0, 0}}) {
+    CAPTURE(starts);
+    problem.starts = starts;
+    check_attention(problem, Spacing::strided);
+  }
+}
+
+TEST_CASE("a pack with more jobs than a GPU runs at once repeats its bits", "[attention]") {
+  if (!built_for_gpu()) return;
+  const int64_t head_size = GENERATE(64, 128, 32);
+  Problem problem({1, 3072, 12, 6, head_size, 1, /*causal=*/GENERATE(false, true)}, DType::fp16);
+  problem.attention.longest_segment = 700;
+  problem.starts = {0, 700};
+  for (int length = 1; problem.starts.back() + length < 3000; length = length * 7 % 331)
+    problem.starts.push_back(problem.starts.back() + length);
+  check_attention(problem, Spacing::dense);
+  if (device().options().deterministic) CHECK(run(problem).d_qkv == run(problem).d_qkv);
+}
+
+TEST_CASE("windows and blocks of a sample match double precision on the kernels for Hopper",
+          "[attention]") {
+  if (!built_for_gpu()) return;
+  Attention shape{1,
+                  512,
+                  3,
+                  1,
+                  GENERATE(64, 128),
+                  1,
+                  /*causal=*/GENERATE(false, true),
+                  /*window=*/GENERATE(0, 1, 300)};
+  std::tie(shape.query_offset, shape.key_offset) =
+      GENERATE(std::pair{0, 0}, std::pair{512, 0}, std::pair{100, 411});
+  CAPTURE(shape.query_offset, shape.key_offset);
+  Problem pack(shape, DType::bf16);
+  pack.starts = {0, 130, 700, 701, 900};
+  check_attention(pack, Spacing::dense);
+  shape.samples = 2;
+  check_attention({shape, DType::bf16}, Spacing::strided);
+}
+
+TEST_CASE("both passes drop the same probabilities of a 16-bit pack", "[attention]") {
+  const int64_t head_size = GENERATE(64, 128);
+  Problem problem({1, 384, 4, 2, head_size, 1, /*causal=*/false, 0, dropout}, DType::bf16);
+  problem.starts = {0, 50, 114, 115, 170, 234, 290, 350};
+  // No segment is longer than a head, so with equal scores and V = I the output shows the mask.
+  Problem probe = problem;
+  probe.qkv = matrix_of(probe.qkv.rows, probe.qkv.cols, [&](int64_t row, int64_t col) {
+    return col >= probe.v_col(0) && col % head_size == row % head_size;
+  });
+  const HostMatrix shown = run(probe).out;
+  double kept = 0;
+  double pairs = 0;
+  check_attention(problem, Spacing::dense, [&](int64_t row, int64_t head, int64_t key) {
+    const bool keeps = shown(row, head * head_size + key % head_size) > 0;
+    kept += keeps ? 1 : 0;
+    ++pairs;
+    return keeps ? 1 / (1.0 - dropout.rate) : 0;
+  });
+  CHECK(1 - kept / pairs == Approx(dropout.rate).margin(0.01));
+}
+
+TEST_CASE("the planned workspace holds every batch of a pack's segments", "[attention]") {
+  Device dry({.dry = true, .gpu = true});
+  std::vector<int32_t> starts{0, 1000, 1000};
+  for (int length = 1; starts.back() + length < 40000; length = length * 7 % 331)
+    starts.push_back(starts.back() + length);
+  const Buffer rows = dry.compute().allocate(DType::bf16, 40000, 96);
+  const Buffer on_device = dry.compute().allocate(DType::i32, 1, std::ssize(starts));
+  kernels::AttentionCall pack{.attention = {1, rows.rows, 1, 1, rows.cols},
+                              .in = {rows, rows, rows},
+                              .out = rows,
+                              .d_out = rows,
+                              .d_in = {rows, rows, rows}};
+  pack.attention.segment_starts = on_device;
+  pack.attention.host_segment_starts = starts;
+  pack.attention.longest_segment = 1000;
+  const bool deterministic = GENERATE(false, true);
+  std::vector<int> copies(starts.size() - 1);
+  for (const kernels::SegmentBatch& batch : kernels::segment_batches(pack, rows.data)) {
+    CHECK(batch.bytes + kernels::gpu_workspace_bytes(batch.padded, deterministic) <=
+          kernels::gpu_workspace_bytes(pack, deterministic));
+    CHECK(std::ssize(batch.segments) <= batch.padded.attention.samples);
+    for (const int32_t segment : batch.segments) {
+      CHECK(starts[segment + 1] - starts[segment] <= batch.padded.attention.length);
+      ++copies[segment];
+    }
+  }
+  CHECK(copies[1] == 0);
+  CHECK(std::ranges::count(copies, 1) == std::ssize(copies) - 1);
 }
 
 TEST_CASE("both passes of attention drop the same probabilities", "[attention]") {

@@ -1,5 +1,5 @@
 add_library(weft_hopper OBJECT
-  attention_backward.cu attention_forward.cu backward_64.cu backward_128.cu)
+  attention_backward.cu attention_forward.cu backward_64.cu backward_128.cu band.cu)
 target_link_libraries(weft_hopper PRIVATE weft_options)
 set_target_properties(weft_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(weft_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)

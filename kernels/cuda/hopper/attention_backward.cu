@@ -72,6 +72,8 @@ __global__ void __launch_bounds__(preparing_threads)
     clear(workspace.d_v + blockIdx.x * Strips);
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.next_job = 0;
+  if (workspace.added != nullptr && threadIdx.x < group_warps)
+    workspace.added[tile.place][threadIdx.x] = 0;
 
   for (int turn = 0; turn < turns; ++turn) {
     float mean = 0;
@@ -80,7 +82,10 @@ __global__ void __launch_bounds__(preparing_threads)
       mean += __shfl_xor_sync(~0U, mean, distance);
     }
     if (threadIdx.x % row_threads != 0) continue;
-    workspace.statistics[tile.place].log2_sums.of(row_of(turn)) = log_sums[turn] * log2_e;
+    // A query that sees no key has only scores of minus infinity, which must not be taken from
+    // itself.
+    workspace.statistics[tile.place].log2_sums.of(row_of(turn)) =
+        log_sums[turn] == -INFINITY ? 0 : log_sums[turn] * log2_e;
     workspace.statistics[tile.place].means.of(row_of(turn)) = mean;
   }
 }
@@ -120,7 +125,8 @@ __global__ void __launch_bounds__(Strips* group_size)
     write_gradient<T, Strips, true>(tile, workspace.d_q, attention.scale, attention.d_q, staging);
   } else if (block >= split_tiles) {
     const HeadTile tile(block - split_tiles, attention.length, attention.kv_heads);
-    write_gradient<T, Strips, false>(tile, workspace.d_v, 1, attention.d_v, staging);
+    write_gradient<T, Strips, false>(tile, workspace.d_v, 1 / (1 - attention.dropout.rate),
+                                     attention.d_v, staging);
   } else {
     const HeadTile tile(block, attention.length, attention.kv_heads);
     write_gradient<T, Strips, false>(tile, workspace.d_k, attention.scale, attention.d_k, staging);
@@ -131,6 +137,7 @@ template <class T, int Strips>
 void launch(const Attention& attention, const Backward& problem, int query_tiles, int key_tiles) {
   const auto stream = static_cast<cudaStream_t>(attention.stream);
   const int split_tiles = problem.splits > 1 ? key_tiles : 0;
+  if (attention.banded) tabulate_band(attention, /*backward=*/true);
   prepare<T, Strips>
       <<<query_tiles, preparing_threads, 0, stream>>>(attention, problem.workspace, split_tiles);
   (Strips == 1 ? launch_backward_64 : launch_backward_128)(attention, problem);
@@ -140,8 +147,10 @@ void launch(const Attention& attention, const Backward& problem, int query_tiles
 
 /// Chooses into how many parts each job is split, from an estimate of the busiest block's time.
 int splits_for(const Attention& attention, int key_tiles, int sharing) {
-  if (key_tiles > most_split_keys / tile_edge) return 1;
-  const int longest = attention.length / tile_edge * sharing;
+  if (attention.deterministic || key_tiles > most_split_keys / tile_edge) return 1;
+  const int longest =
+      (attention.banded ? attention.mask.longest + tile_edge - 1 : attention.length) / tile_edge *
+      sharing;
   const int round_trip = 2 * attention.multiprocessors;
   // Times are in turns. Job lengths fall linearly and the longest go first, so the jobs are dealt
   // to the blocks forwards and then backwards. The busiest block is the one with the first job.
@@ -174,14 +183,17 @@ const char* attention_backward(const Attention& attention) {
   const int splits = splits_for(attention, key_tiles, sharing);
   Backward problem{.d_k = attention.d_k,
                    .d_v = attention.d_v,
-                   .workspace = Workspace(attention.workspace, key_tiles * sharing, key_tiles,
+                   .workspace = Workspace(attention, key_tiles * sharing, key_tiles,
                                           attention.head_size / tile_edge),
                    .jobs = Jobs(attention, tiles / key_groups * splits),
                    .tiles = tiles,
                    .kv_heads = attention.kv_heads,
                    .sharing = sharing,
                    .splits = splits,
-                   .scale = attention.scale};
+                   .scale = attention.scale,
+                   .band = Band(attention),
+                   .slides = attention.mask.window > 0 &&
+                             attention.mask.window < attention.length && !attention.deterministic};
   if (!describe(problem.q, attention, attention.q, attention.heads) ||
       !describe(problem.k, attention, attention.k, attention.kv_heads) ||
       !describe(problem.v, attention, attention.v, attention.kv_heads) ||

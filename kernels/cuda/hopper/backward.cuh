@@ -10,7 +10,8 @@
 //   3        One of its threads is the producer, which issues the TMA loads.
 //
 // If that gives too few jobs to fill the GPU, each is split into several that have the same keys
-// and share out the turns. dK and dV are then accumulated in global memory too.
+// and share out the turns. dK and dV are then accumulated in global memory too. A deterministic
+// pass splits no job, and the jobs add to each tile of dQ in the order of their keys.
 #pragma once
 
 #include "kernels/cuda/hopper/jobs.cuh"
@@ -20,45 +21,14 @@ namespace weft::hopper {
 constexpr int key_groups = length_unit / tile_edge;
 constexpr int backward_threads = (key_groups + 2) * group_size;
 
-/// One float for each of a tile's 64 queries. They are ordered so that a thread can read those of
-/// its accumulator columns as float4s.
-struct QueryNumbers {
-  float4 fours[Accumulator::count / 8][4];
-
-  WEFT_DEVICE float& of(int query) {
-    return reinterpret_cast<float*>(
-        &fours[query / 16][query / 2 % 4])[query / 8 % 2 * 2 + query % 2];
-  }
-
-  /// The values for one thread's columns, in registers.
-  struct Own {
-    float4 fours[Accumulator::count / 8];
-
-    /// Returns the value for element `i` of the thread's Accumulator.
-    WEFT_DEVICE float operator[](int i) const {
-      const float4& four = fours[i / 8];
-      return i % 8 < 4 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
-    }
-  };
-
-  WEFT_DEVICE Own own() const {
-    Own numbers;
-#pragma unroll
-    for (int i = 0; i < Accumulator::count / 8; ++i) numbers.fours[i] = fours[i][threadIdx.x % 4];
-    return numbers;
-  }
-};
-
 struct Statistics {
   QueryNumbers log2_sums;  ///< The log-sum-exp of the query's scaled scores, in base 2.
   QueryNumbers means;  ///< FlashAttention's D: the mean of dP weighted by P, which equals O . dO.
 };
 
-/// Returns the base-2 logarithms of P. It first masks S in place, with `lead` as in
-/// hide_later_keys, unless `lead` is negative.
-WEFT_DEVICE Accumulator exponents_of(Accumulator& scores, const QueryNumbers::Own& log2_sums,
-                                     float scale, int lead) {
-  if (lead >= 0) hide_later_keys<true>(scores, lead);
+/// Returns the base-2 logarithms of P.
+WEFT_DEVICE Accumulator exponents_of(const Accumulator& scores, const QueryNumbers::Own& log2_sums,
+                                     float scale) {
   Accumulator exponents;
 #pragma unroll
   for (int i = 0; i < Accumulator::count; ++i) {
@@ -116,18 +86,34 @@ struct StoredTile {
 
 /// The arrays are ordered by sample, head and tile, and the accumulators then by strip.
 struct Workspace {
+  /// For each warp's part of a tile of dQ, one more than the rank of the last job that added to it.
+  using Added = int[group_warps];
+
   int* next_job;
   Statistics* statistics;
   StoredTile* d_q;  ///< Each tile is transposed.
   StoredTile* d_k;  ///< This and d_v are used only if jobs are split.
   StoredTile* d_v;
+  Added* added;  ///< A deterministic pass keeps this in the place of d_k.
 
-  Workspace(void* memory, int64_t query_tiles, int64_t key_tiles, int strips)
-      : next_job(static_cast<int*>(memory)),
-        statistics(reinterpret_cast<Statistics*>(static_cast<char*>(memory) + 256)),
+  Workspace(const Attention& attention, int64_t query_tiles, int64_t key_tiles, int strips)
+      : next_job(static_cast<int*>(attention.workspace)),
+        statistics(reinterpret_cast<Statistics*>(
+            static_cast<char*>(attention.workspace) +
+            shared_workspace_bytes(attention.banded, attention.dropout.rate != 0, attention.length,
+                                   attention.heads))),
         d_q(reinterpret_cast<StoredTile*>(statistics + query_tiles)),
         d_k(d_q + query_tiles * strips),
-        d_v(d_k + key_tiles * strips) {}
+        d_v(d_k + key_tiles * strips),
+        added(attention.deterministic ? reinterpret_cast<Added*>(d_k) : nullptr) {}
+};
+
+/// A job, with the tiles of queries that see its keys.
+struct KeyJob : Job {
+  int first_query_tile;
+  int query_tiles;
+  int shared_tiles;  ///< How many of those, from the first, the job of the keys before also has.
+  int rotation;      ///< The order of the turns is rotated by this many.
 };
 
 struct Backward {
@@ -140,36 +126,79 @@ struct Backward {
   int sharing;  ///< The query heads for each KV head.
   int splits;   ///< The jobs that have the same keys.
   float scale;
+  Band band;
+  bool slides;  ///< Whether the mask is a window, and the turns may come in any order.
 
-  /// Returns the first tile of a job's keys, which is also the first tile of their queries.
+  /// Returns the first tile of a job's keys.
   WEFT_DEVICE int first_tile(const Job& job) const { return job.rank / splits * key_groups; }
 
-  /// Calls `body(index)` for each of a job's turns. The turn's queries are tile `index / sharing`,
-  /// counted from first_tile, of the KV head's query head `index % sharing`. The last queries come
-  /// first, so that jobs that start together read the same queries at the same time.
-  template <class Body>
-  WEFT_DEVICE void each_turn(const Job& job, const Body& body) const {
-    const int last = (tiles - first_tile(job)) * sharing - 1;
-#pragma unroll 1
-    for (int index = last - job.rank % splits; index >= 0; index -= splits) body(index);
+  /// `inner` receives the queries that see all the job's keys, unless the mask is causal.
+  template <Masking M>
+  WEFT_DEVICE KeyJob take_job(bool is_first, Span& inner) const {
+    const Job job = jobs.take(is_first);
+    if (M == Masking::causal || job.sample < 0)
+      return {job, first_tile(job), tiles - first_tile(job), 0, 0};
+    const int key = first_tile(job) * tile_edge;
+    Span outer;
+    band.bound(key, length_unit, outer, inner);
+    const int first = outer.first / tile_edge;
+    const auto tiles_until = [&](int end) { return (end + tile_edge - 1) / tile_edge - first; };
+    const int count = tiles_until(outer.end);
+    // A window's jobs end at different queries. The rotation makes them read a tile at the same
+    // time, while it is in the L2 cache.
+    return {job, first, count, key > 0 ? tiles_until(band.span(key - 1).end) : 0,
+            slides && count > 0 ? first % count * sharing : 0};
   }
 
-  /// Returns the `lead` that exponents_of needs for a turn and a warpgroup's keys.
+  /// Calls `body(index)` for each of a job's turns. The turn's queries are tile `index / sharing`,
+  /// counted from first_query_tile, of the KV head's query head `index % sharing`. The last queries
+  /// come first, so that jobs that start together read the same queries at the same time.
+  template <Masking M, class Body>
+  WEFT_DEVICE void each_turn(const KeyJob& job, const Body& body) const {
+    const int last = job.query_tiles * sharing - 1;
+#pragma unroll 1
+    for (int index = last - job.rank % splits; index >= 0; index -= splits) {
+      const int rotated = index - job.rotation;
+      body(M == Masking::causal ? index : rotated + (rotated < 0 ? last + 1 : 0));
+    }
+  }
+
+  /// Returns the `lead` of hide_later_keys for a turn and a warpgroup's keys, which is negative if
+  /// the causal mask hides none.
   WEFT_DEVICE int lead(int index, int group) const {
     return (group - (index >= sharing) - (index >= 2 * sharing)) * tile_edge;
   }
 
   /// Returns the position of a turn's query tile in the workspace's arrays.
-  WEFT_DEVICE int place(const Job& job, int index) const {
+  WEFT_DEVICE int place(const KeyJob& job, int index) const {
     const int head = (job.sample * kv_heads + job.kv_head) * sharing + index % sharing;
-    return head * tiles + first_tile(job) + index / sharing;
+    return head * tiles + job.first_query_tile + index / sharing;
+  }
+
+  /// Calls `body(index)` for each turn, in which it must add to dQ with `Additions` reductions. A
+  /// deterministic pass signals them one turn later, so that it seldom waits for memory.
+  template <Masking M, int Additions, class Body>
+  WEFT_DEVICE void each_addition(const KeyJob& job, const Body& body) const {
+    const bool ordered = M != Masking::causal && workspace.added != nullptr;
+    const auto flag = [&](int index) -> int& {
+      return workspace.added[place(job, index)][threadIdx.x % group_size / warp_size];
+    };
+    const int turns = job.query_tiles * sharing;
+    each_turn<M>(job, [&](int index) {
+      if (ordered && index < job.shared_tiles * sharing) wait_for_signal(flag(index), job.rank);
+      body(index);
+      if (ordered && index + 1 < turns && is_elected())
+        signal_after_additions<Additions>(flag(index + 1), job.rank + 1);
+    });
+    if (ordered && turns > 0 && is_elected()) signal_after_additions<0>(flag(0), job.rank + 1);
   }
 
   WEFT_DEVICE int row(const Job& job, int tile) const {
     return (job.sample * tiles + tile) * tile_edge;
   }
 
-  /// Writes a warpgroup's dK and dV, or adds them to the workspace if jobs are split.
+  /// Writes a warpgroup's dK and dV, or adds them to the workspace if jobs are split. Both are
+  /// still to be scaled.
   template <class T, int Strips>
   WEFT_DEVICE void finish(const Job& job, int group, const Accumulator (&keys)[Strips],
                           const Accumulator (&values)[Strips], Tile& staging) const {
@@ -178,7 +207,8 @@ struct Backward {
     for (int i = 0; i < Strips; ++i) {
       if (splits == 1) {
         write_tile<T>(keys[i], scale, staging, d_k, row(job, tile), job.kv_head * Strips + i);
-        write_tile<T>(values[i], 1, staging, d_v, row(job, tile), job.kv_head * Strips + i);
+        write_tile<T>(values[i], band.kept_scale, staging, d_v, row(job, tile),
+                      job.kv_head * Strips + i);
       } else {
         const int index = ((job.sample * kv_heads + job.kv_head) * tiles + tile) * Strips + i;
         workspace.d_k[index].add(keys[i]);
@@ -204,11 +234,14 @@ struct BackwardMemory {
   Tile d_scores[ScoreSlots][key_groups];
   StoredTile d_q[Strips];
   Statistics statistics[QuerySlots];
+  QueryNumbers seeds[Strips == 1 ? QuerySlots : 1];  ///< Only heads of 64 have dropout.
+  /// In a band, the position of the turn's first query, or -1 if every query sees every key.
+  int edge_queries[QuerySlots];
   /// Jobs alternate between these two. A warpgroup can therefore still read its job after it has
   /// released k and v, and need not keep the job in registers.
-  Job job[2];
+  KeyJob job[2];
   Ring<1> key_ring;             ///< Guards k, v and job.
-  Ring<QuerySlots> query_ring;  ///< Guards queries and statistics.
+  Ring<QuerySlots> query_ring;  ///< Guards queries, and the three arrays after d_q.
   Ring<ScoreSlots> score_ring;  ///< Guards d_scores.
 
   /// Initialises the barriers. All threads of the block call this.
@@ -228,7 +261,26 @@ struct BackwardMemory {
     return d_scores[score_ring.wait_until_empty(turn)][group];
   }
 
+  /// Waits for a warpgroup's scores, while at most `Pending` later products run, and masks them.
+  template <Masking M, int Pending>
+  WEFT_DEVICE void finish_scores(const Backward& problem, const Job& taken, int index, int group,
+                                 uint32_t slot, Accumulator& scores) const {
+    if constexpr (M == Masking::causal) {
+      wait_for_products<Pending>(scores);
+      const int lead = problem.lead(index, group);
+      if (lead >= 0) hide_later_keys<true>(scores, lead);
+    } else {
+      const int first_query = edge_queries[slot];
+      wait_for_products<Pending>(scores);
+      if (first_query < 0) return;
+      OwnSpans spans;
+      spans.load(problem.band, (problem.first_tile(taken) + group) * tile_edge);
+      spans.hide_outside(scores, first_query);
+    }
+  }
+
   /// Runs the producer, which takes the block's jobs and loads their inputs.
+  template <Masking M>
   WEFT_DEVICE void load(const Backward& problem) {
     const auto load_head = [](Tile* strips, const CUtensorMap& matrix, int row, int head,
                               Barrier& loaded) {
@@ -238,7 +290,8 @@ struct BackwardMemory {
     };
     uint32_t turn = 0;
     for (uint32_t jobs = 0;; ++jobs) {
-      const Job taken = problem.jobs.take(jobs == 0);
+      Span inner;
+      const KeyJob taken = problem.take_job<M>(jobs == 0, inner);
       key_ring.wait_until_empty(jobs);
       Barrier& keys_loaded = key_ring.full(jobs);
       job[jobs % 2] = taken;
@@ -249,13 +302,20 @@ struct BackwardMemory {
         load_head(k[group], problem.k, first_row + group * tile_edge, taken.kv_head, keys_loaded);
         load_head(v[group], problem.v, first_row + group * tile_edge, taken.kv_head, keys_loaded);
       }
-      problem.each_turn(taken, [&](int index) {
-        const int row = first_row + index / problem.sharing * tile_edge;
+      problem.each_turn<M>(taken, [&](int index) {
+        const int tile = taken.first_query_tile + index / problem.sharing;
+        const int row = problem.row(taken, tile);
         const int head = taken.kv_head * problem.sharing + index % problem.sharing;
         const int place = problem.place(taken, index);
         const uint32_t slot = query_ring.wait_until_empty(turn);
         Barrier& loaded = query_ring.full(turn++);
-        loaded.arrive_expecting(sizeof queries[0] + sizeof statistics[0]);
+        if constexpr (M != Masking::causal) {
+          edge_queries[slot] = inner.covers(tile * tile_edge, tile_edge) ? -1 : tile * tile_edge;
+        }
+        constexpr bool drops = M == Masking::band_with_dropout;
+        loaded.arrive_expecting(sizeof queries[0] + sizeof statistics[0] +
+                                (drops ? sizeof seeds[0] : 0));
+        if constexpr (drops) start_loading(seeds[slot], problem.band.seeds + place, loaded);
         load_head(queries[slot].q, problem.q, row, head, loaded);
         load_head(queries[slot].d_out, problem.d_out, row, head, loaded);
         start_loading(statistics[slot], problem.workspace.statistics + place, loaded);

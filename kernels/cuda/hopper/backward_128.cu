@@ -18,16 +18,16 @@ WEFT_DEVICE void start_scores(Accumulator& sums, const Tile* left, const Tile* r
   close_products();
 }
 
-template <class T>
+template <class T, Masking M>
 WEFT_DEVICE void differentiate_keys(const Backward& problem, Shared& shared, int group) {
   uint32_t turn = 0;
   for (uint32_t jobs = 0;; ++jobs) {
     shared.key_ring.wait_until_full(jobs);
-    const Job& job = shared.job[jobs % 2];
+    const KeyJob& job = shared.job[jobs % 2];
     if (job.sample < 0) return;
 
     Accumulator d_k[strips]{}, d_v[strips]{};
-    problem.each_turn(job, [&](int index) {
+    problem.each_turn<M>(job, [&](int index) {
       const uint32_t slot = shared.query_ring.wait_until_full(turn);
       const Queries<strips>& queries = shared.queries[slot];
       // If these were read later, the reads would queue behind wgmma's for shared memory.
@@ -36,8 +36,8 @@ WEFT_DEVICE void differentiate_keys(const Backward& problem, Shared& shared, int
       // of it, and dP takes its place while the exponentials are computed.
       Accumulator product;
       start_scores<T>(product, shared.k[group], queries.q);
-      wait_for_products<0>(product);
-      Accumulator p = exponents_of(product, log2_sums, problem.scale, problem.lead(index, group));
+      shared.finish_scores<M, 0>(problem, job, index, group, slot, product);
+      Accumulator p = exponents_of(product, log2_sums, problem.scale);
       p.pin();
       start_scores<T>(product, shared.v[group], queries.d_out);
       exponentiate(p);
@@ -62,14 +62,14 @@ WEFT_DEVICE void differentiate_keys(const Backward& problem, Shared& shared, int
   }
 }
 
-template <class T>
+template <class T, Masking M>
 WEFT_DEVICE void differentiate_queries(const Backward& problem, Shared& shared) {
   uint32_t turn = 0;
   for (uint32_t jobs = 0;; ++jobs) {
     shared.key_ring.wait_until_full(jobs);
-    const Job job = shared.job[jobs % 2];
+    const KeyJob job = shared.job[jobs % 2];
     if (job.sample < 0) return wait_for_additions<0>();
-    problem.each_turn(job, [&](int index) {
+    problem.each_addition<M, strips>(job, [&](int index) {
       StoredTile* sums = problem.workspace.d_q + problem.place(job, index) * strips;
       const Tile* d_scores = shared.d_scores[shared.score_ring.wait_until_full(turn)];
       // This warpgroup has registers for only one strip at a time.
@@ -89,7 +89,7 @@ WEFT_DEVICE void differentiate_queries(const Backward& problem, Shared& shared) 
   }
 }
 
-template <class T>
+template <class T, Masking M>
 __global__ void __launch_bounds__(backward_threads, 1)
     differentiate(const __grid_constant__ Backward problem) {
   extern __shared__ Tile memory[];
@@ -98,21 +98,22 @@ __global__ void __launch_bounds__(backward_threads, 1)
   const int group = __shfl_sync(~0U, threadIdx.x / group_size, 0);
   if (group < key_groups) {
     grow_registers_to<208>();
-    differentiate_keys<T>(problem, shared, group);
+    differentiate_keys<T, M>(problem, shared, group);
   } else if (group == key_groups) {
     shrink_registers_to<64>();
-    differentiate_queries<T>(problem, shared);
+    differentiate_queries<T, M>(problem, shared);
   } else {
     shrink_registers_to<32>();
-    if (threadIdx.x % group_size == 0) shared.load(problem);
+    if (threadIdx.x % group_size == 0) shared.load<M>(problem);
   }
 }
 
 }  // namespace
 
 void launch_backward_128(const Attention& attention, const Backward& problem) {
-  launch_blocks(attention.fp16 ? differentiate<__half> : differentiate<__nv_bfloat16>, attention,
-                problem, backward_threads, sizeof(Shared));
+  with_variant<strips>(attention, [&]<class T, Masking M>() {
+    launch_blocks(differentiate<T, M>, attention, problem, backward_threads, sizeof(Shared));
+  });
 }
 
 }  // namespace weft::hopper

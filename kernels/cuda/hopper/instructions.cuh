@@ -167,6 +167,24 @@ WEFT_DEVICE void wait_for_additions() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
+/// Stores `value` once all but the last `Pending` of this thread's TMA reductions are in memory.
+template <int Pending>
+WEFT_DEVICE void signal_after_additions(int& flag, int value) {
+  asm volatile(
+      "cp.async.bulk.wait_group %2;\nfence.proxy.async.global;\n"
+      "st.release.gpu.global.s32 [%0], %1;" ::"l"(&flag),
+      "r"(value), "n"(Pending)
+      : "memory");
+}
+
+/// Waits until another block has stored `value`, so that later TMA reductions follow its own.
+WEFT_DEVICE void wait_for_signal(const int& flag, int value) {
+  for (int seen = value - 1; seen != value;) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(&flag) : "memory");
+  }
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
 /// Atomically adds four floats to global memory, without waiting for the result.
 WEFT_DEVICE void add_atomically(float4& to, const float* terms) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(&to), "f"(terms[0]),

@@ -5,8 +5,7 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/hopper/products.cuh"
-#include "kernels/hopper_attention.h"
+#include "kernels/cuda/hopper/band.cuh"
 
 namespace weft::hopper {
 
@@ -39,10 +38,11 @@ class Jobs {
   /// Returns whether there are more jobs than blocks. If so, the counter must start at 0.
   __host__ __device__ bool uses_counter() const { return all_heads_ * per_head_ > blocks_; }
 
-  /// A block's first job is the one with the block's index.
+  /// Even a block's first job comes from the counter, because NCCL may hold the multiprocessor that
+  /// the block waits for until the others have done all the work.
   WEFT_DEVICE Job take(bool is_first) const {
     if (!is_first && !uses_counter()) return {-1, 0, 0};
-    int index = is_first ? blockIdx.x : gridDim.x + atomicAdd(counter_, 1);
+    int index = uses_counter() ? atomicAdd(counter_, 1) : blockIdx.x;
     if (index >= all_heads_ * per_head_) return {-1, 0, 0};
     // If the heads do not divide evenly, the first section is the smaller one.
     const int end = all_heads_ - (all_heads_ - 1 - index / per_head_) / section_ * section_;
@@ -108,6 +108,21 @@ inline bool describe(CUtensorMap& map, const Attention& attention, Rows matrix, 
                                 &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                                 CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+/// Calls `body` with the element type and the Masking of a pass as its template arguments.
+template <int Strips, class Body>
+void with_variant(const Attention& attention, const Body& body) {
+  const auto with_type = [&]<class T>() {
+    if constexpr (Strips == 1) {
+      if (attention.dropout.rate != 0)
+        return body.template operator()<T, Masking::band_with_dropout>();
+    }
+    attention.banded ? body.template operator()<T, Masking::band>()
+                     : body.template operator()<T, Masking::causal>();
+  };
+  attention.fp16 ? with_type.template operator()<__half>()
+                 : with_type.template operator()<__nv_bfloat16>();
 }
 
 template <class Problem>
