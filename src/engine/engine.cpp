@@ -8,6 +8,8 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
                           ExpertPool* expert_pool) {
   const Mesh mesh(options.layout, rank);
   const bool has_experts = options.config.moe.experts > 0;
+  using Links = Network::Links;
+  constexpr Stream::Role link = Stream::Role::activations;
   return {.config = options.config,
           .mesh = mesh,
           .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
@@ -18,11 +20,12 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .recompute = options.memory.recompute,
           .seed = options.seed,
           .compute = device.compute(),
-          .link = device.stream(Stream::Role::activations),
-          .tensor_ranks = network.connect(mesh.tensor_group()),
-          .context_ranks = network.connect(mesh.context_group(), Network::Links::all_pairs),
-          .sample_ranks = network.connect(has_experts ? mesh.sample_group() : Group{rank}),
-          .dispatch_ranks = network.connect(mesh.dispatch_group(), Network::Links::all_pairs),
+          .link = device.stream(link),
+          .tensor_ranks = network.connect(mesh.tensor_group(), Links::collectives, link),
+          .context_ranks = network.connect(mesh.context_group(), Links::all_pairs, link),
+          .sample_ranks = network.connect(has_experts ? mesh.sample_group() : Group{rank},
+                                          Links::collectives, link),
+          .dispatch_ranks = network.connect(mesh.dispatch_group(), Links::all_pairs, link),
           .expert_pool = expert_pool,
           .router_logits = options.router_logits};
 }
@@ -33,7 +36,7 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
                        ? std::make_unique<ExpertPool>(device, *options_.expert_pool_bytes)
                        : nullptr),
       context_(make_context(options_, rank, device, network, expert_pool_.get())),
-      pipeline_(network.connect(mesh().pipeline_group(), Network::Links::ring)),
+      pipeline_(connect_pipeline(network, mesh())),
       model_(context_),
       store_(model_.parameters().units(),
              {.memory = options_.memory,

@@ -90,7 +90,7 @@ class Engine {
   EngineOptions options_;
   std::unique_ptr<ExpertPool> expert_pool_;
   ModelContext context_;
-  Communicator& pipeline_;
+  PipelineRanks pipeline_;
   Model model_;
   ChunkStore store_;
   Schedule schedule_;

@@ -1,8 +1,10 @@
 #include "engine/executor.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <optional>
+#include <utility>
 
 namespace weft {
 namespace {
@@ -10,7 +12,12 @@ namespace {
 class Executor {
  public:
   Executor(const Stage& stage, std::span<const MicroBatch> batches)
-      : stage_(stage), batches_(batches) {}
+      : stage_(stage),
+        batches_(batches),
+        channels_{{{stage.pipeline.forward,
+                    stage.context.compute.device().stream(Stream::Role::pipeline_forward)},
+                   {stage.pipeline.backward,
+                    stage.context.compute.device().stream(Stream::Role::pipeline_backward)}}} {}
 
   void run(const Schedule& schedule) {
     for (auto action = schedule.begin(); action != schedule.end(); ++action) {
@@ -20,9 +27,16 @@ class Executor {
       }
       const auto next = std::find_if(action + 1, schedule.end(),
                                      [](const Action& later) { return !later.is_exchange(); });
+      finish_exchanges(action->task.direction);
+      // An exchange that only receives does not depend on this task, and so runs beside it.
+      std::for_each(action + 1, next, [&](const Action& later) {
+        if (later.sends.empty()) prepare(later);
+      });
       run_task(action->task,
                next != schedule.end() ? std::optional(units_of(next->task).front()) : std::nullopt);
     }
+    finish_exchanges(Direction::forward);
+    finish_exchanges(Direction::backward);
     expect(inputs_.empty() && saved_.empty(), "a schedule to use all that it makes");
   }
 
@@ -66,30 +80,64 @@ class Executor {
         std::move(flowing);
   }
 
-  void exchange(const Action& action) {
+  /// One direction of the pipeline.
+  struct Channel {
+    Communicator& ranks;
+    Stream& stream;
+    bool is_busy = false;
+    std::vector<Buffer> sent;  ///< These stay allocated until the compute stream has waited.
+  };
+
+  Channel& channel(Direction direction) { return channels_[static_cast<int>(direction)]; }
+
+  /// Allocates what an exchange receives into. From here on, the exchange may start.
+  void prepare(const Action& exchange) {
     const ModelContext& context = stage_.context;
+    for (const Handover& receive : exchange.receives) {
+      inputs_[receive.consumer] = context.compute.allocate(
+          context.residual_dtype, context.rows.own_rows, context.config.hidden);
+    }
+    channel(exchange.direction()).stream.wait(context.compute);
+  }
+
+  void exchange(const Action& action) {
+    if (!action.sends.empty() || !inputs_.contains(action.receives[0].consumer)) prepare(action);
+    Channel& way = channel(action.direction());
     std::vector<Message> sends;
     std::vector<Message> receives;
     sends.reserve(action.sends.size());
-    for (const auto& [peer, consumer] : action.sends) sends.push_back({peer, inputs_.at(consumer)});
-    for (const auto& [peer, consumer] : action.receives) {
-      inputs_[consumer] = context.compute.allocate(context.residual_dtype, context.rows.own_rows,
-                                                   context.config.hidden);
-      receives.push_back({peer, inputs_[consumer]});
+    receives.reserve(action.receives.size());
+    for (const auto& [peer, consumer] : action.sends) {
+      sends.push_back({peer, way.sent.emplace_back(take_input(consumer))});
     }
-    context.link.wait(context.compute);
-    stage_.pipeline.exchange(context.link, sends, receives);
-    context.compute.wait(context.link);
-    for (const Handover& sent : action.sends) inputs_.erase(sent.consumer);
+    for (const auto& [peer, consumer] : action.receives) {
+      receives.push_back({peer, inputs_.at(consumer)});
+    }
+    way.ranks.exchange(way.stream, sends, receives);
+    way.is_busy = true;
+  }
+
+  void finish_exchanges(Direction direction) {
+    Channel& way = channel(direction);
+    if (std::exchange(way.is_busy, false)) stage_.context.compute.wait(way.stream);
+    way.sent.clear();
   }
 
   const Stage& stage_;
   std::span<const MicroBatch> batches_;
+  std::array<Channel, 2> channels_;
   std::map<Task, Buffer> inputs_;  ///< Activations and gradients, by the task that will use them.
   std::map<std::pair<int, int>, std::unique_ptr<Unit::Saved>> saved_;  ///< By unit and micro-batch.
 };
 
 }  // namespace
+
+PipelineRanks connect_pipeline(Network& network, const Mesh& mesh) {
+  const auto connect = [&](Stream::Role role) -> Communicator& {
+    return network.connect(mesh.pipeline_group(), Network::Links::ring, role);
+  };
+  return {connect(Stream::Role::pipeline_forward), connect(Stream::Role::pipeline_backward)};
+}
 
 void execute(const Stage& stage, const Schedule& schedule, std::span<const MicroBatch> batches) {
   Executor(stage, batches).run(schedule);

@@ -8,12 +8,22 @@
 
 namespace weft {
 
+/// The pipeline group's communicators. Each direction has one, with a stream of its own, so that a
+/// stage can receive its next activation while it sends a gradient.
+struct PipelineRanks {
+  Communicator& forward;
+  Communicator& backward;
+};
+
+/// Collective.
+PipelineRanks connect_pipeline(Network& network, const Mesh& mesh);
+
 /// The parts of one pipeline stage that a schedule runs on.
 struct Stage {
   const ModelContext& context;
   const Model& model;
   ChunkStore& store;
-  Communicator& pipeline;
+  PipelineRanks pipeline;
 };
 
 /// Runs one rank's schedule. Without a pipeline that is simply each micro-batch's forward and

@@ -127,7 +127,9 @@ void connect_groups(World& world, Network& network, const EngineOptions& options
     Device dry_device({.dry = true});
     const Engine engine(options, world.rank(), dry_device, dry_network);
   });
-  for (const auto& [group, links] : dry_network.connections()) network.connect(group, links);
+  for (const auto& [group, links, role] : dry_network.connections()) {
+    network.connect(group, links, role);
+  }
 }
 
 MemoryPlan reserve_memory(World& world, Device& device, Network& network,

@@ -1,6 +1,7 @@
 #include "engine/schedule.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <utility>
 
@@ -22,18 +23,22 @@ class Writer {
   void send_output_of(const Task& task) {
     const int virtual_stage = task.virtual_stage + step_of(task);
     if (is_remote(virtual_stage)) {
-      pending_.sends.push_back(
+      pending(task).sends.push_back(
           {stage_of(virtual_stage), {task.direction, virtual_stage, task.micro_batch}});
     }
   }
 
   void receive_input_of(const Task& task) {
     const int virtual_stage = task.virtual_stage - step_of(task);
-    if (is_remote(virtual_stage)) pending_.receives.push_back({stage_of(virtual_stage), task});
+    if (is_remote(virtual_stage)) pending(task).receives.push_back({stage_of(virtual_stage), task});
   }
 
+  /// Where an activation and a gradient cross, both stages take the activation first. Otherwise
+  /// each could wait for the other to receive.
   void exchange() {
-    if (pending_.is_exchange()) schedule_.push_back(std::exchange(pending_, {}));
+    for (Action& action : pending_) {
+      if (action.is_exchange()) schedule_.push_back(std::exchange(action, {}));
+    }
   }
 
   Schedule finish() {
@@ -42,6 +47,7 @@ class Writer {
   }
 
  private:
+  Action& pending(const Task& task) { return pending_[static_cast<int>(task.direction)]; }
   static int step_of(const Task& task) { return task.direction == Direction::forward ? 1 : -1; }
   int stage_of(int virtual_stage) const { return virtual_stage % layout_.pipeline; }
   bool is_remote(int neighbour) const {
@@ -49,7 +55,7 @@ class Writer {
   }
 
   Layout layout_;
-  Action pending_;
+  std::array<Action, 2> pending_;  ///< By direction.
   Schedule schedule_;
 };
 
@@ -67,8 +73,6 @@ Schedule one_stage(const Layout& layout, int micro_batches) {
   return out.finish();
 }
 
-/// Once backward passes have begun, an activation and a gradient cross in one exchange. If they
-/// were sent one after the other, each side would wait for the other to receive.
 Schedule one_forward_one_backward(const Layout& layout, int stage, int micro_batches) {
   Writer out(layout, stage, micro_batches);
   const auto pass = [&](Direction direction, int batch) {
@@ -88,8 +92,9 @@ Schedule one_forward_one_backward(const Layout& layout, int stage, int micro_bat
 }
 
 /// The interleaved schedule, laid out on a clock that all stages share. In one tick a stage runs at
-/// most one forward and one backward pass. Every message is sent and received between the same two
-/// ticks, so no exchange can wait for a later one.
+/// most one forward and one backward pass. Every message is sent and received at the same point of
+/// the same tick, so no exchange can wait for a later one. Activations travel during the backward
+/// pass, and gradients during the next forward pass.
 ///
 /// Micro-batches go round the stages in groups, once for each virtual stage. A group smaller than
 /// the pipeline would leave stages idle, so a remainder is spread over the other groups.
@@ -156,8 +161,8 @@ Schedule by_timetable(const Layout& layout, int stage, int micro_batches,
           out.receive_input_of({direction, virtual_stage, theirs->micro_batch});
         }
       }
+      out.exchange();
     }
-    out.exchange();
   }
   return out.finish();
 }

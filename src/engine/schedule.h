@@ -26,13 +26,19 @@ struct Handover {
   Task consumer;
 };
 
-/// Either a task, or one exchange whose sends and receives are all started together.
+/// Either a task, or one exchange whose sends and receives are all started together. An exchange
+/// carries either activations or gradients. It runs beside the tasks, and only the next task of its
+/// direction waits for it. If it only receives, it starts with the task before it.
 struct Action {
   Task task;
   std::vector<Handover> sends;
   std::vector<Handover> receives;
 
   bool is_exchange() const { return !sends.empty() || !receives.empty(); }
+  Direction direction() const {
+    if (!is_exchange()) return task.direction;
+    return (sends.empty() ? receives : sends).front().consumer.direction;
+  }
 };
 
 using Schedule = std::vector<Action>;

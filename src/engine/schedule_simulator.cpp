@@ -1,6 +1,7 @@
 #include "engine/schedule_simulator.h"
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <set>
 #include <string>
@@ -18,7 +19,9 @@ std::string describe(const Task& task) {
 
 struct Stage {
   size_t next = 0;
-  double time = 0;
+  double time = 0;                        ///< When the tasks so far end.
+  double task_start = 0;                  ///< When the last of them began.
+  std::array<double, 2> exchanges_end{};  ///< By direction.
   /// When the current exchange began, and which of its messages are still pending.
   double opened = 0;
   std::list<Handover> sends;
@@ -27,6 +30,7 @@ struct Stage {
   std::set<Task> saved;  ///< The backward passes whose forward pass has run.
   int live = 0;
 
+  double& end_of(Direction direction) { return exchanges_end[static_cast<int>(direction)]; }
   bool blocked() const { return !sends.empty() || !receives.empty(); }
 };
 
@@ -47,8 +51,8 @@ class Simulator {
       const Stage& stage = stages_[index];
       if (stage.blocked()) fail("deadlock: stage {} waits in action {}", index, stage.next - 1);
       if (!stage.inputs.empty()) fail("{} never runs", describe(*stage.inputs.begin()));
-      result.time = std::max(result.time, stage.time);
-      result.ends.push_back(stage.time);
+      result.ends.push_back(std::max(stage.time, std::ranges::max(stage.exchanges_end)));
+      result.time = std::max(result.time, result.ends.back());
       result.live.push_back(stage.live);
     }
     return result;
@@ -86,12 +90,14 @@ class Simulator {
       take(stage.saved, task);
     }
     if (!times_.starts.empty()) stage.time = std::max(stage.time, times_.starts.at(index));
-    stage.time += times_.of(task);
+    stage.task_start = std::max(stage.time, stage.end_of(task.direction));
+    stage.time = stage.task_start + times_.of(task);
   }
 
   void open(int index, const Action& exchange) {
     Stage& stage = stages_[index];
-    stage.opened = stage.time;
+    stage.opened = std::max(exchange.sends.empty() ? stage.task_start : stage.time,
+                            stage.end_of(exchange.direction()));
     stage.sends.assign(exchange.sends.begin(), exchange.sends.end());
     stage.receives.assign(exchange.receives.begin(), exchange.receives.end());
     for (const Handover& send : exchange.sends) {
@@ -114,8 +120,10 @@ class Simulator {
     }
     receiver.inputs.insert(send->consumer);
     const double arrival = std::max(sender.opened, receiver.opened) + times_.message;
-    sender.time = std::max(sender.time, arrival);
-    receiver.time = std::max(receiver.time, arrival);
+    for (Stage* stage : {&sender, &receiver}) {
+      double& end = stage->end_of(send->consumer.direction);
+      end = std::max(end, arrival);
+    }
     sender.sends.erase(send);
     receiver.receives.erase(receive);
   }

@@ -23,6 +23,7 @@ struct Simulation {
 
 /// Simulates every stage's schedule with blocking exchanges over unbuffered FIFO channels. Throws
 /// on a deadlock, an unexpected message, a task without its input, or an output that is never used.
+/// The times are those of the executor, which overlaps exchanges with tasks as Action describes.
 Simulation simulate(const Layout& layout, std::span<const Schedule> stages, const PassTimes& times);
 
 }  // namespace weft

@@ -54,10 +54,11 @@ CountingNetwork::CountingNetwork(int world_rank)
 CountingNetwork::CountingNetwork(int world_rank, Listener listener)
     : world_rank_(world_rank), listener_(std::move(listener)) {}
 
-std::unique_ptr<Communicator> CountingNetwork::create(const Group& group) {
+std::unique_ptr<Communicator> CountingNetwork::create(const Group& group, Stream::Role role) {
   const int index = narrow(std::ssize(traffic_.groups));
   traffic_.groups.push_back(group);
-  traffic_.calls.push_back({.group = index, .operation = Operation::connect});
+  traffic_.roles.push_back(role);
+  traffic_.calls.push_back({.group = index, .role = role, .operation = Operation::connect});
   return std::make_unique<CountingCommunicator>(traffic_, listener_, index,
                                                 position_in(group, world_rank_));
 }

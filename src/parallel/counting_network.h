@@ -28,7 +28,8 @@ struct Call {
 /// One rank's calls, in order. Groups of one and messages to itself are local copies and are
 /// omitted.
 struct Traffic {
-  std::vector<Group> groups;
+  std::vector<Group> groups;        ///< One for each communicator.
+  std::vector<Stream::Role> roles;  ///< The stream that each communicator is for.
   std::vector<Call> calls;
 };
 
@@ -44,7 +45,7 @@ class CountingNetwork : public Network {
   const Traffic& traffic() const { return traffic_; }
 
  private:
-  std::unique_ptr<Communicator> create(const Group& group) override;
+  std::unique_ptr<Communicator> create(const Group& group, Stream::Role role) override;
 
   int world_rank_;
   Traffic traffic_;

@@ -197,7 +197,7 @@ class MpiNetwork final : public Network {
   double stop_timing() override { return seconds_so_far() - timing_from_; }
 
  private:
-  std::unique_ptr<Communicator> create(const Group& group) override {
+  std::unique_ptr<Communicator> create(const Group& group, Stream::Role /*role*/) override {
     device_.synchronize(queue_.last);
     return std::make_unique<MpiCommunicator>(world_, queue_, group);
   }

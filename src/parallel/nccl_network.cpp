@@ -97,7 +97,7 @@ class NcclCalls {
 class NcclCommunicator final : public Communicator {
  public:
   /// Collective among the members.
-  NcclCommunicator(World& world, NcclCalls& calls, const Group& group)
+  NcclCommunicator(World& world, NcclCalls& calls, const Group& group, Stream::Role role)
       : Communicator(position_in(group, world.rank()), narrow(std::ssize(group))),
         activity_(world.activity()),
         calls_(calls),
@@ -112,7 +112,10 @@ class NcclCommunicator final : public Communicator {
     } else {
       world.receive(group[0], std::as_writable_bytes(std::span(id.internal)));
     }
-    check(ncclCommInitRank(&communicator_, size(), id, rank()));
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.minCTAs = 1;
+    config.maxCTAs = most_channels(role);
+    check(ncclCommInitRankConfig(&communicator_, size(), id, rank(), &config));
   }
 
   ~NcclCommunicator() override {
@@ -221,9 +224,9 @@ class NcclNetwork final : public Network {
   }
 
  private:
-  std::unique_ptr<Communicator> create(const Group& group) override {
+  std::unique_ptr<Communicator> create(const Group& group, Stream::Role role) override {
     device_.synchronize();
-    auto communicator = std::make_unique<NcclCommunicator>(world_, calls_, group);
+    auto communicator = std::make_unique<NcclCommunicator>(world_, calls_, group, role);
     communicators_.push_back(communicator.get());
     return communicator;
   }

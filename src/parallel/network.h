@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "parallel/communicator.h"
@@ -11,8 +12,17 @@ namespace weft {
 
 class World;
 
+constexpr bool is_pipeline(Stream::Role role) {
+  return role == Stream::Role::pipeline_forward || role == Stream::Role::pipeline_backward;
+}
+
+/// The most channels, and so SMs, that NCCL may give to one call on this stream. All streams
+/// together take at most 80, so that no call ever waits for the SMs of another.
+constexpr int most_channels(Stream::Role role) { return is_pipeline(role) ? 8 : 32; }
+
 /// Creates and owns one rank's communicators. They use NCCL on a GPU and MPI on a CPU, and only
-/// count calls in a dry run.
+/// count calls in a dry run. NCCL runs the calls of one communicator in turn, so a group has one
+/// for each stream. traffic_check.h explains why they cannot deadlock each other.
 class Network {
  public:
   /// Says which point-to-point connections a group needs. NCCL allocates device memory for each.
@@ -25,6 +35,7 @@ class Network {
   struct Connection {
     Group group;
     Links links = Links::collectives;
+    Stream::Role role = Stream::Role::state;
   };
 
   Network() = default;
@@ -32,9 +43,11 @@ class Network {
   Network& operator=(const Network&) = delete;
   virtual ~Network();
 
-  /// Returns the group's communicator. The first call for a group is collective among its members,
-  /// as is any that asks for more links. Other links are made on first use. A group of one is free.
-  Communicator& connect(const Group& group, Links links = Links::collectives);
+  /// Returns the group's communicator for the stream `role`. The first such call is collective
+  /// among the members, as is any that asks for more links. Other links are made on first use. A
+  /// group of one is free.
+  Communicator& connect(const Group& group, Links links = Links::collectives,
+                        Stream::Role role = Stream::Role::state);
   /// The calls of connect() that created a communicator or added links, in order.
   const std::vector<Connection>& connections() const { return connections_; }
 
@@ -49,10 +62,10 @@ class Network {
     Links links = Links::collectives;
   };
 
-  virtual std::unique_ptr<Communicator> create(const Group& group) = 0;
+  virtual std::unique_ptr<Communicator> create(const Group& group, Stream::Role role) = 0;
   virtual void link(Communicator& /*communicator*/, Links /*links*/) {}
 
-  std::map<Group, Entry> groups_;
+  std::map<std::pair<Group, Stream::Role>, Entry> groups_;
   std::vector<Connection> connections_;
 };
 

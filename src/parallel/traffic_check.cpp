@@ -19,10 +19,11 @@ struct RankState {
 class Replay {
  public:
   explicit Replay(std::span<const Traffic> ranks) : ranks_(ranks), states_(ranks.size()) {
-    std::map<Group, int> numbers;
+    std::map<std::pair<Group, Stream::Role>, int> numbers;
     for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-      for (const Group& group : ranks[rank].groups) {
-        const auto entry = numbers.try_emplace(group, static_cast<int>(numbers.size())).first;
+      for (size_t index = 0; index < ranks[rank].groups.size(); ++index) {
+        const std::pair key(ranks[rank].groups[index], ranks[rank].roles[index]);
+        const auto entry = numbers.try_emplace(key, static_cast<int>(numbers.size())).first;
         states_[rank].meeting_of.push_back(entry->second);
       }
       ready_.push_back(rank);

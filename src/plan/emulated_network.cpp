@@ -92,7 +92,7 @@ class EmulatedNetwork::Peers final : public Communicator {
 EmulatedNetwork::EmulatedNetwork(const Job& job, int rank, bool free_links)
     : job_(job), mesh_(job.options.layout, rank), free_links_(free_links) {}
 
-std::unique_ptr<Communicator> EmulatedNetwork::create(const Group& group) {
+std::unique_ptr<Communicator> EmulatedNetwork::create(const Group& group, Stream::Role /*role*/) {
   return std::make_unique<Peers>(*this, group);
 }
 

@@ -21,7 +21,7 @@ class EmulatedNetwork final : public Network {
  private:
   class Peers;
 
-  std::unique_ptr<Communicator> create(const Group& group) override;
+  std::unique_ptr<Communicator> create(const Group& group, Stream::Role role) override;
 
   const Job& job_;
   Mesh mesh_;

@@ -14,18 +14,18 @@ int64_t nccl_bytes_of(const Machine& machine, const Network::Connection& connect
   constexpr int64_t channel_bytes = 12 << 20;        // To and from one peer, for all protocols.
   constexpr int64_t multicast_bytes = 32 << 20;      // For each local member, on an NVSwitch.
   constexpr int64_t network_pool_bytes = 128 << 20;  // Shared by the peers on other nodes.
-  const auto& [group, links] = connection;
+  const auto& [group, links, role] = connection;
   const int64_t members = std::ssize(group);
   const int64_t local = std::ranges::lower_bound(group, machine.ranks_per_node) - group.begin();
   const bool nvlink = local > 1 && machine.node_bandwidth >= 100e9;
 
   // Collectives have a ring and a tree on each channel.
-  int64_t bytes = channel_bytes * 2 * (nvlink ? 24 : 4);
+  int64_t bytes = channel_bytes * 2 * std::min(nvlink ? 24 : 4, most_channels(role));
   if (nvlink && machine.capability >= 90) bytes += local * multicast_bytes;
   if (links == Network::Links::collectives) return bytes;
   const int64_t local_peers = std::min(local - 1, links == Network::Links::ring ? 2 : members);
   // Every peer gets as few channels as the slowest link of the group.
-  bytes += local_peers * channel_bytes * (nvlink && local == members ? 32 : 2);
+  bytes += local_peers * channel_bytes * (nvlink && local == members ? most_channels(role) : 2);
   return bytes + (local < members ? network_pool_bytes : 0);
 }
 
@@ -38,7 +38,7 @@ std::vector<Network::Connection> Job::connections() const {
   Device device(dry_device());
   CountingNetwork network(0);
   make_context(options, 0, device, network);
-  network.connect(mesh.pipeline_group(), Network::Links::ring);
+  connect_pipeline(network, mesh);
   const int tensor = options.layout.tensor;
   for (const int holders : {1, narrow(divide_up(tensor, config.kv_heads)), tensor}) {
     network.connect(mesh.replica_group({.tensor_ranks = holders}));
@@ -51,9 +51,9 @@ std::vector<Network::Connection> Job::connections() const {
 int64_t Job::nccl_bytes() const {
   if (!machine.gpu) return 0;
   // A group that is connected again for more links still has one communicator.
-  std::map<Group, int64_t> by_group;
+  std::map<std::pair<Group, Stream::Role>, int64_t> by_group;
   for (const auto& connection : connections()) {
-    by_group[connection.group] = nccl_bytes_of(machine, connection);
+    by_group[{connection.group, connection.role}] = nccl_bytes_of(machine, connection);
   }
   int64_t bytes = 0;
   for (const auto& entry : by_group) bytes += entry.second;

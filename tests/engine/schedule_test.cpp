@@ -83,6 +83,21 @@ TEST_CASE("evaluation schedules complete, with the bubble of the forward passes"
   });
 }
 
+TEST_CASE("the busiest stage waits for no message once the pipeline is full") {
+  const int v = GENERATE(1, 2, 3);
+  const int busiest = GENERATE(0, 2, 3);
+  const Layout layout{.pipeline = 4, .virtual_stages = v};
+  const auto weight = [&](const Task& task) { return task.virtual_stage % 4 == busiest ? 5 : 4; };
+  const PassTimes times{[&](const Task& task) {
+                          return weight(task) * (task.direction == Direction::forward ? 1 : 2);
+                        },
+                        1};
+  const auto time_of = [&](int m) {
+    return simulate(layout, all_stages(training_schedule, layout, m), times).time;
+  };
+  CHECK(time_of(64) - time_of(32) == 32 * v * 15);
+}
+
 TEST_CASE("one stage or no micro-batch needs no exchange") {
   for (const Scheduler scheduler : {training_schedule, evaluation_schedule}) {
     CHECK(std::ranges::none_of(scheduler({.virtual_stages = 3}, 0, 4), &Action::is_exchange));
@@ -96,11 +111,12 @@ TEST_CASE("the simulator finds faults") {
   auto stages = all_stages(training_schedule, layout, 4);
 
   SECTION("an activation taken for a gradient") {
-    const auto both = std::ranges::find_if(
-        stages[0], [](const Action& action) { return action.receives.size() == 2; });
-    REQUIRE(both != stages[0].end());
-    std::swap(both->receives[0], both->receives[1]);
-    CHECK_THROWS_WITH(play(layout, stages), ContainsSubstring("expects the input of the backward"));
+    const auto gradient = std::ranges::find_if(stages[0], [](const Action& action) {
+      return !action.receives.empty() && action.direction() == Direction::backward;
+    });
+    REQUIRE(gradient != stages[0].end());
+    gradient->receives[0].consumer.direction = Direction::forward;
+    CHECK_THROWS_WITH(play(layout, stages), ContainsSubstring("expects the input of the forward"));
   }
   SECTION("sends that count on a buffer") {
     for (Schedule& schedule : stages) {

@@ -244,7 +244,9 @@ TEST_CASE("more than 2^31 elements in one call", "[.large]") {
 struct ScriptedNetwork : Network {
   double waited = 0;
   double stop_timing() override { return waited; }
-  std::unique_ptr<Communicator> create(const Group& /*group*/) override { return nullptr; }
+  std::unique_ptr<Communicator> create(const Group& /*group*/, Role /*role*/) override {
+    return nullptr;
+  }
 };
 
 TEST_CASE("a rank is named once it has been slow for a while") {

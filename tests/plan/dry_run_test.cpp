@@ -119,6 +119,10 @@ TEST_CASE("in any layout, all ranks' collectives match, wherever each places its
     traffic.push_back(network.traffic());
   }
   INFO("seed " << seed);
+  // A communicator that served two streams would make one of them queue behind the other.
+  CHECK(std::ranges::all_of(traffic[0].calls, [&](const Call& call) {
+    return call.role == traffic[0].roles[call.group];
+  }));
   CHECK_NOTHROW(check_traffic(traffic));
 }
 
@@ -127,7 +131,7 @@ TEST_CASE("in any layout, a plan counts NCCL's buffers for every group that a ru
                 .machine = make_machine("h100", "ib-ndr", DType::bf16, 8)};
   Device device({.dry = true});
   CountingNetwork network(0);
-  for (const auto& [group, links] : job.connections()) network.connect(group, links);
+  for (const auto& [group, links, role] : job.connections()) network.connect(group, links, role);
   const size_t counted = network.connections().size();
   const Engine engine(job.options, 0, device, network);
   CHECK(network.connections().size() == counted);

@@ -144,7 +144,7 @@ def test_nccls_buffers_lower_the_limit():
     all_to_all = plan(deck, 8, *small)
     assert 0 == alone["nccl_bytes"] < replicas["nccl_bytes"] < 1e9
     # NCCL is reported to take 3.3 GB for an all-to-all on 8 H100s.
-    assert 3.3e9 <= all_to_all["nccl_bytes"] <= 4e9
+    assert 3.3e9 <= all_to_all["nccl_bytes"] - replicas["nccl_bytes"] <= 4e9
     lost = alone["device_limit_bytes"] - all_to_all["device_limit_bytes"]
     assert lost == all_to_all["nccl_bytes"]
 
