@@ -200,6 +200,9 @@ void add_layout_keys(std::vector<Key>& keys) {
   const Type<int> ways = small_count(1, 1024);
   parallel.add("parallel.tensor", &Layout::tensor, ways, free_to_change,
                "The tensor-parallel size. Data parallelism takes the ranks that remain.");
+  parallel.add("parallel.tensor-parts", &Layout::tensor_parts, optional(small_count(1, 16), "auto"),
+               free_to_change,
+               "The parts in which a tensor-parallel collective overlaps its GEMM.");
   parallel.add("parallel.pipeline", &Layout::pipeline, ways, free_to_change,
                "The number of pipeline stages.");
   parallel.add("parallel.context", &Layout::context, ways, free_to_change,

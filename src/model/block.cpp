@@ -191,6 +191,7 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
       kernels::add(compute, d_input, d_x);
     }
   }
+  context_.postponed.run();
   return d_x;
 }
 

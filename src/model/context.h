@@ -5,6 +5,7 @@
 #include "kernels/device.h"
 #include "kernels/elementwise.h"
 #include "memory/options.h"
+#include "model/layers/postponed_work.h"
 #include "model/layers/weight_gradients.h"
 #include "model/sums.h"
 #include "parallel/communicator.h"
@@ -77,6 +78,7 @@ struct ModelContext {
   /// A rehearsal routes by these logits, fp32 [own rows, experts], in place of every router's.
   Tensor router_logits;
   mutable WeightGradients weight_gradients{compute};
+  mutable PostponedWork postponed;
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);

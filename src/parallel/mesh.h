@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,8 @@ struct Layout {
   /// For MoE layers, the ranks of a stage are regrouped as expert-data x expert x expert-tensor.
   int expert = 1;
   int expert_tensor = 1;
+  /// The number of parts that a tensor-parallel collective is split into. The default is by shape.
+  std::optional<int> tensor_parts;
 
   int ranks() const { return pipeline * data * context * tensor; }
   int stage_ranks() const { return data * context * tensor; }

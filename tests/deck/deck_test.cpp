@@ -89,6 +89,7 @@ loss-scale = 1024
 
 [parallel]
 tensor = 2
+tensor-parts = 3
 pipeline = 3
 context = 4
 virtual-stages = 5

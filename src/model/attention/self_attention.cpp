@@ -92,11 +92,12 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
   const Linear& last = out_.linear();
   if (!kept.projected) kept.projected = last.input_source().make(kept.attended, Along::columns);
   Operand d_out = out_.gradient(std::move(d_output));
-  last.add_weight_gradient(std::move(kept.projected), d_out);
+  add_weight_gradient_soon(context_, last, std::move(kept.projected), d_out);
   Buffer d_attended = context_.allocate(kept.attended.rows, kept.attended.cols);
   last.input_gradient(d_out, d_attended);
   d_out = {};
 
+  Pending<Operand> gathered = in_.gather_again(input);
   const Qkv d_parts = split(d_qkv.rows);
   attention_.backward(batch, kept.attention, attention_input(kept), token_rows(kept.attended),
                       token_rows(d_attended), d_parts);
@@ -109,7 +110,7 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
   if (rotary_table_ && !query_norm_ && !context_.config.qkv_bias && source.fuses(rotated)) {
     saved.reset();
     d_qkv = source.make(rotated, Along::both);
-    return in_.backward(input, d_qkv);
+    return in_.backward(input, std::move(gathered), d_qkv);
   }
   rotate(batch, Rotation::backward, queries_and_keys(d_qkv.rows));
   if (query_norm_ && key_norm_) {
@@ -121,7 +122,7 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
   saved.reset();
   in_.add_bias_gradient(d_qkv.rows);
   d_qkv = source.take(std::move(d_qkv), Along::both);
-  return in_.backward(input, d_qkv);
+  return in_.backward(input, std::move(gathered), d_qkv);
 }
 
 Qkv SelfAttention::split(const Tensor& qkv) const {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/routing.h"
+#include "model/layers/projections.h"
 
 namespace weft {
 
@@ -19,17 +20,19 @@ Operand activate(const ModelContext& context, const Operand& expanded, const Lin
 
 Operand backward_through_activation(const ModelContext& context, const Linear& first,
                                     const Tensor& d_bias, SavedActivation saved, const Linear& last,
-                                    Operand d_out) {
+                                    Operand d_out, Operand d_activated) {
   auto& [expanded, activated] = saved;
   // An activation that was not saved is recomputed, either inside an fp8 cast or inside its own
   // backward kernel, which then writes it over its gradient.
   const bool is_overwritten = !activated && !last.input_source().fuses(kernels::Activated{});
   if (!is_overwritten) {
     if (!activated) activated = activate(context, expanded, last, Along::columns);
-    last.add_weight_gradient(std::move(activated), d_out);
+    add_weight_gradient_soon(context, last, std::move(activated), d_out);
   }
-  Operand d_activated = allocate_like(context, expanded, last.inputs());
-  last.input_gradient(d_out, d_activated.rows);
+  if (!d_activated) {
+    d_activated = allocate_like(context, expanded, last.inputs());
+    last.input_gradient(d_out, d_activated.rows);
+  }
   if (!is_overwritten) d_out = {};
 
   // A bias's gradient is summed from 16-bit values, so a bias rules out the fused cast.
@@ -44,7 +47,7 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
   if (offsets && d_bias) {
     kernels::add_expert_column_sums(context.compute, offsets, expanded.rows, d_bias);
   }
-  if (is_overwritten) last.add_weight_gradient(d_activated, std::move(d_out));
+  if (is_overwritten) add_weight_gradient_soon(context, last, d_activated, std::move(d_out));
   d_activated = {};
   return source.take(std::move(expanded), Along::both);
 }

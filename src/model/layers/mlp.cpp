@@ -17,8 +17,9 @@ struct SavedMlp final : Branch::Saved {
 Mlp::Mlp(const ModelContext& context, ParameterTable& table, const MlpModules& modules)
     : context_(context),
       shard_(shard_range(modules.out.inputs(), context.mesh)),
-      in_(context, table, {{.shards = output_shards(modules.in, shard_)}}),
-      out_(context, table, modules.out, shard_) {}
+      in_(context, table, {{.shards = output_shards(modules.in, shard_)}},
+          RowParts::for_mlp(context, shard_.padded)),
+      out_(context, table, modules.out, shard_, RowParts::for_mlp(context, shard_.padded)) {}
 
 std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels::Values& input,
                                          std::unique_ptr<Saved> /*replayed*/) const {
@@ -46,10 +47,11 @@ Buffer Mlp::finish(const MicroBatch& batch, Saved& saved, const Epilogue& epilog
 
 Buffer Mlp::backward(const MicroBatch& /*batch*/, std::unique_ptr<Saved> saved,
                      const kernels::Values& input, Operand d_output) const {
-  Operand d_out = out_.gradient(std::move(d_output));
-  const Operand d_expanded = backward_through_activation(
-      context_, in_.linear(), in_.bias_gradient(),
-      std::move(static_cast<SavedMlp&>(*saved).activation), out_.linear(), std::move(d_out));
+  auto [d_out, d_activated] = out_.gradients(std::move(d_output));
+  const Operand d_expanded =
+      backward_through_activation(context_, in_.linear(), in_.bias_gradient(),
+                                  std::move(static_cast<SavedMlp&>(*saved).activation),
+                                  out_.linear(), std::move(d_out), std::move(d_activated));
   return in_.backward(input, d_expanded);
 }
 

@@ -1,9 +1,10 @@
 #include "model/layers/projections.h"
 
+#include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "kernels/elementwise.h"
-#include "model/layers/sequence_parallel.h"
 
 namespace weft {
 
@@ -14,10 +15,86 @@ Tensor matrix_of(const kernels::Values& values) {
   return std::holds_alternative<Tensor>(values) ? std::get<Tensor>(values) : Tensor{};
 }
 
+/// An all-gather into part order, whose blocks can be used as they arrive.
+class GatherInParts {
+ public:
+  GatherInParts(const ModelContext& context, Operand own, const std::vector<RowPart>& parts)
+      : compute_(context.compute), parts_(parts) {
+    Operand all = context.compute.allocate(own.rows.dtype, context.rows.all_rows, own.rows.cols);
+    all_ = all.rows;
+    context.link.wait(context.compute);
+    for (const RowPart& part : parts) {
+      context.tensor_ranks.all_gather(context.link, part.of_own(own.rows), part.block_of(all_));
+      arrivals_.push_back(context.link.record());
+    }
+    whole_ = {context, std::move(own), std::move(all)};
+  }
+
+  /// Makes the compute stream wait for one block.
+  Tensor block(size_t index) const {
+    compute_.wait(arrivals_[index]);
+    return parts_[index].block_of(all_);
+  }
+  Pending<Operand> whole() { return std::move(whole_); }
+
+ private:
+  Stream& compute_;
+  const std::vector<RowPart>& parts_;
+  Tensor all_;
+  std::vector<Event> arrivals_;
+  Pending<Operand> whole_;
+};
+
+/// Gathers rows into the order of a projection's sharded side.
+Pending<Operand> gather_in_order(const ModelContext& context, Operand own, const RowParts& parts) {
+  if (parts.keeps_token_order() || parts.get().size() == 1) {
+    return gather_rows(context, std::move(own));
+  }
+  return GatherInParts(context, std::move(own), parts.get()).whole();
+}
+
+/// Reduce-scatters a matrix in part order. The optional `write` fills each block just before it is
+/// sent.
+PendingRows reduce_scatter_parts(
+    const ModelContext& context, Buffer partial, const std::vector<RowPart>& parts,
+    const std::function<void(const RowPart&, const Tensor& block)>& write = {}) {
+  if (context.tensor_ranks.size() == 1) return PendingRows(std::move(partial));
+  Buffer own = context.allocate(context.rows.own_rows, partial.cols);
+  std::for_each(parts.rbegin(), parts.rend(), [&](const RowPart& part) {
+    if (write) write(part, part.block_of(partial));
+    context.link.wait(context.compute);
+    context.tensor_ranks.reduce_scatter(context.link, part.block_of(partial), part.of_own(own));
+  });
+  return {context, std::move(partial), std::move(own)};
+}
+
+/// Postponing keeps operands alive for longer, so it is off wherever memory is short.
+bool postpones(const ModelContext& context) {
+  return context.tensor_ranks.size() > 1 && context.recompute == Recompute::none &&
+         context.config.moe.experts == 0;
+}
+
 }  // namespace
 
+void add_weight_gradient_soon(const ModelContext& context, const Linear& linear, Operand x,
+                              Operand d_out) {
+  if (!postpones(context)) return linear.add_weight_gradient(std::move(x), std::move(d_out));
+  for (Operand* operand : {&x, &d_out}) {
+    const Tensor borrowed = operand->rows;
+    if (!borrowed || operand->row_storage) continue;
+    operand->row_storage = std::make_shared<Buffer>(context.allocate(borrowed.rows, borrowed.cols));
+    operand->rows = *operand->row_storage;
+    kernels::copy(context.compute, borrowed, operand->rows);
+  }
+  const int64_t width = linear.inputs() * linear.outputs() / context.config.hidden;
+  context.postponed.add(width, [&linear, x = std::move(x), d_out = std::move(d_out)] {
+    linear.add_weight_gradient(x, d_out);
+  });
+}
+
 InputProjection::InputProjection(const ModelContext& context, ParameterTable& table,
-                                 const std::vector<Outputs>& outputs)
+                                 const std::vector<Outputs>& outputs,
+                                 const std::optional<RowParts>& parts)
     : context_(context) {
   for (const auto& [shards, replication] : outputs) {
     Parameter& weight = table.declare(column_parallel_matrix(shards, replication));
@@ -29,12 +106,39 @@ InputProjection::InputProjection(const ModelContext& context, ParameterTable& ta
     });
     width_ += matrices_.back().linear.outputs();
   }
+  const int64_t inputs = linear().inputs();
+  parts_.emplace(parts.value_or(RowParts::in_token_order(context, {inputs, width_, inputs})));
 }
 
 Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& activated) const {
   Buffer out = context_.allocate(context_.rows.all_rows, width_);
-  const Operand x =
-      input_operand(own_input, gather_rows(context_, matrix_of(own_input)).take(), Along::rows);
+  const std::vector<RowPart>& parts = parts_->get();
+  if (parts.size() == 1) {
+    const Operand x =
+        input_operand(own_input, gather_rows(context_, matrix_of(own_input)).take(), Along::rows);
+    multiply(x, out, activated);
+    return out;
+  }
+
+  const GatherInParts input(context_, matrix_of(own_input), parts);
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const RowPart& part = parts[index];
+    const Operand x = linear().input_source().make(input.block(index), Along::rows);
+    if (parts_->keeps_token_order()) {
+      const Buffer block = context_.allocate(x.rows.rows, width_);
+      multiply(x, block, {});
+      part.unpack(context_.compute, block, out);
+    } else {
+      multiply(x, part.block_of(out), activated ? part.block_of(activated) : Tensor{});
+    }
+  }
+  if (activated && parts_->keeps_token_order()) {
+    kernels::activation_forward(context_.compute, context_.config.activation, out, activated);
+  }
+  return out;
+}
+
+void InputProjection::multiply(const Operand& x, const Tensor& out, const Tensor& activated) const {
   for (const Matrix& matrix : matrices_) {
     if (activated) {
       matrix.linear.forward_then_activate(x, out, value_of(matrix.bias), activated);
@@ -42,24 +146,28 @@ Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& 
       matrix.linear.forward(x, matrix.columns(out), value_of(matrix.bias));
     }
   }
-  return out;
 }
 
-Buffer InputProjection::backward(const kernels::Values& own_input, const Operand& d_out) const {
-  // Only this rank's own rows of the input were saved. Gathering them again overlaps the input
-  // gradient's GEMM, and reducing that gradient overlaps the weight gradient's GEMM.
-  Pending<Operand> input = gather_rows(context_, matrix_of(own_input));
-  Buffer partial = context_.allocate(context_.rows.all_rows, context_.config.hidden);
+Pending<Operand> InputProjection::gather_again(const kernels::Values& own_input) const {
+  return gather_in_order(context_, matrix_of(own_input), *parts_);
+}
+
+Buffer InputProjection::backward(const kernels::Values& own_input, Pending<Operand> input,
+                                 const Operand& d_out) const {
+  Buffer partial = context_.allocate(context_.rows.all_rows, linear().inputs());
   for (const Matrix& matrix : matrices_) {
     matrix.linear.input_gradient(matrix.columns(d_out), partial,
                                  matrix.first_col == 0 ? Tensor{} : Tensor(partial));
   }
   Operand gathered = input.take();
-  PendingRows d_input = reduce_scatter_rows(context_, std::move(partial));
+  PendingRows d_input = parts_->keeps_token_order()
+                            ? reduce_scatter_rows(context_, std::move(partial))
+                            : reduce_scatter_parts(context_, std::move(partial), parts_->get());
   const Operand x = input_operand(own_input, std::move(gathered), Along::columns);
   for (const Matrix& matrix : matrices_) {
-    matrix.linear.add_weight_gradient(x, matrix.columns(d_out));
+    add_weight_gradient_soon(context_, matrix.linear, x, matrix.columns(d_out));
   }
+  context_.postponed.run(width_that_hides_a_collective(context_));
   return d_input.take();
 }
 
@@ -76,8 +184,12 @@ void InputProjection::add_bias_gradient(const Tensor& d_out) const {
 }
 
 OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& table,
-                                   const Module& module, const ShardRange& shard)
-    : context_(context), linear_(context, table.declare(row_parallel_matrix(module, shard))) {}
+                                   const Module& module, const ShardRange& shard,
+                                   const std::optional<RowParts>& parts)
+    : context_(context),
+      linear_(context, table.declare(row_parallel_matrix(module, shard))),
+      parts_(parts.value_or(RowParts::in_token_order(
+          context, {linear_.inputs(), linear_.outputs(), linear_.outputs()}))) {}
 
 Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) const {
   const DType type = epilogue.result_type(context_);
@@ -89,13 +201,41 @@ Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) con
     linear_.forward(x, out, epilogue.bias, epilogue.residual);
     return out;
   }
-  linear_.forward(x, out);
-  return epilogue.apply(context_, reduce_scatter_rows(context_, std::move(out)).take());
+  if (parts_.get().size() == 1) {
+    linear_.forward(x, out);
+    return epilogue.apply(context_, reduce_scatter_rows(context_, std::move(out)).take());
+  }
+  const auto multiply = [&](const RowPart& part, const Tensor& block) {
+    Operand rows = part.block_of(x.rows);
+    if (parts_.keeps_token_order()) {
+      rows = context_.compute.allocate(x.rows.dtype, block.rows, x.rows.cols);
+      part.pack(context_.compute, x.rows, rows.rows);
+    }
+    rows.scale = x.scale;
+    linear_.forward(rows, block);
+  };
+  Buffer sum = reduce_scatter_parts(context_, std::move(out), parts_.get(), multiply).take();
+  return epilogue.apply(context_, std::move(sum));
 }
 
 Operand OutputProjection::gradient(Operand d_own_output) const {
-  Operand d_output = gather_rows(context_, std::move(d_own_output)).take();
-  return linear_.gradient_source().take(std::move(d_output), Along::both);
+  Pending<Operand> d_output = gather_in_order(context_, std::move(d_own_output), parts_);
+  context_.postponed.run();
+  return linear_.gradient_source().take(d_output.take(), Along::both);
+}
+
+OutputProjection::Gradients OutputProjection::gradients(Operand d_own_output) const {
+  const std::vector<RowPart>& parts = parts_.get();
+  if (parts_.keeps_token_order() || parts.size() == 1) return {gradient(std::move(d_own_output))};
+  GatherInParts d_output(context_, std::move(d_own_output), parts);
+  context_.postponed.run();
+  const OperandSource& source = linear_.gradient_source();
+  Buffer d_input = context_.allocate(context_.rows.all_rows, linear_.inputs());
+  for (size_t index = 0; index < parts.size(); ++index) {
+    linear_.input_gradient(source.make(d_output.block(index), Along::rows),
+                           parts[index].block_of(d_input));
+  }
+  return {source.take(d_output.whole().take(), Along::both), std::move(d_input)};
 }
 
 }  // namespace weft
