@@ -1,6 +1,7 @@
 #include "architecture/partition.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 
 #include "architecture/inventory.h"
@@ -55,9 +56,7 @@ int64_t heaviest_stage(const ModelConfig& config, const Layout& layout,
   return std::ranges::max(stage_costs);
 }
 
-}  // namespace
-
-std::vector<int64_t> blocks_per_virtual_stage(const ModelConfig& config, const Layout& layout) {
+std::vector<int64_t> whole_blocks(const ModelConfig& config, const Layout& layout) {
   std::vector<int64_t> cost_before{0};
   for (const LayerConfig& layer : config.layers) {
     cost_before.push_back(cost_before.back() + block_weights_per_token(config, layer));
@@ -85,6 +84,121 @@ std::vector<int64_t> blocks_per_virtual_stage(const ModelConfig& config, const L
       }
     }
   }
+  return blocks;
+}
+
+/// Evens out a partition by moving half blocks. The head rarely costs a whole number of blocks, so
+/// whole ones can leave a stage with a tenth more work than the others.
+class HalfBlocks {
+ public:
+  HalfBlocks(const ModelConfig& config, const Layout& layout, int64_t length)
+      : stages_(layout.pipeline), head_(static_cast<double>(head_weights_per_token(config))) {
+    // Attention's kernels run at about this fraction of a GEMM's rate.
+    constexpr double attention_rate = 0.625;
+    for (const LayerConfig& layer : config.layers) {
+      const int64_t block = block_weights_per_token(config, layer);
+      const int64_t projections =
+          std::min(block, 2 * config.hidden * (config.heads + config.kv_heads) * config.head_size);
+      const int64_t keys = config.bidirectional ? length
+                           : layer.window > 0   ? std::min(layer.window, length / 2)
+                                                : length / 2;
+      const double scores =
+          static_cast<double>(2 * keys * config.heads * config.head_size) / attention_rate;
+      cost_before_.push_back(cost_before_.back() + static_cast<double>(projections) + scores);
+      cost_before_.push_back(cost_before_.back() + static_cast<double>(block - projections));
+    }
+  }
+
+  /// Takes and returns the number of halves in each virtual stage.
+  std::vector<int64_t> balance(const std::vector<int64_t>& start) const {
+    const std::vector<double> start_costs = costs_of(start);
+    std::vector<int64_t> halves = start;
+    while (improve(halves, start_costs)) {
+    }
+    // The costs are only estimates, so a small gain is no reason to cut a block.
+    constexpr double least_gain = 1.02;
+    const double heaviest = std::ranges::max(by_stage(costs_of(halves)));
+    return heaviest * least_gain <= std::ranges::max(by_stage(start_costs)) ? halves : start;
+  }
+
+ private:
+  /// Makes the best move of a half or a whole block from one virtual stage to another, if any
+  /// helps.
+  bool improve(std::vector<int64_t>& halves, const std::vector<double>& start_costs) const {
+    const std::vector<int64_t> before = halves;
+    double least = unevenness(costs_of(before));
+    for (size_t from = 0; from < before.size(); ++from) {
+      const int64_t spare = before[from] - (from + 1 == before.size() ? 0 : 1);
+      for (size_t to = 0; to < before.size(); ++to) {
+        for (int64_t count = 1; count <= std::min<int64_t>(spare, 2); ++count) {
+          std::vector<int64_t> moved = before;
+          moved[from] -= count;
+          moved[to] += count;
+          const std::vector<double> costs = costs_of(moved);
+          const double value = unevenness(costs);
+          if (value >= least * (1 - 1e-9) || burdens_first_stage(costs, start_costs)) continue;
+          least = value;
+          halves = std::move(moved);
+        }
+      }
+    }
+    return halves != before;
+  }
+
+  /// The first stage has the most micro-batches in flight, and so the least memory to spare.
+  bool burdens_first_stage(const std::vector<double>& costs,
+                           const std::vector<double>& start_costs) const {
+    for (size_t index = 0; index < costs.size(); index += stages_) {
+      if (costs[index] > start_costs[index] * (1 + 1e-9)) return true;
+    }
+    return false;
+  }
+
+  /// The heaviest stage sets the pace. Neighbours can drift apart only by about one pass, so uneven
+  /// virtual stages cost time too, even where their sums are even.
+  double unevenness(const std::vector<double>& costs) const {
+    const auto squares = [](const std::vector<double>& values) {
+      return std::inner_product(values.begin(), values.end(), values.begin(), 0.0);
+    };
+    const double laps = static_cast<double>(costs.size()) / static_cast<double>(stages_);
+    return squares(by_stage(costs)) + laps / 2 * squares(costs);
+  }
+
+  std::vector<double> costs_of(const std::vector<int64_t>& halves) const {
+    std::vector<double> costs(halves.size());
+    int64_t first = 0;
+    for (size_t index = 0; index < halves.size(); first += halves[index++]) {
+      costs[index] = cost_before_[first + halves[index]] - cost_before_[first];
+    }
+    costs.back() += head_;
+    return costs;
+  }
+
+  std::vector<double> by_stage(const std::vector<double>& costs) const {
+    std::vector<double> sums(stages_);
+    for (size_t index = 0; index < costs.size(); ++index) sums[index % stages_] += costs[index];
+    return sums;
+  }
+
+  size_t stages_;
+  double head_;
+  std::vector<double> cost_before_{0.0};  ///< The cost of the first n halves.
+};
+
+}  // namespace
+
+std::vector<double> blocks_per_virtual_stage(const ModelConfig& config, const Layout& layout,
+                                             int64_t sequence_length) {
+  // The search takes cubic time, and with more virtual stages than this each has only a few blocks.
+  constexpr int most_searched = 32;
+  std::vector<int64_t> halves = whole_blocks(config, layout);
+  for (int64_t& count : halves) count *= 2;
+  if (layout.pipeline > 1 && layout.total_virtual_stages() <= most_searched) {
+    halves = HalfBlocks(config, layout, sequence_length).balance(halves);
+  }
+  std::vector<double> blocks(halves.size());
+  std::ranges::transform(halves, blocks.begin(),
+                         [](int64_t count) { return static_cast<double>(count) / 2; });
   return blocks;
 }
 

@@ -13,6 +13,7 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
   return {.config = options.config,
           .mesh = mesh,
           .rows = RowLayout(mesh, options.micro_batch, options.sequence_length),
+          .longest_sequence = options.sequence_length,
           .dtype = options.precision,
           .residual_dtype = options.residual_dtype(),
           .fp8 = options.fp8,

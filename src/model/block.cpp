@@ -46,17 +46,20 @@ Block::Sublayer Block::make_sublayer(ParameterTable& table, const Modules& modul
 }
 
 Block::Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
-             const Tensor& rotary_table)
-    : context_(context) {
+             const Tensor& rotary_table, Halves halves)
+    : context_(context), first_half_(halves.attention ? 0 : 1) {
   const int64_t layer = modules.layer;
   const float rate = context.config.residual_dropout;
   const AttentionModules& attention = modules.attention.branch;
   const auto make_attention = [&] {
     return std::make_unique<SelfAttention>(context, table, layer, attention, rotary_table);
   };
-  sublayers_.push_back(make_sublayer(table, modules.attention, attention.out,
-                                     {rate, layer, DropoutSite::Place::attention_out},
-                                     make_attention));
+  if (halves.attention) {
+    sublayers_.push_back(make_sublayer(table, modules.attention, attention.out,
+                                       {rate, layer, DropoutSite::Place::attention_out},
+                                       make_attention));
+  }
+  if (!halves.feed_forward) return;
 
   // Routed experts add their own biases, because the gates scale those too.
   const FeedForwardModules& feed_forward = modules.feed_forward.branch;
@@ -73,7 +76,7 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
   for (size_t index = 0; index < sublayers_.size(); ++index) {
     const Sublayer& sublayer = sublayers_[index];
     SavedSublayer& kept = saved.sublayers[index];
-    const Region region(context_.compute.device(), forward_regions[index]);
+    const Region region(context_.compute.device(), forward_regions[first_half_ + index]);
     kept.input = std::move(x);
     kept.branch =
         sublayer.branch->forward(batch, branch_input(sublayer, kept), std::move(kept.branch));
@@ -126,7 +129,7 @@ Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
   const KeepPolicy keep = keep_policy(context_, batch);
   if (!keep.products) {
     first = {.input = std::move(first.input), .branch = first.branch->take_for_replay()};
-    second = {.branch = second.branch->take_for_replay()};
+    if (second.branch) second = {.branch = second.branch->take_for_replay()};
   } else if (!keep.norm_outputs) {
     first.input_norm.out = {};
     second.input_norm.out = {};
@@ -149,7 +152,7 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
   for (size_t index = sublayers_.size(); index-- > 0;) {
     const Sublayer& sublayer = sublayers_[index];
     SavedSublayer kept = std::move(block.sublayers[index]);
-    const Region region(compute.device(), backward_regions[index]);
+    const Region region(compute.device(), backward_regions[first_half_ + index]);
     if (sublayer.sum_norm) {
       d_x = sublayer.sum_norm->backward(kept.sum, kept.sum_norm, std::move(d_x));
       kept.sum = {};

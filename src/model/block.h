@@ -17,8 +17,14 @@ namespace weft {
 /// The branches compute in the working precision, even if x and its gradient are kept in fp32.
 class Block final : public Unit {
  public:
+  /// A pipeline may put the two branches of a block on different stages.
+  struct Halves {
+    bool attention;
+    bool feed_forward;
+  };
+
   Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
-        const Tensor& rotary_table);
+        const Tensor& rotary_table, Halves halves = {true, true});
 
   Result forward(const MicroBatch& batch, Buffer input) const override;
   Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
@@ -45,6 +51,7 @@ class Block final : public Unit {
   kernels::Values branch_input(const Sublayer& sublayer, SavedSublayer& kept) const;
 
   const ModelContext& context_;
+  size_t first_half_;  ///< 1 if the attention branch is on another stage.
   std::vector<Sublayer> sublayers_;
 };
 

@@ -58,6 +58,7 @@ struct ModelContext {
   const ModelConfig& config;
   Mesh mesh;
   RowLayout rows;
+  int64_t longest_sequence;
   DType dtype;
   /// The type of the residual stream and of its gradient, which is `dtype` or fp32.
   DType residual_dtype;

@@ -42,14 +42,18 @@ void Model::add_unit(int virtual_stage, const ModelContext& context,
 Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(context)) {
   const ModelConfig& config = context.config;
   const Layout& layout = context.mesh.layout();
-  const std::vector<int64_t> blocks = blocks_per_virtual_stage(config, layout);
-  int64_t first_layer = 0;
-  for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages();
-       first_layer += blocks[virtual_stage++]) {
+  const std::vector<double> blocks =
+      blocks_per_virtual_stage(config, layout, context.longest_sequence);
+  int64_t end = 0;  // This and `first` count half blocks.
+  for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages(); ++virtual_stage) {
+    const int64_t first = end;
+    end += std::lround(2 * blocks[virtual_stage]);
     if (virtual_stage % layout.pipeline != context.mesh.stage()) continue;
     if (virtual_stage == 0) add_unit<Embedding>(virtual_stage, context, embedding_modules(config));
-    for (int64_t layer = first_layer; layer < first_layer + blocks[virtual_stage]; ++layer) {
-      add_unit<Block>(virtual_stage, context, block_modules(config, layer), rotary_table_);
+    for (int64_t layer = first / 2; 2 * layer < end; ++layer) {
+      const Block::Halves halves{.attention = 2 * layer >= first,
+                                 .feed_forward = 2 * layer + 1 < end};
+      add_unit<Block>(virtual_stage, context, block_modules(config, layer), rotary_table_, halves);
     }
     if (virtual_stage < layout.total_virtual_stages() - 1) continue;
     if (config.task == ModelTask::classify) {

@@ -207,6 +207,7 @@ int channels_of(const Machine& machine, int rank, const Group& group, const Call
                    ? 32
                    : std::clamp<int64_t>(2 * std::ssize(peers), 4, 32);
   }
+  channels = std::min<int64_t>(channels, most_channels(call.role));
   return narrow(std::clamp<int64_t>(bytes / least_channel_bytes, 1, channels));
 }
 

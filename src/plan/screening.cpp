@@ -103,10 +103,12 @@ const Screening::Units& Screening::units_of(const Job& job) {
   return units;
 }
 
-const std::vector<int64_t>& Screening::blocks_of(const Job& job) {
+const std::vector<double>& Screening::blocks_of(const Job& job) {
   const Layout& layout = job.options.layout;
-  std::vector<int64_t>& blocks = blocks_[{layout.pipeline, layout.virtual_stages}];
-  if (blocks.empty()) blocks = blocks_per_virtual_stage(job.options.config, layout);
+  std::vector<double>& blocks = blocks_[{layout.pipeline, layout.virtual_stages}];
+  if (blocks.empty()) {
+    blocks = blocks_per_virtual_stage(job.options.config, layout, job.options.sequence_length);
+  }
   return blocks;
 }
 
@@ -137,11 +139,11 @@ Prospect Screening::judge(const Job& job) {
                          std::max(state.seconds_once(zero) - turn, 0.0);
 
   // Counts the blocks whose activations the first stage holds when its backward passes begin.
-  const std::vector<int64_t>& blocks = blocks_of(job);
+  const std::vector<double>& blocks = blocks_of(job);
   double own_blocks = 0;
   for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages();
        virtual_stage += layout.pipeline) {
-    own_blocks += static_cast<double>(blocks[virtual_stage]);
+    own_blocks += blocks[virtual_stage];
   }
   const double held = std::min(stages, micro_batches) * own_blocks;
   return {optimism * seconds, optimism * (state.device_bytes + held * units.block_bytes)};
@@ -152,7 +154,7 @@ double Screening::simulate_step(const Job& job) {
   const Layout& layout = options.layout;
   const Units& units = units_of(job);
   const State state = state_of(job);
-  const std::vector<int64_t>& blocks = blocks_of(job);
+  const std::vector<double>& blocks = blocks_of(job);
   const double blocks_on_a_stage =
       static_cast<double>(options.config.layers.size()) / layout.pipeline;
   const int zero = options.memory.zero;
@@ -166,8 +168,7 @@ double Screening::simulate_step(const Job& job) {
         blocks_on_a_stage;
     const double block = std::max(units.block_seconds[way] + collective_drag * sending, sending);
     const bool has_head = task.virtual_stage + 1 == layout.total_virtual_stages();
-    return static_cast<double>(blocks[task.virtual_stage]) * block +
-           (has_head ? units.head_seconds[way] : 0);
+    return blocks[task.virtual_stage] * block + (has_head ? units.head_seconds[way] : 0);
   }};
   if (layout.pipeline > 1) {
     const RowLayout rows(Mesh(layout, 0), options.micro_batch, options.sequence_length);

@@ -36,13 +36,13 @@ class Screening {
   struct State;
 
   const Units& units_of(const Job& job);
-  const std::vector<int64_t>& blocks_of(const Job& job);
+  const std::vector<double>& blocks_of(const Job& job);
   State state_of(const Job& job) const;
 
   double expert_parameters_ = 0;
   double other_parameters_ = 0;
   std::map<std::array<int64_t, 6>, Units> units_;
-  std::map<std::pair<int, int>, std::vector<int64_t>> blocks_;
+  std::map<std::pair<int, int>, std::vector<double>> blocks_;
 };
 
 }  // namespace weft

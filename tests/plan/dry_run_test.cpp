@@ -61,6 +61,7 @@ EngineOptions random_options(unsigned seed) {
                     .recompute = static_cast<Recompute>(pick({0, 1, 2})),
                     .reduce_dtype = static_cast<DType>(pick({0, 1}))};
   options.memory.shard_ranks = narrow(seed / 2 % 3);
+  if (seed % 3 == 0) options.layout.tensor_parts = 2;
   if (seed < first_seed_with_other_heads) return options;
   if (seed < first_seed_with_experts) {
     const ModelTask task = seed % 3 == 0 ? ModelTask::masked : ModelTask::classify;
@@ -241,16 +242,35 @@ TEST_CASE("rows make one exchange each way, and none when the experts are local"
 TEST_CASE("stages are balanced by cost, the head included") {
   // This head costs as much as 4.3 blocks.
   const ModelConfig config = parse_model_config(llama_1b);
-  using Counts = std::vector<int64_t>;
-  CHECK(blocks_per_virtual_stage(config, {.pipeline = 2}) == Counts{10, 6});
-  CHECK(blocks_per_virtual_stage(config, {.pipeline = 4}) == Counts{5, 5, 5, 1});
-  CHECK(blocks_per_virtual_stage(config, {.pipeline = 2, .virtual_stages = 2}) ==
+  using Counts = std::vector<double>;
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 2}, 0) == Counts{10, 6});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 4}, 0) == Counts{5, 5, 5, 1});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 2, .virtual_stages = 2}, 0) ==
         Counts{5, 5, 5, 1});
-  CHECK(blocks_per_virtual_stage(config, {.pipeline = 5}) == Counts{4, 4, 4, 4, 0});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 5}, 0) == Counts{4, 4, 4, 4, 0});
 
   // Each of the three dense blocks costs about 1.5 times what one with experts does.
-  CHECK(blocks_per_virtual_stage(parse_model_config(odd_deepseek), {.pipeline = 3}) ==
+  CHECK(blocks_per_virtual_stage(parse_model_config(odd_deepseek), {.pipeline = 3}, 0) ==
         Counts{2, 3, 4});
+}
+
+TEST_CASE("a stage ends inside a block where whole blocks would leave one much heavier") {
+  // The head costs 1.1 blocks, and attention 0.27 of one. Whole blocks give one stage 11.
+  const ModelConfig config = parse_model_config(R"({"model_type": "llama", "hidden_size": 8192,
+      "num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80,
+      "intermediate_size": 28672, "vocab_size": 128256})");
+  const std::vector<double> blocks =
+      blocks_per_virtual_stage(config, {.pipeline = 8, .virtual_stages = 2}, 8192);
+  std::vector<double> loads{0, 0, 0, 0, 0, 0, 0, 1.1};
+  int half = 0;
+  for (int virtual_stage = 0; virtual_stage < 16; ++virtual_stage) {
+    for (int count = 0; count < 2 * blocks[virtual_stage]; ++count) {
+      loads[virtual_stage % 8] += half++ % 2 == 0 ? 0.27 : 0.73;
+    }
+  }
+  CHECK(half == 160);
+  CHECK(std::ranges::max(loads) < 10.5);
+  CHECK(loads[0] < 10.01);
 }
 
 TEST_CASE("an impossible layout is refused with the nearest that work") {

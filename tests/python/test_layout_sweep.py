@@ -175,6 +175,9 @@ def plan(run, layout, ranks):
 
 def train(run, case, overrides):
     layout = {key: value for key, value in case.items() if "." in key}
+    if layout.get("parallel.tensor", 1) > 1 and layout.get("memory.zero", 1) != 0:
+        # Matrices this small would never be split by their shape.
+        layout["parallel.tensor-parts"] = 3
     if layout.get("memory.placement") == "auto":
         # Just above the least that will do, so that only some chunks are offloaded.
         layout["memory.limit"] = int(1.03 * run.least_device_bytes(layout, ranks=ranks_of(case)))

@@ -51,8 +51,9 @@ std::string describe_layout(const Engine& engine) {
   std::string text = fmt::format("layout  {} ({}): {}", format_count(layout.ranks(), "rank"),
                                  engine.device().name(), describe_mesh(options));
   if (layout.total_virtual_stages() > 1) {
-    text += fmt::format("; layers by virtual stage {}",
-                        fmt::join(blocks_per_virtual_stage(options.config, layout), " "));
+    text += fmt::format(
+        "; layers by virtual stage {}",
+        fmt::join(blocks_per_virtual_stage(options.config, layout, options.sequence_length), " "));
   }
   return text + "\nbatch   " + describe_batch(options) + describe_fp8(engine);
 }
