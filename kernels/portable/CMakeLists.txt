@@ -1,5 +1,6 @@
 # One source for both back ends: nvcc compiles it for a GPU, the C++ compiler for a CPU.
 set(sources
+  adapter.cpp
   activation.cpp attention_softmax.cpp cached_attention.cpp classification.cpp cross_entropy.cpp
   elementwise.cpp embedding.cpp expert_bias.cpp expert_rows.cpp expert_sort.cpp fp8_cast.cpp
   norm_backward.cpp norm_forward.cpp random.cpp rotary.cpp router.cpp row_weights.cpp runtime.cpp

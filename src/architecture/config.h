@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "architecture/adapter_config.h"
 #include "architecture/task.h"
 #include "kernels/activation.h"
 #include "kernels/norm.h"
@@ -78,6 +79,14 @@ struct MoeConfig {
   double balance_loss = 0.001;  ///< The default of moe.balance-loss.
 };
 
+/// The work of the backward pass that frozen weights make needless.
+struct SkippedWork {
+  bool embedding = false;  ///< Whether the embedding has no backward pass.
+  int64_t layers = 0;      ///< This many blocks after it have none either.
+  /// The FLOPs that the weights' products save, less those that adapters add.
+  double flops_per_token = 0;
+};
+
 struct ModelConfig {
   std::string family;  ///< config.json's model_type.
   int64_t vocabulary = 0;
@@ -124,7 +133,11 @@ struct ModelConfig {
   int64_t padding_token = -1;  ///< Its embedding starts at zero, and gets no gradient from lookups.
 
   TensorNames names;
+
+  // These three follow from the deck. See architecture/tuning.h.
   std::set<std::string> frozen;  ///< The names of the tensors that are not trained.
+  AdapterConfig adapters;
+  SkippedWork skipped;
 };
 
 /// The full name of one of a block's modules.

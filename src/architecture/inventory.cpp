@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "architecture/tuning.h"
+
 namespace weft {
 namespace {
 
@@ -52,6 +54,7 @@ class Inventory {
     return head;
   }
 
+  std::vector<Module> take_block_matrices() { return std::move(block_matrices_); }
   std::vector<TensorSpec> take() { return std::move(tensors_); }
 
  private:
@@ -145,6 +148,7 @@ class Inventory {
              .stays_fp32 = options.stays_fp32}),
         .transposed = options.transposed};
     if (options.bias) module.bias = bias(name, out);
+    if (!prefix_.empty() && !options.stays_fp32) block_matrices_.push_back(module);
     return module;
   }
 
@@ -164,6 +168,7 @@ class Inventory {
   const TensorNames& names_;
   std::string prefix_;  ///< The name of the current block or expert. Empty outside the blocks.
   std::vector<TensorSpec> tensors_;
+  std::vector<Module> block_matrices_;
 };
 
 }  // namespace
@@ -183,7 +188,23 @@ std::vector<TensorSpec> tensor_specs(const ModelConfig& config) {
   inventory.embedding();
   for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) inventory.block(layer);
   inventory.head();
-  return inventory.take();
+  std::vector<TensorSpec> tensors = inventory.take();
+  const AdapterConfig& adapters = config.adapters;
+  for (const Module& matrix : inventory.take_block_matrices()) {
+    const std::string module = parent_of(matrix.weight.tensor.name);
+    if (!adapters.modules.contains(module)) continue;
+    // A has the variance of PEFT's uniform draw. B is zero, so a new adapter changes nothing.
+    const float deviation = 1 / std::sqrt(3 * static_cast<float>(matrix.inputs()));
+    tensors.push_back({.tensor = adapters.a_of(module), .init = {.deviation = deviation}});
+    tensors.push_back({.tensor = adapters.b_of(module)});
+  }
+  return tensors;
+}
+
+std::vector<Module> block_matrices(const ModelConfig& config) {
+  Inventory inventory(config);
+  for (int64_t layer = 0; layer < std::ssize(config.layers); ++layer) inventory.block(layer);
+  return inventory.take_block_matrices();
 }
 
 std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
@@ -216,7 +237,8 @@ double flops_per_token(const ModelConfig& config, int64_t length) {
   for (const LayerConfig& layer : config.layers) {
     weights += static_cast<double>(block_weights_per_token(config, layer) + scores);
   }
-  return 6 * weights;
+  return 6 * weights - config.skipped.flops_per_token -
+         4 * static_cast<double>(config.skipped.layers * scores);
 }
 
 }  // namespace weft

@@ -73,9 +73,12 @@ BlockModules block_modules(const ModelConfig& config, int64_t layer);
 HeadModules head_modules(const ModelConfig& config);
 
 /// The tensors of all those modules in order of use, as `save_pretrained` writes them. A tied head
-/// is left out.
+/// is left out, and the factors of any adapters come last.
 std::vector<TensorSpec> tensor_specs(const ModelConfig& config);
 std::vector<NamedTensor> named_tensors(const ModelConfig& config);
+
+/// The linear modules of all blocks, without the routers. These can have adapters.
+std::vector<Module> block_matrices(const ModelConfig& config);
 
 int64_t parameter_count(const ModelConfig& config);
 
@@ -86,7 +89,7 @@ int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& la
 int64_t head_weights_per_token(const ModelConfig& config);
 
 /// Counts the FLOPs of training: 6 for each matrix weight that a token is multiplied by, plus
-/// attention over `length` tokens.
+/// attention over `length` tokens, less what frozen weights skip.
 double flops_per_token(const ModelConfig& config, int64_t length);
 
 }  // namespace weft

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "checkpoint/layout.h"
+#include "checkpoint/linked_files.h"
 #include "checkpoint/retention.h"
 #include "io/file.h"
 #include "io/shared_storage.h"
@@ -77,7 +78,9 @@ bool rescue_other_files(const fs::path& folder) {
   for (const fs::path& file : entries_of(folder)) {
     const std::string name = file.filename();
     const bool is_shard = name.starts_with("shard-") && name.ends_with(".h5");
-    if (is_shard || name == checkpoint::index_name || name.starts_with(".nfs")) continue;
+    if (is_shard || checkpoint::is_linked_file_name(name) || name == checkpoint::index_name ||
+        name.starts_with(".nfs"))
+      continue;
     create_folder(target);
     fs::rename(file, target / name, error);
     if (error) {

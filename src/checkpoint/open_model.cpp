@@ -1,11 +1,15 @@
 #include "checkpoint/open_model.h"
 
 #include "checkpoint/reader.h"
+#include "hub/adapted_model.h"
 #include "hub/generation_config.h"
+#include "hub/peft_folder.h"
 
 namespace weft {
+namespace {
 
-ModelFiles open_model(const std::filesystem::path& path, const std::string& variant) {
+ModelFiles open_checkpoint_or_folder(const std::filesystem::path& path,
+                                     const std::string& variant) {
   const std::shared_ptr<Checkpoint> checkpoint = open_checkpoint(path);
   if (!checkpoint) return open_hub_model(path, variant);
   const std::filesystem::path& folder = checkpoint->folder();
@@ -29,7 +33,23 @@ ModelFiles open_model(const std::filesystem::path& path, const std::string& vari
                   : precision->second == name_of(DType::fp16) ? DType::fp16
                                                               : DType::bf16;
   }
+  split_off_saved_adapter(model, state);
   return model;
+}
+
+}  // namespace
+
+ModelFiles open_model(const std::filesystem::path& path, const std::string& variant) {
+  if (!hub::adapter_file_in(path)) return open_checkpoint_or_folder(path, variant);
+  return open_peft_folder(path, variant, [&](const std::filesystem::path& base) {
+    return open_checkpoint_or_folder(base, variant);
+  });
+}
+
+void split_off_saved_adapter(ModelFiles& model, const CheckpointState& state) {
+  const auto record = state.records.find(adapter_record);
+  if (record == state.records.end()) return;
+  split_off_adapter(model, parse_adapter_settings(record->second, model.origin.string()));
 }
 
 }  // namespace weft

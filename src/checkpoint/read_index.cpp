@@ -7,6 +7,7 @@
 #include "checkpoint/format_1_json.h"
 #include "checkpoint/hdf5_handle.h"
 #include "checkpoint/index.h"
+#include "checkpoint/linked_files.h"
 #include "checkpoint/seal.h"
 
 namespace weft::checkpoint {
@@ -19,7 +20,7 @@ constexpr int64_t most_values = int64_t{1} << 50;
 constexpr int64_t most_block_values = int64_t{1} << 26;
 
 /// The names under `required` that this weft implements.
-constexpr std::array<std::string_view, 0> known_features{};
+constexpr std::array<std::string_view, 1> known_features{linked_files_key};
 
 void require(bool condition, std::string_view what) {
   if (!condition) throw hdf5::LibraryError(fmt::format("{} is not valid", what));

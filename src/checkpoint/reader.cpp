@@ -13,6 +13,7 @@
 #include "checkpoint/checksum.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/index.h"
+#include "checkpoint/linked_files.h"
 #include "io/shared_storage.h"
 
 namespace weft {
@@ -68,6 +69,7 @@ class Subset final : public TensorSource {
   }
 
   std::vector<NamedTensor> tensors() const override { return tensors_; }
+  DType type_of(const std::string& name) const override { return source_->type_of(prefix_ + name); }
 
   void read(const std::string& name, const Box& box, const Tensor& out) override {
     source_->read(prefix_ + name, box, out);
@@ -92,6 +94,9 @@ struct Checkpoint::Contents {
   std::vector<bool> verified;  ///< One flag for each checksum block.
   std::vector<float> block_values;
   int64_t buffered_block = -1;
+  std::map<std::string, LinkedFileReader> linked;
+  /// The frozen tensors by their names in the checkpoint, each with its file.
+  std::map<std::string, std::pair<hub::StoredTensor, LinkedFileReader*>> frozen;
 
   /// Every read goes through here. A fault counts as damage only if two consecutive reads from the
   /// file system show it in the same way. Any other fault is retried, and ends as ExitCode::lost if
@@ -122,6 +127,7 @@ struct Checkpoint::Contents {
       damage_before = is_damage ? fault : "";
       std::this_thread::sleep_for(std::chrono::milliseconds(300) * attempt);
       for (const auto& [shard, file] : shards) drop_cached_pages(file);
+      for (const auto& [name, reader] : linked) drop_cached_pages(reader.file());
     }
   }
 
@@ -145,6 +151,21 @@ struct Checkpoint::Contents {
     file_bytes = index_file->size();
     for (int64_t shard = 0; shard < index.layout.shards().count(); ++shard) check_shard(shard);
     verified.assign(index.block_checksums.size(), false);
+    open_linked_files();
+  }
+
+  void open_linked_files() {
+    frozen.clear();
+    linked.clear();
+    for (const LinkedFile& file : linked_files_of(index.state)) {
+      LinkedFileReader& reader =
+          linked.try_emplace(file.name, open_uncached(folder / file.name), file).first->second;
+      file_bytes += file.bytes;
+      if (!is_frozen_file_name(file.name)) continue;
+      for (const hub::StoredTensor& stored : reader.list_tensors()) {
+        frozen[weights_prefix + stored.tensor.name] = {stored, &reader};
+      }
+    }
   }
 
   void check_shard(int64_t shard) {
@@ -211,17 +232,52 @@ const fs::path& Checkpoint::folder() const { return contents_->folder; }
 const CheckpointState& Checkpoint::state() const { return contents_->index.state; }
 int64_t Checkpoint::shard_count() const { return contents_->index.layout.shards().count(); }
 int64_t Checkpoint::file_bytes() const { return contents_->file_bytes; }
-std::vector<NamedTensor> Checkpoint::tensors() const { return contents_->index.layout.tensors(); }
+
+std::vector<NamedTensor> Checkpoint::tensors() const {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(contents_->frozen.size());
+  for (const auto& [name, entry] : contents_->frozen) {
+    tensors.push_back({name, entry.first.tensor.shape});
+  }
+  std::ranges::copy(contents_->index.layout.tensors(), std::back_inserter(tensors));
+  return tensors;
+}
+
+std::set<std::string> Checkpoint::frozen_names() const {
+  std::set<std::string> names;
+  for (const auto& [name, entry] : contents_->frozen) names.insert(entry.first.tensor.name);
+  return names;
+}
+
+DType Checkpoint::type_of(const std::string& name) const {
+  const auto found = contents_->frozen.find(name);
+  return found == contents_->frozen.end() ? DType::fp32 : found->second.first.type.real.value();
+}
+
+std::string Checkpoint::read_linked_file(const std::string& name) {
+  const auto found = contents_->linked.find(name);
+  if (found == contents_->linked.end()) return {};
+  std::string bytes(found->second.file().size(), '\0');
+  contents_->with_retries([&] { found->second.read(0, bytes.data(), std::ssize(bytes)); });
+  return bytes;
+}
 
 std::string Checkpoint::fingerprint() const {
   Digest digest;
   digest.add(state().step);
   for (const uint32_t block : contents_->index.block_checksums) digest.add(block);
+  if (const auto files = state().records.find(linked_files_key); files != state().records.end()) {
+    digest.add(files->second);
+  }
   return digest.text();
 }
 
 void Checkpoint::read(const std::string& name, const Box& box, const Tensor& out) {
   expect(out.dtype == DType::fp32, "a checkpoint to be read as fp32");
+  if (const auto found = contents_->frozen.find(name); found != contents_->frozen.end()) {
+    return contents_->with_retries(
+        [&] { found->second.second->read(found->second.first, box, out); });
+  }
   const StreamLayout& layout = contents_->index.layout;
   const StreamBox place = layout.place_of(layout.find(name, box, out), box);
   const int64_t rows_at_once = place.cols == place.stride && out.contiguous() ? place.rows : 1;
@@ -236,9 +292,18 @@ void Checkpoint::verify(int part, int parts) {
   for (int64_t block = blocks * part / parts; block < blocks * (part + 1) / parts; ++block) {
     if (!contents_->verified[block]) contents_->load_block(block);
   }
+  int64_t turn = 0;
+  for (auto& entry : contents_->linked) {
+    for (int64_t block = 0; block < entry.second.blocks(); ++block) {
+      if (turn++ % parts == part) contents_->with_retries([&] { entry.second.verify(block); });
+    }
+  }
 }
 
-void Checkpoint::trust() { contents_->verified.assign(contents_->verified.size(), true); }
+void Checkpoint::trust() {
+  contents_->verified.assign(contents_->verified.size(), true);
+  for (auto& [name, reader] : contents_->linked) reader.trust();
+}
 
 std::shared_ptr<Checkpoint> open_checkpoint(const fs::path& path) {
   std::optional<fs::path> folder = locate_checkpoint(path);

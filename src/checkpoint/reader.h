@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 
 #include "checkpoint/damaged.h"
 #include "checkpoint/state.h"
@@ -22,11 +23,16 @@ class Checkpoint : public TensorSource {
   const std::filesystem::path& folder() const;
   const CheckpointState& state() const;
   int64_t shard_count() const;
-  int64_t file_bytes() const;
+  int64_t file_bytes() const;  ///< With the linked files, which other checkpoints may share.
+  /// The tensors in linked files, without their prefix. See checkpoint/linked_files.h.
+  std::set<std::string> frozen_names() const;
+  /// Returns the bytes of a linked file, which are none if the checkpoint lacks it.
+  std::string read_linked_file(const std::string& name);
   /// Returns a hash of the step and the checksums, which tells checkpoints apart without reading.
   std::string fingerprint() const;
 
   std::vector<NamedTensor> tensors() const override;
+  DType type_of(const std::string& name) const override;
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
   /// Verifies the checksums of one of `parts` equal parts of the data.

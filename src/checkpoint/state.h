@@ -22,6 +22,9 @@ inline constexpr const char* precision_key = "train.precision";
 /// The rate of the checkpoint's step, which is recorded among the settings but never compared.
 inline constexpr const char* learning_rate_key = "learning rate";
 
+/// The record of a run with LoRA that holds its adapter_config.json.
+inline constexpr const char* adapter_record = "adapter";
+
 struct CheckpointState {
   int64_t format_version = checkpoint_format_version;  ///< Of the file that was read.
   int64_t step = 0;

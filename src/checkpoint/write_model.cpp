@@ -1,5 +1,6 @@
 #include "checkpoint/write_model.h"
 
+#include "checkpoint/linked_files.h"
 #include "checkpoint/options.h"
 #include "checkpoint/shard_files.h"
 #include "checkpoint/value_writer.h"
@@ -27,6 +28,9 @@ std::vector<std::string> model_files_in(const fs::path& folder) {
   for (const hub::WeightFile& file : hub::list_weight_files(folder)) names.push_back(file.name);
   for (int64_t shard = 0; path_exists(folder / shard_name(shard)); ++shard) {
     names.push_back(shard_name(shard));
+  }
+  for (int64_t file = 0; path_exists(folder / frozen_file_name(file)); ++file) {
+    names.push_back(frozen_file_name(file));
   }
   return names;
 }

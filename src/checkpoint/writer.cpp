@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "checkpoint/exchange.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/linked_files.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/shard_files.h"
 #include "checkpoint/tiling.h"
@@ -193,6 +194,7 @@ class CheckpointWriter::Impl {
       index.write(0, bytes);
       index.sync();
     }
+    link_files(linked_files_of(index_.state), linked_files_folder(run_.run_dir()), unpublished_);
     if (keep_) protect_from_pruning(unpublished_);
     run_.confirm();
     publish(unpublished_, report_.folder);

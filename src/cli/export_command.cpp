@@ -1,7 +1,10 @@
+#include <algorithm>
+
 #include "base/units.h"
 #include "checkpoint/open_model.h"
 #include "cli/commands.h"
 #include "hub/export.h"
+#include "hub/peft_folder.h"
 #include "hub/weight_files.h"
 #include "io/output_path.h"
 
@@ -40,8 +43,10 @@ void run_export(const Arguments& arguments) {
   // counts as input. If the folder has just one variant, that one is read even if it is not named.
   std::vector<fs::path> inputs = weight_paths(model.origin, from_variant);
   if (inputs.empty()) inputs = weight_paths(model.origin, {});
+  if (model.adapter) std::ranges::copy(model.weight_files, std::back_inserter(inputs));
   check_model_output(folder, weight_paths(folder, options.variant), inputs);
-  const ExportSummary summary = export_model(model, folder, options);
+  const ExportSummary summary =
+      (arguments.has("adapter") ? export_adapter : export_model)(model, folder, options);
   fmt::print("Exported {} to {}: {}, {} parameters in {}, {} in {}.\n",
              escaped(model.origin.string()), escaped(arguments.operands[1]),
              escaped(summary.architecture), format_count(summary.parameters),
@@ -53,28 +58,30 @@ void run_export(const Arguments& arguments) {
 }  // namespace
 
 Command export_command() {
-  return {.name = "export",
-          .operands = {"MODEL", "DIR"},
-          .summary = "Write a model as a Hugging Face folder",
-          .details =
-              "MODEL is a run folder (its newest checkpoint), a checkpoint or a Hugging Face "
-              "folder. DIR gets the weights, config.json, and the source's tokenizer, chat "
-              "template, generation config and auto_map code.\n"
-              "A DIR that holds a model is refused, unless this one is another variant of it or "
-              "--force replaces it. The weights that are being read are never replaced.",
-          .flags = {{"format",
-                     "FORMAT",
-                     "The weights' format (default: safetensors)",
-                     {"safetensors", "torch"}},
-                    {"dtype", "DTYPE",
-                     "The weights' type (default: the config's, or fp32 if it was trained or "
-                     "stored in another)",
-                     dtype_choices()},
-                    {"max-shard-size", "SIZE", "The most weights in one file (default: 5GB)"},
-                    {"variant", "NAME", "Put NAME in the weight files' names"},
-                    {"from-variant", "NAME", "The variant to read, if MODEL holds several"},
-                    {"force", "", "Replace the model in DIR"}},
-          .run = run_export};
+  return {
+      .name = "export",
+      .operands = {"MODEL", "DIR"},
+      .summary = "Write a model as a Hugging Face folder",
+      .details =
+          "MODEL is a run folder (its newest checkpoint), a checkpoint or a Hugging Face "
+          "folder. DIR gets the weights, config.json, and the source's tokenizer, chat "
+          "template, generation config and auto_map code.\n"
+          "A DIR that holds a model is refused, unless this one is another variant of it or "
+          "--force replaces it. The weights that are being read are never replaced.",
+      .flags = {{"format",
+                 "FORMAT",
+                 "The weights' format (default: safetensors)",
+                 {"safetensors", "torch"}},
+                {"dtype", "DTYPE",
+                 "The weights' type (default: the config's, or fp32 if it was trained or "
+                 "stored in another)",
+                 dtype_choices()},
+                {"max-shard-size", "SIZE", "The most weights in one file (default: 5GB)"},
+                {"variant", "NAME", "Put NAME in the weight files' names"},
+                {"from-variant", "NAME", "The variant to read, if MODEL holds several"},
+                {"adapter", "", "Write the LoRA adapter as a PEFT folder, instead of merging it"},
+                {"force", "", "Replace the model in DIR"}},
+      .run = run_export};
 }
 
 }  // namespace weft

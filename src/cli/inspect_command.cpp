@@ -6,6 +6,7 @@
 
 #include "architecture/inventory.h"
 #include "base/units.h"
+#include "checkpoint/open_model.h"
 #include "checkpoint/reader.h"
 #include "cli/commands.h"
 #include "hub/band_reader.h"
@@ -58,10 +59,11 @@ void read_every_value(TensorSource& source) {
 }
 
 Inspection inspect_hub_model(const fs::path& path, const std::string& variant, bool check) {
-  const ModelFiles files = open_hub_model(path, variant);
-  Inspection found{files.origin, files.weights ? "huggingface" : "config"};
-  found.weights =
-      files.weights ? files.weights->tensors() : named_tensors(parse_model_config(files.config));
+  const ModelFiles files = open_model(path, variant);
+  Inspection found{files.origin, files.adapter ? "peft" : files.weights ? "huggingface" : "config"};
+  found.weights = files.adapter   ? files.adapter->all->tensors()
+                  : files.weights ? files.weights->tensors()
+                                  : named_tensors(parse_model_config(files.config));
   if (files.weights)
     std::ranges::move(files.weights->non_weights(), std::back_inserter(found.weights));
   for (const auto& file : files.side_files) found.side_files.push_back(file.first);
@@ -86,6 +88,7 @@ void print_json(const Inspection& found) {
     json["loss_scale"] = state.loss_scale;
     json["shards"] = found.checkpoint->shard_count();
     json["bytes"] = found.checkpoint->file_bytes();
+    json["frozen"] = found.checkpoint->frozen_names();
     json["optimizer"] = found.optimizer_values;
     json["settings"] = state.settings;
   }
@@ -124,6 +127,10 @@ void print_checkpoint(const Inspection& found) {
   kinds.reserve(found.optimizer_values.size());
   for (const auto& kind : found.optimizer_values) kinds.push_back(kind.first);
   print_line("optimizer", kinds.empty() ? "no state" : fmt::format("{}", fmt::join(kinds, ", ")));
+  if (const int64_t frozen = std::ssize(checkpoint.frozen_names()); frozen > 0) {
+    print_line("frozen",
+               format_count(frozen, "tensor") + ", in files that the run's checkpoints share");
+  }
   print_line("size",
              fmt::format("{} in {}, format version {}", format_bytes(checkpoint.file_bytes()),
                          format_count(checkpoint.shard_count(), "shard"), state.format_version));

@@ -7,6 +7,7 @@
 #include "checkpoint/open_model.h"
 #include "deck/deck.h"
 #include "deck/deck_file.h"
+#include "hub/weight_files.h"
 
 namespace weft {
 namespace {
@@ -127,7 +128,8 @@ ModelFiles open_config(const Settings& settings) {
   require_model(settings);
   const fs::path& path = starting_model(settings);
   std::error_code ignored;
-  const bool is_hub_folder = fs::is_directory(path, ignored) && !locate_checkpoint(path);
+  const bool is_hub_folder =
+      fs::is_directory(path, ignored) && !locate_checkpoint(path) && !hub::adapter_file_in(path);
   ModelFiles files = open_model(is_hub_folder ? path / "config.json" : path, "");
   files.weights.reset();
   return files;

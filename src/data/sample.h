@@ -27,11 +27,11 @@ struct Sample {
   std::vector<Sequence> sequences;
 };
 
-using Choice = Sequence;
+using ChoiceTokens = Sequence;
 
 struct Choices {
   int64_t label = 0;
-  std::vector<Choice> choices;
+  std::vector<ChoiceTokens> choices;
 };
 
 /// A cache file stores a sample as its label, and then each sequence's tokens and labels. If the

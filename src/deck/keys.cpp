@@ -84,6 +84,20 @@ void add_model_keys(std::vector<Key>& keys) {
             shapes_result,
             "How random weights start: as in transformers, or with the projections into the "
             "residual stream divided by the root of twice the layers, as GPT-2's always are.");
+  model.add_repeatable("model.freeze", &O::freeze, text(), shapes_result,
+                       "A glob for the tensors that do not train, such as model.layers.[0-7].*.");
+
+  model.add("lora.rank", &O::lora_rank, count(0, 1 << 16), shapes_result,
+            "The rank of LoRA's adapters; 0 is off. With adapters, everything else is frozen.");
+  model.add("lora.alpha", &O::lora_alpha, optional(positive()), shapes_result,
+            "An adapter's output is multiplied by alpha / rank.", "twice the rank");
+  model.add("lora.dropout", &O::lora_dropout, below_one(), shapes_result,
+            "The rate of dropout on the adapters' inputs.");
+  model.add_repeatable("lora.targets", &O::lora_targets, text(), shapes_result,
+                       "A module that gets an adapter, such as q_proj. The default is every matrix "
+                       "of the blocks but routers.");
+  model.add_repeatable("lora.also-train", &O::lora_also_train, text(), shapes_result,
+                       "A glob for the tensors that train in full beside the adapters.");
 }
 
 void add_data_keys(std::vector<Key>& keys) {

@@ -18,13 +18,19 @@ namespace weft {
 
 enum class ModelInit { family, scaled };
 
-/// The deck's model.* keys.
+/// The deck's model.* and lora.* keys.
 struct ModelOptions {
   std::filesystem::path path;  ///< Empty if the deck has none.
   std::string variant;
   std::optional<ModelTask> task;  ///< If unset, complete_settings() takes it from config.json.
   std::vector<std::string> set;   ///< KEY=VALUE overrides of config.json, one for each KEY.
   ModelInit init = ModelInit::family;
+  std::vector<std::string> freeze;
+  int64_t lora_rank = 0;
+  std::optional<double> lora_alpha;
+  double lora_dropout = 0;
+  std::vector<std::string> lora_targets;
+  std::vector<std::string> lora_also_train;
 };
 
 /// The deck's train.* keys.

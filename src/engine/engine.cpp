@@ -18,6 +18,7 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .residual_dtype = options.residual_dtype(),
           .fp8 = options.fp8,
           .keeps_fp8_weights = options.keeps_fp8_weights(),
+          .keeps_frozen_fp8_weights = options.keeps_frozen_fp8_weights(),
           .recompute = options.memory.recompute,
           .seed = options.seed,
           .compute = device.compute(),

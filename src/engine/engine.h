@@ -44,6 +44,13 @@ struct EngineOptions {
     return fp8 && trains && micro_batches > 1 && has_room_for_fp8_weights && memory.zero < 3 &&
            memory.placement == Placement::device && memory.recompute == Recompute::none;
   }
+  /// The casts of frozen weights last for the whole run, so they are kept wherever those stay
+  /// whole.
+  bool keeps_frozen_fp8_weights() const {
+    return fp8 && !config.frozen.empty() && has_room_for_fp8_weights &&
+           (memory.zero < 3 || layout.data * layout.context == 1) &&
+           memory.placement == Placement::device;
+  }
 };
 
 /// Collective. `options` must outlive the result.

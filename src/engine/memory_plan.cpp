@@ -98,7 +98,8 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
   };
   options.expert_pool_bytes.reset();
   MemoryPlan worst = place_chunks(options.memory.placement, limit, plan_with);
-  if (worst.device_bytes > limit && options.keeps_fp8_weights()) {
+  if (worst.device_bytes > limit &&
+      (options.keeps_fp8_weights() || options.keeps_frozen_fp8_weights())) {
     options.has_room_for_fp8_weights = false;
     worst = place_chunks(options.memory.placement, limit, plan_with);
   }

@@ -34,6 +34,7 @@ std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options) {
   for (const std::string& field : saved_fields(options.rules)) {
     const std::string prefix = checkpoint_prefix(field);
     for (const TensorSpec& spec : specs) {
+      if (spec.frozen) continue;
       const UpdateRule* rule = options.rules.of(spec.role, spec.frozen);
       if (field == Field::master ||
           (rule != nullptr && std::ranges::count(rule->state, field, &StateSpec::name) > 0)) {
@@ -53,6 +54,7 @@ std::vector<Segment> checkpoint_segments(Engine& engine) {
   for (const std::string& field : saved_fields(engine.options().rules)) {
     const std::string prefix = checkpoint_prefix(field);
     for (Segment& segment : engine.store().owned_segments(field)) {
+      if (engine.options().config.frozen.contains(segment.tensor.name)) continue;
       segment.tensor.name.insert(0, prefix);
       segments.push_back(std::move(segment));
     }

@@ -5,6 +5,7 @@
 
 namespace weft {
 
+/// Lists what every save writes, which leaves out the frozen weights.
 std::vector<NamedTensor> checkpoint_tensors(const EngineOptions& options);
 
 /// Returns the total size of those tensors.

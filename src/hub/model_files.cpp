@@ -76,9 +76,8 @@ void refuse_adapter(const fs::path& folder) {
   const std::optional<std::string> file = hub::adapter_file_in(folder);
   if (!file) return;
   refuse(
-      "{} holds a PEFT adapter such as LoRA ({}), which weft cannot apply. Merge it with PEFT's "
-      "merge_and_unload() and save that to a new folder, or name a folder with only the base "
-      "model.",
+      "{} holds a PEFT adapter ({}). Name that folder itself as the model. An adapter's base may "
+      "have no adapter of its own.",
       folder.string(), *file);
 }
 
@@ -132,7 +131,7 @@ std::string read_config(const fs::path& file) {
 
 }  // namespace
 
-ModelFiles open_hub_model(const fs::path& path, const std::string& variant) {
+ModelFiles open_hub_model(const fs::path& path, const std::string& variant, bool ignores_adapter) {
   std::error_code error;
   const fs::file_status status = fs::status(path, error);
   if (error) {
@@ -142,7 +141,7 @@ ModelFiles open_hub_model(const fs::path& path, const std::string& variant) {
   }
   ModelFiles model{.origin = path};
   if (fs::is_directory(status)) {
-    refuse_adapter(path);
+    if (!ignores_adapter) refuse_adapter(path);
     model.config = read_config(path / "config.json");
     auto weights = open_weights(path, weights_entry(path, model.config, variant));
     model.dtype = weights->dtype();

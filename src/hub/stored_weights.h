@@ -24,6 +24,9 @@ class StoredWeights final : public TensorSource {
 
   std::vector<NamedTensor> tensors() const override;
   std::vector<NamedTensor> non_weights() const override { return non_weights_; }
+  DType type_of(const std::string& name) const override {
+    return common_type(std::nullopt, *entries_.at(name).stored.type.real);
+  }
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
  private:

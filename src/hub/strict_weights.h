@@ -23,6 +23,9 @@ class StrictWeights final : public TensorSource {
 
   /// The tensors of named_tensors() that the files have, in the same order.
   std::vector<NamedTensor> tensors() const override { return present_; }
+  DType type_of(const std::string& name) const override {
+    return grown_.contains(name) ? DType::fp32 : files_->type_of(parts_.at(name).name);
+  }
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
   bool has(const std::string& name) const { return parts_.contains(name); }

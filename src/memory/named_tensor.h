@@ -58,6 +58,8 @@ class TensorSource {
   virtual std::vector<NamedTensor> tensors() const = 0;
   /// The tensors that cannot be read, because their type is not one that weights have.
   virtual std::vector<NamedTensor> non_weights() const { return {}; }
+  /// A type that holds all of a tensor's values exactly, which is as narrow as the source knows.
+  virtual DType type_of(const std::string& /*name*/) const { return DType::fp32; }
   /// Fills `out`, which is fp32 host memory in the shape of the box, with any stride.
   virtual void read(const std::string& name, const Box& box, const Tensor& out) = 0;
 };

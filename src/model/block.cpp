@@ -122,6 +122,7 @@ kernels::Values Block::branch_input(const Sublayer& sublayer, SavedSublayer& kep
 }
 
 Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
+  context_.running_batch = &batch;
   auto saved = std::make_unique<SavedBlock>();
   Buffer output = run(batch, std::move(input), *saved);
 
@@ -141,6 +142,7 @@ Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
 Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                        Buffer d_output) const {
   Stream& compute = context_.compute;
+  context_.running_batch = &batch;
   auto& block = static_cast<SavedBlock&>(*saved);
   if (!keep_policy(context_, batch).products) {
     MicroBatch replay = batch;

@@ -51,6 +51,7 @@ struct RowLayout {
 class ExpertPool;
 class KvCache;
 class Objective;
+struct MicroBatch;
 
 /// This rank's settings, streams and process groups. They are fixed for the life of a model, except
 /// that generation advances `rows` along its one sample.
@@ -65,6 +66,7 @@ struct ModelContext {
   bool fp8 = false;  ///< Whether the blocks' GEMMs take fp8 operands.
   /// Whether weights are cast to fp8 once per step, not once per GEMM.
   bool keeps_fp8_weights = false;
+  bool keeps_frozen_fp8_weights = false;  ///< Whether frozen ones are cast only once in all.
   Recompute recompute;
   uint64_t seed;
   Stream& compute;
@@ -80,6 +82,8 @@ struct ModelContext {
   Tensor router_logits;
   mutable WeightGradients weight_gradients{compute};
   mutable PostponedWork postponed;
+  /// The micro-batch that a block is computing, from which adapters take their dropout masks.
+  mutable const MicroBatch* running_batch = nullptr;
 
   Buffer allocate(int64_t row_count, int64_t cols) const {
     return compute.allocate(dtype, row_count, cols);

@@ -33,6 +33,9 @@ class Unit {
   /// Accumulates the parameters' gradients and returns the gradient of the input.
   virtual Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                           Buffer d_output) const = 0;
+
+  /// If this is false, `backward` needs no parameters.
+  virtual bool has_backward() const { return true; }
 };
 
 }  // namespace weft

@@ -55,8 +55,13 @@ Group Mesh::replica_group(const Replication& replication) const {
   if (replication.of_experts) {
     const int stride = layout_.dispatch_ranks();
     expect(layout_.stage_ranks() % stride == 0, "the experts' ranks to divide a stage");
-    return axis(rank_, rank_ % layout_.stage_ranks() / stride, layout_.stage_ranks() / stride,
-                stride);
+    const int first_holder = rank_ - expert_tensor_rank() % replication.tensor_ranks;
+    Group group;
+    for (const int first : axis(first_holder, rank_ % layout_.stage_ranks() / stride,
+                                layout_.stage_ranks() / stride, stride)) {
+      for (int j = 0; j < replication.tensor_ranks; ++j) group.push_back(first + j);
+    }
+    return group;
   }
   const int holders = replication.tensor_ranks;
   expect(holders > 0 && layout_.tensor % holders == 0, "a slice's holders to divide the ranks");

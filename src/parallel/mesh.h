@@ -39,7 +39,7 @@ std::string describe(const Group& group);
 /// for experts, these include all the data-parallel and context-parallel ranks of a stage.
 struct Replication {
   /// How many adjacent tensor-parallel ranks hold the same shard: 1 if the parameter is fully
-  /// sharded, and all of them if it is replicated.
+  /// sharded, and all of them if it is replicated. For experts, these are expert-tensor ranks.
   int tensor_ranks = 1;
   /// Whether both the first and the last stage hold it, as with tied embeddings.
   bool both_ends = false;

@@ -9,9 +9,9 @@ namespace weft {
 namespace {
 
 /// Answers for all the micro-batches of a step from the times of a few.
-class Sample {
+class TimedSample {
  public:
-  Sample(const Job& job, const StageTimeline& timeline)
+  TimedSample(const Job& job, const StageTimeline& timeline)
       : timeline_(timeline),
         count_(narrow(job.options.micro_batches)),
         timed_(timeline.passes.rbegin()->first.micro_batch + 1) {}
@@ -60,7 +60,7 @@ Job with_micro_batches(Job job, int64_t count) {
 }
 
 double busy_seconds(const Job& job, int stage, const StageTimeline& timeline) {
-  return Sample(job, timeline)
+  return TimedSample(job, timeline)
       .busy_seconds(
           training_schedule(job.options.layout, stage, narrow(job.options.micro_batches)));
 }
@@ -78,14 +78,14 @@ Speed estimate_speed(const Job& job, std::span<const int64_t> device_chunks) {
 Speed play_schedule(const Job& job, std::span<const StageTimeline> stages) {
   const EngineOptions& options = job.options;
   const Layout& layout = options.layout;
-  std::vector<Sample> samples;
+  std::vector<TimedSample> samples;
   std::vector<Schedule> schedules;
   PassTimes times{.of = [&](const Task& task) {
     return samples[task.virtual_stage % layout.pipeline].seconds_of(task);
   }};
   double work = 0;
   for (int stage = 0; stage < layout.pipeline; ++stage) {
-    const Sample& sample = samples.emplace_back(job, stages[stage]);
+    const TimedSample& sample = samples.emplace_back(job, stages[stage]);
     schedules.push_back(training_schedule(layout, stage, narrow(options.micro_batches)));
     times.message = std::max(times.message, stages[stage].handover);
     times.starts.push_back(sample.start());

@@ -10,6 +10,7 @@
 #include "checkpoint/resume.h"
 #include "engine/memory_plan.h"
 #include "io/log.h"
+#include "train/model_tuning.h"
 #include "train/output/summary.h"
 #include "train/run_tokenizer.h"
 #include "train/setup.h"
@@ -76,7 +77,9 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
       choose_model(world, agreed(world, [&] { return scored_path(deck, model_path); }));
   OpenModel model = agreed(world, [&] {
     const std::string variant = locate_checkpoint(chosen.path) ? "" : deck.model.variant;
-    OpenModel opened(open_model(chosen.path, variant), deck.model);
+    ModelFiles files = open_model(chosen.path, variant);
+    const ModelOptions as_stored = options_for_scoring(deck.model, files);
+    OpenModel opened(std::move(files), as_stored);
     random_part = check_weights(world, opened, deck);
     return opened;
   });

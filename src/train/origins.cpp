@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/folders.h"
+#include "checkpoint/open_model.h"
 #include "checkpoint/reader.h"
 #include "deck/keys.h"
 #include "io/atomic_file.h"
@@ -118,7 +119,7 @@ Origin Origins::identify(const fs::path& path, const Origin& expected) {
       } else if (const auto newest = path.empty() ? nullptr : open_checkpoint(path)) {
         origin = origin_in(path, *newest, expected);
       } else {
-        files = open_hub_model(path, deck_.model.variant).weight_files;
+        files = open_model(path, deck_.model.variant).weight_files;
       }
     } catch (const Error& error) {
       // A run does not need its origin, so one that is deleted or broken, even in part, is gone.

@@ -20,6 +20,7 @@
 #include "io/json_file.h"
 #include "optim/learning_rate.h"
 #include "train/format_1_run.h"
+#include "train/model_tuning.h"
 #include "train/output/metrics.h"
 #include "train/run_tokenizer.h"
 
@@ -29,6 +30,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* config_key = "model.path config.json";
+constexpr double default_adapter_rate = 2e-4;
 constexpr const char* run_folder_record = "run folder";
 
 std::string fingerprint_of_config(const std::string& text, const std::string& name) {
@@ -64,6 +66,8 @@ void check_tensors_fit(const OpenModel& model, const CheckpointState& saved) {
   const StrictWeights& weights = model.weights.value();
   const std::vector<std::string> classes = parse_model_config(saved.config).classes;
   refuse_if(!weights.absent().empty(), "add a head to the model");
+  refuse_if(model.files.adapter.has_value() != (model.config.adapters.rank > 0),
+            model.files.adapter ? "merge the adapters" : "add adapters to the model");
   refuse_if(weights.new_tokens() > 0, "grow the vocabulary");
   refuse_if(
       classes != model.config.classes && std::ranges::is_permutation(classes, model.config.classes),
@@ -156,6 +160,7 @@ void RunStart::open_new_run() {
 ModelFiles RunStart::open_resumed_model() {
   ModelFiles files{checkpoint_->folder(), saved_.config, saved_.side_files,
                    tensors_under(checkpoint_)};
+  split_off_saved_adapter(files, saved_);
   const fs::path& path = deck_.model.path;
   const fs::path config = path_exists(path / "config.json") ? path / "config.json" : path;
   config_fingerprint_ = saved_.settings[config_key];
@@ -177,14 +182,17 @@ Settings RunStart::complete() const {
   Settings settings = deck_;
   OptimizerOptions& optimizer = settings.optimizer;
   if (!optimizer.lr) {
+    const bool has_adapters = model_->config.adapters.rank > 0;
     const bool trained = model_->weights.has_value();
-    optimizer.lr = checkpoint_ ? parse_number(saved_.settings.at("optimizer.lr"))
-                               : default_learning_rate(optimizer, trained);
+    optimizer.lr = checkpoint_    ? parse_number(saved_.settings.at("optimizer.lr"))
+                   : has_adapters ? std::max(default_adapter_rate, optimizer.min_lr)
+                                  : default_learning_rate(optimizer, trained);
     check_min_lr(optimizer);
     say(world_, fmt::format("note: optimizer.lr is not set, so it is {}, {}.", *optimizer.lr,
-                            checkpoint_ ? "as in the checkpoint"
-                            : trained   ? "the default from trained weights"
-                                        : "the default from random weights"));
+                            checkpoint_    ? "as in the checkpoint"
+                            : has_adapters ? "the default for LoRA"
+                            : trained      ? "the default from trained weights"
+                                           : "the default from random weights"));
   }
   // Format 1 took another default from the config, so a run in progress keeps what it recorded.
   const std::string balance_key = "moe.balance-loss";
@@ -262,6 +270,8 @@ CheckpointState RunStart::first_state(const Settings& settings,
   state.settings[config_key] = config_fingerprint_;
   describe_sources(sources_at(stream.position()), state.settings);
   state.records[run_folder_record] = deck_.run.dir;
+  if (model_->config.adapters.rank > 0)
+    state.records[adapter_record] = adapter_config_text(*model_);
   origins_.record_in(state);
   hasher_.record_in(state);
   if (checkpoint_) print_changes(settings, state, stream);
@@ -327,6 +337,16 @@ void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimiz
     });
     engine.store().share_weights();
   }
+}
+
+void RunStart::finish(const Settings& settings, Engine& engine, CheckpointState& state) {
+  std::vector<checkpoint::LinkedFile> files;
+  if (!settings.checkpoint.off() && !model_->config.frozen.empty()) {
+    linked_folder_.emplace(world_, deck_.run.dir);
+    files = store_frozen_weights(world_, *model_, engine, settings.checkpoint.shard_bytes,
+                                 *linked_folder_);
+  }
+  checkpoint::record_linked_files(files, state);
   model_.reset();
   checkpoint_.reset();
   continued_from_.reset();

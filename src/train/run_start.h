@@ -5,6 +5,7 @@
 
 #include "checkpoint/reader.h"
 #include "checkpoint/run_lock.h"
+#include "train/frozen_weights.h"
 #include "train/origins.h"
 #include "train/restore.h"
 
@@ -39,11 +40,15 @@ class RunStart {
   /// rest.
   CheckpointState first_state(const Settings& settings, const TrainingStream& stream) const;
 
-  /// Collective. Fills the run from the checkpoint or the model, and then closes their files.
+  /// Collective. Fills the run from the checkpoint or the model.
   void load(const Settings& settings, Engine& engine, Optimizer& optimizer, TrainingStream& stream);
 
   /// Collective. Creates and locks the run folder if need be, and pins the run's origins in it.
   const RunLock& lock();
+
+  /// Collective. Stores the files that all checkpoints share, lists them in `state`, and closes the
+  /// files that the run started from. This object must outlive the run's saves.
+  void finish(const Settings& settings, Engine& engine, CheckpointState& state);
 
  private:
   void open_new_run();
@@ -56,6 +61,7 @@ class RunStart {
   FileHasher hasher_;
   Origins origins_;
   std::unique_ptr<RunLock> lock_;
+  std::optional<LinkedFolder> linked_folder_;
   std::shared_ptr<Checkpoint> checkpoint_;
   CheckpointState saved_;  ///< The state of `checkpoint_`, after any migration.
   std::unique_ptr<OpenModel> model_;

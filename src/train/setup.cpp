@@ -5,6 +5,7 @@
 
 #include "architecture/inventory.h"
 #include "architecture/layout_check.h"
+#include "architecture/tuning.h"
 #include "data/prepare.h"
 #include "data/source_paths.h"
 #include "deck/deck.h"
@@ -16,6 +17,7 @@
 #include "kernels/warnings.h"
 #include "memory/chunk_plan.h"
 #include "memory/fillers.h"
+#include "train/model_tuning.h"
 
 namespace weft {
 namespace {
@@ -47,10 +49,14 @@ OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options,
       config_text(with_task(with_overrides(files.config, options.set), options.task)),
       config(parse_model_config(config_text)) {
   config.scaled_init |= options.init == ModelInit::scaled;
-  if (!files.weights) return;
-  weights.emplace(*files.weights, config, files.origin.string(),
-                  config_edits(weights_config.empty() ? files.config : weights_config, options.set,
-                               config_text));
+  if (files.weights) {
+    // Without lora.rank a stored adapter is merged, and with it the adapter goes on training.
+    weights.emplace(files.adapter && options.lora_rank > 0 ? *files.adapter->base : *files.weights,
+                    config, files.origin.string(),
+                    config_edits(weights_config.empty() ? files.config : weights_config,
+                                 options.set, config_text));
+  }
+  tune_model(config, options, files);
 }
 
 Settings complete_settings(Settings settings, const OpenModel& model, int ranks) {
@@ -154,8 +160,14 @@ void load_weights(Engine& engine, OpenModel& model) {
   const SegmentFiller draw =
       random_filler(stream, engine.options().seed, tensor_specs(model.config));
   const SegmentFiller read = model.weights ? source_filler(stream, *model.weights) : draw;
+  const std::optional<StoredAdapter>& adapter = model.files.adapter;
+  const SegmentFiller read_factor = adapter ? source_filler(stream, *adapter->all) : draw;
   engine.store().fill(Field::master, [&](const ParameterSpec& spec, const Segment& segment) {
-    (model.weights && model.weights->has(segment.tensor.name) ? read : draw)(spec, segment);
+    const std::string& name = segment.tensor.name;
+    const bool is_factor = model.config.adapters.modules.contains(parent_of(parent_of(name)));
+    (is_factor                                   ? read_factor
+     : model.weights && model.weights->has(name) ? read
+                                                 : draw)(spec, segment);
   });
 }
 

@@ -61,6 +61,7 @@ ExitCode train(World& world, const Settings& deck) {
     const auto earlier = claim_run_folder(settings.run.dir, state.deck, start.resumed_deck());
     if (!earlier.empty()) say(world, "kept    what run.dir held before, in " + earlier.string());
   });
+  start.finish(settings, engine, state);
   return run_steps(
       {world, settings, *network, engine, optimizer, *stream, *validation, stopping, lock},
       std::move(state));

@@ -24,7 +24,7 @@ constexpr double tolerance = 1e-4;
 // fraction of the global gradient norm.
 constexpr double least_divisor = 1e-3;
 
-/// Says where values belong: in this box of the tensor with this index in named_tensors().
+/// Says where values belong: in this box of the tensor with this index in trained_tensors().
 struct Place {
   int64_t tensor = 0;
   Box box;
@@ -36,13 +36,20 @@ struct Gradients {
   std::vector<float> values;
 };
 
+std::vector<NamedTensor> trained_tensors(const ModelConfig& config) {
+  std::vector<NamedTensor> tensors = named_tensors(config);
+  std::erase_if(tensors, [&](const auto& tensor) { return config.frozen.contains(tensor.name); });
+  if (tensors.empty()) refuse("nothing trains in these layers. Raise --layers");
+  return tensors;
+}
+
 Gradients compute_gradients(Engine& engine, const Batch& batch, const BatchCounts& counts) {
   engine.store().share_weights();
   engine.compute_gradients(batch, 1, gradient_scales(counts, 1, engine.options()));
   engine.device().synchronize();
 
   std::map<std::string, int64_t> indices;
-  for (const NamedTensor& tensor : named_tensors(engine.options().config)) {
+  for (const NamedTensor& tensor : trained_tensors(engine.options().config)) {
     indices.emplace(tensor.name, indices.size());
   }
   const std::vector<Segment> segments = engine.store().owned_segments(Field::gradient);
@@ -81,7 +88,7 @@ std::vector<T> receive_vector(World& world, int from) {
 class Differences {
  public:
   Differences(const ModelConfig& config, const Gradients& reference)
-      : tensors_(named_tensors(config)) {
+      : tensors_(trained_tensors(config)) {
     for (const NamedTensor& tensor : tensors_) values_.emplace_back(tensor.size());
     add(reference, 1);
     for (const std::vector<float>& values : values_) reference_norms_.push_back(norm(values));
@@ -181,9 +188,13 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
     if (layers) {
       nlohmann::json config = parse_json(opened.config_text, "config.json");
       keep_first_layers(config, *layers);
-      opened.config = model_config(config);
+      const ModelConfig whole = std::exchange(opened.config, model_config(config));
+      opened.config.frozen = whole.frozen;
+      opened.config.adapters = whole.adapters;
+      opened.config.skipped = whole.skipped;
       opened.config.scaled_init |= deck.model.init == ModelInit::scaled;
     }
+    trained_tensors(opened.config);
     return opened;
   });
   const Settings settings =

@@ -46,6 +46,15 @@ task = masked
 set = n_layer=2
 set = rope_scaling={"factor": 2}
 init = scaled
+freeze = model.layers.[0-7].*
+
+[lora]
+rank = 8
+alpha = 24
+dropout = 0.05
+targets = q_proj
+targets = v_proj
+also-train = lm_head
 
 [data]
 train = 0.7 /data/web

@@ -116,12 +116,13 @@ def test_a_head_under_a_wrong_name_does_not_start_at_random(new_run, folder):
 
 def test_an_adapter_is_never_ignored(new_run, tiny_model, folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "PEFT adapter" in new_run(folder).train(expect=2).stderr
+    assert "adapter_model.safetensors" in new_run(folder).train(expect=2).stderr
     assert "PEFT adapter" in weft("export", tiny_model("llama"), folder, "--force", expect=2).stderr
     for name in ["model.safetensors", "config.json"]:
         (folder / name).unlink()
-        assert "PEFT adapter" in weft("inspect", folder, expect=2).stderr
-    assert "PEFT adapter" in new_run(folder).command("plan", {}, "--ranks=1", expect=2).stderr
+        assert "adapter_model.safetensors" in weft("inspect", folder, expect=2).stderr
+    refusal = new_run(folder).command("plan", {}, "--ranks=1", expect=2).stderr
+    assert "adapter_model.safetensors" in refusal
 
 
 def test_the_file_that_the_config_names_is_loaded(folder, tmp_path):

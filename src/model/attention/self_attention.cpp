@@ -78,8 +78,9 @@ std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,
 Buffer SelfAttention::finish(const MicroBatch& batch, Saved& saved,
                              const Epilogue& epilogue) const {
   auto& kept = static_cast<SavedAttention&>(saved);
-  const bool is_kept = keep_policy(context_, batch).attention_cast;
+  const bool is_kept = keep_policy(context_, batch).attention_cast && out_.linear().trains();
   kept.projected = out_.linear().input_source().make(kept.attended, along_for_input(is_kept));
+  out_.linear().prepare_input(kept.projected);
   Buffer sum = out_.forward(kept.projected, epilogue);
   kept.projected.keep_if(is_kept);
   return sum;
@@ -90,8 +91,10 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
   auto& kept = static_cast<SavedAttention&>(*saved);
   Operand d_qkv = allocate_with_zero_padding(kept.qkv.cols);
   const Linear& last = out_.linear();
-  if (!kept.projected) kept.projected = last.input_source().make(kept.attended, Along::columns);
+  if (!kept.projected && last.trains())
+    kept.projected = last.input_source().make(kept.attended, Along::columns);
   Operand d_out = out_.gradient(std::move(d_output));
+  last.prepare_gradient(d_out);
   add_weight_gradient_soon(context_, last, std::move(kept.projected), d_out);
   Buffer d_attended = context_.allocate(kept.attended.rows, kept.attended.cols);
   last.input_gradient(d_out, d_attended);

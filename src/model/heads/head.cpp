@@ -22,8 +22,7 @@ Head::Head(const ModelContext& context, ParameterTable& table, const HeadModules
       dense_(optional_layer<DenseLayer>(context, table, modules.dense)),
       norm_(context, table, modules.norm),
       classes_(vocabulary_shard(context.config, context.mesh)),
-      linear_(context,
-              table.declare(vocabulary_matrix(context.config, context.mesh, modules.logits))) {
+      linear_(context, table, vocabulary_matrix(context.config, context.mesh, modules.logits)) {
   if (modules.logits.bias)
     bias_ = &table.declare(column_parallel_bias({{&modules.logits, classes_}}));
 }

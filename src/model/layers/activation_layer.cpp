@@ -24,8 +24,10 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
   auto& [expanded, activated] = saved;
   // An activation that was not saved is recomputed, either inside an fp8 cast or inside its own
   // backward kernel, which then writes it over its gradient.
-  const bool is_overwritten = !activated && !last.input_source().fuses(kernels::Activated{});
-  if (!is_overwritten) {
+  const bool is_overwritten =
+      last.trains() && !activated && !last.input_source().fuses(kernels::Activated{});
+  last.prepare_gradient(d_out);
+  if (last.trains() && !is_overwritten) {
     if (!activated) activated = activate(context, expanded, last, Along::columns);
     add_weight_gradient_soon(context, last, std::move(activated), d_out);
   }
@@ -39,7 +41,12 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
   const kernels::ActivationGradient values{context.config.activation, expanded.rows,
                                            d_activated.rows};
   const OperandSource& source = first.gradient_source();
-  if (!d_bias && source.fuses(values)) return source.make(values, Along::both, expanded.sorted);
+  const Along along = along_for_input(first.trains());
+  const auto prepared = [&](Operand d_expanded) {
+    first.prepare_gradient(d_expanded);
+    return d_expanded;
+  };
+  if (!d_bias && source.fuses(values)) return prepared(source.make(values, along, expanded.sorted));
   const Tensor offsets = expanded.sorted.offsets;
   kernels::activation_backward(context.compute, values.activation, expanded.used_rows(),
                                d_activated.used_rows(), offsets ? Tensor{} : d_bias,
@@ -49,7 +56,7 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
   }
   if (is_overwritten) add_weight_gradient_soon(context, last, d_activated, std::move(d_out));
   d_activated = {};
-  return source.take(std::move(expanded), Along::both);
+  return prepared(source.take(std::move(expanded), along));
 }
 
 }  // namespace weft

@@ -4,72 +4,95 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
-#include "kernels/grouped_gemm.h"
 #include "model/layers/shards.h"
 
 namespace weft {
-namespace {
 
-std::optional<DType> cast_format(const ModelContext& context, const Parameter& weight,
-                                 DType format) {
-  const bool is_cast = context.fp8 && weight.spec.role == ParameterRole::hidden_matrix;
-  return is_cast ? std::optional(format) : std::nullopt;
-}
-
-}  // namespace
-
-Linear::Linear(const ModelContext& context, Parameter& weight)
+Linear::Linear(const ModelContext& context, ParameterTable& table, const ParameterSpec& weight)
     : context_(context),
-      weight_(weight),
-      inputs_(context.compute, cast_format(context, weight, DType::fp8)),
-      gradients_(context.compute, cast_format(context, weight, DType::fp8_wide)),
-      weights_(context, weight, cast_format(context, weight, DType::fp8)) {
-  weight.gemm_sets_gradient =
-      weight.spec.role == ParameterRole::hidden_matrix && !weight.spec.replication.of_experts;
+      inputs_(weight.transposed ? weight.rows : weight.cols),
+      outputs_(weight.transposed ? weight.cols : weight.rows),
+      input_source_(context.compute, cast_format(context, weight, DType::fp8),
+                    /*keeps_rows=*/context.config.adapters.rank > 0),
+      gradient_source_(context.compute, cast_format(context, weight, DType::fp8_wide)) {
+  const FusedMatrix fused(weight);
+  const auto is_frozen = [&](const FusedMatrix::Outputs& outputs) {
+    return context.config.frozen.contains(outputs.tensor);
+  };
+  const std::vector<FusedMatrix::Outputs>& named = fused.outputs();
+  for (size_t begin = 0, end = 0; begin < named.size(); begin = end) {
+    int64_t count = 0;
+    for (; end < named.size() && is_frozen(named[end]) == is_frozen(named[begin]); ++end) {
+      count += named[end].count;
+    }
+    ParameterSpec spec = transposed_if(weight.transposed, fused.select(named[begin].first, count));
+    spec.frozen = is_frozen(named[begin]);
+    trains_ |= spec.trains();
+    parts_.push_back({{context, table.declare(std::move(spec))}, named[begin].first, count});
+  }
+  if (std::optional<Adapter> adapter = Adapter::of(context, table, fused)) {
+    adapter_.emplace(std::move(*adapter));
+    trains_ = true;
+  }
 }
 
+void Linear::prepare_input(Operand& x) const {
+  if (adapter_) adapter_->project_input(x);
+}
+
+void Linear::prepare_gradient(Operand& d_out) const {
+  if (adapter_) adapter_->project_gradient(d_out);
+}
+
+// An adapter's product is bound by memory, and adding to a result would double its traffic. So
+// where it can, it writes first, and the large GEMM adds to that while it computes.
 void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {
-  multiply_by_weight(x, !transposed(), bias, addend, out);
+  const bool adapter_leads = adapter_ && adapter_->covers_all_outputs() && !x.sorted.offsets;
+  if (adapter_leads) adapter_->forward(x, out, addend);
+  for (const Part& part : parts_) {
+    part.matrix.forward(x, columns(part, out), columns(part, bias),
+                        columns(part, adapter_leads ? out : addend));
+  }
+  if (adapter_ && !adapter_leads) adapter_->forward(x, out, out);
 }
 
 void Linear::forward_then_activate(const Operand& x, const Tensor& out, const Tensor& bias,
                                    const Tensor& activated) const {
-  kernels::gemm_then_activate(
-      context_.compute,
-      {.a = x.rows, .b = weight_.value, .transpose_b = !transposed(), .bias = bias, .out = out},
-      context_.config.activation, activated);
+  const Activation activation = context_.config.activation;
+  if (adapter_ || parts_.size() > 1) {
+    forward(x, out, bias);
+    return kernels::activation_forward(context_.compute, activation, out, activated);
+  }
+  const Parameter& weight = parts_.front().matrix.parameter();
+  kernels::gemm_then_activate(context_.compute,
+                              {.a = x.rows,
+                               .b = weight.value,
+                               .transpose_b = !weight.spec.transposed,
+                               .bias = bias,
+                               .out = out},
+                              activation, activated);
 }
 
 void Linear::input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend) const {
-  multiply_by_weight(d_out, transposed(), {}, addend, d_x);
+  if (adapter_) adapter_->input_gradient(d_out, d_x, addend);
+  Tensor so_far = adapter_ ? d_x : addend;
+  for (const Part& part : parts_) {
+    part.matrix.input_gradient(columns(part, d_out), d_x, std::exchange(so_far, d_x));
+  }
 }
 
 void Linear::add_weight_gradient(Operand x, Operand d_out) const {
-  if (transposed()) std::swap(x, d_out);
-  context_.weight_gradients.add(weight_, std::move(x), std::move(d_out));
-}
-
-void Linear::multiply_by_weight(const Operand& x, bool transpose_weight, const Tensor& bias,
-                                const Tensor& addend, const Tensor& out) const {
-  Stream& compute = context_.compute;
-  const Operand w = weights_.make(transpose_weight ? Along::rows : Along::columns);
-  if (x.sorted.offsets) {
-    expect(!bias && !addend, "experts' products to have nothing added");
-    const auto product =
-        transpose_weight ? kernels::grouped_forward : kernels::grouped_input_gradient;
-    product(compute, x.sorted.offsets, x, w, out);
-  } else if (x.scale) {
-    kernels::gemm_fp8(compute, {x.rows, x.scale, transpose_weight ? w.rows : w.columns, w.scale,
-                                bias, addend, out});
-  } else {
-    kernels::gemm(compute, {x.rows, false, w.rows, transpose_weight, bias, addend, out});
-  }
+  if (!trains_) return;
+  if (adapter_) adapter_->add_weight_gradients(x, d_out);
+  if (parts_.size() == 1)
+    return parts_[0].matrix.add_weight_gradient(std::move(x), std::move(d_out));
+  for (const Part& part : parts_) part.matrix.add_weight_gradient(x, columns(part, d_out));
 }
 
 DenseLayer::DenseLayer(const ModelContext& context, ParameterTable& table, const Module& module)
     : context_(context),
-      linear_(context, table.declare(replicated(module.weight, context.mesh))),
+      linear_(context, table, replicated(module.weight, context.mesh)),
       bias_(module.bias ? &table.declare(replicated(*module.bias, context.mesh)) : nullptr) {}
 
 Buffer DenseLayer::forward(const Tensor& x) const {

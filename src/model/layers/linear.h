@@ -1,27 +1,34 @@
 #pragma once
 
 #include "architecture/inventory.h"
-#include "model/context.h"
+#include "model/layers/adapter.h"
 
 namespace weft {
 
-/// The three GEMMs of a weight matrix (forward, input gradient and weight gradient), and the
-/// sources of their operands.
+/// A linear layer's products (forward, input gradient and weight gradients) with those of its
+/// adapters, and the sources of their operands.
 class Linear {
  public:
-  /// Only the blocks' matrices are ever cast to fp8. The experts' matrices are stacked, and take
-  /// rows that are sorted by expert.
-  Linear(const ModelContext& context, Parameter& weight);
+  /// Declares the parameters. The experts' matrices are stacked, and take rows that are sorted by
+  /// expert.
+  Linear(const ModelContext& context, ParameterTable& table, const ParameterSpec& weight);
 
-  int64_t inputs() const { return transposed() ? weight_.spec.rows : weight_.spec.cols; }
-  int64_t outputs() const { return transposed() ? weight_.spec.cols : weight_.spec.rows; }
-  const OperandSource& input_source() const { return inputs_; }
-  const OperandSource& gradient_source() const { return gradients_; }
+  int64_t inputs() const { return inputs_; }
+  int64_t outputs() const { return outputs_; }
+  const OperandSource& input_source() const { return input_source_; }
+  const OperandSource& gradient_source() const { return gradient_source_; }
+  /// If this is false, add_weight_gradient() does nothing, so the backward pass needs no input.
+  bool trains() const { return trains_; }
 
   /// Whether `forward` can add this optional bias to an output of this type.
   static bool fuses_bias(const Operand& x, const Tensor& bias, DType output) {
     return !bias || (bias.dtype == output && !(x.scale && output == DType::fp32));
   }
+
+  /// An adapter needs one small product of each operand twice. These two attach it to an operand
+  /// that serves two of the calls below, which saves a pass over it and changes no result.
+  void prepare_input(Operand& x) const;
+  void prepare_gradient(Operand& d_out) const;
 
   /// The experts' matrices accept neither a bias nor an addend.
   void forward(const Operand& x, const Tensor& out, const Tensor& bias = {},
@@ -33,15 +40,26 @@ class Linear {
   void add_weight_gradient(Operand x, Operand d_out) const;
 
  private:
-  bool transposed() const { return weight_.spec.transposed; }
-  void multiply_by_weight(const Operand& x, bool transpose_weight, const Tensor& bias,
-                          const Tensor& addend, const Tensor& out) const;
+  /// A fused matrix is one parameter, unless some of its named matrices are frozen and others not.
+  struct Part {
+    WeightMatrix matrix;
+    int64_t first_output;
+    int64_t outputs;
+  };
+
+  template <class All>
+  All columns(const Part& part, const All& all) const {
+    return parts_.size() == 1 || !all ? all : all.col_range(part.first_output, part.outputs);
+  }
 
   const ModelContext& context_;
-  Parameter& weight_;
-  OperandSource inputs_;
-  OperandSource gradients_;
-  WeightSource weights_;
+  int64_t inputs_;
+  int64_t outputs_;
+  OperandSource input_source_;
+  OperandSource gradient_source_;
+  std::vector<Part> parts_;
+  std::optional<Adapter> adapter_;
+  bool trains_ = false;
 };
 
 /// A linear layer of a head. It is not sharded: each tensor rank applies it to its own rows.

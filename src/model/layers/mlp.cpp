@@ -29,7 +29,7 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
   // The activation function is fused into the fp8 cast after it, or else into the GEMM before it.
   if (last.input_source().fuses(kernels::Activated{})) {
     expanded = in_.forward(input);
-    const bool is_kept = keep_policy(context_, batch).activations;
+    const bool is_kept = keep_policy(context_, batch).activations && last.trains();
     activated = activate(context_, expanded, last, along_for_input(is_kept));
   } else {
     activated = context_.allocate(context_.rows.all_rows, last.inputs());
@@ -40,8 +40,9 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
 
 Buffer Mlp::finish(const MicroBatch& batch, Saved& saved, const Epilogue& epilogue) const {
   Operand& activated = static_cast<SavedMlp&>(saved).activation.activated;
+  out_.linear().prepare_input(activated);
   Buffer sum = out_.forward(activated, epilogue);
-  activated.keep_if(keep_policy(context_, batch).activations);
+  activated.keep_if(keep_policy(context_, batch).activations && out_.linear().trains());
   return sum;
 }
 

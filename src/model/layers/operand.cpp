@@ -1,5 +1,7 @@
 #include "model/layers/operand.h"
 
+#include <algorithm>
+
 #include "model/context.h"
 
 namespace weft {
@@ -49,12 +51,13 @@ Operand allocate_cast(Stream& stream, DType format, const Tensor& shape, Along a
 Operand Operand::col_range(int64_t first, int64_t count) const {
   Operand part = *this;
   static_cast<Factor&>(part) = Factor::col_range(first, count);
+  if (count != std::max(rows.cols, columns.rows)) part.low_rank = {};
   return part;
 }
 
 void Operand::keep_if(bool is_kept) {
   if (!is_kept) *this = {};
-  if (!columns) return;
+  if (!columns || keeps_rows) return;
   rows = {};
   row_storage.reset();
 }
@@ -68,8 +71,8 @@ int64_t operand_alignment(const ModelContext& context) {
   return context.fp8 ? kernels::fp8_unit : 8;  // Each row then starts on 16 bytes.
 }
 
-OperandSource::OperandSource(Stream& stream, std::optional<DType> format)
-    : stream_(stream), format_(format) {
+OperandSource::OperandSource(Stream& stream, std::optional<DType> format, bool keeps_rows)
+    : stream_(stream), format_(format), keeps_rows_(keeps_rows) {
   if (format) guess_.emplace(stream);
 }
 
@@ -81,8 +84,18 @@ bool OperandSource::fuses(const kernels::Values& values) const {
 Operand OperandSource::make(const kernels::Values& values, Along along,
                             const ExpertRows& sorted) const {
   if (!format_) return std::get<Tensor>(values);
+  if (keeps_rows_ && along == Along::columns) along = Along::both;
   Operand cast = allocate_cast(stream_, *format_, kernels::shape_of(values), along, sorted);
-  kernels::cast_to_fp8(stream_, values, *guess_, cast, sorted.offsets);
+  cast.keeps_rows = keeps_rows_;
+  if (along == Along::both && std::holds_alternative<kernels::Normalized>(values)) {
+    kernels::Factor rows = cast;
+    kernels::Factor columns = cast;
+    rows.columns = columns.rows = {};
+    kernels::cast_to_fp8(stream_, values, *guess_, rows);
+    kernels::cast_to_fp8(stream_, values, *guess_, columns);
+  } else {
+    kernels::cast_to_fp8(stream_, values, *guess_, cast, sorted.offsets);
+  }
   return cast;
 }
 
@@ -97,7 +110,7 @@ WeightSource::WeightSource(const ModelContext& context, const Parameter& weight,
   if (!format) return;
   const ParameterSpec& spec = weight.spec;
   require_fp8_shapes(context, spec);
-  if (!context.keeps_fp8_weights) return;
+  if (!(spec.frozen ? context.keeps_frozen_fp8_weights : context.keeps_fp8_weights)) return;
   kept_ = allocate_cast(context.compute, *format, {.rows = spec.rows, .cols = spec.cols},
                         Along::both, {});
 }

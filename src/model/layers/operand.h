@@ -38,6 +38,10 @@ struct Operand : kernels::Factor {
   void keep_if(bool is_kept);
 
   ExpertRows sorted;
+  bool keeps_rows = false;  ///< Whether `keep_if` must keep both copies. See OperandSource.
+  /// Optional. Its product with an adapter's factor. See Linear::prepare_input.
+  Tensor low_rank;
+  std::shared_ptr<Buffer> low_rank_storage;
   std::shared_ptr<Buffer> row_storage;
   std::shared_ptr<Buffer> column_storage;
   std::shared_ptr<Buffer> scale_storage;
@@ -59,8 +63,9 @@ inline Along along_for_input(bool is_kept) { return is_kept ? Along::both : Alon
 /// similar from call to call.
 class OperandSource {
  public:
-  /// `format` is the fp8 type to cast to. Without one, the values are used as they are.
-  OperandSource(Stream& stream, std::optional<DType> format);
+  /// `format` is the fp8 type to cast to. Without one, the values are used as they are. With
+  /// `keeps_rows`, a transposed cast always comes with the row-major one, which adapters need.
+  OperandSource(Stream& stream, std::optional<DType> format, bool keeps_rows = false);
 
   /// Whether `make` can fuse this recipe into its cast, which avoids writing the values in 16 bits.
   bool fuses(const kernels::Values& values) const;
@@ -75,6 +80,7 @@ class OperandSource {
 
   Stream& stream_;
   std::optional<DType> format_;
+  bool keeps_rows_;
   mutable std::optional<kernels::ScaleGuess> guess_;  ///< A wrong guess costs time, not accuracy.
 };
 
@@ -89,7 +95,7 @@ class WeightSource {
  private:
   const Parameter& weight_;
   OperandSource source_;
-  Operand kept_;  ///< The cached cast, if ModelContext::keeps_fp8_weights is set.
+  Operand kept_;  ///< The cached cast, if ModelContext says to keep it.
   mutable std::optional<int64_t> kept_version_;
 };
 

@@ -74,10 +74,29 @@ bool postpones(const ModelContext& context) {
          context.config.moe.experts == 0;
 }
 
+/// A frozen bias cannot share a parameter with one that trains.
+std::vector<InputProjection::Outputs> split_by_frozen_biases(
+    const std::vector<InputProjection::Outputs>& outputs) {
+  const auto is_frozen = [](const OutputShard& shard) {
+    return shard.module->bias && shard.module->bias->frozen;
+  };
+  std::vector<InputProjection::Outputs> split;
+  for (const auto& [shards, replication] : outputs) {
+    for (size_t index = 0; index < shards.size(); ++index) {
+      if (index == 0 || is_frozen(shards[index]) != is_frozen(shards[index - 1])) {
+        split.push_back({.replication = replication});
+      }
+      split.back().shards.push_back(shards[index]);
+    }
+  }
+  return split;
+}
+
 }  // namespace
 
 void add_weight_gradient_soon(const ModelContext& context, const Linear& linear, Operand x,
                               Operand d_out) {
+  if (!linear.trains()) return;
   if (!postpones(context)) return linear.add_weight_gradient(std::move(x), std::move(d_out));
   for (Operand* operand : {&x, &d_out}) {
     const Tensor borrowed = operand->rows;
@@ -96,11 +115,10 @@ InputProjection::InputProjection(const ModelContext& context, ParameterTable& ta
                                  const std::vector<Outputs>& outputs,
                                  const std::optional<RowParts>& parts)
     : context_(context) {
-  for (const auto& [shards, replication] : outputs) {
-    Parameter& weight = table.declare(column_parallel_matrix(shards, replication));
+  for (const auto& [shards, replication] : split_by_frozen_biases(outputs)) {
     const bool has_bias = shards[0].module->bias.has_value();
     matrices_.push_back({
-        .linear = {context, weight},
+        .linear = {context, table, column_parallel_matrix(shards, replication)},
         .bias = has_bias ? &table.declare(column_parallel_bias(shards, replication)) : nullptr,
         .first_col = width_,
     });
@@ -148,24 +166,34 @@ void InputProjection::multiply(const Operand& x, const Tensor& out, const Tensor
   }
 }
 
+bool InputProjection::trains() const {
+  return std::ranges::any_of(matrices_,
+                             [](const Matrix& matrix) { return matrix.linear.trains(); });
+}
+
 Pending<Operand> InputProjection::gather_again(const kernels::Values& own_input) const {
+  if (!trains()) return Pending<Operand>();
   return gather_in_order(context_, matrix_of(own_input), *parts_);
 }
 
 Buffer InputProjection::backward(const kernels::Values& own_input, Pending<Operand> input,
                                  const Operand& d_out) const {
   Buffer partial = context_.allocate(context_.rows.all_rows, linear().inputs());
+  std::vector<Operand> d_outs;
+  d_outs.reserve(matrices_.size());
   for (const Matrix& matrix : matrices_) {
-    matrix.linear.input_gradient(matrix.columns(d_out), partial,
+    matrix.linear.prepare_gradient(d_outs.emplace_back(matrix.columns(d_out)));
+    matrix.linear.input_gradient(d_outs.back(), partial,
                                  matrix.first_col == 0 ? Tensor{} : Tensor(partial));
   }
   Operand gathered = input.take();
   PendingRows d_input = parts_->keeps_token_order()
                             ? reduce_scatter_rows(context_, std::move(partial))
                             : reduce_scatter_parts(context_, std::move(partial), parts_->get());
-  const Operand x = input_operand(own_input, std::move(gathered), Along::columns);
-  for (const Matrix& matrix : matrices_) {
-    add_weight_gradient_soon(context_, matrix.linear, x, matrix.columns(d_out));
+  const Operand x =
+      trains() ? input_operand(own_input, std::move(gathered), Along::columns) : Operand();
+  for (size_t index = 0; index < matrices_.size(); ++index) {
+    add_weight_gradient_soon(context_, matrices_[index].linear, x, std::move(d_outs[index]));
   }
   context_.postponed.run(width_that_hides_a_collective(context_));
   return d_input.take();
@@ -187,7 +215,7 @@ OutputProjection::OutputProjection(const ModelContext& context, ParameterTable& 
                                    const Module& module, const ShardRange& shard,
                                    const std::optional<RowParts>& parts)
     : context_(context),
-      linear_(context, table.declare(row_parallel_matrix(module, shard))),
+      linear_(context, table, row_parallel_matrix(module, shard)),
       parts_(parts.value_or(RowParts::in_token_order(
           context, {linear_.inputs(), linear_.outputs(), linear_.outputs()}))) {}
 
@@ -221,7 +249,7 @@ Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) con
 Operand OutputProjection::gradient(Operand d_own_output) const {
   Pending<Operand> d_output = gather_in_order(context_, std::move(d_own_output), parts_);
   context_.postponed.run();
-  return linear_.gradient_source().take(d_output.take(), Along::both);
+  return linear_.gradient_source().take(d_output.take(), along_for_input(linear_.trains()));
 }
 
 OutputProjection::Gradients OutputProjection::gradients(Operand d_own_output) const {

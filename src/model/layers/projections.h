@@ -44,6 +44,8 @@ class InputProjection {
   }
   /// Returns the first matrix, whose sources make the operands for all of them.
   const Linear& linear() const { return matrices_[0].linear; }
+  /// If this is false, the backward pass does not read the input.
+  bool trains() const;
 
   /// The optional `activated` receives the activation of the result, and requires a single matrix.
   Buffer forward(const kernels::Values& own_input, const Tensor& activated = {}) const;

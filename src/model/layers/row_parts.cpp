@@ -73,7 +73,8 @@ const std::vector<RowPart>& RowParts::get() const {
 std::vector<RowPart> RowParts::choose() const {
   const int ranks = context_.tensor_ranks.size();
   std::vector<RowPart> best{{0, own_rows_, ranks}};
-  if (ranks == 1) return best;
+  // An adapter finds its dropout masks by the rows' numbers, so it needs all rows in token order.
+  if (ranks == 1 || context_.config.adapters.dropout > 0) return best;
 
   // Cuts after each of the `places` equal shares that `is_cut` accepts. Every block but the last is
   // a multiple of `unit` rows.

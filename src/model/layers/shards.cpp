@@ -18,12 +18,11 @@ ParameterSpec spec_of_box(const TensorSpec& declared, const Box& box, int64_t ro
           .parts = {{.tensor = declared.tensor, .box = box}}};
 }
 
-/// Swaps the rows and columns of a parameter. Specs are built as [out, in] and then transposed if
-/// need be, because a matrix keeps its orientation on disk, so that no checkpoint or import has to
-/// transpose any values.
+}  // namespace
+
 ParameterSpec transposed_if(bool transposes, ParameterSpec spec) {
   if (!transposes) return spec;
-  spec.transposed = true;
+  spec.transposed = !spec.transposed;
   std::swap(spec.rows, spec.cols);
   for (ParameterPart& part : spec.parts) {
     part.box = {part.box.col, part.box.row, part.box.cols, part.box.rows};
@@ -31,8 +30,6 @@ ParameterSpec transposed_if(bool transposes, ParameterSpec spec) {
   }
   return spec;
 }
-
-}  // namespace
 
 ShardRange shard_range(int64_t total, int ranks, int rank, int64_t alignment) {
   const int64_t most = divide_up(total, ranks);
@@ -64,7 +61,8 @@ void append_rows(ParameterSpec& spec, const ParameterSpec& next) {
     spec = next;
     return;
   }
-  expect(next.role == spec.role && next.frozen == spec.frozen &&
+  expect(next.role == spec.role &&
+             (next.frozen == spec.frozen || next.role == ParameterRole::hidden_matrix) &&
              next.stays_fp32 == spec.stays_fp32 && next.cols == spec.cols,
          "the tensors of one fused parameter to be alike");
   for (const ParameterPart& part : next.parts) spec.parts.emplace_back(part).row += spec.rows;

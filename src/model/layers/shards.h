@@ -48,7 +48,13 @@ ParameterSpec column_parallel_bias(const std::vector<OutputShard>& shards,
 /// A matrix that is sharded by its inputs.
 ParameterSpec row_parallel_matrix(const Module& module, const ShardRange& shard);
 
-/// Appends the rows of `next` to `spec`. The two must be trained and rounded alike.
+/// Swaps the rows and columns of a parameter. Specs are built as [out, in] and then transposed if
+/// need be, because a matrix keeps its orientation on disk, so that no checkpoint or import has to
+/// transpose any values.
+ParameterSpec transposed_if(bool transposes, ParameterSpec spec);
+
+/// Appends the rows of `next` to `spec`. The two must be rounded alike, and also frozen alike
+/// unless they are for a Linear, which separates them again.
 void append_rows(ParameterSpec& spec, const ParameterSpec& next);
 
 /// Returns this rank's range of token ids, padded to a size at which GEMMs are fast.

@@ -31,14 +31,14 @@ Experts::Experts(const ModelContext& context, ParameterTable& table,
     : context_(context),
       width_(slice_of(experts[0].out.inputs(), context.mesh, operand_alignment(context))),
       bias_columns_(slice_of(context.config.hidden, context.mesh, 1)),
-      in_(context,
-          table.declare(stacked(context.mesh, experts,
-                                [&](const MlpModules& expert) {
-                                  return column_parallel_matrix(output_shards(expert.in, width_));
-                                }))),
-      out_(context, table.declare(stacked(context.mesh, experts, [&](const MlpModules& expert) {
-        return row_parallel_matrix(expert.out, width_);
-      }))) {
+      in_(context, table,
+          stacked(context.mesh, experts,
+                  [&](const MlpModules& expert) {
+                    return column_parallel_matrix(output_shards(expert.in, width_));
+                  })),
+      out_(context, table, stacked(context.mesh, experts, [&](const MlpModules& expert) {
+             return row_parallel_matrix(expert.out, width_);
+           })) {
   if (!experts[0].out.bias) return;
   in_bias_ = &table.declare(stacked(context.mesh, experts, [&](const MlpModules& expert) {
     return column_parallel_bias(output_shards(expert.in, width_));

@@ -27,6 +27,20 @@ std::string describe_model(const OpenModel& model) {
         format_count(std::ranges::count(config.layers, true, &LayerConfig::has_experts), "layer"),
         moe.shared_width > 0 ? ", beside shared ones" : "");
   }
+  if (!config.frozen.empty()) {
+    int64_t trained = 0;
+    for (const TensorSpec& spec : tensor_specs(config))
+      trained += spec.frozen ? 0 : spec.tensor.size();
+    text += fmt::format("\n        {} of them are not frozen", format_count(trained));
+  }
+  if (const AdapterConfig& adapters = config.adapters; adapters.rank > 0) {
+    text += fmt::format(": {} of rank {}, with alpha {}",
+                        format_count(std::ssize(adapters.modules),
+                                     model.files.adapter ? "stored adapter" : "new adapter"),
+                        adapters.rank, adapters.alpha);
+  } else if (model.files.adapter) {
+    text += "\n        its adapter is merged into the weights, since lora.rank is 0";
+  }
   if (config.task == ModelTask::classify) {
     text += fmt::format("\n        classifies into {} classes, by each sample's {} token",
                         config.classes.size(), config.bidirectional ? "first" : "last");

@@ -1,0 +1,61 @@
+#include "model/layers/weight_matrix.h"
+
+#include <utility>
+
+#include "kernels/elementwise.h"
+#include "kernels/gemm.h"
+#include "kernels/grouped_gemm.h"
+
+namespace weft {
+
+std::optional<DType> cast_format(const ModelContext& context, const ParameterSpec& weight,
+                                 DType format) {
+  const bool is_cast = context.fp8 && weight.role == ParameterRole::hidden_matrix;
+  return is_cast ? std::optional(format) : std::nullopt;
+}
+
+WeightMatrix::WeightMatrix(const ModelContext& context, Parameter& weight)
+    : context_(context),
+      weight_(weight),
+      weights_(context, weight, cast_format(context, weight.spec, DType::fp8)) {
+  weight.gemm_sets_gradient =
+      weight.spec.role == ParameterRole::hidden_matrix && !weight.spec.replication.of_experts;
+}
+
+void WeightMatrix::forward(const Operand& x, const Tensor& out, const Tensor& bias,
+                           const Tensor& addend) const {
+  multiply(x, !weight_.spec.transposed, bias, addend, out);
+}
+
+void WeightMatrix::input_gradient(const Operand& d_out, const Tensor& d_x,
+                                  const Tensor& addend) const {
+  multiply(d_out, weight_.spec.transposed, {}, addend, d_x);
+}
+
+void WeightMatrix::add_weight_gradient(Operand x, Operand d_out) const {
+  if (weight_.spec.transposed) std::swap(x, d_out);
+  context_.weight_gradients.add(weight_, std::move(x), std::move(d_out));
+}
+
+void WeightMatrix::multiply(const Operand& x, bool transpose_weight, const Tensor& bias,
+                            const Tensor& addend, const Tensor& out) const {
+  Stream& compute = context_.compute;
+  const Operand w = x.scale ? weights_.make(transpose_weight ? Along::rows : Along::columns)
+                            : Operand(weight_.value);
+  if (x.sorted.offsets) {
+    expect(!bias && (!addend || addend.data == out.data), "experts' products to add in place");
+    const auto product =
+        transpose_weight ? kernels::grouped_forward : kernels::grouped_input_gradient;
+    if (!addend) return product(compute, x.sorted.offsets, x, w, out);
+    const Operand term = allocate_like(context_, x, out.cols);
+    product(compute, x.sorted.offsets, x, w, term.rows);
+    kernels::add(compute, term.used_rows(), out.row_range(0, x.sorted.used));
+  } else if (x.scale) {
+    kernels::gemm_fp8(compute, {x.rows, x.scale, transpose_weight ? w.rows : w.columns, w.scale,
+                                bias, addend, out});
+  } else {
+    kernels::gemm(compute, {x.rows, false, w.rows, transpose_weight, bias, addend, out});
+  }
+}
+
+}  // namespace weft
