@@ -1,4 +1,4 @@
-// Attention on the CPU. Each thread takes one KV head of one sample at a time, so that the blocks
+// Attention on the CPU. Each thread takes one KV head of one sequence at a time, so that the blocks
 // of that head stay in the core's cache.
 #include "kernels/runtime/attender.h"
 
@@ -20,8 +20,8 @@ class ThreadSteps : AttentionSteps {
  public:
   explicit ThreadSteps(Device& device) : device_(device) {}
 
-  void attend(const AttentionCall& call, int64_t sample, int64_t kv_head) {
-    attend_in_blocks(*this, call, blocking, sample, kv_head,
+  void attend(const AttentionCall& call, const AttentionPart& part, int64_t kv_head) {
+    attend_in_blocks(*this, call, blocking, part, kv_head,
                      scratch_.matrix(1, scratch_size(call, blocking)).as<float>());
   }
 
@@ -44,9 +44,13 @@ class HostAttender : public Attender {
 
   void attend(const AttentionCall& call, const Tensor& /*workspace*/) override {
     const int64_t kv_heads = call.attention.kv_heads;
-    host::share_out(call.attention.samples * kv_heads, narrow(std::ssize(threads_)),
+    std::vector<AttentionPart> parts;
+    for (int64_t sample = 0; sample < call.attention.samples; ++sample) {
+      std::ranges::copy(parts_of(call.attention, sample), std::back_inserter(parts));
+    }
+    host::share_out(std::ssize(parts) * kv_heads, narrow(std::ssize(threads_)),
                     [&](int64_t task, int thread) {
-                      threads_[thread].attend(call, task / kv_heads, task % kv_heads);
+                      threads_[thread].attend(call, parts[task / kv_heads], task % kv_heads);
                     });
   }
 

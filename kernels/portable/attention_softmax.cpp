@@ -63,7 +63,8 @@ class Softmax {
       const int64_t middle = (segment + after) / 2;
       (starts[middle] <= position ? segment : after) = middle;
     }
-    return {segment, starts[segment], starts[segment + 1]};
+    const auto* numbers = static_cast<const int32_t*>(attention_.segment_numbers.data);
+    return {numbers != nullptr ? numbers[segment] : segment, starts[segment], starts[segment + 1]};
   }
 
   WEFT_INLINE Query query_at(int64_t row) const {
@@ -201,8 +202,7 @@ struct ClearPadding {
 void attention_softmax([[maybe_unused]] Stream& stream, const Attention& attention,
                        const ScoreBlock& block) {
   const Tensor& scores = block.scores;
-  expect(scores.stride % ScoreBlock::key_unit == 0 && block.first_key % ScoreBlock::key_unit == 0,
-         "scores in whole packs");
+  expect(scores.stride % ScoreBlock::key_unit == 0, "scores in whole packs");
   const Softmax softmax(attention, block);
 #ifdef __CUDACC__
   constexpr int most_lanes = 256;

@@ -53,49 +53,55 @@ Heads transposed(Heads heads) { return {heads.first, heads.step, true}; }
 
 class Pass {
  public:
-  Pass(AttentionSteps& steps, const AttentionCall& call, Blocking blocking, int64_t sample,
-       int64_t first_kv_head, float* scratch)
+  Pass(AttentionSteps& steps, const AttentionCall& call, Blocking blocking,
+       const AttentionPart& part, int64_t first_kv_head, float* scratch)
       : steps_(steps),
         call_(call),
         attention_(call.attention),
         blocking_(blocking),
+        part_(part),
+        keys_(part.keys),
         group_(attention_.heads / attention_.kv_heads),
         first_kv_head_(first_kv_head),
         scratch_(call, blocking, scratch),
-        block_{.log_sums = call.log_sums, .sample = sample, .head_step = group_} {}
+        block_{.log_sums = call.log_sums, .sample = part.sample, .head_step = group_} {
+    // A block always takes at least one key, which the softmax masks if no query sees it.
+    if (part.is_padding || keys_.count() == 0) keys_ = {0, 1};
+  }
 
   void run() {
-    steps_.convert(own_keys(call_.in.k), scratch_.in.k);
-    steps_.convert(own_keys(call_.in.v), scratch_.in.v);
+    steps_.convert(own_rows(call_.in.k, keys_), scratch_.in.k.row_range(0, keys_.count()));
+    steps_.convert(own_rows(call_.in.v, keys_), scratch_.in.v.row_range(0, keys_.count()));
     if (call_.backward()) {
-      steps_.clear(scratch_.d_in.k);
-      steps_.clear(scratch_.d_in.v);
+      const int64_t rows = std::max(keys_.count(), part_.keys.count());
+      steps_.clear(scratch_.d_in.k.row_range(0, rows));
+      steps_.clear(scratch_.d_in.v.row_range(0, rows));
     }
-    for (int64_t first = 0; first < attention_.length; first += blocking_.queries) {
+    for (int64_t first = part_.queries.first; first < part_.queries.end;
+         first += blocking_.queries) {
       move_to(first);
       steps_.convert(own_queries(call_.in.q), used(scratch_.in.q));
       call_.backward() ? backward_block() : forward_block();
     }
-    if (call_.backward()) {
-      steps_.convert(scratch_.d_in.k, own_keys(call_.d_in.k));
-      steps_.convert(scratch_.d_in.v, own_keys(call_.d_in.v));
+    if (const int64_t rows = part_.keys.count(); call_.backward() && rows > 0) {
+      steps_.convert(scratch_.d_in.k.row_range(0, rows), own_rows(call_.d_in.k, part_.keys));
+      steps_.convert(scratch_.d_in.v.row_range(0, rows), own_rows(call_.d_in.v, part_.keys));
     }
   }
 
  private:
   void move_to(int64_t first_query) {
     block_.first_query = first_query;
-    block_.queries = std::min(blocking_.queries, attention_.length - first_query);
-    // This is the row of the key at the first query's position. A block always takes at least one
-    // key, which the softmax masks if no query sees it.
+    block_.queries = std::min(blocking_.queries, part_.queries.end - first_query);
+    // This is the row of the key at the first query's position.
     const int64_t diagonal = first_query + attention_.query_offset - attention_.key_offset;
-    const int64_t length = attention_.length;
-    const int64_t first_seen =
-        attention_.window > 0 ? std::clamp<int64_t>(diagonal - attention_.window + 1, 0, length - 1)
-                              : 0;
-    block_.first_key = first_seen / key_unit * key_unit;
-    const int64_t end =
-        attention_.causal ? std::clamp(diagonal + block_.queries, first_seen + 1, length) : length;
+    const int64_t first_seen = attention_.window > 0 ? std::clamp(diagonal - attention_.window + 1,
+                                                                  keys_.first, keys_.end - 1)
+                                                     : keys_.first;
+    block_.first_key = first_seen - (first_seen - keys_.first) % key_unit;
+    const int64_t end = attention_.causal
+                            ? std::clamp(diagonal + block_.queries, first_seen + 1, keys_.end)
+                            : keys_.end;
     const int64_t keys = end - block_.first_key;
     const auto packed = [&](const Tensor& scores) {
       return Tensor{scores.data, DType::fp32, blocking_.kv_heads * block_.queries, keys,
@@ -149,12 +155,11 @@ class Pass {
   }
 
   // This pass's part of the caller's tensors.
-  Tensor own_keys(const Tensor& all) const {
-    return own_heads(all.row_range(block_.sample * attention_.length, attention_.length));
+  Tensor own_rows(const Tensor& all, AttentionPart::Rows rows) const {
+    return own_heads(all.row_range(block_.sample * attention_.length + rows.first, rows.count()));
   }
   Tensor own_queries(const Tensor& all) const {
-    return own_heads(
-        all.row_range(block_.sample * attention_.length + block_.first_query, block_.queries));
+    return own_rows(all, {block_.first_query, block_.first_query + block_.queries});
   }
   Tensor own_heads(const Tensor& all) const {
     const int64_t per_kv_head = all.cols / attention_.kv_heads;
@@ -169,7 +174,8 @@ class Pass {
   }
   Heads key_heads(const Tensor& keys) const {
     const int64_t size = keys.cols / blocking_.kv_heads;
-    return {keys.row_range(block_.first_key, block_.scores.cols).col_range(0, size), size};
+    return {keys.row_range(block_.first_key - keys_.first, block_.scores.cols).col_range(0, size),
+            size};
   }
   Heads score_heads(const Tensor& scores) const {
     return {used(scores), block_.queries * scores.stride};
@@ -179,6 +185,8 @@ class Pass {
   const AttentionCall& call_;
   const Attention& attention_;
   Blocking blocking_;
+  AttentionPart part_;
+  AttentionPart::Rows keys_;  ///< The keys that are multiplied, which the scratch holds.
   int64_t group_;
   int64_t first_kv_head_;
   Scratch scratch_;
@@ -202,9 +210,37 @@ Blocking gpu_blocking(const AttentionCall& call, int64_t workspace_bytes) {
   return blocking;
 }
 
+std::vector<AttentionPart> parts_of(const Attention& attention, int64_t sample) {
+  const int64_t length = attention.length;
+  const std::span<const int32_t> starts = attention.host_segment_starts;
+  if (starts.empty()) return {{sample, {0, length}, {0, length}}};
+  std::vector<AttentionPart> parts;
+  for (size_t index = 0; index < starts.size(); ++index) {
+    const bool is_padding = index + 1 == starts.size();
+    const auto rows_from = [&](int64_t offset) {
+      const auto row_of = [&](int64_t place) {
+        return std::clamp<int64_t>(place - offset, 0, length);
+      };
+      return AttentionPart::Rows{row_of(starts[index]),
+                                 is_padding ? length : row_of(starts[index + 1])};
+    };
+    const AttentionPart part{sample, rows_from(attention.query_offset),
+                             rows_from(attention.key_offset), is_padding};
+    if (part.queries.count() > 0 || part.keys.count() > 0) parts.push_back(part);
+  }
+  return parts;
+}
+
+void attend_in_blocks(AttentionSteps& steps, const AttentionCall& call, Blocking blocking,
+                      const AttentionPart& part, int64_t first_kv_head, float* scratch) {
+  Pass(steps, call, blocking, part, first_kv_head, scratch).run();
+}
+
 void attend_in_blocks(AttentionSteps& steps, const AttentionCall& call, Blocking blocking,
                       int64_t sample, int64_t first_kv_head, float* scratch) {
-  Pass(steps, call, blocking, sample, first_kv_head, scratch).run();
+  for (const AttentionPart& part : parts_of(call.attention, sample)) {
+    attend_in_blocks(steps, call, blocking, part, first_kv_head, scratch);
+  }
 }
 
 }  // namespace weft::kernels

@@ -3,6 +3,8 @@
 // in fp32.
 #pragma once
 
+#include <vector>
+
 #include "kernels/portable/attention_softmax.h"
 #include "kernels/runtime/attender.h"
 #include "kernels/runtime/multiplier.h"
@@ -33,7 +35,29 @@ Blocking gpu_blocking(const AttentionCall& call, int64_t workspace_bytes);
 /// In floats.
 int64_t scratch_size(const AttentionCall& call, Blocking blocking);
 
-/// Does the pass for `blocking.kv_heads` key heads of one sample, and for their query heads.
+/// Queries, and the keys that they may see: one sample, or one segment of a pack.
+struct AttentionPart {
+  struct Rows {
+    int64_t first = 0;
+    int64_t end = 0;
+
+    int64_t count() const { return end - first; }
+  };
+
+  int64_t sample = 0;
+  Rows queries;
+  Rows keys;
+  bool is_padding = false;  ///< Whether it is the rest of a pack, whose results are zeros.
+};
+
+/// Every query and every key of a sample is in exactly one of its parts.
+std::vector<AttentionPart> parts_of(const Attention& attention, int64_t sample);
+
+/// Does the pass for `blocking.kv_heads` key heads of one part, and for their query heads.
+void attend_in_blocks(AttentionSteps& steps, const AttentionCall& call, Blocking blocking,
+                      const AttentionPart& part, int64_t first_kv_head, float* scratch);
+
+/// Does the pass for `blocking.kv_heads` key heads of each part of one sample.
 void attend_in_blocks(AttentionSteps& steps, const AttentionCall& call, Blocking blocking,
                       int64_t sample, int64_t first_kv_head, float* scratch);
 

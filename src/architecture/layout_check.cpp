@@ -13,11 +13,6 @@ namespace {
 
 constexpr size_t suggestions = 3;
 
-struct Candidate {
-  Layout layout;
-  BatchSizes batch;
-};
-
 bool either_divides(int64_t a, int64_t b) { return a % b == 0 || b % a == 0; }
 
 std::optional<std::string> expert_obstacle(const MoeConfig& moe, int ranks, const Layout& layout) {
@@ -37,8 +32,7 @@ std::optional<std::string> expert_obstacle(const MoeConfig& moe, int ranks, cons
   return std::nullopt;
 }
 
-std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const Candidate& choice) {
-  const Layout& layout = choice.layout;
+std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const Layout& layout) {
   const int64_t head_ranks = int64_t{layout.tensor} * layout.context;
   if (head_ranks > ranks || ranks % (head_ranks * layout.pipeline) != 0) {
     return fmt::format(
@@ -63,38 +57,20 @@ std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const 
         "parallel.pipeline x parallel.virtual-stages is {}, but the model has only {} layers",
         total, config.layers.size());
   }
-  const int64_t data = ranks / (head_ranks * layout.pipeline);
-  if (choice.batch.global % data != 0 || choice.batch.global / data % choice.batch.micro != 0) {
-    return fmt::format(
-        "train.global-batch={} does not divide into micro-batches of train.micro-batch={} on {} "
-        "data-parallel rank{}",
-        choice.batch.global, choice.batch.micro, data, data == 1 ? "" : "s");
-  }
   return expert_obstacle(config.moe, ranks, layout);
 }
 
 /// Returns one candidate for each valid mesh, with the other keys as close as possible to `wanted`.
-std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
-                                          const Candidate& wanted) {
-  std::vector<Candidate> found;
+std::vector<Layout> working_candidates(const ModelConfig& config, int ranks, const Layout& wanted) {
+  std::vector<Layout> found;
   for (const int tensor : divisors(ranks)) {
     for (const int context : divisors(ranks / tensor)) {
       for (const int pipeline : divisors(ranks / tensor / context)) {
         const int data = ranks / tensor / context / pipeline;
-        const int64_t virtual_stages = std::clamp<int64_t>(std::ssize(config.layers) / pipeline, 1,
-                                                           wanted.layout.virtual_stages);
-        Candidate next{{pipeline, data, context, tensor, narrow(virtual_stages)}, wanted.batch};
-        const int64_t per_rank = divide_up(next.batch.global, data);
-        next.batch.micro = std::min(next.batch.micro, per_rank);
-        while (per_rank % next.batch.micro != 0) --next.batch.micro;
+        const int64_t virtual_stages =
+            std::clamp<int64_t>(std::ssize(config.layers) / pipeline, 1, wanted.virtual_stages);
+        const Layout next{pipeline, data, context, tensor, narrow(virtual_stages)};
         if (!obstacle(config, ranks, next)) found.push_back(next);
-        // The global batch changes the result, so it is offered only for the mesh that was wanted.
-        next.batch = {round_up(wanted.batch.global, data * wanted.batch.micro), wanted.batch.micro};
-        if (next.batch.global != wanted.batch.global && tensor == wanted.layout.tensor &&
-            context == wanted.layout.context && pipeline == wanted.layout.pipeline &&
-            !obstacle(config, ranks, next)) {
-          found.push_back(next);
-        }
       }
     }
   }
@@ -102,15 +78,15 @@ std::vector<Candidate> working_candidates(const ModelConfig& config, int ranks,
 }
 
 /// Combines each of `meshes` with each valid way to shard the experts among a stage's ranks.
-std::vector<Candidate> with_expert_layouts(const MoeConfig& moe, int ranks,
-                                           const std::vector<Candidate>& meshes) {
-  std::vector<Candidate> found;
-  for (Candidate next : meshes) {
-    for (const int expert : divisors(next.layout.stage_ranks())) {
-      for (const int expert_tensor : divisors(next.layout.stage_ranks() / expert)) {
-        next.layout.expert = expert;
-        next.layout.expert_tensor = expert_tensor;
-        if (!expert_obstacle(moe, ranks, next.layout)) found.push_back(next);
+std::vector<Layout> with_expert_layouts(const MoeConfig& moe, int ranks,
+                                        const std::vector<Layout>& meshes) {
+  std::vector<Layout> found;
+  for (Layout next : meshes) {
+    for (const int expert : divisors(next.stage_ranks())) {
+      for (const int expert_tensor : divisors(next.stage_ranks() / expert)) {
+        next.expert = expert;
+        next.expert_tensor = expert_tensor;
+        if (!expert_obstacle(moe, ranks, next)) found.push_back(next);
       }
     }
   }
@@ -122,21 +98,19 @@ struct Change {
   std::string overrides;
 };
 
-Change change_between(const Candidate& from, const Candidate& to) {
+Change change_between(const Layout& from, const Layout& to) {
   Change change;
   const auto compare = [&](const char* key, int64_t before, int64_t after) {
     if (before == after) return;
     change.distance += std::abs(std::log(static_cast<double>(after) / static_cast<double>(before)));
     change.overrides += fmt::format(" --{}={}", key, after);
   };
-  compare("parallel.tensor", from.layout.tensor, to.layout.tensor);
-  compare("parallel.context", from.layout.context, to.layout.context);
-  compare("parallel.pipeline", from.layout.pipeline, to.layout.pipeline);
-  compare("parallel.virtual-stages", from.layout.virtual_stages, to.layout.virtual_stages);
-  compare("parallel.expert", from.layout.expert, to.layout.expert);
-  compare("parallel.expert-tensor", from.layout.expert_tensor, to.layout.expert_tensor);
-  compare("train.micro-batch", from.batch.micro, to.batch.micro);
-  compare("train.global-batch", from.batch.global, to.batch.global);
+  compare("parallel.tensor", from.tensor, to.tensor);
+  compare("parallel.context", from.context, to.context);
+  compare("parallel.pipeline", from.pipeline, to.pipeline);
+  compare("parallel.virtual-stages", from.virtual_stages, to.virtual_stages);
+  compare("parallel.expert", from.expert, to.expert);
+  compare("parallel.expert-tensor", from.expert_tensor, to.expert_tensor);
   return change;
 }
 
@@ -150,21 +124,18 @@ std::vector<int> divisors(int64_t count, int64_t most) {
   return found;
 }
 
-Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks,
-                       const BatchSizes& batch) {
-  const Candidate choice{wanted, batch};
-  const std::optional<std::string> cause = obstacle(config, ranks, choice);
+Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks) {
+  const std::optional<std::string> cause = obstacle(config, ranks, wanted);
   if (!cause) {
     wanted.data = ranks / (wanted.pipeline * wanted.context * wanted.tensor);
     return wanted;
   }
   std::vector<Change> changes;
-  for (const Candidate& candidate :
-       with_expert_layouts(config.moe, ranks, working_candidates(config, ranks, choice))) {
-    changes.push_back(change_between(choice, candidate));
+  for (const Layout& candidate :
+       with_expert_layouts(config.moe, ranks, working_candidates(config, ranks, wanted))) {
+    changes.push_back(change_between(wanted, candidate));
   }
-  if (changes.empty())
-    refuse("{}. No layout fits this model and batch; start fewer ranks.", *cause);
+  if (changes.empty()) refuse("{}. No layout fits this model; start fewer ranks.", *cause);
   std::stable_sort(changes.begin(), changes.end(),
                    [](const Change& a, const Change& b) { return a.distance < b.distance; });
   changes.resize(std::min(changes.size(), suggestions));

@@ -16,11 +16,6 @@ void check_as_train_will(const Settings& settings, bool may_lack_keys) {
   if (!may_lack_keys && only_for_eval) return;
   if (!may_lack_keys) require_training_keys(settings);
   check_run_folder(settings);
-  // `weft train` checks this later, with the layout, once it knows the number of ranks.
-  if (const TrainOptions& train = settings.train; train.global_batch % train.micro_batch != 0) {
-    refuse("train.global-batch={} does not divide into micro-batches of train.micro-batch={}",
-           train.global_batch, train.micro_batch);
-  }
 }
 
 void show_deck(const Arguments& arguments) {

@@ -3,14 +3,15 @@
 #include <algorithm>
 #include <vector>
 
-#include "base/counts.h"
+#include "data/deal.h"
 
 namespace weft {
 
 constexpr int32_t padding_token = -1;
 constexpr int32_t no_label = -1;
 
-/// A batch of samples, stored row-major and padded on the right to one length.
+/// One rank's samples of a step, stored row-major and padded on the right to one length. The engine
+/// drops the padding if the deal packs them.
 struct Batch {
   int64_t samples = 0;
   int64_t length = 0;
@@ -18,13 +19,14 @@ struct Batch {
   std::vector<int32_t> labels;   ///< [samples, length]: each position's target, or no_label.
   std::vector<int32_t> lengths;  ///< [samples]: real tokens. 0 for a sample that is all padding.
 
-  /// [samples], or empty if no sample has several sequences: the offsets at which a sample's
-  /// further sequences begin.
-  std::vector<std::vector<int32_t>> breaks;
-
   /// These two are filled only for classification, where `labels` holds no targets.
   std::vector<int32_t> token_types;  ///< [samples, length]; 0 in padding.
   std::vector<int32_t> classes;      ///< [samples], or no_label.
+
+  /// For each sample, the positions at which a further sequence begins, such as a document or the
+  /// second half of a pair. Attention and positions start again there. It may be empty.
+  std::vector<std::vector<int32_t>> breaks;
+  Deal deal;
 
   /// The number of terms in the loss: labelled tokens, or labelled samples in classification.
   int64_t labelled() const {

@@ -30,6 +30,7 @@ struct DataOptions {
   std::string eos;              ///< A token's text or id. Empty: the tokenizer's.
   int64_t sequence_length = 0;  ///< The caller replaces 0 with the model's default.
   bool shuffle = true;
+  bool document_mask = false;
   /// Whether training keeps the tail of a stream of "text" rows, as a short sample. A run that
   /// begins with train.epochs does, and a run that takes up a data position does as that one did.
   bool takes_every_row = false;

@@ -16,12 +16,13 @@ int64_t lookahead_of(ModelTask task) { return task == ModelTask::causal ? 1 : 0;
 
 }  // namespace
 
-Batch empty_batch(int64_t samples, const DataOptions& options) {
-  Batch batch{.samples = samples, .length = options.sequence_length * (options.pairs ? 2 : 1)};
+Batch empty_batch(int64_t samples, const DataOptions& options, std::optional<int64_t> length) {
+  const int64_t longest = options.sequence_length * (options.pairs ? 2 : 1);
+  Batch batch{.samples = samples, .length = length.value_or(longest)};
   batch.tokens.assign(samples * batch.length, padding_token);
   batch.labels.assign(samples * batch.length, no_label);
   batch.lengths.assign(samples, 0);
-  if (options.pairs) batch.breaks.resize(samples);
+  batch.breaks.resize(samples);
   if (options.task == ModelTask::classify) {
     batch.token_types.assign(samples * batch.length, 0);
     batch.classes.assign(samples, no_label);
@@ -183,8 +184,8 @@ void Source::read(int64_t sample, int64_t mask_number, Batch& batch, int64_t row
 
 void Source::read_window(int64_t sample, Batch& batch, int64_t row) const {
   const int64_t lookahead = lookahead_of(options_.task);
-  const int64_t first = sample * batch.length;
-  std::vector<int32_t> ids(std::min(batch.length + lookahead, tokens_ - first));
+  const int64_t first = sample * options_.sequence_length;
+  std::vector<int32_t> ids(std::min(options_.sequence_length + lookahead, tokens_ - first));
   for (int64_t done = 0; done < std::ssize(ids);) {
     const Part& part = part_at(first + done);
     const int64_t at = first + done - part.first;

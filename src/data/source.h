@@ -13,8 +13,8 @@ namespace weft {
 /// DataOptions::takes_every_row. Validation keeps them, and draws its masks separately.
 enum class Split { train, valid };
 
-/// Returns a batch that is all padding.
-Batch empty_batch(int64_t samples, const DataOptions& options);
+/// Returns a batch that is all padding. By default, its length holds the longest possible sample.
+Batch empty_batch(int64_t samples, const DataOptions& options, std::optional<int64_t> length = {});
 
 /// A dataset whose files either form one token stream, cut into windows, or hold one sample per
 /// row.

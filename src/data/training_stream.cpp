@@ -14,11 +14,11 @@ TrainingStream::TrainingStream(DataOptions options, const BatchShare& share,
       mixture_{.takes_every_row = options_.takes_every_row,
                .shuffle = options_.shuffle,
                .seed = options_.seed} {
-  expect(share.first >= 0 && share.first + share.count <= share.global_batch,
-         "a share inside the global batch");
+  expect(share.rank >= 0 && share.rank < share.ranks, "a share of one of the ranks");
   TextCache cache(options_);
   const std::vector<SourcePaths> paths = training_sources(options_);
   sources_ = open_sources(paths, options_, Split::train, cache);
+  reader_ = BatchReader(options_, sources_, cache);
   mixture_.one_after_another = !options_.shuffle && !paths[0].weight;
   for (size_t i = 0; i < sources_.size(); ++i) {
     const Source& source = sources_[i];
@@ -44,13 +44,15 @@ void TrainingStream::read_ahead() {
 }
 
 TrainingStream::Step TrainingStream::read_step(const Mixture& from) const {
-  Step step{empty_batch(share_.count, options_), from};
+  Step step{.mixture_after = from};
   const std::vector<Pick> picks =
       step.mixture_after.next_step(share_.global_batch, options_.skip_steps, most_samples_);
-  for (int64_t row = 0; row < std::min(share_.count, std::ssize(picks) - share_.first); ++row) {
-    const Pick& pick = picks[share_.first + row];
-    sources_[pick.source].read(from.sample_of(pick), pick.number, step.batch, row);
+  std::vector<SampleAddress> addresses;
+  addresses.reserve(picks.size());
+  for (const Pick& pick : picks) {
+    addresses.push_back({&sources_[pick.source], from.sample_of(pick), pick.number});
   }
+  step.batch = reader_.read(addresses, share_);
   return step;
 }
 

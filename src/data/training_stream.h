@@ -4,17 +4,10 @@
 
 #include <future>
 
+#include "data/batch_reader.h"
 #include "data/mixture.h"
-#include "data/source.h"
 
 namespace weft {
-
-/// This rank reads samples [first, first + count) of each step's `global_batch`.
-struct BatchShare {
-  int64_t global_batch = 1;
-  int64_t first = 0;
-  int64_t count = 1;
-};
 
 struct SourceSummary {
   std::string name;  ///< The entry's path or glob.
@@ -39,6 +32,7 @@ class TrainingStream {
   /// Returns this rank's samples of the next step, and prefetches the step after on a thread. A
   /// token outside the vocabulary is refused only on the ranks that read it.
   Batch next();
+  bool packs() const { return reader_.packs(); }
 
   /// Returns the position after the last next() as JSON. It is the same on all ranks.
   std::string position() const;
@@ -48,8 +42,8 @@ class TrainingStream {
   void take_over(const std::string& position);
 
   /// Ends the run once it has taken that many epochs' samples, those before a resume included, and
-  /// returns its last step. That step's batch may be short, and is then filled with samples that
-  /// are all padding. Call it after restore() and before next().
+  /// returns its last step. That step's batch may be short. Call it after restore() and before
+  /// next().
   int64_t end_after(double epochs);
 
   /// The number of samples in all sources that are not paused.
@@ -70,6 +64,7 @@ class TrainingStream {
   const DataOptions options_;
   const BatchShare share_;
   std::vector<Source> sources_;
+  BatchReader reader_;
   Mixture mixture_;  ///< The state after the last batch that was handed out.
   int64_t most_samples_ = INT64_MAX;
   std::vector<std::string> restore_notes_;

@@ -9,11 +9,6 @@
 namespace weft {
 namespace {
 
-/// Splits `count` items into `parts` nearly equal ranges, and returns where the nth begins.
-int64_t start_of_part(int64_t n, int64_t parts, int64_t count) {
-  return count / parts * n + std::min(n, count % parts);
-}
-
 /// Divides `most` scored samples among the sources: one each, and the rest in proportion to size.
 std::vector<int64_t> scored_counts(const std::vector<Source>& sources, int64_t most) {
   int64_t others = 0;
@@ -49,24 +44,23 @@ ValidationSet::ValidationSet(DataOptions options, std::optional<int64_t> most_sa
   if (paths.empty()) return;
   TextCache cache(options_);
   sources_ = open_sources(paths, options_, Split::valid, cache);
+  reader_ = BatchReader(options_, sources_, cache);
   scored_ = scored_counts(sources_, most_samples.value_or(INT64_MAX));
   has_weights_ = paths[0].weight.has_value();
 }
 
 int64_t ValidationSet::count() const { return std::reduce(scored_.begin(), scored_.end()); }
 
-Batch ValidationSet::read(int64_t first, int64_t samples) const {
-  Batch batch = empty_batch(samples, options_);
-  int64_t row = 0;
+Batch ValidationSet::read(int64_t first, const BatchShare& share) const {
+  std::vector<SampleAddress> addresses;
   int64_t n = first;  // Counted from the start of the current source.
   for (size_t i = 0; i < sources_.size(); n -= scored_[i++]) {
-    const Source& source = sources_[i];
-    for (; row < samples && n < scored_[i]; ++row, ++n) {
-      const int64_t sample = scored_sample(n, scored_[i], source.samples());
-      source.read(sample, sample, batch, row);
+    for (; std::ssize(addresses) < share.global_batch && n < scored_[i]; ++n) {
+      const int64_t sample = scored_sample(n, scored_[i], sources_[i].samples());
+      addresses.push_back({&sources_[i], sample, sample});
     }
   }
-  return batch;
+  return reader_.read(addresses, share);
 }
 
 std::string ValidationSet::fingerprint() const {

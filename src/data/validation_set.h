@@ -1,7 +1,7 @@
 // The samples of data.valid, source after source, in order. A stream's short last sample is kept.
 #pragma once
 
-#include "data/source.h"
+#include "data/batch_reader.h"
 
 namespace weft {
 
@@ -13,8 +13,13 @@ class ValidationSet {
   ValidationSet(const ValidationSet&) = delete;  // Its sources refer to its options.
 
   int64_t count() const;
-  /// Samples past count() are all padding.
-  Batch read(int64_t first, int64_t samples) const;
+  bool packs() const { return reader_.packs(); }
+  /// Returns this rank's part of the global batch that begins with sample `first`.
+  Batch read(int64_t first, const BatchShare& share) const;
+  /// Returns up to that many samples, in order.
+  Batch read(int64_t first, int64_t samples) const {
+    return read(first, {.global_batch = samples});
+  }
   /// Identifies the scored samples by their content.
   std::string fingerprint() const;
   /// Lines for the log.
@@ -23,6 +28,7 @@ class ValidationSet {
  private:
   const DataOptions options_;
   std::vector<Source> sources_;
+  BatchReader reader_;
   std::vector<int64_t> scored_;  ///< How many samples of each source are scored.
   bool has_weights_ = false;
 };

@@ -118,6 +118,8 @@ void add_data_keys(std::vector<Key>& keys) {
            "Tokens in a sample.", "the lesser of the model's and 4096");
   data.add("data.shuffle", &O::shuffle, on_or_off(), shapes_result,
            "With false, samples follow the order of the files.");
+  data.add("data.document-mask", &O::document_mask, on_or_off(), shapes_result,
+           "In a stream, attention and positions start again after each end token.");
   data.add("data.continue-from", &O::continue_from, path(), shapes_result,
            "A checkpoint whose data position a new run takes over.");
   data.add("data.skip-steps", &O::skip_steps, step_range(), shapes_result,

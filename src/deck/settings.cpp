@@ -83,6 +83,8 @@ std::map<std::string, std::string> result_affecting_values(const Settings& setti
       values[key.name] = fmt::format("{}", fmt::join(key.write(settings), "; "));
   }
   if (settings.model.task != ModelTask::masked) values.erase("data.mask-rate");
+  // A checkpoint that lacks this key was trained without document masks.
+  if (!settings.data.document_mask) values["data.document-mask"].clear();
   return values;
 }
 

@@ -1,8 +1,37 @@
 #include "engine/engine.h"
 
+#include <numeric>
+
 #include "kernels/elementwise.h"
+#include "kernels/fp8.h"
 
 namespace weft {
+
+void EngineOptions::set_global_batch(int64_t samples) {
+  global_batch = samples;
+  micro_batches = share(0).most_micro_batches();
+}
+
+PackLimits EngineOptions::pack_limits() const {
+  const int64_t tokens = std::max(micro_batch, sample_sequences) * sequence_length;
+  int64_t unit = std::lcm(tile_for(tokens), int64_t{2} * layout.context);
+  if (fp8) unit = std::lcm(unit, kernels::fp8_unit * layout.tensor * layout.context);
+  // Some buffers have a row for each sample, so only a pack of very short samples is cut short.
+  constexpr int64_t short_sample = 16;
+  constexpr int64_t few_samples = 64;
+  const int64_t samples =
+      std::min(samples_per_step(), std::max(tokens / short_sample, few_samples));
+  return {round_up(tokens, unit), std::max(samples, full_samples()), unit};
+}
+
+BatchShare EngineOptions::share(int data_rank) const {
+  return {.global_batch = samples_per_step(),
+          .rank = data_rank,
+          .ranks = layout.data,
+          .micro_batch = full_samples(),
+          .round = layout.pipeline,
+          .pack = pack_limits()};
+}
 
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
                           ExpertPool* expert_pool) {
@@ -46,8 +75,7 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
               .rules = options_.trains ? options_.rules : UpdateRules{},
               .device_chunks = options_.device_chunks},
              device, network, mesh()),
-      schedule_(training_schedule(options_.layout, mesh().stage(), narrow(options_.micro_batches))),
-      ids_(context_, options_.micro_batches),
+      ids_(context_, options_),
       sums_(device.compute()),
       staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, Sums::capacity + 1)) {
   const int64_t experts = options_.config.moe.experts;
@@ -61,7 +89,8 @@ PassSums Engine::compute_gradients(const Batch& batch, int64_t step, const Gradi
   const std::vector<MicroBatch> batches = upload(
       batch, {.training = true, .step = step, .scales = scales, .expert_loads = expert_loads_});
   kernels::fill(context_.compute, 0, store_.squares());
-  execute({context_, model_, store_, pipeline_}, schedule_, batches);
+  execute({context_, model_, store_, pipeline_},
+          training_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))), batches);
   store_.finish_gradients();
   return download_sums();
 }
@@ -75,11 +104,17 @@ PassSums Engine::score(const Batch& batch, const Tensor& logits) {
 }
 
 std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& common) {
+  const Deal& deal = batch.deal;
+  expect(deal.micro_batches() > 0 && deal.micro_batches() <= options_.micro_batches &&
+             std::ssize(deal.samples) == batch.samples,
+         "a batch that was dealt to the engine's micro-batches");
+  context_.rows = deal.pack_length > 0
+                      ? RowLayout(mesh(), 1, deal.pack_length)
+                      : RowLayout(mesh(), options_.micro_batch, options_.sequence_length);
   const RowLayout& rows = context_.rows;
-  std::vector<MicroBatch> batches(batch.samples / rows.samples, common);
+  std::vector<MicroBatch> batches(deal.micro_batches(), common);
   for (int64_t index = 0; index < std::ssize(batches); ++index) {
     MicroBatch& micro = batches[index];
-    micro.first_sample = mesh().data_rank() * batch.samples + index * rows.samples;
     micro.objective = options_.objective.get();
     micro.sums = &sums_;
     if (micro.logits) micro.logits = common.logits.row_range(index * rows.all_rows, rows.all_rows);

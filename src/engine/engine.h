@@ -11,6 +11,10 @@
 
 namespace weft {
 
+/// Returns the multiple to which a varying number of rows is rounded, if it can reach `most_rows`.
+/// GPU kernels work in tiles of 128 rows, but small batches would lose too much to those.
+inline int64_t tile_for(int64_t most_rows) { return most_rows >= 1024 ? 128 : 8; }
+
 struct EngineOptions {
   ModelConfig config;
   Layout layout;
@@ -19,7 +23,15 @@ struct EngineOptions {
   bool fp32_residual = false;
   int64_t sequence_length = 0;
   int64_t micro_batch = 1;
-  int64_t micro_batches = 1;  ///< The number per step on each data-parallel rank.
+  int64_t micro_batches = 1;  ///< The most that a data-parallel rank runs in a step.
+  /// If unset, the micro-batches are all full. See set_global_batch().
+  std::optional<int64_t> global_batch;
+  /// Whether the batches of training, and those of validation, are packed.
+  bool packs = false;
+  bool packs_validation = false;
+  bool document_mask = false;
+  /// How many sequences of up to `sequence_length` a sample has. Several need packs.
+  int64_t sample_sequences = 1;
   uint64_t seed = 0;
   MemoryOptions memory;
   UpdateRules rules = update_rules({.name = "sgd"});  ///< The default keeps no state.
@@ -36,7 +48,21 @@ struct EngineOptions {
   std::shared_ptr<const Objective> objective = std::make_shared<Objective>();
 
   DType residual_dtype() const { return fp32_residual ? DType::fp32 : precision; }
-  int64_t samples_per_rank() const { return micro_batch * micro_batches; }
+  /// The number of full-length samples that a micro-batch holds.
+  int64_t full_samples() const { return std::max<int64_t>(micro_batch / sample_sequences, 1); }
+  int64_t samples_per_rank() const { return full_samples() * micro_batches; }
+  int64_t samples_per_step() const {
+    return global_batch.value_or(samples_per_rank() * layout.data);
+  }
+  /// Also sets `micro_batches`, so call it after changing the layout or the micro-batch.
+  void set_global_batch(int64_t samples);
+  PackLimits pack_limits() const;
+  /// The rows of training's largest micro-batch.
+  RowLayout full_rows(const Mesh& mesh) const {
+    return packs ? RowLayout(mesh, 1, pack_limits().tokens)
+                 : RowLayout(mesh, micro_batch, sequence_length);
+  }
+  BatchShare share(int data_rank) const;
 
   /// Caching the fp8 casts takes 2 bytes per weight, so it is off whenever the deck trades speed
   /// for memory.
@@ -100,7 +126,6 @@ class Engine {
   PipelineRanks pipeline_;
   Model model_;
   ChunkStore store_;
-  Schedule schedule_;
   BatchIds ids_;
   Sums sums_;
   Buffer staged_sums_;

@@ -30,8 +30,21 @@ MemoryPlan place_chunks(Placement placement, int64_t limit,
   return fitting;
 }
 
-Batch dry_batch(const EngineOptions& options) {
-  return {.samples = options.samples_per_rank(), .length = options.sequence_length};
+GradientScales dry_scales(const EngineOptions& options) {
+  return {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)};
+}
+
+/// Shorter packs need less memory, but their buffers fall into other gaps, and so can reach further
+/// into the arena. That matters only for packs that are nearly full, so this runs each of those.
+void compute_trimmed_gradients(Engine& engine) {
+  EngineOptions options = engine.options();
+  const PackLimits limits = options.pack_limits();
+  options.micro_batches = std::min<int64_t>(options.micro_batches, 2 * options.layout.pipeline);
+  for (int64_t length = limits.trimmed(limits.tokens * 7 / 8); length < limits.tokens;
+       length = limits.trimmed(length + 1)) {
+    engine.compute_gradients(full_batch(options, 0, length), 1, dry_scales(options));
+    engine.store().discard_gradients();
+  }
 }
 
 }  // namespace
@@ -51,9 +64,7 @@ std::optional<double> MemoryPlan::routing_room() const {
 
 void compute_dry_gradients(Engine& engine) {
   const EngineOptions& options = engine.options();
-  engine.compute_gradients(
-      dry_batch(options), 1,
-      {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)});
+  engine.compute_gradients(full_batch(options, 0), 1, dry_scales(options));
 }
 
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
@@ -64,10 +75,14 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
   store.share_weights();
 
   if (options.trains) {
+    if (options.packs && duties.trims_packs) compute_trimmed_gradients(engine);
     compute_dry_gradients(engine);
     store.update({});
   }
-  if (duties.validates) engine.score(dry_batch(options));
+  if (duties.validates) {
+    const int64_t pack_length = options.packs_validation ? options.pack_limits().tokens : 0;
+    engine.score(full_batch(options, 0, pack_length));
+  }
 
   MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),
                   .store = store.summary(),
@@ -136,6 +151,8 @@ void connect_groups(World& world, Network& network, const EngineOptions& options
 MemoryPlan reserve_memory(World& world, Device& device, Network& network,
                           const EngineOptions& options, const Duties& duties) {
   connect_groups(world, network, options);
+  // An earlier reservation would count as memory that is not free.
+  for (const Space space : {Space::device, Space::host}) device.arena(space).reserve(0);
   const DeviceLimit limit = device_limit(world, device, options.memory);
   MemoryPlan plan;
   world.agree(

@@ -38,6 +38,7 @@ struct MemoryPlan {
 struct Duties {
   bool validates = false;
   std::optional<CheckpointOptions> checkpoints;
+  bool trims_packs = false;  ///< Whether some steps have packs that are shorter than the capacity.
 };
 
 /// Runs a step's forward and backward passes on a dry engine.
@@ -62,7 +63,7 @@ void connect_groups(World& world, Network& network, const EngineOptions& options
 
 /// Collective. Connects the groups, plans this rank within the memory that is then free, and
 /// reserves that memory, so that no step asks the driver for more. Refuses a run that some rank
-/// cannot hold.
+/// cannot hold. It may be called again with other options, as long as no buffer is alive.
 MemoryPlan reserve_memory(World& world, Device& device, Network& network,
                           const EngineOptions& options, const Duties& duties);
 

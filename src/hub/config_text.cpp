@@ -51,6 +51,13 @@ int64_t pad_token_of(const std::string& config) {
   return id.is_number_integer() ? id.get<int64_t>() : -1;
 }
 
+std::optional<int32_t> eos_token_of(const std::string& config) {
+  json id = portable_config(parse(config)).value("eos_token_id", json());
+  if (id.is_array() && !id.empty()) id = json(id.front());
+  if (!id.is_number_integer() || id < 0 || id > INT32_MAX) return std::nullopt;
+  return id.get<int32_t>();
+}
+
 std::vector<std::string> config_notes(const std::string& config) {
   const json values = parse(config);
   std::vector<std::string> notes;

@@ -31,6 +31,8 @@ ConfigEdits config_edits(const std::string& config, const std::vector<std::strin
 
 /// Returns pad_token_id, or -1 if the config has none.
 int64_t pad_token_of(const std::string& config);
+/// Returns the first id of eos_token_id, if there is one.
+std::optional<int32_t> eos_token_of(const std::string& config);
 
 /// Returns a log line for each field that has no effect although its user may expect one.
 std::vector<std::string> config_notes(const std::string& config);

@@ -1,6 +1,8 @@
 // What every layer needs to know about this rank and about the current micro-batch.
 #pragma once
 
+#include <span>
+
 #include "architecture/config.h"
 #include "kernels/device.h"
 #include "kernels/elementwise.h"
@@ -16,7 +18,7 @@ namespace weft {
 /// How a micro-batch's tokens map to the rows of activation matrices. Context parallelism gives a
 /// rank one slice of every sample. Sequence parallelism then splits those rows evenly among the
 /// tensor ranks, and a rank's part is called its own rows. Both splits are padded so that they
-/// divide.
+/// divide. A pack is laid out as one long sample.
 struct RowLayout {
   RowLayout(const Mesh& mesh, int64_t micro_batch, int64_t sequence_length)
       : samples(micro_batch),
@@ -54,7 +56,7 @@ class Objective;
 struct MicroBatch;
 
 /// This rank's settings, streams and process groups. They are fixed for the life of a model, except
-/// that generation advances `rows` along its one sample.
+/// for `rows`, which follows the length of each step's packs, and advances in generation.
 struct ModelContext {
   const ModelConfig& config;
   Mesh mesh;
@@ -110,34 +112,51 @@ struct GradientScales {
   float z = 0;
 };
 
-/// The token by which each sample is classified. All three tensors are i32, with -1 for none.
+/// The token by which each sample is classified. All tensors are i32, with -1 for none.
 struct PooledTokens {
-  Tensor rows;     ///< For each sample, the index of that token among this rank's own rows.
-  Tensor classes;  ///< For each sample whose token this rank owns, its label.
-  Tensor samples;  ///< For each own row, the sample that it represents.
+  Tensor rows;       ///< For each sample, the index of that token among this rank's own rows.
+  Tensor classes;    ///< For each sample whose token this rank owns, its label.
+  Tensor numbers;    ///< For each such sample, its index in the global batch.
+  Tensor positions;  ///< For each sample, the 0 by which dropout knows that token.
+  Tensor samples;    ///< For each own row, the sample that it represents.
+};
+
+/// The rows that have a label, which are the only ones that the head multiplies. All tensors are
+/// i32. They are absent in a causal model's stream, where every row has a label.
+struct ScoredRows {
+  Tensor rows;    ///< Their indices among `all_rows`, padded with -1 to one of a few lengths.
+  Tensor labels;  ///< One for each of `rows`.
+  Tensor slots;   ///< For each of `all_rows`, its index in `rows`, or -1.
 };
 
 /// Where a micro-batch's rows lie in their samples. The layers read this, and never work it out
 /// from row numbers. The tensors are i32 and of a fixed size. See TokenRows.
 struct RowPlaces {
   Tensor positions;  ///< One for each of `all_rows`.
-  Tensor samples;    ///< One for each own row.
+  Tensor samples;    ///< One for each own row, counted from the micro-batch's first.
   Tensor starts;     ///< Counted in own rows.
-  /// Present only if the rows are one pack of several samples. See kernels::Attention.
+
+  /// The rest is present only in a pack, where each sequence is a segment. See kernels::Attention.
   Tensor segment_starts;
+  std::span<const int32_t> host_segment_starts;
+  Tensor segment_numbers;
+  Tensor segments;  ///< For each of `all_rows`, its segment, or -1 for padding.
+  Tensor numbers;   ///< For each own row, the number of its segment.
 };
 
 struct MicroBatch {
   bool training = true;
   bool replay = false;  ///< Set while full recomputation repeats a forward pass.
   int64_t step = 0;
-  int64_t first_sample = 0;  ///< The index of the first sample in the global batch.
-  Tensor tokens;             ///< i32, one for each of `all_rows`, with -1 for padding.
-  Tensor labels;             ///< Shaped like `tokens`. Classification uses `pooled` instead.
-  Tensor token_types;        ///< i32, one for each own row, if the model has token types.
-  Tensor lengths;  ///< i32, the unpadded length of each sample, if the model is bidirectional.
+  int64_t first_sample = 0;  ///< The index of the first sample in the global batch, or 0 in a pack.
+  std::span<const int64_t> samples;  ///< The index of each sample in the global batch.
+  Tensor tokens;                     ///< i32, one for each of `all_rows`, with -1 for padding.
+  Tensor labels;       ///< Shaped like `tokens`. Classification uses `pooled` instead.
+  Tensor token_types;  ///< i32, one for each own row, if the model has token types.
+  Tensor lengths;      ///< i32, the length of each padded sample of a bidirectional model.
   RowPlaces places;
   PooledTokens pooled;
+  ScoredRows scored;
   GradientScales scales;
   const Objective* objective = nullptr;  ///< This and `sums` are null in generation.
   Sums* sums = nullptr;
@@ -167,12 +186,20 @@ class DropoutSite {
   uint32_t site_;
 };
 
-inline TokenRows own_token_rows(const ModelContext& context, const MicroBatch& batch) {
+/// Numbers the samples within the micro-batch, for whatever is counted by sample.
+inline TokenRows own_sample_rows(const ModelContext& context, const MicroBatch& batch) {
   const RowLayout& rows = context.rows;
   return {.first_sample = batch.first_sample,
           .samples = batch.places.samples,
           .positions = batch.places.positions.col_range(rows.first_own_row, rows.own_rows),
           .starts = batch.places.starts};
+}
+
+/// Numbers the sequences within the global batch, so that dropout does not depend on the packing.
+inline TokenRows own_token_rows(const ModelContext& context, const MicroBatch& batch) {
+  const TokenRows rows = own_sample_rows(context, batch);
+  if (!batch.places.numbers) return rows;
+  return {.samples = batch.places.numbers, .positions = rows.positions};
 }
 
 }  // namespace weft

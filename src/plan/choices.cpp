@@ -66,8 +66,7 @@ void vary_dense_mesh(Lister& lister, const Job& job, const SearchSpace& space) {
     const Layout& mesh = choice.layout;
     if (mesh.data == 0 || space.global_batch % mesh.data != 0) return true;
     try {
-      complete_layout(config, {mesh.pipeline, 1, mesh.context, mesh.tensor}, ranks,
-                      {space.global_batch, 1});
+      complete_layout(config, {mesh.pipeline, 1, mesh.context, mesh.tensor}, ranks);
       return false;
     } catch (const Error&) {
       return true;
@@ -129,7 +128,7 @@ void drop_shapes_that_fp8_refuses(std::vector<Choice>& choices, const Job& job,
 void apply(const Choice& choice, int64_t global_batch, EngineOptions& options) {
   options.layout = choice.layout;
   options.micro_batch = choice.micro_batch;
-  options.micro_batches = global_batch / choice.layout.data / choice.micro_batch;
+  options.set_global_batch(global_batch);
   options.memory.zero = choice.zero;
   options.memory.recompute = choice.recompute;
   options.memory.placement = choice.placement;

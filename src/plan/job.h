@@ -23,7 +23,7 @@ struct Job {
   /// A stage's ranks pad their shards to one size, so the first represents them all, except in how
   /// its groups are placed on the nodes.
   int rank_of_stage(int stage) const { return stage * options.layout.stage_ranks(); }
-  int64_t global_batch() const { return options.samples_per_rank() * options.layout.data; }
+  int64_t global_batch() const { return options.samples_per_step(); }
   int nodes() const { return machine.node_of(options.layout.ranks() - 1) + 1; }
   /// Whether the experts run in a loop, because the grouped GEMM needs Hopper and at most 16 bits.
   bool loops_over_experts() const {

@@ -18,7 +18,7 @@ Buffer made_up_logits(const EngineOptions& options, int rank, Device& device, Ro
   if (experts == 0) return {};
   const Mesh mesh(options.layout, rank);
   const int64_t first = mesh.expert_rank() * (experts / options.layout.expert);
-  const int64_t rows = RowLayout(mesh, options.micro_batch, options.sequence_length).own_rows;
+  const int64_t rows = options.full_rows(mesh).own_rows;
   std::mt19937_64 random(options.seed);
   std::extreme_value_distribution<double> gumbel;
   std::vector<float> logits(rows * experts);
@@ -48,11 +48,10 @@ Batch made_up_batch(const EngineOptions& options, const Mesh& mesh) {
     for (int32_t& id : ids) id = narrow<int32_t>(first + static_cast<int64_t>(random() % choices));
     return ids;
   };
-  Batch batch{.samples = options.samples_per_rank(), .length = options.sequence_length};
+  Batch batch = full_batch(options, mesh.data_rank());
   const int64_t tokens = batch.samples * batch.length;
   batch.tokens = draw(tokens, shard.count > 0 ? shard.first : 0, std::max<int64_t>(shard.count, 1));
   batch.labels = draw(tokens, 0, config.vocabulary);
-  batch.lengths.assign(batch.samples, narrow<int32_t>(batch.length));
   if (config.task == ModelTask::classify) {
     batch.classes = draw(batch.samples, 0, std::ssize(config.classes));
   }

@@ -23,6 +23,8 @@ namespace fs = std::filesystem;
 
 // This many micro-batches for each pipeline stage keep the pipeline bubble small.
 constexpr int64_t micro_batches_per_stage = 4;
+// Rows are often much shorter than data.sequence-length, so it takes more of them to fill a pack.
+constexpr int64_t short_rows_per_sample = 16;
 
 fs::path scored_path(const Settings& settings, const std::optional<fs::path>& named) {
   if (!named && !list_checkpoints(settings.run.dir).empty()) return settings.run.dir;
@@ -62,7 +64,7 @@ const char* check_weights(const World& world, const OpenModel& model, const Sett
   return "random head";
 }
 
-/// The score does not depend on the batch size, so this picks one that every layout divides.
+/// The score does not depend on the batch size, so this picks one that fills every layout.
 Settings scoring_settings(Settings deck, const OpenModel& model, int ranks) {
   const int64_t rounds = deck.layout.pipeline > 1 ? micro_batches_per_stage : 1;
   deck.train.global_batch = rounds * ranks * deck.train.micro_batch;
@@ -86,14 +88,18 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
   const Settings settings = agreed(world, [&] {
     return scoring_settings(with_saved_tokenizer(deck, model.files.origin), model, world.size());
   });
-  const EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
+  EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
-  const MemoryPlan plan = reserve_memory(world, *device, *network, options, {.validates = true});
+  MemoryPlan plan = reserve_memory(world, *device, *network, options, {.validates = true});
   const DataOptions data = prepare_sources(world, settings.data, false);
   const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(data); });
 
+  if (adopt_packing(options, false, set->packs())) {
+    options.set_global_batch(options.samples_per_step() * short_rows_per_sample);
+    plan = reserve_memory(world, *device, *network, options, {.validates = true});
+  }
   Engine engine(plan.applied_to(options), world.rank(), *device, *network);
   print_summary(world, model, engine, plan);
   for (const std::string& note : set->notes()) say(world, note);

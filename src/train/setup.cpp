@@ -81,9 +81,11 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
   data.vocabulary = config.vocabulary;
   data.model_tokenizer = model.files.side_files;
   data.model_end_token = end_token_of_config(model.files.side_files, model.config_text);
+  if (data.document_mask && !data.model_tokenizer.contains("tokenizer.json")) {
+    data.model_end_token = eos_token_of(model.config_text);  // No tokenizer can confirm it.
+  }
   complete_moe_options(settings.moe, config.moe);
-  settings.layout = complete_layout(config, settings.layout, ranks,
-                                    {settings.train.global_batch, settings.train.micro_batch});
+  settings.layout = complete_layout(config, settings.layout, ranks);
   check_shard_ranks(settings.memory, settings.layout);
   return settings;
 }
@@ -91,31 +93,46 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
 EngineOptions engine_options(const Settings& settings, const ModelConfig& config, bool trains) {
   const TrainOptions& train = settings.train;
   const bool fp8 = train.precision == DType::fp8;
-  return {.config = config,
-          .layout = settings.layout,
-          .precision = fp8 ? DType::bf16 : train.precision,
-          .fp8 = fp8,
-          .fp32_residual = train.fp32_residual,
-          .sequence_length = settings.data.sequence_length,
-          .micro_batch = train.micro_batch,
-          .micro_batches = train.global_batch / settings.layout.data / train.micro_batch,
-          .seed = static_cast<uint64_t>(train.seed),
-          .memory = settings.memory,
-          .rules = update_rules(settings.optimizer),
-          .trains = trains,
-          .balance_loss = settings.moe.balance_loss.value_or(0),
-          .z_loss = settings.moe.z_loss.value_or(0)};
+  // Other data turns out to need packs only when it has been prepared.
+  const bool packs = settings.data.document_mask || config.task == ModelTask::classify;
+  EngineOptions options{.config = config,
+                        .layout = settings.layout,
+                        .precision = fp8 ? DType::bf16 : train.precision,
+                        .fp8 = fp8,
+                        .fp32_residual = train.fp32_residual,
+                        .sequence_length = settings.data.sequence_length,
+                        .micro_batch = train.micro_batch,
+                        .packs = packs,
+                        .packs_validation = packs,
+                        .document_mask = settings.data.document_mask,
+                        .seed = static_cast<uint64_t>(train.seed),
+                        .memory = settings.memory,
+                        .rules = update_rules(settings.optimizer),
+                        .trains = trains,
+                        .balance_loss = settings.moe.balance_loss.value_or(0),
+                        .z_loss = settings.moe.z_loss.value_or(0)};
+  const int64_t most_sequences =
+      divide_up(train.global_batch, settings.layout.data) * options.sample_sequences;
+  options.micro_batch = std::min(options.micro_batch, most_sequences);
+  options.set_global_batch(train.global_batch);
+  return options;
 }
 
 Duties duties_of(const Settings& settings) {
-  Duties duties{.validates = settings.train.eval_every > 0};
+  Duties duties{.validates = settings.train.eval_every > 0, .trims_packs = true};
   if (!settings.checkpoint.off()) duties.checkpoints = settings.checkpoint;
   return duties;
 }
 
 BatchShare batch_share(const EngineOptions& options, int rank) {
-  const int64_t count = options.samples_per_rank();
-  return {count * options.layout.data, count * Mesh(options.layout, rank).data_rank(), count};
+  return options.share(Mesh(options.layout, rank).data_rank());
+}
+
+bool adopt_packing(EngineOptions& options, bool training, bool validation) {
+  const bool changes = (training && !options.packs) || (validation && !options.packs_validation);
+  options.packs |= training;
+  options.packs_validation |= validation;
+  return changes;
 }
 
 std::unique_ptr<Device> open_device(World& world, const Settings& settings) {

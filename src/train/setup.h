@@ -41,6 +41,9 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
                              bool trains = true);
 Duties duties_of(const Settings& settings);
 BatchShare batch_share(const EngineOptions& options, int rank);
+/// Makes room for the packs that the opened data needs. Returns whether that changed the options,
+/// in which case the memory must be reserved again.
+bool adopt_packing(EngineOptions& options, bool training, bool validation);
 
 /// Collective.
 std::unique_ptr<Device> open_device(World& world, const Settings& settings);

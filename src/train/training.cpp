@@ -27,11 +27,11 @@ ExitCode train(World& world, const Settings& deck) {
   stopping.watch_start_up(world);
   RunStart start(world, deck);
   const Settings job = agreed(world, [&] { return start.complete(); });
-  const EngineOptions options = engine_options(job, start.model().config);
+  EngineOptions options = engine_options(job, start.model().config);
 
   const std::unique_ptr<Device> device = open_device(world, job);
   const std::unique_ptr<Network> network = make_network(world, *device);
-  const MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(job));
+  MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(job));
 
   const DataOptions data =
       start.prepare_inputs(job.data, [&] { return stopping.interrupts_tokenising(); });
@@ -48,6 +48,9 @@ ExitCode train(World& world, const Settings& deck) {
     return ExitCode::done;
   }
 
+  if (adopt_packing(options, stream->packs(), validation->packs())) {
+    plan = reserve_memory(world, *device, *network, options, duties_of(job));
+  }
   Engine engine(plan.applied_to(options), world.rank(), *device, *network);
   Optimizer optimizer(settings.optimizer, settings.train.precision);
   print_summary(world, start.model(), engine, plan);

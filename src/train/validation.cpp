@@ -6,16 +6,14 @@ namespace weft {
 
 std::optional<Score> validate(World& world, Engine& engine, const ValidationSet& set,
                               const std::function<bool()>& interrupted) {
-  // Even the last batch is padded to full size, because the memory plan holds only for that size.
-  const int64_t per_rank = engine.options().samples_per_rank();
+  const BatchShare share = engine.options().share(engine.mesh().data_rank());
   BatchCounts counts;
   PassSums sums;
-  for (int64_t done = 0; done < set.count(); done += per_rank * engine.options().layout.data) {
+  for (int64_t first = 0; first < set.count(); first += share.global_batch) {
     if (interrupted()) return std::nullopt;
-    const int64_t first = done + per_rank * engine.mesh().data_rank();
     Batch batch;
     world.agree([&] {
-      batch = set.read(first, per_rank);
+      batch = set.read(first, share);
       check_token_types(engine.options().config, batch);
     });
     counts.add(batch);

@@ -142,9 +142,10 @@ class Differences {
 /// Returns options that run the whole batch on one rank, a sample at a time, with the default
 /// memory settings.
 EngineOptions one_rank_options(EngineOptions options) {
-  options.micro_batches = options.samples_per_rank() * options.layout.data;
+  const int64_t samples = options.samples_per_step();
   options.micro_batch = 1;
   options.layout = {};
+  options.set_global_batch(samples);
   options.memory = {};
   return options;
 }
@@ -199,18 +200,21 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
   });
   const Settings settings =
       agreed(world, [&] { return verifying_settings(deck, model, world.size()); });
-  const EngineOptions options = engine_options(settings, model.config);
-  const EngineOptions reference = one_rank_options(options);
+  EngineOptions options = engine_options(settings, model.config);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
   connect_groups(world, *network, options);
-  const int64_t reference_bytes = plan_reference(world, *device, reference, options.memory);
-  const MemoryPlan plan = reserve_memory(world, *device, *network, options, {});
+  const int64_t reference_bytes =
+      plan_reference(world, *device, one_rank_options(options), options.memory);
+  MemoryPlan plan = reserve_memory(world, *device, *network, options, {});
   const DataOptions data = prepare_sources(world, settings.data, true);
   const Batch batch = agreed(world, [&] {
     return TrainingStream(data, batch_share(options, world.rank()), Fingerprints::skipped).next();
   });
+  if (adopt_packing(options, batch.deal.pack_length > 0, false)) {
+    plan = reserve_memory(world, *device, *network, options, {});
+  }
   world.agree([&] { check_token_types(options.config, batch); });
   BatchCounts counts;
   counts.add(batch);
@@ -232,8 +236,8 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
   world.agree([&] {
     if (world.rank() != 0) return;
     device->arena(Space::device).reserve(reference_bytes);
-    differences.emplace(model.config,
-                        reference_gradients(reference, settings, model, *device, *network, counts));
+    differences.emplace(model.config, reference_gradients(one_rank_options(options), settings,
+                                                          model, *device, *network, counts));
     differences->add(own, -1);
   });
 

@@ -39,7 +39,7 @@ struct ThreeSources : Corpus {
   std::string a = megatron("a", counting(0, 122));
   std::string b = megatron("b", counting(1000, 49));
   std::string c = megatron("c", counting(2000, 29));
-  const BatchShare six{6, 0, 6};
+  const BatchShare six{6};
 };
 
 TEST_CASE("a shuffle is a permutation, of any size, in which every place is as likely") {
@@ -60,7 +60,7 @@ TEST_CASE("a shuffle is a permutation, of any size, in which every place is as l
 
 TEST_CASE_METHOD(ThreeSources, "unshuffled, sample i starts at position iT, source after source") {
   options.train = {c, b};
-  TrainingStream stream(options, {2, 0, 2});
+  TrainingStream stream(options, {2});
   const Batch batch = stream.next();
   CHECK(batch.tokens == counting(2000, 8));
   CHECK(batch.labels == counting(2001, 8));
@@ -92,7 +92,7 @@ TEST_CASE_METHOD(ThreeSources, "each epoch has every sample once, in an order of
 TEST_CASE_METHOD(ThreeSources, "the epochs asked for take every sample, also once extended") {
   options.train = {a, c};
   options.shuffle = GENERATE(true, false);
-  TrainingStream endless(options, {1, 0, 1});
+  TrainingStream endless(options, {1});
   const Ids expected = first_tokens(endless, 2 * 37);
   Ids seen;
   std::string position;
@@ -103,9 +103,7 @@ TEST_CASE_METHOD(ThreeSources, "the epochs asked for take every sample, also onc
     if (!position.empty()) stream.restore(position);
     CHECK(stream.end_after(epochs) == last_step);
     for (; steps < last_step; ++steps) {
-      for (int32_t id : first_tokens(stream, 1)) {
-        if (id != padding_token) seen.push_back(id);
-      }
+      for (int32_t id : first_tokens(stream, 1)) seen.push_back(id);
     }
     CHECK(seen == part(expected, 0, samples));
     position = stream.position();
@@ -155,7 +153,7 @@ TEST_CASE_METHOD(ThreeSources, "a new run finishes the epoch that it takes over,
 
 TEST_CASE_METHOD(ThreeSources, "a mixture keeps its weights at every step") {
   options.train = {"0.2 " + a, "70% " + b, "0.1 " + c, "0 " + megatron("d", counting(3000, 9))};
-  TrainingStream stream(options, {1, 0, 1});
+  TrainingStream stream(options, {1});
   const Ids ids = first_tokens(stream, 100);
   for (int count = 1; count <= 100; ++count) {
     const auto taken = static_cast<double>(from_source(part(ids, 0, count), 1000).size());
@@ -172,8 +170,8 @@ TEST_CASE_METHOD(ThreeSources, "a resume in the second epoch on other ranks keep
   first_tokens(unbroken, 9);
   const std::string position = unbroken.position();
   const Ids expected = first_tokens(unbroken, 8);
-  for (int64_t rank = 0; rank < 3; ++rank) {
-    TrainingStream resumed(options, {6, 2 * rank, 2});
+  for (int rank = 0; rank < 3; ++rank) {
+    TrainingStream resumed(options, {6, rank, 3});
     resumed.next();  // What was read ahead must not outlast the restore.
     resumed.restore(position);
     for (int step = 0; step < 8; ++step) {
@@ -199,7 +197,7 @@ TEST_CASE_METHOD(ThreeSources, "after a change of mixture, no source starts over
   for (const auto& [entry, base, count] :
        {std::tuple(a, 0, 20), std::tuple(b, 1000, 12), std::tuple(c, 2000, 4)}) {
     options.train = {entry};
-    TrainingStream alone(options, {1, 0, 1});
+    TrainingStream alone(options, {1});
     CHECK(from_source(seen, base) == first_tokens(alone, count));
   }
 }
@@ -230,7 +228,7 @@ TEST_CASE_METHOD(ThreeSources, "a source is known by its content, then by its na
 
 TEST_CASE_METHOD(ThreeSources, "skipped steps' batches are passed over once") {
   options.train = {a};
-  const BatchShare one{1, 0, 1};
+  const BatchShare one{1};
   TrainingStream plain(options, one);
   first_tokens(plain, 3);
 
@@ -250,7 +248,7 @@ TEST_CASE_METHOD(ThreeSources, "a new run takes over the position, also at anoth
   parent.next();
   options.sequence_length = 8;
   options.skip_steps = {2, 2};
-  TrainingStream child(options, {1, 0, 1});
+  TrainingStream child(options, {1});
   child.take_over(parent.position());
   CHECK(first_tokens(child, 2) == Ids{24, 40});
 }
@@ -263,7 +261,7 @@ TEST_CASE_METHOD(Corpus, "masks follow BERT's recipe, and depend on the sample a
   options.sequence_length = 100;
   options.mask_rate = 0.25;
   options.model_tokenizer = tiny_bert();
-  TrainingStream stream(options, {400, 0, 400});
+  TrainingStream stream(options, {400});
   const Batch batch = stream.next();
   std::map<int32_t, double> shown;
   int misplaced = 0;
@@ -278,7 +276,7 @@ TEST_CASE_METHOD(Corpus, "masks follow BERT's recipe, and depend on the sample a
   CHECK(shown[6] == Approx(0.1 + 0.1 / 11).margin(0.015));
   CHECK(shown.size() == 11);
 
-  CHECK(TrainingStream(options, {400, 7, 2}).next().tokens == part(batch.tokens, 700, 200));
+  CHECK(TrainingStream(options, {400, 3, 200}).next().tokens == part(batch.tokens, 600, 200));
   CHECK((stream.next().labels != batch.labels));
   CHECK((read_all(options.train).labels == read_all(options.train).labels));
   options.tokenizer = "bytes";

@@ -49,7 +49,7 @@ TEST_CASE_METHOD(Corpus, "every kind of token file gives the same samples, and t
   }
   options.valid = {path("u16"), path("part-[1]")};
   const Batch past_the_end = ValidationSet(options).read(1, 3);
-  CHECK(past_the_end.lengths == Ids{2, 2, 0});
+  CHECK(past_the_end.lengths == Ids{2, 2});
   CHECK(past_the_end.labelled() == 4);
   CHECK_FALSE(fs::exists(options.cache_folder));
 }
@@ -83,7 +83,7 @@ TEST_CASE_METHOD(Corpus, "positions past 2 and 4 GiB and past 2^32 tokens hold t
     CHECK(batch.tokens == Ids{part, 7, 8, 9});
     CHECK(batch.labels == Ids{7, 8, 9, 6});
   }
-  TrainingStream stream(options, {2, 0, 2});
+  TrainingStream stream(options, {2});
   CHECK(stream.samples_per_epoch() == int64_t{5} * gibi / 4 - 1);
   CHECK(stream.next().labelled() == 8);
 }
@@ -93,7 +93,7 @@ TEST_CASE_METHOD(Corpus, "bad token files are refused by name") {
   options.train = {megatron("a", {1, 2, 3, 4, 5, 6, 50, 8, 9})};
   const auto names_the_token = ContainsSubstring("a.bin, position 6: token id 50 is outside");
   CHECK_THAT(refusal_of([&] { prepare_data(options); }), names_the_token);
-  TrainingStream unchecked(options, {1, 0, 1});
+  TrainingStream unchecked(options, {1});
   unchecked.next();
   CHECK_THAT(refusal_of([&] { unchecked.next(); }), names_the_token);
   options.train = {megatron("short", {1, 2, 3, 4})};
@@ -446,7 +446,7 @@ TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep t
     {"text": "a b c d", "text_pair": "d c", "label": 1.0})")});
   CHECK(batch.tokens == Ids{2, 5, 6, 3, -1, -1, 2, 5, 3, 7, 3, -1, 2, 5, 6, 3, 8, 3});
   CHECK(batch.token_types == Ids{0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 1});
-  CHECK(batch.classes == Ids{1, 0, 1});
+  CHECK(batch.classes == Ids{1});
   CHECK(ValidationSet(options).read(2, 2).labelled() == 1);
 
   options.model_tokenizer["tokenizer_config.json"] = R"({"truncation_side": "left"})";

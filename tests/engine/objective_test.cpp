@@ -56,10 +56,8 @@ Pass run_pass(const EngineOptions& options, int64_t labelled) {
   engine.store().fill(Field::master,
                       random_filler(device->compute(), 0, tensor_specs(options.config)));
   engine.store().share_weights();
-  Batch batch{.samples = options.samples_per_rank(), .length = length};
-  for (int64_t own = 0; own < batch.samples; ++own) {
-    const int64_t sample = engine.mesh().data_rank() * batch.samples + own;
-    batch.lengths.push_back(length);
+  Batch batch = full_batch(options, engine.mesh().data_rank());
+  for (const int64_t sample : batch.deal.samples) {
     for (int64_t position = 0; position < length; ++position) {
       const bool has_label = position >= sample && (labelled < 0 || sample == labelled);
       batch.tokens.push_back(narrow<int32_t>((3 * sample + position) % 11));

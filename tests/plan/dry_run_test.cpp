@@ -275,20 +275,18 @@ TEST_CASE("a stage ends inside a block where whole blocks would leave one much h
 
 TEST_CASE("an impossible layout is refused with the nearest that work") {
   const ModelConfig config = parse_model_config(llama_1b);
-  CHECK(complete_layout(config, {.pipeline = 2, .tensor = 2}, 8, {8, 2}).data == 2);
-  CHECK_THROWS_WITH(complete_layout(config, {.tensor = 3}, 6, {6, 1}),
+  CHECK(complete_layout(config, {.pipeline = 2, .tensor = 2}, 8).data == 2);
+  CHECK_THROWS_WITH(complete_layout(config, {.tensor = 3}, 6),
                     ContainsSubstring("does not divide 32 heads") &&
                         ContainsSubstring("work:\n  --parallel.tensor=2\n"));
-  CHECK_THROWS_WITH(complete_layout(config, {.pipeline = 2, .virtual_stages = 9}, 2, {2, 1}),
+  CHECK_THROWS_WITH(complete_layout(config, {.pipeline = 2, .virtual_stages = 9}, 2),
                     ContainsSubstring("work:\n  --parallel.virtual-stages=8\n"));
-  CHECK_THROWS_WITH(complete_layout(config, {}, 4, {7, 1}),
-                    ContainsSubstring("work:\n  --train.global-batch=8\n"));
 
   const ModelConfig experts = parse_model_config(mixtral);
-  CHECK_THROWS_WITH(complete_layout(experts, {.expert = 3}, 6, {6, 1}),
+  CHECK_THROWS_WITH(complete_layout(experts, {.expert = 3}, 6),
                     ContainsSubstring("does not divide 8 experts") &&
                         ContainsSubstring("work:\n  --parallel.expert=2\n"));
-  CHECK_THROWS_WITH(complete_layout(experts, {.pipeline = 2, .expert = 4}, 4, {4, 1}),
+  CHECK_THROWS_WITH(complete_layout(experts, {.pipeline = 2, .expert = 4}, 4),
                     ContainsSubstring("the 2 ranks of a pipeline stage") &&
                         ContainsSubstring("\n  --parallel.expert=2\n"));
 }

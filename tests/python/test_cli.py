@@ -107,7 +107,6 @@ def test_deck_ini_repeats_the_run_from_anywhere(tiny_config, tmp_path):
     [
         (["--data.train=0.5 $SCRATCH/web"], "variables are not replaced"),
         (["--train.global-batch="], "train.global-batch is not set"),
-        (["--train.micro-batch=3"], "does not divide into micro-batches"),
         (["--data.train=1 a", "--data.train=b"], "all sources, or to none"),
     ],
 )

@@ -116,14 +116,14 @@ def test_what_is_requeued_and_what_is_not(slurm, jobs, new_run, tiny_config):
 
     _, always_lost = submit(body="exit 69", WEFT_IDLE_STARTS="1")
     _, misspelt = submit("--train.stepz=1")
-    _, refused = submit("--train.global-batch=3")
+    _, refused = submit("--parallel.tensor=3")
     _, misplaced = submit(WEFT_JOBS="elsewhere")
     misplaced.assert_ends("FAILED", restarts=0)
     assert "no elsewhere/supervise.sh" in misplaced.log()
     misspelt.assert_ends("FAILED", restarts=0)
     refused.assert_ends("FAILED", restarts=0)
     assert "train.steps" in misspelt.log()
-    assert "train.global-batch" in refused.log()
+    assert "parallel.tensor" in refused.log()
 
     run, cancelled = submit(WEFT_LAUNCHER="srun")
     cancelled.wait_until(lambda: has_stepped(run.dir), "the first step")

@@ -37,7 +37,10 @@ kernels::Attention ContextAttention::shape(const MicroBatch& batch) const {
           .first_sample = batch.first_sample,
           .first_head = tensor_heads_.first_head + own_heads_.first_head,
           .lengths = batch.lengths,
-          .segment_starts = batch.places.segment_starts};
+          .segment_starts = batch.places.segment_starts,
+          .host_segment_starts = batch.places.host_segment_starts,
+          .segment_numbers = batch.places.segment_numbers,
+          .longest_segment = context_.longest_sequence};
 }
 
 ContextAttention::Saved ContextAttention::forward(const MicroBatch& batch, const Qkv& in,

@@ -78,7 +78,8 @@ Buffer Classifier::score(const MicroBatch& batch, const Tensor& features) const 
 void Classifier::drop_out(const MicroBatch& batch, const Tensor& from, const Tensor& to) const {
   kernels::add_branch(context_.compute, {.branch = from,
                                          .dropout = dropout_.mask(context_, batch),
-                                         .rows = {.first_sample = batch.first_sample},
+                                         .rows = {.samples = batch.pooled.numbers,
+                                                  .positions = batch.pooled.positions},
                                          .out = to});
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
+#include "kernels/embedding.h"
 #include "kernels/row_weights.h"
 #include "model/heads/objective.h"
 #include "model/layers/sequence_parallel.h"
@@ -14,6 +15,11 @@ namespace {
 
 // Each block of logits adds to the whole weight gradient, so it needs thousands of rows to pay off.
 constexpr int64_t logit_block_bytes = int64_t{1} << 30;
+
+/// to[i] = from[indices[i]], or 0 where the index is -1. Both are vectors.
+void pick_terms(Stream& stream, const Tensor& indices, const Tensor& from, const Tensor& to) {
+  kernels::embed(stream, {indices}, from.reshaped(from.size(), 1), {}, to.reshaped(to.size(), 1));
+}
 
 }  // namespace
 
@@ -64,52 +70,83 @@ Buffer Head::normalise_and_score(const MicroBatch& batch, const Tensor& own_hidd
 }
 
 Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
+  Stream& compute = context_.compute;
   const RowLayout& rows = context_.rows;
   const auto fitting_rows = static_cast<uint64_t>(
       std::max<int64_t>(logit_block_bytes / (classes_.padded * size_of(context_.dtype)), 1));
   const int64_t block_rows =
       std::min(rows.all_rows, static_cast<int64_t>(std::bit_floor(fitting_rows)));
 
-  Pending<Operand> hidden = gather_rows(context_, own_hidden);
+  Pending<Operand> gathered = gather_rows(context_, own_hidden);
+  const ScoredRows& scored = batch.scored;
   Buffer d_hidden;
   PendingRows d_own;
-  if (batch.training) d_hidden = context_.allocate(rows.all_rows, own_hidden.cols);
-  const Buffer losses = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
+  if (batch.training || scored.rows) d_hidden = context_.allocate(rows.all_rows, own_hidden.cols);
+  // The second row of these serves the scored rows, if they are picked out.
+  const auto allocate_terms = [&] {
+    return compute.allocate(DType::fp32, scored.rows ? 2 : 1, rows.all_rows);
+  };
+  const Buffer all_losses = allocate_terms();
   const Buffer block = context_.allocate(block_rows, classes_.padded);
+
+  // To pick the scored rows out takes no more memory, because the two buffers swap their roles.
+  const bool picks = scored.rows && scored.rows.size() < rows.all_rows;
+  const Tensor labels = picks ? scored.labels : batch.labels;
+  const int64_t end = labels.size();
+  const auto picked = [&](const Tensor& terms) {
+    return terms.row_range(picks ? 1 : 0, 1).col_range(0, end);
+  };
+  const Tensor losses = picked(all_losses);
+  Tensor hidden = gathered.get().rows;
+  Tensor d_x = d_hidden;
+  if (picks) {
+    std::swap(hidden, d_x);
+    kernels::embed(compute, {scored.rows}, d_x, {}, hidden.row_range(0, end));
+  }
 
   // Unless `scale` is 0, this leaves the gradient of the logits in their place.
   const auto score_block = [&](int64_t first, float scale) {
-    const int64_t count = std::min(block_rows, rows.all_rows - first);
+    const int64_t count = std::min(block_rows, end - first);
     const Tensor logits = block.row_range(0, count);
-    linear_.forward(hidden.get().rows.row_range(first, count), logits, value_of(bias_));
+    linear_.forward(hidden.row_range(first, count), logits, value_of(bias_));
     if (batch.logits) {
-      kernels::copy(context_.compute, logits.col_range(0, classes_.count),
+      kernels::copy(compute, logits.col_range(0, classes_.count),
                     batch.logits.row_range(first, count));
     }
-    cross_entropy({logits, classes_.first, classes_.count, batch.labels.col_range(first, count)},
+    cross_entropy({logits, classes_.first, classes_.count, labels.col_range(first, count)},
                   losses.col_range(first, count), scale);
     return logits;
+  };
+  const auto apply_objective = [&](const Tensor& weights) {
+    if (picks) pick_terms(compute, scored.slots, losses, all_losses.row_range(0, 1));
+    batch.objective->apply(context_, batch, all_losses.row_range(0, 1), weights);
   };
 
   Buffer weights;
   if (batch.training && batch.objective->weighs_rows()) {
-    for (int64_t first = 0; first < rows.all_rows; first += block_rows) score_block(first, 0);
-    weights = context_.compute.allocate(DType::fp32, 1, rows.all_rows);
-    batch.objective->apply(context_, batch, losses, weights);
+    for (int64_t first = 0; first < end; first += block_rows) score_block(first, 0);
+    weights = allocate_terms();
+    apply_objective(weights.row_range(0, 1));
+    if (picks) pick_terms(compute, scored.rows, weights.row_range(0, 1), picked(weights));
   }
-  for (int64_t first = 0; first < rows.all_rows; first += block_rows) {
+  const auto send_gradient = [&] {
+    d_own = reduce_scatter_rows(context_, std::exchange(d_hidden, {}));
+  };
+  for (int64_t first = 0; first < end; first += block_rows) {
     const Tensor logits = score_block(first, batch.scales.task);
     if (!batch.training) continue;
     const int64_t count = logits.rows;
-    const Tensor x = hidden.get().rows.row_range(first, count);
-    if (weights) kernels::weigh_rows(context_.compute, weights.col_range(first, count), logits);
-    linear_.input_gradient(logits, d_hidden.row_range(first, count));
-    if (first + count == rows.all_rows)
-      d_own = reduce_scatter_rows(context_, std::exchange(d_hidden, {}));
-    linear_.add_weight_gradient(x, logits);
-    kernels::add_column_sums(context_.compute, logits, gradient_of(bias_));
+    if (weights) kernels::weigh_rows(compute, picked(weights).col_range(first, count), logits);
+    linear_.input_gradient(logits, d_x.row_range(first, count));
+    if (first + count == end && !picks) send_gradient();
+    linear_.add_weight_gradient(hidden.row_range(first, count), logits);
+    kernels::add_column_sums(compute, logits, gradient_of(bias_));
   }
-  if (batch.objective != nullptr && !weights) batch.objective->apply(context_, batch, losses, {});
+  if (batch.training && picks) {
+    kernels::embed(compute, {scored.slots}, d_x.row_range(0, end), {}, d_hidden);
+    send_gradient();
+  }
+  if (batch.objective != nullptr && !weights) apply_objective({});
   return d_own.take();
 }
 

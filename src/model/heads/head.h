@@ -15,7 +15,8 @@ namespace weft {
 /// the logits have a bias.
 ///
 /// Logits are computed, scored and overwritten with their gradient one block of rows at a time, and
-/// are never saved or gathered. In training, all the work is therefore done in `backward`.
+/// are never saved or gathered. In training, all the work is therefore done in `backward`. Rows
+/// without a label are left out of the product.
 class Head final : public Unit {
  public:
   Head(const ModelContext& context, ParameterTable& table, const HeadModules& modules);
@@ -28,6 +29,7 @@ class Head final : public Unit {
   /// In training, each of these returns the gradient of `own_hidden`.
   Buffer transform_and_score(const MicroBatch& batch, const Tensor& own_hidden) const;
   Buffer normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const;
+  /// This one may overwrite `own_hidden`.
   Buffer score(const MicroBatch& batch, const Tensor& own_hidden) const;
   void cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const;
 

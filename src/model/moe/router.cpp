@@ -35,7 +35,7 @@ Router::Saved Router::forward(const MicroBatch& batch, const Tensor& input) cons
                           batch.tokens.col_range(context_.rows.first_own_row, input.rows),
                           saved.choices, saved.gates);
   if (batch.expert_loads) {
-    kernels::add_choice_counts(compute, saved.choices, own_token_rows(context_, batch),
+    kernels::add_choice_counts(compute, saved.choices, own_sample_rows(context_, batch),
                                batch.expert_loads.row_range(layer_, 1));
   }
   return saved;
@@ -45,7 +45,7 @@ Buffer Router::count_by_sample(const MicroBatch& batch, const Tensor& choices) c
   Stream& compute = context_.compute;
   Buffer counts = compute.allocate(DType::i32, batch.places.starts.size() - 1, weight_.spec.rows);
   kernels::fill(compute, 0, counts);
-  kernels::add_choice_counts(compute, choices, own_token_rows(context_, batch), counts);
+  kernels::add_choice_counts(compute, choices, own_sample_rows(context_, batch), counts);
   if (context_.sample_ranks.size() > 1) {
     context_.link.wait(compute);
     context_.sample_ranks.all_reduce(context_.link, counts);
@@ -68,7 +68,7 @@ Buffer Router::backward(const MicroBatch& batch, const Saved& saved, const Tenso
                            {replayed ? replayed : saved.logits, context_.config.moe.renormalizes},
                            saved.choices, d_gates,
                            {.counts = counts,
-                            .rows = own_token_rows(context_, batch),
+                            .rows = own_sample_rows(context_, batch),
                             .balance_scale = batch.scales.balance,
                             .z_scale = batch.scales.z,
                             .balance_sum = counts ? balance_sum : Tensor{}},

@@ -115,11 +115,14 @@ std::string describe_mesh(const EngineOptions& options) {
 }
 
 std::string describe_batch(const EngineOptions& options) {
-  return fmt::format("{} of {} in {}; {} x {} on each data rank",
-                     format_count(options.samples_per_rank() * options.layout.data, "sample"),
-                     format_count(options.sequence_length, "token"),
-                     name_of(options.fp8 ? DType::fp8 : options.precision), options.micro_batches,
-                     options.micro_batch);
+  const std::string share =
+      options.packs
+          ? fmt::format("packs of up to {}", format_count(options.pack_limits().tokens, "token"))
+          : fmt::format("{} x {}", options.micro_batches, options.micro_batch);
+  return fmt::format("{} of {}{} in {}; {} on each data rank",
+                     format_count(options.samples_per_step(), "sample"),
+                     options.packs ? "up to " : "", format_count(options.sequence_length, "token"),
+                     name_of(options.fp8 ? DType::fp8 : options.precision), share);
 }
 
 void print_summary(World& world, const OpenModel& model, const Engine& engine,

@@ -42,7 +42,7 @@ def as_on_disk(model: Any, tensors: dict[str, torch.Tensor]) -> Tensors:
     return {name: tensor.detach().numpy() for name, tensor in result.items()}
 
 
-def _imbalance(logits: torch.Tensor, top_k: int) -> torch.Tensor:
+def imbalance(logits: torch.Tensor, top_k: int) -> torch.Tensor:
     """Of one layer's router logits, [sample, position, expert]."""
     _, length, experts = logits.shape
     counts = torch.nn.functional.one_hot(logits.topk(top_k).indices, experts).sum((1, 2))
@@ -63,7 +63,7 @@ def first_step(folder: Path, batch: reference.Batch, balance: float, z: float) -
             module.register_forward_pre_hook(record)
     loss = reference.loss_of(model, batch)
     top_k = model.config.num_experts_per_tok
-    balance_loss = balance * torch.stack([_imbalance(logits, top_k) for logits in layers]).sum()
+    balance_loss = balance * torch.stack([imbalance(logits, top_k) for logits in layers]).sum()
     z_loss = z * sum(logits.logsumexp(-1).square().mean() for logits in layers)
     (loss + balance_loss + z_loss).backward()
     gradients = as_on_disk(model, {name: p.grad for name, p in model.named_parameters()})
