@@ -31,6 +31,19 @@ requeue() {
   retry scontrol requeue "$job" || say "Slurm would not requeue. Submit the job again to go on."
 }
 
+# requeue_without FILE REASON: also bars the job from the nodes that a failed audit has listed.
+# Slurm changes only a job that is waiting, and by then it has sent SIGTERM to all of this script.
+requeue_without() {
+  local nodes earlier
+  nodes=$(grep -xE '[[:alnum:]][[:alnum:]._-]*' "$1" | paste -sd,)
+  earlier=$(ask_slurm %x)
+  [[ $earlier != '(null)' ]] || earlier=''
+  trap '' TERM
+  requeue "$2, so the job is to run without $nodes"
+  retry scontrol update JobId="$job" ExcNodeList="${earlier:+$earlier,}$nodes" ||
+    say "Slurm would not exclude $nodes, so the job may meet the fault again."
+}
+
 leave() {
   ((terminated)) || rm -f "$history"
   exit "$1"
@@ -166,11 +179,17 @@ choose_launcher
 give_up_without_progress "$run_dir" "$@"
 ((interval == 0)) || set -- "$@" --checkpoint.every="${interval}s"
 say "start $((${SLURM_RESTART_COUNT:-0} + 1)) on $SLURM_JOB_NODELIST, in $run_dir"
+faulty_nodes=$run_dir/faulty-nodes
+rm -f "$faulty_nodes"
 train "$@"
 status=$?
 
 # After a pre-emption or a node failure Slurm requeues the job itself, so the history stays.
 if ended_by_slurm; then exit $status; fi
+if ((status != 0)) && [[ -s $faulty_nodes ]]; then
+  requeue_without "$faulty_nodes" "weft's audit found a hardware fault"
+  exit $status
+fi
 reason=$(why_start_again $status)
 [[ -n $reason ]] || leave $status
 requeue "$reason"

@@ -75,17 +75,19 @@ class LtMultiplier : public Multiplier {
     Plan& plan = plan_for(call);
     if (plan.candidates.empty()) return false;
     set_addresses(plan.operation, call);
-    const float alpha = 1;
-    const float beta = product.addend ? 1 : 0;
+    const float alpha = call.batch.product_scale;
+    const float beta = product.addend ? call.batch.addend_scale : 0;
     const void* addend = product.addend ? product.addend.data : product.out.data;
-    plan.tuner.run(*device_.state().backend, [&](int candidate) {
+    const auto launch = [&](int candidate) {
       check(cublasLtMatmul(handle_.get(), plan.operation.get(), &alpha, product.b.data,
                            plan.b.get(), product.a.data, plan.a.get(), &beta, addend,
                            plan.addend.get(), product.out.data, plan.out.get(),
                            &plan.candidates[candidate].algo, workspace_.get(), workspace_bytes,
                            static_cast<cudaStream_t>(device_.compute().native())),
             "multiply");
-    });
+    };
+    // A plan may have been tuned before a DeterministicScope began.
+    device_.options().deterministic ? launch(0) : plan.tuner.run(*device_.state().backend, launch);
     return true;
   }
 

@@ -86,10 +86,11 @@ Tensor unscaled(const Tensor& matrix, const Tensor& scale, std::vector<Bf16>& st
 /// Computes tiles on one thread, with that thread's scratch memory.
 class TileMultiplier {
  public:
-  void multiply(const Gemm& product) {
+  void multiply(const Gemm& product, const Batch& batch) {
     const Tensor& out = product.out;
     const Tensor sums = out.dtype == DType::fp32 ? out : sums_.matrix(out.rows, out.cols);
     bool started = start_sums(product, sums);
+    if (started) scale(sums, batch.addend_scale / batch.product_scale);
     const int64_t depth = depth_of(product);
     const int64_t step = product.a.dtype == DType::fp32 ? depth : block_edge;
     for (int64_t first = 0; first < depth; first += step, started = true) {
@@ -105,10 +106,20 @@ class TileMultiplier {
               .addend = started ? sums : Tensor{},
               .out = sums});
     }
+    scale(sums, batch.product_scale);
     if (sums.data != out.data) host::convert(sums, out);
   }
 
  private:
+  static void scale(const Tensor& sums, float factor) {
+    if (factor == 1) return;
+    for (int64_t row = 0; row < sums.rows; ++row) {
+      float* values = sums.as<float>() + row * sums.stride;
+#pragma omp simd
+      for (int64_t col = 0; col < sums.cols; ++col) values[col] *= factor;
+    }
+  }
+
   static Tensor widened(const Tensor& matrix, host::Scratch& scratch) {
     if (matrix.dtype == DType::fp32) return matrix;
     const Tensor wide = scratch.matrix(matrix.rows, matrix.cols);
@@ -157,9 +168,10 @@ class HostMultiplier : public Multiplier {
     const int64_t tiles = across * divide_up(out.rows, tile.rows);
     host::share_out(batch.count * tiles, threads, [&](int64_t task, int thread) {
       const int64_t index = task % tiles;
-      threads_[thread].multiply(part_of(member_of(product, batch, task / tiles),
-                                        index / across * tile.rows, index % across * tile.cols,
-                                        tile));
+      threads_[thread].multiply(
+          part_of(member_of(product, batch, task / tiles), index / across * tile.rows,
+                  index % across * tile.cols, tile),
+          batch);
     });
   }
 

@@ -1,32 +1,45 @@
-// The optimizer update for shards that are offloaded to host memory. It is compiled for the CPU in
-// every build.
-#include "kernels/update.h"
+// The optimizer update on a CPU. It is compiled for the CPU in every build.
+#include "kernels/host/update.h"
+
+#include <atomic>
 
 #include "kernels/portable/host_loop.h"
 #include "kernels/portable/update_rule.h"
 #include "kernels/runtime/host_launch.h"
 
-namespace weft::kernels {
+namespace weft {
 
 using namespace portable;
 
-void update_on_host(Device& device, const Update& update, const UpdateTensors& tensors) {
-  const int64_t size = tensors.master.size();
-  if (size == 0) return;
-  const HostLaunch launch(device, "update_on_host", checked_cost(update, tensors));
-  if (device.dry()) return;
-  with_float_type(tensors.rounded.dtype, [&]<class T>(T) {
-    constexpr int width = wide<float>;
-    const auto loop = [size, kernel = UpdateKernel<T>(update, tensors)](int64_t first,
-                                                                        int64_t last) {
-      const int64_t end = std::min(last * width, size);
-      int64_t at = first * width;
-      for (; at + width <= end; at += width) kernel(Width<width>{}, 0, at);
-      for (; at < end; ++at) kernel(Width<1>{}, 0, at);
+void host::update(int threads, const kernels::Update& update,
+                  const kernels::UpdateTensors& tensors) {
+  constexpr int width = wide<float>;
+  const int64_t cols = tensors.any().cols;
+  const int64_t packs = divide_up(cols, width);
+  const int64_t tasks = tensors.any().rows * packs;
+  auto* checksums = tensors.checksums.as<uint32_t>();
+  with_update_kernel(update, tensors, [&](const auto& kernel) {
+    const auto loop = [cols, packs, checksums, kernel](int64_t first, int64_t last) {
+      BitSums<width> sums;
+      BitSums<1> tail;
+      for (int64_t row = first / packs; row * packs < last; ++row) {
+        const int64_t end = std::min((last - row * packs) * width, cols);
+        int64_t col = std::max<int64_t>(first - row * packs, 0) * width;
+        for (; col + width <= end; col += width) kernel(row, col, sums);
+        for (; col < end; ++col) kernel(row, col, tail);
+      }
+      if (checksums == nullptr) return;
+      std::atomic_ref<uint32_t>{checksums[0]} += sums.read.sum() + tail.read.sum();
+      std::atomic_ref<uint32_t>{checksums[1]} += sums.written.sum() + tail.written.sum();
     };
-    const int64_t packs = divide_up(size, width);
-    spread(threads_worth_waking(device.host_threads(), packs, size), packs, vectorised(loop));
+    spread(threads_worth_waking(threads, tasks, tensors.any().size()), tasks, vectorised(loop));
   });
 }
 
-}  // namespace weft::kernels
+void kernels::update_on_host(Device& device, const Update& update, const UpdateTensors& tensors) {
+  if (tensors.any().size() == 0) return;
+  const HostLaunch launch(device, "update_on_host", checked_cost(update, tensors));
+  if (!device.dry()) host::update(device.host_threads(), update, tensors);
+}
+
+}  // namespace weft

@@ -4,7 +4,7 @@ set(sources
   activation.cpp attention_softmax.cpp cached_attention.cpp classification.cpp cross_entropy.cpp
   elementwise.cpp embedding.cpp expert_bias.cpp expert_rows.cpp expert_sort.cpp fp8_cast.cpp
   norm_backward.cpp norm_forward.cpp random.cpp rotary.cpp router.cpp row_weights.cpp runtime.cpp
-  stand_in.cpp sums.cpp update.cpp)
+  normalise_matrices.cpp stand_in.cpp sums.cpp update.cpp)
 if(WEFT_CUDA)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
 endif()

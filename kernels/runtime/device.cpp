@@ -1,7 +1,9 @@
 #include "kernels/device.h"
 
 #include <cstdio>
+#include <utility>
 
+#include "kernels/determinism.h"
 #include "kernels/dry_listener.h"
 #include "kernels/node.h"
 #include "kernels/runtime/state.h"
@@ -88,6 +90,14 @@ void Device::synchronize() {
 }
 
 void Device::set_wait_check(std::function<void()> check) { state_->wait_check = std::move(check); }
+
+DeterministicScope::DeterministicScope(Device& device)
+    : device_(device),
+      was_deterministic_(std::exchange(device.state().options.deterministic, true)) {}
+
+DeterministicScope::~DeterministicScope() {
+  device_.state().options.deterministic = was_deterministic_;
+}
 
 void warn_once(Device& device, const std::string& text) {
   if (device.state().warnings.insert(text).second) device.state().print_warning("warning: " + text);

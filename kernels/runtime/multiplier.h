@@ -13,6 +13,9 @@ struct Batch {
   int64_t a_step = 0;
   int64_t b_step = 0;
   int64_t out_step = 0;  ///< Also applies to the addend.
+  /// The factors on op(a) op(b) and on the addend. With a bias, both must be 1.
+  float product_scale = 1;
+  float addend_scale = 1;
 };
 
 inline int64_t depth_of(const Gemm& product) {

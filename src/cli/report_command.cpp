@@ -53,10 +53,15 @@ Json describe_run(const std::string& operand) {
   }
   Json curves = Json::object();
   for (const auto& [name, curve] : history.curves) curves[name] = describe(curve);
+  Json layers = Json::object();
+  for (const auto& [name, by_layer] : history.layers) {
+    for (const Curve& curve : by_layer) layers[name].push_back(describe(curve));
+  }
   return {{"path", anchor_path(folder.string(), {}).string()},
           {"steps", history.last_step},
           {"restarts", history.restarts},
           {"settings", describe_settings(folder)},
+          {"layers", std::move(layers)},
           {"curves", std::move(curves)}};
 }
 

@@ -19,6 +19,27 @@ void merge(Curve::Bin& into, const Curve::Bin& next) {
   into.most = std::max(into.most, next.most);
 }
 
+/// A field counts only if it has a number for each of the layers that its first line had.
+void add_layers(RunHistory& history, double step, double tokens, const MetricsLine& line) {
+  constexpr size_t most_layers = 1024;
+  constexpr size_t bins_by_layer = 128;
+  for (const char* name : {"layer_grad_norm", "layer_weight_norm", "layer_update_norm"}) {
+    const auto norms = line.find(name);
+    if (norms == line.end() || !norms->is_array() || norms->empty() ||
+        norms->size() > most_layers ||
+        !std::all_of(norms->begin(), norms->end(),
+                     [](const auto& norm) { return norm.is_number(); })) {
+      continue;
+    }
+    std::vector<Curve>& curves =
+        history.layers.try_emplace(name, norms->size(), Curve(bins_by_layer)).first->second;
+    if (curves.size() != norms->size()) continue;
+    for (size_t layer = 0; layer < curves.size(); ++layer) {
+      curves[layer].add(step, tokens, (*norms)[layer].get<double>());
+    }
+  }
+}
+
 /// Returns false if the line has more fields than a page can show.
 bool add_line(RunHistory& history, int64_t step, const MetricsLine& line) {
   history.last_step = step;
@@ -26,6 +47,7 @@ bool add_line(RunHistory& history, int64_t step, const MetricsLine& line) {
   const double tokens_so_far =
       tokens != line.end() && tokens->is_number() ? tokens->get<double>() : 0;
   if (line.contains("resumed") && line["resumed"] == true) history.restarts.push_back(step);
+  add_layers(history, static_cast<double>(step), tokens_so_far, line);
   for (const auto& [name, value] : scalars_of(line)) {
     if (history.curves.size() == most_curves && !history.curves.contains(name)) return false;
     history.curves[name].add(static_cast<double>(step), tokens_so_far, value);
@@ -39,12 +61,12 @@ void Curve::add(double step, double tokens, double value) {
   last_value_ = value;
   const Bin single{1, step, tokens, value, value, value};
   if (!bins_.empty() && bins_.back().count < bin_size_) return merge(bins_.back(), single);
-  if (bins_.size() == most_bins) {
-    for (size_t i = 0; i < most_bins / 2; ++i) {
+  if (bins_.size() == capacity_) {
+    for (size_t i = 0; i < capacity_ / 2; ++i) {
       bins_[i] = bins_[2 * i];
       merge(bins_[i], bins_[2 * i + 1]);
     }
-    bins_.resize(most_bins / 2);
+    bins_.resize(capacity_ / 2);
     bin_size_ *= 2;
   }
   bins_.push_back(single);

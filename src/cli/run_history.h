@@ -25,11 +25,15 @@ class Curve {
 
   static constexpr size_t most_bins = 2048;
 
+  /// `capacity` is the most bins, and is even.
+  explicit Curve(size_t capacity = most_bins) : capacity_(capacity) {}
+
   void add(double step, double tokens, double value);
   const std::vector<Bin>& bins() const { return bins_; }
   double last_value() const { return last_value_; }
 
  private:
+  size_t capacity_;
   std::vector<Bin> bins_;
   int64_t bin_size_ = 1;
   double last_value_ = 0;
@@ -37,7 +41,9 @@ class Curve {
 
 struct RunHistory {
   std::map<std::string, Curve> curves;  ///< The key is the field's name.
-  std::vector<int64_t> restarts;        ///< The first step after each restart.
+  /// For each metric by layer, the curves of the embedding, of each block and of the head.
+  std::map<std::string, std::vector<Curve>> layers;
+  std::vector<int64_t> restarts;  ///< The first step after each restart.
   int64_t last_step = 0;
   int64_t damaged_lines = 0;
 };

@@ -64,7 +64,7 @@ void assign(Settings& settings, const Assignment& assignment, const fs::path& ba
 void check_agreement(const Settings& settings) {
   const OptimizerOptions& optimizer = settings.optimizer;
   check_min_lr(optimizer);
-  if (optimizer.schedule == LrSchedule::wsd && optimizer.decay_steps == 0) {
+  if (optimizer.schedule == LrSchedule::wsd && optimizer.decay_steps == StepSpan{}) {
     refuse("optimizer.schedule = wsd needs optimizer.decay-steps");
   }
   if (settings.model.task) check_mask_rate(settings.data, *settings.model.task);
@@ -102,6 +102,15 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
   for (const Assignment& assignment : overrides) assign(settings, assignment, here);
   settings.checkpoint.keep_is_overridden = replaced.contains("checkpoint.keep");
   settings.checkpoint.keep_in_deck = in_deck.checkpoint.keep;
+  // A run's deck.ini spells out the momentum that was the default for its own optimizer.
+  const bool deck_sets_momentum =
+      std::ranges::count(lines, "optimizer.momentum", &Assignment::key) > 0 &&
+      !(replaced.contains("optimizer.name") && settings.optimizer.momentum == 0 &&
+        is_saved_deck(file));
+  if (settings.optimizer.name == "muon" && !deck_sets_momentum &&
+      !replaced.contains("optimizer.momentum")) {
+    settings.optimizer.momentum = muon_default_momentum;
+  }
   check_agreement(settings);
 
   // Sorting by KEY applies an object before its fields, and keeps a resume from taking a new order

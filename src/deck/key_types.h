@@ -153,6 +153,21 @@ inline Type<StepRange> step_range() {
           }};
 }
 
+inline Type<StepSpan> step_span(int64_t least) {
+  return {"COUNT|PERCENT",
+          [=](std::string_view text, const auto& base) {
+            if (!text.ends_with('%')) return StepSpan{.steps = count(least).parse(text, base)};
+            const double percent = parse_number(trim(text.substr(0, text.size() - 1)));
+            if (percent < 0 || percent > 100) refuse("a share must be from 0% to 100%");
+            if (percent == 0 && least > 0) refuse("it must be above 0%");
+            return StepSpan{.percent = percent};
+          },
+          [=](const StepSpan& span) {
+            return span.percent > 0 ? fmt::format("{}%", span.percent)
+                                    : count(least).spell(span.steps);
+          }};
+}
+
 inline Type<std::optional<int64_t>> chunk_size() {
   const auto size = optional(byte_size(4), "auto");
   return {size.value_name,

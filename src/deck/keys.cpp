@@ -157,7 +157,7 @@ void add_train_keys(std::vector<Key>& keys) {
                     {DType::fp32, DType::bf16, DType::fp16, DType::fp8}),
       shapes_result,
       "The type of activations and of the weights used in computation. The default is bf16 on a "
-      "GPU and fp32 on a CPU. Master weights, moments and accumulated gradients are fp32.");
+      "GPU and fp32 on a CPU. Master weights and accumulated gradients are fp32.");
   train.add("train.residual", &O::fp32_residual, one_of<bool>({"same", "fp32"}, {false, true}),
             shapes_result,
             "The type of the residual stream: that of the other activations, or fp32.");
@@ -187,28 +187,38 @@ void add_optimizer_keys(std::vector<Key>& keys) {
                 "The peak learning rate. A run in progress keeps its own if this is not set.",
                 "3e-4 from random weights; from trained ones 2e-5, or min-lr if that is higher");
   add("optimizer.min-lr", &O::min_lr, non_negative(), "The rate that the decay falls towards.");
-  add("optimizer.warmup-steps", &O::warmup_steps, count(0),
-      "The length of the linear warm-up, whose step s uses lr * s / count.");
+  add("optimizer.warmup-steps", &O::warmup_steps, step_span(0),
+      "The length of the linear warm-up, in steps or as a share of the run, such as 3%. Its step s "
+      "uses lr * s / count.");
   add("optimizer.schedule", &O::schedule,
       one_of<LrSchedule>(
           {"constant", "linear", "cosine", "wsd"},
           {LrSchedule::constant, LrSchedule::linear, LrSchedule::cosine, LrSchedule::wsd}),
       "The learning rate after warm-up. wsd stays constant, and then decays linearly over the last "
       "optimizer.decay-steps.");
-  add("optimizer.decay-steps", &O::decay_steps, count(1),
-      "The length of wsd's decay. The last step before it is saved and kept.");
+  add("optimizer.decay-steps", &O::decay_steps, step_span(1),
+      "The length of wsd's decay, in steps or as a share of the run. The last step before it is "
+      "saved and kept.");
   add("optimizer.beta1", &O::beta1, below_one(), "AdamW's decay of the first moment.");
   add("optimizer.beta2", &O::beta2, below_one(), "AdamW's decay of the second moment.");
   add("optimizer.eps", &O::eps, positive(), "Added to AdamW's divisor.");
-  add("optimizer.momentum", &O::momentum, below_one(), "SGD's momentum.");
+  add("optimizer.momentum", &O::momentum, below_one(),
+      "The momentum of SGD and Muon. With Muon, the default is 0.95.");
   add("optimizer.weight-decay", &O::weight_decay, non_negative(),
-      "The weight decay, which is decoupled for AdamW and coupled for SGD. Biases and norm weights "
+      "The weight decay, which is decoupled for AdamW and Muon, and coupled for SGD. Biases and "
+      "norm weights "
       "do not decay.");
   add("optimizer.clip-norm", &O::clip_norm, non_negative(),
       "The largest global L2 norm of the gradient; 0 is off.");
   add("optimizer.loss-scale", &O::loss_scale,
       number([](double scale) { return scale >= 1; }, "at least 1"),
       "The first value of fp16's dynamic scale.");
+  add("optimizer.moments", &O::moments, one_of<DType>({"fp32", "bf16"}, {DType::fp32, DType::bf16}),
+      "The type in which moments and momentum are kept. bf16 is rounded stochastically.");
+  add("optimizer.spike-sigma", &O::spike_sigma,
+      number([](double sigma) { return sigma == 0 || sigma >= 1; }, "0, or at least 1"),
+      "Skips a step whose loss or gradient norm lies this many deviations above the mean of the "
+      "last 128; 0 is off.");
 }
 
 void add_layout_keys(std::vector<Key>& keys) {
@@ -329,6 +339,11 @@ void add_run_keys(std::vector<Key>& keys) {
           "Saves and exits with 75 before this much time has passed.", "Slurm's");
   run.add("run.timeout", &O::timeout_s, duration(), free_to_change,
           "The longest wait for another rank.");
+  run.add("run.audit-every", &O::audit_every, count(0), free_to_change,
+          "Steps between checks for silent corruption, which also precede each save; 0 is off.");
+  run.add(
+      "run.layer-metrics-every", &O::layer_metrics_every, count(0), free_to_change,
+      "Steps between records of each layer's norms of gradient, weights and update; 0 is never.");
   run.add("run.profile", &O::profile, on_or_off(), free_to_change, "Prints the time per kernel.");
 }
 

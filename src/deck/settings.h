@@ -62,6 +62,8 @@ struct RunOptions {
   std::optional<int64_t> stop_at;
   std::optional<double> time_limit_s;  ///< If unset, the Slurm job's limit applies.
   double timeout_s = 600;
+  int64_t audit_every = 1000;
+  int64_t layer_metrics_every = 0;
   bool profile = false;
 };
 

@@ -36,6 +36,8 @@ struct EngineOptions {
   MemoryOptions memory;
   UpdateRules rules = update_rules({.name = "sgd"});  ///< The default keeps no state.
   bool trains = true;
+  bool audits = false;              ///< Whether updates keep checksums of the optimizer's state.
+  int64_t layer_metrics_every = 0;  ///< Steps between measurements of the layers' norms, or 0.
   /// How many chunks stay on the device instead of being offloaded. See fit_memory().
   int64_t device_chunks = std::numeric_limits<int64_t>::max();
   /// The size of the ExpertPool, which is used if the worst routing does not fit. See fit_memory().

@@ -77,7 +77,7 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
   if (options.trains) {
     if (options.packs && duties.trims_packs) compute_trimmed_gradients(engine);
     compute_dry_gradients(engine);
-    store.update({});
+    store.update({.measures_norms = options.layer_metrics_every > 0});
   }
   if (duties.validates) {
     const int64_t pack_length = options.packs_validation ? options.pack_limits().tokens : 0;

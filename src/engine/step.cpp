@@ -102,9 +102,16 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
   const double norm = result.metrics.at("grad_norm");
 
   const Region region(engine.device(), "update");
-  if (std::isfinite(loss) && std::isfinite(norm)) {
-    engine.store().update(optimizer.next_update(lr, norm));
-  } else if (optimizer.back_off()) {
+  const bool is_finite = std::isfinite(loss) && std::isfinite(norm);
+  result.is_spike = is_finite && optimizer.is_spike(loss, norm);
+  if (is_finite && !result.is_spike) {
+    UpdateStep update = optimizer.next_update(lr, norm);
+    update.measures_norms =
+        options.layer_metrics_every > 0 && step % options.layer_metrics_every == 0;
+    engine.store().update(update);
+    if (update.measures_norms)
+      result.layer_norms = sum_layer_norms(world, engine, result.loss_scale);
+  } else if (result.is_spike || optimizer.back_off()) {
     engine.store().discard_gradients();
     result.skipped = true;
   } else {

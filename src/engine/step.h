@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "engine/layer_norms.h"
 #include "optim/optimizer.h"
 #include "parallel/world.h"
 
@@ -46,6 +47,8 @@ struct StepResult {
   NamedValues metrics{{"loss", 0}, {"grad_norm", 0}};
   double loss_scale = 1;  ///< The loss scale that this step used.
   bool skipped = false;
+  bool is_spike = false;   ///< Whether it was skipped because of optimizer.spike-sigma.
+  LayerNorms layer_norms;  ///< Empty unless they were due.
 };
 
 /// Collective. `batch` is this data-parallel rank's part of the global batch that `counts`

@@ -53,6 +53,13 @@ Chunk::Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& d
   for (const StateSpec& state : spec_.rule->state) {
     state_.push_back(allocate_shard(state.dtype, &StateBytes::optimizer));
   }
+  if (spec_.rule->transform && !on_device) {
+    // The update overwrites the rounded weights, so 16-bit ones can hold the direction until then.
+    host_direction_ = dtype_ == DType::fp32
+                          ? allocate_shard(DType::bf16, &StateBytes::optimizer)
+                          : Tensor::over(weights_.data, DType::bf16, 1, held_size_);
+  }
+  if (spec_.rule->needs_segments) list_segments(options.seed);
   clear_gradient();
 }
 
@@ -207,24 +214,6 @@ void Chunk::finish_reduction(Reduction& reduction, const Tensor& squares) {
   }
   if (reduction.last) kernels::add_sum_of_squares(compute, owned(sum), squares);
   has_sum_ = !reduction.last;
-}
-
-void Chunk::update(const UpdateStep& step) {
-  const UpdateShard shard{
-      .device = device_,
-      .space = space_,
-      .decays = spec_.traits().decays(),
-      .master = master_,
-      .gradient = gradient_,
-      .state = state_,
-      .rounded = dtype_ == DType::fp32 ? Tensor{} : weights_,
-      .clear_gradient =
-          gradient_is_resident_ && space_ == Space::device && held_size_ == spec_.size,
-  };
-  if (space_ == Space::host) device_.synchronize(downloaded_);
-  spec_.rule->apply(step, shard);
-  publish_weights();
-  if (!shard.clear_gradient) clear_gradient();
 }
 
 void Chunk::clear_gradient() {

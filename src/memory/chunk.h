@@ -19,6 +19,8 @@ struct ChunkOptions {
   /// The shards of this many chunks stay on the device, and those of later chunks are offloaded.
   /// Later chunks finish their backward pass first, so their copies overlap the rest of it.
   int64_t device_chunks = std::numeric_limits<int64_t>::max();
+  uint64_t seed = 0;    ///< For stochastic rounding.
+  bool audits = false;  ///< Whether updates keep checksums of the masters and moments.
 };
 
 /// Names for the values that a chunk keeps for each weight. An update rule's state goes by the name
@@ -47,6 +49,13 @@ struct Reduction {
   Buffer earlier_sum;  ///< The offloaded sum of earlier micro-batches, uploaded again.
   Event done;
   bool last = false;
+};
+
+/// The whole bf16 direction of a chunk whose rule works on whole matrices, and the event after
+/// which the compute stream may use it.
+struct ChunkDirection {
+  Buffer values;
+  Event ready;
 };
 
 /// A flat buffer of parameters, and this rank's shard of their state. The ZeRO stages differ only
@@ -80,9 +89,26 @@ class Chunk {
   void finish_reduction(Reduction& reduction, const Tensor& squares);
 
   // The update. `share_weights` is collective, and follows `update` or the master's `fill`.
-  void update(const UpdateStep& step);
+  /// A rule for whole matrices takes the `direction` that sum_direction() has completed.
+  void update(const UpdateStep& step, const ChunkDirection& direction = {});
   void clear_gradient();
   void share_weights();
+
+  // A rule for whole matrices needs these two collectives before its update.
+  /// Lets the rule propose a direction for this rank's shard, and gathers the other shards'.
+  ChunkDirection gather_direction(const UpdateStep& step);
+  /// Gives each rank its shard of the sum of all replicas' directions.
+  void sum_direction(ChunkDirection& direction);
+
+  /// From now on, updates add to these checksums, which lie in the chunk's space.
+  void keep_checksums(const Tensor& checksums) { checksums_ = checksums; }
+  /// Adds to the checksums as an update would, but changes nothing.
+  void add_checksums();
+
+  /// While `squares` is set, update() adds to the columns of SquaresColumn in it. It is fp64 on the
+  /// device, with a row for each slot.
+  enum SquaresColumn { of_gradient, of_weights, of_update, squares_columns };
+  void measure_into(const Tensor& squares) { squares_ = squares; }
 
   /// These two do nothing for a field that the chunk lacks.
   void fill(std::string_view field, const SegmentFiller& filler);
@@ -100,6 +126,10 @@ class Chunk {
     return shard.col_range(owned_first_ - held_first_, owned_size_);
   }
   Tensor shard_of(std::string_view field) const;
+  UpdateShard update_shard() const;
+  void list_segments(uint64_t seed);
+  Buffer copy_owned(const Tensor& shard) const;
+  void add_squares(const Tensor& owned_values, SquaresColumn column) const;
   void store(const Tensor& values, const Tensor& shard);
   void visit_segments(int64_t first, const Tensor& values, Space space,
                       const SegmentVisitor& visitor) const;
@@ -138,8 +168,13 @@ class Chunk {
   Tensor gradient_;
   Tensor master_;
   std::vector<Tensor> state_;
+  Tensor host_direction_;  ///< Where an offloaded shard's direction passes through.
   std::vector<Buffer> storage_;
   StateBytes storage_bytes_;
+
+  std::vector<ShardSegment> segments_;
+  Tensor checksums_;
+  Tensor squares_;
 };
 
 }  // namespace weft

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "kernels/elementwise.h"
+
 namespace weft {
 namespace {
 
@@ -25,6 +27,18 @@ ChunkStore::ChunkStore(const std::vector<UnitParameters>& units, ChunkOptions op
     chunk.count_bytes(summary_.device, summary_.host);
     summary_.host_chunks += space == Space::host ? 1 : 0;
     elements += chunk.spec().size;
+  }
+  for (const bool of_experts : {false, true}) {
+    std::vector<Chunk*> matrices = trained_;
+    std::erase_if(matrices, [&](const Chunk* chunk) {
+      const ChunkSpec& spec = chunk->spec();
+      return !spec.rule->transform || spec.traits().replication.of_experts != of_experts;
+    });
+    if (!matrices.empty()) whole_matrices_.emplace_back(matrices, device, network, mesh);
+  }
+  if (options_.audits && !trained_.empty()) {
+    checksums_.emplace(device);
+    for (Chunk* chunk : trained_) chunk->keep_checksums(checksums_->in(chunk->space()));
   }
   summary_.chunks = std::ssize(chunks_);
   summary_.chunk_bytes = plan.chunk_bytes;
@@ -105,17 +119,64 @@ void ChunkStore::finish_gradients() {
 }
 
 void ChunkStore::update(const UpdateStep& step) {
+  if (checksums_) checksums_->begin_pass();
+  measure_next_update(step.measures_norms);
+  for (WholeMatrices& matrices : whole_matrices_) matrices.update(step);
+  const auto update_elements = [&](Chunk* chunk) {
+    if (!chunk->spec().rule->transform) chunk->update(step);
+  };
   // The device updates its chunks while the host updates the offloaded ones, in the order in which
   // their gradients arrive. Collectives always follow the order of the chunks, because replicas may
   // offload different ones.
   const auto first_on_host = std::ranges::find(trained_, Space::host, &Chunk::space);
   std::for_each(trained_.begin(), first_on_host, [&](Chunk* chunk) {
-    chunk->update(step);
+    update_elements(chunk);
     chunk->share_weights();
   });
-  std::for_each(trained_.rbegin(), std::make_reverse_iterator(first_on_host),
-                [&](Chunk* chunk) { chunk->update(step); });
+  std::for_each(trained_.rbegin(), std::make_reverse_iterator(first_on_host), update_elements);
   std::for_each(first_on_host, trained_.end(), [](Chunk* chunk) { chunk->share_weights(); });
+  if (checksums_) checksums_->end_pass();
+}
+
+void ChunkStore::measure_next_update(bool measures) {
+  int64_t rows = 0;
+  for (const Chunk* chunk : trained_) rows += std::ssize(chunk->spec().slots);
+  measured_ = {};
+  if (measures) measured_ = device_.compute().allocate(DType::fp64, rows, Chunk::squares_columns);
+  kernels::fill(device_.compute(), 0, measured_);
+  int64_t row = 0;
+  for (Chunk* chunk : trained_) {
+    const int64_t slots = std::ssize(chunk->spec().slots);
+    chunk->measure_into(measures ? measured_.row_range(row, slots) : Tensor{});
+    row += slots;
+  }
+}
+
+std::vector<ParameterSquares> ChunkStore::measured_squares() {
+  const Buffer measured = std::exchange(measured_, {});
+  std::vector<double> sums(measured.size());
+  device_.compute().transfer(measured,
+                             Tensor::over(sums.data(), DType::fp64, measured.rows, measured.cols));
+  device_.compute().synchronize();
+  std::vector<ParameterSquares> squares;
+  auto next = sums.begin();
+  for (const Chunk* chunk : trained_) {
+    for (const ChunkSlot& slot : chunk->spec().slots) {
+      squares.push_back({slot.parameter->spec.parts.at(0).tensor.name});
+      for (double& sum : squares.back().sums) sum = *next++;
+    }
+  }
+  return squares;
+}
+
+void ChunkStore::settle_checksums(bool rereads) {
+  if (!checksums_) return;
+  if (rereads) {
+    checksums_->begin_pass();
+    for (Chunk* chunk : trained_) chunk->add_checksums();
+    checksums_->end_pass();
+  }
+  checksums_->settle();
 }
 
 void ChunkStore::discard_gradients() {
@@ -123,6 +184,7 @@ void ChunkStore::discard_gradients() {
 }
 
 void ChunkStore::fill(std::string_view field, const SegmentFiller& filler) {
+  if (checksums_) checksums_->forget();
   for (Chunk& chunk : chunks_) chunk.fill(field, filler);
 }
 

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "memory/chunk.h"
+#include "memory/state_checksums.h"
+#include "memory/whole_matrices.h"
 
 namespace weft {
 
@@ -15,6 +19,13 @@ struct Visit {
   bool backward = false;
   bool last_micro_batch = false;
   std::optional<int> next_unit;
+};
+
+/// The sums of squares over the elements of one parameter that this rank owns, by
+/// Chunk::SquaresColumn. The gradient is as backward left it, so it is scaled and not clipped.
+struct ParameterSquares {
+  std::string first_tensor;
+  std::array<double, Chunk::squares_columns> sums{};
 };
 
 /// One rank's weights, gradients and optimizer state. It implements data parallelism, ZeRO and
@@ -39,6 +50,15 @@ class ChunkStore {
   void update(const UpdateStep& step);
   void discard_gradients();
 
+  /// Waits for the last update, which must have had `measures_norms`, and returns its measurements.
+  std::vector<ParameterSquares> measured_squares();
+
+  /// Whether the masters and moments of this rank have changed between two updates. An update's
+  /// finding shows once the next update has started. It needs ChunkOptions::audits.
+  bool found_damage() const { return checksums_ && checksums_->found_damage(); }
+  /// Waits for the last update's finding. If `rereads`, it also checks the state as it is now.
+  void settle_checksums(bool rereads);
+
   /// Zeroes a field and lets `filler`, if there is one, write what this rank holds.
   void fill(std::string_view field, const SegmentFiller& filler);
   /// Collective. Call it after filling the master weights.
@@ -60,12 +80,16 @@ class ChunkStore {
  private:
   void start_reductions(const std::vector<Chunk*>& complete, bool last);
   void advance_reductions();
+  void measure_next_update(bool measures);
 
   ChunkOptions options_;  ///< Keeps the rules alive.
   Device& device_;
   Buffer squares_;
   std::deque<Chunk> chunks_;
-  std::vector<Chunk*> trained_;  ///< Those on the device come first.
+  std::vector<Chunk*> trained_;               ///< Those on the device come first.
+  std::deque<WholeMatrices> whole_matrices_;  ///< For the dense matrices, and for the experts.
+  std::optional<StateChecksums> checksums_;
+  Buffer measured_;
   std::vector<std::vector<Chunk*>> unit_chunks_;
   std::vector<std::pair<Chunk*, Reduction>> reducing_;
   std::vector<Reduction> downloading_;

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,11 +21,28 @@ struct StateSpec {
 /// The numbers that change from one update to the next. They are the same on every rank.
 struct UpdateStep {
   double lr = 0;
-  int64_t count = 1;         ///< The updates so far, including this one.
-  float gradient_scale = 1;  ///< Undoes the loss scale, and clips.
+  int64_t count = 1;            ///< The updates so far, including this one.
+  float gradient_scale = 1;     ///< Undoes the loss scale, and clips.
+  bool measures_norms = false;  ///< Whether the store records its parameters' norms.
 };
 
-/// This rank's shard of one chunk. The tensors are flat, of one size, and all lie in `space`.
+/// The place of one segment, which is a box of a named tensor, in a flat shard.
+struct ShardSegment {
+  int64_t offset = 0;
+  int64_t stride = 0;
+  Box box;
+  int64_t tensor_rows = 0;
+  int64_t tensor_cols = 0;
+  int64_t random_key = 0;  ///< A hash of the run's seed and the tensor's name.
+
+  Tensor in(const Tensor& shard) const {
+    return shard ? Tensor{shard.col_range(offset, 1).data, shard.dtype, box.rows, box.cols, stride}
+                 : Tensor{};
+  }
+};
+
+/// This rank's shard of one chunk. The tensors all lie in `space`, and all but the checksums are
+/// flat and of one size.
 struct UpdateShard {
   Device& device;
   Space space = Space::device;
@@ -34,12 +52,26 @@ struct UpdateShard {
   std::vector<Tensor> state;    ///< In the order of UpdateRule::state.
   Tensor rounded;               ///< If there is one, the rule copies the new weights to it.
   bool clear_gradient = false;  ///< Whether the rule must leave the gradient at zero.
+  Tensor direction;             ///< bf16, for a rule that works on whole matrices.
+  /// Optional. The rule must pass each master and moment through the update kernel exactly once,
+  /// with these checksums.
+  Tensor checksums;
+  std::span<const ShardSegment> segments;  ///< Empty unless the rule needs them.
 };
 
 struct UpdateRule {
-  std::vector<StateSpec> state;
   /// Queues its work on the compute stream, or finishes it if the shard is on the host.
-  std::function<void(const UpdateStep&, const UpdateShard&)> apply;
+  using Pass = std::function<void(const UpdateStep&, const UpdateShard&)>;
+
+  std::vector<StateSpec> state;
+  Pass apply;
+  bool needs_segments = false;
+
+  /// A rule that works on whole named matrices has these two as well. `propose` turns the gradient
+  /// into a direction. One rank then gets each whole matrix of that direction, and `transform`
+  /// changes a stack of `count` such matrices in place. `apply` gets the result, and no gradient.
+  Pass propose;
+  std::function<void(Stream&, const Tensor& stack, int64_t count)> transform;
 };
 
 /// The rule for each role. Parameters can share a chunk only if they point to the same rule, and

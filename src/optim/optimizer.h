@@ -1,7 +1,10 @@
 #pragma once
 
+#include <utility>
+
 #include "memory/update_rule.h"
 #include "optim/options.h"
+#include "optim/spike_window.h"
 
 namespace weft {
 
@@ -12,8 +15,8 @@ struct OptimizerCounters {
   int64_t good_steps = 0;  ///< Steps without overflow since the loss scale last changed.
 };
 
-/// Handles gradient clipping and fp16's dynamic loss scale. Its inputs are equal on all ranks, so
-/// all ranks make the same decisions without communicating.
+/// Handles gradient clipping, spikes and fp16's dynamic loss scale. Its inputs are equal on all
+/// ranks, so all ranks make the same decisions without communicating.
 class Optimizer {
  public:
   static constexpr int64_t steps_between_doublings = 2000;
@@ -26,6 +29,15 @@ class Optimizer {
 
   bool scales_loss() const { return scales_loss_; }
 
+  /// Returns whether to skip a finite step because of optimizer.spike-sigma. Call it once a step.
+  bool is_spike(double loss, double norm) {
+    return options_.spike_sigma > 0 && window_.add(loss, norm, options_.spike_sigma);
+  }
+  const SpikeWindow& spike_window() const { return window_; }
+  void restore_spike_window(SpikeWindow window) {
+    if (options_.spike_sigma > 0) window_ = std::move(window);
+  }
+
   /// Counts and returns the update for a finite gradient whose unscaled norm is `norm`.
   UpdateStep next_update(double lr, double norm);
 
@@ -36,6 +48,7 @@ class Optimizer {
   OptimizerOptions options_;
   bool scales_loss_;
   OptimizerCounters counters_;
+  SpikeWindow window_;
 };
 
 }  // namespace weft

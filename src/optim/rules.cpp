@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
-namespace weft {
+#include "base/hash.h"
 
-UpdateRules adamw_rules(const OptimizerOptions& options);
-UpdateRules sgd_rules(const OptimizerOptions& options);
+namespace weft {
 
 const std::vector<OptimizerKind>& optimizer_kinds() {
   static const std::vector<OptimizerKind> kinds{
       {"adamw", adamw_rules, {"optimizer.beta1", "optimizer.beta2", "optimizer.eps"}},
+      {"muon",
+       muon_rules,
+       {"optimizer.beta1", "optimizer.beta2", "optimizer.eps", "optimizer.momentum"}},
       {"sgd", sgd_rules, {"optimizer.momentum"}},
   };
   return kinds;
@@ -31,18 +33,32 @@ void run_update_kernel(kernels::Update constants, const UpdateStep& step,
   constants.count = step.count;
   constants.gradient_scale = step.gradient_scale;
   if (!shard.decays) constants.weight_decay = 0;
-  const kernels::UpdateTensors tensors{
-      .master = shard.master,
-      .gradient = shard.gradient,
-      .first_moment = shard.state.empty() ? Tensor{} : shard.state[0],
-      .second_moment = shard.state.size() < 2 ? Tensor{} : shard.state[1],
-      .rounded = shard.rounded,
-      .clear_gradient = shard.clear_gradient,
+  const auto run = [&](const auto& part_of) {
+    const kernels::UpdateTensors tensors{
+        .master = part_of(shard.master),
+        .gradient = part_of(shard.gradient),
+        .first_moment = shard.state.empty() ? Tensor{} : part_of(shard.state[0]),
+        .second_moment = shard.state.size() < 2 ? Tensor{} : part_of(shard.state[1]),
+        .rounded = part_of(shard.rounded),
+        .clear_gradient = shard.clear_gradient,
+        .direction = part_of(shard.direction),
+        .checksums = shard.checksums,
+    };
+    if (shard.space == Space::device) {
+      kernels::update(shard.device.compute(), constants, tensors);
+    } else {
+      kernels::update_on_host(shard.device, constants, tensors);
+    }
   };
-  if (shard.space == Space::device) {
-    kernels::update(shard.device.compute(), constants, tensors);
-  } else {
-    kernels::update_on_host(shard.device, constants, tensors);
+  if (shard.segments.empty()) return run(std::identity());
+  for (const ShardSegment& segment : shard.segments) {
+    Digest key;
+    key.add(step.count);
+    key.add(segment.random_key);
+    constants.rounding = {.key = static_cast<uint64_t>(key.value()),
+                          .first_index = segment.box.row * segment.tensor_cols + segment.box.col,
+                          .index_stride = segment.tensor_cols};
+    run([&](const Tensor& flat) { return segment.in(flat); });
   }
 }
 

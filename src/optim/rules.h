@@ -19,13 +19,18 @@ struct OptimizerKind {
   std::vector<std::string> keys;
 };
 
+UpdateRules adamw_rules(const OptimizerOptions& options);
+UpdateRules muon_rules(const OptimizerOptions& options);
+UpdateRules sgd_rules(const OptimizerOptions& options);
+
 const std::vector<OptimizerKind>& optimizer_kinds();
 const OptimizerKind& optimizer_kind(const std::string& name);
 
 UpdateRules update_rules(const OptimizerOptions& options);
 
 /// Runs the fused update kernel wherever the shard lies. The kernel takes the shard's state as its
-/// moments, and `constants` supplies what `step` does not.
+/// moments, and `constants` supplies what `step` does not. If the shard lists segments, the kernel
+/// runs on each of them, which bf16 moments need for their random bits.
 void run_update_kernel(kernels::Update constants, const UpdateStep& step, const UpdateShard& shard);
 
 }  // namespace weft

@@ -22,6 +22,10 @@ void restore(World& world, TensorSource& tensors, const CheckpointState& saved,
     optimizer = Optimizer(settings.optimizer, settings.train.precision);
     optimizer.restore({has_moments ? saved.updates : 0, saved.loss_scale, saved.good_steps},
                       saved.settings.at(precision_key) == name_of(DType::fp16));
+    if (const auto window = saved.records.find(spike_window_record);
+        window != saved.records.end()) {
+      optimizer.restore_spike_window(SpikeWindow::from_text(window->second));
+    }
   });
   engine.store().share_weights();
 }

@@ -5,6 +5,9 @@
 
 namespace weft {
 
+/// The record under which a checkpoint holds the window of optimizer.spike-sigma.
+inline constexpr const char* spike_window_record = "spike window";
+
 class Optimizer;
 
 /// Collective. Puts a checkpoint's weights, optimizer state, counters and data position into a live

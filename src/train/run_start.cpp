@@ -289,6 +289,11 @@ void RunStart::print_changes(const Settings& settings, const CheckpointState& st
 
   // The origins have been compared by content, and a new name for the same content is no change.
   for (const char* key : {"model.path", "data.continue-from"}) before[key] = now[key];
+  // AdamW has no momentum, so a change from or to it is only the change of the name.
+  if (before["optimizer.name"] != now["optimizer.name"] &&
+      (before["optimizer.name"] == "adamw" || now["optimizer.name"] == "adamw")) {
+    before["optimizer.momentum"] = now["optimizer.momentum"];
+  }
   if (keeps_tokenizer_) before["data.tokenizer"] = now["data.tokenizer"];
   describe_tokenizer(saved_.side_files, before);
   describe_tokenizer(state.side_files, now);

@@ -109,6 +109,8 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
                         .memory = settings.memory,
                         .rules = update_rules(settings.optimizer),
                         .trains = trains,
+                        .audits = settings.run.audit_every > 0,
+                        .layer_metrics_every = settings.run.layer_metrics_every,
                         .balance_loss = settings.moe.balance_loss.value_or(0),
                         .z_loss = settings.moe.z_loss.value_or(0)};
   const int64_t most_sequences =

@@ -14,9 +14,11 @@
 #include "optim/learning_rate.h"
 #include "parallel/slow_ranks.h"
 #include "parallel/world.h"
+#include "train/audit.h"
 #include "train/output/metrics.h"
 #include "train/output/progress.h"
 #include "train/output/step_profile.h"
+#include "train/restore.h"
 #include "train/run_saver.h"
 #include "train/run_start.h"
 #include "train/setup.h"
@@ -66,6 +68,7 @@ struct Status {
   int64_t save_is_due = 0;
   int64_t device_bytes = 0;
   int64_t host_bytes = 0;
+  int64_t found_damage = 0;
 
   bool operator==(const Status&) const = default;
 };
@@ -80,6 +83,7 @@ class TrainingLoop {
         steps_(settings_.train.steps.value_or(0)),
         first_step_(state_.step + 1),
         last_step_(last_step(settings_)),
+        audited_step_(state_.step),
         progress_(state_.step, last_step_, run.world.rank() == 0 ? stdout : nullptr),
         slow_ranks_(run.world, run.network, settings_.layout) {
     if (!settings_.checkpoint.off()) saver_.emplace(run, state_, progress_);
@@ -89,9 +93,13 @@ class TrainingLoop {
   ExitCode run() {
     try {
       open_metrics();
+      run_.engine.store().settle_checksums(true);  // The first update is compared with these.
       while (prepare_step()) step();
       finish();
       share_status();  // The last save may have failed to sync the metrics.
+    } catch (const HardwareFault&) {
+      finish_audited_save();
+      throw;
     } catch (const AgreedError& error) {
       save_before_failing(dynamic_cast<const NotFinite*>(&error) != nullptr);
       throw;
@@ -143,8 +151,21 @@ class TrainingLoop {
 
     const bool stops = must_stop();
     if (std::exchange(status_.save_is_due, 0) != 0 || stops) save();
+    if (audit_is_due()) run_audit(AuditDepth::as_last_read);
     if (saver_) saver_->poll();
     return state_.step < last_step_ && !stops;
+  }
+
+  bool audit_is_due() const {
+    const int64_t every = settings_.run.audit_every;
+    return status_.found_damage != 0 ||
+           (every > 0 && state_.step % every == 0 && state_.step != audited_step_);
+  }
+
+  void run_audit(AuditDepth depth) {
+    if (settings_.run.audit_every == 0) return;
+    audit(run_.world, run_.engine, state_.step, depth, settings_.run.dir);
+    audited_step_ = state_.step;
   }
 
   /// Runs `work` and stores any error. The next share_status() throws it on all ranks.
@@ -162,14 +183,15 @@ class TrainingLoop {
     return {static_cast<int64_t>(std::max(stop_reason(), run_.stopping.reason())),
             saver_ && saver_->is_due() ? 1 : 0,
             std::max(status_.device_bytes, device_.arena(Space::device).peak_bytes()),
-            std::max(status_.host_bytes, device_.arena(Space::host).peak_bytes())};
+            std::max(status_.host_bytes, device_.arena(Space::host).peak_bytes()),
+            run_.engine.store().found_damage() ? 1 : 0};
   }
 
   void share_status() {
     run_.world.agree([&] {
       if (error_) throw Error(*error_);
     });
-    auto values = std::bit_cast<std::array<int64_t, 4>>(own_status());
+    auto values = std::bit_cast<std::array<int64_t, 5>>(own_status());
     run_.world.max(values);
     status_ = std::bit_cast<Status>(values);
   }
@@ -195,6 +217,10 @@ class TrainingLoop {
     if (counts.labelled == 0) {
       progress_.note(
           fmt::format("Step {} has no labelled token and is skipped: {}.", step, why_unlabelled()));
+    } else if (result.is_spike) {
+      progress_.note(fmt::format(
+          "Step {} is a spike and is skipped: its loss is {:.4f} and its gradient norm {:.4g}.",
+          step, result.metrics.at("loss"), result.metrics.at("grad_norm")));
     } else if (const double loss = result.metrics.at("loss"); std::isfinite(loss)) {
       learned_ = {std::move(next_), step, loss};
       if (saver_) saver_->add_training_loss(loss);
@@ -265,6 +291,7 @@ class TrainingLoop {
     line.update(result.metrics);
     if (run_.optimizer.scales_loss()) line["loss_scale"] = result.loss_scale;
     if (run_.optimizer.scales_loss() || result.skipped) line["skipped"] = result.skipped;
+    for (const auto& [name, norms] : result.layer_norms) line[name] = norms;
     if (const auto stall = std::exchange(stall_seconds_, {})) line["checkpoint_stall_s"] = *stall;
     if (state_.step == first_step_ && first_step_ > 1) line["resumed"] = true;
     return line;
@@ -324,6 +351,13 @@ class TrainingLoop {
     stall_seconds_ = between_steps([&] {
       // Otherwise a node's crash could leave the checkpoint ahead of the metrics.
       if (metrics_log_) keep_error([&] { metrics_log_->sync(); });
+      if (state_.step >= first_step_) {
+        // An earlier save is published first, since it has passed its own audit.
+        saver_->finish();
+        run_audit(AuditDepth::as_they_are);
+      }
+      state_.records[spike_window_record] = run_.optimizer.spike_window().text();
+      if (settings_.optimizer.spike_sigma == 0) state_.records.erase(spike_window_record);
       saver_->save();
     });
   }
@@ -345,6 +379,16 @@ class TrainingLoop {
            loss + ruinous_rise;
   }
 
+  /// Lets a save that is still being written end. It had passed its audit when it began.
+  void finish_audited_save() {
+    try {
+      if (saver_) saver_->stop_saving();
+      finish();
+    } catch (const AgreedError& error) {
+      progress_.note(fmt::format("warning: {}", error.what()));
+    }
+  }
+
   void save_before_failing(bool is_not_finite) {
     try {
       if (saver_ && is_not_finite) saver_->stop_pruning();
@@ -355,6 +399,8 @@ class TrainingLoop {
       }
       if (learned_) save();
       finish();
+    } catch (const HardwareFault&) {
+      throw;  // It may well have caused the first error.
     } catch (const AgreedError& error) {
       // The first error is the one that ends the run.
       progress_.note(fmt::format("warning: {}", error.what()));
@@ -380,6 +426,7 @@ class TrainingLoop {
   int64_t steps_;
   int64_t first_step_;
   int64_t last_step_;
+  int64_t audited_step_;
   Progress progress_;
   SlowRanks slow_ranks_;
   std::optional<MetricsLog> metrics_log_;  ///< Only rank 0 has one.

@@ -87,7 +87,7 @@ lr = 0.30000000000000004
 min-lr = 1e-05
 warmup-steps = 3
 schedule = wsd
-decay-steps = 20
+decay-steps = 12.5%
 beta1 = 0.8
 beta2 = 0.99
 eps = 1e-06
@@ -95,6 +95,8 @@ momentum = 0.5
 weight-decay = 0.01
 clip-norm = 0
 loss-scale = 1024
+moments = bf16
+spike-sigma = 6
 
 [parallel]
 tensor = 2
@@ -132,6 +134,8 @@ allow-change = optimizer.lr
 stop-at = 60
 time-limit = 4h
 timeout = 0.5s
+audit-every = 50
+layer-metrics-every = 25
 profile = true
 )";
 

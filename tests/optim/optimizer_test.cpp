@@ -5,7 +5,7 @@
 namespace weft {
 
 TEST_CASE("the rate warms up, peaks and decays towards the least rate") {
-  OptimizerOptions options{.lr = 1, .min_lr = 0.2, .warmup_steps = 4, .decay_steps = 2};
+  OptimizerOptions options{.lr = 1, .min_lr = 0.2, .warmup_steps = {4}, .decay_steps = {2}};
   options.schedule = GENERATE(LrSchedule::linear, LrSchedule::cosine, LrSchedule::wsd);
   CHECK(learning_rate(options, 1, 12) == 0.25);
   CHECK(learning_rate(options, 4, 12) == 1);
@@ -13,7 +13,7 @@ TEST_CASE("the rate warms up, peaks and decays towards the least rate") {
   CHECK(learning_rate(options, 9, 12) == Approx(options.schedule == LrSchedule::wsd ? 1 : 0.6));
   CHECK(learning_rate(options, 12, 12) > 0.22);
 
-  options.warmup_steps = 0;
+  options.warmup_steps = {};
   CHECK(learning_rate(options, 1, 12) == 1);
 }
 

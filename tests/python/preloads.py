@@ -13,7 +13,7 @@ def _build(name, compiler):
     folder = tempfile.TemporaryDirectory(prefix="weft-preload-")
     library = f"{folder.name}/{name}.so"
     source = REPOSITORY / f"tests/support/{name}.c"
-    subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
+    subprocess.run([compiler, "-shared", "-fPIC", "-o", library, source, "-ldl", "-lm"], check=True)
     return library, folder
 
 

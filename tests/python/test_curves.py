@@ -132,3 +132,18 @@ def test_the_report_of_a_long_run_is_small_and_shows_a_spike(tmp_path):
 def test_a_folder_without_metrics_is_refused(tmp_path):
     assert "metrics.jsonl" in weft("report", tmp_path, cwd=tmp_path, expect=2).stderr
     assert not (tmp_path / "report.html").exists()
+
+
+@needs_browser
+def test_the_report_maps_metrics_by_layer(tmp_path):
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        for step in range(1, 2001):
+            # The embedding is frozen, one line is damaged, and block 1 has a spike.
+            norms = [0, 1, 70 if step == 777 else 2, 3] if step != 5 else [1, None]
+            print(json.dumps({"step": step, "loss": 2, "layer_grad_norm": norms}), file=file)
+    page = drawn_report(tmp_path, tmp_path)
+    cells = re.search(r'aria-label="Gradient norm by layer">(.*?)</svg>', page).group(1)
+    assert cells.count("70 in layer 1,") == 1
+    assert 64 <= cells.count("in layer head") <= 128
+    assert "in layer embed" not in cells
+    assert "NaN" not in page

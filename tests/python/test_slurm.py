@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from endless_runs import ENDLESS, has_stepped, step_of, wait_until
+from faults import faulty_rank
 from harness import REPOSITORY, assert_identical, is_cuda_build
 from harness.launch import EXECUTABLE, environment
 from slurm_cluster import SlurmCluster, why_unavailable
@@ -264,3 +266,22 @@ def test_the_chain_tokenises_trains_through_a_requeue_and_exports(
     assert run.column("step") == [1, 2]
     for name in ("model.safetensors", "tokenizer.json"):
         assert (run.folder / "my model" / name).exists()
+
+
+@pytest.mark.parametrize("fault", ["flip", "rounding"])
+def test_a_faulty_node_is_left_out_of_the_next_start(slurm, jobs, new_run, tiny_config, fault):
+    settings = {"train.steps": 6, "checkpoint.every": 2, "checkpoint.keep": 3, "memory.zero": 0}
+    unbroken, run = (new_run(tiny_config("llama"), settings) for _ in range(2))
+    unbroken.train(ranks=2)
+    values = unbroken.tensors(step=2)["model.layers.1.mlp.down_proj.weight"][-1, :4]
+    variables = " ".join(
+        shlex.quote(f"{name}={value}")
+        for name, value in faulty_rank(run, fault, 1, [3], values).items()
+    )
+    env = stand_in(run.folder, f"[[ $SLURMD_NODENAME != n1 ]] || export {variables}")
+    job = Job(slurm, run.folder, jobs / "one-node.sbatch", run.deck, **env)
+    job.assert_ends("COMPLETED", restarts=1)
+    assert re.findall(r"start \d on (\w+)", job.log()) == ["n1", "n2"]
+    assert "audit after step 4" in job.log()
+    assert "resume  after step 2" in job.log()
+    assert_identical(run.tensors(), unbroken.tensors())

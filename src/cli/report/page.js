@@ -43,6 +43,11 @@ for (const field of new Set(runs.flatMap((run) => Object.keys(run.curves)))) {
   if (!isDrawn) CHARTS.push({ title: field, fields: [field] });
 }
 
+// A metric by layer is a heat map for each run, with the embedding at the bottom and the head on top.
+const LAYER_TITLES = { layer_grad_norm: "Gradient norm", layer_weight_norm: "Weight norm", layer_update_norm: "Update norm" };
+const LAYER_MAPS = runs.flatMap((run) =>
+  Object.entries(run.layers).map(([field, layers]) => ({ run, layers, title: `${LAYER_TITLES[field]} by layer` })));
+
 let zoom = null;
 const axis = () => byId("across").selectedIndex;
 const least = (point) => point[3] ?? point[2];
@@ -280,6 +285,39 @@ function drawChart(chart, shown, [first, last]) {
   followPointer(chart, series, frame, (pixel) => first + ((pixel - frame.left) / width) * (last - first));
 }
 
+function drawLayerMap({ run, layers, svg, legend }, [first, last]) {
+  svg.replaceChildren();
+  svg.parentNode.hidden = !run.shown;
+  if (!run.shown) return;
+  const frame = { left: 58, right: svg.clientWidth - 14, top: 8, bottom: svg.clientHeight - 22 };
+  const width = frame.right - frame.left;
+  const height = (frame.bottom - frame.top) / layers.length;
+  const x = (position) => frame.left + (Math.min(Math.max(position - first, 0), last - first) / (last - first)) * width;
+  const nameOf = (layer) => (layer === 0 ? "embed" : layer === layers.length - 1 ? "head" : String(layer - 1));
+  // A cell shows the most of its steps, so that a spike stays visible. A frozen layer has no cells.
+  const values = layers.flatMap(({ points }) => points.map(most)).filter((value) => value > 0);
+  const [low, high] = [smallest(values), largest(values)];
+  legend.textContent = values.length > 0 ? ` ${run.name}: dark ${plain(low)}, bright ${plain(high)}` : ` ${run.name}`;
+  layers.forEach(({ points }, layer) => {
+    const y = frame.bottom - (layer + 1) * height;
+    points.forEach((point, i) => {
+      const [left, right] = [x(i > 0 ? points[i - 1][axis()] : first), x(point[axis()])];
+      if (right <= left || !(most(point) > 0)) return;
+      const level = Math.log(most(point) / low) / (Math.log(high / low) || 1);
+      const cell = add(svg, "rect", { class: "cell", x: left, y, width: right - left, height, "shape-rendering": "crispEdges",
+                                      fill: `hsl(${270 - 215 * level} 70% ${22 + 40 * level}%)` });
+      add(cell, "title", {}, `${plain(most(point))} in layer ${nameOf(layer)}, step ${whole(point[0])}`);
+    });
+    const every = Math.ceil(14 / height);
+    if (layer === layers.length - 1 || (layer % every === 0 && layer + every < layers.length)) {
+      add(svg, "text", { x: frame.left - 6, y: y + height / 2 + 4, "text-anchor": "end" }, nameOf(layer));
+    }
+  });
+  for (const tick of linearTicks(first, last, width / 70, { finest: 1 })) {
+    add(svg, "text", { x: x(tick), y: frame.bottom + 16, "text-anchor": "middle" }, count(tick));
+  }
+}
+
 function drawCharts() {
   const shown = runs.filter((run) => run.shown);
   const ends = shown.map((run) => (axis() ? run.curves.tokens?.last ?? 0 : run.steps));
@@ -288,6 +326,7 @@ function drawCharts() {
   // A branch begins late; any other run is drawn from 0.
   const first = smallest(starts) > last / 4 && smallest(starts) < last ? smallest(starts) : 0;
   for (const chart of CHARTS) drawChart(chart, shown, zoom ?? [first, last]);
+  for (const map of LAYER_MAPS) drawLayerMap(map, zoom ?? [first, last]);
 }
 
 function setZoom(range) {
@@ -304,6 +343,11 @@ for (const chart of CHARTS) {
   const heading = add(section, "h2", {}, chart.title);
   if (runs.some((run) => run.curves[chart.fields[1]])) add(heading, "small", {}, ` dashed: ${chart.second}`);
   chart.svg = add(section, "svg", { role: "img", "aria-label": chart.title });
+}
+for (const map of LAYER_MAPS) {
+  const section = add(byId("charts"), "section");
+  map.legend = add(add(section, "h2", {}, map.title), "small");
+  map.svg = add(section, "svg", { role: "img", "aria-label": map.title });
 }
 byId("across").onchange = () => setZoom(null);
 byId("logarithmic").onchange = byId("usual").onchange = drawCharts;

@@ -9,8 +9,10 @@ UpdateRules adamw_rules(const OptimizerOptions& options) {
                                   .beta2 = options.beta2,
                                   .eps = options.eps,
                                   .weight_decay = options.weight_decay};
-  return UpdateRules::for_all({.state = {{"exp_avg"}, {"exp_avg_sq"}},
-                               .apply = std::bind_front(run_update_kernel, constants)});
+  return UpdateRules::for_all(
+      {.state = {{"exp_avg", options.moments}, {"exp_avg_sq", options.moments}},
+       .apply = std::bind_front(run_update_kernel, constants),
+       .needs_segments = options.moments != DType::fp32});
 }
 
 }  // namespace weft

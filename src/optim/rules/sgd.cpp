@@ -8,7 +8,10 @@ UpdateRules sgd_rules(const OptimizerOptions& options) {
                                   .beta1 = options.momentum,
                                   .weight_decay = options.weight_decay};
   UpdateRule rule{.apply = std::bind_front(run_update_kernel, constants)};
-  if (options.momentum != 0) rule.state = {{"momentum_buffer"}};
+  if (options.momentum != 0) {
+    rule.state = {{"momentum_buffer", options.moments}};
+    rule.needs_segments = options.moments != DType::fp32;
+  }
   return UpdateRules::for_all(std::move(rule));
 }
 

@@ -75,7 +75,34 @@ def loss_of(model: Any, batch: Batch, precision: str = "fp32") -> torch.Tensor:
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
+class _MuonAndAdamW(torch.optim.Optimizer):
+    def __init__(self, model: Any, settings: Settings) -> None:
+        super().__init__(model.parameters(), {})
+        blocks = [
+            m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)
+        ]
+        matrices = [p for block in blocks for p in block.parameters() if p.dim() == 2]
+        muon = torch.optim.Muon(
+            matrices,
+            weight_decay=settings["optimizer.weight-decay"],
+            momentum=settings["optimizer.momentum"] or 0.95,
+            adjust_lr_fn="match_rms_adamw",
+        )
+        adamw = _make_optimizer(model, {**settings, "optimizer.name": "adamw"})
+        for group in adamw.param_groups:
+            group["params"] = [p for p in group["params"] if all(p is not m for m in matrices)]
+        self.parts = muon, adamw
+        self.param_groups = muon.param_groups + adamw.param_groups
+        muon.state = adamw.state = self.state
+
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step(closure)
+
+
 def _make_optimizer(model: Any, settings: Settings) -> Any:
+    if settings["optimizer.name"] == "muon":
+        return _MuonAndAdamW(model, settings)
     groups = [
         {"params": [p for p in model.parameters() if p.dim() > 1]},
         {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0},

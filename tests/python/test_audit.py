@@ -1,0 +1,86 @@
+"""Faulty hardware is caught before it reaches a checkpoint, and sound hardware is left alone."""
+
+import pytest
+
+from faults import faulty_rank
+from harness import assert_identical, is_cuda_build
+
+SETTINGS = {
+    "train.steps": 8,
+    "checkpoint.every": 2,
+    "checkpoint.keep": 9,
+    "checkpoint.async": False,
+    "memory.zero": 0,
+}
+LAST_MATRIX = "model.layers.1.mlp.down_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def unbroken(new_run, tiny_config):
+    if is_cuda_build():
+        pytest.skip("the faults are a CPU's")
+    run = new_run(tiny_config("llama"), SETTINGS)
+    run.train(ranks=2)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("group", "later"),
+    [
+        ("model", {}),
+        # No save is due for long, so it is the updates' own checksums that end this run.
+        ("optimizer/exp_avg_sq", {"checkpoint.every": 100, "memory.placement": "host"}),
+    ],
+)
+def test_a_flipped_bit_is_never_saved(new_run, tiny_config, unbroken, group, later):
+    run = new_run(tiny_config("llama"), SETTINGS)
+    run.train({"run.stop-at": 2}, ranks=2)
+    values = unbroken.tensors(group, step=2)[LAST_MATRIX][-1, :4]
+    result = run.train(later, ranks=2, env=faulty_rank(run, "flip", 1, [1], values), expect=69)
+    assert "flipped a bit" in result.stderr
+    assert "changed in the memory of rank 1 (host " in result.stderr
+    assert "rank 0" not in result.stderr
+    assert run.column("step")[-1] == 4
+    assert run.checkpoints() == [run.checkpoint(2)]
+    assert len((run.dir / "faulty-nodes").read_text().split()) == 1
+
+
+@pytest.mark.parametrize(
+    ("ranks", "later", "finding"),
+    [
+        (4, {}, "differs from the majority's on rank 1 (host "),
+        (2, {"checkpoint.every": 100, "run.audit-every": 4}, "no majority, between rank 0 (host "),
+    ],
+)
+def test_wrong_arithmetic_is_never_saved(new_run, tiny_config, unbroken, ranks, later, finding):
+    run = new_run(tiny_config("llama"), {**SETTINGS, **later})
+    result = run.train(ranks=ranks, env=faulty_rank(run, "rounding", 1, [3]), expect=69)
+    assert "audit after step 4" in result.stderr
+    assert finding in result.stderr
+    assert "rank 1 (host " in result.stderr
+    assert run.checkpoints() == ([] if later else [run.checkpoint(2)])
+
+
+@pytest.mark.nccl
+def test_a_healthy_run_is_not_accused(new_run, tiny_config):
+    """fp16 skips its first steps here, and the resume changes where and how the state is kept."""
+    settings = {
+        "train.steps": 12,
+        "train.precision": "fp16",
+        "train.deterministic": False,
+        "optimizer.name": "muon",
+        "optimizer.moments": "bf16",
+        "optimizer.loss-scale": 2**21,
+        "run.audit-every": 1,
+        "checkpoint.every": 3,
+    }
+    run = new_run(tiny_config("mixtral"), settings)
+    run.train({"run.stop-at": 8, "memory.zero": 3, "memory.placement": "host"}, ranks=2)
+    run.train({"parallel.tensor": 2, "parallel.expert": 2}, ranks=2)
+    assert set(run.column("skipped")[:8]) == {True, False}
+
+
+def test_audits_change_no_bit(new_run, tiny_config, unbroken):
+    run = new_run(tiny_config("llama"), SETTINGS)
+    run.train({"run.audit-every": 0}, ranks=2)
+    assert_identical(run.tensors(), unbroken.tensors())

@@ -1,0 +1,153 @@
+"""Muon against torch.optim.Muon, and against itself under other layouts."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from harness import SMOOTH_EPS, assert_identical, assert_tensors_close
+from harness.compare import relative_errors
+
+MUON = {"optimizer.name": "muon", "optimizer.eps": SMOOTH_EPS, "checkpoint.every": 1}
+MUON |= {"checkpoint.keep": 9, "optimizer.lr": 0.01, "optimizer.clip-norm": 0.5}
+GROUPS = ["model", "optimizer/momentum_buffer", "optimizer/exp_avg", "optimizer/exp_avg_sq"]
+# One flipped bf16 rounding in the iteration's input changes most roundings after it, and the
+# iteration then amplifies them.
+ROUNDING = 0.05
+
+
+def moves(run, step):
+    before, after = run.tensors(step=step - 1), run.tensors(step=step)
+    return {name: after[name] - before[name] for name in after}
+
+
+def torch_moves(run, step):
+    """What torch.optim.Muon does at this step, given the run's own weights and gradients."""
+    import torch
+
+    weights = run.tensors(step=step - 1)
+    before, after = (run.tensors("optimizer/momentum_buffer", at) for at in (step - 1, step))
+    expected = {}
+    for name, momentum in before.items():
+        parameter = torch.nn.Parameter(torch.tensor(weights[name]))
+        gradient = (after[name].astype("float64") - 0.95 * momentum.astype("float64")) / 0.05
+        parameter.grad = torch.tensor(gradient, dtype=torch.float32)
+        optimizer = torch.optim.Muon(
+            [parameter], run.settings["optimizer.lr"], adjust_lr_fn="match_rms_adamw"
+        )
+        optimizer.state[parameter]["momentum_buffer"] = torch.tensor(momentum)
+        optimizer.step()
+        expected[name] = parameter.detach().numpy() - weights[name]
+    return expected
+
+
+def assert_follows_torch(run, step):
+    expected = torch_moves(run, step)
+    actual = {name: move for name, move in moves(run, step).items() if name in expected}
+    errors = relative_errors(actual, expected)
+    assert max(errors.values()) < ROUNDING
+    assert min(errors.values()) < 1e-4
+    return errors
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_training_follows_torch(new_run, tiny_model, family):
+    from harness import reference
+
+    run = new_run(tiny_model(family), {**MUON, "train.steps": 6, "optimizer.lr": 1e-3})
+    run.train()
+    first = reference.train(run, {"train.steps": 1})
+    for group in GROUPS[1:]:
+        assert_tensors_close(run.tensors(group, step=1), first.groups[group])
+    expected = reference.train(run)
+    np.testing.assert_allclose(run.column("loss"), expected.losses, rtol=0, atol=1e-3)
+    start = {
+        n: p.detach().numpy() for n, p in reference.load(tiny_model(family)).named_parameters()
+    }
+    actual, wanted = (
+        {name: weights[name] - start[name] for name in start}
+        for weights in (run.tensors(), expected.groups["model"])
+    )
+    assert_tensors_close(actual, wanted, ROUNDING)
+    assert_follows_torch(run, 6)
+
+
+# The widths divide by no number of ranks, and four tensor ranks replicate the KV heads.
+MODELS = {
+    "gpt2": {"n_layer": 4, "n_head": 8, "n_inner": 53},
+    "llama": {
+        "num_hidden_layers": 4,
+        "num_attention_heads": 8,
+        "intermediate_size": 53,
+        "model_type": "deepseek",
+        "architectures": ("DeepseekForCausalLM",),
+        "moe_layer_freq": 2,
+        "n_routed_experts": 6,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 11,
+    },
+}
+LAYOUTS = [
+    ("gpt2", 3, {"memory.zero": 1, "memory.chunk-size": "off"}),
+    ("gpt2", 4, {"parallel.tensor": 2, "parallel.pipeline": 2, "memory.placement": "host"}),
+    ("gpt2", 4, {"parallel.context": 2, "memory.zero": 3, "memory.shard-ranks": 2}),
+    ("llama", 4, {"parallel.tensor": 4, "parallel.expert-tensor": 2, "memory.zero": 0}),
+    (
+        "llama",
+        4,
+        {"parallel.tensor": 2, "parallel.expert": 2, "memory.zero": 3, "memory.placement": "host"},
+    ),
+]
+SWEPT = {**MUON, "train.steps": 2, "train.global-batch": 12}
+
+
+@pytest.fixture(scope="module")
+def alone(one_rank, tiny_config):
+    return functools.cache(lambda family: one_rank(tiny_config(family, **MODELS[family]), SWEPT))
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize(("family", "ranks", "layout"), LAYOUTS, ids=str)
+def test_a_layout_takes_the_step_of_one_rank(new_run, alone, family, ranks, layout):
+    expected = alone(family)
+    run = new_run(expected.settings["model.path"], {**SWEPT, "run.from": expected.checkpoint(1)})
+    run.train(layout, ranks=ranks)
+    for group in GROUPS[1:]:
+        assert_tensors_close(run.tensors(group), expected.tensors(group))
+    start = expected.tensors(step=1)
+    moved = {name: weights - start[name] for name, weights in run.tensors().items()}
+    errors = relative_errors(moved, moves(expected, 2))
+    assert max(errors.values()) < ROUNDING
+    # Most matrices see no flipped rounding, and those agree as closely as under AdamW.
+    matrices = [errors[name] for name in expected.tensors("optimizer/momentum_buffer")]
+    assert min(matrices) < 1e-5
+
+
+def test_routers_and_each_expert_follow_torch(alone):
+    errors = assert_follows_torch(alone("llama"), 2)
+    assert {"model.layers.0.mlp.gate.weight", "model.layers.0.mlp.experts.5.up_proj.weight"} < set(
+        errors
+    )
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize("placement", ["device", "host"])
+def test_a_resume_is_exact(new_run, tiny_config, placement):
+    settings = {**MUON, "train.steps": 4, "train.precision": "bf16", "optimizer.moments": "bf16"}
+    settings |= {"train.deterministic": True, "memory.placement": placement}
+    run = new_run(tiny_config("llama", **MODELS["llama"]), settings)
+    run.train(ranks=2)
+    resumed = new_run(None, {**settings, "run.from": run.checkpoint(2)})
+    resumed.train({"model.path": run.settings["model.path"]}, ranks=2)
+    for group in GROUPS:
+        assert_identical(resumed.tensors(group), run.tensors(group))
+    assert max(relative_errors(moves(run, 4), moves(run, 3)).values()) > 0.1
+
+
+def test_a_branch_may_change_to_muon(new_run, one_rank, tiny_config):
+    adamw = one_rank(tiny_config("llama"))
+    branch = new_run(tiny_config("llama"), {"run.from": adamw.checkpoint(), "train.steps": 2})
+    changes = {"optimizer.name": "muon", "run.allow-change": "optimizer.name,train.steps"}
+    branch.train(changes)
+    assert "momentum = 0.95" in (branch.dir / "deck.ini").read_text()
