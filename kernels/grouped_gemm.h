@@ -26,4 +26,15 @@ void grouped_input_gradient(Stream& stream, const Tensor& offsets, const Factor&
 void add_grouped_weight_gradient(Stream& stream, const Tensor& offsets, const Factor& x,
                                  const Factor& d_out, const Tensor& d_weights);
 
+/// The operands of one weight gradient.
+struct GradientTerm {
+  Tensor offsets;
+  Factor x;
+  Factor d_out;
+};
+
+/// Adds two weight gradients. Where it can, it reads and writes `d_weights` only once.
+void add_grouped_weight_gradients(Stream& stream, const GradientTerm& first,
+                                  const GradientTerm& second, const Tensor& d_weights);
+
 }  // namespace weft::kernels

@@ -29,6 +29,7 @@ struct Call {
     return accumulates() ? d.rows / experts() : product == Product::forward ? d.cols : a.cols;
   }
   int64_t in() const { return product == Product::forward ? a.cols : d.cols; }
+  int64_t flops() const { return 2 * rows() * out() * in(); }
   /// In a transpose, this leaves out most of the room between experts.
   int64_t rows() const {
     return accumulates() && fp8() ? a.cols - (experts() - 1) * expert_spacing : a.rows;
@@ -112,8 +113,11 @@ bool launch_grouped_kernel([[maybe_unused]] Stream& stream, [[maybe_unused]] con
                            [[maybe_unused]] const Tensor& scratch) {
   if constexpr (WEFT_GROUPED_GEMM) {
     using grouped::Format;
-    const Backend& backend = *stream.device().state().backend;
+    Device::State& state = stream.device().state();
+    const Backend& backend = *state.backend;
     if (!is_hopper(backend.capability())) return false;
+    const int blocks =
+        state.sharing.blocks_for(call.flops() / (call.fp8() ? 2 : 1), backend.multiprocessors());
     const grouped::Problem problem{.offsets = call.offsets.as<int32_t>(),
                                    .experts = narrow(call.experts()),
                                    .out = narrow(call.out()),
@@ -123,6 +127,7 @@ bool launch_grouped_kernel([[maybe_unused]] Stream& stream, [[maybe_unused]] con
                                    .d = {call.d.data, call.d.stride},
                                    .spacing = expert_spacing,
                                    .scratch = scratch.data,
+                                   .blocks = std::min(blocks, grouped::most_blocks) / 2 * 2,
                                    .gpu = backend.gpu_number(),
                                    .stream = stream.native()};
     const auto launch = call.fp8()                    ? grouped::launch<product, Format::fp8>
@@ -157,7 +162,7 @@ void multiply(Stream& stream, std::string label, const Tensor& offsets, const Fa
   const Launch launch(
       stream, label,
       {.bytes = call.a.bytes() + call.b.bytes() + d.bytes() * (call.accumulates() ? 2 : 1),
-       .flops = 2 * call.rows() * call.out() * call.in()});
+       .flops = call.flops()});
   if (launch.dry()) return;
   if (suits_grouped_kernel(call) && launch_grouped_kernel<product>(stream, call, scratch)) return;
   if (gpu) {
@@ -186,6 +191,13 @@ void add_grouped_weight_gradient(Stream& stream, const Tensor& offsets, const Fa
                                  const Factor& d_out, const Tensor& d_weights) {
   multiply<Product::weight_gradient>(stream, "grouped_weight_gradient", offsets, d_out, x,
                                      d_weights);
+}
+
+void add_grouped_weight_gradients(Stream& stream, const GradientTerm& first,
+                                  const GradientTerm& second, const Tensor& d_weights) {
+  for (const GradientTerm* term : {&first, &second}) {
+    add_grouped_weight_gradient(stream, term->offsets, term->x, term->d_out, d_weights);
+  }
 }
 
 }  // namespace weft::kernels

@@ -8,6 +8,7 @@
 #include "kernels/runtime/attender.h"
 #include "kernels/runtime/backend.h"
 #include "kernels/runtime/multiplier.h"
+#include "kernels/sharing.h"
 
 namespace weft {
 
@@ -22,6 +23,7 @@ struct Device::State {
   WaitCheck wait_check;
   std::function<void(const std::string&)> print_warning;
   std::set<std::string> warnings;
+  kernels::Sharing sharing;
   std::unique_ptr<Backend> backend;
   std::optional<portable::Runtime> kokkos;
   Arena device_arena;

@@ -4,6 +4,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/fp8.h"
+#include "kernels/sharing.h"
 
 namespace weft {
 
@@ -33,6 +34,16 @@ BatchShare EngineOptions::share(int data_rank) const {
           .pack = pack_limits()};
 }
 
+bool EngineOptions::pairs_expert_gradients(const DeviceOptions& device) const {
+  constexpr int64_t enough_rows = 1024;
+  const int64_t rows = RowLayout(Mesh(layout, 0), micro_batch, sequence_length).own_rows;
+  return rows * config.moe.top_k < enough_rows * config.moe.experts && device.gpu &&
+         !device.deterministic && precision != DType::fp32 && trains && micro_batches > 1 &&
+         has_room_for_pairs && config.frozen.empty() && layout.dispatch_ranks() == 1 &&
+         memory.zero < 2 && memory.placement == Placement::device &&
+         memory.recompute == Recompute::none;
+}
+
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
                           ExpertPool* expert_pool) {
   const Mesh mesh(options.layout, rank);
@@ -48,6 +59,8 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .fp8 = options.fp8,
           .keeps_fp8_weights = options.keeps_fp8_weights(),
           .keeps_frozen_fp8_weights = options.keeps_frozen_fp8_weights(),
+          .postpones_expert_gradients = options.postpones_expert_gradients(),
+          .pairs_expert_gradients = options.pairs_expert_gradients(device.options()),
           .recompute = options.memory.recompute,
           .seed = options.seed,
           .compute = device.compute(),
@@ -81,6 +94,7 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
       sums_(device.compute()),
       staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, Sums::capacity + 1)) {
   const int64_t experts = options_.config.moe.experts;
+  kernels::sharing_of(device).expect_collectives(options_.layout.ranks() > 1);
   if (experts == 0 || !options_.trains) return;
   const int64_t layers = std::ssize(options_.config.layers);
   expert_loads_ = device.compute().allocate(DType::i32, layers, experts);

@@ -40,9 +40,10 @@ struct EngineOptions {
   int64_t layer_metrics_every = 0;  ///< Steps between measurements of the layers' norms, or 0.
   /// How many chunks stay on the device instead of being offloaded. See fit_memory().
   int64_t device_chunks = std::numeric_limits<int64_t>::max();
-  /// The size of the ExpertPool, which is used if the worst routing does not fit. See fit_memory().
+  /// The size of the ExpertPool, which expert parallelism uses. See fit_memory().
   std::optional<int64_t> expert_pool_bytes;
   bool has_room_for_fp8_weights = true;  ///< See fit_memory().
+  bool has_room_for_pairs = true;
   /// Coefficients of the routers' losses.
   double balance_loss = 0;
   double z_loss = 0;
@@ -79,6 +80,16 @@ struct EngineOptions {
            (memory.zero < 3 || layout.data * layout.context == 1) &&
            memory.placement == Placement::device;
   }
+
+  /// From ZeRO 2 on, a gradient may be reduced after every micro-batch. Under full recomputation,
+  /// the operands would take more memory than the activations.
+  bool postpones_expert_gradients() const {
+    return memory.zero < 2 && memory.recompute != Recompute::full;
+  }
+  /// Pairing takes memory, and pays only on a GPU, where an expert has so few rows that reading and
+  /// writing its gradient takes longer than the product. It changes the order of sums, so a
+  /// deterministic run does not let free memory decide on it.
+  bool pairs_expert_gradients(const DeviceOptions& device) const;
 };
 
 /// Collective. `options` must outlive the result.

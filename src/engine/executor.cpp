@@ -55,7 +55,8 @@ class Executor {
   void run_task(const Task& task, std::optional<int> unit_after) {
     const bool backward = task.direction == Direction::backward;
     const Region region(stage_.context.compute.device(), backward ? "backward" : "forward");
-    const MicroBatch& batch = batches_[task.micro_batch];
+    MicroBatch batch = batches_[task.micro_batch];
+    batch.later_micro_batches = std::ssize(batches_) - 1 - task.micro_batch;
     const std::vector<int> units = units_of(task);
     Buffer flowing = take_input(task);
     for (size_t index = 0; index < units.size(); ++index) {

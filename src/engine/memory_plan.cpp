@@ -47,19 +47,30 @@ void compute_trimmed_gradients(Engine& engine) {
   }
 }
 
+void fit_expert_pool(MemoryPlan& plan, int64_t limit) {
+  // A rank's loads are summed over its layers, so twice the even load is rare.
+  constexpr double ample_load = 2;
+  const ExpertPool::Needs& needs = plan.expert_needs;
+  const int64_t other_bytes = plan.device_bytes - *plan.expert_pool_bytes;
+  const int64_t left = (limit - other_bytes) / Arena::alignment * Arena::alignment;
+  const int64_t ample = needs.bytes_for(std::min(ample_load, needs.worst_load));
+  plan.expert_pool_bytes = std::clamp(left, needs.least_bytes(), ample);
+  plan.device_bytes = other_bytes + *plan.expert_pool_bytes;
+}
+
 }  // namespace
 
 EngineOptions MemoryPlan::applied_to(EngineOptions options) const {
   options.device_chunks = device_chunks;
   options.expert_pool_bytes = expert_pool_bytes;
   options.has_room_for_fp8_weights = has_room_for_fp8_weights;
+  options.has_room_for_pairs = has_room_for_pairs;
   return options;
 }
 
 std::optional<double> MemoryPlan::routing_room() const {
-  if (!expert_pool_bytes) return std::nullopt;
-  const int64_t even_pool_bytes = *expert_pool_bytes - (device_bytes - even_routing_bytes);
-  return static_cast<double>(*expert_pool_bytes) / static_cast<double>(even_pool_bytes);
+  if (!expert_pool_bytes || device_bytes >= worst_routing_bytes) return std::nullopt;
+  return expert_needs.load_in(*expert_pool_bytes);
 }
 
 void compute_dry_gradients(Engine& engine) {
@@ -69,7 +80,11 @@ void compute_dry_gradients(Engine& engine) {
 
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network) {
-  Engine engine(options, rank, dry_device, network);
+  EngineOptions pooled = options;
+  if (options.layout.dispatch_ranks() > 1) {
+    pooled.expert_pool_bytes = options.expert_pool_bytes.value_or(0);
+  }
+  Engine engine(pooled, rank, dry_device, network);
   ChunkStore& store = engine.store();
   store.fill(Field::master, {});
   store.share_weights();
@@ -86,7 +101,8 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
 
   MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),
                   .store = store.summary(),
-                  .has_room_for_fp8_weights = options.has_room_for_fp8_weights};
+                  .has_room_for_fp8_weights = options.has_room_for_fp8_weights,
+                  .has_room_for_pairs = options.has_room_for_pairs};
   Arena& host = dry_device.arena(Space::host);
   if (duties.checkpoints) {
     plan.checkpoint_buffer_bytes =
@@ -96,8 +112,13 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
   }
   plan.device_bytes = dry_device.arena(Space::device).peak_bytes();
   if (const ExpertPool* pool = engine.expert_pool()) {
-    plan.expert_pool_bytes = pool->peak_bytes();
-    plan.device_bytes += pool->peak_bytes();
+    const ExpertPool::Needs& needs = plan.expert_needs = pool->needs();
+    const int64_t given = options.expert_pool_bytes.value_or(0);
+    const int64_t other_bytes = plan.device_bytes - given;
+    plan.even_routing_bytes = other_bytes + needs.bytes_for(1);
+    plan.worst_routing_bytes = other_bytes + needs.bytes_for(needs.worst_load);
+    plan.expert_pool_bytes = given > 0 ? given : needs.bytes_for(1);
+    plan.device_bytes = other_bytes + *plan.expert_pool_bytes;
   }
   plan.host_bytes = host.peak_bytes();
   return plan;
@@ -112,26 +133,17 @@ MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
     return dry_run(options, duties, rank, dry_device, network);
   };
   options.expert_pool_bytes.reset();
-  MemoryPlan worst = place_chunks(options.memory.placement, limit, plan_with);
-  if (worst.device_bytes > limit &&
+  MemoryPlan plan = place_chunks(options.memory.placement, limit, plan_with);
+  if (plan.device_bytes > limit && options.pairs_expert_gradients(device)) {
+    options.has_room_for_pairs = false;
+    plan = place_chunks(options.memory.placement, limit, plan_with);
+  }
+  if (plan.device_bytes > limit &&
       (options.keeps_fp8_weights() || options.keeps_frozen_fp8_weights())) {
     options.has_room_for_fp8_weights = false;
-    worst = place_chunks(options.memory.placement, limit, plan_with);
+    plan = place_chunks(options.memory.placement, limit, plan_with);
   }
-  if (options.layout.dispatch_ranks() == 1) return worst;
-
-  options.expert_pool_bytes = 0;
-  const MemoryPlan even = plan_with(worst.device_chunks);
-  // A pool cannot share memory with other buffers, so with few ranks it may save nothing.
-  const bool has_pool = worst.device_bytes > limit && even.device_bytes < worst.device_bytes;
-  MemoryPlan plan = has_pool ? even : worst;
-  plan.even_routing_bytes = std::min(even.device_bytes, worst.device_bytes);
-  plan.worst_routing_bytes = worst.device_bytes;
-  if (has_pool && plan.device_bytes < limit) {
-    const int64_t spare = (limit - plan.device_bytes) / Arena::alignment * Arena::alignment;
-    plan.expert_pool_bytes = plan.expert_pool_bytes.value_or(0) + spare;
-    plan.device_bytes += spare;
-  }
+  if (plan.expert_pool_bytes) fit_expert_pool(plan, limit);
   return plan;
 }
 

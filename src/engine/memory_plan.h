@@ -16,12 +16,14 @@ struct MemoryPlan {
   int64_t host_bytes = 0;
   int64_t checkpoint_buffer_bytes = 0;  ///< Part of `host_bytes`.
   ChunkStore::Summary store;
-  /// With expert parallelism, the device memory needed depends on the routing. These are otherwise
-  /// 0.
+  /// With expert parallelism, the device memory in which that routing recomputes nothing. These are
+  /// otherwise 0.
   int64_t even_routing_bytes = 0;
   int64_t worst_routing_bytes = 0;
   std::optional<int64_t> expert_pool_bytes;  ///< Part of `device_bytes`.
+  ExpertPool::Needs expert_needs;
   bool has_room_for_fp8_weights = true;
+  bool has_room_for_pairs = true;
 
   /// Returns the options of an engine that follows this plan.
   EngineOptions applied_to(EngineOptions options) const;
@@ -29,8 +31,8 @@ struct MemoryPlan {
   int64_t working_bytes() const { return device_bytes - store.device.total(); }
   /// The host memory that the rank takes, which on a CPU includes the device's memory.
   int64_t bytes_on_node(bool gpu) const { return host_bytes + (gpu ? 0 : device_bytes); }
-  /// How many times the load of an even routing the experts' buffers can hold. Empty if any routing
-  /// fits.
+  /// How many times the load of an even routing the experts can keep for the backward pass. Empty
+  /// if they can keep any.
   std::optional<double> routing_room() const;
 };
 
@@ -45,15 +47,15 @@ struct Duties {
 void compute_dry_gradients(Engine& engine);
 
 /// Starts an engine and takes one step on a dry device, which needs neither MPI nor a GPU. Tokens
-/// are routed evenly. If the options ask for an expert pool of size 0, it gets the size that this
+/// are routed evenly. Unless the options give the expert pool a size, it gets the size that this
 /// routing needs.
 MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank, Device& dry_device,
                    CountingNetwork& network);
 
 /// Resolves memory.placement for one rank, keeping as many chunks on the device as the placement
-/// allows and `limit` holds. The experts get room for the worst routing if that fits, and otherwise
-/// all the memory that is left. The fp8 casts of weights are cached only if there is still room for
-/// them. The result may exceed the limit.
+/// allows and `limit` holds. Under expert parallelism, the experts get room for twice their even
+/// load, or else all the memory that is left. Weight gradients are paired, and the fp8 casts of
+/// weights are cached, only if there is room for that. The result may exceed the limit.
 MemoryPlan fit_memory(EngineOptions options, const Duties& duties, int rank,
                       const DeviceOptions& device, int64_t limit);
 

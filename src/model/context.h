@@ -69,6 +69,11 @@ struct ModelContext {
   /// Whether weights are cast to fp8 once per step, not once per GEMM.
   bool keeps_fp8_weights = false;
   bool keeps_frozen_fp8_weights = false;  ///< Whether frozen ones are cast only once in all.
+  /// Whether an expert's weight gradient may be postponed to a later micro-batch, to cover an
+  /// all-to-all there.
+  bool postpones_expert_gradients = false;
+  /// Whether local experts multiply two micro-batches' rows in one weight gradient.
+  bool pairs_expert_gradients = false;
   Recompute recompute;
   uint64_t seed;
   Stream& compute;
@@ -77,7 +82,7 @@ struct ModelContext {
   Communicator& context_ranks;
   Communicator& sample_ranks;  ///< Holds only this rank in a model without experts.
   Communicator& dispatch_ranks;
-  /// Without a pool, the experts' buffers are sized for the worst possible routing.
+  /// Holds the buffers whose size depends on the routing. Without it, the device's arena does.
   ExpertPool* expert_pool = nullptr;
   KvCache* kv_cache = nullptr;  ///< Present only in generation.
   /// A rehearsal routes by these logits, fp32 [own rows, experts], in place of every router's.
@@ -146,7 +151,8 @@ struct RowPlaces {
 
 struct MicroBatch {
   bool training = true;
-  bool replay = false;  ///< Set while full recomputation repeats a forward pass.
+  bool replay = false;              ///< Set while full recomputation repeats a forward pass.
+  int64_t later_micro_batches = 0;  ///< How many follow this one in the step.
   int64_t step = 0;
   int64_t first_sample = 0;  ///< The index of the first sample in the global batch, or 0 in a pack.
   std::span<const int64_t> samples;  ///< The index of each sample in the global batch.

@@ -49,10 +49,11 @@ std::string describe_routing(const JobPlan& plan) {
     room = std::min(room, stage.routing_room().value_or(room));
   }
   if (std::isinf(room) || !plan.fits_device()) return text;
-  return text + fmt::format(
-                    "  The run takes all that the limit leaves, and spills to host memory, which "
-                    "is slow, if a rank's\n  experts get over {:.1f} times their even load.\n",
-                    room);
+  return text +
+         fmt::format(
+             "  Any routing runs. If a rank's experts get over {:.1f} times their even load, "
+             "they recompute the rest.\n",
+             room);
 }
 
 std::vector<std::string> keys_that_save_host_memory(const JobPlan& plan) {

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t most_ranked = 8;
 constexpr double slowest_ranked = 1.5;  // As a multiple of the best step time.
 constexpr int64_t most_dry_runs = 400;
-constexpr double least_routing_room = 1.5;
+constexpr double least_routing_room = 1;
 
 bool same_mesh(const Choice& a, const Choice& b) {
   const auto mesh = [](const Layout& x) {

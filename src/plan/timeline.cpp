@@ -133,7 +133,7 @@ std::vector<Task> tasks_of(const Job& job, int stage) {
 StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks) {
   EngineOptions options = job.options;
   options.device_chunks = device_chunks;
-  // Without a pool, the experts' kernels would count the rows of the worst routing.
+  // Without a pool, an all-to-all would wait for the work that is meant to cover it.
   if (options.layout.dispatch_ranks() > 1) options.expert_pool_bytes = 0;
 
   Device device(job.dry_device());

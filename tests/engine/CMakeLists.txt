@@ -6,3 +6,4 @@ weft_tests(objective SOURCES objective_test.cpp LIBRARIES weft_train weft_four_r
            OWN_MAIN RANKS 4)
 weft_tests(saved_state SOURCES saved_state_test.cpp LIBRARIES weft_engine)
 weft_tests(block SOURCES block_test.cpp LIBRARIES weft_engine)
+weft_tests(rounds SOURCES rounds_test.cpp LIBRARIES weft_engine)

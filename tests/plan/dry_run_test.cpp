@@ -74,7 +74,6 @@ EngineOptions random_options(unsigned seed) {
   Layout& layout = options.layout;
   layout.expert = std::gcd(layout.stage_ranks(), pick({1, 2, 3, 12}));
   layout.expert_tensor = std::gcd(layout.stage_ranks() / layout.expert, pick({1, 2, 12}));
-  if (pick({0, 1}) == 1) options.expert_pool_bytes = 0;
   return options;
 }
 
@@ -201,30 +200,28 @@ TEST_CASE("each level of recomputation saves memory") {
   CHECK(bytes[2] < bytes[0] * 3 / 10);
 }
 
-TEST_CASE("experts get room for the worst routing, or else all that the limit leaves") {
+TEST_CASE("experts get room for twice their even load, or else all that the limit leaves") {
   EngineOptions options = options_for(mixtral, {.data = 8, .expert = 8});
   options.sequence_length = 4096;
   const MemoryPlan roomy = plan_of(options);
-  CHECK(roomy.device_bytes == roomy.worst_routing_bytes);
-  CHECK(!roomy.expert_pool_bytes);
+  CHECK(roomy.routing_room().value_or(0) == Approx(2));
   // In the worst case one expert gets all the tokens of eight ranks, and with even routing a
-  // quarter of them. Each of four layers keeps a token's input, gate and up projections. One layer
-  // at a time also holds its activation.
-  const int64_t kept = (4 * (4096 + 2 * 14336) + 14336) * size_of(DType::bf16) * (8 - 2) * 4096;
+  // quarter of them. Each of four layers keeps a token's input, gate and up projections. Half a
+  // layer's are still waiting for their weight gradient, and a sixteenth is added for gaps.
+  const int64_t layer = (4096 + 2 * 14336) * size_of(DType::bf16) * (8 - 2) * 4096;
   CHECK(static_cast<double>(roomy.worst_routing_bytes - roomy.even_routing_bytes) ==
-        Approx(kept).epsilon(0.15));
+        Approx(static_cast<double>(5 * layer) * 17 / 16).epsilon(0.11));
 
   const int64_t limit = roomy.even_routing_bytes + (int64_t{1} << 30);
   const MemoryPlan tight = plan_of(options, limit);
   CHECK(tight.device_bytes == limit);
-  REQUIRE(tight.expert_pool_bytes);
-  options.expert_pool_bytes = tight.expert_pool_bytes;
   Device device({.dry = true, .gpu = true});
   CountingNetwork network(0);
-  dry_run(options, {}, 0, device, network);
+  dry_run(tight.applied_to(options), {}, 0, device, network);
   CHECK(device.arena(Space::device).peak_bytes() <= limit);
 
-  CHECK(plan_of(options, 1).device_bytes == roomy.even_routing_bytes);
+  CHECK(plan_of(options, roomy.even_routing_bytes).routing_room().value_or(0) == Approx(1));
+  CHECK(plan_of(options, 1).routing_room().value_or(0) == Approx(0.5));
 }
 
 TEST_CASE("rows make one exchange each way, and none when the experts are local") {

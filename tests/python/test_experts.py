@@ -6,7 +6,13 @@ import re
 import numpy as np
 import pytest
 
-from harness import SMOOTH_EPS, assert_same_training, assert_tensors_close, write_megatron
+from harness import (
+    SMOOTH_EPS,
+    assert_identical,
+    assert_same_training,
+    assert_tensors_close,
+    write_megatron,
+)
 from harness.models import edited_weights, write_model
 
 SMALLEST = {
@@ -126,25 +132,31 @@ def test_eval_with_experts_on_several_ranks(new_run, tiny_config, tmp_path):
     assert score["loss"] == pytest.approx(run.evaluate()["loss"], abs=1e-5)
 
 
-def test_a_limit_below_the_worst_routing_is_kept(new_run, tiny_model, tmp_path):
-    wide = {"moe_intermediate_size": 256, "n_shared_experts": None}
-    model = tiny_model("deepseek", n_routed_experts=8, num_experts_per_tok=1, **wide)
-    settings = {**EXPERT_4, "data.sequence-length": 128, "train.global-batch": 8}
-    settings |= {"train.micro-batch": 2, "optimizer.eps": SMOOTH_EPS}
+@pytest.mark.parametrize(
+    ("width", "layout"),
+    [
+        pytest.param(16, EXPERT_4, marks=pytest.mark.nccl, id="narrow"),
+        pytest.param(16, {**CUT_EXPERTS, "memory.recompute": "full"}, id="narrow-cut-replayed"),
+        pytest.param(64, {"parallel.expert": 2, "parallel.pipeline": 2}, id="wide-pipelined"),
+    ],
+)
+def test_the_worst_routing_runs_in_the_least_memory(new_run, one_rank, tmp_path, width, layout):
+    """In step 1 all tokens go to one rank, in several rounds of which it can keep few or none."""
+    model = with_tied_routers(tmp_path, hidden_size=32, moe_intermediate_size=width)
+    settings = {**TWO_SGD_STEPS, "data.sequence-length": 64, "train.global-batch": 12}
+    settings |= {"train.micro-batch": 1, "train.deterministic": True}
     roomy, tight = new_run(model, settings), new_run(model, settings)
-    assert "will spill" not in roomy.train(ranks=4).stdout
-    limit = {"memory.limit": roomy.column("device_bytes")[0] * 4 // 5}
-    assert "will spill" in tight.train(limit, ranks=4).stdout
-    assert tight.column("device_bytes")[0] <= limit["memory.limit"]
-    assert_same_training(tight, roomy)
+    roomy.train(layout, ranks=4)
+    assert roomy.column("expert_load_max")[0] == 8
+    assert_same_training(roomy, one_rank(model, settings))
 
-    # All tokens go to one rank, whose buffers then spill to the host.
-    model, settings = with_tied_routers(tmp_path, **wide), {**settings, "train.steps": 2}
-    lopsided, unlimited = new_run(model, settings), new_run(model, settings)
-    assert lopsided.train(limit, ranks=4).stderr.count("spill to host memory") == 1
-    assert max(lopsided.column("device_bytes")) <= limit["memory.limit"]
-    unlimited.train(ranks=4)
-    assert_same_training(lopsided, unlimited)
+    limit = int(1.005 * tight.least_device_bytes(layout, ranks=4))
+    result = tight.train({**layout, "memory.limit": limit}, ranks=4)
+    # Of a pipeline, the summary may show the stage that has more room.
+    assert "parallel.pipeline" in layout or "beyond 0." in result.stdout
+    assert "spills" not in result.stderr
+    assert max(tight.column("device_bytes")) <= limit
+    assert_identical(tight.tensors(), roomy.tensors())
 
 
 @pytest.mark.parametrize(

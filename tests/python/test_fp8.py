@@ -204,17 +204,17 @@ def test_neither_a_resume_nor_recomputation_changes_a_bit(
 
 @pytest.mark.nccl
 def test_a_tight_limit_changes_no_bit(new_run, tiny_config):
-    """First the weights' casts are no longer kept, and then the experts' rows move to a pool."""
+    """First the experts' pool shrinks. Then the weights' casts go, and experts recompute rows."""
     wide = {"n_routed_experts": 8, "num_experts_per_tok": 1, "moe_intermediate_size": 256}
     model = tiny_config("deepseek", **wide, n_shared_experts=None)
     settings = {**FP8, "parallel.expert": 4, "train.global-batch": 16, "data.sequence-length": 128}
     settings |= {"train.steps": 2, "train.deterministic": True}
     roomy = new_run(model, settings)
     roomy.train(ranks=4)
-    most = roomy.column("device_bytes")[0]
-    for limit, pooled in ((most - 1, False), (most * 4 // 5, True)):
+    least = int(1.005 * new_run(model, settings).least_device_bytes({}, ranks=4))
+    for limit in (roomy.column("device_bytes")[0] - 1, least):
         tight = new_run(model, {**settings, "memory.limit": limit})
-        assert ("will spill" in tight.train(ranks=4).stdout) == pooled
+        assert "experts recompute" in tight.train(ranks=4).stdout
         assert max(tight.column("device_bytes")) <= limit
         assert_identical(tight.tensors(), roomy.tensors())
 

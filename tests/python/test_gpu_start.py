@@ -57,9 +57,10 @@ def metrics_of(run_dir):
 def test_the_moe_deck_takes_only_the_memory_that_nccl_leaves(train_moe, tmp_path):
     refusal = train_moe("too-large", *batch_of(512), expect=2).stderr
     free = float(re.search(r"the free memory is (\S+) GiB", refusal)[1]) * 2**30
-    # As on a cluster, the worst routing must not fit, so that the run takes all that it may.
-    samples = next(n for n in range(1, 64) if plan_memory(n)["worst_routing_bytes"] > 1.02 * free)
-    assert "will spill" in train_moe("run", *batch_of(samples)).stdout
+    # As on a cluster, the experts must want more than is free, so that the run takes all it may.
+    plans = ((n, plan_memory(n, "--gpu-memory=1TiB")) for n in range(1, 64))
+    samples = next(n for n, planned in plans if planned["device_bytes"] > 1.02 * free)
+    assert "experts recompute" in train_moe("run", *batch_of(samples)).stdout
     lines = metrics_of(tmp_path / "run")
     assert [line["step"] for line in lines] == [1, 2]
     assert lines[0]["loss"] == pytest.approx(math.log(102_400), abs=0.2)
@@ -68,16 +69,16 @@ def test_the_moe_deck_takes_only_the_memory_that_nccl_leaves(train_moe, tmp_path
 
 @pytest.mark.gpu
 @pytest.mark.nccl
-def test_a_gpu_computes_the_same_when_the_experts_spill_to_the_host(train_moe, tmp_path):
+def test_a_gpu_computes_the_same_when_the_experts_recompute(train_moe, tmp_path):
     limit = plan_memory(1)["even_routing_bytes"]
     train_moe("roomy", *batch_of(1))
     tight = train_moe("tight", *batch_of(1), f"--memory.limit={limit}")
-    assert "spill to host memory" in tight.stderr
+    assert "beyond 1.0 times their even load" in tight.stdout
     for key in ("loss", "grad_norm"):
-        spilled, whole = (
+        recomputed, whole = (
             [line[key] for line in metrics_of(tmp_path / name)] for name in ("tight", "roomy")
         )
-        assert spilled == pytest.approx(whole, rel=2e-3)
+        assert recomputed == pytest.approx(whole, rel=2e-3)
 
 
 def test_commands_that_need_no_gpu_run_without_the_driver(tmp_path):

@@ -172,14 +172,14 @@ const char* launch(const Problem& problem) {
       {problem.experts, table.extents, nullptr},
       {table.a.addresses, table.a.strides, table.b.addresses, table.b.strides},
       {{}, nullptr, nullptr, table.d.addresses, table.d.strides},
-      {problem.gpu, cutlass::KernelHardwareInfo::query_device_multiprocessor_count(problem.gpu)}};
+      {problem.gpu, problem.blocks}};
   if constexpr (format == Format::fp8) {
     arguments.epilogue.thread.op_0.scalar_ptrs[0] = problem.a.scale;
     arguments.epilogue.thread.op_0.scalar_ptrs[1] = problem.b.scale;
   }
   // Rasterising along N keeps an expert's weights in the cache, however many rows the expert has.
   arguments.scheduler.raster_order = Order::AlongN;
-  if (Gemm::get_workspace_size(arguments) > tensor_map_bytes) return "too many multiprocessors";
+  if (Gemm::get_workspace_size(arguments) > tensor_map_bytes) return "too many thread blocks";
 
   describe_experts<product, format == Format::fp8><<<1, 256, 0, stream>>>(problem, table);
   void* tensor_maps = static_cast<char*>(problem.scratch) + table_bytes(problem.experts);

@@ -36,6 +36,9 @@ struct Problem {
   /// `(offsets[e] / spacing + e) * spacing`.
   int spacing;
   void* scratch;  ///< Device memory of scratch_bytes(experts) bytes.
+  /// The number of thread blocks, among which the tiles are dealt in turn. It must be even, and at
+  /// most `most_blocks`. An SM runs one block at a time.
+  int blocks;
   int gpu;
   void* stream;
 };
@@ -43,7 +46,8 @@ struct Problem {
 /// The scratch memory starts with a table of the experts' shapes, addresses and strides, which is
 /// followed by CUTLASS's tensor maps.
 constexpr std::int64_t table_bytes(std::int64_t experts) { return (experts + 3) / 4 * 256; }
-constexpr std::int64_t tensor_map_bytes = std::int64_t{128} << 10;
+constexpr int most_blocks = 600;
+constexpr std::int64_t tensor_map_bytes = std::int64_t{640} * most_blocks;
 constexpr std::int64_t scratch_bytes(std::int64_t experts) {
   return table_bytes(experts) + tensor_map_bytes;
 }

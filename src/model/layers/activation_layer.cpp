@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "kernels/gate_gradients.h"
 #include "kernels/routing.h"
 #include "model/layers/projections.h"
 
@@ -20,7 +21,7 @@ Operand activate(const ModelContext& context, const Operand& expanded, const Lin
 
 Operand backward_through_activation(const ModelContext& context, const Linear& first,
                                     const Tensor& d_bias, SavedActivation saved, const Linear& last,
-                                    Operand d_out, Operand d_activated) {
+                                    Operand d_out, Operand d_activated, const Tensor& dots) {
   auto& [expanded, activated] = saved;
   // An activation that was not saved is recomputed, either inside an fp8 cast or inside its own
   // backward kernel, which then writes it over its gradient.
@@ -41,6 +42,7 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
   const kernels::ActivationGradient values{context.config.activation, expanded.rows,
                                            d_activated.rows};
   const OperandSource& source = first.gradient_source();
+  expect(!dots || !(d_bias || source.fuses(values)), "dot products without a bias or a cast");
   const Along along = along_for_input(first.trains());
   const auto prepared = [&](Operand d_expanded) {
     first.prepare_gradient(d_expanded);
@@ -48,9 +50,14 @@ Operand backward_through_activation(const ModelContext& context, const Linear& f
   };
   if (!d_bias && source.fuses(values)) return prepared(source.make(values, along, expanded.sorted));
   const Tensor offsets = expanded.sorted.offsets;
-  kernels::activation_backward(context.compute, values.activation, expanded.used_rows(),
-                               d_activated.used_rows(), offsets ? Tensor{} : d_bias,
-                               is_overwritten ? d_activated.used_rows() : Tensor{});
+  if (dots) {
+    kernels::activation_backward_with_dots(context.compute, values.activation, expanded.used_rows(),
+                                           d_activated.used_rows(), dots);
+  } else {
+    kernels::activation_backward(context.compute, values.activation, expanded.used_rows(),
+                                 d_activated.used_rows(), offsets ? Tensor{} : d_bias,
+                                 is_overwritten ? d_activated.used_rows() : Tensor{});
+  }
   if (offsets && d_bias) {
     kernels::add_expert_column_sums(context.compute, offsets, expanded.rows, d_bias);
   }

@@ -19,9 +19,11 @@ struct SavedActivation {
 /// Runs the backward pass of `last` and of the activation function, given the operand `d_out` of
 /// `last`. Returns the gradient of `expanded` as an operand of `first`, and accumulates the
 /// gradient of that layer's bias in the optional `d_bias`. A caller that already has the input
-/// gradient of `last` passes it as `d_activated`.
+/// gradient of `last` passes it as `d_activated`. The optional `dots` is described in
+/// kernels/gate_gradients.h, and rules out a bias, fp8 and a saved `activated`.
 Operand backward_through_activation(const ModelContext& context, const Linear& first,
                                     const Tensor& d_bias, SavedActivation saved, const Linear& last,
-                                    Operand d_out, Operand d_activated = {});
+                                    Operand d_out, Operand d_activated = {},
+                                    const Tensor& dots = {});
 
 }  // namespace weft

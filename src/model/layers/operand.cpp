@@ -40,7 +40,7 @@ Operand allocate_cast(Stream& stream, DType format, const Tensor& shape, Along a
     cast.column_storage = std::make_shared<Buffer>(arena.allocate(format, shape.cols, length));
     cast.columns = *cast.column_storage;
   }
-  cast.scale_storage = std::make_shared<Buffer>(stream.allocate(DType::fp32, 1, 1));
+  cast.scale_storage = std::make_shared<Buffer>(arena.allocate(DType::fp32, 1, 1));
   cast.scale = *cast.scale_storage;
   cast.sorted = sorted;
   return cast;

@@ -1,9 +1,13 @@
 #include "model/moe/dispatch.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
+#include "kernels/routing.h"
+#include "kernels/sharing.h"
 #include "model/moe/expert_pool.h"
+#include "parallel/network.h"
 
 namespace weft {
 namespace {
@@ -16,83 +20,70 @@ void write_even_offsets(int64_t slots, const Tensor& all_offsets) {
   }
 }
 
+int64_t local_experts(const ModelContext& context) {
+  return context.config.moe.experts / context.mesh.layout().expert;
+}
+
 }  // namespace
 
-Dispatch::Dispatch(const ModelContext& context, const Tensor& choices)
+int64_t Dispatch::most_rows(const ModelContext& context, int64_t rows) {
+  return context.dispatch_ranks.size() * rows *
+         std::min<int64_t>(context.config.moe.top_k, local_experts(context));
+}
+
+Dispatch::Dispatch(const ModelContext& context, const RoundLimits& limits, const Tensor& choices,
+                   int64_t room)
     : context_(context),
-      local_experts_(context.config.moe.experts / context.mesh.layout().expert),
-      slots_(context.compute.allocate(DType::i32, choices.rows, choices.cols)),
-      offsets_(context.compute.allocate(DType::i32, 1, context.config.moe.experts + 1)),
-      expert_rows_(choices.size()) {
+      limits_(limits),
+      slots_(context.compute.allocate(DType::i32, choices.rows, choices.cols)) {
   Stream& compute = context.compute;
-  kernels::sort_by_expert(compute, choices, slots_, offsets_);
-  if (!communicates()) return;
-
-  // The buffer has one row of offsets from each member of the group, and then one for this rank's
-  // experts. The upload may outlive the buffer, which is safe because the host writes to pinned
-  // memory only after waiting for the stream.
   const int members = context.dispatch_ranks.size();
-  const Buffer pinned =
-      compute.device().arena(Space::host).allocate(DType::i32, members + 1, offsets_.cols);
-  gather_offsets(pinned.row_range(0, members));
-  Tensor staged = pinned;
-  std::vector<int32_t> made_up;
-  if (compute.device().dry()) {
-    made_up.resize(staged.size());
-    staged.data = made_up.data();
-    write_even_offsets(slots_.size(), staged);
-  }
-  const Tensor expert_offsets = staged.row_range(members, 1).col_range(0, local_experts_ + 1);
-  list_runs(staged.row_range(0, members), expert_offsets);
-  offsets_ = compute.allocate(DType::i32, 1, expert_offsets.cols);
-  compute.transfer(expert_offsets, offsets_);
+  const int64_t most = most_rows(context, choices.rows);
+  const int64_t most_rounds = std::max(limits.least_rounds, divide_up(most, limits.capacity));
+  offsets_ = compute.allocate(DType::i32, most_rounds, local_experts(context) + 1);
+  gathered_ = compute.allocate(DType::i32, members, context.config.moe.experts + 1);
+  const Tensor own = gathered_.row_range(context.dispatch_ranks.rank(), 1);
+  kernels::sort_by_expert(compute, choices, slots_, own);
+  // The first offset is always 0, so its place carries the rows for which there is no room, as a
+  // float.
+  kernels::fill(compute, static_cast<float>(std::max<int64_t>(most - room, 0)),
+                Tensor::over(own.data, DType::fp32, 1, 1));
+
+  // The buffer has the members' offsets, and then those of the rounds. Their upload may outlive it,
+  // which is safe because the next layer's counts arrive only after that upload.
+  pinned_ = compute.device()
+                .arena(Space::host)
+                .allocate(DType::i32, 1, gathered_.size() + offsets_.size());
+  context.link.wait(compute);
+  context.dispatch_ranks.all_gather(context.link, own, gathered_);
+  context.link.transfer(gathered_.flat(), pinned_.col_range(0, gathered_.size()));
+  counted_ = context.link.record();
 }
 
-void Dispatch::gather_offsets(const Tensor& staged) const {
-  Stream& compute = context_.compute;
-  const Buffer gathered = compute.allocate(DType::i32, staged.rows, staged.cols);
-  context_.link.wait(compute);
-  context_.dispatch_ranks.all_gather(context_.link, offsets_, gathered);
-  compute.wait(context_.link);
-  compute.transfer(gathered, staged);
-  compute.synchronize();
-}
+void Dispatch::wait_for_counts() {
+  if (!pinned_) return;
+  Device& device = context_.compute.device();
+  device.synchronize(std::exchange(counted_, {}));
+  std::vector<int32_t> made_up(device.dry() ? pinned_.size() : 0);
+  int32_t* words = device.dry() ? made_up.data() : pinned_.as<int32_t>();
+  GroupCounts counts{.offsets = Tensor::over(words, DType::i32, gathered_.rows, gathered_.cols),
+                     .slices = context_.mesh.layout().expert_tensor};
+  if (device.dry()) write_even_offsets(slots_.size(), counts.offsets);
+  const int64_t most = most_rows(context_, slots_.rows);
+  for (int64_t member = 0; member < gathered_.rows; ++member) {
+    const auto lacking = std::bit_cast<float>(std::exchange(words[member * gathered_.cols], 0));
+    counts.room.push_back(lacking == 0 ? INT64_MAX : most - static_cast<int64_t>(lacking));
+  }
+  rounds_ = plan_rounds(counts, context_.dispatch_ranks.rank(), limits_);
 
-// Both lists are ordered by expert, so the sends and receives between two members match in order.
-void Dispatch::list_runs(const Tensor& all_offsets, const Tensor& expert_offsets) {
-  const auto slots_of = [&](int member, int64_t expert) {
-    const int32_t* offset = all_offsets.row_range(member, 1).as<int32_t>() + expert;
-    return Run{.first = offset[0], .count = offset[1] - offset[0]};
-  };
-  const int slices = context_.mesh.layout().expert_tensor;
-  for (int64_t expert = 0; expert < context_.config.moe.experts; ++expert) {
-    const Run run = slots_of(context_.dispatch_ranks.rank(), expert);
-    for (int slice = 0; slice < slices; ++slice) {
-      slot_runs_.push_back(
-          {narrow(expert / local_experts_ * slices + slice), run.first, run.count});
-    }
+  const Tensor used = offsets_.row_range(0, std::ssize(rounds_));
+  const Tensor staged = Tensor::over(words + gathered_.size(), DType::i32, used.rows, used.cols);
+  for (int64_t round = 0; round < used.rows; ++round) {
+    std::ranges::copy(rounds_[round].offsets, staged.row_range(round, 1).as<int32_t>());
   }
-  const int64_t first_expert = context_.mesh.expert_rank() * local_experts_;
-  expert_rows_ = 0;
-  for (int64_t local = 0; local < local_experts_; ++local) {
-    expert_offsets.as<int32_t>()[local] = narrow<int32_t>(expert_rows_);
-    for (int member = 0; member < all_offsets.rows; ++member) {
-      expert_runs_.push_back({member, expert_rows_, slots_of(member, first_expert + local).count});
-      expert_rows_ += expert_runs_.back().count;
-    }
-  }
-  expert_offsets.as<int32_t>()[local_experts_] = narrow<int32_t>(expert_rows_);
-}
-
-std::vector<Message> Dispatch::messages(const std::vector<Run>& runs, const Tensor& rows,
-                                        int64_t part_rows) const {
-  std::vector<Message> list;
-  list.reserve(runs.size());
-  for (const auto& [peer, first, count] : runs) {
-    const int part = peer % context_.mesh.layout().expert_tensor;
-    list.push_back({peer, rows.row_range(part * part_rows + first, count)});
-  }
-  return list;
+  context_.compute.transfer(staged, used);
+  gathered_ = {};
+  pinned_ = {};
 }
 
 Arena& Dispatch::arena() const {
@@ -100,41 +91,66 @@ Arena& Dispatch::arena() const {
   return pool != nullptr ? pool->arena() : context_.compute.device().arena(Space::device);
 }
 
-Buffer Dispatch::allocate(int64_t cols) const {
-  if (context_.expert_pool != nullptr) return arena().allocate(context_.dtype, expert_rows_, cols);
-  // The size does not depend on the routing, so that every step places its buffers as the dry run
-  // did.
-  const int64_t most_of_a_member = slots_.rows * std::min(slots_.cols, local_experts_);
-  return context_.allocate(most_of_a_member * context_.dispatch_ranks.size(), cols);
+ExpertRows Dispatch::expert_rows(int64_t round) const {
+  return {offsets_.row_range(round, 1), &arena(), rounds_[round].rows()};
 }
 
-PendingRows Dispatch::send_rows(const Tensor& own) const {
-  Buffer sorted = context_.allocate(slots_.size(), own.cols);
-  kernels::permute(context_.compute, slots_, own, sorted);
-  return send(std::move(sorted));
+std::vector<Message> Dispatch::messages(const std::vector<Round::Run>& runs, const Tensor& rows,
+                                        int64_t part_rows) const {
+  std::vector<Message> list;
+  list.reserve(runs.size());
+  for (const Round::Run& run : runs) {
+    const int part = run.peer % context_.mesh.layout().expert_tensor;
+    list.push_back({run.peer, rows.row_range(part * part_rows + run.first, run.count)});
+  }
+  return list;
 }
 
-PendingRows Dispatch::send(Buffer sorted) const {
-  if (!communicates()) return PendingRows(std::move(sorted));
-  Buffer received = allocate(sorted.cols);
+void Dispatch::leave_room_for(int64_t rows) const {
+  kernels::sharing_of(context_.compute.device())
+      .leave_room(most_channels(context_.link.role()),
+                  rows * context_.config.hidden * size_of(context_.dtype));
+}
+
+PendingRows Dispatch::send_runs(const Round& round, const Tensor& sorted,
+                                const Event& ready) const {
+  Buffer received = arena().allocate(sorted.dtype, round.rows(), sorted.cols);
+  context_.link.wait(ready);
+  context_.dispatch_ranks.exchange(context_.link, messages(round.slot_runs, sorted),
+                                   messages(round.expert_runs, received));
+  leave_room_for(round.rows());
+  return {context_, {}, std::move(received)};
+}
+
+PendingRows Dispatch::send(int64_t round, const Tensor& sorted, const Event& ready) const {
+  return send_runs(rounds_[round], sorted, ready);
+}
+
+PendingRows Dispatch::send_again(int64_t round, const Tensor& sorted) const {
+  Round dropped = rounds_[round];
+  const auto is_kept = [](const Round::Run& run) { return run.is_kept; };
+  std::erase_if(dropped.slot_runs, is_kept);
+  std::erase_if(dropped.expert_runs, is_kept);
+  if (dropped.is_kept) {
+    if (dropped.slot_runs.empty()) return PendingRows();
+    dropped.offsets = {0};
+  }
+  return send_runs(dropped, sorted, context_.compute.record());
+}
+
+bool Dispatch::sends_again() const {
+  return !std::ranges::all_of(rounds_, [](const Round& round) {
+    return round.is_kept && std::ranges::all_of(round.slot_runs, &Round::Run::is_kept);
+  });
+}
+
+PendingRows Dispatch::send_back(int64_t round, Buffer partial, const Tensor& returned) const {
+  const Round& plan = rounds_[round];
   context_.link.wait(context_.compute);
-  context_.dispatch_ranks.exchange(context_.link, messages(slot_runs_, sorted),
-                                   messages(expert_runs_, received));
-  return {context_, std::move(sorted), std::move(received)};
-}
-
-PendingRows Dispatch::send_back(Buffer partial) const {
-  if (!communicates()) return PendingRows(std::move(partial));
-  Buffer returned =
-      context_.allocate(context_.mesh.layout().expert_tensor * slots_.size(), partial.cols);
-  context_.link.wait(context_.compute);
-  context_.dispatch_ranks.exchange(context_.link, messages(expert_runs_, partial),
-                                   messages(slot_runs_, returned, slots_.size()));
-  return {context_, std::move(partial), std::move(returned)};
-}
-
-kernels::ExpertResults Dispatch::results(const Tensor& returned, const Tensor& gates) const {
-  return {slots_, gates, returned, context_.mesh.layout().expert_tensor};
+  context_.dispatch_ranks.exchange(context_.link, messages(plan.expert_runs, partial),
+                                   messages(plan.slot_runs, returned, slots_.size()));
+  leave_room_for(plan.rows());
+  return {context_, std::move(partial), {}};
 }
 
 }  // namespace weft

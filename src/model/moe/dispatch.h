@@ -1,63 +1,66 @@
-// Token dispatch: how rows get to their experts and back. The all-to-alls run on the link stream,
-// so they overlap whatever is computed between starting one and asking for its rows.
+// Token dispatch: how rows get to the experts of other ranks, and back. The all-to-alls run on the
+// link stream, so they overlap whatever is computed between starting one and asking for its rows.
 #pragma once
 
 #include <vector>
 
-#include "kernels/routing.h"
 #include "model/layers/sequence_parallel.h"
+#include "model/moe/rounds.h"
 
 namespace weft {
 
-/// The all-to-all plan of one MoE layer for one micro-batch. A rank sorts its choices into slots,
-/// as in routing.h. Its experts get their rows in the order of expert, then sender, then slot.
+/// The all-to-alls of one MoE layer for one micro-batch. A rank sorts its choices into slots, as in
+/// kernels/routing.h, and the slots travel in rounds. Every function that sends is collective.
 class Dispatch {
  public:
-  /// Collective. The host waits for the device, unless all experts are on this rank.
-  Dispatch(const ModelContext& context, const Tensor& choices);
+  /// Collective. Starts to exchange the counts, and `room`, the rows that this rank's experts can
+  /// keep for the backward pass.
+  Dispatch(const ModelContext& context, const RoundLimits& limits, const Tensor& choices,
+           int64_t room);
 
-  bool communicates() const { return context_.dispatch_ranks.size() > 1; }
+  /// The most rows that one rank's experts can get, if each rank has `rows` rows.
+  static int64_t most_rows(const ModelContext& context, int64_t rows);
 
-  // These are for the rank that owns the rows.
   const Tensor& slots() const { return slots_; }
-  /// Permutes this rank's own rows into slots and sends them to their experts.
-  PendingRows send_rows(const Tensor& own) const;
-  /// Sends each slot, from the first rows of `sorted`, to every rank that has a shard of its
-  /// expert.
-  PendingRows send(Buffer sorted) const;
-  /// Describes what `send_back` delivered, for kernels::combine.
-  kernels::ExpertResults results(const Tensor& returned, const Tensor& gates = {}) const;
+  Arena& arena() const;
 
-  // These are for the rank that holds the experts.
-  ExpertRows expert_rows() const { return {offsets_, &arena(), expert_rows_}; }
-  /// Allocates a buffer with at least as many rows as this rank's experts receive.
-  Buffer allocate(int64_t cols) const;
-  /// Returns partial results to the rows' owners. Each receives one matrix of slots from each
-  /// expert-tensor rank.
-  PendingRows send_back(Buffer partial) const;
+  /// Makes the host wait for the counts, but not for any work queued after them. The functions
+  /// below need this to have been called once.
+  void wait_for_counts();
+  const std::vector<Round>& rounds() const { return rounds_; }
+  ExpertRows expert_rows(int64_t round) const;
+
+  /// Sends a round's slots, from the first rows of `sorted`, to every rank that has a shard of
+  /// their experts. Since `ready`, a point on the compute stream, nothing may have written to
+  /// `sorted` or been freed in `arena`. `sorted` must outlive the all-to-all.
+  PendingRows send(int64_t round, const Tensor& sorted, const Event& ready) const;
+  /// Like `send`, but only to the ranks that do not keep this round. Others receive no rows.
+  PendingRows send_again(int64_t round, const Tensor& sorted) const;
+  /// Whether any of this rank's slots go to a rank that does not keep them.
+  bool sends_again() const;
+  /// Returns a round's partial results to their owners' `returned`, which has one matrix of slots
+  /// for each expert-tensor rank. It may be the buffer from which the slots were sent.
+  PendingRows send_back(int64_t round, Buffer partial, const Tensor& returned) const;
+
+  /// Tells the next GEMMs that an all-to-all of this many rows runs beside them.
+  void leave_room_for(int64_t rows) const;
 
  private:
-  /// Rows that go to or come from one member of the group.
-  struct Run {
-    int peer = 0;
-    int64_t first = 0;
-    int64_t count = 0;
-  };
-
-  Arena& arena() const;
-  void gather_offsets(const Tensor& staged) const;
-  void list_runs(const Tensor& all_offsets, const Tensor& expert_offsets);
   /// With `part_rows`, each expert-tensor rank has its own part of `rows`, of that size.
-  std::vector<Message> messages(const std::vector<Run>& runs, const Tensor& rows,
+  std::vector<Message> messages(const std::vector<Round::Run>& runs, const Tensor& rows,
                                 int64_t part_rows = 0) const;
+  PendingRows send_runs(const Round& round, const Tensor& sorted, const Event& ready) const;
 
   const ModelContext& context_;
-  int64_t local_experts_;
+  RoundLimits limits_;
   Buffer slots_;
-  Buffer offsets_;
-  int64_t expert_rows_;
-  std::vector<Run> slot_runs_;
-  std::vector<Run> expert_runs_;
+  Buffer offsets_;  ///< One row for each round that any routing could need.
+  std::vector<Round> rounds_;
+
+  // These exist until the counts have arrived.
+  Buffer gathered_;
+  Buffer pinned_;
+  Event counted_;
 };
 
 }  // namespace weft

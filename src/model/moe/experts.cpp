@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "model/keep_policy.h"
+#include "kernels/routing.h"
 
 namespace weft {
 namespace {
@@ -29,6 +29,7 @@ ParameterSpec stacked(const Mesh& mesh, const std::vector<MlpModules>& experts,
 Experts::Experts(const ModelContext& context, ParameterTable& table,
                  const std::vector<MlpModules>& experts)
     : context_(context),
+      whole_width_(experts[0].out.inputs()),
       width_(slice_of(experts[0].out.inputs(), context.mesh, operand_alignment(context))),
       bias_columns_(slice_of(context.config.hidden, context.mesh, 1)),
       in_(context, table,
@@ -48,35 +49,44 @@ Experts::Experts(const ModelContext& context, ParameterTable& table,
   }));
 }
 
-PendingRows Experts::forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
-                             Saved& saved) const {
-  Stream& compute = context_.compute;
-  const ExpertRows sorted = dispatch.expert_rows();
-  const bool is_kept = keep_policy(context_, batch).expert_inputs;
-  saved.input = in_.input_source().take({std::move(input), sorted}, along_for_input(is_kept));
-  saved.expanded = {dispatch.allocate((context_.config.activation.gated ? 2 : 1) * width_.padded),
-                    sorted};
+Experts::Saved Experts::expand(Operand input, bool keeps_input) const {
+  const ExpertRows sorted = input.sorted;
+  const int64_t rows = input.rows.rows;
+  keeps_input = keeps_input && in_.trains();
+  Saved saved{.input = in_.input_source().take(std::move(input), along_for_input(keeps_input))};
+  saved.expanded = {sorted.arena->allocate(context_.dtype, rows, expanded_width()), sorted};
   in_.forward(saved.input, saved.expanded.rows);
-  saved.input.keep_if(is_kept);
+  saved.input.keep_if(keeps_input);
   if (in_bias_ != nullptr) {
-    kernels::add_expert_bias(compute, sorted.offsets, in_bias_->value, saved.expanded.rows);
+    kernels::add_expert_bias(context_.compute, sorted.offsets, in_bias_->value,
+                             saved.expanded.rows);
   }
+  return saved;
+}
 
-  Operand activated = activate(context_, saved.expanded, out_, Along::rows);
-  Buffer output = dispatch.allocate(context_.config.hidden);
+Buffer Experts::contract(const Operand& expanded) const {
+  const ExpertRows& sorted = expanded.sorted;
+  const Operand activated = activate(context_, expanded, out_, Along::rows);
+  Buffer output =
+      sorted.arena->allocate(context_.dtype, expanded.rows.rows, context_.config.hidden);
   out_.forward(activated, output);
-  activated = {};
   if (out_bias_ != nullptr) {
-    kernels::add_expert_bias(compute, sorted.offsets,
+    kernels::add_expert_bias(context_.compute, sorted.offsets,
                              out_bias_->value.col_range(0, bias_columns_.count),
                              output.col_range(bias_columns_.first, bias_columns_.count));
   }
-  return dispatch.send_back(std::move(output));
+  return output;
 }
 
-Operand Experts::backward_to_expanded(const Dispatch& dispatch, Operand expanded,
-                                      Buffer d_output) const {
-  const ExpertRows sorted = dispatch.expert_rows();
+// The choice does not depend on the layout, because the two ways round differently. The results are
+// worth dropping where they are the largest activation. In fp8 the dot products would be those of a
+// coarser gradient.
+bool Experts::gives_dots() const {
+  return !context_.fp8 && out_bias_ == nullptr && 2 * whole_width_ <= context_.config.hidden;
+}
+
+Operand Experts::backward_to_expanded(Operand expanded, Buffer d_output, const Tensor& dots) const {
+  const ExpertRows sorted = expanded.sorted;
   if (const Tensor d_bias = gradient_of(out_bias_)) {
     kernels::add_expert_column_sums(context_.compute, sorted.offsets,
                                     d_output.col_range(bias_columns_.first, bias_columns_.count),
@@ -84,17 +94,8 @@ Operand Experts::backward_to_expanded(const Dispatch& dispatch, Operand expanded
   }
   Operand d_out = out_.gradient_source().take({std::move(d_output), sorted}, Along::both);
   return backward_through_activation(context_, in_, gradient_of(in_bias_),
-                                     {.expanded = std::move(expanded)}, out_, std::move(d_out));
-}
-
-PendingRows Experts::backward_to_input(const Dispatch& dispatch, Operand input,
-                                       Operand d_expanded) const {
-  // The all-to-all of the input gradient overlaps the weight gradient's GEMM.
-  Buffer d_input = dispatch.allocate(context_.config.hidden);
-  in_.input_gradient(d_expanded, d_input);
-  PendingRows returning = dispatch.send_back(std::move(d_input));
-  in_.add_weight_gradient(std::move(input), std::move(d_expanded));
-  return returning;
+                                     {.expanded = std::move(expanded)}, out_, std::move(d_out), {},
+                                     dots);
 }
 
 }  // namespace weft

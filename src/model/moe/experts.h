@@ -2,7 +2,6 @@
 
 #include "model/layers/activation_layer.h"
 #include "model/layers/shards.h"
-#include "model/moe/dispatch.h"
 
 namespace weft {
 
@@ -18,17 +17,25 @@ class Experts {
     Operand expanded;
   };
 
-  /// Runs the experts and starts sending their results back to the rows' owners.
-  PendingRows forward(const MicroBatch& batch, const Dispatch& dispatch, Buffer input,
-                      Saved& saved) const;
+  int64_t width() const { return width_.padded; }
+  int64_t expanded_width() const { return (context_.config.activation.gated ? 2 : 1) * width(); }
 
-  /// The first half of the backward pass, which returns the gradient of `expanded`.
-  Operand backward_to_expanded(const Dispatch& dispatch, Operand expanded, Buffer d_output) const;
-  /// The second half, which sends the gradient of the input back.
-  PendingRows backward_to_input(const Dispatch& dispatch, Operand input, Operand d_expanded) const;
+  /// The two halves of the forward pass, on rows that are sorted by expert. Their buffers come from
+  /// the arena that those rows name.
+  Saved expand(Operand input, bool keeps_input) const;
+  Buffer contract(const Operand& expanded) const;
+
+  /// Whether the gates' gradients come from dot products that the backward pass writes, so that the
+  /// experts' results need not be kept. See kernels/gate_gradients.h.
+  bool gives_dots() const;
+  /// The first half of the backward pass, which returns the gradient of `expanded`. `dots` is
+  /// present if `gives_dots`. The second half is the two gradients of `first`.
+  Operand backward_to_expanded(Operand expanded, Buffer d_output, const Tensor& dots) const;
+  const Linear& first() const { return in_; }
 
  private:
   const ModelContext& context_;
+  int64_t whole_width_;
   ShardRange width_;
   /// Each expert-tensor rank adds only its own columns of the output bias, so it is added once.
   ShardRange bias_columns_;

@@ -2,25 +2,25 @@
 
 #include <utility>
 
+#include "kernels/gate_gradients.h"
+#include "kernels/routing.h"
+
 namespace weft {
 namespace {
 
 struct SavedMixture final : Branch::Saved {
-  SavedMixture(const ModelContext& context, Router::Saved chosen)
-      : routing(std::move(chosen)), dispatch(context, routing.choices) {}
-  SavedMixture(Router::Saved chosen, Dispatch plan)
-      : routing(std::move(chosen)), dispatch(std::move(plan)) {}
-
   /// A recomputation reuses the routing, because routing again could flip a near tie.
   std::unique_ptr<Saved> take_for_replay() override {
+    auto replayed = std::make_unique<SavedMixture>();
     routing.logits = {};
-    return std::make_unique<SavedMixture>(std::move(routing), std::move(dispatch));
+    replayed->routing = std::move(routing);
+    pass->drop_activations();
+    replayed->pass = std::move(pass);
+    return replayed;
   }
 
   Router::Saved routing;
-  Dispatch dispatch;
-  Experts::Saved experts;
-  PendingRows results;
+  std::unique_ptr<ExpertPass> pass;
   std::unique_ptr<Saved> shared;
 };
 
@@ -29,9 +29,11 @@ struct SavedMixture final : Branch::Saved {
 MixtureOfExperts::MixtureOfExperts(const ModelContext& context, ParameterTable& table,
                                    int64_t layer, const FeedForwardModules& modules)
     : context_(context),
+      layer_(layer),
       router_(context, table, layer, modules.router),
       experts_(context, table, modules.experts) {
   if (modules.mlp.out) shared_.emplace(context, table, modules.mlp);
+  if (context.dispatch_ranks.size() > 1) rounds_ = prepare_rounds(context, experts_);
 }
 
 std::unique_ptr<Branch::Saved> MixtureOfExperts::forward(const MicroBatch& batch,
@@ -39,11 +41,17 @@ std::unique_ptr<Branch::Saved> MixtureOfExperts::forward(const MicroBatch& batch
                                                          std::unique_ptr<Saved> replayed) const {
   const auto& input = std::get<Tensor>(values);
   std::unique_ptr<Saved> saved = std::move(replayed);
-  if (!saved) saved = std::make_unique<SavedMixture>(context_, router_.forward(batch, input));
+  if (!saved) saved = std::make_unique<SavedMixture>();
   auto& kept = static_cast<SavedMixture&>(*saved);
-  PendingRows arriving = kept.dispatch.send_rows(input);
-  if (shared_) kept.shared = shared_->forward(batch, input, nullptr);
-  kept.results = experts_.forward(batch, kept.dispatch, arriving.take(), kept.experts);
+  if (!kept.pass) {
+    kept.routing = router_.forward(batch, input);
+    const Tensor& choices = kept.routing.choices;
+    kept.pass = rounds_ ? start_dispatched_pass(context_, experts_, *rounds_, choices)
+                        : start_local_pass(context_, experts_, layer_, choices);
+  }
+  kept.pass->forward(batch, input, [&] {
+    if (shared_) kept.shared = shared_->forward(batch, input, nullptr);
+  });
   return saved;
 }
 
@@ -57,8 +65,12 @@ Buffer MixtureOfExperts::finish(const MicroBatch& batch, Saved& saved,
   const Epilogue early{.bias = epilogue.bias, .residual = adds_late ? Tensor{} : epilogue.residual};
   Buffer out = shared_ ? shared_->finish(batch, *kept.shared, early)
                        : context_.allocate(context_.rows.own_rows, context_.config.hidden);
-  kernels::combine(context_.compute, kept.dispatch.results(kept.results.get(), kept.routing.gates),
-                   shared_ ? out : early.residual, out);
+  Buffer& results = kept.pass->results();
+  kernels::combine(
+      context_.compute,
+      {kept.pass->slots(), kept.routing.gates, results, context_.mesh.layout().expert_tensor},
+      shared_ ? out : early.residual, out);
+  if (experts_.gives_dots()) results = {};
   if (!adds_late) return out;
   const Epilogue late{
       .dropout = epilogue.dropout, .rows = epilogue.rows, .residual = epilogue.residual};
@@ -70,27 +82,38 @@ Buffer MixtureOfExperts::backward(const MicroBatch& batch, std::unique_ptr<Saved
   const auto& input = std::get<Tensor>(values);
   Stream& compute = context_.compute;
   auto& kept = static_cast<SavedMixture&>(*saved);
-  const Dispatch& dispatch = kept.dispatch;
+  const Tensor& slots = kept.pass->slots();
   const Tensor& gates = kept.routing.gates;
+  const int parts = context_.mesh.layout().expert_tensor;
+  const bool has_dots = experts_.gives_dots();
 
   const Buffer d_gates = compute.allocate(DType::fp32, gates.rows, gates.cols);
-  Buffer results = kept.results.take();
-  kernels::combine_backward(compute, dispatch.results(results, gates), d_output.rows,
-                            results.row_range(0, gates.size()), d_gates);
-  PendingRows d_results = dispatch.send(std::move(results));
+  Buffer d_results = std::move(kept.pass->results());
+  if (has_dots) {
+    if (!d_results) d_results = context_.allocate(gates.size(), input.cols);
+    kernels::spread_by_gates(compute, slots, gates, d_output.rows,
+                             d_results.row_range(0, gates.size()));
+  } else {
+    kernels::combine_backward(compute, {slots, gates, d_results, parts}, d_output.rows,
+                              d_results.row_range(0, gates.size()), d_gates);
+  }
 
   Buffer d_input;
-  if (shared_) d_input = shared_->backward(batch, std::move(kept.shared), input, d_output);
-  d_output = {};
-  d_input = router_.backward(batch, kept.routing, input, d_gates, std::move(d_input));
-
-  auto& [sorted, expanded] = kept.experts;
-  Operand d_expanded =
-      experts_.backward_to_expanded(dispatch, std::move(expanded), d_results.take());
-  if (!sorted) sorted = {dispatch.send_rows(input).take(), dispatch.expert_rows()};
-  PendingRows d_slots =
-      experts_.backward_to_input(dispatch, std::move(sorted), std::move(d_expanded));
-  kernels::combine(compute, dispatch.results(d_slots.get()), d_input, d_input);
+  const auto add_router_gradient = [&] {
+    d_input = router_.backward(batch, kept.routing, input, d_gates, std::move(d_input));
+  };
+  const ExpertPass::Gradients returned =
+      kept.pass->backward(batch, input, std::move(d_results), [&] {
+        if (shared_) d_input = shared_->backward(batch, std::move(kept.shared), input, d_output);
+        d_output = {};
+        if (!has_dots) add_router_gradient();
+      });
+  if (has_dots) {
+    kernels::gate_gradients(compute, slots, gates, returned.dots, d_gates);
+    add_router_gradient();
+  }
+  kernels::combine(compute, {slots, {}, returned.d_slots.col_range(0, input.cols), parts}, d_input,
+                   d_input);
   return d_input;
 }
 

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "model/layers/mlp.h"
-#include "model/moe/experts.h"
+#include "model/moe/expert_pass.h"
 #include "model/moe/router.h"
 
 namespace weft {
@@ -24,9 +24,11 @@ class MixtureOfExperts final : public Branch {
 
  private:
   const ModelContext& context_;
+  int64_t layer_;
   Router router_;
   Experts experts_;
-  std::optional<Mlp> shared_;  ///< It overlaps the all-to-alls of the routed experts.
+  std::optional<Mlp> shared_;          ///< It overlaps the all-to-alls of the routed experts.
+  std::optional<RoundLimits> rounds_;  ///< Present if rows go to other ranks.
 };
 
 }  // namespace weft

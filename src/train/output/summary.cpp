@@ -79,10 +79,11 @@ std::string describe_state(const StateBytes& state) {
 
 std::string describe_routing(const MemoryPlan& plan) {
   if (plan.worst_routing_bytes == 0) return {};
+  const std::optional<double> room = plan.routing_room();
   return fmt::format(
       "        even routing needs {}, and the worst {}{}\n", format_bytes(plan.even_routing_bytes),
       format_bytes(plan.worst_routing_bytes),
-      plan.expert_pool_bytes ? ", so very uneven routing will spill to the host" : "");
+      room ? fmt::format("; beyond {:.1f} times their even load, experts recompute", *room) : "");
 }
 
 std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory) {
