@@ -3,6 +3,7 @@
 
 bf16 compute over fp32 master weights, fp32 gradient accumulation, gradient clipping, fused AdamW,
 cuDNN attention, grouped GEMM for experts, and torch.compile on every block and on the loss.
+A model whose state does not fit the GPU has its master weights and AdamW on the host.
 
     torch_baseline.py gpt2-124m llama-1b deepseek-moe-2b [--eager]
     torch_baseline.py cpu-llama cpu-moe --eager --device cpu --precision fp32
@@ -42,6 +43,8 @@ class Workload:
     top_k: int = 0
     shared_experts: int = 0
     expert_ffn: int = 0
+    qkv_bias: bool = False
+    offloads: bool = False  # the master weights and moments do not fit the GPU
 
 
 WORKLOADS = {
@@ -52,6 +55,11 @@ WORKLOADS = {
     "llama-2b": Workload(26, 2560, 20, 4, 6912, 32000, 4096, 2, 8, tied=False),
     "deepseek-moe-2b": Workload(4, 2048, 16, 16, 10944, 102400, 4096, 4, 4, tied=False,
                                 experts=64, top_k=6, shared_experts=2, expert_ffn=1408),
+    "llama-8b-cut": Workload(8, 4096, 32, 8, 14336, 128256, 8192, 1, 4, tied=False),
+    "fine-moe": Workload(4, 2048, 16, 4, 6144, 32000, 4096, 2, 8, tied=False,
+                         experts=128, top_k=8, shared_experts=1, expert_ffn=768),
+    "qwen2.5-7b": Workload(28, 3584, 28, 4, 18944, 152064, 1024, 2, 256, tied=False,
+                           qkv_bias=True, offloads=True),
     "cpu-llama": Workload(4, 256, 8, 4, 768, 4096, 256, 4, 2),
     "cpu-moe": Workload(4, 256, 8, 8, 768, 4096, 256, 4, 2, tied=False,
                         experts=8, top_k=2, shared_experts=1, expert_ffn=256),
@@ -138,7 +146,8 @@ class Block(nn.Module):
         super().__init__()
         self.w, self.head = w, w.hidden // w.heads
         self.attention_norm, self.mlp_norm = make_norm(w), make_norm(w)
-        self.qkv = nn.Linear(w.hidden, (w.heads + 2 * w.kv_heads) * self.head, bias=w.gpt2)
+        qkv_width = (w.heads + 2 * w.kv_heads) * self.head
+        self.qkv = nn.Linear(w.hidden, qkv_width, bias=w.gpt2 or w.qkv_bias)
         self.out = nn.Linear(w.hidden, w.hidden, bias=w.gpt2)
         self.mlp = Moe(w) if w.experts and layer > 0 else Mlp(w, w.ffn)
 
@@ -191,6 +200,49 @@ class Model(nn.Module):
         return self.head(x, tokens[:, 1:].contiguous())
 
 
+class DeviceAdamW:
+    def __init__(self, model: Model) -> None:
+        self.parameters = list(model.parameters())
+        self.optimizer = torch.optim.AdamW(self.parameters, lr=1e-5, fused=True)
+
+    def step(self) -> None:
+        nn.utils.clip_grad_norm_(self.parameters, 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class HostAdamW:
+    """Leaves only rounded weights and fp32 gradient sums on the device."""
+
+    def __init__(self, model: Model) -> None:
+        self.masters = {p: p.detach().to("cpu", copy=True) for p in model.parameters()}
+        self.optimizer = torch.optim.AdamW(self.masters.values(), lr=1e-5, fused=True)
+        for parameter in self.masters:
+            parameter.data = parameter.data.to(model.dtype)
+            parameter.register_post_accumulate_grad_hook(self.accumulate)
+        self.sums = {p: torch.zeros_like(p, dtype=torch.float32) for p in self.masters}
+        largest = max(p.numel() for p in self.masters)
+        self.staging = torch.empty(largest, pin_memory=model.cos.is_cuda)
+
+    def accumulate(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        self.sums[parameter] += parameter.grad
+        parameter.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        norm = nn.utils.get_total_norm(self.sums.values())
+        scale = (1.0 / (norm + 1e-6)).clamp(max=1.0)
+        # One gradient at a time, because the host has no room for them all beside the moments.
+        for parameter, master in self.masters.items():
+            staged = self.staging[: master.numel()].view_as(master)
+            master.grad = staged.copy_(self.sums[parameter].mul_(scale))
+            self.optimizer.step()
+            master.grad = None
+            parameter.copy_(master)
+            self.sums[parameter].zero_()
+
+
 def flops_per_token(w: Workload) -> int:
     attention = w.hidden * (2 * w.hidden + 2 * w.kv_heads * (w.hidden // w.heads))
     dense = (2 if w.gpt2 else 3) * w.hidden * w.ffn
@@ -215,7 +267,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, object]:
     if not args.eager:
         for module in (*model.blocks, model.head):
             module.compile(dynamic=False)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    optimizer = HostAdamW(model) if w.offloads else DeviceAdamW(model)
     backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
     seconds = []
     for _ in range(args.warmup + args.steps):
@@ -226,9 +278,7 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, object]:
                 with torch.autocast(args.device, torch.bfloat16, enabled=dtype == torch.bfloat16):
                     loss = model(tokens)
                 (loss / w.accumulation).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
-        optimizer.zero_grad()
         last_loss = loss.item()  # waits for the device
         seconds.append(time.perf_counter() - start)
     rate = w.accumulation * w.micro_batch * w.sequence / statistics.median(seconds[args.warmup :])
