@@ -20,8 +20,8 @@ if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   set_source_files_properties(cuda/fused_attention.cpp PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
-set_source_files_properties(runtime/grouped_gemm.cpp PROPERTIES
-  COMPILE_DEFINITIONS WEFT_GROUPED_GEMM=$<TARGET_EXISTS:weft::CUTLASS>)
+set_source_files_properties(runtime/grouped_kernels.cpp PROPERTIES COMPILE_DEFINITIONS
+  "WEFT_HAS_CUTLASS=$<TARGET_EXISTS:weft::CUTLASS>;WEFT_HAS_MMA=$<BOOL:${WEFT_CUDA}>")
 if(TARGET weft::CUTLASS)
   add_subdirectory(cuda/grouped)
 endif()
@@ -33,6 +33,7 @@ if(WEFT_CUDA)
   target_link_libraries(weft_kernels PRIVATE ${cuda_libraries} ${CMAKE_DL_LIBS})
   target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_segment_copies>)
   add_subdirectory(cuda/hopper)
+  add_subdirectory(cuda/mma)
 else()
   target_sources(weft_kernels PRIVATE
     host/attender.cpp host/backend.cpp host/multiplier.cpp host/sgemm.cpp host/wide_sgemm.cpp

@@ -4,10 +4,12 @@
 //
 // In fp8, activations and their gradients must be cast with these offsets, and weights without.
 //
-// On a Hopper GPU, one CUTLASS kernel handles fp8 matrices, and 16-bit matrices whose rows are
+// On a GPU from Ampere on, one kernel handles fp8 matrices, and 16-bit matrices whose rows are
 // 16-byte aligned and a multiple of 8 wide. Every other case loops over the experts, for which the
 // host must first wait for the offsets.
 #pragma once
+
+#include <string>
 
 #include "kernels/fp8.h"
 
@@ -36,5 +38,17 @@ struct GradientTerm {
 /// Adds two weight gradients. Where it can, it reads and writes `d_weights` only once.
 void add_grouped_weight_gradients(Stream& stream, const GradientTerm& first,
                                   const GradientTerm& second, const Tensor& d_weights);
+
+/// Hopper has CUTLASS's kernels and, for weight gradients, weft's own with wgmma. `fastest` times
+/// those two. Other GPUs have weft's kernels with mma.sync.
+enum class GroupedKernel { fastest, cutlass, wgmma, mma };
+
+/// Takes that kernel wherever it can run. The default is the one that the environment variable
+/// WEFT_GROUPED_KERNEL names, or else `fastest`.
+void prefer_grouped_kernel(Device& device, GroupedKernel kernel);
+
+/// Says why experts of this type and hidden size are slower than they could be on this device.
+/// Empty if they are not.
+std::string slow_grouped_path(Device& device, DType dtype, int64_t hidden);
 
 }  // namespace weft::kernels

@@ -19,6 +19,8 @@ class Sharing {
 
   /// Returns the number of blocks for the next kernel, whose cost is in 16-bit operations.
   int blocks_for(int64_t flops, int multiprocessors);
+  /// For a kernel that takes its work dynamically instead.
+  void count(int64_t flops);
 
  private:
   bool expects_collectives_ = false;

@@ -103,11 +103,15 @@ class LtMultiplier : public Multiplier {
 
   Plan& plan_for(const Call& call) {
     const Problem problem = problem_of(call);
-    if (const auto found = plans_.find(problem); found != plans_.end()) return found->second;
-    if (plans_.size() == most_plans) plans_.clear();
+    // The shapes of single experts change with the routing. They are not worth tuning, and must
+    // not push the tuned plans out.
+    const bool varies = device_.state().grouped.is_looping;
+    std::map<Problem, Plan>& plans = varies ? varying_plans_ : plans_;
+    if (const auto found = plans.find(problem); found != plans.end()) return found->second;
+    if (plans.size() == most_plans) plans.clear();
     const int64_t flops = 2 * problem.count * call.product.out.size() * depth_of(call.product);
-    const bool tuned = !device_.options().deterministic && flops >= least_tuned_flops;
-    return plans_.emplace(problem, make_plan(handle_.get(), call, tuned ? most_candidates : 1))
+    const bool tuned = !varies && !device_.options().deterministic && flops >= least_tuned_flops;
+    return plans.emplace(problem, make_plan(handle_.get(), call, tuned ? most_candidates : 1))
         .first->second;
   }
 
@@ -115,6 +119,7 @@ class LtMultiplier : public Multiplier {
   Arena::Slab workspace_;
   cuda::Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
   std::map<Problem, Plan> plans_;
+  std::map<Problem, Plan> varying_plans_;
 };
 
 }  // namespace

@@ -12,12 +12,14 @@ void Sharing::leave_room(int multiprocessors, int64_t bytes) {
   shared_flops_ = flops_per_byte * bytes;
 }
 
+void Sharing::count(int64_t flops) { shared_flops_ = std::max<int64_t>(shared_flops_ - flops, 0); }
+
 int Sharing::blocks_for(int64_t flops, int multiprocessors) {
   // Late blocks would lose the time for which the collective runs, and fewer blocks lose a fixed
   // fraction of the kernel's time.
   const int left = multiprocessors - taken_;
   const bool leaves_room = left >= taken_ && shared_flops_ * left > flops * taken_;
-  shared_flops_ = std::max<int64_t>(shared_flops_ - flops, 0);
+  count(flops);
   if (leaves_room) return left;
   if (!expects_collectives_) return multiprocessors;
   // A block takes some microseconds to start, so a wave should last for hundreds.

@@ -7,6 +7,7 @@
 #include "kernels/portable/runtime.h"
 #include "kernels/runtime/attender.h"
 #include "kernels/runtime/backend.h"
+#include "kernels/runtime/grouped_kernels.h"
 #include "kernels/runtime/multiplier.h"
 #include "kernels/sharing.h"
 
@@ -32,6 +33,7 @@ struct Device::State {
   std::optional<Profile> profile;
   LapClock* lap_clock = nullptr;
   std::unique_ptr<kernels::Multiplier> multiplier;
+  kernels::GroupedChoice grouped;
   std::unique_ptr<kernels::Attender> attender;
 };
 

@@ -25,10 +25,11 @@ struct Job {
   int rank_of_stage(int stage) const { return stage * options.layout.stage_ranks(); }
   int64_t global_batch() const { return options.samples_per_step(); }
   int nodes() const { return machine.node_of(options.layout.ranks() - 1) + 1; }
-  /// Whether the experts run in a loop, because the grouped GEMM needs Hopper and at most 16 bits.
+  /// Whether the experts run in a loop, because the grouped GEMM needs aligned rows of at most 16
+  /// bits.
   bool loops_over_experts() const {
     return machine.gpu && options.config.moe.experts > 0 &&
-           (!is_hopper(machine.capability) || options.precision == DType::fp32);
+           (options.precision == DType::fp32 || options.config.hidden % 8 != 0);
   }
 
   /// The connections of the first rank, which has as many as any other.

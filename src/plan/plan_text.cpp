@@ -179,8 +179,10 @@ std::string describe_speed(const JobPlan& plan) {
       rate(machine.network_bandwidth), rate(machine.pcie_bandwidth));
   if (plan.job.loops_over_experts()) {
     text +=
-        "  Expect a SLOWER run: the grouped GEMM needs compute capability 9 and 16 bits, so this "
-        "one loops\n  over its experts and waits for the GPU, which the estimate leaves out.\n";
+        "  Expect a SLOWER run: the grouped GEMM needs 16 bits and a hidden size that is a "
+        "multiple "
+        "of 8, so this\n  one loops over its experts and waits for the GPU, which the estimate "
+        "leaves out.\n";
   }
   return text + (machine.gpu ? "  Kernel rates are scaled from one H100. No time between GPUs has "
                                "been checked by measurement.\n"

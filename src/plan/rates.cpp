@@ -31,6 +31,7 @@ constexpr AttentionRate hopper_backward{0.44, 0.17, 400};
 constexpr double deterministic_backward_efficiency = 0.8;
 
 // The following figures are assumptions, not measurements.
+constexpr double blackwell_grouped_efficiency = 0.2;  // mma.sync has a quarter of the full rate.
 constexpr double cpu_attention_efficiency = 0.3;
 constexpr double node_link_efficiency = 0.8;
 constexpr double network_efficiency = 0.9;
@@ -87,6 +88,7 @@ double attention_seconds(const Job& job, bool backward, Cost cost) {
 double matrix_efficiency(const Machine& machine, std::string_view kernel) {
   if (kernel.starts_with("gemm_fp8")) return fp8_gemm_efficiency * machine.fp8_speedup;
   if (!kernel.starts_with("grouped")) return gemm_efficiency;
+  if (machine.capability >= 100) return blackwell_grouped_efficiency;
   return kernel.ends_with("fp8") ? grouped_fp8_efficiency * machine.fp8_speedup
                                  : grouped_gemm_efficiency;
 }

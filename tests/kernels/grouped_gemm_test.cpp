@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "kernels/elementwise.h"
+#include "kernels/sharing.h"
 #include "tests/kernels/support.h"
 
 using namespace weft;
@@ -126,6 +128,18 @@ Products in_fp8(Layer layer) {
   return {out.download(), d_x.download(), d_weights.download()};
 }
 
+/// Runs `check` with each of a GPU's kernels preferred in turn. A CPU has only the loop.
+void with_each_kernel(const std::function<void()>& check) {
+  using enum kernels::GroupedKernel;
+  for (const kernels::GroupedKernel kernel : {cutlass, wgmma, mma}) {
+    if (kernel != cutlass && !built_for_gpu()) continue;
+    CAPTURE(static_cast<int>(kernel));
+    kernels::prefer_grouped_kernel(device(), kernel);
+    check();
+  }
+  kernels::prefer_grouped_kernel(device(), fastest);
+}
+
 void check_equal(const Products& actual, const Products& expected) {
   CHECK(worst_error(actual.out, expected.out) == 0);
   CHECK(worst_error(actual.d_x, expected.d_x) == 0);
@@ -142,7 +156,8 @@ TEST_CASE("Each expert multiplies its own rows, be they none or all", "[experts]
                     for (const std::vector<int64_t>& counts : routings) {
                       CAPTURE(counts);
                       const Layer layer(dtype, counts, shape.rows, shape.cols);
-                      check_equal(on_device(layer, spacing), by_definition(layer));
+                      const Products expected = by_definition(layer);
+                      with_each_kernel([&] { check_equal(on_device(layer, spacing), expected); });
                     }
                   });
 }
@@ -153,7 +168,7 @@ TEST_CASE("The grouped kernel and the loop agree over many tiles and experts", "
   counts[33] = 601;
   const Layer layer(DType::bf16, counts, 264, 280);
   const Products looped = on_device(layer, Spacing::misaligned);
-  check_equal(on_device(layer, Spacing::dense), looped);
+  with_each_kernel([&] { check_equal(on_device(layer, Spacing::dense), looped); });
   check_equal(looped, by_definition(layer));
 }
 
@@ -169,7 +184,79 @@ TEST_CASE("Each expert multiplies its own rows in fp8", "[experts]") {
   // Multiples of 1/4 are exact in both formats, and the sums of their products fit the tensor
   // cores' reduced-precision accumulators.
   const Layer layer(DType::bf16, counts, out, in, 4);
-  check_equal(in_fp8(layer), by_definition(layer));
+  const Products expected = by_definition(layer);
+  with_each_kernel([&] { check_equal(in_fp8(layer), expected); });
+}
+
+TEST_CASE("Experts beyond a thread block's count find their rows", "[experts]") {
+  std::vector<int64_t> counts(300);
+  for (int64_t expert = 0; expert < 299; ++expert) counts[expert] = expert % 7 * (expert % 3);
+  const Layer layer(DType::fp16, counts, 8, 16);
+  const Products expected = by_definition(layer);
+  with_each_kernel([&] { check_equal(on_device(layer, Spacing::strided), expected); });
+}
+
+TEST_CASE("Two micro-batches add their weight gradients in one call", "[experts]") {
+  const DType dtype = GENERATE(DType::bf16, DType::fp16, DType::fp8);
+  if (dtype == DType::fp8 && !kernels::can_multiply_fp8(device())) return;
+  // An expert has rows in both, in either or in neither. The second's values are larger, so that in
+  // fp8 the two have different scales.
+  const DType wide = dtype == DType::fp8 ? DType::bf16 : dtype;
+  const Layer first(wide, {130, 0, 64, 0, 7}, 144, 160, 4);
+  Layer second(wide, {3, 200, 0, 0, 129}, 144, 160, 4);
+  for (double& value : second.x.values) value *= 16;
+  const HostMatrix expected = by_definition(first).d_weights + by_definition(second).d_weights;
+
+  with_each_kernel([&] {
+    const DeviceMatrix sums(DType::fp32, first.weights + second.weights);
+    const DeviceMatrix one(DType::i32, first.offsets);
+    const DeviceMatrix other(DType::i32, second.offsets);
+    if (dtype == DType::fp8) {
+      kernels::add_grouped_weight_gradients(
+          stream(),
+          {one, Fp8Factor(DType::fp8, first.x, one), Fp8Factor(DType::fp8_wide, first.d_out, one)},
+          {other, Fp8Factor(DType::fp8, second.x, other),
+           Fp8Factor(DType::fp8_wide, second.d_out, other)},
+          sums);
+    } else {
+      kernels::add_grouped_weight_gradients(
+          stream(), {one, DeviceMatrix(dtype, first.x), DeviceMatrix(dtype, first.d_out)},
+          {other, DeviceMatrix(dtype, second.x), DeviceMatrix(dtype, second.d_out)}, sums);
+    }
+    CHECK(worst_error(sums.download(), expected) == 0);
+  });
+}
+
+TEST_CASE("A grouped product is the same beside a collective", "[experts]") {
+  kernels::Sharing sharing;
+  constexpr int64_t tera = 1'000'000'000'000;
+  CHECK(sharing.blocks_for(tera, 132) == 132);
+  sharing.expect_collectives(true);
+  CHECK(sharing.blocks_for(tera, 132) == 4 * 132);
+  sharing.leave_room(32, 60'000'000);
+  CHECK(sharing.blocks_for(tera / 10, 132) == 100);
+  CHECK(sharing.blocks_for(tera / 10, 132) == 132);
+
+  // Only a GPU multiplies enough here to launch several waves of blocks.
+  const int64_t rows = built_for_gpu() ? 16384 : 16;
+  const int64_t width = built_for_gpu() ? 4096 : 16;
+  const HostMatrix starts = matrix_of(1, 3, [&](int64_t, int64_t e) { return e * e * rows / 4; });
+  const DeviceMatrix offsets(DType::i32, starts);
+  const Buffer x = stream().allocate(DType::bf16, rows, width);
+  const Buffer weights = stream().allocate(DType::bf16, 2 * width, width);
+  const Buffer out = stream().allocate(DType::bf16, rows, width);
+  kernels::fill(stream(), 1, x);
+  kernels::fill(stream(), 1, weights);
+  for (const bool leaves_room : {false, true}) {
+    kernels::fill(stream(), 0, out);
+    kernels::sharing_of(device()).expect_collectives(true);
+    kernels::sharing_of(device()).leave_room(32, leaves_room ? tera / 1000 : 0);
+    kernels::grouped_forward(stream(), offsets, x, weights, out);
+    kernels::sharing_of(device()) = {};
+    const DeviceMatrix sums(DType::fp32, HostMatrix(1, width));
+    kernels::add_column_sums(stream(), out, sums);
+    CHECK(sums.download() == HostMatrix(1, width, static_cast<double>(rows * width)));
+  }
 }
 
 TEST_CASE("A dry device counts a grouped product without reading its offsets", "[experts]") {

@@ -234,8 +234,8 @@ def test_fp8_is_planned_where_it_runs(bare_deck):
     ("option", "loops"),
     [
         ("--gpu=h200", False),
-        ("--gpu=a100", True),
-        ("--gpu=b200", True),
+        ("--gpu=a100", False),
+        ("--gpu=b200", False),
         ("--train.precision=fp32", True),
     ],
 )

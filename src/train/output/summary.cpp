@@ -10,6 +10,7 @@
 #include "architecture/partition.h"
 #include "base/units.h"
 #include "hub/config_text.h"
+#include "kernels/grouped_gemm.h"
 
 namespace weft {
 namespace {
@@ -59,6 +60,14 @@ std::string describe_fp8(const Engine& engine) {
       engine.device().options().gpu ? "" : "; a CPU rounds to fp8, but is no faster");
 }
 
+std::string describe_slow_paths(const Engine& engine) {
+  const EngineOptions& options = engine.options();
+  if (options.config.moe.experts == 0) return {};
+  const std::string reason = kernels::slow_grouped_path(
+      engine.device(), options.fp8 ? DType::fp8 : options.precision, options.config.hidden);
+  return reason.empty() ? reason : "\nslow    " + reason;
+}
+
 std::string describe_layout(const Engine& engine) {
   const EngineOptions& options = engine.options();
   const Layout& layout = options.layout;
@@ -69,7 +78,8 @@ std::string describe_layout(const Engine& engine) {
         "; layers by virtual stage {}",
         fmt::join(blocks_per_virtual_stage(options.config, layout, options.sequence_length), " "));
   }
-  return text + "\nbatch   " + describe_batch(options) + describe_fp8(engine);
+  return text + "\nbatch   " + describe_batch(options) + describe_fp8(engine) +
+         describe_slow_paths(engine);
 }
 
 std::string describe_state(const StateBytes& state) {

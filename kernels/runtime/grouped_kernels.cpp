@@ -1,0 +1,178 @@
+#include "kernels/runtime/grouped_kernels.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <string_view>
+
+#include "kernels/cuda/mma/grouped.h"
+#include "kernels/gpu_sheets.h"
+#include "kernels/runtime/state.h"
+
+namespace weft::kernels {
+namespace {
+
+using grouped::Format;
+using grouped::Product;
+
+GroupedKernel preferred_kernel(Device& device) {
+  std::optional<GroupedKernel>& kernel = device.state().grouped.kernel;
+  if (kernel) return *kernel;
+  constexpr std::array<std::string_view, 4> names{"fastest", "cutlass", "wgmma", "mma"};
+  const char* setting = std::getenv("WEFT_GROUPED_KERNEL");
+  const auto* name = setting == nullptr || *setting == '\0'
+                         ? names.begin()
+                         : std::ranges::find(names, std::string_view(setting));
+  if (name == names.end()) {
+    refuse("WEFT_GROUPED_KERNEL must be fastest, cutlass, wgmma or mma. Correct or unset it");
+  }
+  return kernel.emplace(static_cast<GroupedKernel>(name - names.begin()));
+}
+
+Format format_of(DType dtype) {
+  if (dtype == DType::bf16) return Format::bf16;
+  return dtype == DType::fp16 ? Format::fp16 : Format::fp8;
+}
+
+/// The kernels that this build, this GPU and the preference leave for one type.
+struct Available {
+  bool cutlass = false;
+  bool wgmma = false;
+  bool mma = false;
+
+  Available(Device& device, DType dtype) {
+    const GroupedKernel preferred = preferred_kernel(device);
+    if (dtype == DType::fp32) return;
+    const bool hopper =
+        is_hopper(device.state().backend->capability()) && preferred != GroupedKernel::mma;
+    cutlass = hopper && WEFT_HAS_CUTLASS;
+    wgmma = hopper && WEFT_HAS_MMA;
+    if constexpr (WEFT_HAS_MMA) mma = mma::supports(format_of(dtype));
+  }
+};
+
+bool suits_a_kernel(const GroupedCall& call) {
+  const auto suits = [](const Tensor& matrix) {
+    return matrix.cols > 0 && matrix.cols % 8 == 0 && on_16_bytes(matrix);
+  };
+  return suits(call.a) && suits(call.b) && suits(call.d);
+}
+
+grouped::Operand operand_of(const Tensor& matrix, const Tensor& scale = {}) {
+  return {matrix.data, matrix.stride, scale.as<float>()};
+}
+
+template <Product product>
+const char* launch_cutlass([[maybe_unused]] Format format,
+                           [[maybe_unused]] const grouped::Problem& problem) {
+  if constexpr (WEFT_HAS_CUTLASS) {
+    if (format == Format::bf16) return grouped::launch<product, Format::bf16>(problem);
+    if (format == Format::fp16) return grouped::launch<product, Format::fp16>(problem);
+    return grouped::launch<product, Format::fp8>(problem);
+  }
+  return "this build lacks it";
+}
+
+void run_cutlass(Stream& stream, const GroupedCall& call, const Tensor& scratch) {
+  Device::State& state = stream.device().state();
+  const int blocks = state.sharing.blocks_for(call.flops() / (call.fp8() ? 2 : 1),
+                                              state.backend->multiprocessors());
+  const grouped::Problem problem{.offsets = call.offsets.as<int32_t>(),
+                                 .experts = narrow(call.experts()),
+                                 .out = narrow(call.out()),
+                                 .in = narrow(call.in()),
+                                 .a = operand_of(call.a, call.a_scale),
+                                 .b = operand_of(call.b, call.b_scale),
+                                 .d = operand_of(call.d),
+                                 .spacing = expert_spacing,
+                                 .scratch = scratch.data,
+                                 .blocks = std::min(blocks, grouped::most_blocks) / 2 * 2,
+                                 .gpu = state.backend->gpu_number(),
+                                 .stream = stream.native()};
+  const auto launch = call.accumulates()                 ? launch_cutlass<Product::weight_gradient>
+                      : call.product == Product::forward ? launch_cutlass<Product::forward>
+                                                         : launch_cutlass<Product::input_gradient>;
+  if (const char* fault = launch(format_of(call.a.dtype), problem)) {
+    fail("CUTLASS could not multiply the experts' rows: {}", fault);
+  }
+}
+
+void run_own(Stream& stream, std::span<const GroupedCall> calls, [[maybe_unused]] bool wgmma) {
+  const auto term_of = [](const GroupedCall& call) {
+    return mma::Term{call.offsets.as<int32_t>(), operand_of(call.a, call.a_scale),
+                     operand_of(call.b, call.b_scale)};
+  };
+  const GroupedCall& call = calls.front();
+  stream.device().state().sharing.count(call.flops() / (call.fp8() ? 2 : 1));
+  [[maybe_unused]] const mma::Problem problem{
+      .product = call.product,
+      .format = format_of(call.a.dtype),
+      .experts = narrow(call.experts()),
+      .out = narrow(call.out()),
+      .in = narrow(call.in()),
+      .rows = narrow(call.rows()),
+      .first = term_of(call),
+      .second = calls.size() > 1 ? term_of(calls[1]) : mma::Term{},
+      .d = operand_of(call.d),
+      .spacing = expert_spacing,
+      .stream = stream.native()};
+  if constexpr (WEFT_HAS_MMA) {
+    if (const char* fault = wgmma ? mma::multiply_on_hopper(problem) : mma::multiply(problem)) {
+      fail("CUDA could not multiply the experts' rows: {}", fault);
+    }
+  }
+}
+
+/// Calls whose numbers of rows have one order of magnitude share a tuner.
+Tuner& tuner_for(Device& device, std::span<const GroupedCall> calls) {
+  const GroupedCall& call = calls.front();
+  const auto magnitude = std::bit_width(static_cast<uint64_t>(call.rows() * 2 / 3));
+  const std::array<int64_t, 6> key{
+      static_cast<int64_t>(call.a.dtype), call.experts(), call.out(), call.in(), std::ssize(calls),
+      static_cast<int64_t>(magnitude)};
+  return device.state().grouped.tuners.try_emplace(key, 2).first->second;
+}
+
+}  // namespace
+
+bool launch_grouped(Stream& stream, std::span<const GroupedCall> calls, const Tensor& scratch) {
+  Device& device = stream.device();
+  const Available available(device, calls.front().a.dtype);
+  if (!std::ranges::all_of(calls, suits_a_kernel)) return false;
+  const bool wgmma = available.wgmma && calls.front().accumulates();
+  if (!available.cutlass && !wgmma && !available.mma) return false;
+
+  const auto run = [&](bool is_own) {
+    if (is_own) return run_own(stream, calls, wgmma);
+    for (const GroupedCall& call : calls) run_cutlass(stream, call, scratch);
+  };
+  const GroupedKernel preferred = preferred_kernel(device);
+  if (available.cutlass && wgmma && preferred == GroupedKernel::fastest &&
+      !device.options().deterministic) {
+    tuner_for(device, calls).run(*device.state().backend, [&](int choice) { run(choice == 1); });
+  } else {
+    run(!available.cutlass || (wgmma && preferred == GroupedKernel::wgmma));
+  }
+  return true;
+}
+
+void prefer_grouped_kernel(Device& device, GroupedKernel kernel) {
+  device.state().grouped.kernel = kernel;
+}
+
+std::string slow_grouped_path(Device& device, DType dtype, int64_t hidden) {
+  if (!device.options().gpu || device.dry()) return {};
+  const Available available(device, dtype);
+  const std::string looped = "the experts are multiplied one by one. The grouped GEMM needs ";
+  if (dtype == DType::fp32) return looped + "a precision of at most 16 bits";
+  if (hidden % 8 != 0) return looped + "a hidden size that is a multiple of 8";
+  if (available.cutlass) return {};
+  if (!available.mma) return looped + "a GPU from Ampere on, named in CMAKE_CUDA_ARCHITECTURES";
+  const int capability = device.state().backend->capability();
+  if (capability < 90) return {};
+  const std::string older = "the experts use mma.sync, which reaches only part of this GPU's rate";
+  if (preferred_kernel(device) == GroupedKernel::mma) return older + ". Unset WEFT_GROUPED_KERNEL";
+  return is_hopper(capability) ? older + ". Build weft with CUTLASS" : older;
+}
+
+}  // namespace weft::kernels
