@@ -8,6 +8,8 @@ namespace weft {
 namespace {
 
 constexpr size_t most_curves = 64;
+/// Further sources are left out of the page, whose other curves are still worth showing.
+constexpr size_t most_source_curves = 256;
 
 void merge(Curve::Bin& into, const Curve::Bin& next) {
   into.count += next.count;
@@ -49,7 +51,15 @@ bool add_line(RunHistory& history, int64_t step, const MetricsLine& line) {
   if (line.contains("resumed") && line["resumed"] == true) history.restarts.push_back(step);
   add_layers(history, static_cast<double>(step), tokens_so_far, line);
   for (const auto& [name, value] : scalars_of(line)) {
-    if (history.curves.size() == most_curves && !history.curves.contains(name)) return false;
+    if (!history.curves.contains(name)) {
+      const bool is_source = name.starts_with(source_scalar_prefix);
+      const auto alike =
+          static_cast<size_t>(std::ranges::count_if(history.curves, [&](const auto& curve) {
+            return curve.first.starts_with(source_scalar_prefix) == is_source;
+          }));
+      if (is_source && alike == most_source_curves) continue;
+      if (!is_source && alike == most_curves) return false;
+    }
     history.curves[name].add(static_cast<double>(step), tokens_so_far, value);
   }
   return true;

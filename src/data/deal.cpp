@@ -14,6 +14,13 @@ int64_t in_whole_rounds(int64_t micro_batches, const BatchShare& share) {
                   share.most_micro_batches());
 }
 
+std::vector<int64_t> by_falling_length(std::span<const int64_t> lengths) {
+  std::vector<int64_t> order(lengths.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater<>(), [&](int64_t at) { return lengths[at]; });
+  return order;
+}
+
 /// Puts each sample, from the longest down, into the emptiest pack. That evens out the tokens, and
 /// also the long samples, whose attention costs most. Returns nothing if a sample does not fit.
 std::optional<Deal> spread_over_packs(std::span<const int64_t> lengths,
@@ -73,9 +80,7 @@ Deal deal_in_order(int64_t count, const BatchShare& share) {
 }
 
 Deal deal_packs(std::span<const int64_t> lengths, const BatchShare& share) {
-  std::vector<int64_t> order(lengths.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater<>(), [&](int64_t at) { return lengths[at]; });
+  const std::vector<int64_t> order = by_falling_length(lengths);
   const auto spread = [&](int64_t micro_batches) {
     return spread_over_packs(lengths, order, in_whole_rounds(micro_batches, share), share);
   };
@@ -92,6 +97,24 @@ Deal deal_packs(std::span<const int64_t> lengths, const BatchShare& share) {
   std::optional<Deal> deal = spread(enough);
   expect(deal.has_value(), "the most micro-batches to hold any step's samples");
   return std::move(*deal);
+}
+
+std::vector<int64_t> lengths_that_fit(int64_t count,
+                                      const std::function<int64_t(int64_t)>& length_of,
+                                      const BatchShare& share) {
+  const int64_t micro_batches = share.most_micro_batches();
+  const int64_t packs = micro_batches * share.ranks;
+  std::vector<int64_t> lengths;
+  for (int64_t room = packs * share.pack.tokens;
+       room > 0 && std::ssize(lengths) < std::min(count, packs * share.pack.samples);
+       room -= lengths.back()) {
+    lengths.push_back(length_of(std::ssize(lengths)));
+  }
+  while (!spread_over_packs(lengths, by_falling_length(lengths), micro_batches, share)) {
+    expect(lengths.size() > 1, "a pack to hold any one sample");
+    lengths.resize(lengths.size() * 15 / 16);
+  }
+  return lengths;
 }
 
 }  // namespace weft

@@ -2,6 +2,7 @@
 // same deal from the samples' lengths, without communicating.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -48,6 +49,13 @@ Deal deal_in_order(int64_t count, const BatchShare& share);
 
 /// Spreads the samples evenly over as few packs as hold them, and trims the packs to the fullest.
 Deal deal_packs(std::span<const int64_t> lengths, const BatchShare& share);
+
+/// Returns the lengths of the first of `count` samples, about as many as the most micro-batches
+/// hold when they are packed. That may be more than the global batch, and deal_packs() takes them
+/// all.
+std::vector<int64_t> lengths_that_fit(int64_t count,
+                                      const std::function<int64_t(int64_t)>& length_of,
+                                      const BatchShare& share);
 
 /// Splits `count` items into `parts` nearly equal ranges, and returns where the nth begins.
 int64_t start_of_part(int64_t n, int64_t parts, int64_t count);

@@ -48,6 +48,10 @@ class TrainingStream {
 
   /// The number of samples in all sources that are not paused.
   int64_t samples_per_epoch() const;
+  /// The samples that have been handed out, in the epochs that train.epochs counts.
+  double epoch() const {
+    return static_cast<double>(mixture_.samples) / static_cast<double>(samples_per_epoch());
+  }
   std::vector<SourceSummary> sources(int64_t further_steps = 0) const;
   /// Lines for the log, such as how many rows were truncated. Call it after restore().
   std::vector<std::string> notes() const;

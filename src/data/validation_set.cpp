@@ -51,16 +51,43 @@ ValidationSet::ValidationSet(DataOptions options, std::optional<int64_t> most_sa
 
 int64_t ValidationSet::count() const { return std::reduce(scored_.begin(), scored_.end()); }
 
-Batch ValidationSet::read(int64_t first, const BatchShare& share) const {
+SampleAddress ValidationSet::address_of(size_t source, int64_t n) const {
+  const int64_t sample = scored_sample(n, scored_[source], sources_[source].samples());
+  return {&sources_[source], sample, sample};
+}
+
+std::pair<Batch, int64_t> ValidationSet::read(size_t source, int64_t first,
+                                              const BatchShare& share) const {
+  const int64_t left = scored_[source] - first;
+  const auto length_of = [&](int64_t n) {
+    return sources_[source].length(address_of(source, first + n).sample);
+  };
+  const int64_t taken = packs() ? std::ssize(lengths_that_fit(left, length_of, share))
+                                : std::min(left, share.global_batch);
+  std::vector<SampleAddress> addresses;
+  addresses.reserve(taken);
+  for (int64_t n = first; n < first + taken; ++n) addresses.push_back(address_of(source, n));
+  return {reader_.read(addresses, share), taken};
+}
+
+Batch ValidationSet::read(int64_t first, int64_t samples) const {
   std::vector<SampleAddress> addresses;
   int64_t n = first;  // Counted from the start of the current source.
   for (size_t i = 0; i < sources_.size(); n -= scored_[i++]) {
-    for (; std::ssize(addresses) < share.global_batch && n < scored_[i]; ++n) {
-      const int64_t sample = scored_sample(n, scored_[i], sources_[i].samples());
-      addresses.push_back({&sources_[i], sample, sample});
+    for (; std::ssize(addresses) < samples && n < scored_[i]; ++n) {
+      addresses.push_back(address_of(i, n));
     }
   }
-  return reader_.read(addresses, share);
+  return reader_.read(addresses, {.global_batch = samples});
+}
+
+std::vector<Choices> ValidationSet::read_choices(size_t source, int64_t first,
+                                                 int64_t items) const {
+  std::vector<Choices> read;
+  for (int64_t n = first; n < std::min(first + items, scored_[source]); ++n) {
+    read.push_back(sources_[source].read_choices(address_of(source, n).sample));
+  }
+  return read;
 }
 
 std::string ValidationSet::fingerprint() const {

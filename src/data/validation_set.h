@@ -12,20 +12,27 @@ class ValidationSet {
   explicit ValidationSet(DataOptions options, std::optional<int64_t> most_samples = {});
   ValidationSet(const ValidationSet&) = delete;  // Its sources refer to its options.
 
+  const std::vector<Source>& sources() const { return sources_; }
+  /// The number of samples that are scored, in all sources or in one.
   int64_t count() const;
+  int64_t count(size_t source) const { return scored_[source]; }
   bool packs() const { return reader_.packs(); }
-  /// Returns this rank's part of the global batch that begins with sample `first`.
-  Batch read(int64_t first, const BatchShare& share) const;
-  /// Returns up to that many samples, in order.
-  Batch read(int64_t first, int64_t samples) const {
-    return read(first, {.global_batch = samples});
-  }
+
+  /// Reads as many of a source's scored samples, from `first` on, as one pass of all ranks holds.
+  /// Returns this rank's part, and the number in all parts.
+  std::pair<Batch, int64_t> read(size_t source, int64_t first, const BatchShare& share) const;
+  /// Returns up to that many samples, in order and unpacked, counting through all sources.
+  Batch read(int64_t first, int64_t samples) const;
+  /// Returns up to that many items of a multiple-choice source.
+  std::vector<Choices> read_choices(size_t source, int64_t first, int64_t items) const;
   /// Identifies the scored samples by their content.
   std::string fingerprint() const;
   /// Lines for the log.
   std::vector<std::string> notes() const;
 
  private:
+  SampleAddress address_of(size_t source, int64_t n) const;
+
   const DataOptions options_;
   std::vector<Source> sources_;
   BatchReader reader_;

@@ -3,10 +3,33 @@
 #include <numeric>
 
 #include "kernels/elementwise.h"
+#include "kernels/embedding.h"
 #include "kernels/fp8.h"
 #include "kernels/sharing.h"
 
 namespace weft {
+namespace {
+
+/// Adds the losses of this rank's own rows to `sums`, which is fp32 [segments, 1].
+class SegmentLosses final : public Objective {
+ public:
+  explicit SegmentLosses(const Tensor& sums) : sums_(sums) {}
+
+  void apply(const ModelContext& context, const MicroBatch& batch, const Tensor& losses,
+             const Tensor& /*weights*/) const override {
+    const RowLayout& rows = context.rows;
+    const auto own = [&](const Tensor& all) {
+      return all.col_range(rows.first_own_row, rows.own_rows);
+    };
+    kernels::embed_backward(context.compute, {own(batch.places.segments)}, -1,
+                            own(losses).reshaped(rows.own_rows, 1), sums_);
+  }
+
+ private:
+  Tensor sums_;
+};
+
+}  // namespace
 
 void EngineOptions::set_global_batch(int64_t samples) {
   global_batch = samples;
@@ -17,11 +40,11 @@ PackLimits EngineOptions::pack_limits() const {
   const int64_t tokens = std::max(micro_batch, sample_sequences) * sequence_length;
   int64_t unit = std::lcm(tile_for(tokens), int64_t{2} * layout.context);
   if (fp8) unit = std::lcm(unit, kernels::fp8_unit * layout.tensor * layout.context);
-  // Some buffers have a row for each sample, so only a pack of very short samples is cut short.
+  // Some buffers have a row for each sample, so a pack of very short samples ends early. Validation
+  // fills its packs with more samples than a step has.
   constexpr int64_t short_sample = 16;
-  constexpr int64_t few_samples = 64;
-  const int64_t samples =
-      std::min(samples_per_step(), std::max(tokens / short_sample, few_samples));
+  const int64_t samples = std::min(std::max<int64_t>(samples_per_step(), 256),
+                                   std::max<int64_t>(tokens / short_sample, 32));
   return {round_up(tokens, unit), std::max(samples, full_samples()), unit};
 }
 
@@ -117,6 +140,36 @@ PassSums Engine::score(const Batch& batch, const Tensor& logits) {
           evaluation_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))),
           batches);
   return download_sums();
+}
+
+std::vector<double> Engine::sequence_losses(const Batch& batch) {
+  Stream& compute = context_.compute;
+  std::vector<MicroBatch> batches = upload(batch, {.training = false});
+  const int64_t segments = options_.pack_limits().samples * options_.sample_sequences;
+  const Buffer sums = compute.allocate(DType::fp32, options_.micro_batches * segments, 1);
+  kernels::fill(compute, 0, sums);
+  std::vector<SegmentLosses> objectives;
+  objectives.reserve(batches.size());
+  for (MicroBatch& micro : batches) {
+    const Tensor own = sums.row_range(std::ssize(objectives) * segments, segments);
+    micro.objective = &objectives.emplace_back(own);
+  }
+  execute({context_, model_, store_, pipeline_},
+          evaluation_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))),
+          batches);
+
+  std::vector<float> values(sums.size());
+  compute.transfer(sums.flat(), Tensor::over(values.data(), DType::fp32, 1, sums.size()));
+  compute.synchronize();
+  std::vector<double> losses;
+  for (int64_t index = 0; index < std::ssize(batches); ++index) {
+    const MicroBatch& micro = batches[index];
+    const int64_t used =
+        micro.samples.empty() ? 0 : std::ssize(micro.places.host_segment_starts) - 1;
+    expect(used <= segments, "a sum for each sequence");
+    std::copy_n(values.begin() + index * segments, used, std::back_inserter(losses));
+  }
+  return losses;
 }
 
 std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& common) {

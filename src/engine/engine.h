@@ -129,6 +129,10 @@ class Engine {
   /// micro-batch after another, as MicroBatch describes them.
   PassSums score(const Batch& batch, const Tensor& logits = {});
 
+  /// Like score(), for a packed batch. Returns this rank's part of the summed cross-entropy of each
+  /// of its sequences, in order. The parts of the ranks that share the batch add up to the whole.
+  std::vector<double> sequence_losses(const Batch& batch);
+
  private:
   std::vector<MicroBatch> upload(const Batch& batch, const MicroBatch& common);
   PassSums download_sums();

@@ -96,7 +96,9 @@ MemoryPlan dry_run(const EngineOptions& options, const Duties& duties, int rank,
   }
   if (duties.validates) {
     const int64_t pack_length = options.packs_validation ? options.pack_limits().tokens : 0;
-    engine.score(full_batch(options, 0, pack_length));
+    const Batch batch = full_batch(options, 0, pack_length);
+    engine.score(batch);
+    if (pack_length > 0) engine.sequence_losses(batch);
   }
 
   MemoryPlan plan{.device_chunks = std::min(options.device_chunks, store.summary().chunks),

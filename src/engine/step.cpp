@@ -29,13 +29,23 @@ void BatchCounts::add(const Batch& batch) {
   tokens += std::accumulate(batch.lengths.begin(), batch.lengths.end(), int64_t{0});
   labelled += batch.labelled();
   samples += std::ranges::count_if(batch.lengths, [](int32_t length) { return length > 0; });
+  for (int64_t row = 0; row < std::ssize(batch.lengths); ++row) {
+    int64_t start = 0;
+    const auto end_at = [&](int64_t end) {
+      squared_lengths += (end - start) * (end - start);
+      start = end;
+    };
+    if (!batch.breaks.empty()) std::ranges::for_each(batch.breaks[row], end_at);
+    end_at(batch.lengths[row]);
+  }
 }
 
 BatchCounts sum_counts(World& world, const Layout& layout, const BatchCounts& own) {
-  std::array counts{own.tokens, own.labelled, own.samples, own.alerts};
+  std::array counts{own.tokens, own.labelled, own.samples, own.alerts, own.squared_lengths};
   world.sum(counts);
   const int readers = layout.ranks() / layout.data;  // This many ranks read each sample.
-  return {counts[0] / readers, counts[1] / readers, counts[2] / readers, counts[3]};
+  return {counts[0] / readers, counts[1] / readers, counts[2] / readers, counts[3],
+          counts[4] / readers};
 }
 
 void check_token_types(const ModelConfig& config, const Batch& batch) {

@@ -16,8 +16,11 @@ struct BatchCounts {
   /// How many ranks have something to tell the others. It is sent along with the counts, so that an
   /// uneventful step needs no further call to find that out.
   int64_t alerts = 0;
+  int64_t squared_lengths = 0;  ///< The sum over all sequences.
 
   void add(const Batch& batch);
+  /// The mean length of the sequence that a token is in, which sets the cost of attention.
+  int64_t typical_length() const { return squared_lengths / std::max<int64_t>(tokens, 1); }
 };
 
 /// Collective. Turns the counts of each rank's samples into those of the global batch.

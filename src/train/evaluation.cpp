@@ -23,8 +23,6 @@ namespace fs = std::filesystem;
 
 // This many micro-batches for each pipeline stage keep the pipeline bubble small.
 constexpr int64_t micro_batches_per_stage = 4;
-// Rows are often much shorter than data.sequence-length, so it takes more of them to fill a pack.
-constexpr int64_t short_rows_per_sample = 16;
 
 fs::path scored_path(const Settings& settings, const std::optional<fs::path>& named) {
   if (!named && !list_checkpoints(settings.run.dir).empty()) return settings.run.dir;
@@ -97,7 +95,6 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
   const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(data); });
 
   if (adopt_packing(options, false, set->packs())) {
-    options.set_global_batch(options.samples_per_step() * short_rows_per_sample);
     plan = reserve_memory(world, *device, *network, options, {.validates = true});
   }
   Engine engine(plan.applied_to(options), world.rank(), *device, *network);
@@ -121,6 +118,7 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
   line.update(score.means);
   if (model.config.task != ModelTask::classify) line["perplexity"] = std::exp(loss);
   line["tokens"] = score.tokens;
+  line["sources"] = score.sources_as_json();
   if (random_part != nullptr) line["weights"] = random_part;
   say(world, line.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));
   world.agree([] {

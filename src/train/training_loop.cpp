@@ -274,13 +274,14 @@ class TrainingLoop {
                       double seconds) {
     const EngineOptions& options = run_.engine.options();
     const double rate = static_cast<double>(counts.tokens) / seconds;
-    const double flops =
-        rate * flops_per_token(options.config, options.sequence_length) / run_.world.size();
+    const int64_t length = options.packs ? counts.typical_length() : options.sequence_length;
+    const double flops = rate * flops_per_token(options.config, length) / run_.world.size();
     MetricsLine line{{"step", state_.step},
                      {"loss", result.metrics.at("loss")},
                      {"grad_norm", result.metrics.at("grad_norm")},
                      {"lr", lr},
                      {"tokens", state_.tokens},
+                     {"epoch", run_.stream.epoch()},
                      {"tokens_per_s", rate},
                      {"tflops", flops / 1e12},
                      {"device_bytes", status_.device_bytes},
@@ -336,6 +337,7 @@ class TrainingLoop {
       return;
     }
     for (const auto& [name, mean] : score->means) line["valid_" + name] = mean;
+    line["valid"] = score->sources_as_json();
     const double loss = score->means.at("loss");
     if (!std::isfinite(loss)) {
       throw NotFinite(

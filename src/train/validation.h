@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <nlohmann/json_fwd.hpp>
 #include <optional>
 
 #include "data/validation_set.h"
@@ -11,8 +12,15 @@
 namespace weft {
 
 struct Score {
-  NamedValues means;   ///< The loss and the model's other metrics.
+  /// The loss and the model's other metrics. Multiple choice adds its accuracies, but counts
+  /// towards the loss and `tokens` only if there is no other source.
+  NamedValues means;
   int64_t tokens = 0;  ///< The labelled tokens. A classified sample counts as one.
+  /// The name and the means of each source that has a token to score.
+  std::vector<std::pair<std::string, NamedValues>> sources;
+
+  /// Returns an object from each source's name to its means.
+  nlohmann::ordered_json sources_as_json() const;
 };
 
 /// Collective. Scores all of `set`. Every rank calls `interrupted` between batches,

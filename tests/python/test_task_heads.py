@@ -44,7 +44,7 @@ def test_fine_tuning_resumes_scores_and_exports(
     batch = tasks.classified_batch(words, rows, LENGTH)
     scored = tasks.forward(exported, batch)
     score = run.evaluate({"train.micro-batch": 2}, ranks=2)
-    assert score.keys() == {"model", "loss", "accuracy", "tokens"}
+    assert score.keys() == {"model", "loss", "accuracy", "tokens", "sources"}
     assert score["tokens"] == len(rows)
     assert score["loss"] == pytest.approx(scored.loss.item(), abs=1e-5)
     assert score["accuracy"] == np.mean(scored.logits.argmax(1).numpy() == batch["labels"])

@@ -23,24 +23,44 @@ const bytes = scaled(1024, BYTE_UNITS);
 const percent = (value) => plain(Number((100 * value).toPrecision(3))) + "%";
 const whole = (value) => value.toLocaleString("en-US");
 
+// Returns the shortest ends of the paths that tell them apart.
+function shortNames(paths) {
+  const ending = (path, parts) => path.split("/").slice(-parts).join("/");
+  let parts = 1;
+  while (new Set(paths.map((path) => ending(path, parts))).size < new Set(paths).size) parts++;
+  return paths.map((path) => ending(path, parts));
+}
+
+// A source's curves are named valid/METRIC/SOURCE. Those of a lone source repeat the overall ones.
+const FIELDS = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
+const SOURCES = FIELDS.filter((field) => field.startsWith("valid/loss/")).map((field) => field.slice("valid/loss/".length));
+const sourceCharts = (SOURCES.length > 1 ? shortNames(SOURCES) : []).flatMap((name, i) => [
+  { title: `Validation loss of ${name}`, fields: [`valid/loss/${SOURCES[i]}`], mayBeLog: true },
+  { title: `Accuracy on ${name}`, fields: [`valid/accuracy/${SOURCES[i]}`, `valid/accuracy_norm/${SOURCES[i]}`],
+    second: "normalised by length", format: percent },
+]);
+
 const CHARTS = [
-  { title: "Loss", fields: ["loss", "valid_loss"], second: "validation", mayBeLog: true },
-  { title: "Validation accuracy", fields: ["valid_accuracy"], format: percent },
-  { title: "Gradient norm", fields: ["grad_norm"], mayBeLog: true },
+  { title: "Loss", fields: ["loss", "valid_loss"], second: "validation", mayBeLog: true, noisy: true },
+  { title: "Validation loss", fields: ["valid_loss"], mayBeLog: true },
+  { title: "Validation accuracy", fields: ["valid_accuracy", "valid_accuracy_norm"], second: "normalised by length", format: percent },
+  ...sourceCharts,
+  { title: "Gradient norm", fields: ["grad_norm"], mayBeLog: true, noisy: true },
   { title: "Learning rate", fields: ["lr"], format: exponential, fromZero: true },
-  { title: "Tokens per second", fields: ["tokens_per_s"], format: count, fromZero: true },
-  { title: "TFLOP/s per rank", fields: ["tflops"], fromZero: true },
-  { title: "Model FLOPs utilisation", fields: ["mfu"], format: percent, fromZero: true },
+  { title: "Tokens per second", fields: ["tokens_per_s"], format: count, fromZero: true, noisy: true },
+  { title: "TFLOP/s per rank", fields: ["tflops"], fromZero: true, noisy: true },
+  { title: "Model FLOPs utilisation", fields: ["mfu"], format: percent, fromZero: true, noisy: true },
   { title: "Peak device memory", fields: ["device_bytes", "host_bytes"], second: "host", format: bytes, fromZero: true },
-  { title: "Load of the busiest expert", fields: ["expert_load_max"] },
-  { title: "Balance loss", fields: ["balance_loss"] },
+  { title: "Load of the busiest expert", fields: ["expert_load_max"], noisy: true },
+  { title: "Balance loss", fields: ["balance_loss"], noisy: true },
+  { title: "Epochs", fields: ["epoch"], fromZero: true },
   { title: "Loss scale", fields: ["loss_scale"], fromZero: true },
   { title: "Seconds lost to a checkpoint", fields: ["checkpoint_stall_s"], fromZero: true },
 ].filter((chart) => runs.some((run) => chart.fields.some((field) => run.curves[field])));
 // A metric that is not listed above gets a plain chart under its own name.
-for (const field of new Set(runs.flatMap((run) => Object.keys(run.curves)))) {
-  const isDrawn = field === "tokens" || CHARTS.some((chart) => chart.fields.includes(field));
-  if (!isDrawn) CHARTS.push({ title: field, fields: [field] });
+for (const field of FIELDS) {
+  const isDrawn = field === "tokens" || field.startsWith("valid/") || CHARTS.some((chart) => chart.fields.includes(field));
+  if (!isDrawn) CHARTS.push({ title: field, fields: [field], noisy: !field.startsWith("valid_") });
 }
 
 // A metric by layer is a heat map for each run, with the embedding at the bottom and the head on top.
@@ -70,15 +90,11 @@ function addRow(table, tag, cells) {
   return cells.map((text) => add(row, tag, {}, text));
 }
 
-// Names each run by the shortest end of its path that tells the runs apart.
 function nameRuns() {
-  const ending = (run, parts) => run.path.split("/").slice(-parts).join("/");
-  const paths = new Set(runs.map((run) => run.path)).size;
-  let parts = 1;
-  while (new Set(runs.map((run) => ending(run, parts))).size < paths) parts++;
+  const names = shortNames(runs.map((run) => run.path));
   runs.forEach((run, i) => {
     const colour = COLOURS[i] ?? `hsl(${i * 137.5} 55% 50%)`;
-    Object.assign(run, { name: ending(run, parts), colour, shown: true });
+    Object.assign(run, { name: names[i], colour, shown: true });
   });
   document.title = "weft: " + runs.map((run) => run.name).join(", ");
 }
@@ -173,6 +189,20 @@ function thin(points, span, pixels) {
   ]);
 }
 
+// Replaces each value by the mean of those within `reach` steps. Near the start the window narrows
+// on both sides, because a steep first descent would otherwise be drawn too low.
+function smooth(points, reach) {
+  const sums = [0];
+  for (const point of points) sums.push(sums.at(-1) + point[2]);
+  let [from, to] = [0, 0];
+  return points.map(([step, tokens]) => {
+    const side = Math.min(reach, step - points[0][0]);
+    while (points[from][0] < step - side) from++;
+    while (to < points.length && points[to][0] <= step + side) to++;
+    return [step, tokens, (sums[to] - sums[from]) / (to - from)];
+  });
+}
+
 function drawSeries(svg, { run, points, second }, x, y) {
   const line = (list, value) =>
     list.map((point) => `${x(point[axis()]).toFixed(1)},${y(value(point)).toFixed(1)}`).join(" ");
@@ -210,11 +240,12 @@ function drawRestarts(svg, shown, frame, x) {
 function showTip(event, chart, series, at) {
   const tip = byId("tip");
   tip.replaceChildren();
-  for (const { run, points, second } of series) {
+  for (const { run, points, smoothed, second } of series) {
     const point = nearest(points, axis(), at);
     const row = add(tip, "div");
     add(row, "span", { style: `color: ${run.colour}` }, second ? "○ " : "● ");
     add(row, "b", {}, (chart.format ?? plain)(point[2]));
+    if (smoothed) row.append(` (smoothed ${(chart.format ?? plain)(nearest(smoothed, axis(), at)[2])})`);
     row.append(` ${run.name}${second ? ", " + chart.second : ""}, step ${whole(Math.round(point[0]))}`);
   }
   tip.hidden = series.length === 0;
@@ -257,10 +288,14 @@ function drawChart(chart, shown, [first, last]) {
   const frame = { left: 58, right: svg.clientWidth - 14, top: 8, bottom: svg.clientHeight - 22 };
   const width = frame.right - frame.left;
   const inView = (position) => position >= first && position <= last;
+  const visible = (points) => thin(points.filter((point) => inView(point[axis()])), last - first, width);
+  // All runs are smoothed over the same number of steps, at most a fifth of the longest.
+  const reach = Math.floor(0.1 * (byId("smoothing").value / 100) ** 2 * largest(runs.map((run) => run.steps)));
   const series = shown
     .flatMap((run) => chart.fields.map((field, i) => {
-      const points = (run.curves[field]?.points ?? []).filter((point) => inView(point[axis()]));
-      return { run, points: thin(points, last - first, width), second: i > 0 };
+      const all = run.curves[field]?.points ?? [];
+      const smoothed = chart.noisy && i === 0 && reach > 0 && visible(smooth(all, reach)).map((point) => point.slice(0, 3));
+      return { run, points: visible(all), smoothed, second: i > 0 };
     }))
     .filter(({ points }) => points.length > 0);
 
@@ -281,7 +316,8 @@ function drawChart(chart, shown, [first, last]) {
     add(svg, "text", { x: x(tick), y: frame.bottom + 16, "text-anchor": "middle" }, label);
   }
   drawRestarts(svg, shown, frame, x);
-  for (const one of series) drawSeries(svg, one, x, y);
+  for (const one of series.filter(({ smoothed }) => smoothed)) drawSeries(add(svg, "g", { class: "unsmoothed" }), one, x, y);
+  for (const one of series) drawSeries(svg, { ...one, points: one.smoothed || one.points }, x, y);
   followPointer(chart, series, frame, (pixel) => first + ((pixel - frame.left) / width) * (last - first));
 }
 
@@ -350,6 +386,6 @@ for (const map of LAYER_MAPS) {
   map.svg = add(section, "svg", { role: "img", "aria-label": map.title });
 }
 byId("across").onchange = () => setZoom(null);
-byId("logarithmic").onchange = byId("usual").onchange = drawCharts;
+byId("logarithmic").onchange = byId("usual").onchange = byId("smoothing").oninput = drawCharts;
 addEventListener("resize", drawCharts);
 drawCharts();

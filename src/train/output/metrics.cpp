@@ -72,6 +72,17 @@ Scalars scalars_of(const MetricsLine& line) {
     if (skipped && value == 0 && (name == "loss" || name == "grad_norm")) continue;
     if (name != "step" && value.is_number()) scalars.emplace_back(name, value.get<double>());
   }
+  if (const auto sources = line.find("valid"); sources != line.end() && sources->is_object()) {
+    for (const auto& [source, means] : sources->items()) {
+      if (!means.is_object()) continue;
+      for (const auto& [name, value] : means.items()) {
+        if (!value.is_number()) continue;
+        scalars.emplace_back(fmt::format("{}{}{}{}", source_scalar_prefix, name,
+                                         source.starts_with('/') ? "" : "/", source),
+                             value.get<double>());
+      }
+    }
+  }
   return scalars;
 }
 

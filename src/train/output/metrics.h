@@ -16,6 +16,9 @@ inline constexpr const char* dropped_metrics_file_name = "metrics-dropped.jsonl"
 /// One line of metrics.jsonl, which always has a "step". docs/running.md lists the fields.
 using MetricsLine = nlohmann::ordered_json;
 
+/// A validation source's metric is plotted as valid/METRIC/SOURCE.
+inline constexpr const char* source_scalar_prefix = "valid/";
+
 /// Returns the fields of a line that are plotted as curves.
 Scalars scalars_of(const MetricsLine& line);
 
