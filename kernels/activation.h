@@ -4,7 +4,9 @@
 
 namespace weft {
 
-enum class ActivationKind { gelu_tanh, gelu_erf, silu, relu };
+/// `clamped_swiglu` is gpt-oss's, and always gated. With g the gate limited to at most 7, and u the
+/// up projection limited to [-7, 7], its output is g * sigmoid(1.702 g) * (u + 1).
+enum class ActivationKind { gelu_tanh, gelu_erf, silu, relu, clamped_swiglu };
 
 struct Activation {
   ActivationKind kind = ActivationKind::silu;

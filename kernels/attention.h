@@ -42,6 +42,7 @@ struct Attention {
   int64_t query_offset = 0;
   int64_t key_offset = 0;
   int64_t value_head_size = 0;  ///< The head size of V and the output. 0 means `head_size`.
+  float soft_cap = 0;  ///< Unless it is 0, a scaled score s becomes soft_cap * tanh(s / soft_cap).
 
   int64_t value_size() const { return value_head_size > 0 ? value_head_size : head_size; }
 };

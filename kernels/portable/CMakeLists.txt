@@ -6,6 +6,8 @@ set(sources
   gate_gradients.cpp
   norm_backward.cpp norm_forward.cpp random.cpp rotary.cpp router.cpp row_weights.cpp runtime.cpp
   normalise_matrices.cpp stand_in.cpp sums.cpp update.cpp)
+list(APPEND sources
+  gates.cpp head_parts.cpp pointwise.cpp runs.cpp sharded_norm.cpp sigmoid_router.cpp)
 if(WEFT_CUDA)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
 endif()

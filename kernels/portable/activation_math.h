@@ -42,6 +42,22 @@ WEFT_INLINE Point gelu_erf(float x) {
   return {x * below, below + x * density};
 }
 
+constexpr float swiglu_limit = 7;
+
+template <class T>
+WEFT_INLINE Point clamped_gate(float x) {
+  constexpr float steepness = 1.702F;
+  const float gate = x > swiglu_limit ? swiglu_limit : x;
+  const float s = sigmoid<T>(steepness * gate);
+  const float slope = s + steepness * gate * s * (1 - s);
+  return {gate * s, x > swiglu_limit ? 0 : slope};
+}
+
+WEFT_INLINE Point clamped_up(float x) {
+  const float at_most = x > swiglu_limit ? swiglu_limit : x;
+  return {(x < -swiglu_limit ? -swiglu_limit : at_most) + 1, fabsf(x) > swiglu_limit ? 0.0F : 1.0F};
+}
+
 /// Calls `body(i, point)` for each element of `x`.
 template <class T, int W, class Body>
 WEFT_INLINE void evaluate(ActivationKind kind, const Floats<W>& x, const Body& body) {
@@ -78,6 +94,11 @@ struct Preactivation {
 
   WEFT_INLINE Floats<W> activated(ActivationKind kind) const {
     Floats<W> result = up();
+    if (Parts == 2 && kind == ActivationKind::clamped_swiglu) {
+      const Floats<W> gate = parts[0].unpack();
+      return generate<W>(
+          [&](int i) { return clamped_gate<T>(gate[i]).value * clamped_up(result[i]).value; });
+    }
     evaluate<T>(kind, parts[0].unpack(), [&](int i, Point f) { result[i] *= f.value; });
     return result;
   }
@@ -90,6 +111,17 @@ struct Preactivation {
   WEFT_INLINE Derivatives differentiate(ActivationKind kind, const Floats<W>& d_out) const {
     const Floats<W> factor = up();
     Derivatives result;
+    if (Parts == 2 && kind == ActivationKind::clamped_swiglu) {
+      const Floats<W> gate = parts[0].unpack();
+      each_element<W>([&](int i) {
+        const Point f = clamped_gate<T>(gate[i]);
+        const Point g = clamped_up(factor[i]);
+        result.d_x.packs[0][i] = d_out[i] * g.value * f.slope;
+        result.d_x.packs[Parts - 1][i] = d_out[i] * f.value * g.slope;
+        result.activated[i] = f.value * g.value;
+      });
+      return result;
+    }
     evaluate<T>(kind, parts[0].unpack(), [&](int i, Point f) {
       result.d_x.packs[0][i] = d_out[i] * factor[i] * f.slope;
       if constexpr (Parts == 2) result.d_x.packs[1][i] = d_out[i] * f.value;

@@ -2,6 +2,7 @@
 
 #include "kernels/portable/launch.h"
 #include "kernels/portable/philox.h"
+#include "kernels/portable/tanh.h"
 
 namespace weft::kernels {
 namespace {
@@ -26,7 +27,12 @@ class Softmax {
   WEFT_INLINE void operator()(const Team& team) const {
     for (int64_t turn = 0; turn < team.turns; ++turn) {
       const Query query = query_at(team.row(turn));
-      block_.d_scores.data == nullptr ? forward(team, query) : backward(team, query);
+      if (attention_.soft_cap != 0) cap_scores(team, query);
+      if (block_.d_scores.data == nullptr) {
+        forward(team, query);
+      } else {
+        attention_.soft_cap != 0 ? backward<true>(team, query) : backward<false>(team, query);
+      }
     }
   }
 
@@ -120,6 +126,17 @@ class Softmax {
     });
   }
 
+  /// The capped scores stay unscaled, so that all that follows treats them like any others.
+  WEFT_INLINE void cap_scores(const Team& team, const Query& query) const {
+    const float cap = attention_.soft_cap / attention_.scale;
+    const float inverse = 1 / cap;
+    team.each_pack<width>(query.cols, [&](int, int col) {
+      const Pack scores = seen(query, col, load<width>(query.scores + col), 0);
+      store(query.scores + col,
+            generate<width>([&](int i) { return cap * hyperbolic_tangent(scores[i] * inverse); }));
+    });
+  }
+
   WEFT_INLINE Pack logits(const Query& query, int col) const {
     const Pack scores = load<width>(query.scores + col);
     const float scale = attention_.scale;
@@ -153,7 +170,8 @@ class Softmax {
   }
 
   /// With probabilities p and their gradient g, the gradient of the logits is p * g - p * sum(p *
-  /// g).
+  /// g). The slope of a soft cap needs the scores, so the second loop then computes p again.
+  template <bool Capped>
   WEFT_INLINE void backward(const Team& team, const Query& query) const {
     const float log_sum = query.end_seen > query.first_seen ? *query.log_sum : 0;
     Fold<width> sum;
@@ -162,17 +180,20 @@ class Softmax {
       const Pack g = dropped(query, col, seen(query, col, load<width>(query.d_scores + col), 0));
       const Pack weighted = generate<width>([&](int i) { return p[i] * g[i]; });
       sum.add([&](int i) { return weighted[i]; });
-      store(query.scores + col, p);
+      if (!Capped) store(query.scores + col, p);
       store(query.d_scores + col, weighted);
     });
     const float total = team.sum(sum.sum());
     const float scale = attention_.scale;
     team.each_pack<width>(query.cols, [&](int, int col) {
-      const Pack p = load<width>(query.scores + col);
+      const Pack stored = load<width>(query.scores + col);
+      const Pack p = Capped ? weights(query, col, log_sum) : stored;
       const Pack weighted = load<width>(query.d_scores + col);
-      store(query.d_scores + col,
-            generate<width>([&](int i) { return (weighted[i] - p[i] * total) * scale; }));
-      if (mask_) store(query.scores + col, dropped(query, col, p));
+      store(query.d_scores + col, generate<width>([&](int i) {
+              const float tangent = Capped ? stored[i] * scale / attention_.soft_cap : 0;
+              return (weighted[i] - p[i] * total) * scale * (1 - tangent * tangent);
+            }));
+      if (mask_ || Capped) store(query.scores + col, dropped(query, col, p));
     });
   }
 

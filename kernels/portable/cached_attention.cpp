@@ -3,6 +3,7 @@
 #include "kernels/cached_attention.h"
 
 #include "kernels/portable/launch.h"
+#include "kernels/portable/tanh.h"
 
 namespace weft::kernels {
 namespace {
@@ -22,6 +23,7 @@ template <class T, int W>
 struct Score {
   Heads heads;
   float scale;
+  float cap;
   Matrix<T> query;
   Matrix<T> keys;
   Matrix<float> scores;
@@ -33,7 +35,8 @@ struct Score {
       const Floats<W> k = load<W>(keys.at(key, heads.key_col(head) + col));
       product.add([&](int i) { return q[i] * k[i]; });
     }
-    *scores.at(head, key) = scale * product.sum();
+    const float score = scale * product.sum();
+    *scores.at(head, key) = cap != 0 ? cap * hyperbolic_tangent(score / cap) : score;
   }
 };
 
@@ -41,11 +44,13 @@ struct Score {
 struct Softmax {
   Matrix<float> scores;
   int keys;
+  const float* sinks;
 
   WEFT_INLINE void operator()(const Team& team) const {
     const int count = team.exists() ? keys : 0;
     float* row = scores.at(team.exists() ? team.index : 0, 0);
-    float largest = -FLT_MAX;
+    const float sink = sinks != nullptr && team.exists() ? sinks[team.index] : -FLT_MAX;
+    float largest = sink;
     team.each_pack<1>(count, [&](int, int key) { largest = larger(largest, row[key]); });
     largest = team.max(largest);
     float sum = 0;
@@ -53,7 +58,7 @@ struct Softmax {
       row[key] = exponential(row[key] - largest);
       sum += row[key];
     });
-    sum = team.sum(sum);
+    sum = team.sum(sum) + (sinks != nullptr ? exponential(sink - largest) : 0);
     team.each_pack<1>(count, [&](int, int key) { row[key] /= sum; });
   }
 };
@@ -80,28 +85,34 @@ struct WeighValues {
 };
 
 template <class T, int W>
-void attend(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& scores,
-            const Tensor& out) {
+void attend(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& sinks,
+            const Tensor& scores, const Tensor& out) {
   const Heads heads{attention.head_size, attention.heads / attention.kv_heads};
   const int64_t keys = in.k.rows;
   launch_packs<1>(stream, "cache_scores", {keys, attention.heads},
-                  Score<T, W>{heads, attention.scale, in.q, in.k, scores});
+                  Score<T, W>{heads, attention.scale, attention.soft_cap, in.q, in.k, scores});
   for_each_team<block_lanes>(
       stream, "cache_softmax",
       {attention.heads, keys, attention.heads, lanes_for(keys, 4, block_lanes)},
-      Softmax{scores, narrow(keys)});
+      Softmax{scores, narrow(keys), sinks.as<float>()});
   // On a GPU each thread takes one element, because here parallelism matters more than wide loads.
   constexpr int width = on_gpu ? 1 : W;  // NOLINT(bugprone-branch-clone): W may be 1.
-  launch_packs<width>(stream, "cache_values", {attention.heads, heads.size},
-                      WeighValues<T>{heads, keys, scores, in.v, out});
+  const Heads values{attention.value_size(), heads.group};
+  launch_packs<width>(stream, "cache_values", {attention.heads, values.size},
+                      WeighValues<T>{values, keys, scores, in.v, out});
 }
 
 }  // namespace
 
-void attend_to_cache(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& out) {
-  expect(out.rows == 1 && out.cols == attention.heads * attention.head_size &&
-             absent_or_like(in.q, out) && absent_or_like(in.v, in.k) && in.k.rows > 0 &&
-             in.k.dtype == out.dtype && in.k.cols == attention.kv_heads * attention.head_size,
+void attend_to_cache(Stream& stream, const Attention& attention, const Qkv& in, const Tensor& out,
+                     const Tensor& sinks) {
+  const auto holds = [&](const Tensor& tensor, int64_t rows, int64_t cols) {
+    return tensor.dtype == out.dtype && tensor.rows == rows && tensor.cols == cols;
+  };
+  expect(holds(in.q, 1, attention.heads * attention.head_size) && in.k.rows > 0 &&
+             holds(in.k, in.k.rows, attention.kv_heads * attention.head_size) &&
+             holds(in.v, in.k.rows, attention.kv_heads * attention.value_size()) &&
+             holds(out, 1, attention.heads * attention.value_size()),
          "one query, and a key and a value of its type for each token");
   const int64_t keys = attention.window > 0 ? std::min(attention.window, in.k.rows) : in.k.rows;
   const int64_t first = in.k.rows - keys;
@@ -112,8 +123,9 @@ void attend_to_cache(Stream& stream, const Attention& attention, const Qkv& in, 
   if (launch.dry()) return;
   with_float_type(out.dtype, [&]<class T>(T) {
     with_width<wide<T>>(
-        attention.head_size % wide<T> == 0 && aligned<wide<T>>({seen.q, seen.k}),
-        [&]<int W>(Width<W>) { attend<T, W>(stream, attention, seen, scores, out); });
+        attention.head_size % wide<T> == 0 && attention.value_size() % wide<T> == 0 &&
+            aligned<wide<T>>({seen.q, seen.k}),
+        [&]<int W>(Width<W>) { attend<T, W>(stream, attention, seen, sinks, scores, out); });
   });
 }
 

@@ -81,8 +81,9 @@ bool is_fusable(const AttentionCall& call) {
   const Tensor tensors[] = {call.in.q,   call.in.k,   call.in.v,   call.out,
                             call.d_in.q, call.d_in.k, call.d_in.v, call.d_out};
   const auto fits = [](int64_t head_size) { return head_size % 8 == 0 && head_size <= 256; };
-  return call.out.dtype != DType::fp32 && attention.length > 1 && fits(attention.head_size) &&
-         fits(attention.value_size()) && std::ranges::all_of(tensors, on_16_bytes);
+  return call.out.dtype != DType::fp32 && attention.length > 1 && attention.soft_cap == 0 &&
+         fits(attention.head_size) && fits(attention.value_size()) &&
+         std::ranges::all_of(tensors, on_16_bytes);
 }
 
 int64_t cudnn_workspace_bytes(const AttentionCall& call, bool deterministic) {

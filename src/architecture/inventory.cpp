@@ -63,9 +63,21 @@ class Inventory {
     bool transposed = false;
     bool ends_branch = false;  ///< Whether its output is added to the residual stream.
     bool stays_fp32 = false;
+    bool skips_fp8 = false;
   };
 
   AttentionModules attention() {
+    AttentionModules modules = config_.latent.kv_rank > 0 ? latent_inputs() : attention_inputs();
+    modules.sinks = loose_vector(names_.sinks, config_.heads, ParameterRole::vector,
+                                 {.deviation = config_.initializer_range});
+    modules.out = linear(names_.attention_out, config_.heads * config_.value_size(), config_.hidden,
+                         {.bias = config_.attention_out_bias,
+                          .transposed = config_.transposed_matrices,
+                          .ends_branch = true});
+    return modules;
+  }
+
+  AttentionModules attention_inputs() {
     const int64_t queries = config_.heads * config_.head_size;
     const int64_t keys = config_.kv_heads * config_.head_size;
     const bool transposed = config_.transposed_matrices;
@@ -76,12 +88,28 @@ class Inventory {
       modules.qkv.push_back(linear(names_.qkv.at(part), config_.hidden, widths[part],
                                    {.bias = config_.qkv_bias, .transposed = transposed}));
     }
-    modules.query_norm = norm(names_.query_norm, config_.head_size);
-    modules.key_norm = norm(names_.key_norm, config_.head_size);
-    modules.out =
-        linear(names_.attention_out, queries, config_.hidden,
-               {.bias = config_.attention_out_bias, .transposed = transposed, .ends_branch = true});
+    const bool spans_heads = config_.qk_norm_spans_heads;
+    modules.query_norm = norm(names_.query_norm, spans_heads ? queries : config_.head_size);
+    modules.key_norm = norm(names_.key_norm, spans_heads ? keys : config_.head_size);
     return modules;
+  }
+
+  AttentionModules latent_inputs() {
+    const auto latent = [&](const TensorNames::Latent& names, int64_t rank, int64_t beside,
+                            int64_t head_outputs) {
+      LatentModules modules{.down = linear(names.down, config_.hidden, rank + beside,
+                                           {.bias = config_.qkv_bias, .skips_fp8 = true}),
+                            .norm = norm(names.norm, rank),
+                            .up = linear(names.up, rank > 0 ? rank : config_.hidden,
+                                         config_.heads * head_outputs, {})};
+      modules.norm.epsilon = config_.latent.norm_epsilon;
+      return modules;
+    };
+    const int64_t shared = config_.rotary_size();
+    return {.latent_query =
+                latent(names_.latent_query, config_.latent.query_rank, 0, config_.head_size),
+            .latent_kv = latent(names_.latent_kv, config_.latent.kv_rank, shared,
+                                config_.head_size - shared + config_.value_size())};
   }
 
   FeedForwardModules feed_forward(int64_t layer) {
@@ -91,7 +119,15 @@ class Inventory {
     }
     const MoeConfig& moe = config_.moe;
     FeedForwardModules modules{
-        .router = linear(names_.router, config_.hidden, moe.experts, {.stays_fp32 = true})};
+        .router = linear(names_.router, config_.hidden, moe.experts, {.stays_fp32 = true}),
+        .balancing_bias =
+            loose_vector(names_.balancing_bias, moe.experts, ParameterRole::buffer, {})};
+    if (moe.router_bias) {
+      modules.router.bias =
+          loose_vector(names_.router + ".bias", moe.experts, ParameterRole::vector,
+                       {.deviation = config_.initializer_range})
+              .weight;
+    }
     for (int64_t expert = 0; expert < moe.experts; ++expert) {
       prefix_ = expert_module(config_, layer, expert, "");
       modules.experts.push_back(mlp(names_.expert_in, names_.expert_out, moe.expert_width, false));
@@ -99,6 +135,7 @@ class Inventory {
     prefix_ = block_module(config_, layer, "");
     if (moe.shared_width > 0) {
       modules.mlp = mlp(names_.shared_in, names_.shared_out, moe.shared_width, false);
+      modules.shared_gate = linear(names_.shared_gate, config_.hidden, 1, {.stays_fp32 = true});
     }
     return modules;
   }
@@ -107,15 +144,21 @@ class Inventory {
                  bool transposed) {
     Options options{.bias = config_.mlp_bias, .transposed = transposed};
     MlpModules modules;
+    const bool is_fused = config_.activation.gated && in.size() == 1;
     for (const std::string& name : in) {
-      modules.in.push_back(linear(name, config_.hidden, width, options));
+      modules.in.push_back(linear(name, config_.hidden, is_fused ? 2 * width : width, options));
     }
     options.ends_branch = true;
     modules.out = linear(out, width, config_.hidden, options);
     return modules;
   }
 
-  // For an empty name, these three return an absent module.
+  // For an empty name, these return an absent module.
+  Module loose_vector(const std::string& name, int64_t size, ParameterRole role, const Init& init) {
+    if (name.empty()) return {};
+    return {declare({.tensor = {name, {size}}, .role = role, .init = init, .stays_fp32 = true})};
+  }
+
   Module table(const std::string& name, int64_t rows, int64_t zero_row = -1) {
     if (name.empty()) return {};
     return {declare({.tensor = {name + ".weight", {rows, config_.hidden}},
@@ -127,8 +170,9 @@ class Inventory {
     if (name.empty()) return {};
     Module module{declare({.tensor = {name + ".weight", {width}},
                            .role = ParameterRole::vector,
-                           .init = {.constant = 1},
+                           .init = {.constant = config_.zero_centred_norms ? 0.0F : 1.0F},
                            .stays_fp32 = true})};
+    module.epsilon = config_.norm_epsilon;
     if (config_.norm == NormKind::layer) module.bias = bias(name, width, /*stays_fp32=*/true);
     return module;
   }
@@ -145,7 +189,8 @@ class Inventory {
                         options.transposed ? std::vector{in, out} : std::vector{out, in}},
              .role = prefix_.empty() ? ParameterRole::embedding : ParameterRole::hidden_matrix,
              .init = {.deviation = deviation},
-             .stays_fp32 = options.stays_fp32}),
+             .stays_fp32 = options.stays_fp32,
+             .skips_fp8 = options.skips_fp8}),
         .transposed = options.transposed};
     if (options.bias) module.bias = bias(name, out);
     if (!prefix_.empty() && !options.stays_fp32) block_matrices_.push_back(module);
@@ -213,12 +258,30 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config) {
   return tensors;
 }
 
-int64_t parameter_count(const ModelConfig& config) { return total_size(named_tensors(config)); }
+int64_t parameter_count(const ModelConfig& config) {
+  int64_t count = 0;
+  for (const TensorSpec& spec : tensor_specs(config)) {
+    if (spec.role != ParameterRole::buffer) count += spec.tensor.size();
+  }
+  return count;
+}
 
 int64_t head_weights_per_token(const ModelConfig& config) {
   if (config.task == ModelTask::classify) return 0;
   return config.hidden *
          (config.vocabulary + (config.task == ModelTask::masked ? config.hidden : 0));
+}
+
+int64_t attention_weights_per_token(const ModelConfig& config, const LayerConfig& /*layer*/) {
+  const LatentConfig& latent = config.latent;
+  const int64_t queries = config.heads * config.head_size;
+  if (latent.kv_rank == 0)
+    return 2 * config.hidden * (queries + config.kv_heads * config.head_size);
+  const int64_t values = config.heads * latent.value_size;
+  const int64_t own_keys = queries - config.heads * config.rotary_size();
+  return config.hidden * (latent.query_rank + latent.kv_rank + config.rotary_size() + values) +
+         (latent.query_rank > 0 ? latent.query_rank : config.hidden) * queries +
+         latent.kv_rank * (own_keys + values);
 }
 
 int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& layer) {
@@ -228,11 +291,12 @@ int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& la
       layer.has_experts
           ? moe.experts + mlp_matrices * (moe.top_k * moe.expert_width + moe.shared_width)
           : mlp_matrices * config.mlp_width;
-  return config.hidden * (2 * (config.heads + config.kv_heads) * config.head_size + feed_forward);
+  return attention_weights_per_token(config, layer) + config.hidden * feed_forward;
 }
 
 double flops_per_token(const ModelConfig& config, int64_t length) {
-  const int64_t scores = (config.bidirectional ? 2 : 1) * length * config.heads * config.head_size;
+  const int64_t scores = (config.bidirectional ? 2 : 1) * length * config.heads *
+                         (config.head_size + config.value_size()) / 2;
   auto weights = static_cast<double>(head_weights_per_token(config));
   for (const LayerConfig& layer : config.layers) {
     weights += static_cast<double>(block_weights_per_token(config, layer) + scores);

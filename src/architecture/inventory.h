@@ -16,6 +16,7 @@ struct Module {
   TensorSpec weight;
   std::optional<TensorSpec> bias;
   bool transposed = false;  ///< Whether the weight is [in, out] instead of [out, in].
+  float epsilon = 0;        ///< Of a norm.
 
   explicit operator bool() const { return !weight.tensor.name.empty(); }
   int64_t inputs() const { return transposed ? weight.tensor.rows() : weight.tensor.cols(); }
@@ -29,22 +30,33 @@ struct EmbeddingModules {
   Module norm;
 };
 
+struct LatentModules {
+  Module down;
+  Module norm;
+  Module up;
+};
+
 struct AttentionModules {
   std::vector<Module> qkv;  ///< Three, or one if they are fused on disk.
   Module query_norm;
   Module key_norm;
+  LatentModules latent_query;  ///< In latent attention, these two take the place of `qkv`.
+  LatentModules latent_kv;
+  Module sinks;
   Module out;
 };
 
 struct MlpModules {
-  std::vector<Module> in;  ///< The gate and up projections, or only the up projection.
+  std::vector<Module> in;  ///< The gate and up projections, or one if they are fused or ungated.
   Module out;
 };
 
 struct FeedForwardModules {
   Module router;
+  Module balancing_bias;
   std::vector<MlpModules> experts;
   MlpModules mlp;  ///< The dense MLP or, beside a router, any shared experts.
+  Module shared_gate;
 };
 
 /// A branch of the residual stream, and the norms around it. See model/block.h.
@@ -80,10 +92,12 @@ std::vector<NamedTensor> named_tensors(const ModelConfig& config);
 /// The linear modules of all blocks, without the routers. These can have adapters.
 std::vector<Module> block_matrices(const ModelConfig& config);
 
+/// Leaves out buffers, as transformers does.
 int64_t parameter_count(const ModelConfig& config);
 
 /// Counts the matrix weights of a block that one token is multiplied by.
 int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& layer);
+int64_t attention_weights_per_token(const ModelConfig& config, const LayerConfig& layer);
 
 /// Counts the same for the head. It is 0 for a classifier, which sees only one token per sample.
 int64_t head_weights_per_token(const ModelConfig& config);

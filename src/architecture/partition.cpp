@@ -97,13 +97,13 @@ class HalfBlocks {
     constexpr double attention_rate = 0.625;
     for (const LayerConfig& layer : config.layers) {
       const int64_t block = block_weights_per_token(config, layer);
-      const int64_t projections =
-          std::min(block, 2 * config.hidden * (config.heads + config.kv_heads) * config.head_size);
+      const int64_t projections = attention_weights_per_token(config, layer);
       const int64_t keys = config.bidirectional ? length
                            : layer.window > 0   ? std::min(layer.window, length / 2)
                                                 : length / 2;
       const double scores =
-          static_cast<double>(2 * keys * config.heads * config.head_size) / attention_rate;
+          static_cast<double>(keys * config.heads * (config.head_size + config.value_size())) /
+          attention_rate;
       cost_before_.push_back(cost_before_.back() + static_cast<double>(projections) + scores);
       cost_before_.push_back(cost_before_.back() + static_cast<double>(block - projections));
     }
@@ -193,7 +193,8 @@ std::vector<double> blocks_per_virtual_stage(const ModelConfig& config, const La
   constexpr int most_searched = 32;
   std::vector<int64_t> halves = whole_blocks(config, layout);
   for (int64_t& count : halves) count *= 2;
-  if (layout.pipeline > 1 && layout.total_virtual_stages() <= most_searched) {
+  if (layout.pipeline > 1 && layout.total_virtual_stages() <= most_searched &&
+      !config.parallel_branches) {
     halves = HalfBlocks(config, layout, sequence_length).balance(halves);
   }
   std::vector<double> blocks(halves.size());

@@ -274,6 +274,9 @@ void add_moe_keys(std::vector<Key>& keys) {
           "the config's, or else 0.001");
   moe.add("moe.z-loss", &MoeOptions::z_loss, optional(non_negative()), shapes_result,
           "The weight of the loss that keeps the router's logits small.", "0, which is off");
+  moe.add("moe.bias-rate", &MoeOptions::bias_rate, optional(non_negative()), shapes_result,
+          "The step of the bias that balances the experts of DeepSeek-V3 and GLM-4.5.",
+          "0.001 from random weights, or else 0");
 }
 
 Key checkpoint_interval() {

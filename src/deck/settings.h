@@ -52,6 +52,7 @@ struct TrainOptions {
 struct MoeOptions {
   std::optional<double> balance_loss;
   std::optional<double> z_loss;
+  std::optional<double> bias_rate;
 };
 
 /// The deck's run.* keys.

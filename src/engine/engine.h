@@ -48,6 +48,7 @@ struct EngineOptions {
   double balance_loss = 0;
   double z_loss = 0;
   Tensor router_logits;  ///< See ModelContext.
+  double bias_rate = 0;  ///< See balancing_bias.h.
   std::shared_ptr<const Objective> objective = std::make_shared<Objective>();
 
   DType residual_dtype() const { return fp32_residual ? DType::fp32 : precision; }

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "engine/balancing_bias.h"
+
 namespace weft {
 namespace {
 
@@ -70,7 +72,7 @@ GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
 }
 
 NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSums& own,
-                        const BatchCounts& counts) {
+                        const BatchCounts& counts, std::vector<double>* expert_loads) {
   // Pipeline stages have different sums, so each value is followed by a flag that says whether this
   // rank has it.
   std::vector<double> values{own.gradient_squares};
@@ -90,6 +92,7 @@ NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSu
     const double sum = (coefficient != nullptr ? options.*coefficient : 1) * *next++;
     if (*next++ > 0) metrics[name] = sum / static_cast<double>(counts.*terms);
   }
+  if (expert_loads != nullptr) expert_loads->assign(next, values.end());
   if (const MoeConfig& moe = options.config.moe; next != values.end()) {
     metrics["expert_load_max"] = *std::max_element(next, values.end()) *
                                  static_cast<double>(moe.experts) /
@@ -106,7 +109,8 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
   const EngineOptions& options = engine.options();
   const PassSums own =
       engine.compute_gradients(batch, step, gradient_scales(counts, result.loss_scale, options));
-  result.metrics = sum_metrics(world, options, own, counts);
+  std::vector<double> expert_loads;
+  result.metrics = sum_metrics(world, options, own, counts, &expert_loads);
   result.metrics.at("grad_norm") /= result.loss_scale;
   const double loss = result.metrics.at("loss");
   const double norm = result.metrics.at("grad_norm");
@@ -115,6 +119,8 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
   const bool is_finite = std::isfinite(loss) && std::isfinite(norm);
   result.is_spike = is_finite && optimizer.is_spike(loss, norm);
   if (is_finite && !result.is_spike) {
+    update_balancing_biases(engine.store(), engine.device().compute(), options.config, expert_loads,
+                            options.bias_rate);
     UpdateStep update = optimizer.next_update(lr, norm);
     update.measures_norms =
         options.layer_metrics_every > 0 && step % options.layer_metrics_every == 0;

@@ -36,8 +36,9 @@ GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
 
 /// Collective. Turns each rank's sums into the metrics of the global batch: the mean of each named
 /// sum that some rank has, "grad_norm", and "expert_load_max" if the experts' loads were counted.
+/// The optional `expert_loads` receives those loads.
 NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSums& own,
-                        const BatchCounts& counts);
+                        const BatchCounts& counts, std::vector<double>* expert_loads = nullptr);
 
 /// A loss or a gradient is not finite, which may mean that the weights are ruined.
 class NotFinite : public AgreedError {

@@ -17,6 +17,7 @@
 #include "generate/sampler.h"
 #include "hub/generation_config.h"
 #include "hub/whole_weights.h"
+#include "tokenizer/files.h"
 #include "tokenizer/tokenizer.h"
 
 namespace weft {
@@ -39,7 +40,7 @@ ModelConfig causal_config(const ModelFiles& model) {
 
 Tokenizer open_tokenizer(const ModelFiles& model, const std::string& location) {
   if (!location.empty()) return Tokenizer::load(location);
-  if (!model.side_files.contains("tokenizer.json")) {
+  if (!has_vocabulary(model.side_files)) {
     refuse("{} has no tokenizer.json. Name the tokenizer that it was trained with in --tokenizer.",
            model.origin.string());
   }

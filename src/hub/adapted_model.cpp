@@ -1,4 +1,5 @@
 #include "hub/adapted_model.h"
+#include "hub/other_parts.h"
 
 #include <algorithm>
 #include <cmath>
@@ -192,6 +193,14 @@ std::string adapter_settings_text(const AdapterSettings& settings, const ModelCo
   const json task = model.task == ModelTask::classify ? json("SEQ_CLS")
                     : model.task == ModelTask::masked ? json()
                                                       : json("CAUSAL_LM");
+  // In a multimodal model, short names would match the vision tower's modules too.
+  const auto loaded = [&](const std::set<std::string>& modules) {
+    std::vector<std::string> names;
+    names.reserve(modules.size());
+    for (const std::string& module : modules) names.push_back(loaded_name(module, model));
+    return json(names);
+  };
+  const bool is_multimodal = !model.names.multimodal_trunk.empty();
   const json config{
       {"peft_type", "LORA"},
       {"task_type", task},
@@ -199,8 +208,9 @@ std::string adapter_settings_text(const AdapterSettings& settings, const ModelCo
       {"r", settings.rank},
       {"lora_alpha", is_whole ? json(static_cast<int64_t>(settings.alpha)) : json(settings.alpha)},
       {"lora_dropout", settings.dropout},
-      {"target_modules", peft_targets(settings.modules, model)},
-      {"modules_to_save", settings.whole_modules.empty() ? json() : json(settings.whole_modules)},
+      {"target_modules",
+       is_multimodal ? loaded(settings.modules) : json(peft_targets(settings.modules, model))},
+      {"modules_to_save", settings.whole_modules.empty() ? json() : loaded(settings.whole_modules)},
       {"fan_in_fan_out", model.transposed_matrices},
       {"bias", "none"},
       {"inference_mode", true}};

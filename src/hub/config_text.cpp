@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "architecture/families/families.h"
+#include "hub/widened_weights.h"
 #include "io/json_file.h"
 
 namespace weft {
@@ -14,6 +15,15 @@ using nlohmann::json;
 json parse(const std::string& config) { return parse_json(config, "config.json"); }
 
 }  // namespace
+
+std::string as_trained(const std::string& config) {
+  const json published = parse(config);
+  if (!published.is_object()) return config;
+  json values = text_model_config(published);
+  const bool is_widened = hub::take_quantization(values).has_value();
+  const bool is_unwrapped = values.contains(multimodal_key) && !published.contains(multimodal_key);
+  return is_widened || is_unwrapped ? json_file_text(values) : config;
+}
 
 std::string with_overrides(const std::string& config, const std::vector<std::string>& overrides) {
   if (overrides.empty()) return config;

@@ -9,6 +9,10 @@
 
 namespace weft {
 
+/// Turns a published config into that of the model which weft trains: the text model of a
+/// multimodal one, with widened weights. Any other text is returned unchanged.
+std::string as_trained(const std::string& config);
+
 /// Applies each KEY=VALUE of `model.set`. Without any, the text is returned unchanged.
 std::string with_overrides(const std::string& config, const std::vector<std::string>& overrides);
 

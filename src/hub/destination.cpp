@@ -19,17 +19,18 @@ enum class Likeness { absent, same_model, same_tensors, different };
 
 json essence_of(const json& config) {
   json essence = portable_config(config);
-  for (const char* key :
-       {"dtype", "torch_dtype", "transformers_version", "_name_or_path", "architectures"}) {
+  for (const char* key : {"dtype", "torch_dtype", "transformers_version", "_name_or_path",
+                          "architectures", multimodal_key}) {
     essence.erase(key);
   }
   return essence;
 }
 
-Likeness compare_config(const fs::path& file, const json& config) {
+Likeness compare_config(const fs::path& file, const json& exported) {
   if (!path_exists(file)) return Likeness::absent;
   try {
-    const json old = read_json_file(file);
+    const json old = text_model_config(read_json_file(file));
+    const json config = text_model_config(exported);
     if (essence_of(old) == essence_of(config)) return Likeness::same_model;
     const bool fits = named_tensors(model_config(old)) == named_tensors(model_config(config));
     return fits ? Likeness::same_tensors : Likeness::different;

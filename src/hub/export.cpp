@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "architecture/families/families.h"
 #include "hub/destination.h"
+#include "hub/other_parts.h"
+#include "hub/stacked_experts.h"
 #include "hub/staging.h"
 #include "hub/tensor_matching.h"
 #include "hub/weight_formats.h"
@@ -29,8 +32,19 @@ class ExportedWeights final : public TensorSource {
  public:
   ExportedWeights(StrictWeights& strict, TensorSource& files, const ModelConfig& shape,
                   bool headless)
-      : dropped_prefix_(headless ? top_prefix(shape) : "") {
-    for (const NamedTensor& tensor : strict.tensors()) add(tensor, strict);
+      : dropped_prefix_(headless ? top_prefix(shape) : ""),
+        is_multimodal_(!strict.other_modalities().empty() && !headless &&
+                       shape.task == ModelTask::causal),
+        shape_(shape) {
+    std::set<std::string> stacked;
+    for (ExpertStack& stack : expert_stacks(shape)) {
+      stacked.insert(stack.parts.begin(), stack.parts.end());
+      add(stack.tensor, strict);
+      stacks_[tensors_.back().name] = std::move(stack);
+    }
+    for (const NamedTensor& tensor : strict.tensors()) {
+      if (!stacked.contains(tensor.name)) add(tensor, strict);
+    }
     for (const NamedTensor& tensor : files.tensors()) {
       if (std::ranges::count(strict.unused(), tensor.name) == 0) continue;
       const bool in_trunk = is_in_module(tensor.name, shape.names.pooler);
@@ -42,28 +56,47 @@ class ExportedWeights final : public TensorSource {
       }
     }
     for (const NamedTensor& tensor : files.non_weights()) left_out_.push_back(tensor.name);
+    std::erase_if(left_out_,
+                  [&](const auto& name) { return !prediction_layer_of(name, shape).empty(); });
+    std::ranges::copy(strict.prediction_layers(), std::back_inserter(left_out_));
+    if (is_multimodal_) {
+      for (const NamedTensor& tensor : strict.other_modalities()) {
+        origins_[tensors_.emplace_back(tensor).name] = {&files, tensor.name};
+      }
+    } else if (!shape.names.multimodal_trunk.empty()) {
+      left_out_.emplace_back("the vision tower");
+    }
   }
 
   std::vector<NamedTensor> tensors() const override { return tensors_; }
 
   void read(const std::string& name, const Box& box, const Tensor& out) override {
     const auto& [source, name_there] = origins_.at(name);
+    if (const auto stack = stacks_.find(name); stack != stacks_.end()) {
+      return read_stack(*source, stack->second, box, out);
+    }
     source->read(name_there, box, out);
   }
 
+  bool is_multimodal() const { return is_multimodal_; }
   bool has_other_head() const { return has_other_head_; }
   const std::vector<std::string>& left_out() const { return left_out_; }
 
  private:
   void add(const NamedTensor& tensor, TensorSource& source) {
     const size_t start = tensor.name.starts_with(dropped_prefix_) ? dropped_prefix_.size() : 0;
-    tensors_.push_back({tensor.name.substr(start), tensor.shape});
+    tensors_.push_back(
+        {is_multimodal_ ? multimodal_name(tensor.name, shape_) : tensor.name.substr(start),
+         tensor.shape});
     origins_[tensors_.back().name] = {&source, tensor.name};
   }
 
   std::string dropped_prefix_;
+  bool is_multimodal_;
+  const ModelConfig& shape_;
   std::vector<NamedTensor> tensors_;
   std::map<std::string, std::pair<TensorSource*, std::string>> origins_;
+  std::map<std::string, ExpertStack> stacks_;
   std::vector<std::string> left_out_;
   bool has_other_head_ = false;
 };
@@ -114,7 +147,7 @@ std::vector<Shard> split_into_shards(TensorSource& source, DType dtype, int64_t 
   std::vector<Shard> shards;
   int64_t room = 0;
   for (const NamedTensor& tensor : source.tensors()) {
-    const int64_t bytes = tensor.size() * size_of(dtype);
+    const int64_t bytes = tensor.size() * size_of(hub::written_type(tensor, dtype));
     if (bytes > room) {
       shards.push_back({.source = &source, .dtype = dtype});
       room = max_bytes;
@@ -134,15 +167,18 @@ void write_weights(hub::Staging& staging, const std::vector<Shard>& shards,
     return write(staging.add(hub::single_file_name(options.format, options.variant)), shards[0]);
   }
   json index;
-  index["metadata"] = {{"total_parameters", summary.parameters},
-                       {"total_size", summary.parameters * size_of(summary.dtype)}};
+  int64_t bytes = 0;
   int64_t number = 0;
   for (const Shard& shard : shards) {
     const std::string name =
         hub::shard_file_name(options.format, options.variant, ++number, std::ssize(shards));
     write(staging.add(name), shard);
-    for (const NamedTensor& tensor : shard.tensors) index["weight_map"][tensor.name] = name;
+    for (const NamedTensor& tensor : shard.tensors) {
+      index["weight_map"][tensor.name] = name;
+      bytes += tensor.size() * size_of(hub::written_type(tensor, shard.dtype));
+    }
   }
+  index["metadata"] = {{"total_parameters", summary.parameters}, {"total_size", bytes}};
   staging.write(hub::index_file_name(options.format, options.variant), json_file_text(index));
 }
 
@@ -180,13 +216,21 @@ ExportSummary export_model(const ModelFiles& model, const std::filesystem::path&
       split_into_shards(weights, summary.dtype, options.max_shard_bytes);
   summary.shards = std::ssize(shards);
   if (!classes.in_transformers) summary.warning = loading_warning(source_config, shape);
+  if (classes.in_transformers && !classes.has_head_class && !headless) {
+    summary.warning = fmt::format("transformers has no {}. weft loads it.", classes.with_head);
+  }
   if (!weights.left_out().empty()) {
     summary.warning += fmt::format("{}the export leaves out {}, which weft does not use in a {}.",
                                    summary.warning.empty() ? "" : " Also, ",
                                    fmt::join(weights.left_out(), ", "), summary.architecture);
   }
   summary.parameters = total_size(weights.tensors());
-  const json config = exported_config(source_config, summary);
+  json config = exported_config(source_config, summary);
+  if (weights.is_multimodal()) {
+    config = multimodal_config(std::move(config));
+    summary.architecture = config["architectures"][0];
+  }
+  config.erase(multimodal_key);
 
   hub::Staging staging(folder);
   const hub::Clearance clearance = hub::clear_for_export(folder, config, model.side_files, options);

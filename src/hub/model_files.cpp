@@ -6,8 +6,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "architecture/families/families.h"
 #include "architecture/families/fields.h"
-#include "hub/stored_weights.h"
+#include "hub/config_text.h"
+#include "hub/widened_weights.h"
 #include "io/json_file.h"
 
 namespace weft {
@@ -146,7 +148,14 @@ ModelFiles open_hub_model(const fs::path& path, const std::string& variant, bool
     auto weights = open_weights(path, weights_entry(path, model.config, variant));
     model.dtype = weights->dtype();
     model.weight_files = weights->files();
-    model.weights = std::move(weights);
+    nlohmann::json text_model = text_model_config(parse_json(model.config, "config.json"));
+    if (const auto format = hub::take_quantization(text_model)) {
+      model.weights =
+          std::make_unique<hub::WidenedWeights>(std::move(weights), *format, path.string());
+    } else {
+      model.weights = std::move(weights);
+    }
+    model.config = as_trained(model.config);
     model.side_files = read_side_files(path, model.config);
     return model;
   }
@@ -158,7 +167,7 @@ ModelFiles open_hub_model(const fs::path& path, const std::string& variant, bool
     refuse("{} is a config, which has no variant {}. Name its folder, or leave the variant out.",
            path.string(), hub::shown(variant));
   }
-  model.config = read_config(path);
+  model.config = as_trained(read_config(path));
   model.side_files = read_side_files(path.parent_path(), model.config);
   return model;
 }

@@ -9,6 +9,7 @@
 #include "architecture/tuning.h"
 #include "hub/adapted_model.h"
 #include "hub/config_text.h"
+#include "hub/other_parts.h"
 #include "hub/staging.h"
 #include "hub/stored_weights.h"
 #include "hub/strict_weights.h"
@@ -67,6 +68,7 @@ std::string without_peft_wrappers(std::string name, const ModelConfig& config) {
   if (name.starts_with(peft_prefix)) name.erase(0, peft_prefix.size());
   constexpr std::string_view wrapper = ".base_layer";
   if (const size_t at = name.find(wrapper); at != std::string::npos) name.erase(at, wrapper.size());
+  name = text_model_name(name, config);
   const std::string prefixed = top_prefix(config) + name;
   return prefixed.starts_with(config.names.block) ? prefixed : name;
 }
@@ -227,7 +229,7 @@ ExportSummary export_adapter(const ModelFiles& model, const fs::path& folder,
   AdapterSettings settings = model.adapter->settings;
   RenamedTensors exported;
   const auto add = [&](const std::string& name, const NamedTensor& tensor) {
-    exported.add(std::string(peft_prefix) + name, model.adapter->all, tensor);
+    exported.add(std::string(peft_prefix) + loaded_name(name, config), model.adapter->all, tensor);
   };
   for (const NamedTensor& tensor : model.adapter->all->tensors()) {
     const std::string module = parent_of(tensor.name);

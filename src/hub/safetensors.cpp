@@ -67,10 +67,11 @@ void place_after_header(const File& file, int64_t start, std::vector<StoredTenso
   if (end != file.size()) refuse_broken(file.path(), "it goes on after its last tensor");
 }
 
-std::string header_of(const std::vector<NamedTensor>& tensors, DType dtype) {
+std::string header_of(const std::vector<NamedTensor>& tensors, DType of_file) {
   json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
   for (const NamedTensor& tensor : tensors) {
+    const DType dtype = written_type(tensor, of_file);
     const int64_t end = offset + tensor.size() * size_of(dtype);
     header[tensor.name] = {{"dtype", stored_type(dtype).safetensors_name},
                            {"shape", tensor.shape},
@@ -107,7 +108,8 @@ void write_safetensors(const std::filesystem::path& path, const Shard& shard) {
   AtomicFile file(path);
   file.append(header_of(shard.tensors, shard.dtype));
   for (const NamedTensor& tensor : shard.tensors) {
-    for (BandReader band(*shard.source, tensor); band.next();) file.append(band.bytes(shard.dtype));
+    const DType dtype = written_type(tensor, shard.dtype);
+    for (BandReader band(*shard.source, tensor); band.next();) file.append(band.bytes(dtype));
   }
   file.publish();
 }

@@ -20,7 +20,8 @@ constexpr std::string_view template_folder = "additional_chat_templates/";
 
 std::vector<std::string> fixed_names() {
   std::vector<std::string> names(tokenizing::file_names.begin(), tokenizing::file_names.end());
-  names.insert(names.end(), {"chat_template.json", generation_config_name});
+  names.insert(names.end(), {"chat_template.json", generation_config_name, "processor_config.json",
+                             "preprocessor_config.json", "video_preprocessor_config.json"});
   return names;
 }
 

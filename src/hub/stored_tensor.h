@@ -48,6 +48,14 @@ inline DType common_type(std::optional<DType> a, DType b) {
   return a.value_or(b) == b && size_of(b) == 2 ? b : DType::fp32;
 }
 
+/// A balancing bias is fp32 in files of any type, because its small differences choose the experts.
+inline bool is_always_fp32(const NamedTensor& tensor) {
+  return tensor.name.ends_with(".e_score_correction_bias");
+}
+inline DType written_type(const NamedTensor& tensor, DType of_file) {
+  return is_always_fp32(tensor) ? DType::fp32 : of_file;
+}
+
 struct StoredTensor {
   NamedTensor tensor;
   StoredType type;

@@ -46,9 +46,10 @@ std::vector<std::string> StoredWeights::add_file(const std::filesystem::path& fi
     if (is_derived_buffer(name)) continue;
     if (!stored.type.real) {
       non_weights_.push_back(stored.tensor);
+      if (format == WeightFormat::safetensors) byte_entries_[name] = {stored, files_.size() - 1};
       continue;
     }
-    dtype_ = common_type(dtype_, *stored.type.real);
+    if (!is_always_fp32(stored.tensor)) dtype_ = common_type(dtype_, *stored.type.real);
     const auto [entry, added] = entries_.try_emplace(name, Entry{stored, files_.size() - 1});
     if (!added) {
       refuse("{} is stored twice, in {} and in {}.", name, files_[entry->second.file].string(),
@@ -76,11 +77,7 @@ void StoredWeights::read(const std::string& name, const Box& box, const Tensor& 
   expect(out.dtype == DType::fp32 && out.rows == box.rows && out.cols == box.cols,
          "fp32 memory in the shape of the box");
   if (box.size() == 0) return;
-  const std::filesystem::path& file = files_[entry.file];
-  if (!plain_ || plain_->path() != file) {
-    zip_.reset();
-    plain_.emplace(file);
-  }
+  open(entry);
   if (stored.zip_entry && !zip_) zip_.emplace(*plain_);
   if (zip_ && box.row == 0 && box.col == 0 &&
       !verified_.contains({entry.file, *stored.zip_entry})) {
@@ -106,6 +103,26 @@ void StoredWeights::read(const std::string& name, const Box& box, const Tensor& 
       read_run(stored, {start(row, 0), box.cols, step, values + row * out.stride, 1});
     }
   }
+}
+
+bool StoredWeights::has_bytes(const std::string& name, std::string_view type) const {
+  const auto found = byte_entries_.find(name);
+  return found != byte_entries_.end() && found->second.stored.type.safetensors_name == type;
+}
+
+void StoredWeights::read_bytes(const std::string& name, int64_t first, std::span<uint8_t> out) {
+  const Entry& entry = byte_entries_.at(name);
+  expect(first >= 0 && first + std::ssize(out) <= entry.stored.tensor.size(),
+         "bytes inside the tensor");
+  open(entry);
+  plain_->read_at(entry.stored.offset + first, out.data(), std::ssize(out));
+}
+
+void StoredWeights::open(const Entry& entry) {
+  const std::filesystem::path& file = files_[entry.file];
+  if (plain_ && plain_->path() == file) return;
+  zip_.reset();
+  plain_.emplace(file);
 }
 
 void StoredWeights::read_run(const StoredTensor& stored, Run run) {

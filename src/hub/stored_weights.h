@@ -2,6 +2,7 @@
 
 #include <map>
 #include <set>
+#include <span>
 
 #include "hub/stored_tensor.h"
 #include "hub/weight_files.h"
@@ -29,6 +30,10 @@ class StoredWeights final : public TensorSource {
   }
   void read(const std::string& name, const Box& box, const Tensor& out) override;
 
+  /// These two are for the `non_weights` of safetensors files, such as quantised weights.
+  bool has_bytes(const std::string& name, std::string_view type) const;
+  void read_bytes(const std::string& name, int64_t first, std::span<uint8_t> out);
+
  private:
   struct Entry {
     StoredTensor stored;
@@ -43,10 +48,12 @@ class StoredWeights final : public TensorSource {
     int64_t out_stride = 1;
   };
 
+  void open(const Entry& entry);
   void read_run(const StoredTensor& stored, Run run);
 
   std::vector<std::filesystem::path> files_;
   std::map<std::string, Entry> entries_;
+  std::map<std::string, Entry> byte_entries_;
   std::vector<NamedTensor> non_weights_;
   std::set<std::pair<size_t, int64_t>> verified_;  ///< Pairs of a file and a zip entry.
   std::optional<DType> dtype_;

@@ -8,6 +8,8 @@
 #include "architecture/inventory.h"
 #include "base/units.h"
 #include "hub/band_reader.h"
+#include "hub/other_parts.h"
+#include "hub/stacked_experts.h"
 
 namespace weft {
 namespace {
@@ -63,12 +65,16 @@ StoredParts list_stored(const std::vector<NamedTensor>& tensors, const ModelConf
                       names.final_norm, names.pooler};
   StoredParts stored;
   for (const NamedTensor& tensor : tensors) {
-    if (is_derived_buffer(tensor.name)) continue;
+    if (is_derived_buffer(tensor.name) || is_of_other_modality(tensor.name, config) ||
+        !prediction_layer_of(tensor.name, config).empty()) {
+      continue;
+    }
     const auto holds_it = [&](const std::string& module) {
       return (module + ".").starts_with(prefix + top_module(tensor.name));
     };
     const bool lacks_prefix = !prefixed && std::ranges::any_of(trunk, holds_it);
-    const std::string name = (lacks_prefix ? prefix : "") + modern_name(tensor.name);
+    const std::string name =
+        (lacks_prefix ? prefix : "") + modern_name(text_model_name(tensor.name, config));
     // A tensor that is stored under two spellings leaves one unmatched, and so is refused.
     stored.emplace(stored.contains(name) ? name + " again" : name, StoredPart{tensor});
   }
@@ -163,7 +169,13 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
         "quantised.",
         origin, non_weights.begin()->second.name);
   }
+  for (const NamedTensor& tensor : files.tensors()) {
+    if (is_of_other_modality(tensor.name, config)) other_modalities_.push_back(tensor);
+    prediction_layers_.insert(prediction_layer_of(tensor.name, config));
+  }
+  prediction_layers_.erase("");
   StoredParts stored = list_stored(files.tensors(), config, prefixed);
+  unstack_experts(stored, config, origin);
   unfuse_experts(stored, config, origin);
   const std::string& head = config.names.head;
   headless_ = !prefixed && !stored.contains(head + ".weight");
@@ -234,9 +246,7 @@ void StrictWeights::read(const std::string& name, const Box& box, const Tensor& 
   if (const auto grown = grown_.find(name); grown != grown_.end())
     return grown->second.read(box, out);
   const StoredPart& part = parts_.at(name);
-  if (!is_in_module(name, reordered_module_)) {
-    return files_->read(part.name, {part.first_row + box.row, box.col, box.rows, box.cols}, out);
-  }
+  if (!is_in_module(name, reordered_module_)) return read_part(*files_, part, box, out);
   const bool is_bias = part.shape.size() == 1;
   for (int64_t i = 0; i < (is_bias ? box.cols : box.rows); ++i) {
     is_bias ? files_->read(part.name, {0, class_rows_[box.col + i], 1, 1}, out.col_range(i, 1))
@@ -253,6 +263,11 @@ std::vector<std::string> StrictWeights::notes() const {
   }
   if (!unused_.empty()) {
     notes.push_back("this task leaves out the files' " + first_few(unused_, 12));
+  }
+  if (!prediction_layers_.empty()) {
+    notes.push_back(
+        fmt::format("weft leaves out {}, which the files have for multi-token prediction",
+                    fmt::join(prediction_layers_, ", ")));
   }
   if (!classes_note_.empty()) notes.push_back(classes_note_);
   if (new_tokens_ > 0) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,10 @@ class StrictWeights final : public TensorSource {
   const std::vector<std::string>& absent() const { return absent_; }
   /// The tensors of heads that the files have and the task does not use.
   const std::vector<std::string>& unused() const { return unused_; }
+  /// The tensors of a multimodal model's other parts, under their names in the files.
+  const std::vector<NamedTensor>& other_modalities() const { return other_modalities_; }
+  /// The files' modules for multi-token prediction, which no task uses.
+  const std::set<std::string>& prediction_layers() const { return prediction_layers_; }
   /// How many tokens the config has beyond those of the files.
   int64_t new_tokens() const { return new_tokens_; }
   /// One line for each way in which the model differs from its files.
@@ -49,6 +54,8 @@ class StrictWeights final : public TensorSource {
   std::map<std::string, hub::GrownTensor> grown_;
   std::vector<std::string> absent_;
   std::vector<std::string> unused_;
+  std::vector<NamedTensor> other_modalities_;
+  std::set<std::string> prediction_layers_;
   std::string reordered_module_;
   std::vector<int64_t> class_rows_;  ///< Each class's row in the files' `reordered_module_`.
   std::string classes_note_;

@@ -4,7 +4,26 @@
 
 #include <algorithm>
 
+#include "hub/other_parts.h"
+
 namespace weft {
+
+void read_part(TensorSource& files, const StoredPart& part, const Box& box, const Tensor& out) {
+  if (box.size() == 0) return;
+  const Box turned = part.transposed ? Box{box.col, box.row, box.cols, box.rows} : box;
+  const int64_t step = part.col_step;
+  const Box span{part.first_row + turned.row, part.first_col + turned.col * step, turned.rows,
+                 (turned.cols - 1) * step + 1};
+  if (step == 1 && !part.transposed) return files.read(part.name, span, out);
+  std::vector<float> values(span.size());
+  files.read(part.name, span, Tensor::over(values.data(), DType::fp32, span.rows, span.cols));
+  for (int64_t row = 0; row < turned.rows; ++row) {
+    for (int64_t col = 0; col < turned.cols; ++col) {
+      out.as<float>()[part.transposed ? col * out.stride + row : row * out.stride + col] =
+          values[row * span.cols + col * step];
+    }
+  }
+}
 
 void unfuse_experts(StoredParts& stored, const ModelConfig& config, const std::string& origin) {
   const TensorNames& names = config.names;
@@ -43,7 +62,7 @@ std::string top_prefix(const ModelConfig& config) {
 
 bool has_top_prefix(const TensorSource& files, const ModelConfig& config) {
   return std::ranges::any_of(files.tensors(), [&](const NamedTensor& tensor) {
-    return tensor.name.starts_with(top_prefix(config));
+    return text_model_name(tensor.name, config).starts_with(top_prefix(config));
   });
 }
 
@@ -52,9 +71,14 @@ bool is_in_module(const std::string& name, const std::string& module) {
 }
 
 bool is_derived_buffer(const std::string& name) {
-  const auto endings = {
-      "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "position_ids",
-      ".attn.bias",          ".attn.masked_bias"};
+  const auto endings = {"rotary_emb.inv_freq",
+                        "rotary_emb.cos_cached",
+                        "rotary_emb.sin_cached",
+                        "position_ids",
+                        ".attn.bias",
+                        ".attn.masked_bias",
+                        ".attention.bias",
+                        ".attention.masked_bias"};
   return std::ranges::any_of(endings, [&](const char* ending) { return name.ends_with(ending); });
 }
 

@@ -10,10 +10,16 @@
 
 namespace weft {
 
-/// A tensor of the files, or some of its rows. The name is the one in the files.
+/// A tensor of the files, or a part of one. The name is the one in the files.
 struct StoredPart : NamedTensor {
   int64_t first_row = 0;
+  int64_t first_col = 0;
+  int64_t col_step = 1;
+  bool transposed = false;  ///< Whether the part's rows are those columns.
 };
+
+void read_part(TensorSource& files, const StoredPart& part, const Box& box, const Tensor& out);
+
 /// The key is the name that architecture/inventory.h gives the tensor.
 using StoredParts = std::map<std::string, StoredPart>;
 

@@ -60,7 +60,8 @@ std::string state_dict_pickle(const std::vector<NamedTensor>& tensors, DType dty
   Pickler out;
   out.put(Opcode::protocol, "\x02").put(Opcode::empty_dict).put(Opcode::mark);
   for (size_t key = 0; key < tensors.size(); ++key) {
-    pickle_tensor(out.text(tensors[key].name), tensors[key], dtype, key);
+    pickle_tensor(out.text(tensors[key].name), tensors[key], written_type(tensors[key], dtype),
+                  key);
   }
   return out.put(Opcode::set_items).put(Opcode::stop).take();
 }
@@ -72,12 +73,13 @@ void write_torch_file(const std::filesystem::path& path, const Shard& shard) {
   // Entries are written in order, so they can share one reader and its buffers.
   std::optional<BandReader> band;
   for (size_t key = 0; key < shard.tensors.size(); ++key) {
-    const auto next = [&shard, &band, key](int64_t written) {
+    const DType dtype = written_type(shard.tensors[key], shard.dtype);
+    const auto next = [&shard, &band, key, dtype](int64_t written) {
       if (written == 0) band.emplace(*shard.source, shard.tensors[key]);
-      return band->next() ? band->bytes(shard.dtype) : std::string_view();
+      return band->next() ? band->bytes(dtype) : std::string_view();
     };
     entries.push_back({.name = fmt::format("archive/data/{}", key),
-                       .size = shard.tensors[key].size() * size_of(shard.dtype),
+                       .size = shard.tensors[key].size() * size_of(dtype),
                        .next = next});
   }
   write_zip(path, entries);

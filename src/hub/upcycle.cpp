@@ -69,11 +69,14 @@ class UpcycledWeights final : public TensorSource {
                   int64_t expert) {
     const int64_t first = expert % options_.granularity * sparse.moe.expert_width;
     const bool transposed = dense.transposed_matrices;
-    for (size_t part = 0; part < dense.names.mlp_in.size(); ++part) {
-      const std::string from = block_module(dense, layer, dense.names.mlp_in[part]);
+    for (size_t part = 0; part < sparse.names.expert_in.size(); ++part) {
+      // In a fused matrix, the up projection follows the gate.
+      const bool follows = part == dense.names.mlp_in.size();
+      const int64_t start = first + (follows ? dense.mlp_width : 0);
+      const std::string from = block_module(dense, layer, dense.names.mlp_in[follows ? 0 : part]);
       const std::string to = expert_module(sparse, layer, expert, sparse.names.expert_in[part]);
-      slices_[to + ".weight"] = {.name = from + ".weight", .row = first, .transposed = transposed};
-      slices_[to + ".bias"] = {.name = from + ".bias", .col = first};
+      slices_[to + ".weight"] = {.name = from + ".weight", .row = start, .transposed = transposed};
+      slices_[to + ".bias"] = {.name = from + ".bias", .col = start};
     }
     const std::string from = block_module(dense, layer, dense.names.mlp_out);
     const std::string to = expert_module(sparse, layer, expert, sparse.names.expert_out);
@@ -160,6 +163,7 @@ ModelFiles upcycle(const ModelFiles& dense, const UpcycleOptions& options,
                                          .expert_width = shape.mlp_width / options.granularity});
   StrictWeights weights = whole_weights(dense, shape);
   left_out = weights.unused();
+  if (!weights.other_modalities().empty()) left_out.emplace_back("the vision tower");
   const bool gain_is_exact = std::has_single_bit(static_cast<uint64_t>(options.granularity));
   return {
       dense.origin, json_file_text(config), dense.side_files,

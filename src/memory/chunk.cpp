@@ -275,6 +275,19 @@ void Chunk::fill(std::string_view field, const SegmentFiller& filler) {
   publish_weights();
 }
 
+void Chunk::add_to_weights(const SegmentFiller& filler) {
+  expect(spec_.rule == nullptr && dtype_ == DType::fp32, "a chunk of fp32 buffers");
+  Stream& compute = device_.compute();
+  const Buffer sum = compute.allocate(DType::fp32, 1, held_size_);
+  const Buffer before = compute.allocate(DType::fp32, 1, held_size_);
+  kernels::fill(compute, 0, sum);
+  visit_segments(held_first_, sum, Space::device, filler);
+  compute.transfer(weights_, before);
+  kernels::add(compute, before, sum);
+  store(sum, weights_);
+  publish_weights();
+}
+
 std::vector<Segment> Chunk::owned_segments(std::string_view field) const {
   const Tensor shard = shard_of(field);
   if (!shard) return {};

@@ -110,6 +110,9 @@ class Chunk {
   enum SquaresColumn { of_gradient, of_weights, of_update, squares_columns };
   void measure_into(const Tensor& squares) { squares_ = squares; }
 
+  /// Adds what `filler` writes to the weights of a chunk of fp32 buffers. `share_weights` follows.
+  void add_to_weights(const SegmentFiller& filler);
+
   /// These two do nothing for a field that the chunk lacks.
   void fill(std::string_view field, const SegmentFiller& filler);
   /// Across all replicas, the segments cover each element exactly once.

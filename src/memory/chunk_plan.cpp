@@ -54,7 +54,8 @@ bool belong_together(const Use& a, const Use& b) {
   const ParameterSpec& x = a.parameter->spec;
   const ParameterSpec& y = b.parameter->spec;
   return a.virtual_stage == b.virtual_stage && a.rule == b.rule && x.replication == y.replication &&
-         x.decays() == y.decays() && x.stays_fp32 == y.stays_fp32;
+         x.decays() == y.decays() && x.stays_fp32 == y.stays_fp32 &&
+         (x.role == ParameterRole::buffer) == (y.role == ParameterRole::buffer);
 }
 
 ChunkPlan pack(const std::vector<Use>& uses, const Mesh& mesh, int64_t chunk_bytes) {

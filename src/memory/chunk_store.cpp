@@ -183,6 +183,14 @@ void ChunkStore::discard_gradients() {
   for (Chunk& chunk : chunks_) chunk.clear_gradient();
 }
 
+void ChunkStore::add_to_buffers(const SegmentFiller& filler) {
+  for (Chunk& chunk : chunks_) {
+    if (chunk.spec().traits().role != ParameterRole::buffer) continue;
+    chunk.add_to_weights(filler);
+    chunk.share_weights();
+  }
+}
+
 void ChunkStore::fill(std::string_view field, const SegmentFiller& filler) {
   if (checksums_) checksums_->forget();
   for (Chunk& chunk : chunks_) chunk.fill(field, filler);

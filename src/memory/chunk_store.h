@@ -59,6 +59,9 @@ class ChunkStore {
   /// Waits for the last update's finding. If `rereads`, it also checks the state as it is now.
   void settle_checksums(bool rereads);
 
+  /// Collective. Adds what `filler` writes to the parameters whose role is `buffer`.
+  void add_to_buffers(const SegmentFiller& filler);
+
   /// Zeroes a field and lets `filler`, if there is one, write what this rank holds.
   void fill(std::string_view field, const SegmentFiller& filler);
   /// Collective. Call it after filling the master weights.

@@ -42,6 +42,7 @@ struct TensorSpec {
   Init init;
   bool frozen = false;
   bool stays_fp32 = false;  ///< Whether it is used in fp32, whatever the working precision.
+  bool skips_fp8 = false;   ///< Whether this matrix of a block stays in 16 bits in an fp8 run.
 };
 
 /// This rank's shard of a parameter, which has the same shape on all ranks of a stage. Elements
@@ -51,6 +52,7 @@ struct ParameterSpec {
   /// A frozen parameter keeps its values. Its `Parameter::gradient` is always empty.
   bool frozen = false;
   bool stays_fp32 = false;
+  bool skips_fp8 = false;
   bool transposed = false;  ///< Whether a linear layer's matrix is [in, out] instead of [out, in].
   int64_t rows = 0;
   int64_t cols = 0;

@@ -3,6 +3,8 @@
 #include <array>
 #include <utility>
 
+#include "kernels/pointwise.h"
+#include "model/attention/latent_attention.h"
 #include "model/attention/self_attention.h"
 #include "model/keep_policy.h"
 #include "model/layers/mlp.h"
@@ -46,13 +48,16 @@ Block::Sublayer Block::make_sublayer(ParameterTable& table, const Modules& modul
 }
 
 Block::Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
-             const Tensor& rotary_table, Halves halves)
+             const RopeTables& rope_tables, Halves halves)
     : context_(context), first_half_(halves.attention ? 0 : 1) {
   const int64_t layer = modules.layer;
   const float rate = context.config.residual_dropout;
   const AttentionModules& attention = modules.attention.branch;
-  const auto make_attention = [&] {
-    return std::make_unique<SelfAttention>(context, table, layer, attention, rotary_table);
+  const auto make_attention = [&]() -> std::unique_ptr<Branch> {
+    if (attention.latent_kv.up) {
+      return std::make_unique<LatentAttention>(context, table, layer, attention, rope_tables);
+    }
+    return std::make_unique<SelfAttention>(context, table, layer, attention, rope_tables);
   };
   if (halves.attention) {
     sublayers_.push_back(make_sublayer(table, modules.attention, attention.out,
@@ -78,8 +83,9 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
     SavedSublayer& kept = saved.sublayers[index];
     const Region region(context_.compute.device(), forward_regions[first_half_ + index]);
     kept.input = std::move(x);
-    kept.branch =
-        sublayer.branch->forward(batch, branch_input(sublayer, kept), std::move(kept.branch));
+    const Tensor& input = saved.sublayers[context_.config.parallel_branches ? 0 : index].input;
+    kept.branch = sublayer.branch->forward(batch, branch_input(sublayer, input, kept),
+                                           std::move(kept.branch));
     // Only a norm's backward pass needs the block's output, so a recomputation can often stop here.
     const bool is_last = index + 1 == sublayers_.size();
     if (batch.replay && is_last && !sublayer.output_norm && !sublayer.sum_norm) return {};
@@ -88,11 +94,15 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
                       .dropout = sublayer.dropout.mask(context_, batch),
                       .rows = own_token_rows(context_, batch),
                       .residual = kept.input};
-    if (sublayer.output_norm) {
-      kept.output =
-          sublayer.branch->finish(batch, *kept.branch, {.bias = std::exchange(epilogue.bias, {})});
-      kept.output_norm = sublayer.output_norm->forward(kept.output);
-      x = epilogue.apply(context_, std::move(kept.output_norm.out));
+    if (const float scale = context_.config.branch_scale; sublayer.output_norm || scale != 1) {
+      x = sublayer.branch->finish(batch, *kept.branch, {.bias = std::exchange(epilogue.bias, {})});
+      if (sublayer.output_norm) {
+        kept.output = std::move(x);
+        kept.output_norm = sublayer.output_norm->forward(kept.output);
+        x = std::move(kept.output_norm.out);
+      }
+      if (scale != 1) kernels::scale(context_.compute, x, scale, x);
+      x = epilogue.apply(context_, std::move(x));
     } else {
       x = sublayer.branch->finish(batch, *kept.branch, epilogue);
     }
@@ -107,17 +117,18 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
 
 /// Returns the branch's input. It runs the input norm, unless the norm's output was saved or the
 /// branch fuses the norm into its fp8 cast.
-kernels::Values Block::branch_input(const Sublayer& sublayer, SavedSublayer& kept) const {
+kernels::Values Block::branch_input(const Sublayer& sublayer, const Tensor& input,
+                                    SavedSublayer& kept) const {
   if (!sublayer.input_norm) {
     // An fp32 stream has to be rounded, and the copy is saved as a norm's output would be.
     Buffer& rounded = kept.input_norm.out;
-    if (!rounded) rounded = context_.copy_as(context_.dtype, kept.input);
-    return rounded ? rounded : kept.input;
+    if (!rounded) rounded = context_.copy_as(context_.dtype, input);
+    return rounded ? Tensor(rounded) : input;
   }
   if (sublayer.branch->fuses(kernels::Normalized{})) {
-    return sublayer.input_norm->fused(kept.input, kept.input_norm);
+    return sublayer.input_norm->fused(input, kept.input_norm);
   }
-  if (!kept.input_norm.out) kept.input_norm = sublayer.input_norm->forward(kept.input);
+  if (!kept.input_norm.out) kept.input_norm = sublayer.input_norm->forward(input);
   return kept.input_norm.out;
 }
 
@@ -136,6 +147,7 @@ Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
     second.input_norm.out = {};
     if (sublayers_[0].sum_norm) second.input = {};
   }
+  if (context_.config.parallel_branches) second.input = {};
   return {std::move(output), std::move(saved)};
 }
 
@@ -150,7 +162,11 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
     run(replay, std::move(block.sublayers[0].input), block);
   }
 
+  const float scale = context_.config.branch_scale;
   Buffer d_x = std::move(d_output);
+  // A parallel MLP's input gradient waits here, because attention needs `d_x` without it.
+  Buffer d_parallel;
+  NormLayer::Saved parallel_norm;
   for (size_t index = sublayers_.size(); index-- > 0;) {
     const Sublayer& sublayer = sublayers_[index];
     SavedSublayer kept = std::move(block.sublayers[index]);
@@ -172,28 +188,49 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
     } else if (Buffer rounded = context_.copy_as(context_.dtype, d_x)) {
       d_branch = std::move(rounded);
     }
+    const auto take_for_writing = [&] {
+      const Tensor before = d_branch.rows;
+      if (before.data == d_x.data) d_branch = context_.allocate(d_x.rows, d_x.cols);
+      return before;
+    };
+    if (scale != 1) {
+      const Tensor d_scaled = take_for_writing();
+      kernels::scale(compute, d_scaled, scale, d_branch.rows);
+    }
     if (sublayer.output_norm) {
-      const Tensor d_normed = d_branch.rows;
-      if (d_normed.data == d_x.data) d_branch = context_.allocate(d_x.rows, d_x.cols);
+      const Tensor d_normed = take_for_writing();
       sublayer.output_norm->backward_into(kept.output, kept.output_norm,
                                           {.d_out = d_normed, .d_x = d_branch.rows});
     }
     // The input norm's backward kernel reads `d_x` anyway, so it can sum the bias's gradient.
     Tensor d_bias = gradient_of(sublayer.bias);
-    if (mask.rate != 0 || sublayer.output_norm || !sublayer.input_norm) {
+    const bool is_parallel = context_.config.parallel_branches && index == 1;
+    if (mask.rate != 0 || scale != 1 || is_parallel || sublayer.output_norm ||
+        !sublayer.input_norm) {
       kernels::add_column_sums(compute, d_branch.rows, std::exchange(d_bias, {}));
     }
 
-    if (!kept.input)
+    if (!kept.input && !is_parallel) {
       kept.input = sublayers_[0].sum_norm->forward_in_stream(block.sublayers[0].sum).out;
-    const Buffer d_input = sublayer.branch->backward(
-        batch, std::move(kept.branch), branch_input(sublayer, kept), std::move(d_branch));
+    }
+    const Tensor& input = is_parallel ? block.sublayers[0].input : kept.input;
+    Buffer d_input = sublayer.branch->backward(
+        batch, std::move(kept.branch), branch_input(sublayer, input, kept), std::move(d_branch));
+    if (is_parallel) {
+      d_parallel = std::move(d_input);
+      parallel_norm = {.statistics = std::move(kept.input_norm.statistics)};
+      continue;
+    }
     if (sublayer.input_norm) {
       sublayer.input_norm->backward_into(
           kept.input, kept.input_norm,
           {.d_out = d_input, .d_residual = d_x, .d_x = d_x, .residual_sums = d_bias});
     } else {
       kernels::add(compute, d_input, d_x);
+    }
+    if (d_parallel) {
+      sublayers_[1].input_norm->backward_into(input, parallel_norm,
+                                              {.d_out = d_parallel, .d_residual = d_x, .d_x = d_x});
     }
   }
   context_.postponed.run();

@@ -3,6 +3,7 @@
 #include <optional>
 #include <vector>
 
+#include "model/attention/rope.h"
 #include "model/layers/branch.h"
 #include "model/layers/norm_layer.h"
 #include "model/unit.h"
@@ -12,8 +13,9 @@ namespace weft {
 /// A transformer block: attention, and then an MLP or experts. Each of these two branches changes
 /// the residual stream x as follows, where a model has any of the three norms, or none:
 ///
-///   x = sum_norm(x + dropout(output_norm(branch(input_norm(x)) + bias)))
+///   x = sum_norm(x + dropout(scale * output_norm(branch(input_norm(x)) + bias)))
 ///
+/// With parallel branches, the second input norm reads the block's input instead.
 /// The branches compute in the working precision, even if x and its gradient are kept in fp32.
 class Block final : public Unit {
  public:
@@ -24,7 +26,7 @@ class Block final : public Unit {
   };
 
   Block(const ModelContext& context, ParameterTable& table, const BlockModules& modules,
-        const Tensor& rotary_table, Halves halves = {true, true});
+        const RopeTables& rope_tables, Halves halves = {true, true});
 
   Result forward(const MicroBatch& batch, Buffer input) const override;
   Buffer backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
@@ -48,7 +50,8 @@ class Block final : public Unit {
                          DropoutSite dropout, const MakeBranch& make_branch) const;
 
   Buffer run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const;
-  kernels::Values branch_input(const Sublayer& sublayer, SavedSublayer& kept) const;
+  kernels::Values branch_input(const Sublayer& sublayer, const Tensor& input,
+                               SavedSublayer& kept) const;
 
   const ModelContext& context_;
   size_t first_half_;  ///< 1 if the attention branch is on another stage.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/embedding.h"
+#include "kernels/pointwise.h"
 #include "model/layers/branch.h"
 #include "model/layers/sequence_parallel.h"
 
@@ -38,6 +39,7 @@ Unit::Result Embedding::forward(const MicroBatch& batch, Buffer /*input*/) const
                  partial);
   Buffer output = context_.convert(context_.residual_dtype,
                                    reduce_scatter_rows(context_, std::move(partial)).take());
+  scale(output);
   if (positions_ != nullptr) {
     kernels::embed(compute, {own_token_rows(context_, batch).positions}, positions_->value, output,
                    output);
@@ -64,6 +66,7 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
     const auto& kept = static_cast<SavedForNorm&>(*saved);
     d_output = norm_->backward(kept.sum, kept.norm, std::move(d_output));
   }
+  scale(d_output);
   Pending<Operand> d_all = gather_rows(context_, d_output);
   if (gradient_of(positions_)) {
     kernels::embed_backward(compute, {own_token_rows(context_, batch).positions}, -1, d_output,
@@ -78,6 +81,13 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
                             d_tokens, tokens_.gradient.row_range(0, ids_.count));
   }
   return {};
+}
+
+void Embedding::scale(const Tensor& rows) const {
+  const float factor = context_.config.embedding_scale;
+  if (factor == 1) return;
+  expect(positions_ == nullptr && token_types_ == nullptr, "only tokens in a scaled embedding");
+  kernels::scale(context_.compute, rows, factor, rows);
 }
 
 void Embedding::drop_out(const MicroBatch& batch, const Tensor& rows) const {

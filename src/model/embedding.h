@@ -18,6 +18,7 @@ class Embedding final : public Unit {
                   Buffer d_output) const override;
 
  private:
+  void scale(const Tensor& rows) const;
   void drop_out(const MicroBatch& batch, const Tensor& rows) const;
 
   const ModelContext& context_;

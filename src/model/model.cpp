@@ -11,27 +11,6 @@
 
 namespace weft {
 
-Buffer make_rotary_table(const ModelContext& context) {
-  const RotaryConfig& rotary = context.config.rotary;
-  if (rotary.frequencies.empty()) return {};
-  const int64_t pairs = std::ssize(rotary.frequencies);
-  Buffer table = context.compute.allocate(DType::fp32, context.rows.length, 2 * pairs);
-  if (context.compute.device().dry()) return table;
-
-  std::vector<float> values(table.size());
-  for (int64_t row = 0; row < table.rows; ++row) {
-    for (int64_t pair = 0; pair < pairs; ++pair) {
-      // The angle is rounded to fp32, as it was when pretrained models learned it.
-      const float angle = static_cast<float>(row) * rotary.frequencies[pair];
-      values[row * table.cols + pair] = std::cos(angle) * rotary.amplitude;
-      values[row * table.cols + pairs + pair] = std::sin(angle) * rotary.amplitude;
-    }
-  }
-  context.compute.transfer(Tensor::over(values.data(), DType::fp32, table.rows, table.cols), table);
-  context.compute.synchronize();
-  return table;
-}
-
 template <class Kind, class... Arguments>
 void Model::add_unit(int virtual_stage, const ModelContext& context,
                      const Arguments&... arguments) {
@@ -40,7 +19,7 @@ void Model::add_unit(int virtual_stage, const ModelContext& context,
   units_.push_back(std::make_unique<Kind>(context, parameters_, arguments...));
 }
 
-Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(context)) {
+Model::Model(const ModelContext& context) : rope_tables_(context) {
   const ModelConfig& config = context.config;
   const Layout& layout = context.mesh.layout();
   const auto skip_backward = [&](bool is_embedding) {
@@ -60,7 +39,7 @@ Model::Model(const ModelContext& context) : rotary_table_(make_rotary_table(cont
     for (int64_t layer = first / 2; 2 * layer < end; ++layer) {
       const Block::Halves halves{.attention = 2 * layer >= first,
                                  .feed_forward = 2 * layer + 1 < end};
-      add_unit<Block>(virtual_stage, context, block_modules(config, layer), rotary_table_, halves);
+      add_unit<Block>(virtual_stage, context, block_modules(config, layer), rope_tables_, halves);
       if (layer < config.skipped.layers) skip_backward(/*is_embedding=*/false);
     }
     if (virtual_stage < layout.total_virtual_stages() - 1) continue;

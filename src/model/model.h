@@ -5,12 +5,10 @@
 #include <vector>
 
 #include "memory/parameter.h"
+#include "model/attention/rope.h"
 #include "model/unit.h"
 
 namespace weft {
-
-/// Returns the RoPE cosines and sines for every position of a sample.
-Buffer make_rotary_table(const ModelContext& context);
 
 /// This rank's virtual stages of the transformer. The model declares its parameters, but their
 /// memory belongs to the ChunkStore.
@@ -32,7 +30,7 @@ class Model {
   void add_unit(int virtual_stage, const ModelContext& context, const Arguments&... arguments);
 
   ParameterTable parameters_;
-  Buffer rotary_table_;
+  RopeTables rope_tables_;
   std::vector<std::unique_ptr<Unit>> units_;
   std::map<int, std::vector<int>> units_by_virtual_stage_;
 };

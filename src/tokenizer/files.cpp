@@ -5,6 +5,7 @@
 #include "io/json_file.h"
 #include "tokenizer/byte_alphabet.h"
 #include "tokenizer/side_settings.h"
+#include "tokenizer/vocabulary_files.h"
 
 namespace weft {
 
@@ -58,7 +59,7 @@ void copy_end_token(TokenizerFiles& files, const fs::path& model_config,
 std::map<int64_t, tokenizing::ListedToken> tokenizing::listed_tokens(const TokenizerFiles& files) {
   std::map<int64_t, ListedToken> tokens;
   try {
-    Json spec = parse_file(files, "tokenizer.json", "");
+    Json spec = tokenizer_spec(files, "");
     add_side_tokens(spec, side_settings(files, ""));
     for (Json& token : spec["added_tokens"]) {
       if (!token["id"].is_number_integer()) continue;
@@ -99,6 +100,19 @@ std::string tokenizing::named_end_token(const TokenizerFiles& files, const std::
   return token.empty() ? token_with_role(settings, ordinary_end_key) : token;
 }
 
+bool has_vocabulary(const TokenizerFiles& files) {
+  return files.contains("tokenizer.json") || files.contains("vocab.txt") ||
+         files.contains("vocab.json");
+}
+
+fs::path main_tokenizer_file(const fs::path& location) {
+  if (!fs::is_directory(location)) return location;
+  for (const char* name : {"tokenizer.json", "vocab.json", "vocab.txt"}) {
+    if (path_exists(location / name)) return location / name;
+  }
+  return location / "tokenizer.json";
+}
+
 TokenizerFiles read_tokenizer_files(const std::string& location) {
   if (folded(location) == "bytes") return bytes_files();
   if (!path_exists(location)) {
@@ -107,15 +121,17 @@ TokenizerFiles read_tokenizer_files(const std::string& location) {
         "`bytes`.",
         location);
   }
-  const fs::path given = fs::absolute(location);
-  const fs::path main = fs::is_directory(given) ? given / "tokenizer.json" : given;
+  const fs::path main = main_tokenizer_file(fs::absolute(location));
   if (!path_exists(main)) {
     refuse(
         "{} has no tokenizer.json. transformers writes one with "
         "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER).",
         location);
   }
-  TokenizerFiles files = {{"tokenizer.json", read_file_bytes(main, max_file_bytes)}};
+  TokenizerFiles files;
+  if (main.filename() != "vocab.json" && main.filename() != "vocab.txt") {
+    files["tokenizer.json"] = read_file_bytes(main, max_file_bytes);
+  }
   for (const char* name : tokenizing::file_names) {
     const fs::path file = main.parent_path() / name;
     if (!files.contains(name) && path_exists(file))

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <string>
 
@@ -12,7 +13,12 @@ namespace weft {
 /// Maps a file's name, such as tokenizer_config.json, to its content.
 using TokenizerFiles = std::map<std::string, std::string>;
 
-/// `location` is a folder with tokenizer.json, that file, or "bytes". The result holds the
+/// Whether they hold tokenizer.json, or the vocabulary files that older folders have instead.
+bool has_vocabulary(const TokenizerFiles& files);
+/// Returns the file that would hold the vocabulary, given a tokenizer's folder or that file itself.
+std::filesystem::path main_tokenizer_file(const std::filesystem::path& location);
+
+/// `location` is a tokenizer's folder, its tokenizer.json, or "bytes". The result holds the
 /// tokenizer's files from that folder, but not config.json. An EOS token that only config.json
 /// names is copied into tokenizer_config.json. The files of "bytes" also load in transformers.
 TokenizerFiles read_tokenizer_files(const std::string& location);

@@ -3,19 +3,21 @@
 #include <fmt/ranges.h>
 
 #include "tokenizer/side_settings.h"
+#include "tokenizer/vocabulary_files.h"
 
 namespace weft {
 
 using namespace tokenizing;
 
 Tokenizer::Parts::Parts(const TokenizerFiles& files, const std::string& origin) {
-  if (!files.contains("tokenizer.json")) {
+  if (!has_vocabulary(files)) {
     refuse("{} has no tokenizer.json. Set data.tokenizer to a folder with one, or to `bytes`.",
            origin);
   }
-  Json spec = parse_file(files, "tokenizer.json", origin);
+  Json spec = tokenizer_spec(files, origin);
   const Json settings = side_settings(files, origin);
-  const std::string name = "tokenizer.json of " + origin;
+  const bool has_json = files.contains("tokenizer.json");
+  const std::string name = (has_json ? "tokenizer.json of " : "the vocabulary files of ") + origin;
   try {
     add_side_tokens(spec, settings);
     override_steps(spec, settings);
@@ -39,7 +41,7 @@ Tokenizer::Parts::Parts(const TokenizerFiles& files, const std::string& origin) 
     refuse("{}, or a side file of it, is not as transformers writes it:{}", name,
            cause.substr(cause.find(']') + 1));
   }
-  is_bytes = files.at("tokenizer.json") == bytes_tokenizer_json();
+  is_bytes = has_json && files.at("tokenizer.json") == bytes_tokenizer_json();
   mask_token = token_with_role(settings, "mask_token");
   end_token = named_end_token(files, origin);
 }

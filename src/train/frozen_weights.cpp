@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "architecture/inventory.h"
 #include "architecture/tuning.h"
@@ -16,6 +17,11 @@ namespace {
 
 namespace fs = std::filesystem;
 using checkpoint::LinkedFile;
+
+/// Checkpoints carry these like frozen weights, so that an export can put them back.
+std::vector<NamedTensor> other_modalities(const OpenModel& model) {
+  return model.weights ? model.weights->other_modalities() : std::vector<NamedTensor>();
+}
 
 /// The frozen tensors as load_weights() gives them to the engine: read, or else drawn at random.
 class StartingWeights final : public TensorSource {
@@ -37,15 +43,20 @@ class StartingWeights final : public TensorSource {
       drawn_[spec.tensor.name] = {spec.tensor,
                                   is_rounded ? engine.options().precision : DType::fp32};
     }
+    for (const NamedTensor& tensor : other_modalities(model)) {
+      carried_.insert(tensors_.emplace_back(tensor).name);
+    }
   }
 
   std::vector<NamedTensor> tensors() const override { return tensors_; }
 
   DType type_of(const std::string& name) const override {
+    if (carried_.contains(name)) return model_.files.weights->type_of(name);
     return drawn_.contains(name) ? drawn_.at(name).second : model_.weights->type_of(name);
   }
 
   void read(const std::string& name, const Box& box, const Tensor& out) override {
+    if (carried_.contains(name)) return model_.files.weights->read(name, box, out);
     if (!drawn_.contains(name)) return model_.weights->read(name, box, out);
     const Buffer values = stream_.allocate(DType::fp32, box.rows, box.cols);
     draw_({}, {.tensor = drawn_.at(name).first, .box = box, .values = values});
@@ -59,6 +70,7 @@ class StartingWeights final : public TensorSource {
   SegmentFiller draw_;
   std::vector<NamedTensor> tensors_;
   std::map<std::string, std::pair<NamedTensor, DType>> drawn_;
+  std::set<std::string> carried_;
 };
 
 /// Each file holds tensors of one type.
@@ -91,7 +103,9 @@ std::vector<LinkedFile> reusable_files(const OpenModel& model) {
     return {};
   }
   const Checkpoint source(model.files.origin);
-  if (source.frozen_names() != model.config.frozen) return {};
+  std::set<std::string> wanted = model.config.frozen;
+  for (const NamedTensor& tensor : other_modalities(model)) wanted.insert(tensor.name);
+  if (source.frozen_names() != wanted) return {};
   std::vector<LinkedFile> files = checkpoint::linked_files_of(source.state());
   std::erase_if(files,
                 [](const auto& file) { return !checkpoint::is_frozen_file_name(file.name); });
@@ -115,9 +129,13 @@ LinkedFolder::~LinkedFolder() {
   if (removes_) fs::remove_all(path_, ignored);
 }
 
+bool has_frozen_weights(const OpenModel& model) {
+  return !model.config.frozen.empty() || !other_modalities(model).empty();
+}
+
 std::vector<LinkedFile> store_frozen_weights(World& world, OpenModel& model, Engine& engine,
                                              int64_t file_bytes, const LinkedFolder& folder) {
-  if (model.config.frozen.empty()) return {};
+  if (!has_frozen_weights(model)) return {};
   std::vector<LinkedFile> own;
   world.agree([&] {
     if (world.rank() != 0) return;

@@ -23,6 +23,9 @@ class LinkedFolder {
   bool removes_;
 };
 
+/// The other parts of a multimodal model count as frozen.
+bool has_frozen_weights(const OpenModel& model);
+
 /// Collective. Puts the model's frozen weights into `folder`, and returns their files. If the model
 /// is a checkpoint with just those weights frozen, its files are linked instead.
 std::vector<checkpoint::LinkedFile> store_frozen_weights(World& world, OpenModel& model,

@@ -167,7 +167,7 @@ ModelFiles RunStart::open_resumed_model() {
   if (std::error_code ignored; !path.empty() && fs::is_regular_file(config, ignored)) {
     // A run that began in format 1 may have spellings in its config that only that format took.
     const std::string text = read_text_file(config);
-    files.config = checkpoint::as_strict_json(text);
+    files.config = as_trained(checkpoint::as_strict_json(text));
     if (fingerprint_of_config(files.config, config) != config_fingerprint_) {
       config_fingerprint_ = fingerprint_of_config(text, config);
     }
@@ -200,6 +200,11 @@ Settings RunStart::complete() const {
       balance != saved_.settings.end() && !balance->second.empty() && !settings.moe.balance_loss &&
       std::ranges::count(deck_.run.allow_change, balance_key) == 0) {
     settings.moe.balance_loss = parse_number(balance->second);
+  }
+  // The default depends on whether the run began at random, which only its record tells.
+  if (const auto rate = saved_.settings.find("moe.bias-rate");
+      rate != saved_.settings.end() && !rate->second.empty() && !settings.moe.bias_rate) {
+    settings.moe.bias_rate = parse_number(rate->second);
   }
   if (keeps_tokenizer_) settings.data.saved_tokenizer = tokenizer_among(saved_.side_files);
   settings = complete_settings(std::move(settings), *model_, world_.size());
@@ -346,7 +351,7 @@ void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimiz
 
 void RunStart::finish(const Settings& settings, Engine& engine, CheckpointState& state) {
   std::vector<checkpoint::LinkedFile> files;
-  if (!settings.checkpoint.off() && !model_->config.frozen.empty()) {
+  if (!settings.checkpoint.off() && has_frozen_weights(*model_)) {
     linked_folder_.emplace(world_, deck_.run.dir);
     files = store_frozen_weights(world_, *model_, engine, settings.checkpoint.shard_bytes,
                                  *linked_folder_);

@@ -51,7 +51,8 @@ SideFiles side_files_in_effect(const DataOptions& data, const OpenModel& model) 
   SideFiles files = model.files.side_files;
   if (!data.tokenizer.empty()) {
     std::erase_if(files, [](const auto& file) {
-      return file.first != "generation_config.json" && !file.first.ends_with(".py");
+      return file.first != "generation_config.json" && !file.first.ends_with(".py") &&
+             !file.first.ends_with("processor_config.json");
     });
     files.merge(tokenizer_in_effect(data));
   }
@@ -73,8 +74,7 @@ std::optional<SideFiles> changed_tokenizer(const Settings& deck, const Checkpoin
   SideFiles files;
   if (!location.empty()) {
     // A missing path of another name is a mistake, which reading it reports.
-    const bool exists =
-        path_exists(fs::is_directory(location) ? location / "tokenizer.json" : location);
+    const bool exists = path_exists(main_tokenizer_file(location));
     if (exists || !has_recorded_name(deck.data, saved)) files = read_tokenizer_files(location);
   } else if (!deck.model.path.empty() && !tokenizer_among(saved.side_files).empty()) {
     files = side_files_at(deck.model.path, saved.config);

@@ -26,10 +26,24 @@ constexpr int64_t longest_default_sequence = 4096;
 
 void complete_moe_options(MoeOptions& options, const MoeConfig& moe) {
   if (moe.experts > 0) {
-    options = {options.balance_loss.value_or(moe.balance_loss), options.z_loss.value_or(0)};
+    options = {options.balance_loss.value_or(moe.balance_loss), options.z_loss.value_or(0),
+               options.bias_rate};
   } else if (options.balance_loss || options.z_loss) {
     refuse("{} is set, but the model has no experts. Leave it out, or make some with weft upcycle",
            options.balance_loss ? "moe.balance-loss" : "moe.z-loss");
+  }
+}
+
+void complete_bias_rate(std::optional<double>& rate, const OpenModel& model) {
+  if (!model.config.names.balancing_bias.empty()) {
+    const bool has_adapters = model.config.adapters.rank > 0;
+    rate = rate.value_or(model.weights || has_adapters ? 0 : 0.001);
+    if (has_adapters && *rate > 0) {
+      refuse("moe.bias-rate would change a bias that an adapter cannot hold. Set it to 0");
+    }
+  } else if (rate) {
+    refuse("moe.bias-rate is set, but a {} model has no balancing bias. Leave it out",
+           model.config.family);
   }
 }
 
@@ -85,6 +99,7 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
     data.model_end_token = eos_token_of(model.config_text);  // No tokenizer can confirm it.
   }
   complete_moe_options(settings.moe, config.moe);
+  complete_bias_rate(settings.moe.bias_rate, model);
   settings.layout = complete_layout(config, settings.layout, ranks);
   check_shard_ranks(settings.memory, settings.layout);
   return settings;
@@ -112,7 +127,8 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
                         .audits = settings.run.audit_every > 0,
                         .layer_metrics_every = settings.run.layer_metrics_every,
                         .balance_loss = settings.moe.balance_loss.value_or(0),
-                        .z_loss = settings.moe.z_loss.value_or(0)};
+                        .z_loss = settings.moe.z_loss.value_or(0),
+                        .bias_rate = settings.moe.bias_rate.value_or(0)};
   const int64_t most_sequences =
       divide_up(train.global_batch, settings.layout.data) * options.sample_sequences;
   options.micro_batch = std::min(options.micro_batch, most_sequences);

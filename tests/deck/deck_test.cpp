@@ -118,6 +118,7 @@ limit = 70GB
 
 [moe]
 balance-loss = 0.01
+bias-rate = 0.002
 z-loss = 0.002
 
 [checkpoint]

@@ -39,11 +39,11 @@ class Trunk {
                  .sequence_length = length,
                  .micro_batch = samples / layout.data},
         context_(make_context(options_, rank, *device, links)),
-        rotary_table_(make_rotary_table(context_)) {
+        rope_tables_(context_) {
     for (int64_t layer = 0; layer < 2; ++layer) {
       table_.begin_unit(0);
       blocks_.push_back(std::make_unique<Block>(
-          context_, table_, block_modules(options_.config, layer), rotary_table_));
+          context_, table_, block_modules(options_.config, layer), rope_tables_));
     }
     table_.begin_unit(0);
     norm_.emplace(context_, table_, head_modules(options_.config).norm);
@@ -124,7 +124,7 @@ class Trunk {
 
   EngineOptions options_;
   ModelContext context_;
-  Buffer rotary_table_;
+  RopeTables rope_tables_;
   ParameterTable table_;
   std::vector<std::unique_ptr<Block>> blocks_;
   std::optional<NormLayer> norm_;

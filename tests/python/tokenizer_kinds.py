@@ -38,6 +38,16 @@ DEEPSEEK_V3 = [
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
     r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 ]
+QWEN3_5 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD, _ENDING = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+GPT_OSS = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+{_ENDING}|{_LEAD}{_UPPER}+{_LOWER}*{_ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 DEEPSEEK_LLM = [
     "[\r\n]",
     r"\s?[A-Za-zµÀ-ÖØ-öø-ƺΆΈ-ΊЀ-ҁ]+",
@@ -154,7 +164,17 @@ def _other_splits() -> Tokenizer:
     )
 
 
+def _gemma() -> Tokenizer:
+    tokenizer = _sentence_piece(None, across=True)
+    tokenizer.normalizer = norm.Replace(" ", "\u2581")
+    tokenizer.pre_tokenizer = pre.Split(" ", "merged_with_previous")
+    return tokenizer
+
+
 KINDS = {
+    "gemma": _gemma,
+    "gpt-oss": lambda: _byte_level(*_splits(GPT_OSS), ignore_merges=True),
+    "qwen3.5": lambda: _byte_level(*_splits(QWEN3_5), normalizer=norm.NFC()),
     "gpt2": lambda: _byte_level(regex=True),
     "smollm2": lambda: _byte_level(pre.Digits(True), regex=True),
     "llama3": _llama3,

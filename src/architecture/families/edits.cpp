@@ -68,9 +68,16 @@ void refuse_unknown(const std::string& key, const json& known, const std::string
 }
 
 void set_rope(json& config, const Override& change) {
-  families::respell_rope(config);
-  if (change.key == "rope_theta") {
-    config["rope_theta"] = change.value;
+  const Family family = families::family_of(config);
+  families::respell_rope(config, family);
+  if (change.key != "rope_scaling" && change.key != "rope_parameters") {
+    config[change.key] = change.value;
+  } else if (family.rope_by_layer && change.key == "rope_parameters") {
+    if (!change.inner_key.empty()) {
+      refuse("model.set: give this family's rope_parameters whole, or set rope_scaling.");
+    }
+    config.erase("rope_scaling");
+    config["rope_parameters"] = change.value;
   } else if (change.inner_key.empty()) {
     config["rope_scaling"] = change.value;
   } else {
@@ -82,7 +89,10 @@ void set_rope(json& config, const Override& change) {
 void set_key(json& config, const Override& change) {
   const std::string& key = change.key;
   const bool whole = change.inner_key.empty();
-  if (key == "rope_scaling" || key == "rope_parameters" || (key == "rope_theta" && whole)) {
+  const auto rope_numbers = {"rope_theta", "rope_local_base_freq", "partial_rotary_factor",
+                             "rotary_emb_base", "rotary_pct"};
+  if (key == "rope_scaling" || key == "rope_parameters" ||
+      (whole && std::ranges::count(rope_numbers, key) > 0)) {
     set_rope(config, change);
   } else if (!whole) {
     if (!is_filled_object(config, key)) {
@@ -100,7 +110,8 @@ void set_key(json& config, const Override& change) {
 }
 
 bool decides_layer_types(const Override& change) {
-  return change.key == "num_hidden_layers" || change.key.find("window") != std::string::npos;
+  return change.key == "num_hidden_layers" || change.key.ends_with("_interval") ||
+         change.key.find("window") != std::string::npos;
 }
 
 /// Setting either num_labels or id2label removes the other, so the two must agree.

@@ -12,19 +12,29 @@ namespace families {
 
 using nlohmann::json;
 
+const std::vector<Family>& known_families() {
+  static const std::vector<Family> families = {
+      gpt2(),     gpt_neox(),    llama(),       mistral(),   ministral3(), qwen2(),
+      qwen3(),    gemma2(),      gemma3_text(), olmo2(),     olmo3(),      phi3(),
+      smollm3(),  granite(),     mixtral(),     qwen2_moe(), qwen3_moe(),  olmoe(),
+      deepseek(), deepseek_v3(), glm4_moe(),    gpt_oss(),   bert()};
+  return families;
+}
+
 Family family_of(const json& config) {
   if (!config.is_object()) refuse("config.json must hold a JSON object.");
   const Fields fields(config, nullptr);
   const std::string wanted = fields.text("model_type");
   if (wanted == extended_type) return extended(fields);
   std::vector<std::string_view> known;
-  for (const Family& family :
-       {gpt2(), llama(), mistral(), qwen2(), qwen3(), mixtral(), qwen3_moe(), deepseek(), bert()}) {
+  for (const Family& family : known_families()) {
     if (family.model_type == wanted) return family;
     known.push_back(family.model_type);
   }
-  fields.reject("model_type", fmt::format("weft has only {} and its own, {}",
-                                          fmt::join(known, ", "), extended_type));
+  fields.reject(
+      "model_type",
+      fmt::format("weft has only {}, the text models of {}, and its own, {}",
+                  fmt::join(known, ", "), fmt::join(multimodal_types(), ", "), extended_type));
 }
 
 json defaults_of(const Family& family) {
@@ -64,7 +74,8 @@ void refuse_general_features(const Fields& fields) {
 
 ModelConfig model_config(const nlohmann::json& config) {
   const families::Family family = families::family_of(config);
-  const nlohmann::json values = families::respelt(config, family);
+  nlohmann::json values = families::respelt(config, family);
+  if (family.rope_by_layer) families::flatten_rope(values, family);
   const nlohmann::json defaults = families::defaults_of(family);
   const families::Fields fields(values, &defaults);
   families::refuse_general_features(fields);
@@ -80,6 +91,7 @@ ModelConfig model_config(const nlohmann::json& config) {
   if (const double range = fields.number("initializer_range", 0, 1); range > 0) {
     model.initializer_range = static_cast<float>(range);
   }
+  families::read_wrapper(values, model);
   families::read_task(values, fields, model);
   return model;
 }

@@ -12,6 +12,14 @@ namespace weft {
 /// Refuses, by name, each field that is malformed or asks for arithmetic that weft lacks.
 ModelConfig model_config(const nlohmann::json& config);
 
+/// The key under which a text model's config keeps the rest of the multimodal one that it is from.
+inline constexpr const char* multimodal_key = "multimodal_config";
+
+/// Returns the text model's part of a multimodal config, and any other config as it is.
+nlohmann::json text_model_config(nlohmann::json config);
+/// The inverse, for a config that has `multimodal_key`.
+nlohmann::json multimodal_config(nlohmann::json text);
+
 /// Applies each KEY=VALUE to `config`. VALUE is parsed as JSON, or else taken as a string. A KEY
 /// such as rope_scaling.factor reaches into an object. A KEY that neither `config` nor its family
 /// knows is refused.
@@ -33,6 +41,7 @@ struct ClassNames {
   std::string headless;
   std::string with_head;  ///< For the config's task.
   bool in_transformers = true;
+  bool has_head_class = true;  ///< Whether transformers, if it has the family, has `with_head`.
 };
 ClassNames class_names(const ModelConfig& config);
 

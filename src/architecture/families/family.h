@@ -1,4 +1,4 @@
-// A family reads one kind of config.json. docs/models.md lists the steps to add one.
+// A family reads one kind of config.json. docs/contributing.md lists the steps to add one.
 #pragma once
 
 #include <string_view>
@@ -19,12 +19,16 @@ struct Family {
   std::string_view model_type;
   /// The classes of transformers are this prefix and "Model", or this prefix and a head's suffix.
   std::string_view class_prefix;
+  std::string_view language_prefix;  ///< If the language model's class has another prefix.
   std::string_view language_suffix = "ForCausalLM";
   /// A JSON object of every key that the family reads, with the default of transformers.
   std::string defaults;
   std::vector<Alias> aliases;
   ModelConfig (*read)(const Fields& fields) = nullptr;
   bool in_transformers = true;  ///< If not, an export warns that transformers cannot load it.
+  bool has_classifier = true;   ///< Whether transformers has a class for that task too.
+  /// Whether rope_parameters holds one object for full_attention and one for sliding_attention.
+  bool rope_by_layer = false;
 };
 
 Family bert();
@@ -33,13 +37,36 @@ Family llama();
 Family mistral();
 Family qwen2();
 Family qwen3();
+Family gemma2();
+Family gemma3_text();
+Family olmo2();
+Family olmo3();
+Family phi3();
+Family smollm3();
+Family granite();
+Family gpt_neox();
+Family ministral3();
 Family mixtral();
+Family qwen2_moe();
 Family qwen3_moe();
+Family olmoe();
 Family deepseek();
+Family deepseek_v3();
+Family glm4_moe();
+Family gpt_oss();
+
+/// Every family but weft's own.
+const std::vector<Family>& known_families();
+
 /// weft's own model type: the dense family that base_model_type names, with a few more keys.
 Family extended(const Fields& fields);
 
 inline constexpr const char* extended_type = "weft";
+
+/// The model types whose text_config weft reads.
+std::vector<std::string_view> multimodal_types();
+/// Fills in the prefixes of a text model that is part of a multimodal one.
+void read_wrapper(const nlohmann::json& values, ModelConfig& config);
 
 /// The family that `config` names in model_type.
 Family family_of(const nlohmann::json& config);

@@ -124,6 +124,16 @@ std::vector<int64_t> Fields::indices(const std::string& key) const {
   return list.get<std::vector<int64_t>>();
 }
 
+std::vector<float> Fields::factors(const std::string& key, int64_t count) const {
+  const json& list = at(key);
+  const auto is_factor = [](const json& item) { return is_within(item, 1e-9, 1e9); };
+  if (!list.is_array() || std::ssize(list) != count ||
+      !std::all_of(list.begin(), list.end(), is_factor)) {
+    reject(key, fmt::format("must be a list of {} positive numbers", count));
+  }
+  return list.get<std::vector<float>>();
+}
+
 int64_t Fields::token(const std::string& key) const {
   if (!has(key)) return -1;
   // As in PyTorch, a negative index counts from the end.

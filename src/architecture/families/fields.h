@@ -31,6 +31,8 @@ class Fields {
   bool declares(const std::string& key) const;
   /// Whether the key or its default is there and not null.
   bool has(const std::string& key) const;
+  /// The same keys with their defaults alone.
+  Fields defaults() const { return {*defaults_, nullptr, prefix_, file_}; }
   /// The keys whose values are not null.
   std::vector<std::string> keys() const;
   /// Nothing if the key is absent, null or an empty object.
@@ -42,9 +44,16 @@ class Fields {
   double positive(const std::string& key) const;
   float dropout(const std::string& key) const;
   bool flag(const std::string& key) const;
+  /// Whether the family has this flag and it is true. Null counts as false.
+  bool is_on(const std::string& key) const { return declares(key) && has(key) && flag(key); }
+  /// A positive number, or 0 if the key is null.
+  float limit(const std::string& key) const {
+    return has(key) ? static_cast<float>(positive(key)) : 0;
+  }
   std::string text(const std::string& key) const;
   std::vector<std::string> texts(const std::string& key) const;
   std::vector<int64_t> indices(const std::string& key) const;
+  std::vector<float> factors(const std::string& key, int64_t count) const;
   /// The row of the embedding that the key names, or -1 if it is null.
   int64_t token(const std::string& key) const;
   ActivationKind activation(const std::string& key) const;

@@ -61,7 +61,7 @@ ModelConfig read_mistral(const Fields& fields) {
     fields.reject("layer_types", "with it transformers builds a Ministral, which weft lacks");
   }
   ModelConfig config = read_llama(fields);
-  add_window(fields, config);
+  add_windows(fields, config, every_layer);
   return config;
 }
 
@@ -77,7 +77,10 @@ void read_layer_types(const Fields& fields, int64_t window, std::vector<LayerCon
       fields.reject("layer_types", "weft has only full_attention and sliding_attention");
     }
     if (window == 0) {
-      fields.reject("layer_types", "sliding_attention needs use_sliding_window and sliding_window");
+      fields.reject("layer_types",
+                    fields.declares("use_sliding_window")
+                        ? "sliding_attention needs use_sliding_window and sliding_window"
+                        : "sliding_attention needs sliding_window");
     }
     layers[index].window = window;
   }
@@ -85,15 +88,9 @@ void read_layer_types(const Fields& fields, int64_t window, std::vector<LayerCon
 
 ModelConfig read_qwen(const Fields& fields) {
   ModelConfig config = read_llama(fields);
-  const int64_t window = window_of(fields);
-  if (fields.has("layer_types")) {
-    read_layer_types(fields, window, config.layers);
-  } else if (window > 0) {
-    const int64_t first = fields.integer("max_window_layers", 0, max_layers);
-    for (int64_t index = first; index < std::ssize(config.layers); ++index) {
-      config.layers[index].window = window;
-    }
-  }
+  add_windows(fields, config, [&](int64_t layer) {
+    return layer >= fields.integer("max_window_layers", 0, max_layers);
+  });
   return config;
 }
 
@@ -120,18 +117,17 @@ std::string llama_defaults(std::string_view own) {
                      own);
 }
 
-ModelConfig read_llama(const Fields& fields) {
+ModelConfig read_llama_without_heads(const Fields& fields) {
   ModelConfig config;
   config.hidden = fields.count("hidden_size", max_width);
-  read_heads(fields, config);
   config.mlp_width = fields.count("intermediate_size", max_width);
   config.max_positions = fields.count("max_position_embeddings", max_positions);
-  config.layers.assign(fields.count("num_hidden_layers", max_layers),
-                       {.attention_scale = static_cast<float>(1 / std::sqrt(config.head_size))});
+  config.layers.resize(fields.count("num_hidden_layers", max_layers));
 
   config.norm_epsilon = static_cast<float>(fields.positive("rms_norm_eps"));
-  config.activation = {.kind = fields.activation("hidden_act"), .gated = true};
-  config.rotary = read_rotary(fields, config.head_size);
+  const char* activation =
+      fields.declares("hidden_activation") ? "hidden_activation" : "hidden_act";
+  config.activation = {.kind = fields.activation(activation), .gated = true};
   config.qkv_bias = config.attention_out_bias =
       fields.declares("attention_bias") && fields.flag("attention_bias");
   config.mlp_bias = fields.declares("mlp_bias") && fields.flag("mlp_bias");
@@ -143,9 +139,26 @@ ModelConfig read_llama(const Fields& fields) {
   return config;
 }
 
-void add_window(const Fields& fields, ModelConfig& config) {
+ModelConfig read_llama(const Fields& fields) {
+  ModelConfig config = read_llama_without_heads(fields);
+  read_heads(fields, config);
+  set_attention_scale(config, 1 / std::sqrt(config.head_size));
+  config.rotary = read_rotary(fields, config.head_size);
+  return config;
+}
+
+void set_attention_scale(ModelConfig& config, double scale) {
+  for (LayerConfig& layer : config.layers) layer.attention_scale = static_cast<float>(scale);
+}
+
+void add_windows(const Fields& fields, ModelConfig& config, const LayerFilter& slides) {
   const int64_t window = window_of(fields);
-  for (LayerConfig& layer : config.layers) layer.window = window;
+  if (fields.declares("layer_types") && fields.has("layer_types")) {
+    return read_layer_types(fields, window, config.layers);
+  }
+  for (int64_t layer = 0; window > 0 && layer < std::ssize(config.layers); ++layer) {
+    if (slides(layer)) config.layers[layer].window = window;
+  }
 }
 
 void add_qk_norms(ModelConfig& config) {

@@ -10,10 +10,11 @@ namespace {
 using nlohmann::json;
 
 void spell_out_rope(json& portable, const families::Family& family) {
-  families::respell_rope(portable);
+  families::respell_rope(portable, family);
   json all = families::defaults_of(family);
   all.update(portable);
-  portable["rope_theta"] = all["rope_theta"].get<double>();
+  const char* theta = all.contains("rotary_emb_base") ? "rotary_emb_base" : "rope_theta";
+  portable[theta] = all[theta].get<double>();
   json& options = portable["rope_scaling"];
   if (options.is_null()) return;
 
@@ -27,10 +28,17 @@ void spell_out_rope(json& portable, const families::Family& family) {
           all["max_position_embeddings"].get<double>() / options[original].get<double>();
     }
   }
-  json spelt = {{"type", options["rope_type"]}};
+  // transformers 4 takes LongRoPE only under "type", and its original length only at the top.
+  const bool is_longrope = options["rope_type"] == "longrope" || options["rope_type"] == "su";
+  if (is_longrope && !all.value(original, json()).is_null()) {
+    portable[original] = all[original];
+    options.erase(original);
+  }
+  json spelt = {{"type", is_longrope ? json("longrope") : options["rope_type"]}};
+  if (is_longrope) options.erase("rope_type");
   for (const auto& item : options.items()) {
     if (item.value().is_null()) continue;
-    const bool real = item.value().is_number() && item.key() != original;
+    const bool real = item.value().is_number() && !item.key().ends_with("_embeddings");
     spelt[item.key()] = real ? json(item.value().get<double>()) : item.value();
   }
   options = spelt;
@@ -44,6 +52,9 @@ json portable_config(const json& config) {
   portable.erase("transformers_weights");  // The weights get the usual file names.
   const ModelConfig model = model_config(config);
   if (model.task == ModelTask::classify) families::respell_classes(portable, model.classes);
+  const json padding = families::defaults_of(family)["pad_token_id"];
+  if (!padding.is_null()) portable.emplace("pad_token_id", padding);
+  if (model.prediction_layers > 0) portable["num_nextn_predict_layers"] = 0;
   if (!model.rotary.frequencies.empty()) spell_out_rope(portable, family);
   return portable;
 }

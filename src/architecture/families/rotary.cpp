@@ -8,6 +8,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "architecture/families/spelling.h"
+
 namespace weft::families {
 namespace {
 
@@ -20,7 +22,7 @@ struct Scaling {
   const Fields& model;
   const Fields& options;
   double theta;
-  int64_t head_size;
+  int64_t head_size;  ///< Only the part that RoPE turns.
 
   /// The context length that the model had before RoPE scaling.
   double original_length() const {
@@ -127,6 +129,24 @@ RotaryConfig yarn(const Scaling& scaling) {
   return rotary;
 }
 
+RotaryConfig longrope(const Scaling& scaling) {
+  const Fields& options = scaling.options;
+  const auto divided_by = [&](const std::string& key) {
+    std::vector<float> values = options.factors(key, scaling.head_size / 2);
+    for (int64_t pair = 0; pair < std::ssize(values); ++pair) {
+      values[pair] = 1 / (values[pair] * period(scaling.theta, pair, scaling.head_size));
+    }
+    return values;
+  };
+  const double length = scaling.original_length();
+  const double factor = scaling.option_or("factor", scaling.length() / length);
+  const double gain = factor <= 1 ? 1 : std::sqrt(1 + std::log(factor) / std::log(length));
+  return {.frequencies = divided_by("short_factor"),
+          .amplitude = fp32(scaling.option_or("attention_factor", gain)),
+          .original_length = static_cast<int64_t>(length),
+          .long_frequencies = divided_by("long_factor")};
+}
+
 struct Kind {
   std::string_view name;
   RotaryConfig (*compute)(const Scaling&);
@@ -136,22 +156,39 @@ struct Kind {
 Kind kind_of(const Fields& options) {
   const std::string key = options.has("rope_type") ? "rope_type" : "type";
   const std::string name = options.has(key) ? options.text(key) : "default";
-  const Kind kinds[] = {{"default", unscaled, {}},
-                        {"linear", linear, {"factor"}},
-                        {"llama3", llama3, {"factor", "low_freq_factor", "high_freq_factor"}},
-                        {"yarn",
-                         yarn,
-                         {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale",
-                          "mscale_all_dim", "truncate"}}};
+  const Kind kinds[] = {
+      {"default", unscaled, {}},
+      {"linear", linear, {"factor"}},
+      {"llama3", llama3, {"factor", "low_freq_factor", "high_freq_factor"}},
+      {"yarn",
+       yarn,
+       {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
+        "truncate"}},
+      {"longrope", longrope, {"short_factor", "long_factor", "factor", "attention_factor"}}};
   for (const Kind& kind : kinds) {
-    if (kind.name == name) return kind;
+    if (kind.name == (name == "su" ? "longrope" : name)) return kind;
   }
-  options.reject(key, "weft has only default, linear, llama3 and yarn");
+  options.reject(key, "weft has only default, linear, llama3, yarn and longrope");
 }
 
-void refuse_unknown_options(const Fields& options, Kind kind) {
+constexpr const char* growth_option = "llama_4_scaling_beta";
+
+/// Whether the family scales its queries by their position.
+bool grows_queries(const Fields& fields) {
+  const std::optional<Fields> options = fields.defaults().object("rope_parameters");
+  return options && options->has(growth_option);
+}
+
+void refuse_unknown_options(const Fields& fields, const Fields& options, Kind kind) {
   kind.options.insert(kind.options.end(),
                       {"rope_type", "type", "rope_theta", "original_max_position_embeddings"});
+  if (grows_queries(fields)) {
+    kind.options.insert(kind.options.end(), {growth_option, "max_position_embeddings"});
+  }
+  // Qwen's options for images change nothing for text, where all three positions are equal.
+  if (fields.declares("linear_conv_kernel_dim")) {
+    kind.options.insert(kind.options.end(), {"mrope_section", "mrope_interleaved"});
+  }
   for (const std::string& key : options.keys()) {
     if (key == "partial_rotary_factor") continue;
     if (std::find(kind.options.begin(), kind.options.end(), key) == kind.options.end()) {
@@ -161,36 +198,82 @@ void refuse_unknown_options(const Fields& options, Kind kind) {
   }
 }
 
-void refuse_partial_rotation(const Fields& fields) {
-  const std::string key = "partial_rotary_factor";
-  if (fields.has(key) && fields.number(key, 0, 1) != 1) {
-    fields.reject(key, "weft rotates whole heads only");
+/// A family may turn only a part of each head if it has a default for that share.
+int64_t turned_size(const Fields& fields, const std::optional<Fields>& options, int64_t head_size) {
+  const std::string option = "partial_rotary_factor";
+  const std::string own = fields.declares("rotary_pct") ? "rotary_pct" : option;
+  const bool is_option = options && options->has(option);
+  const Fields& holder = is_option ? *options : fields;
+  const std::string& key = is_option ? option : own;
+  const double share = holder.has(key) ? holder.number(key, 0, 1) : 1;
+  if (share != 1 && !fields.defaults().has(own)) {
+    holder.reject(key, "this family rotates whole heads only");
   }
+  const auto size = static_cast<int64_t>(static_cast<double>(head_size) * share);
+  if (size == 0 || size % 2 != 0) {
+    holder.reject(key, fmt::format("that turns {} of a head's {} elements, and RoPE needs pairs",
+                                   size, head_size));
+  }
+  return size;
 }
 
-double theta_of(const Fields& fields) {
-  const double theta = fields.positive("rope_theta");
-  if (theta <= 1) fields.reject("rope_theta", "must exceed 1");
+double theta_of(const Fields& fields, const std::string& key = "rope_theta") {
+  const double theta = fields.positive(key);
+  if (theta <= 1) fields.reject(key, "must exceed 1");
   return theta;
+}
+
+/// `theta` applies unless the options have their own.
+template <class Theta>
+RotaryConfig rotary_from(const Fields& fields, const std::optional<Fields>& options,
+                         int64_t head_size, const Theta& theta) {
+  const int64_t size = turned_size(fields, options, head_size);
+  if (!options) return plain(theta(), size);
+  const Kind kind = kind_of(*options);
+  refuse_unknown_options(fields, *options, kind);
+  const Scaling scaling{fields, *options, options->has("rope_theta") ? theta_of(*options) : theta(),
+                        size};
+  RotaryConfig rotary = kind.compute(scaling);
+  for (const float frequency : rotary.frequencies) {
+    if (!std::isfinite(frequency)) refuse("config.json: the RoPE scaling overflows fp32.");
+  }
+  if (options->has(growth_option)) {
+    rotary.query_growth = fp32(scaling.option_or(growth_option, 0));
+    rotary.original_length = static_cast<int64_t>(scaling.original_length());
+  }
+  return rotary;
+}
+
+std::optional<Fields> main_options(const Fields& fields) {
+  std::optional<Fields> options = fields.object("rope_scaling");
+  if (options) return options;
+  return fields.object("rope_parameters");
 }
 
 }  // namespace
 
 RotaryConfig read_rotary(const Fields& fields, int64_t head_size) {
-  refuse_partial_rotation(fields);
-  std::optional<Fields> options = fields.object("rope_scaling");
-  if (!options) options = fields.object("rope_parameters");
-  if (!options) return plain(theta_of(fields), head_size);
+  return rotary_from(fields, main_options(fields), head_size, [&] {
+    return theta_of(fields, fields.declares("rotary_emb_base") ? "rotary_emb_base" : "rope_theta");
+  });
+}
 
-  const Kind kind = kind_of(*options);
-  refuse_unknown_options(*options, kind);
-  refuse_partial_rotation(*options);
-  const double theta = theta_of(options->has("rope_theta") ? *options : fields);
-  RotaryConfig rotary = kind.compute({fields, *options, theta, head_size});
-  for (const float frequency : rotary.frequencies) {
-    if (!std::isfinite(frequency)) refuse("config.json: the RoPE scaling overflows fp32.");
+void add_local_rotary(const Fields& fields, ModelConfig& config) {
+  // Without a key of their own, transformers gives these layers the default of rope_theta.
+  config.local_rotary = rotary_from(fields, fields.object(local_rope_key), config.head_size, [&] {
+    const std::string key = "rope_local_base_freq";
+    return fields.declares(key) ? theta_of(fields, key) : theta_of(fields.defaults());
+  });
+  for (LayerConfig& layer : config.layers) {
+    if (layer.window > 0) layer.rope = Rope::local;
   }
-  return rotary;
+}
+
+double yarn_attention_gain(const Fields& fields) {
+  const std::optional<Fields> options = main_options(fields);
+  if (!options || !options->has("mscale_all_dim")) return 1;
+  const double factor = std::max(options->positive("factor"), 1.0);
+  return 0.1 * options->number("mscale_all_dim", 0, max_factor) * std::log(factor) + 1;
 }
 
 }  // namespace weft::families

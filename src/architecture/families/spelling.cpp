@@ -62,9 +62,17 @@ json respelt(const json& config, const Family& family) {
       refuse_near_miss(key, defaults, family);
     } else if (defaults[key].is_number_float()) {
       unquote(value);
+    } else if (key == "clip_qkv" || key == "final_logit_softcapping") {
+      // These may be null by default, but transformers takes no integer for them.
+      unquote(value);
+      if (value.is_number()) value = value.get<double>();
     } else if (!defaults[key].is_string() && key != "id2label") {  // A class may be named "1".
       respell(value);
     }
+  }
+  // transformers reads null as the family's default scaling.
+  if (values.contains("rope_parameters") && values["rope_parameters"].is_null()) {
+    values.erase("rope_parameters");
   }
   return values;
 }
@@ -73,19 +81,78 @@ bool is_filled_object(const json& config, const std::string& key) {
   return config.contains(key) && config[key].is_object() && !config[key].empty();
 }
 
-void respell_rope(json& config) {
-  json options = json::object();
-  for (const char* key : {"rope_parameters", "rope_scaling"}) {
-    if (is_filled_object(config, key)) options = config[key];
-  }
-  if (!options["rope_theta"].is_null()) config["rope_theta"] = options["rope_theta"];
+namespace {
+
+/// Moves an option to a top-level key.
+void hoist(json& options, const char* option, json& config, const char* key) {
+  if (!options[option].is_null()) config[key] = options[option];
+  options.erase(option);
+}
+
+void name_rope_type(json& options) {
   if (options["rope_type"].is_null()) options["rope_type"] = options["type"];
   if (options["rope_type"].is_null()) options["rope_type"] = "default";
-  options.erase("rope_theta");
   options.erase("type");
+}
+
+/// Returns the options of the full layers, and leaves only those of the sliding layers behind.
+json take_full_layers(json& config, const json& defaults) {
+  json layers = json::object();
+  if (is_filled_object(config, "rope_parameters")) layers = config["rope_parameters"];
   config.erase("rope_parameters");
-  config["rope_scaling"] =
-      options.size() == 1 && options["rope_type"] == "default" ? json() : options;
+  const Fields fields(layers, nullptr, "rope_parameters.");
+  for (const std::string& key : fields.keys()) {
+    if (key != "full_attention" && key != "sliding_attention") {
+      fields.reject(key, "this family's are set under full_attention and sliding_attention");
+    }
+  }
+  if (fields.object("sliding_attention")) {
+    json& sliding = layers["sliding_attention"];
+    name_rope_type(sliding);
+    if (defaults.contains("rope_local_base_freq")) {
+      hoist(sliding, "rope_theta", config, "rope_local_base_freq");
+    } else if (sliding.value("rope_theta", json()) == defaults["rope_theta"]) {
+      sliding.erase("rope_theta");
+    }
+    if (sliding != json{{"rope_type", "default"}}) {
+      config["rope_parameters"] = {{"sliding_attention", sliding},
+                                   {"full_attention", json::object()}};
+    }
+  }
+  json full = fields.object("full_attention") ? layers["full_attention"] : json::object();
+  if (is_filled_object(config, "rope_scaling")) full.update(config["rope_scaling"]);
+  return full;
+}
+
+}  // namespace
+
+void respell_rope(json& config, const Family& family) {
+  const json defaults = defaults_of(family);
+  const bool is_scaled_by_default = is_filled_object(defaults, "rope_parameters");
+  json options = is_scaled_by_default ? defaults["rope_parameters"] : json::object();
+  if (family.rope_by_layer) {
+    options = take_full_layers(config, defaults);
+  } else {
+    for (const char* key : {"rope_parameters", "rope_scaling"}) {
+      if (is_filled_object(config, key)) options = config[key];
+    }
+    config.erase("rope_parameters");
+  }
+  const bool is_neox = defaults.contains("rotary_pct");
+  hoist(options, "rope_theta", config, is_neox ? "rotary_emb_base" : "rope_theta");
+  hoist(options, "partial_rotary_factor", config, is_neox ? "rotary_pct" : "partial_rotary_factor");
+  name_rope_type(options);
+  const bool is_plain = options.size() == 1 && options["rope_type"] == "default";
+  config["rope_scaling"] = is_plain && !is_scaled_by_default ? json() : options;
+}
+
+void flatten_rope(json& config, const Family& family) {
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    Fields(config, nullptr).object(key);  // Refuses any other kind of value.
+  }
+  respell_rope(config, family);
+  config[local_rope_key] = config["rope_parameters"]["sliding_attention"];
+  config.erase("rope_parameters");
 }
 
 }  // namespace weft::families

@@ -12,7 +12,7 @@ struct Feature {
 
 /// The object-valued options that transformers allows in any family and that weft lacks.
 inline constexpr Feature unsupported_objects[] = {
-    {"quantization_config", "weft trains only unquantised weights"},
+    {"quantization_config", "weft widens only fp8 and mxfp4 weights"},
     {"per_layer_config", "weft has no per-layer settings"},
     {"pruned_heads", "weft has no pruned heads"}};
 
@@ -30,6 +30,15 @@ bool is_filled_object(const nlohmann::json& config, const std::string& key);
 
 /// Moves rope_theta to the top level and the other options to rope_scaling, which is null if
 /// nothing is scaled.
-void respell_rope(nlohmann::json& config);
+/// It uses the family's own names for the top-level keys. With `rope_by_layer`, the settings of the
+/// sliding layers stay in rope_parameters unless a top-level key can express them.
+void respell_rope(nlohmann::json& config, const Family& family);
+
+/// Where `flatten_rope` leaves the options of the sliding layers.
+inline constexpr const char* local_rope_key = "rope_parameters.sliding_attention";
+
+/// For a family with `rope_by_layer`: rewrites `config` so that the main RoPE reads like that of
+/// any other family.
+void flatten_rope(nlohmann::json& config, const Family& family);
 
 }  // namespace weft::families

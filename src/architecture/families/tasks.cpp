@@ -115,10 +115,13 @@ ModelTask language_task(const ModelConfig& config) {
 ClassNames class_names(const ModelConfig& config) {
   const families::Family family = families::family_of({{"model_type", config.family}});
   const bool classifies = config.task == ModelTask::classify;
+  const std::string_view prefix =
+      classifies || family.language_prefix.empty() ? family.class_prefix : family.language_prefix;
   return {.headless = fmt::format("{}Model", family.class_prefix),
-          .with_head = fmt::format("{}{}", family.class_prefix,
-                                   classifies ? classifier_ending : family.language_suffix),
-          .in_transformers = family.in_transformers};
+          .with_head =
+              fmt::format("{}{}", prefix, classifies ? classifier_ending : family.language_suffix),
+          .in_transformers = family.in_transformers,
+          .has_head_class = !classifies || family.has_classifier};
 }
 
 void set_task(json& config, ModelTask task) {

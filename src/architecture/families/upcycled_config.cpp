@@ -80,6 +80,7 @@ json config_with_experts(const json& dense_config, const MoeConfig& moe) {
   config["architectures"] = {
       class_names({.family = config["model_type"].get<std::string>(), .task = dense.task})
           .with_head};
+  config.erase(multimodal_key);
   config.erase("auto_map");  // That code builds the dense model.
   return config;
 }

@@ -11,8 +11,9 @@ namespace weft {
 /// returns the result.
 class ContextAttention {
  public:
-  /// `heads` are the heads of this tensor rank.
-  ContextAttention(const ModelContext& context, const HeadShard& heads, int64_t layer);
+  /// `heads` are the heads of this tensor rank, and the optional `sinks` has one logit for each.
+  ContextAttention(const ModelContext& context, const HeadShard& heads, int64_t layer,
+                   const Parameter* sinks);
 
   struct Saved {
     Buffer log_sums;
@@ -28,6 +29,12 @@ class ContextAttention {
 
  private:
   kernels::Attention shape(const MicroBatch& batch) const;
+  /// These two run the kernels on whole samples of this rank's heads.
+  void attend(const kernels::Attention& attention, const kernels::Qkv& in, const Tensor& out,
+              const Tensor& log_sums) const;
+  void attend_backward(const kernels::Attention& attention, const kernels::Qkv& in,
+                       const Tensor& out, const Tensor& log_sums, const Tensor& d_out,
+                       const kernels::Qkv& d_in) const;
   HeadShard heads_of_peer(int peer) const;
   kernels::Qkv columns_of_peer(const kernels::Qkv& all, int peer) const;
 
@@ -43,9 +50,10 @@ class ContextAttention {
   HeadShard own_heads_;  ///< Numbered relative to `tensor_heads_`.
   int64_t layer_;
   DropoutSite dropout_;
+  const Parameter* sinks_;
 };
 
 /// Returns the three column ranges of a fused [q | k | v] matrix.
-kernels::Qkv split_qkv(const Tensor& fused, const HeadShard& heads, int64_t head_size);
+kernels::Qkv split_qkv(const Tensor& fused, const HeadShard& heads, const ModelConfig& config);
 
 }  // namespace weft

@@ -9,10 +9,11 @@ KvCache::KvCache(Stream& compute, const ModelConfig& config, DType dtype, int64_
       tokens_(tokens),
       keys_(compute.allocate(dtype, std::ssize(config.layers) * tokens,
                              config.kv_heads * config.head_size)),
-      values_(compute.allocate(dtype, keys_.rows, keys_.cols)) {}
+      values_(compute.allocate(dtype, keys_.rows, config.kv_heads * config.value_size())) {}
 
 int64_t KvCache::bytes_per_token(const ModelConfig& config, DType dtype) {
-  return 2 * std::ssize(config.layers) * config.kv_heads * config.head_size * size_of(dtype);
+  return std::ssize(config.layers) * config.kv_heads * (config.head_size + config.value_size()) *
+         size_of(dtype);
 }
 
 kernels::Qkv KvCache::extend(int64_t layer, int64_t cached, const kernels::Qkv& in) {

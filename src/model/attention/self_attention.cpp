@@ -2,8 +2,7 @@
 
 #include <utility>
 
-#include "kernels/elementwise.h"
-#include "model/keep_policy.h"
+#include "kernels/pointwise.h"
 
 namespace weft {
 namespace {
@@ -11,50 +10,58 @@ namespace {
 using kernels::Qkv;
 using kernels::Rotation;
 
-ShardRange head_features(const ModelConfig& config, int64_t first_head, int64_t heads) {
-  return {first_head * config.head_size, heads * config.head_size, heads * config.head_size};
-}
-
 std::vector<InputProjection::Outputs> qkv_outputs(const ModelConfig& config,
                                                   const std::vector<Module>& qkv,
                                                   const HeadShard& heads) {
-  // In a matrix that is fused on disk, the heads of K and V are numbered after those of Q.
   const bool fused = qkv.size() == 1;
-  const auto shard = [&](size_t part, int64_t heads_before, int64_t first_head, int64_t count) {
-    return OutputShard{&qkv[fused ? 0 : part],
-                       head_features(config, (fused ? heads_before : 0) + first_head, count)};
+  const auto append = [&](InputProjection::Outputs& outputs, int64_t part) {
+    const Module* module = &qkv[fused ? 0 : part];
+    const int64_t first = part == 0 ? heads.first_head : heads.first_kv_head;
+    const int64_t count = part == 0 ? heads.heads : heads.kv_heads;
+    if (config.qkv_by_head) {
+      for (int64_t head = first; head < first + count; ++head) {
+        outputs.shards.push_back({module, head_range(3 * head + part, 1, config.head_size)});
+      }
+      return;
+    }
+    // In a matrix that is fused on disk, the heads of K and V are numbered after those of Q.
+    const int64_t before = fused && part > 0 ? config.heads + (part - 1) * config.kv_heads : 0;
+    outputs.shards.push_back({module, head_range(before + first, count, config.head_size)});
   };
-  const OutputShard q = shard(0, 0, heads.first_head, heads.heads);
-  const OutputShard k = shard(1, config.heads, heads.first_kv_head, heads.kv_heads);
-  const OutputShard v =
-      shard(2, config.heads + config.kv_heads, heads.first_kv_head, heads.kv_heads);
-  if (heads.kv_replicas == 1) return {{.shards = {q, k, v}}};
-  return {{.shards = {q}}, {.shards = {k, v}, .replication = {.tensor_ranks = heads.kv_replicas}}};
+  std::vector<InputProjection::Outputs> outputs(1);
+  append(outputs[0], 0);
+  if (heads.kv_replicas > 1)
+    outputs.push_back({.replication = {.tensor_ranks = heads.kv_replicas}});
+  append(outputs.back(), 1);
+  append(outputs.back(), 2);
+  return outputs;
+}
+
+std::optional<QkNorm> optional_qk_norm(const ModelContext& context, ParameterTable& table,
+                                       const AttentionModules& modules, const HeadShard& heads) {
+  if (!modules.query_norm) return std::nullopt;
+  return QkNorm(context, table, modules, heads);
 }
 
 }  // namespace
 
+/// RoPE is applied in place to the last copy of Q and K.
 struct SelfAttention::SavedAttention final : Saved {
-  Buffer qkv;  ///< RoPE is applied in place, unless QK-norm makes copies of Q and K.
-  NormLayer::Saved query_norm;
-  NormLayer::Saved key_norm;
-  ContextAttention::Saved attention;
-  Buffer attended;
-  Operand projected;  ///< `attended` as the operand of the output projection's weight gradient.
+  Buffer qkv;
+  QkNorm::Saved norm;
+  Buffer clipped;
+  AttentionOutput::Saved out;
 };
 
 SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
-                             const AttentionModules& modules, const Tensor& rotary_table)
+                             const AttentionModules& modules, const RopeTables& rope_tables)
     : context_(context),
       heads_(context.config.heads, context.config.kv_heads, context.mesh.layout().tensor,
              context.mesh.tensor_rank()),
-      rotary_table_(rotary_table),
+      rope_(context, rope_tables, layer),
       in_(context, table, qkv_outputs(context.config, modules.qkv, heads_)),
-      query_norm_(optional_layer<NormLayer>(context, table, modules.query_norm)),
-      key_norm_(optional_layer<NormLayer>(context, table, modules.key_norm)),
-      attention_(context, heads_, layer),
-      out_(context, table, modules.out,
-           head_features(context.config, heads_.first_head, heads_.heads)) {}
+      norm_(optional_qk_norm(context, table, modules, heads_)),
+      out_(context, table, layer, modules, heads_) {}
 
 std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,
                                                       const kernels::Values& input,
@@ -62,66 +69,52 @@ std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,
   auto saved = std::make_unique<SavedAttention>();
   SavedAttention& kept = *saved;
   kept.qkv = in_.forward(input);
-  if (query_norm_ && key_norm_) {
-    kept.query_norm = query_norm_->forward(split(kept.qkv).q);
-    kept.key_norm = key_norm_->forward(split(kept.qkv).k);
-    rotate(batch, Rotation::forward, kept.query_norm.out);
-    rotate(batch, Rotation::forward, kept.key_norm.out);
-  } else {
-    rotate(batch, Rotation::forward, queries_and_keys(kept.qkv));
+  if (norm_) kept.norm = norm_->forward(split(kept.qkv));
+  if (const float limit = context_.config.qkv_clip; limit != 0) {
+    kept.clipped = context_.allocate(kept.qkv.rows, kept.qkv.cols);
+    for (const auto part : {&Qkv::q, &Qkv::k, &Qkv::v}) {
+      kernels::clip(context_.compute, normalised(kept).*part, limit, split(kept.clipped).*part);
+    }
   }
-  kept.attended = allocate_with_zero_padding(heads_.heads * context_.config.head_size);
-  kept.attention = attention_.forward(batch, attention_input(kept), token_rows(kept.attended));
+  const Qkv parts = attention_input(kept);
+  rope_.rotate(batch, Rotation::forward, parts.q, parts.k);
+  kept.out = out_.attend(batch, parts);
   return saved;
 }
 
 Buffer SelfAttention::finish(const MicroBatch& batch, Saved& saved,
                              const Epilogue& epilogue) const {
-  auto& kept = static_cast<SavedAttention&>(saved);
-  const bool is_kept = keep_policy(context_, batch).attention_cast && out_.linear().trains();
-  kept.projected = out_.linear().input_source().make(kept.attended, along_for_input(is_kept));
-  out_.linear().prepare_input(kept.projected);
-  Buffer sum = out_.forward(kept.projected, epilogue);
-  kept.projected.keep_if(is_kept);
-  return sum;
+  return out_.project(batch, static_cast<SavedAttention&>(saved).out, epilogue);
 }
 
 Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                                const kernels::Values& input, Operand d_output) const {
   auto& kept = static_cast<SavedAttention&>(*saved);
-  Operand d_qkv = allocate_with_zero_padding(kept.qkv.cols);
-  const Linear& last = out_.linear();
-  if (!kept.projected && last.trains())
-    kept.projected = last.input_source().make(kept.attended, Along::columns);
-  Operand d_out = out_.gradient(std::move(d_output));
-  last.prepare_gradient(d_out);
-  add_weight_gradient_soon(context_, last, std::move(kept.projected), d_out);
-  Buffer d_attended = context_.allocate(kept.attended.rows, kept.attended.cols);
-  last.input_gradient(d_out, d_attended);
-  d_out = {};
-
+  Operand d_qkv = allocate_with_zero_padding(context_, kept.qkv.cols);
+  Buffer d_attended = out_.project_backward(kept.out, std::move(d_output));
   Pending<Operand> gathered = in_.gather_again(input);
   const Qkv d_parts = split(d_qkv.rows);
-  attention_.backward(batch, kept.attention, attention_input(kept), token_rows(kept.attended),
-                      token_rows(d_attended), d_parts);
-  d_attended = {};
+  out_.attend_backward(batch, kept.out, attention_input(kept), std::move(d_attended), d_parts);
 
-  // QK-norm and biases need the gradient in 16 bits. Without them, the fp8 cast can fuse RoPE.
+  // QK-norm, clipping and biases need the gradient in 16 bits. Without them, the fp8 cast can fuse
+  // RoPE.
   const OperandSource& source = in_.linear().gradient_source();
-  const kernels::RotaryGradient rotated{rotary_table_, batch.places.positions, d_qkv.rows,
-                                        queries_and_keys(d_qkv.rows).cols};
-  if (rotary_table_ && !query_norm_ && !context_.config.qkv_bias && source.fuses(rotated)) {
+  const kernels::RotaryGradient rotated{rope_.plain_table(), batch.places.positions, d_qkv.rows,
+                                        d_parts.q.cols + d_parts.k.cols};
+  if (rotated.table && !norm_ && !kept.clipped && !context_.config.qkv_bias &&
+      source.fuses(rotated)) {
     saved.reset();
     d_qkv = source.make(rotated, Along::both);
     return in_.backward(input, std::move(gathered), d_qkv);
   }
-  rotate(batch, Rotation::backward, queries_and_keys(d_qkv.rows));
-  if (query_norm_ && key_norm_) {
-    query_norm_->backward_into(split(kept.qkv).q, kept.query_norm,
-                               {.d_out = d_parts.q, .d_x = d_parts.q});
-    key_norm_->backward_into(split(kept.qkv).k, kept.key_norm,
-                             {.d_out = d_parts.k, .d_x = d_parts.k});
+  rope_.rotate(batch, Rotation::backward, d_parts.q, d_parts.k);
+  if (kept.clipped) {
+    for (const auto part : {&Qkv::q, &Qkv::k, &Qkv::v}) {
+      kernels::clip_backward(context_.compute, normalised(kept).*part, context_.config.qkv_clip,
+                             d_parts.*part);
+    }
   }
+  if (norm_) norm_->backward(split(kept.qkv), kept.norm, d_parts);
   saved.reset();
   in_.add_bias_gradient(d_qkv.rows);
   d_qkv = source.take(std::move(d_qkv), Along::both);
@@ -129,31 +122,16 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
 }
 
 Qkv SelfAttention::split(const Tensor& qkv) const {
-  return split_qkv(token_rows(qkv), heads_, context_.config.head_size);
+  return split_qkv(token_rows(context_, qkv), heads_, context_.config);
+}
+
+Qkv SelfAttention::normalised(const SavedAttention& kept) const {
+  const Qkv projected = split(kept.qkv);
+  return norm_ ? Qkv{kept.norm.query.out, kept.norm.key.out, projected.v} : projected;
 }
 
 Qkv SelfAttention::attention_input(const SavedAttention& kept) const {
-  const Qkv projected = split(kept.qkv);
-  return query_norm_ ? Qkv{kept.query_norm.out, kept.key_norm.out, projected.v} : projected;
-}
-
-Tensor SelfAttention::queries_and_keys(const Tensor& qkv) const {
-  return token_rows(qkv).col_range(0, (heads_.heads + heads_.kv_heads) * context_.config.head_size);
-}
-
-void SelfAttention::rotate(const MicroBatch& batch, Rotation direction, const Tensor& heads) const {
-  if (!rotary_table_) return;
-  kernels::rotate(context_.compute, direction, rotary_table_,
-                  batch.places.positions.col_range(0, heads.rows), heads);
-}
-
-// Attention does not write the padding rows, but the GEMMs on either side of it read them.
-Buffer SelfAttention::allocate_with_zero_padding(int64_t cols) const {
-  const RowLayout& rows = context_.rows;
-  Buffer buffer = context_.allocate(rows.all_rows, cols);
-  kernels::fill(context_.compute, 0,
-                buffer.row_range(rows.token_rows, rows.all_rows - rows.token_rows));
-  return buffer;
+  return kept.clipped ? split(kept.clipped) : normalised(kept);
 }
 
 }  // namespace weft

@@ -2,18 +2,18 @@
 
 #include <optional>
 
-#include "kernels/rotary.h"
-#include "model/attention/context_attention.h"
-#include "model/layers/norm_layer.h"
-#include "model/layers/projections.h"
+#include "model/attention/attention_output.h"
+#include "model/attention/qk_norm.h"
+#include "model/attention/rope.h"
 
 namespace weft {
 
+/// Multi-head or grouped-query attention. The projections pass through QK-norm, clipping and RoPE,
+/// in that order, where the model has them.
 class SelfAttention final : public Branch {
  public:
-  /// `rotary_table` is empty for a model without RoPE.
   SelfAttention(const ModelContext& context, ParameterTable& table, int64_t layer,
-                const AttentionModules& modules, const Tensor& rotary_table);
+                const AttentionModules& modules, const RopeTables& rope_tables);
 
   bool fuses(const kernels::Values& input) const override { return in_.fuses(input); }
   std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& input,
@@ -25,21 +25,16 @@ class SelfAttention final : public Branch {
  private:
   struct SavedAttention;
 
-  Tensor token_rows(const Tensor& all) const { return all.row_range(0, context_.rows.token_rows); }
   kernels::Qkv split(const Tensor& qkv) const;
+  kernels::Qkv normalised(const SavedAttention& kept) const;
   kernels::Qkv attention_input(const SavedAttention& kept) const;
-  Buffer allocate_with_zero_padding(int64_t cols) const;
-  void rotate(const MicroBatch& batch, kernels::Rotation direction, const Tensor& heads) const;
-  Tensor queries_and_keys(const Tensor& qkv) const;
 
   const ModelContext& context_;
   HeadShard heads_;
-  Tensor rotary_table_;
+  RopeLayer rope_;
   InputProjection in_;
-  std::optional<NormLayer> query_norm_;
-  std::optional<NormLayer> key_norm_;
-  ContextAttention attention_;
-  OutputProjection out_;
+  std::optional<QkNorm> norm_;
+  AttentionOutput out_;
 };
 
 }  // namespace weft

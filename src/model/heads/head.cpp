@@ -6,6 +6,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/embedding.h"
+#include "kernels/pointwise.h"
 #include "kernels/row_weights.h"
 #include "model/heads/objective.h"
 #include "model/layers/sequence_parallel.h"
@@ -64,7 +65,11 @@ Buffer Head::transform_and_score(const MicroBatch& batch, const Tensor& own_hidd
 
 Buffer Head::normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const {
   const NormLayer::Saved normed = norm_.forward(own_hidden);
+  // Scaling the hidden states scales the logits, and there are far fewer of them.
+  const float scale = context_.config.logit_scale;
+  if (scale != 1) kernels::scale(context_.compute, normed.out, scale, normed.out);
   Buffer gradient = score(batch, normed.out);
+  if (scale != 1) kernels::scale(context_.compute, gradient, scale, gradient);
   if (gradient) gradient = norm_.backward(own_hidden, normed, std::move(gradient));
   return gradient;
 }
@@ -88,6 +93,8 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   };
   const Buffer all_losses = allocate_terms();
   const Buffer block = context_.allocate(block_rows, classes_.padded);
+  const float cap = context_.config.logit_cap;
+  const Buffer uncapped = cap != 0 ? context_.allocate(block.rows, block.cols) : Buffer();
 
   // To pick the scored rows out takes no more memory, because the two buffers swap their roles.
   const bool picks = scored.rows && scored.rows.size() < rows.all_rows;
@@ -108,13 +115,16 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   const auto score_block = [&](int64_t first, float scale) {
     const int64_t count = std::min(block_rows, end - first);
     const Tensor logits = block.row_range(0, count);
-    linear_.forward(hidden.row_range(first, count), logits, value_of(bias_));
+    const Tensor products = uncapped ? uncapped.row_range(0, count) : logits;
+    linear_.forward(hidden.row_range(first, count), products, value_of(bias_));
+    if (uncapped) kernels::soft_cap(context_.compute, products, cap, logits);
     if (batch.logits) {
       kernels::copy(compute, logits.col_range(0, classes_.count),
                     batch.logits.row_range(first, count));
     }
     cross_entropy({logits, classes_.first, classes_.count, labels.col_range(first, count)},
                   losses.col_range(first, count), scale);
+    if (uncapped && scale != 0) kernels::soft_cap_backward(context_.compute, products, cap, logits);
     return logits;
   };
   const auto apply_objective = [&](const Tensor& weights) {

@@ -62,7 +62,8 @@ class Linear {
   bool trains_ = false;
 };
 
-/// A linear layer of a head. It is not sharded: each tensor rank applies it to its own rows.
+/// A linear layer that is neither sharded nor cast to fp8: each tensor rank applies it to its own
+/// rows.
 class DenseLayer {
  public:
   DenseLayer(const ModelContext& context, ParameterTable& table, const Module& module);

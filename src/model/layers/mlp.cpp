@@ -12,12 +12,22 @@ struct SavedMlp final : Branch::Saved {
   SavedActivation activation;
 };
 
+/// In a matrix that is fused on disk, the up projection follows the gate.
+std::vector<OutputShard> gate_and_up(const MlpModules& modules, const ShardRange& shard) {
+  std::vector<OutputShard> shards = output_shards(modules.in, shard);
+  const int64_t width = modules.out.inputs();
+  if (modules.in[0].outputs() > width) {
+    shards.push_back({modules.in.data(), {width + shard.first, shard.count, shard.padded}});
+  }
+  return shards;
+}
+
 }  // namespace
 
 Mlp::Mlp(const ModelContext& context, ParameterTable& table, const MlpModules& modules)
     : context_(context),
       shard_(shard_range(modules.out.inputs(), context.mesh)),
-      in_(context, table, {{.shards = output_shards(modules.in, shard_)}},
+      in_(context, table, {{.shards = gate_and_up(modules, shard_)}},
           RowParts::for_mlp(context, shard_.padded)),
       out_(context, table, modules.out, shard_, RowParts::for_mlp(context, shard_.padded)) {}
 

@@ -1,5 +1,6 @@
 #include "model/layers/norm_layer.h"
 
+#include "kernels/pointwise.h"
 #include "model/layers/shards.h"
 
 namespace weft {
@@ -7,10 +8,20 @@ namespace weft {
 NormLayer::NormLayer(const ModelContext& context, ParameterTable& table, const Module& module)
     : context_(context),
       weight_(table.declare(replicated(module.weight, context.mesh))),
-      bias_(module.bias ? &table.declare(replicated(*module.bias, context.mesh)) : nullptr) {}
+      bias_(module.bias ? &table.declare(replicated(*module.bias, context.mesh)) : nullptr),
+      epsilon_(module.epsilon) {
+  if (context.config.zero_centred_norms) {
+    shifted_ = context.compute.allocate(DType::fp32, 1, weight_.spec.cols);
+  }
+}
 
 kernels::Norm NormLayer::norm() const {
-  return {context_.config.norm, context_.config.norm_epsilon, weight_.value, value_of(bias_)};
+  if (shifted_ && shifted_version_ != weight_.version) {
+    kernels::scale(context_.compute, weight_.value, 1, shifted_, /*offset=*/1);
+    shifted_version_ = weight_.version;
+  }
+  return {context_.config.norm, epsilon_, shifted_ ? Tensor(shifted_) : weight_.value,
+          value_of(bias_)};
 }
 
 Buffer NormLayer::allocate_statistics(const Tensor& x) const {

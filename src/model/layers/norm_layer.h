@@ -43,6 +43,10 @@ class NormLayer {
   const ModelContext& context_;
   Parameter& weight_;
   Parameter* bias_;
+  float epsilon_;
+  /// One plus a zero-centred weight, as of that version of the weight.
+  Buffer shifted_;
+  mutable std::optional<int64_t> shifted_version_;
 };
 
 /// Builds the layer of a module that a model may lack.

@@ -13,6 +13,7 @@ ParameterSpec spec_of_box(const TensorSpec& declared, const Box& box, int64_t ro
   return {.role = declared.role,
           .frozen = declared.frozen,
           .stays_fp32 = declared.stays_fp32,
+          .skips_fp8 = declared.skips_fp8,
           .rows = rows,
           .cols = cols,
           .parts = {{.tensor = declared.tensor, .box = box}}};
@@ -90,6 +91,13 @@ ParameterSpec column_parallel_bias(const std::vector<OutputShard>& shards,
   }
   column.replication = replication;
   return transposed_if(true, std::move(column));
+}
+
+ParameterSpec sharded_vector(const TensorSpec& declared, const ShardRange& shard,
+                             const Replication& replication) {
+  ParameterSpec spec = spec_of_box(declared, {0, shard.first, 1, shard.count}, 1, shard.padded);
+  spec.replication = replication;
+  return spec;
 }
 
 ParameterSpec row_parallel_matrix(const Module& module, const ShardRange& shard) {

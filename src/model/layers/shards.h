@@ -30,6 +30,11 @@ struct HeadShard {
   int64_t first_kv_head;
 };
 
+/// The features of `count` heads of `size`, from head `first` on.
+inline ShardRange head_range(int64_t first, int64_t count, int64_t size) {
+  return {first * size, count * size, count * size};
+}
+
 /// A shard of the outputs of a linear module.
 struct OutputShard {
   const Module* module = nullptr;
@@ -44,6 +49,9 @@ ParameterSpec column_parallel_matrix(const std::vector<OutputShard>& shards,
                                      const Replication& replication = {});
 ParameterSpec column_parallel_bias(const std::vector<OutputShard>& shards,
                                    const Replication& replication = {});
+
+ParameterSpec sharded_vector(const TensorSpec& declared, const ShardRange& shard,
+                             const Replication& replication = {});
 
 /// A matrix that is sharded by its inputs.
 ParameterSpec row_parallel_matrix(const Module& module, const ShardRange& shard);

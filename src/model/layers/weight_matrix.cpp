@@ -10,7 +10,8 @@ namespace weft {
 
 std::optional<DType> cast_format(const ModelContext& context, const ParameterSpec& weight,
                                  DType format) {
-  const bool is_cast = context.fp8 && weight.role == ParameterRole::hidden_matrix;
+  const bool is_cast =
+      context.fp8 && weight.role == ParameterRole::hidden_matrix && !weight.skips_fp8;
   return is_cast ? std::optional(format) : std::nullopt;
 }
 

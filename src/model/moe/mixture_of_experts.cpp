@@ -30,9 +30,9 @@ MixtureOfExperts::MixtureOfExperts(const ModelContext& context, ParameterTable& 
                                    int64_t layer, const FeedForwardModules& modules)
     : context_(context),
       layer_(layer),
-      router_(context, table, layer, modules.router),
-      experts_(context, table, modules.experts) {
-  if (modules.mlp.out) shared_.emplace(context, table, modules.mlp);
+      router_(context, table, layer, modules),
+      experts_(context, table, modules.experts),
+      shared_(shared_experts(context, table, modules)) {
   if (context.dispatch_ranks.size() > 1) rounds_ = prepare_rounds(context, experts_);
 }
 

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "model/layers/mlp.h"
+#include "model/layers/gated_mlp.h"
 #include "model/moe/expert_pass.h"
 #include "model/moe/router.h"
 
@@ -27,7 +27,7 @@ class MixtureOfExperts final : public Branch {
   int64_t layer_;
   Router router_;
   Experts experts_;
-  std::optional<Mlp> shared_;          ///< It overlaps the all-to-alls of the routed experts.
+  std::unique_ptr<Branch> shared_;     ///< It overlaps the all-to-alls of the routed experts.
   std::optional<RoundLimits> rounds_;  ///< Present if rows go to other ranks.
 };
 

@@ -1,28 +1,32 @@
 #include "model/moe/router.h"
 
+#include <utility>
+
 #include "kernels/elementwise.h"
-#include "kernels/gemm.h"
 #include "kernels/routing.h"
 #include "model/layers/shards.h"
 
 namespace weft {
 
 Router::Router(const ModelContext& context, ParameterTable& table, int64_t layer,
-               const Module& module)
-    : context_(context),
-      layer_(layer),
-      weight_(table.declare(replicated(module.weight, context.mesh))) {}
+               const FeedForwardModules& modules)
+    : context_(context), layer_(layer), scorer_(context, table, modules.router) {
+  if (!modules.balancing_bias) return;
+  balancing_bias_ = &table.declare(replicated(modules.balancing_bias.weight, context.mesh));
+}
 
 Buffer Router::logits(const Tensor& input) const {
-  Buffer out = context_.compute.allocate(DType::fp32, input.rows, weight_.spec.rows);
-  const Buffer widened = context_.copy_as(DType::fp32, input);
-  kernels::gemm(
-      context_.compute,
-      {.a = widened ? widened : input, .b = weight_.value, .transpose_b = true, .out = out});
+  Buffer out = scorer_.forward(input);
   if (const Tensor& forced = context_.router_logits) {
     kernels::copy(context_.compute, forced.row_range(0, out.rows), out);
   }
   return out;
+}
+
+kernels::SigmoidRouter Router::by_sigmoid(const Tensor& logits) const {
+  const MoeConfig& moe = context_.config.moe;
+  return {logits,         balancing_bias_->value, moe.groups,
+          moe.top_groups, moe.renormalizes,       moe.gate_scale};
 }
 
 Router::Saved Router::forward(const MicroBatch& batch, const Tensor& input) const {
@@ -31,9 +35,13 @@ Router::Saved Router::forward(const MicroBatch& batch, const Tensor& input) cons
   Saved saved{.logits = logits(input),
               .choices = compute.allocate(DType::i32, input.rows, moe.top_k),
               .gates = compute.allocate(DType::fp32, input.rows, moe.top_k)};
-  kernels::choose_experts(compute, {saved.logits, moe.renormalizes},
-                          batch.tokens.col_range(context_.rows.first_own_row, input.rows),
-                          saved.choices, saved.gates);
+  const Tensor tokens = batch.tokens.col_range(context_.rows.first_own_row, input.rows);
+  if (balancing_bias_ != nullptr) {
+    kernels::choose_experts(compute, by_sigmoid(saved.logits), tokens, saved.choices, saved.gates);
+  } else {
+    kernels::choose_experts(compute, kernels::Router{saved.logits, moe.renormalizes}, tokens,
+                            saved.choices, saved.gates);
+  }
   if (batch.expert_loads) {
     kernels::add_choice_counts(compute, saved.choices, own_sample_rows(context_, batch),
                                batch.expert_loads.row_range(layer_, 1));
@@ -43,7 +51,7 @@ Router::Saved Router::forward(const MicroBatch& batch, const Tensor& input) cons
 
 Buffer Router::count_by_sample(const MicroBatch& batch, const Tensor& choices) const {
   Stream& compute = context_.compute;
-  Buffer counts = compute.allocate(DType::i32, batch.places.starts.size() - 1, weight_.spec.rows);
+  Buffer counts = compute.allocate(DType::i32, batch.places.starts.size() - 1, scorer_.outputs());
   kernels::fill(compute, 0, counts);
   kernels::add_choice_counts(compute, choices, own_sample_rows(context_, batch), counts);
   if (context_.sample_ranks.size() > 1) {
@@ -63,26 +71,20 @@ Buffer Router::backward(const MicroBatch& batch, const Saved& saved, const Tenso
   const Tensor balance_sum = batch.sum("balance_loss");
   // Only the choice of experts is sensitive to rounding, so the gradients use the working
   // precision.
-  const Buffer d_logits = context_.allocate(input.rows, weight_.spec.rows);
-  kernels::router_backward(compute,
-                           {replayed ? replayed : saved.logits, context_.config.moe.renormalizes},
-                           saved.choices, d_gates,
-                           {.counts = counts,
-                            .rows = own_sample_rows(context_, batch),
-                            .balance_scale = batch.scales.balance,
-                            .z_scale = batch.scales.z,
-                            .balance_sum = counts ? balance_sum : Tensor{}},
-                           d_logits);
-  context_.weight_gradients.add(weight_, input, d_logits);
-
-  const Buffer rounded = context_.copy_as(input.dtype, weight_.value);
-  const Tensor addend = d_input;
-  if (!d_input) d_input = context_.allocate(input.rows, input.cols);
-  kernels::gemm(compute, {.a = d_logits,
-                          .b = rounded ? Tensor(rounded) : weight_.value,
-                          .addend = addend,
-                          .out = d_input});
-  return d_input;
+  const Buffer d_logits = context_.allocate(input.rows, scorer_.outputs());
+  const Tensor& scored = replayed ? replayed : saved.logits;
+  const kernels::RouterLosses losses{.counts = counts,
+                                     .rows = own_sample_rows(context_, batch),
+                                     .balance_scale = batch.scales.balance,
+                                     .z_scale = batch.scales.z,
+                                     .balance_sum = counts ? balance_sum : Tensor{}};
+  if (balancing_bias_ != nullptr) {
+    kernels::router_backward(compute, by_sigmoid(scored), saved.choices, d_gates, losses, d_logits);
+  } else {
+    kernels::router_backward(compute, kernels::Router{scored, context_.config.moe.renormalizes},
+                             saved.choices, d_gates, losses, d_logits);
+  }
+  return scorer_.backward(input, d_logits, std::move(d_input));
 }
 
 }  // namespace weft

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "architecture/inventory.h"
+#include "kernels/sigmoid_routing.h"
 #include "model/context.h"
+#include "model/layers/row_scorer.h"
 
 namespace weft {
 
@@ -9,7 +11,8 @@ namespace weft {
 /// balance loss and the z-loss.
 class Router {
  public:
-  Router(const ModelContext& context, ParameterTable& table, int64_t layer, const Module& module);
+  Router(const ModelContext& context, ParameterTable& table, int64_t layer,
+         const FeedForwardModules& modules);
 
   /// These are described in kernels/routing.h.
   struct Saved {
@@ -25,11 +28,13 @@ class Router {
 
  private:
   Buffer logits(const Tensor& input) const;
+  kernels::SigmoidRouter by_sigmoid(const Tensor& logits) const;
   Buffer count_by_sample(const MicroBatch& batch, const Tensor& choices) const;
 
   const ModelContext& context_;
   int64_t layer_;
-  Parameter& weight_;
+  RowScorer scorer_;
+  Parameter* balancing_bias_ = nullptr;  ///< Only a router that scores by sigmoid has one.
 };
 
 }  // namespace weft

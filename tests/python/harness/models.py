@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from harness.recent_models import RECENT
+
 VOCABULARY = 259  # Holds the `bytes` tokenizer's ids, and divides by no small number.
 DROPOUT = {"embd_pdrop": 0.1, "attn_pdrop": 0.1, "resid_pdrop": 0.1}  # Changes for GPT-2.
 
@@ -65,7 +67,7 @@ ENCODERS: dict[str, dict[str, Any]] = {
 
 def write_config(folder: Path, family: str, **changes: Any) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    shape = (FAMILIES | MOE_FAMILIES | ENCODERS)[family]
+    shape = (FAMILIES | MOE_FAMILIES | ENCODERS | RECENT)[family]
     config = {"model_type": family, **_COMMON, **_TOKENS, **shape, **changes}
     path = folder / "config.json"
     path.write_text(json.dumps(config, indent=2))
@@ -91,8 +93,8 @@ def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **change
     config = transformers.AutoConfig.from_pretrained(folder)
     model = getattr(transformers, config.architectures[0])(config)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:
+        for name, parameter in [*model.named_parameters(), *model.named_buffers()]:
+            if name.endswith("_bias") or (parameter.dim() == 1 and parameter.requires_grad):
                 parameter += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder

@@ -45,6 +45,8 @@ class Reference:
 def load(folder: Path, device: str = "cpu") -> Any:
     """The model in fp32, without dropout."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if getattr(model.config, "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # The default one ignores the cap.
     return model.to(device).eval()
 
 

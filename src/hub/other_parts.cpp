@@ -1,0 +1,51 @@
+#include "hub/other_parts.h"
+
+#include <algorithm>
+
+#include "hub/tensor_matching.h"
+
+namespace weft {
+
+bool is_of_other_modality(const std::string& name, const ModelConfig& config) {
+  const auto modules = {"vision_tower", "multi_modal_projector", "visual"};
+  return !config.names.multimodal_trunk.empty() &&
+         std::ranges::any_of(modules, [&](const std::string& module) {
+           return is_in_module(name, module) || is_in_module(name, "model." + module);
+         });
+}
+
+std::string text_model_name(const std::string& name, const ModelConfig& config) {
+  if (config.names.multimodal_trunk.empty()) return name;
+  // transformers 5 nests the two the other way round than its predecessor.
+  for (const auto& [stored, own] :
+       {std::pair<std::string, std::string>("model.language_model.", "model."),
+        std::pair<std::string, std::string>("language_model.", "")}) {
+    if (name.starts_with(stored)) return own + name.substr(stored.size());
+  }
+  return name;
+}
+
+std::string multimodal_name(const std::string& name, const ModelConfig& config) {
+  const TensorNames& names = config.names;
+  const std::string prefix = top_prefix(config);
+  if (names.multimodal_trunk.empty()) return name;
+  return name.starts_with(prefix) ? names.multimodal_trunk + name.substr(prefix.size())
+                                  : names.multimodal_head + name;
+}
+
+std::string loaded_name(const std::string& name, const ModelConfig& config) {
+  const std::string prefix = top_prefix(config);
+  if (config.names.multimodal_trunk.empty() || !name.starts_with(prefix)) return name;
+  return prefix + "language_model." + name.substr(prefix.size());
+}
+
+std::string prediction_layer_of(const std::string& name, const ModelConfig& config) {
+  if (is_in_module(name, config.names.prediction)) return config.names.prediction;
+  for (int64_t extra = 0; extra < config.prediction_layers; ++extra) {
+    std::string layer = config.names.block + std::to_string(std::ssize(config.layers) + extra);
+    if (is_in_module(name, layer)) return layer;
+  }
+  return "";
+}
+
+}  // namespace weft

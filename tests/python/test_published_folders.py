@@ -1,0 +1,146 @@
+"""Folders as they are published: multimodal, quantised, or with old tokenizer files."""
+
+import json
+import shutil
+
+import pytest
+
+import tokenizer_kinds as kinds
+from harness import weft
+from harness.models import config_in, load_strictly, write_model
+from harness.recent_models import RECENT
+from test_tokenizer import hard_texts, tokenize, write_rows
+
+TOWER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+WRAPPERS = {
+    "gemma3": ("gemma3_text", {"vision_config": TOWER, "mm_tokens_per_image": 4}),
+    "mistral3": ("ministral3", {"vision_config": TOWER | {"model_type": "pixtral"}}),
+}
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_multimodal_model_trains_its_text_model_and_keeps_the_rest(
+    new_run, tokens, tmp_path, wrapper
+):
+    import torch
+    import transformers
+
+    from harness import reference
+
+    family, options = WRAPPERS[wrapper]
+    text = {**RECENT[family], "model_type": family, "vocab_size": 259, "architectures": None}
+    text |= {"final_logit_softcapping": None} if wrapper == "gemma3" else {}
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, **options)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(tmp_path / "published")
+    (tmp_path / "published/preprocessor_config.json").write_text("{}")
+    batches = reference.batches_in_order(tokens, 4, 16)
+
+    run = new_run(tmp_path / "published", {"optimizer.lr": 0.01})
+    run.train()
+    assert run.column("loss") == [
+        pytest.approx(reference.loss_of(model, next(batches)).item(), abs=1e-5)
+    ]
+    weft("export", run.dir, tmp_path / "first")
+    run.train({"train.steps": 2, "run.allow-change": "train.steps"}, ranks=2)
+    after_one = reference.loss_of(load_strictly(tmp_path / "first"), next(batches)).item()
+    assert run.column("loss")[1] == pytest.approx(after_one, abs=1e-5)
+
+    shutil.rmtree(tmp_path / "published")
+    weft("export", run.dir, tmp_path / "tuned")
+    tuned = load_strictly(tmp_path / "tuned")
+    assert type(tuned) is type(model)
+    assert (tmp_path / "tuned/preprocessor_config.json").exists()
+    for name, before in model.named_parameters():
+        is_text = "language_model" in name or "lm_head" in name
+        assert torch.equal(tuned.get_parameter(name), before) != is_text, name
+
+
+def test_block_scaled_fp8_is_widened_and_prediction_layers_are_named(new_run, tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    from exported import assert_equal
+
+    folder = write_model(tmp_path / "fp8", "deepseek_v3")
+    weights = load_file(folder / "model.safetensors")
+    stored = dict(weights)
+    for name in [name for name in weights if "_proj" in name and name.endswith(".weight")]:
+        rows, cols = weights[name].shape
+        scales = torch.rand(-(-rows // 8), -(-cols // 16)) / 100 + 0.005
+        factors = scales.repeat_interleave(8, 0).repeat_interleave(16, 1)[:rows, :cols]
+        if "o_proj" in name:
+            scales = factors = torch.tensor(0.01)
+            stored[name.replace("weight", "activation_scale")] = torch.tensor(1.0)
+        stored[name] = (weights[name] / factors).to(torch.float8_e4m3fn)
+        stored[name + "_scale_inv"] = scales
+        weights[name] = stored[name].float() * factors
+    stored["model.layers.3.eh_proj.weight"] = torch.ones(3, 3)
+    save_file(stored, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 16]})
+
+    warning = weft("export", folder, tmp_path / "wide")
+    assert "model.layers.3" in warning.stdout + warning.stderr
+    assert_equal(load_file(tmp_path / "wide/model.safetensors"), weights)
+    load_strictly(tmp_path / "wide")
+    quantised, wide = new_run(folder), new_run(tmp_path / "wide")
+    assert "model.layers.3" in quantised.train({"parallel.tensor": 2}, ranks=2).stdout
+    quantised.train({"train.steps": 2, "run.allow-change": "train.steps"})
+    wide.train({"train.steps": 2})
+    assert quantised.column("loss") == pytest.approx(wide.column("loss"), abs=1e-5)
+
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
+    assert "does not fit" in weft("export", folder, tmp_path / "no", expect=2).stderr
+    edit_config(folder, quantization_config={"quant_method": "awq"})
+    assert "quantization_config" in weft("export", folder, tmp_path / "no", expect=2).stderr
+
+
+def test_mxfp4_is_widened_as_transformers_does(tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    from exported import assert_equal, through_weft
+
+    folder = write_model(tmp_path / "fp4", "gpt_oss", hidden_size=64, intermediate_size=96)
+    weights = load_file(folder / "model.safetensors")
+    stored = dict(weights)
+    for name in [name for name in weights if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        stored[name + "_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        stored[name + "_scales"] = torch.randint(118, 130, shape, dtype=torch.uint8)
+        weights[name] = convert_moe_packed_tensors(
+            stored[name + "_blocks"], stored[name + "_scales"], dtype=torch.float32
+        )
+    save_file(stored, folder / "model.safetensors")
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    assert_equal(through_weft(folder, tmp_path / "wide"), weights)
+
+
+@pytest.mark.parametrize(("kind", "name"), [("gpt2", "GPT2"), ("gpt2", "Qwen2"), ("bert", "Bert")])
+def test_vocabulary_files_give_the_ids_of_transformers(tmp_path, kind, name):
+    import transformers
+
+    folder = tmp_path / "old"
+    folder.mkdir()
+    kinds.make(kind).model.save(str(folder))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": f"{name}Tokenizer"})
+    )
+    theirs = getattr(transformers, f"{name}Tokenizer").from_pretrained(folder)
+    texts = [text for text in hard_texts()[:100] if "<|endoftext|>" not in text]
+    ours = tokenize(folder, write_rows(tmp_path / "rows.jsonl", texts), folder=tmp_path)
+    assert ours == theirs(texts)["input_ids"]

@@ -1,0 +1,175 @@
+"""The families of harness/recent_models.py against transformers."""
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+
+from generating import NO_END, PROMPT, generate, new_ids
+from harness import SMOOTH_EPS, assert_same_training, assert_tensors_close, weft
+from harness.models import load_strictly, write_config, write_model
+from harness.recent_models import RECENT, RECENT_EXPERTS
+
+NCCL = {"gemma3_text", "olmo2", "deepseek_v3", "gpt_oss"}
+VARIANTS = {
+    "deepseek_v3-plain-queries": {
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "qk_rope_head_dim": 32,
+        "qk_nope_head_dim": 16,
+    },
+    "gpt_neox-sequential": {"use_parallel_residual": False, "attention_bias": False},
+    "phi3-short": {"original_max_position_embeddings": 64},
+}
+SPLIT_SAMPLES = {"parallel.tensor": 2, "parallel.context": 2, "memory.recompute": "full"}
+BIAS = "model.layers.{}.mlp.gate.e_score_correction_bias"
+
+
+def first_step(run, family):
+    from harness import experts, reference
+
+    folder = run.settings["model.path"]
+    batch = next(reference.batches_in_order(run.settings["data.train"], 4, 15))
+    if family in RECENT_EXPERTS:
+        return experts.first_step(folder, batch, balance=0.1, z=0.01)
+    model = reference.load(folder)
+    loss = reference.loss_of(model, batch)
+    loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters()}
+    return experts.Expected(loss.item(), 0, experts.as_on_disk(model, gradients))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(name, marks=[pytest.mark.nccl] * (name in NCCL)) for name in RECENT]
+    + list(VARIANTS),
+)
+def test_training_export_and_generation(new_run, words, tmp_path, case):
+    import torch
+
+    from harness import reference
+
+    family, changes = case.split("-")[0], VARIANTS.get(case, {}) | NO_END
+    folder = write_model(tmp_path / "model", family, **changes)
+    write_config(folder, family, **changes)  # Without the defaults that saving spelt out.
+    settings = {"data.sequence-length": 15, "optimizer.clip-norm": 0, "train.micro-batch": 2}
+    mixed = {**SPLIT_SAMPLES, "memory.zero": 3}
+    if family in RECENT_EXPERTS:
+        settings |= {"moe.balance-loss": 0.1, "moe.z-loss": 0.01}
+        mixed |= {"parallel.expert": 2, "parallel.expert-tensor": 2}
+    expected = first_step(new_run(folder, settings), family)
+    for layout, ranks in [({}, 1)] + [(mixed, 4)] * (case in RECENT):
+        run = new_run(folder, settings)
+        run.train(layout, ranks=ranks)
+        (metrics,) = run.metrics()
+        assert metrics["loss"] == pytest.approx(expected.loss, abs=1e-5)
+        assert metrics.get("balance_loss", 0) == pytest.approx(expected.balance_loss, rel=1e-5)
+        assert_tensors_close(run.gradients(), expected.gradients)
+
+    ids = new_ids(generate(folder, words, "--max-tokens=12", "--precision=fp32"), words)
+    inputs = torch.tensor([PROMPT + ids])
+    logits = reference.load(folder)(inputs).logits
+    assert logits[0, len(PROMPT) - 1 : -1].argmax(1).tolist() == ids
+
+    weft("export", folder, tmp_path / "copy")
+    exported = load_strictly(tmp_path / "copy", attn_implementation="eager")
+    torch.testing.assert_close(exported(inputs).logits, logits, rtol=0, atol=1e-5)
+
+
+@pytest.mark.nccl
+def test_the_balancing_bias_follows_the_global_batch(new_run, tiny_model, tokens, tmp_path):
+    import torch
+
+    from harness import reference
+
+    folder = tiny_model("deepseek_v3")
+    settings = {"train.steps": 3, "moe.bias-rate": 0.02, "optimizer.eps": SMOOTH_EPS}
+    one = new_run(folder, {**settings, "checkpoint.every": 1, "checkpoint.keep": 3})
+    one.train()
+
+    model = reference.load(folder)
+    router = model.model.layers[2].mlp.gate
+    chosen = []
+    router.register_forward_hook(lambda _, __, outputs: chosen.append(outputs[2]))
+    reference.loss_of(model, next(reference.batches_in_order(tokens, 4, 16)))
+    loads = torch.bincount(chosen[0].flatten(), minlength=12).float()
+    expected = router.e_score_correction_bias + 0.02 * torch.sign(loads.mean() - loads)
+    np.testing.assert_allclose(one.tensors(step=1)[BIAS.format(2)], expected, rtol=0, atol=1e-7)
+
+    # The second start takes the rate from the first.
+    many = new_run(folder, {**settings, "moe.bias-rate": None})
+    layout = {"parallel.pipeline": 2, "memory.zero": 3, "memory.placement": "host"}
+    many.train({**layout, "moe.bias-rate": 0.02, "train.steps": 2}, ranks=4)
+    many.train({"parallel.expert": 2, "memory.zero": 1, "run.allow-change": "train.steps"}, ranks=2)
+    assert_same_training(many, one)
+
+    weft("export", many.dir, tmp_path, "--dtype=bf16")
+    load_strictly(tmp_path)
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        assert file.get_tensor(BIAS.format(1)).tolist() == many.tensors()[BIAS.format(1)].tolist()
+
+
+def test_the_bias_rate_defaults_by_the_start(new_run, tiny_config):
+    fresh = new_run(tiny_config("glm4_moe"))
+    fresh.train()
+    assert np.abs(fresh.tensors()[BIAS.format(1)]).max() == np.float32(0.001)
+    tuned = new_run(fresh.dir)
+    tuned.train()
+    assert (tuned.tensors()[BIAS.format(1)] == fresh.tensors()[BIAS.format(1)]).all()
+    refused = new_run(tiny_config("olmoe"), {"moe.bias-rate": 0.1}).train(expect=2)
+    assert "no balancing bias" in refused.stderr
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma3_text", "gpt_neox", "granite"])
+def test_an_upcycled_model_has_the_dense_loss(new_run, tiny_model, tmp_path, family):
+    folder = tiny_model(family)
+    weft("upcycle", folder, tmp_path / "moe", "--experts=6", "--top-k=3", "--granularity=3")
+    run = new_run(tmp_path / "moe", {"data.sequence-length": 15, "memory.recompute": "selective"})
+    run.train()
+    expected = first_step(new_run(folder), family)
+    assert run.column("loss")[0] == pytest.approx(expected.loss, abs=1e-5)
+
+
+FP8_SIZES = {
+    "hidden_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "intermediate_size": 64,
+    "initializer_range": 0.05,
+}
+FP8_CHANGES = {
+    "gemma3_text": {"head_dim": 16},
+    "gpt_neox": {"rotary_pct": 0.5},
+    "gpt_oss": {"head_dim": 16},
+    "qwen2_moe": {"shared_expert_intermediate_size": 32},
+    "deepseek_v3": {
+        "q_lora_rank": 32,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 16,
+        "qk_rope_head_dim": 32,
+        "v_head_dim": 16,
+        "moe_intermediate_size": 16,
+    },
+}
+
+
+@pytest.mark.parametrize("family", FP8_CHANGES)
+def test_fp8_gradients_point_where_those_of_transformers_do(new_run, tiny_model, family):
+    from harness import experts, reference
+
+    folder = tiny_model(family, **FP8_SIZES, **FP8_CHANGES[family])
+    run = new_run(
+        folder, {"optimizer.clip-norm": 0, "train.precision": "fp8", "train.residual": "fp32"}
+    )
+    run.train()
+    model = reference.load(folder)
+    loss = reference.loss_of(
+        model, next(reference.batches_in_order(run.settings["data.train"], 4, 16))
+    )
+    loss.backward()
+    expected = experts.as_on_disk(model, {name: p.grad for name, p in model.named_parameters()})
+    assert run.column("loss")[0] == pytest.approx(loss.item(), abs=0.02)
+    actual = run.gradients()
+    ours, theirs = (
+        np.concatenate([t[name].ravel() for name in expected]) for t in (actual, expected)
+    )
+    assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
