@@ -1,4 +1,4 @@
-// Sigmoid gates on whole heads and whole rows.
+// Sigmoid gates on heads, rows and single elements.
 #pragma once
 
 #include "kernels/stream.h"
@@ -20,5 +20,15 @@ void gate_rows(Stream& stream, const Tensor& logits, const Tensor& x, const Tens
 /// Writes the gradient of the logits, in fp32. The gradient of `x` is `gate_rows` of `d_out`.
 void gate_rows_backward(Stream& stream, const Tensor& logits, const Tensor& x, const Tensor& d_out,
                         const Tensor& d_logits);
+
+enum class Gate { sigmoid, silu };
+
+/// out = f(gates) * x, where all three have one shape.
+void gate_elements(Stream& stream, Gate kind, const Tensor& gates, const Tensor& x,
+                   const Tensor& out);
+
+/// Turns `gradient` from that of the output into that of `x`, and writes `d_gates`.
+void gate_elements_backward(Stream& stream, Gate kind, const Tensor& gates, const Tensor& x,
+                            const Tensor& gradient, const Tensor& d_gates);
 
 }  // namespace weft::kernels

@@ -17,4 +17,7 @@ void soft_cap_backward(Stream& stream, const Tensor& x, float cap, const Tensor&
 void clip(Stream& stream, const Tensor& x, float limit, const Tensor& out);
 void clip_backward(Stream& stream, const Tensor& x, float limit, const Tensor& gradient);
 
+/// Turns standard normal values into the logarithms of values that are uniform in [least, most].
+void normal_to_log_uniform(Stream& stream, float least, float most, const Tensor& in_place);
+
 }  // namespace weft::kernels

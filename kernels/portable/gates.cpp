@@ -69,6 +69,45 @@ struct RowGates {
   }
 };
 
+/// In the backward pass, which has `d_gates`, `out` holds the gradient.
+template <class T>
+struct GateElements {
+  bool is_silu;
+  Matrix<T> gates;
+  Matrix<T> x;
+  Matrix<T> out;
+  Matrix<T> d_gates;
+
+  template <int W>
+  WEFT_INLINE void operator()(Width<W>, int64_t row, int64_t col) const {
+    const Floats<W> z = load<W>(gates.at(row, col));
+    const Floats<W> values = load<W>(x.at(row, col));
+    const Floats<W> factors = d_gates ? load<W>(out.at(row, col)) : values;
+    const Floats<W> s = generate<W>([&](int i) { return sigmoid<T>(z[i]); });
+    store(out.at(row, col),
+          generate<W>([&](int i) { return factors[i] * s[i] * (is_silu ? z[i] : 1); }));
+    if (!d_gates) return;
+    store(d_gates.at(row, col), generate<W>([&](int i) {
+            const float slope = s[i] * (1 - s[i]);
+            return factors[i] * values[i] * (is_silu ? s[i] + z[i] * slope : slope);
+          }));
+  }
+};
+
+void run_element_gates(Stream& stream, const char* label, Gate kind, const Tensor& gates,
+                       const Tensor& x, const Tensor& out, const Tensor& d_gates) {
+  if (x.size() == 0) return;
+  expect(absent_or_like(gates, x) && absent_or_like(out, x) && absent_or_like(d_gates, x),
+         "a gate for each element");
+  const Launch launch(stream, label, {3 * x.bytes() + 2 * d_gates.bytes(), 8 * x.size()});
+  if (launch.dry()) return;
+  with_float_type(x.dtype, [&]<class T>(T) {
+    for_each_pack<wide<T>>(stream, label, {x.rows, x.cols},
+                           aligned<wide<T>>({gates, x, out, d_gates}),
+                           GateElements<T>{kind == Gate::silu, gates, x, out, d_gates});
+  });
+}
+
 template <class Kernel>
 void for_each_entry(Stream& stream, const char* label, const Tensor& table, const Kernel& kernel) {
   const Launch launch(stream, label, {3 * table.bytes(), 8 * table.size()});
@@ -108,6 +147,16 @@ void gate_rows_backward(Stream& stream, const Tensor& logits, const Tensor& x, c
   expect(absent_or_like(d_logits, logits), "a gradient for each logit");
   dot_runs(stream, x, d_out, {}, d_logits);
   for_each_entry(stream, "row_gates", d_logits, RowGates{logits, d_logits, true});
+}
+
+void gate_elements(Stream& stream, Gate kind, const Tensor& gates, const Tensor& x,
+                   const Tensor& out) {
+  run_element_gates(stream, "gate_elements", kind, gates, x, out, {});
+}
+
+void gate_elements_backward(Stream& stream, Gate kind, const Tensor& gates, const Tensor& x,
+                            const Tensor& gradient, const Tensor& d_gates) {
+  run_element_gates(stream, "gate_elements_backward", kind, gates, x, gradient, d_gates);
 }
 
 }  // namespace weft::kernels

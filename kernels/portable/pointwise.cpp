@@ -41,6 +41,16 @@ struct Clip {
   }
 };
 
+struct LogUniform {
+  static constexpr bool is_backward = false;
+  float least;
+  float most;
+
+  WEFT_INLINE float operator()(float x, float /*gradient*/) const {
+    return logf(least + (most - least) * erfcf(-0.70710678F * x) / 2);
+  }
+};
+
 template <class T, class Function>
 struct Map {
   template <int W>
@@ -101,6 +111,10 @@ void clip(Stream& stream, const Tensor& x, float limit, const Tensor& out) {
 
 void clip_backward(Stream& stream, const Tensor& x, float limit, const Tensor& gradient) {
   map_elements(stream, "clip_backward", Clip<true>{limit}, x, gradient);
+}
+
+void normal_to_log_uniform(Stream& stream, float least, float most, const Tensor& in_place) {
+  map_elements(stream, "normal_to_log_uniform", LogUniform{least, most}, in_place, in_place);
 }
 
 }  // namespace weft::kernels

@@ -36,6 +36,10 @@ struct TensorNames {
   } latent_query, latent_kv;
   std::string sinks;  ///< A tensor's whole name: one more logit for each head's softmax.
   std::string attention_out;
+  std::string delta_net;  ///< The prefix of a Gated DeltaNet's modules.
+  /// Its projections to QKV, Z, the strengths and the decays. If there are only two, each holds two
+  /// of those, one key head after another.
+  std::vector<std::string> delta_in;
   std::string mlp_norm;
   /// Norms of the branches' outputs, before those join the residual stream.
   std::string attention_output_norm;
@@ -90,6 +94,7 @@ struct LayerConfig {
   float attention_scale = 1;
   bool has_experts = false;
   Rope rope = Rope::main;
+  bool has_delta_net = false;  ///< In place of attention.
 };
 
 /// Experts have the model's activation and `mlp_bias`. Their matrices and the router's are always
@@ -127,6 +132,19 @@ struct SkippedWork {
   double flops_per_token = 0;
 };
 
+/// See model/attention/delta_net.h.
+struct DeltaNetConfig {
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;
+  int64_t key_size = 0;
+  int64_t value_size = 0;
+  int64_t taps = 0;  ///< Of the convolution.
+
+  int64_t keys() const { return key_heads * key_size; }
+  int64_t values() const { return value_heads * value_size; }
+  int64_t channels() const { return 2 * keys() + values(); }
+};
+
 struct ModelConfig {
   std::string family;  ///< config.json's model_type.
   int64_t vocabulary = 0;
@@ -139,6 +157,7 @@ struct ModelConfig {
   std::vector<LayerConfig> layers;
   MoeConfig moe;
   LatentConfig latent;
+  DeltaNetConfig delta_net;
   /// Layers that predict further tokens. Files may hold them after the others, and weft omits them.
   int64_t prediction_layers = 0;
 
@@ -169,6 +188,8 @@ struct ModelConfig {
   bool transposed_matrices = false;
   /// Whether a fused QKV matrix holds Q, K and V of one head after another, as GPT-NeoX's does.
   bool qkv_by_head = false;
+  /// Whether each head's query is followed by the logits of a sigmoid gate on the head's output.
+  bool gated_attention = false;
 
   float embedding_scale = 1;
   float branch_scale = 1;  ///< Multiplies what each branch adds to the residual stream.

@@ -27,7 +27,7 @@ class Inventory {
     const bool post_norm = config_.post_norm;
     return {.layer = layer,
             .attention = {.input_norm = norm_if(!post_norm, names_.attention_norm),
-                          .branch = attention(),
+                          .branch = config_.layers[layer].has_delta_net ? delta_net() : attention(),
                           .output_norm = norm(names_.attention_output_norm, config_.hidden),
                           .sum_norm = norm_if(post_norm, names_.attention_norm)},
             .feed_forward = {.input_norm = norm_if(!post_norm, names_.mlp_norm),
@@ -77,12 +77,42 @@ class Inventory {
     return modules;
   }
 
+  AttentionModules delta_net() {
+    const DeltaNetConfig& net = config_.delta_net;
+    const std::string& prefix = names_.delta_net;
+    const auto widths =
+        names_.delta_in.size() == 2
+            ? std::vector{net.channels() + net.values(), 2 * net.value_heads}
+            : std::vector{net.channels(), net.values(), net.value_heads, net.value_heads};
+    DeltaNetModules modules;
+    for (size_t part = 0; part < widths.size(); ++part) {
+      modules.in.push_back(
+          linear(prefix + names_.delta_in[part], config_.hidden, widths[part], {}));
+    }
+    // The taps decay like a matrix but are none, so they have the role of the other tables.
+    modules.conv = {declare({.tensor = {prefix + "conv1d.weight", {net.channels(), 1, net.taps}},
+                             .role = ParameterRole::embedding,
+                             .init = {.deviation = config_.initializer_range},
+                             .stays_fp32 = true})};
+    modules.log_rates = loose_vector(prefix + "A_log", net.value_heads, ParameterRole::vector,
+                                     {.deviation = 1, .least = 0.01F, .most = 16});
+    modules.decay_biases =
+        loose_vector(prefix + "dt_bias", net.value_heads, ParameterRole::vector, {.constant = 1});
+    modules.norm = loose_vector(prefix + "norm.weight", net.value_size, ParameterRole::vector,
+                                {.constant = 1});
+    modules.norm.epsilon = config_.norm_epsilon;
+    return {
+        .delta_net = std::move(modules),
+        .out = linear(prefix + "out_proj", net.values(), config_.hidden, {.ends_branch = true})};
+  }
+
   AttentionModules attention_inputs() {
     const int64_t queries = config_.heads * config_.head_size;
     const int64_t keys = config_.kv_heads * config_.head_size;
     const bool transposed = config_.transposed_matrices;
-    const auto widths =
-        names_.qkv.size() == 1 ? std::vector{queries + 2 * keys} : std::vector{queries, keys, keys};
+    const auto widths = names_.qkv.size() == 1
+                            ? std::vector{queries + 2 * keys}
+                            : std::vector{(config_.gated_attention ? 2 : 1) * queries, keys, keys};
     AttentionModules modules;
     for (size_t part = 0; part < widths.size(); ++part) {
       modules.qkv.push_back(linear(names_.qkv.at(part), config_.hidden, widths[part],
@@ -173,6 +203,7 @@ class Inventory {
                            .init = {.constant = config_.zero_centred_norms ? 0.0F : 1.0F},
                            .stays_fp32 = true})};
     module.epsilon = config_.norm_epsilon;
+    module.zero_centred = config_.zero_centred_norms;
     if (config_.norm == NormKind::layer) module.bias = bias(name, width, /*stays_fp32=*/true);
     return module;
   }
@@ -272,11 +303,16 @@ int64_t head_weights_per_token(const ModelConfig& config) {
          (config.vocabulary + (config.task == ModelTask::masked ? config.hidden : 0));
 }
 
-int64_t attention_weights_per_token(const ModelConfig& config, const LayerConfig& /*layer*/) {
+int64_t attention_weights_per_token(const ModelConfig& config, const LayerConfig& layer) {
+  if (const DeltaNetConfig& net = config.delta_net; layer.has_delta_net) {
+    return config.hidden * (net.channels() + 2 * (net.values() + net.value_heads));
+  }
   const LatentConfig& latent = config.latent;
   const int64_t queries = config.heads * config.head_size;
-  if (latent.kv_rank == 0)
-    return 2 * config.hidden * (queries + config.kv_heads * config.head_size);
+  if (latent.kv_rank == 0) {
+    return config.hidden *
+           ((config.gated_attention ? 3 : 2) * queries + 2 * config.kv_heads * config.head_size);
+  }
   const int64_t values = config.heads * latent.value_size;
   const int64_t own_keys = queries - config.heads * config.rotary_size();
   return config.hidden * (latent.query_rank + latent.kv_rank + config.rotary_size() + values) +
@@ -297,12 +333,16 @@ int64_t block_weights_per_token(const ModelConfig& config, const LayerConfig& la
 double flops_per_token(const ModelConfig& config, int64_t length) {
   const int64_t scores = (config.bidirectional ? 2 : 1) * length * config.heads *
                          (config.head_size + config.value_size()) / 2;
-  auto weights = static_cast<double>(head_weights_per_token(config));
+  // A token reads, erases and writes the state of a Gated DeltaNet.
+  const int64_t state_uses = 3 * config.delta_net.key_size * config.delta_net.values();
+  double flops = 6 * static_cast<double>(head_weights_per_token(config));
+  int64_t index = 0;
   for (const LayerConfig& layer : config.layers) {
-    weights += static_cast<double>(block_weights_per_token(config, layer) + scores);
+    const int64_t passes = index++ < config.skipped.layers ? 2 : 6;
+    flops += static_cast<double>(6 * block_weights_per_token(config, layer) +
+                                 passes * (layer.has_delta_net ? state_uses : scores));
   }
-  return 6 * weights - config.skipped.flops_per_token -
-         4 * static_cast<double>(config.skipped.layers * scores);
+  return flops - config.skipped.flops_per_token;
 }
 
 }  // namespace weft

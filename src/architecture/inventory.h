@@ -15,8 +15,9 @@ namespace weft {
 struct Module {
   TensorSpec weight;
   std::optional<TensorSpec> bias;
-  bool transposed = false;  ///< Whether the weight is [in, out] instead of [out, in].
-  float epsilon = 0;        ///< Of a norm.
+  bool transposed = false;    ///< Whether the weight is [in, out] instead of [out, in].
+  float epsilon = 0;          ///< Of a norm.
+  bool zero_centred = false;  ///< Whether a norm multiplies by 1 + weight.
 
   explicit operator bool() const { return !weight.tensor.name.empty(); }
   int64_t inputs() const { return transposed ? weight.tensor.rows() : weight.tensor.cols(); }
@@ -36,6 +37,14 @@ struct LatentModules {
   Module up;
 };
 
+struct DeltaNetModules {
+  std::vector<Module> in;  ///< See TensorNames::delta_in.
+  Module conv;
+  Module log_rates;
+  Module decay_biases;
+  Module norm;
+};
+
 struct AttentionModules {
   std::vector<Module> qkv;  ///< Three, or one if they are fused on disk.
   Module query_norm;
@@ -43,6 +52,7 @@ struct AttentionModules {
   LatentModules latent_query;  ///< In latent attention, these two take the place of `qkv`.
   LatentModules latent_kv;
   Module sinks;
+  DeltaNetModules delta_net;  ///< It takes the place of all of the above.
   Module out;
 };
 

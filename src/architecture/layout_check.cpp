@@ -40,6 +40,16 @@ std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const 
         "divide the {} rank{} of this job",
         layout.tensor, layout.context, layout.pipeline, ranks, ranks == 1 ? "" : "s");
   }
+  if (std::ranges::any_of(config.layers, &LayerConfig::has_delta_net)) {
+    if (layout.context > 1) {
+      return "parallel.context splits sequences, and this model's Gated DeltaNet needs whole ones";
+    }
+    if (config.delta_net.key_heads % layout.tensor != 0) {
+      return fmt::format(
+          "parallel.tensor is {}, which does not divide the Gated DeltaNet's {} key heads",
+          layout.tensor, config.delta_net.key_heads);
+    }
+  }
   if (config.heads % head_ranks != 0) {
     return fmt::format("parallel.tensor x parallel.context is {}, which does not divide {} heads",
                        head_ranks, config.heads);

@@ -101,9 +101,11 @@ class HalfBlocks {
       const int64_t keys = config.bidirectional ? length
                            : layer.window > 0   ? std::min(layer.window, length / 2)
                                                 : length / 2;
-      const double scores =
-          static_cast<double>(keys * config.heads * (config.head_size + config.value_size())) /
-          attention_rate;
+      const double scores = layer.has_delta_net
+                                ? 0
+                                : static_cast<double>(keys * config.heads *
+                                                      (config.head_size + config.value_size())) /
+                                      attention_rate;
       cost_before_.push_back(cost_before_.back() + static_cast<double>(projections) + scores);
       cost_before_.push_back(cost_before_.back() + static_cast<double>(block - projections));
     }

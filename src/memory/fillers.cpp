@@ -6,6 +6,7 @@
 
 #include "base/hash.h"
 #include "kernels/elementwise.h"
+#include "kernels/pointwise.h"
 
 namespace weft {
 namespace {
@@ -30,6 +31,7 @@ SegmentFiller random_filler(Stream& stream, uint64_t seed, const std::vector<Ten
                           .first_index = box.row * tensor.cols() + box.col,
                           .index_stride = tensor.cols()},
                          values);
+    if (init.most != 0) kernels::normal_to_log_uniform(stream, init.least, init.most, values);
     if (const int64_t row = init.zero_row - box.row; row >= 0 && row < box.rows) {
       kernels::fill(stream, 0, values.row_range(row, 1));
     }

@@ -33,6 +33,9 @@ struct Init {
   float deviation = 0;    ///< Of a normal distribution about zero.
   float constant = 0;     ///< Every element's value, if the deviation is 0.
   int64_t zero_row = -1;  ///< The padding token's embedding is not drawn.
+  /// If `most` is not 0, the values are the logarithms of uniform ones. The deviation must be 1.
+  float least = 0;
+  float most = 0;
 };
 
 /// The declaration of a named tensor. See architecture/inventory.h.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/pointwise.h"
+#include "model/attention/delta_net.h"
 #include "model/attention/latent_attention.h"
 #include "model/attention/self_attention.h"
 #include "model/keep_policy.h"
@@ -54,6 +55,8 @@ Block::Block(const ModelContext& context, ParameterTable& table, const BlockModu
   const float rate = context.config.residual_dropout;
   const AttentionModules& attention = modules.attention.branch;
   const auto make_attention = [&]() -> std::unique_ptr<Branch> {
+    if (attention.delta_net.conv)
+      return std::make_unique<DeltaNet>(context, table, layer, attention);
     if (attention.latent_kv.up) {
       return std::make_unique<LatentAttention>(context, table, layer, attention, rope_tables);
     }

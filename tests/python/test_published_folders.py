@@ -19,9 +19,20 @@ TOWER = {
     "image_size": 8,
     "patch_size": 4,
 }
+QWEN_TOWER = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 2,
+    "patch_size": 2,
+    "out_hidden_size": 72,
+    "num_position_embeddings": 4,
+}
 WRAPPERS = {
     "gemma3": ("gemma3_text", {"vision_config": TOWER, "mm_tokens_per_image": 4}),
     "mistral3": ("ministral3", {"vision_config": TOWER | {"model_type": "pixtral"}}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_TOWER}),
 }
 
 

@@ -9,7 +9,7 @@ from harness import SMOOTH_EPS, assert_same_training, assert_tensors_close, weft
 from harness.models import load_strictly, write_config, write_model
 from harness.recent_models import RECENT, RECENT_EXPERTS
 
-NCCL = {"gemma3_text", "olmo2", "deepseek_v3", "gpt_oss"}
+NCCL = {"gemma3_text", "olmo2", "deepseek_v3", "gpt_oss", "qwen3_5_text"}
 VARIANTS = {
     "deepseek_v3-plain-queries": {
         "q_lora_rank": None,
@@ -18,6 +18,7 @@ VARIANTS = {
         "qk_nope_head_dim": 16,
     },
     "gpt_neox-sequential": {"use_parallel_residual": False, "attention_bias": False},
+    "qwen3_5_text-whole-packs": {"linear_key_head_dim": 32, "linear_value_head_dim": 16},
     "phi3-short": {"original_max_position_embeddings": 64},
 }
 SPLIT_SAMPLES = {"parallel.tensor": 2, "parallel.context": 2, "memory.recompute": "full"}
@@ -28,7 +29,11 @@ def first_step(run, family):
     from harness import experts, reference
 
     folder = run.settings["model.path"]
-    batch = next(reference.batches_in_order(run.settings["data.train"], 4, 15))
+    batch = next(
+        reference.batches_in_order(
+            run.settings["data.train"], 4, run.settings["data.sequence-length"]
+        )
+    )
     if family in RECENT_EXPERTS:
         return experts.first_step(folder, batch, balance=0.1, z=0.01)
     model = reference.load(folder)
@@ -53,6 +58,9 @@ def test_training_export_and_generation(new_run, words, tmp_path, case):
     write_config(folder, family, **changes)  # Without the defaults that saving spelt out.
     settings = {"data.sequence-length": 15, "optimizer.clip-norm": 0, "train.micro-batch": 2}
     mixed = {**SPLIT_SAMPLES, "memory.zero": 3}
+    if "linear_num_key_heads" in RECENT[family]:
+        settings["data.sequence-length"] = 139  # Two chunks and a part of one.
+        mixed |= {"parallel.tensor": 4, "parallel.context": 1}
     if family in RECENT_EXPERTS:
         settings |= {"moe.balance-loss": 0.1, "moe.z-loss": 0.01}
         mixed |= {"parallel.expert": 2, "parallel.expert-tensor": 2}
@@ -119,13 +127,13 @@ def test_the_bias_rate_defaults_by_the_start(new_run, tiny_config):
     assert "no balancing bias" in refused.stderr
 
 
-@pytest.mark.parametrize("family", ["phi3", "gemma3_text", "gpt_neox", "granite"])
+@pytest.mark.parametrize("family", ["phi3", "gemma3_text", "gpt_neox", "granite", "qwen3_5_text"])
 def test_an_upcycled_model_has_the_dense_loss(new_run, tiny_model, tmp_path, family):
     folder = tiny_model(family)
     weft("upcycle", folder, tmp_path / "moe", "--experts=6", "--top-k=3", "--granularity=3")
     run = new_run(tmp_path / "moe", {"data.sequence-length": 15, "memory.recompute": "selective"})
     run.train()
-    expected = first_step(new_run(folder), family)
+    expected = first_step(new_run(folder, {"data.sequence-length": 15}), family)
     assert run.column("loss")[0] == pytest.approx(expected.loss, abs=1e-5)
 
 
@@ -137,6 +145,7 @@ FP8_SIZES = {
     "initializer_range": 0.05,
 }
 FP8_CHANGES = {
+    "qwen3_5_text": {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
     "gemma3_text": {"head_dim": 16},
     "gpt_neox": {"rotary_pct": 0.5},
     "gpt_oss": {"head_dim": 16},

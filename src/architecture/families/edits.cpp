@@ -51,7 +51,7 @@ void drop_implied_layer_types(json& config) {
     const std::vector<LayerConfig> listed = model_config(config).layers;
     const std::vector<LayerConfig> implied = model_config(bare).layers;
     const auto same = [](const LayerConfig& a, const LayerConfig& b) {
-      return a.window == b.window;
+      return a.window == b.window && a.has_delta_net == b.has_delta_net;
     };
     if (std::equal(listed.begin(), listed.end(), implied.begin(), same)) config = bare;
   } catch (const Error&) {

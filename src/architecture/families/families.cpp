@@ -14,10 +14,12 @@ using nlohmann::json;
 
 const std::vector<Family>& known_families() {
   static const std::vector<Family> families = {
-      gpt2(),     gpt_neox(),    llama(),       mistral(),   ministral3(), qwen2(),
-      qwen3(),    gemma2(),      gemma3_text(), olmo2(),     olmo3(),      phi3(),
-      smollm3(),  granite(),     mixtral(),     qwen2_moe(), qwen3_moe(),  olmoe(),
-      deepseek(), deepseek_v3(), glm4_moe(),    gpt_oss(),   bert()};
+      gpt2(),      gpt_neox(),  llama(),      mistral(),      ministral3(),
+      qwen2(),     qwen3(),     gemma2(),     gemma3_text(),  olmo2(),
+      olmo3(),     phi3(),      smollm3(),    granite(),      mixtral(),
+      qwen2_moe(), qwen3_moe(), olmoe(),      deepseek(),     deepseek_v3(),
+      glm4_moe(),  gpt_oss(),   qwen3_next(), qwen3_5_text(), qwen3_5_moe_text(),
+      bert()};
   return families;
 }
 

@@ -54,6 +54,9 @@ Family deepseek();
 Family deepseek_v3();
 Family glm4_moe();
 Family gpt_oss();
+Family qwen3_next();
+Family qwen3_5_text();
+Family qwen3_5_moe_text();
 
 /// Every family but weft's own.
 const std::vector<Family>& known_families();

@@ -66,21 +66,12 @@ ModelConfig read_mistral(const Fields& fields) {
 }
 
 void read_layer_types(const Fields& fields, int64_t window, std::vector<LayerConfig>& layers) {
-  const std::vector<std::string> types = fields.texts("layer_types");
-  if (types.size() != layers.size()) {
-    fields.reject("layer_types", fmt::format("must name each of the {} layers, not {}",
-                                             layers.size(), types.size()));
-  }
+  const std::vector<bool> slides = layers_of_type(fields, "sliding_attention", layers.size());
   for (size_t index = 0; index < layers.size(); ++index) {
-    if (types[index] == "full_attention") continue;
-    if (types[index] != "sliding_attention") {
-      fields.reject("layer_types", "weft has only full_attention and sliding_attention");
-    }
+    if (!slides[index]) continue;
     if (window == 0) {
-      fields.reject("layer_types",
-                    fields.declares("use_sliding_window")
-                        ? "sliding_attention needs use_sliding_window and sliding_window"
-                        : "sliding_attention needs sliding_window");
+      const char* key = fields.declares("use_sliding_window") ? "use_sliding_window and " : "";
+      fields.reject("layer_types", fmt::format("sliding_attention needs {}sliding_window", key));
     }
     layers[index].window = window;
   }
@@ -149,6 +140,21 @@ ModelConfig read_llama(const Fields& fields) {
 
 void set_attention_scale(ModelConfig& config, double scale) {
   for (LayerConfig& layer : config.layers) layer.attention_scale = static_cast<float>(scale);
+}
+
+std::vector<bool> layers_of_type(const Fields& fields, const std::string& type, size_t layers) {
+  std::vector<bool> matches;
+  for (const std::string& named : fields.texts("layer_types")) {
+    if (named != type && named != "full_attention") {
+      fields.reject("layer_types", "this family has only full_attention and " + type);
+    }
+    matches.push_back(named == type);
+  }
+  if (matches.size() != layers) {
+    fields.reject("layer_types",
+                  fmt::format("must name each of the {} layers, not {}", layers, matches.size()));
+  }
+  return matches;
 }
 
 void add_windows(const Fields& fields, ModelConfig& config, const LayerFilter& slides) {

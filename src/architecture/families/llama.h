@@ -22,6 +22,9 @@ void set_attention_scale(ModelConfig& config, double scale);
 using LayerFilter = std::function<bool(int64_t layer)>;
 inline bool every_layer(int64_t /*layer*/) { return true; }
 
+/// Returns whether layer_types gives each layer this type, and not full_attention.
+std::vector<bool> layers_of_type(const Fields& fields, const std::string& type, size_t layers);
+
 /// Gives sliding_window to the layers that layer_types names, if the family has that key, or else
 /// to those that `slides` accepts. A null window, or the family's switch for it, turns it off.
 void add_windows(const Fields& fields, ModelConfig& config, const LayerFilter& slides);

@@ -23,6 +23,8 @@ struct Wrapper {
 constexpr Wrapper wrappers[] = {
     {"gemma3", "gemma3_text", "Gemma3", true, "language_model.model.", "language_model."},
     {"mistral3", "mistral", "Mistral3", true, "language_model.model.", "language_model."},
+    {"qwen3_5", "qwen3_5_text", "Qwen3_5", false, "model.language_model.", ""},
+    {"qwen3_5_moe", "qwen3_5_moe_text", "Qwen3_5Moe", false, "model.language_model.", ""},
 };
 
 const Wrapper* wrapper_of(const json& config) {

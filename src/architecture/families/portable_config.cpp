@@ -54,6 +54,7 @@ json portable_config(const json& config) {
   if (model.task == ModelTask::classify) families::respell_classes(portable, model.classes);
   const json padding = families::defaults_of(family)["pad_token_id"];
   if (!padding.is_null()) portable.emplace("pad_token_id", padding);
+  if (portable.contains("mtp_num_hidden_layers")) portable["mtp_num_hidden_layers"] = 0;
   if (model.prediction_layers > 0) portable["num_nextn_predict_layers"] = 0;
   if (!model.rotary.frequencies.empty()) spell_out_rope(portable, family);
   return portable;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
+#include "kernels/gates.h"
 #include "model/keep_policy.h"
 
 namespace weft {
@@ -15,6 +16,29 @@ Parameter* declare_sinks(ParameterTable& table, const Module& sinks, const HeadS
 
 }  // namespace
 
+Buffer KeptProjection::forward(const MicroBatch& batch, const Tensor& input, Operand& cast,
+                               const Epilogue& epilogue) const {
+  const bool is_kept = keep_policy(context_, batch).attention_cast && out_.linear().trains();
+  cast = out_.linear().input_source().make(input, along_for_input(is_kept));
+  out_.linear().prepare_input(cast);
+  Buffer sum = out_.forward(cast, epilogue);
+  cast.keep_if(is_kept);
+  return sum;
+}
+
+Buffer KeptProjection::backward(const Tensor& input, Operand cast, Operand d_output) const {
+  const Linear& last = out_.linear();
+  if (!cast && last.trains()) {
+    cast = last.input_source().make(input, Along::columns);
+  }
+  Operand d_out = out_.gradient(std::move(d_output));
+  last.prepare_gradient(d_out);
+  add_weight_gradient_soon(context_, last, std::move(cast), d_out);
+  Buffer d_input = context_.allocate(input.rows, input.cols);
+  last.input_gradient(d_out, d_input);
+  return d_input;
+}
+
 AttentionOutput::AttentionOutput(const ModelContext& context, ParameterTable& table, int64_t layer,
                                  const AttentionModules& modules, const HeadShard& heads)
     : context_(context),
@@ -22,34 +46,34 @@ AttentionOutput::AttentionOutput(const ModelContext& context, ParameterTable& ta
       out_(context, table, modules.out,
            head_range(heads.first_head, heads.heads, context.config.value_size())) {}
 
-AttentionOutput::Saved AttentionOutput::attend(const MicroBatch& batch,
-                                               const kernels::Qkv& in) const {
-  Saved saved{.attended = allocate_with_zero_padding(context_, out_.linear().inputs())};
+AttentionOutput::Saved AttentionOutput::attend(const MicroBatch& batch, const kernels::Qkv& in,
+                                               const Tensor& gates) const {
+  const ModelConfig& config = context_.config;
+  const int64_t width = in.q.cols / config.head_size * config.value_size();
+  Saved saved{.attended = allocate_with_zero_padding(context_, width)};
   saved.attention = attention_.forward(batch, in, token_rows(context_, saved.attended));
+  if (gates) {
+    saved.gated = allocate_with_zero_padding(context_, width);
+    kernels::gate_elements(context_.compute, kernels::Gate::sigmoid, gates,
+                           token_rows(context_, saved.attended), token_rows(context_, saved.gated));
+  }
   return saved;
 }
 
 Buffer AttentionOutput::project(const MicroBatch& batch, Saved& saved,
                                 const Epilogue& epilogue) const {
-  const bool is_kept = keep_policy(context_, batch).attention_cast && out_.linear().trains();
-  saved.projected = out_.linear().input_source().make(saved.attended, along_for_input(is_kept));
-  out_.linear().prepare_input(saved.projected);
-  Buffer sum = out_.forward(saved.projected, epilogue);
-  saved.projected.keep_if(is_kept);
-  return sum;
+  return out_.forward(batch, saved.projected(), saved.cast, epilogue);
 }
 
-Buffer AttentionOutput::project_backward(Saved& saved, Operand d_output) const {
-  const Linear& last = out_.linear();
-  if (!saved.projected && last.trains()) {
-    saved.projected = last.input_source().make(saved.attended, Along::columns);
+Buffer AttentionOutput::project_backward(Saved& saved, Operand d_output, const Tensor& gates,
+                                         const Tensor& d_gates) const {
+  Buffer gradient = out_.backward(saved.projected(), std::move(saved.cast), std::move(d_output));
+  if (gates) {
+    kernels::gate_elements_backward(context_.compute, kernels::Gate::sigmoid, gates,
+                                    token_rows(context_, saved.attended),
+                                    token_rows(context_, gradient), d_gates);
   }
-  Operand d_out = out_.gradient(std::move(d_output));
-  last.prepare_gradient(d_out);
-  add_weight_gradient_soon(context_, last, std::move(saved.projected), d_out);
-  Buffer d_attended = context_.allocate(saved.attended.rows, saved.attended.cols);
-  last.input_gradient(d_out, d_attended);
-  return d_attended;
+  return gradient;
 }
 
 void AttentionOutput::attend_backward(const MicroBatch& batch, const Saved& saved,

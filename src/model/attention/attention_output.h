@@ -5,6 +5,23 @@
 
 namespace weft {
 
+/// An output projection whose input the branch saves anyway.
+class KeptProjection {
+ public:
+  KeptProjection(const ModelContext& context, ParameterTable& table, const Module& module,
+                 const ShardRange& shard)
+      : context_(context), out_(context, table, module, shard) {}
+
+  /// `cast` receives the input as the operand of the weight gradient, if the policy keeps that.
+  Buffer forward(const MicroBatch& batch, const Tensor& input, Operand& cast,
+                 const Epilogue& epilogue) const;
+  Buffer backward(const Tensor& input, Operand cast, Operand d_output) const;
+
+ private:
+  const ModelContext& context_;
+  OutputProjection out_;
+};
+
 /// What every kind of attention does with its queries, keys and values: attention itself, and the
 /// output projection.
 class AttentionOutput {
@@ -15,21 +32,26 @@ class AttentionOutput {
   struct Saved {
     ContextAttention::Saved attention;
     Buffer attended;
-    Operand projected;  ///< `attended` as the operand of the output projection's weight gradient.
+    Buffer gated;
+    Operand cast;
+
+    const Tensor& projected() const { return gated ? gated : attended; }
   };
 
-  /// Queries, keys, values and their gradients have `token_rows`.
-  Saved attend(const MicroBatch& batch, const kernels::Qkv& in) const;
+  /// Queries, keys, values and their gradients have `token_rows`. So have the optional `gates`,
+  /// whose sigmoid scales attention's output.
+  Saved attend(const MicroBatch& batch, const kernels::Qkv& in, const Tensor& gates = {}) const;
   Buffer project(const MicroBatch& batch, Saved& saved, const Epilogue& epilogue) const;
-  /// Returns the gradient of `attended`.
-  Buffer project_backward(Saved& saved, Operand d_output) const;
+  /// Returns the gradient of `attended`, and writes that of any gates.
+  Buffer project_backward(Saved& saved, Operand d_output, const Tensor& gates = {},
+                          const Tensor& d_gates = {}) const;
   void attend_backward(const MicroBatch& batch, const Saved& saved, const kernels::Qkv& in,
                        Buffer d_attended, const kernels::Qkv& d_in) const;
 
  private:
   const ModelContext& context_;
   ContextAttention attention_;
-  OutputProjection out_;
+  KeptProjection out_;
 };
 
 inline Tensor token_rows(const ModelContext& context, const Tensor& all) {

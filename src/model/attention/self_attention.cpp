@@ -29,7 +29,16 @@ std::vector<InputProjection::Outputs> qkv_outputs(const ModelConfig& config,
     outputs.shards.push_back({module, head_range(before + first, count, config.head_size)});
   };
   std::vector<InputProjection::Outputs> outputs(1);
-  append(outputs[0], 0);
+  if (config.gated_attention) {
+    // On disk each head's query is followed by its gate.
+    for (const int64_t part : {1, 0}) {
+      for (int64_t head = heads.first_head; head < heads.first_head + heads.heads; ++head) {
+        outputs[0].shards.push_back({qkv.data(), head_range(2 * head + part, 1, config.head_size)});
+      }
+    }
+  } else {
+    append(outputs[0], 0);
+  }
   if (heads.kv_replicas > 1)
     outputs.push_back({.replication = {.tensor_ranks = heads.kv_replicas}});
   append(outputs.back(), 1);
@@ -78,7 +87,7 @@ std::unique_ptr<Branch::Saved> SelfAttention::forward(const MicroBatch& batch,
   }
   const Qkv parts = attention_input(kept);
   rope_.rotate(batch, Rotation::forward, parts.q, parts.k);
-  kept.out = out_.attend(batch, parts);
+  kept.out = out_.attend(batch, parts, gates(kept.qkv));
   return saved;
 }
 
@@ -91,7 +100,8 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
                                const kernels::Values& input, Operand d_output) const {
   auto& kept = static_cast<SavedAttention&>(*saved);
   Operand d_qkv = allocate_with_zero_padding(context_, kept.qkv.cols);
-  Buffer d_attended = out_.project_backward(kept.out, std::move(d_output));
+  Buffer d_attended =
+      out_.project_backward(kept.out, std::move(d_output), gates(kept.qkv), gates(d_qkv.rows));
   Pending<Operand> gathered = in_.gather_again(input);
   const Qkv d_parts = split(d_qkv.rows);
   out_.attend_backward(batch, kept.out, attention_input(kept), std::move(d_attended), d_parts);
@@ -101,7 +111,7 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
   const OperandSource& source = in_.linear().gradient_source();
   const kernels::RotaryGradient rotated{rope_.plain_table(), batch.places.positions, d_qkv.rows,
                                         d_parts.q.cols + d_parts.k.cols};
-  if (rotated.table && !norm_ && !kept.clipped && !context_.config.qkv_bias &&
+  if (rotated.table && !norm_ && !kept.clipped && !kept.out.gated && !context_.config.qkv_bias &&
       source.fuses(rotated)) {
     saved.reset();
     d_qkv = source.make(rotated, Along::both);
@@ -121,8 +131,15 @@ Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> s
   return in_.backward(input, std::move(gathered), d_qkv);
 }
 
+Tensor SelfAttention::gates(const Tensor& qkv) const {
+  if (!context_.config.gated_attention) return {};
+  return token_rows(context_, qkv).col_range(0, heads_.heads * context_.config.head_size);
+}
+
 Qkv SelfAttention::split(const Tensor& qkv) const {
-  return split_qkv(token_rows(context_, qkv), heads_, context_.config);
+  const int64_t first = gates(qkv).cols;
+  return split_qkv(token_rows(context_, qkv).col_range(first, qkv.cols - first), heads_,
+                   context_.config);
 }
 
 Qkv SelfAttention::normalised(const SavedAttention& kept) const {

@@ -25,6 +25,8 @@ class SelfAttention final : public Branch {
  private:
   struct SavedAttention;
 
+  /// Any gates come before the queries in the output of `in_`.
+  Tensor gates(const Tensor& qkv) const;
   kernels::Qkv split(const Tensor& qkv) const;
   kernels::Qkv normalised(const SavedAttention& kept) const;
   kernels::Qkv attention_input(const SavedAttention& kept) const;

@@ -10,7 +10,7 @@ NormLayer::NormLayer(const ModelContext& context, ParameterTable& table, const M
       weight_(table.declare(replicated(module.weight, context.mesh))),
       bias_(module.bias ? &table.declare(replicated(*module.bias, context.mesh)) : nullptr),
       epsilon_(module.epsilon) {
-  if (context.config.zero_centred_norms) {
+  if (module.zero_centred) {
     shifted_ = context.compute.allocate(DType::fp32, 1, weight_.spec.cols);
   }
 }

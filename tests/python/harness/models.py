@@ -96,6 +96,8 @@ def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **change
         for name, parameter in [*model.named_parameters(), *model.named_buffers()]:
             if name.endswith("_bias") or (parameter.dim() == 1 and parameter.requires_grad):
                 parameter += 0.1 * torch.randn_like(parameter)
+            if name.endswith("A_log"):
+                parameter -= 6  # Slow decay, so that the state lasts beyond a chunk.
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return folder
 

@@ -37,6 +37,18 @@ _SIGMOID = {
     "routed_scaling_factor": 1.7,
     "first_k_dense_replace": 1,
 }
+_HYBRID = {
+    **_SHAPE,
+    "head_dim": 16,
+    "attention_bias": True,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 12,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 5,
+    "linear_conv_kernel_dim": 3,
+}
+_SPARSE_HYBRID = {**_EXPERTS, **_HYBRID, "num_experts": 6, "shared_expert_intermediate_size": 19}
 
 
 def _causal(prefix: str, **fields: Any) -> dict[str, Any]:
@@ -101,8 +113,19 @@ RECENT_DENSE = {
         head_dim=10,
         rope_parameters={**_YARN, **_MSCALE, "rope_theta": 300.0, "llama_4_scaling_beta": 0.5},
     ),
+    "qwen3_5_text": _causal(
+        "Qwen3_5",
+        **_HYBRID,
+        rope_parameters={
+            "rope_theta": 30.0,
+            "mrope_section": [1, 1, 0],
+            "partial_rotary_factor": 0.5,
+        },
+    ),
 }
 RECENT_EXPERTS = {
+    "qwen3_next": _causal("Qwen3Next", **_SPARSE_HYBRID, norm_topk_prob=False, mlp_only_layers=[1]),
+    "qwen3_5_moe_text": _causal("Qwen3_5Moe", **_SPARSE_HYBRID),
     "olmoe": _causal("Olmoe", **_EXPERTS, num_experts=6, attention_bias=True, clip_qkv=1.2),
     "qwen2_moe": _causal(
         "Qwen2Moe",
