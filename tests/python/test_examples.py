@@ -44,6 +44,10 @@ def test_each_example_deck_trains_when_shrunk(deck, tokens, tiny_config, tmp_pat
     overrides.append("--parallel.expert=1")
     if "moe" in deck.stem:
         overrides.append("--model.set=moe_intermediate_size=8")
+    if deck.stem == "gpt-oss-20b":
+        overrides.append("--model.set=pad_token_id=null")
+    if deck.stem == "deepseek-v3":
+        overrides.append("--model.set=num_key_value_heads=4")
     if deck.stem == "upcycled":
         dense = REPOSITORY / "input/quickstart.ini"
         weft("train", dense, f"--data.train={tokens}", *small.split(), *overrides, cwd=tmp_path)

@@ -1,5 +1,6 @@
 """Folders as they are published: multimodal, quantised, or with old tokenizer files."""
 
+import itertools
 import json
 import shutil
 
@@ -40,14 +41,9 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_multimodal_model_trains_its_text_model_and_keeps_the_rest(
-    new_run, tokens, tmp_path, wrapper
-):
+def write_multimodal(folder, wrapper):
     import torch
     import transformers
-
-    from harness import reference
 
     family, options = WRAPPERS[wrapper]
     text = {**RECENT[family], "model_type": family, "vocab_size": 259, "architectures": None}
@@ -55,7 +51,20 @@ def test_a_multimodal_model_trains_its_text_model_and_keeps_the_rest(
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, **options)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
-    model.save_pretrained(tmp_path / "published")
+    model.set_experts_implementation("eager")
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_multimodal_model_trains_its_text_model_and_keeps_the_rest(
+    new_run, tokens, tmp_path, wrapper
+):
+    import torch
+
+    from harness import reference
+
+    model = write_multimodal(tmp_path / "published", wrapper)
     (tmp_path / "published/preprocessor_config.json").write_text("{}")
     batches = reference.batches_in_order(tokens, 4, 16)
 
@@ -155,3 +164,22 @@ def test_vocabulary_files_give_the_ids_of_transformers(tmp_path, kind, name):
     texts = [text for text in hard_texts()[:100] if "<|endoftext|>" not in text]
     ours = tokenize(folder, write_rows(tmp_path / "rows.jsonl", texts), folder=tmp_path)
     assert ours == theirs(texts)["input_ids"]
+
+
+def test_an_adapter_of_a_multimodal_model_loads_in_peft(new_run, tokens, tmp_path):
+    import peft
+
+    from harness import reference
+
+    base = write_multimodal(tmp_path / "published", "gemma3")
+    run = new_run(tmp_path / "published", {"lora.rank": 2, "optimizer.lr": 0.02, "train.steps": 2})
+    run.train({"run.stop-at": 1})
+    weft("export", run.dir, tmp_path / "adapter", "--adapter")
+    weft("export", run.dir, tmp_path / "merged")
+    run.train()
+    batch = list(itertools.islice(reference.batches_in_order(tokens, 4, 16), 2))[1]
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    for model in (adapted, load_strictly(tmp_path / "merged")):
+        assert reference.loss_of(model, batch).item() == pytest.approx(
+            run.column("loss")[1], abs=1e-5
+        )

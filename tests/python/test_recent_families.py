@@ -1,11 +1,20 @@
 """The families of harness/recent_models.py against transformers."""
 
+import itertools
+
 import numpy as np
 import pytest
 from safetensors import safe_open
 
 from generating import NO_END, PROMPT, generate, new_ids
-from harness import SMOOTH_EPS, assert_same_training, assert_tensors_close, weft
+from harness import (
+    SMOOTH_EPS,
+    assert_same_training,
+    assert_tensors_close,
+    random_tokens,
+    weft,
+    write_megatron,
+)
 from harness.models import load_strictly, write_config, write_model
 from harness.recent_models import RECENT, RECENT_EXPERTS
 
@@ -142,7 +151,7 @@ FP8_SIZES = {
     "num_attention_heads": 4,
     "num_key_value_heads": 4,
     "intermediate_size": 64,
-    "initializer_range": 0.05,
+    "initializer_range": 0.02,
 }
 FP8_CHANGES = {
     "qwen3_5_text": {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
@@ -182,3 +191,74 @@ def test_fp8_gradients_point_where_those_of_transformers_do(new_run, tiny_model,
         np.concatenate([t[name].ravel() for name in expected]) for t in (actual, expected)
     )
     assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"])
+def test_each_document_of_a_pack_starts_afresh(new_run, tiny_model, tmp_path, family):
+    """Documents end inside a chunk of 64, at its end, and twice in a row."""
+    import torch
+
+    from harness import experts, reference
+
+    ids = random_tokens(301, 256)
+    ends = [20, 21, 63, 170]
+    ids[ends] = 256  # config.json's eos_token_id.
+    settings = {
+        "data.train": write_megatron(tmp_path / "stream", [ids]),
+        "data.document-mask": True,
+        "data.sequence-length": 150,
+        "train.global-batch": 2,
+        "train.micro-batch": 2,
+        "optimizer.clip-norm": 0,
+        "moe.balance-loss": 0 if family in RECENT_EXPERTS else None,
+    }
+    run = new_run(tiny_model(family), settings)
+    run.train({"parallel.tensor": 2}, ranks=2)
+
+    model, stream = reference.load(tiny_model(family)), torch.tensor(ids.astype("int64"))
+    starts = sorted({0, 150, 300, *(end + 1 for end in ends)})
+    logits = [
+        model(stream[None, first:end], use_cache=False).logits[0]
+        for first, end in itertools.pairwise(starts)
+    ]
+    loss = torch.nn.functional.cross_entropy(torch.cat(logits), stream[1:])
+    loss.backward()
+    assert run.column("loss")[0] == pytest.approx(loss.item(), abs=1e-5)
+    gradients = {name: p.grad for name, p in model.named_parameters()}
+    assert_tensors_close(run.gradients(), experts.as_on_disk(model, gradients))
+
+
+ADAPTED = {
+    "phi3": ["qkv_proj", "gate_up_proj"],
+    "gpt_neox": ["query_key_value", "dense"],
+    "deepseek_v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"],
+    "qwen3_next": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"],
+    "qwen3_5_text": ["in_proj_qkv", "in_proj_b", "in_proj_a", "k_proj"],
+}
+
+
+@pytest.mark.parametrize("family", ADAPTED)
+def test_adapters_on_the_new_matrices_train_as_in_peft(new_run, tiny_model, tmp_path, family):
+    from harness import adapters, reference
+
+    base = tiny_model(family)
+    adapters.write_adapter(tmp_path, base, target_modules=ADAPTED[family])
+    balance = 0 if family in RECENT_EXPERTS else None
+    run = new_run(tmp_path, {"lora.rank": 3, "optimizer.clip-norm": 0, "moe.balance-loss": balance})
+    run.train({"parallel.tensor": 4}, ranks=4)
+    model = adapters.load(tmp_path, base)
+    batch = next(reference.batches_in_order(run.settings["data.train"], 4, 16))
+    reference.loss_of(model, batch).backward()
+    assert_tensors_close(run.gradients(), adapters.gradients(model))
+
+
+def test_a_hybrid_starts_as_in_transformers_and_refuses_context_parallelism(new_run, tiny_config):
+    heads = {"linear_num_value_heads": 400, "linear_value_head_dim": 1}
+    run = new_run(tiny_config("qwen3_5_text", **heads), {"optimizer.lr": 0})
+    assert "needs whole ones" in run.train({"parallel.context": 2}, ranks=2, expect=2).stderr
+    run.train()
+    weights = run.tensors()
+    rates = np.exp(weights["model.layers.0.linear_attn.A_log"])
+    np.testing.assert_allclose(np.quantile(rates, [0, 0.25, 0.75, 1]), [0, 4, 12, 16], atol=1)
+    assert (weights["model.layers.0.linear_attn.norm.weight"] == 1).all()
+    assert (weights["model.layers.0.input_layernorm.weight"] == 0).all()

@@ -96,6 +96,8 @@ def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **change
         for name, parameter in [*model.named_parameters(), *model.named_buffers()]:
             if name.endswith("_bias") or (parameter.dim() == 1 and parameter.requires_grad):
                 parameter += 0.1 * torch.randn_like(parameter)
+            if name.endswith("gate_up_proj_bias"):
+                parameter *= 40  # Some of gpt-oss's gates then reach their clamps.
             if name.endswith("A_log"):
                 parameter -= 6  # Slow decay, so that the state lasts beyond a chunk.
     model.save_pretrained(folder, max_shard_size=max_shard_size)
@@ -109,6 +111,7 @@ def load_strictly(folder: Path, **options: Any) -> Any:
     model_class = getattr(transformers, config_in(folder)["architectures"][0])
     model, report = model_class.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
+    model.set_experts_implementation("eager")  # The default one needs aligned widths.
     return model.eval()
 
 

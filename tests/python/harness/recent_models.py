@@ -39,6 +39,8 @@ _SIGMOID = {
 }
 _HYBRID = {
     **_SHAPE,
+    # The padding token's zeros would pass a DeltaNet, and tie all of a router's logits.
+    "pad_token_id": None,
     "head_dim": 16,
     "attention_bias": True,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -149,10 +151,9 @@ RECENT_EXPERTS = {
         rms_norm_eps=1e-2,
         rope_scaling=_YARN | _MSCALE,
     ),
-    # The weights are so large that the gate's clamps act.
     "gpt_oss": _causal(
         "GptOss",
-        **_EXPERTS | {"initializer_range": 0.45},
+        **_EXPERTS,
         **_WINDOW,
         head_dim=4,
         num_local_experts=6,

@@ -47,6 +47,7 @@ def load(folder: Path, device: str = "cpu") -> Any:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if getattr(model.config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # The default one ignores the cap.
+    model.set_experts_implementation("eager")  # The default one needs aligned widths.
     return model.to(device).eval()
 
 
