@@ -27,6 +27,9 @@ struct CrossEntropy {
   Tensor losses;  ///< fp32, one for each row.
   /// If nonzero, the logits are overwritten with the gradient of the loss times this factor.
   float gradient_scale = 0;
+  /// The gradient is that of the loss plus this times logsumexp(logits)^2, which is the z-loss.
+  float z_coefficient = 0;
+  Tensor z_terms;  ///< Optional, like `losses`. Receives that square, or 0 if there is no label.
 };
 void cross_entropy(Stream& stream, const Logits& logits, const CrossEntropy& result);
 

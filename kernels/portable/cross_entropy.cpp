@@ -37,6 +37,8 @@ struct Job {
   int holders = 0;
   float* losses = nullptr;
   float gradient_scale = 0;
+  float z_coefficient = 0;
+  float* z_terms = nullptr;
 
   int passes() const { return (holders == 0 ? 1 : 0) + (gradient_scale != 0 ? 1 : 0); }
 };
@@ -169,7 +171,16 @@ struct Score {
       out[2] = summary.label_logit;
     } else {
       job.losses[row] = labelled ? summary.largest - summary.label_logit + logf(summary.sum) : 0;
+      if (job.z_terms == nullptr) return;
+      const float log_sum = summary.largest + logf(summary.sum);
+      job.z_terms[row] = labelled ? log_sum * log_sum : 0;
     }
+  }
+
+  /// The z-loss's gradient is a multiple of the probabilities. Returns 1 plus that multiple.
+  WEFT_INLINE float z_factor(const Summary& summary) const {
+    if (job.z_coefficient == 0) return 1;
+    return 1 + 2 * job.z_coefficient * (summary.largest + logf(summary.sum));
   }
 
   /// Each team is a whole thread block, so it can return as soon as it runs out of rows.
@@ -192,12 +203,13 @@ struct Score {
       const Summary summary = job.holders > 0 ? merge_summaries(row, team.rows)
                                               : summarize(team, values, next, head, label_col);
       if (job.gradient_scale != 0) {
-        const float scale = label < 0 ? 0 : job.gradient_scale / summary.sum;
+        const float scale = label < 0 ? 0 : job.gradient_scale * z_factor(summary) / summary.sum;
         write_probabilities(team, values, head, next, summary.largest, scale);
         if (here && team.lane == lane_of(team, label_col)) {
           const float probability =
               exponential(summary.label_logit - summary.largest) / summary.sum;
-          values[label_col] = round_to<T>((probability - 1) * job.gradient_scale);
+          values[label_col] =
+              round_to<T>((probability * z_factor(summary) - 1) * job.gradient_scale);
         }
       } else if (next != nullptr && job.holders == 0) {
         head.template fetch<Reuse::none>(team, next, head_end);
@@ -261,13 +273,16 @@ void cross_entropy(Stream& stream, const Logits& logits, const CrossEntropy& res
   if (rows == 0) return;
   const int64_t holders = result.summaries.size() / (rows * logit_summary_size);
   expect(absent_or_vector(result.summaries, DType::fp32, holders * rows * logit_summary_size) &&
-             result.losses && absent_or_vector(result.losses, DType::fp32, rows),
+             result.losses && absent_or_vector(result.losses, DType::fp32, rows) &&
+             absent_or_vector(result.z_terms, DType::fp32, rows),
          "whole fp32 summaries and an fp32 loss for each row");
   score(stream, "cross_entropy", logits,
         {.summaries = result.summaries.as<float>(),
          .holders = narrow(holders),
          .losses = result.losses.as<float>(),
-         .gradient_scale = result.gradient_scale});
+         .gradient_scale = result.gradient_scale,
+         .z_coefficient = result.z_coefficient,
+         .z_terms = result.z_terms.as<float>()});
 }
 
 }  // namespace weft::kernels

@@ -44,8 +44,12 @@ std::optional<int64_t> positive_size(const Arguments& arguments, const char* fla
 }
 
 /// A plan must work without data, so train.epochs is converted to steps only if the data exists and
-/// is already tokenised.
+/// is already tokenised. For train.tokens, all samples count as full.
 std::optional<int64_t> planned_steps(const Settings& settings) {
+  if (settings.train.tokens) {
+    const int64_t samples = divide_up(*settings.train.tokens, settings.data.sequence_length);
+    return settings.data.batch_ramp.step_after(0, samples, settings.train.global_batch);
+  }
   if (!settings.train.epochs || settings.data.train.empty()) return settings.train.steps;
   try {
     return TrainingStream(settings.data, {settings.train.global_batch}, Fingerprints::skipped)

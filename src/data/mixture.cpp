@@ -28,13 +28,16 @@ Pick Mixture::next_pick() {
   return {earliest, sources[earliest].taken++};
 }
 
-std::vector<Pick> Mixture::next_step(int64_t batch, const StepRange& skip, int64_t most_samples) {
+std::vector<Pick> Mixture::next_step(int64_t batch, const StepRange& skip, int64_t most_samples,
+                                     const BatchRamp& ramp) {
   ++steps;
   if (steps >= skip.first && steps <= skip.last && skip != skipped) {
-    for (int64_t left = (skip.last - steps + 1) * batch; left > 0; --left) next_pick();
+    const double passed = ramp.samples_in(steps - 1, skip.last - steps + 1, batch);
+    for (int64_t left = std::llround(passed); left > 0; --left) next_pick();
     skipped = skip;
   }
-  std::vector<Pick> picks(std::clamp<int64_t>(most_samples - samples, 0, batch));
+  std::vector<Pick> picks(
+      std::clamp<int64_t>(most_samples - samples, 0, ramp.batch_at(steps, batch)));
   samples += std::ssize(picks);
   for (Pick& pick : picks) pick = next_pick();
   return picks;

@@ -46,8 +46,9 @@ struct Mixture {
   StepRange skipped;    ///< The data.skip-steps that was last carried out.
 
   /// Picks the samples of the next step, after passing over the steps in `skip`. It returns fewer
-  /// than `batch` picks if `samples` would otherwise exceed `most_samples`.
-  std::vector<Pick> next_step(int64_t batch, const StepRange& skip, int64_t most_samples);
+  /// than `batch` picks during the ramp, or if `samples` would otherwise exceed `most_samples`.
+  std::vector<Pick> next_step(int64_t batch, const StepRange& skip, int64_t most_samples,
+                              const BatchRamp& ramp = {});
   /// Returns the index of the picked sample within its source.
   int64_t sample_of(const Pick& pick) const;
 

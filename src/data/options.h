@@ -8,6 +8,7 @@
 
 #include "architecture/task.h"
 #include "base/counts.h"
+#include "data/batch_ramp.h"
 #include "io/hash.h"
 #include "tokenizer/files.h"
 
@@ -36,6 +37,7 @@ struct DataOptions {
   bool takes_every_row = false;
   std::filesystem::path continue_from;  ///< The caller reads it, for TrainingStream::take_over().
   StepRange skip_steps;
+  BatchRamp batch_ramp;
   double mask_rate = 0.15;
   /// data.cache: where tokenised text is kept, for all ranks to read. The caller replaces an empty
   /// one with run.dir/cache. It is created only if a source is text.

@@ -35,6 +35,7 @@ Batch TrainingStream::next() {
   if (!ahead_.valid()) read_ahead();
   Step step = ahead_.get();
   mixture_ = std::move(step.mixture_after);
+  addresses_ = std::move(step.addresses);
   read_ahead();
   return std::move(step.batch);
 }
@@ -43,17 +44,27 @@ void TrainingStream::read_ahead() {
   ahead_ = std::async(std::launch::async, [this, from = mixture_] { return read_step(from); });
 }
 
-TrainingStream::Step TrainingStream::read_step(const Mixture& from) const {
-  Step step{.mixture_after = from};
-  const std::vector<Pick> picks =
-      step.mixture_after.next_step(share_.global_batch, options_.skip_steps, most_samples_);
+std::vector<SampleAddress> TrainingStream::pick_step(Mixture& mixture) const {
+  const std::vector<Pick> picks = mixture.next_step(share_.global_batch, options_.skip_steps,
+                                                    most_samples_, options_.batch_ramp);
   std::vector<SampleAddress> addresses;
   addresses.reserve(picks.size());
   for (const Pick& pick : picks) {
-    addresses.push_back({&sources_[pick.source], from.sample_of(pick), pick.number});
+    addresses.push_back({&sources_[pick.source], mixture.sample_of(pick), pick.number});
   }
-  step.batch = reader_.read(addresses, share_);
+  return addresses;
+}
+
+TrainingStream::Step TrainingStream::read_step(const Mixture& from) const {
+  Step step{.mixture_after = from};
+  step.addresses = pick_step(step.mixture_after);
+  step.batch = reader_.read(step.addresses, share_);
   return step;
+}
+
+std::string TrainingStream::describe_sample(int64_t index) const {
+  const SampleAddress& address = addresses_.at(index);
+  return fmt::format("sample {} of {}", address.sample, address.source->name());
 }
 
 std::string TrainingStream::position() const { return save_position(mixture_); }
@@ -72,8 +83,41 @@ int64_t TrainingStream::end_after(double epochs) {
   if (samples > 1e15) refuse("train.epochs={} makes {:g} samples. Lower it", epochs, samples);
   // A fraction of a sample counts as one, but in binary 1.1 times 10 is a hair above 11.
   most_samples_ = static_cast<int64_t>(std::ceil(samples * (1 - 4e-16)));
-  const int64_t left = std::max<int64_t>(most_samples_ - mixture_.samples, 0);
-  return mixture_.steps + divide_up(left, share_.global_batch);
+  return step_after(most_samples_ - mixture_.samples);
+}
+
+int64_t TrainingStream::step_after(int64_t further_samples) const {
+  return options_.batch_ramp.step_after(mixture_.steps, further_samples, share_.global_batch);
+}
+
+int64_t TrainingStream::step_that_reaches(int64_t tokens, int64_t tokens_so_far) const {
+  if (std::ranges::all_of(sources_, &Source::is_stream)) {
+    return step_after(divide_up(tokens - tokens_so_far, options_.sequence_length));
+  }
+  double mean_length = 0;
+  const std::vector<SourceSummary> summaries = sources();
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    // Evenly spaced rows stand for a large source.
+    constexpr int64_t most_measured = 4096;
+    const int64_t count = std::min(summaries[i].samples, most_measured);
+    double sum = 0;
+    for (int64_t n = 0; n < count; ++n) {
+      sum += static_cast<double>(sources_[i].length(start_of_part(n, count, summaries[i].samples)));
+    }
+    mean_length += summaries[i].weight * sum / static_cast<double>(count);
+  }
+  // Reading a row's length takes microseconds, and every start would read all of them.
+  constexpr double most_counted_samples = 2e6;
+  const double samples = static_cast<double>(tokens) / std::max(mean_length, 1.0);
+  if (samples > most_counted_samples) return step_after(std::llround(samples) - mixture_.samples);
+
+  Mixture mixture = mixture_;
+  while (tokens_so_far < tokens) {
+    for (const SampleAddress& address : pick_step(mixture)) {
+      tokens_so_far += std::max<int64_t>(address.source->length(address.sample), 1);
+    }
+  }
+  return mixture.steps;
 }
 
 int64_t TrainingStream::samples_per_epoch() const {
@@ -86,7 +130,7 @@ int64_t TrainingStream::samples_per_epoch() const {
 
 std::vector<SourceSummary> TrainingStream::sources(int64_t further_steps) const {
   const double further =
-      std::min(static_cast<double>(further_steps) * static_cast<double>(share_.global_batch),
+      std::min(options_.batch_ramp.samples_in(mixture_.steps, further_steps, share_.global_batch),
                static_cast<double>(most_samples_ - mixture_.samples));
   double total_weight = 0;
   for (const MixedSource& source : mixture_.sources) total_weight += source.weight;

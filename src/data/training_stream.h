@@ -34,6 +34,9 @@ class TrainingStream {
   Batch next();
   bool packs() const { return reader_.packs(); }
 
+  /// Names the source and the sample at this index of the last step's global batch.
+  std::string describe_sample(int64_t index) const;
+
   /// Returns the position after the last next() as JSON. It is the same on all ranks.
   std::string position() const;
   /// Resumes a run. Sources that `position` knows continue, and new ones start at sample 0.
@@ -45,6 +48,9 @@ class TrainingStream {
   /// returns its last step. That step's batch may be short. Call it after restore() and before
   /// next().
   int64_t end_after(double epochs);
+  /// Returns the first step after which the run has trained on that many tokens. For millions of
+  /// rows of unequal length it is an estimate. Call it after restore() and before next().
+  int64_t step_that_reaches(int64_t tokens, int64_t tokens_so_far) const;
 
   /// The number of samples in all sources that are not paused.
   int64_t samples_per_epoch() const;
@@ -60,8 +66,11 @@ class TrainingStream {
   struct Step {
     Batch batch;
     Mixture mixture_after;
+    std::vector<SampleAddress> addresses;
   };
 
+  int64_t step_after(int64_t further_samples) const;
+  std::vector<SampleAddress> pick_step(Mixture& mixture) const;
   void read_ahead();
   Step read_step(const Mixture& from) const;
 
@@ -69,7 +78,8 @@ class TrainingStream {
   const BatchShare share_;
   std::vector<Source> sources_;
   BatchReader reader_;
-  Mixture mixture_;  ///< The state after the last batch that was handed out.
+  Mixture mixture_;                       ///< The state after the last batch that was handed out.
+  std::vector<SampleAddress> addresses_;  ///< Of that batch, on all ranks together.
   int64_t most_samples_ = INT64_MAX;
   std::vector<std::string> restore_notes_;
   std::future<Step> ahead_;  ///< Declared last, so that its thread is joined first.

@@ -18,8 +18,10 @@ namespace fs = std::filesystem;
 /// that have the same target.
 std::string target_of(const Assignment& assignment) {
   if (assignment.value.empty()) return assignment.key;
-  if (assignment.key == "train.steps" || assignment.key == "train.epochs")
+  if (assignment.key == "train.steps" || assignment.key == "train.epochs" ||
+      assignment.key == "train.tokens") {
     return "the run's length";
+  }
   if (assignment.key != "model.set") return assignment.key;
   const std::string_view value = assignment.value;
   return fmt::format("model.set {}", trim(value.substr(0, value.find('='))));
@@ -69,6 +71,11 @@ void check_agreement(const Settings& settings) {
   }
   if (settings.model.task) check_mask_rate(settings.data, *settings.model.task);
   check_source_weights(settings.data);
+  if (const int64_t batch = settings.train.global_batch;
+      batch > 0 && settings.data.batch_ramp.start > batch) {
+    refuse("train.batch-ramp starts at {} samples, above train.global-batch ({}). Lower it",
+           settings.data.batch_ramp.start, batch);
+  }
   // Each skipped sample takes time, so a mistyped range would look like a hang.
   constexpr int64_t most_skipped_samples = 10'000'000'000;
   const StepRange& skip = settings.data.skip_steps;
@@ -151,8 +158,8 @@ void require_training_keys(const Settings& settings) {
   require_model(settings);
   require_key(settings, "data.train");
   require_key(settings, "train.global-batch");
-  if (!settings.train.steps && !settings.train.epochs) {
-    refuse("the run has no length. Set train.steps or train.epochs");
+  if (!settings.train.steps && !settings.train.epochs && !settings.train.tokens) {
+    refuse("the run has no length. Set train.steps, train.epochs or train.tokens");
   }
 }
 

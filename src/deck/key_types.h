@@ -153,6 +153,20 @@ inline Type<StepRange> step_range() {
           }};
 }
 
+inline Type<BatchRamp> batch_ramp() {
+  return {"START:STEPS",
+          [](std::string_view text, const auto& base) {
+            const size_t colon = text.find(':');
+            if (colon == text.npos) refuse("expected START:STEPS, such as 64:1000");
+            return BatchRamp{
+                count(1, 1 << 30).parse(trim(text.substr(0, colon)), base),
+                count(1, BatchRamp::most_steps).parse(trim(text.substr(colon + 1)), base)};
+          },
+          [](const BatchRamp& ramp) {
+            return ramp.steps == 0 ? "" : fmt::format("{}:{}", ramp.start, ramp.steps);
+          }};
+}
+
 inline Type<StepSpan> step_span(int64_t least) {
   return {"COUNT|PERCENT",
           [=](std::string_view text, const auto& base) {

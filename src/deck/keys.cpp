@@ -139,16 +139,22 @@ void add_data_keys(std::vector<Key>& keys) {
 void add_train_keys(std::vector<Key>& keys) {
   using O = TrainOptions;
   const Section<O> train{keys, &Settings::train};
-  // Steps that were derived from epochs are left out of deck.ini, since a deck may not set both.
+  // Steps that were derived from epochs or tokens are left out of deck.ini, since a deck may not
+  // set both.
   Key& steps = train.add("train.steps", &O::steps, optional(count(1)), shapes_result,
-                         "Optimizer steps. Give this or train.epochs.");
+                         "Optimizer steps. Give this, train.epochs or train.tokens.");
   steps.write = [given = steps.write](const Settings& settings) {
-    return settings.train.epochs ? Texts{} : given(settings);
+    return settings.train.epochs || settings.train.tokens ? Texts{} : given(settings);
   };
   train.add("train.epochs", &O::epochs, optional(positive()), shapes_result,
             "The number of epochs over the data.");
+  train.add("train.tokens", &O::tokens, optional(count(1, int64_t{1} << 53)), shapes_result,
+            "A budget of tokens. The run ends with the step that reaches it.");
   train.add("train.global-batch", &O::global_batch, count(1, 1 << 30), shapes_result,
             "Samples per step, whatever the layout.");
+  Section<DataOptions>{keys, &Settings::data}.add(
+      "train.batch-ramp", &DataOptions::batch_ramp, batch_ramp(), shapes_result,
+      "The global batch grows evenly from START samples over that many STEPS.");
   train.add("train.micro-batch", &O::micro_batch, count(1, 1 << 30), free_to_change,
             "Samples per forward pass on one data-parallel rank.");
   train.add(
@@ -161,6 +167,9 @@ void add_train_keys(std::vector<Key>& keys) {
   train.add("train.residual", &O::fp32_residual, one_of<bool>({"same", "fp32"}, {false, true}),
             shapes_result,
             "The type of the residual stream: that of the other activations, or fp32.");
+  train.add("train.z-loss", &O::z_loss, non_negative(), shapes_result,
+            "The weight of the loss that keeps the logits small: the mean square of their "
+            "logsumexp. 0 is off.");
   train.add("train.seed", &O::seed, count(0, INT64_MAX), shapes_result,
             "The seed for initial weights, sample order and dropout.");
   train.add("train.eval-every", &O::eval_every, count(0), free_to_change,

@@ -35,13 +35,15 @@ struct ModelOptions {
 
 /// The deck's train.* keys.
 struct TrainOptions {
-  /// A deck sets at most one of `steps` and `epochs`, and `weft train` requires one.
+  /// A deck sets at most one of `steps`, `epochs` and `tokens`, and `weft train` requires one.
   std::optional<int64_t> steps;
   std::optional<double> epochs;
+  std::optional<int64_t> tokens;
   int64_t global_batch = 0;  ///< 0 if the deck has none, which only `weft eval` allows.
   int64_t micro_batch = 1;
   DType precision = built_for_gpu() ? DType::bf16 : DType::fp32;
   bool fp32_residual = false;
+  double z_loss = 0;
   int64_t seed = 0;
   int64_t eval_every = 0;
   std::optional<int64_t> eval_samples;  ///< If unset, all samples are scored.

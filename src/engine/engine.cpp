@@ -128,7 +128,7 @@ PassSums Engine::compute_gradients(const Batch& batch, int64_t step, const Gradi
   const std::vector<MicroBatch> batches = upload(
       batch, {.training = true, .step = step, .scales = scales, .expert_loads = expert_loads_});
   kernels::fill(context_.compute, 0, store_.squares());
-  execute({context_, model_, store_, pipeline_},
+  execute({context_, model_, store_, pipeline_, observer_},
           training_schedule(options_.layout, mesh().stage(), narrow(std::ssize(batches))), batches);
   store_.finish_gradients();
   return download_sums();

@@ -47,8 +47,9 @@ struct EngineOptions {
   /// Coefficients of the routers' losses.
   double balance_loss = 0;
   double z_loss = 0;
-  Tensor router_logits;  ///< See ModelContext.
-  double bias_rate = 0;  ///< See balancing_bias.h.
+  double logit_z_loss = 0;  ///< The coefficient of the head's z-loss.
+  Tensor router_logits;     ///< See ModelContext.
+  double bias_rate = 0;     ///< See balancing_bias.h.
   std::shared_ptr<const Objective> objective = std::make_shared<Objective>();
 
   DType residual_dtype() const { return fp32_residual ? DType::fp32 : precision; }
@@ -126,6 +127,9 @@ class Engine {
   /// device only at the end of this call.
   PassSums compute_gradients(const Batch& batch, int64_t step, const GradientScales& scales);
 
+  /// Sets, or removes, an observer of the passes of compute_gradients().
+  void observe(UnitObserver observer) { observer_ = std::move(observer); }
+
   /// Runs only the forward pass, without dropout. The optional `logits` receives the logits of one
   /// micro-batch after another, as MicroBatch describes them.
   PassSums score(const Batch& batch, const Tensor& logits = {});
@@ -145,6 +149,7 @@ class Engine {
   Model model_;
   ChunkStore store_;
   BatchIds ids_;
+  UnitObserver observer_;
   Sums sums_;
   Buffer staged_sums_;
   Buffer expert_loads_;  ///< These two exist only when a model with experts is trained.

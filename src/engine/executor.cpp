@@ -74,6 +74,9 @@ class Executor {
         flowing = std::move(result.output);
         if (batch.training) saved_[key] = std::move(result.saved);
       }
+      if (stage_.observer && flowing) {
+        stage_.observer(stage_.model.parameters().units()[visit.unit], backward, batch, flowing);
+      }
       stage_.store.release(visit);
     }
     if (!flowing) return;  // The head's forward pass and the embedding's backward pass end here.

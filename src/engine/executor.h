@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "engine/schedule.h"
@@ -18,12 +19,18 @@ struct PipelineRanks {
 /// Collective.
 PipelineRanks connect_pipeline(Network& network, const Mesh& mesh);
 
+/// Is shown what each pass of a unit has made: this rank's own rows of the residual stream, or of
+/// its gradient.
+using UnitObserver =
+    std::function<void(const UnitParameters&, bool backward, const MicroBatch&, const Tensor&)>;
+
 /// The parts of one pipeline stage that a schedule runs on.
 struct Stage {
   const ModelContext& context;
   const Model& model;
   ChunkStore& store;
   PipelineRanks pipeline;
+  UnitObserver observer;  ///< Optional.
 };
 
 /// Runs one rank's schedule. Without a pipeline that is simply each micro-batch's forward and

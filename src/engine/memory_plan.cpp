@@ -31,7 +31,8 @@ MemoryPlan place_chunks(Placement placement, int64_t limit,
 }
 
 GradientScales dry_scales(const EngineOptions& options) {
-  return {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss)};
+  return {1, static_cast<float>(options.balance_loss), static_cast<float>(options.z_loss),
+          static_cast<float>(options.logit_z_loss)};
 }
 
 /// Shorter packs need less memory, but their buffers fall into other gaps, and so can reach further

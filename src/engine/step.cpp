@@ -23,6 +23,7 @@ constexpr Mean reported_means[] = {
     {"loss", &BatchCounts::labelled},
     {"accuracy", &BatchCounts::labelled},
     {"balance_loss", &BatchCounts::samples, &EngineOptions::balance_loss},
+    {"z_loss", &BatchCounts::labelled, &EngineOptions::logit_z_loss},
 };
 
 }  // namespace
@@ -68,7 +69,8 @@ GradientScales gradient_scales(const BatchCounts& counts, double loss_scale,
   };
   return {.task = mean(1, counts.labelled),
           .balance = mean(options.balance_loss, counts.samples),
-          .z = mean(options.z_loss, counts.tokens)};
+          .z = mean(options.z_loss, counts.tokens),
+          .logit_z = static_cast<float>(options.logit_z_loss)};
 }
 
 NamedValues sum_metrics(World& world, const EngineOptions& options, const PassSums& own,
@@ -125,8 +127,9 @@ StepResult take_step(World& world, Engine& engine, Optimizer& optimizer, const B
     update.measures_norms =
         options.layer_metrics_every > 0 && step % options.layer_metrics_every == 0;
     engine.store().update(update);
-    if (update.measures_norms)
+    if (update.measures_norms) {
       result.layer_norms = sum_layer_norms(world, engine, result.loss_scale);
+    }
   } else if (result.is_spike || optimizer.back_off()) {
     engine.store().discard_gradients();
     result.skipped = true;

@@ -122,9 +122,9 @@ int count_shard_ranks(const MemoryOptions& memory, const Layout& layout,
     return replicas;
   }
   const int block = memory.shard_ranks * layout.tensor;
-  const int in_block = replication.of_experts ? block / std::gcd(block, layout.dispatch_ranks())
-                                              : memory.shard_ranks * replication.tensor_ranks;
-  return std::gcd(in_block, replicas);
+  const int groups = replication.of_experts ? block / std::gcd(block, layout.dispatch_ranks())
+                                            : memory.shard_ranks;
+  return std::gcd(groups * replication.tensor_ranks, replicas);
 }
 
 void check_shard_ranks(const MemoryOptions& memory, const Layout& layout) {

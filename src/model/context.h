@@ -115,6 +115,7 @@ struct GradientScales {
   float task = 0;
   float balance = 0;
   float z = 0;
+  float logit_z = 0;  ///< The head's z-loss has the task's terms, so this is only its coefficient.
 };
 
 /// The token by which each sample is classified. All tensors are i32, with -1 for none.

@@ -257,6 +257,9 @@ Settings RunStart::place(Settings settings, TrainingStream& stream) {
     stream.take_over(earlier.data_position);
   }
   if (settings.train.epochs) settings.train.steps = stream.end_after(*settings.train.epochs);
+  if (settings.train.tokens) {
+    settings.train.steps = stream.step_that_reaches(*settings.train.tokens, saved_.tokens);
+  }
   return settings;
 }
 

@@ -33,7 +33,7 @@ class RunStart {
   Fingerprints fingerprints() const;
 
   /// Moves the stream to where the run continues. Returns the settings with the number of steps
-  /// that train.epochs makes.
+  /// that train.epochs or train.tokens makes.
   Settings place(Settings settings, TrainingStream& stream);
 
   /// Returns the state to continue from. Refuses changes that were not allowed, and prints the

@@ -87,6 +87,11 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
         config.bidirectional ? "max_position_embeddings" : "n_positions");
   }
   check_mask_rate(data, config.task);
+  const bool scores_tokens = config.task != ModelTask::classify &&
+                             settings.model.task.value_or(config.task) == config.task;
+  if (settings.train.z_loss != 0 && !scores_tokens) {
+    refuse("train.z-loss is set, but only model.task=causal and masked have one. Leave it out");
+  }
   settings.model.task = data.task = config.task;
   data.class_names = config.classes;
   if (!config.bidirectional) data.pad_token = pad_token_of(model.config_text);
@@ -128,6 +133,7 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
                         .layer_metrics_every = settings.run.layer_metrics_every,
                         .balance_loss = settings.moe.balance_loss.value_or(0),
                         .z_loss = settings.moe.z_loss.value_or(0),
+                        .logit_z_loss = train.z_loss,
                         .bias_rate = settings.moe.bias_rate.value_or(0)};
   const int64_t most_sequences =
       divide_up(train.global_batch, settings.layout.data) * options.sample_sequences;

@@ -18,6 +18,7 @@
 #include "train/output/metrics.h"
 #include "train/output/progress.h"
 #include "train/output/step_profile.h"
+#include "train/replay.h"
 #include "train/restore.h"
 #include "train/run_saver.h"
 #include "train/run_start.h"
@@ -33,6 +34,8 @@ using Clock = std::chrono::steady_clock;
 constexpr const char* unwritten_line_record = "unwritten metrics";
 /// An update that raises the loss of its own batch by more than this has ruined the weights.
 constexpr double ruinous_rise = 1;
+/// Hardware whose errors come closer together than this has to be given up.
+constexpr int64_t steps_between_tolerated_errors = 1000;
 
 bool validation_is_due(const Settings& settings, int64_t step) {
   const int64_t every = settings.train.eval_every;
@@ -209,8 +212,7 @@ class TrainingLoop {
     const int64_t step = state_.step + 1;
     const BatchCounts counts = next_.counts;
     const double lr = learning_rate(settings_.optimizer, step, steps_);
-    const StepResult result =
-        take_step(run_.world, run_.engine, run_.optimizer, next_.batch, counts, step, lr);
+    const StepResult result = take_or_replay(step, lr);
     const double seconds = seconds_since(std::exchange(step_start_, Clock::now()));
     advance_state(counts, lr);
     account_time(seconds);
@@ -236,6 +238,28 @@ class TrainingLoop {
       throw;
     }
     record(line);
+  }
+
+  StepResult take_or_replay(int64_t step, double lr) {
+    try {
+      return take_step(run_.world, run_.engine, run_.optimizer, next_.batch, next_.counts, step,
+                       lr);
+    } catch (const NotFinite&) {
+      run_audit(AuditDepth::as_they_are);  // A lasting fault would break the replay too.
+    }
+    StepResult result = replay_step(run_, next_.batch, next_.counts, step, lr);
+    const std::string finding = fmt::format(
+        "step {} was not finite, but its replay was, so a device or link has made an error", step);
+    const std::optional<int64_t> earlier = std::exchange(replayed_step_, step);
+    if (!earlier || step - *earlier > steps_between_tolerated_errors) {
+      progress_.note(fmt::format("warning: {}. The run goes on from the replay.", finding));
+    } else if (!error_) {
+      error_ =
+          Error(ExitCode::lost, fmt::format("{}, as at step {}. Run the same command, on other "
+                                            "nodes if possible, to go on",
+                                            finding, *earlier));
+    }
+    return result;
   }
 
   const char* why_unlabelled() const {
@@ -439,6 +463,7 @@ class TrainingLoop {
   std::optional<LearnedInput> learned_;  ///< This job's last step that had a loss.
   Status status_;
   std::optional<Error> error_;
+  std::optional<int64_t> replayed_step_;
   bool validation_was_stopped_ = false;
   /// A step is timed from the previous step's device synchronisation to its own, so each
   /// measurement includes one optimizer update.

@@ -37,7 +37,8 @@ struct Decks {
   }
 };
 
-// Every key but train.epochs, each away from its default and spelt as deck.ini spells it.
+// Every key but train.epochs and train.tokens, each away from its default and spelt as deck.ini
+// spells it.
 constexpr const char* every_key = R"(
 [model]
 path = /models/my llama
@@ -73,9 +74,11 @@ cache = /scratch/cache
 [train]
 steps = 100
 global-batch = 32
+batch-ramp = 8:50
 micro-batch = 4
 precision = fp16
 residual = fp32
+z-loss = 0.0001
 seed = 9007199254740993
 eval-every = 10
 eval-samples = 64
@@ -145,7 +148,8 @@ TEST_CASE_METHOD(Decks, "every key reaches its field, and deck.ini spells it bac
   CHECK(deck_text(settings).ends_with(every_key));
   for (const Key& key : deck_keys()) {
     CAPTURE(key.name);
-    CHECK((key.name == "train.epochs") == key.write(settings).empty());
+    CHECK((key.name == "train.epochs" || key.name == "train.tokens") ==
+          key.write(settings).empty());
     CHECK_THAT(command_help(example_command()), ContainsSubstring("--" + key.name + "="));
   }
   CHECK(settings.data.eos == "\"# end\" ");

@@ -1,9 +1,12 @@
 """Faulty hardware is caught before it reaches a checkpoint, and sound hardware is left alone."""
 
+import re
+
 import pytest
 
 from faults import faulty_rank
-from harness import assert_identical, is_cuda_build
+from harness import assert_identical, is_cuda_build, random_tokens, weft, write_megatron
+from harness.models import edited_weights
 
 SETTINGS = {
     "train.steps": 8,
@@ -84,3 +87,39 @@ def test_audits_change_no_bit(new_run, tiny_config, unbroken):
     run = new_run(tiny_config("llama"), SETTINGS)
     run.train({"run.audit-every": 0}, ranks=2)
     assert_identical(run.tensors(), unbroken.tensors())
+
+
+def test_a_step_that_fails_once_is_replayed(new_run, tiny_config, unbroken):
+    run = new_run(tiny_config("llama"), {**SETTINGS, "checkpoint.every": 100})
+    # The replay of step 2 makes a sum of its own, so the sixth sum is that of step 5.
+    result = run.train(ranks=2, env=faulty_rank(run, "nan", 1, [2, 6]), expect=69)
+    assert "step 2 was not finite, but its replay was" in result.stdout
+    assert "step 5 was not finite, but its replay was" in result.stderr
+    assert run.checkpoints() == [run.checkpoint(5)]
+    run.train(ranks=2)
+    assert run.column("loss") == unbroken.column("loss")
+    assert_identical(run.tensors(), unbroken.tensors())
+
+
+@pytest.mark.nccl
+def test_a_step_that_fails_again_names_its_layer_and_samples(
+    new_run, one_rank, tiny_config, tmp_path
+):
+    """Only token 200 has the feature for which layer 1 overflows."""
+    weft("export", one_rank(tiny_config("llama")).dir, tmp_path / "model")
+    with edited_weights(tmp_path / "model") as weights:
+        for name in ("self_attn.o_proj", "mlp.down_proj"):
+            weights[f"model.layers.0.{name}.weight"][:] = 0
+        weights["model.layers.1.self_attn.o_proj.weight"][:] = 0
+        weights["model.embed_tokens.weight"][:, 0] = 0
+        weights["model.embed_tokens.weight"][200, 0] = 1
+        for name in ("gate_proj", "up_proj"):
+            weights[f"model.layers.1.mlp.{name}.weight"][:, 0] = 1e30
+    tokens = random_tokens(1000, 100)
+    tokens[[16 * 2 + 3, 16 * 7 + 14]] = 200
+    settings = {"data.train": write_megatron(tmp_path / "web", [tokens]), "train.global-batch": 8}
+    settings |= {"parallel.tensor": 2, "train.micro-batch": 2, "train.deterministic": False}
+    message = new_run(tmp_path / "model", settings).train(ranks=4, expect=1).stderr
+    assert "the cause is the data or the rate" in message
+    assert "forward pass of layer 1, for " in message
+    assert re.findall(r"sample (\d+) of \S*web", message) == ["2", "7"]

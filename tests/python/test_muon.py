@@ -151,3 +151,15 @@ def test_a_branch_may_change_to_muon(new_run, one_rank, tiny_config):
     changes = {"optimizer.name": "muon", "run.allow-change": "optimizer.name,train.steps"}
     branch.train(changes)
     assert "momentum = 0.95" in (branch.dir / "deck.ini").read_text()
+
+
+@pytest.mark.nccl
+def test_adapters_follow_torch_and_frozen_weights_stay(new_run, alone):
+    base = alone("llama")
+    settings = {**SWEPT, "train.steps": 3, "lora.rank": 4, "run.audit-every": 1}
+    run = new_run(base.dir, settings)
+    run.train({"parallel.tensor": 2, "parallel.expert-tensor": 2, "memory.zero": 3}, ranks=4)
+    errors = assert_follows_torch(run, 3)
+    assert all("lora" in name for name in errors)
+    assert any("experts.5" in name for name in errors)
+    assert not any(move.any() for name, move in moves(run, 3).items() if name not in errors)

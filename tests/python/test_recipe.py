@@ -1,4 +1,4 @@
-"""bf16 moments, skipped spikes, schedules as shares of the run, and metrics by layer."""
+"""The keys of a pretraining recipe, such as bf16 moments, z-loss, budgets and spikes."""
 
 import re
 
@@ -10,6 +10,7 @@ from harness import (
     assert_identical,
     assert_tensors_close,
     random_tokens,
+    tasks,
     write_megatron,
 )
 from harness.models import VOCABULARY
@@ -122,3 +123,57 @@ def test_metrics_by_layer(new_run, tiny_config, name, layout):
         "layer_update_norm": {name: after[name] - before[name] for name in after},
     }.items():
         np.testing.assert_allclose(second[key], by_layer(tensors), rtol=1e-5)
+
+
+@pytest.mark.nccl
+def test_z_loss_follows_torch(new_run, tiny_model, tokens):
+    import torch
+
+    from harness import reference
+
+    model = reference.load(tiny_model("llama"))
+    inputs, labels = next(reference.batches_in_order(tokens, 4, 16))
+    logits = model(inputs).logits.flatten(0, 1)
+    loss = torch.nn.functional.cross_entropy(logits, labels.flatten())
+    z_loss = 0.1 * logits.logsumexp(1).square().mean()
+    (loss + z_loss).backward()
+    expected = {name: parameter.grad.numpy() for name, parameter in model.named_parameters()}
+    for ranks, layout in [(1, {}), (4, {"parallel.tensor": 2, "parallel.pipeline": 2})]:
+        run = new_run(tiny_model("llama"), {"train.z-loss": 0.1, "optimizer.clip-norm": 0})
+        run.train(layout, ranks=ranks)
+        assert run.column("loss") == pytest.approx([loss.item()], rel=1e-5)
+        assert run.column("z_loss") == pytest.approx([z_loss.item()], rel=1e-5)
+        assert_tensors_close(run.gradients(), expected)
+
+
+def test_a_ramp_and_a_budget_follow_torch_across_a_resume(new_run, tiny_model, tokens):
+    from harness import reference
+
+    sizes = [1, 2, 4, 5, 7, 7]
+    settings = {"train.steps": None, "train.tokens": 16 * sum(sizes[:-1]) + 1}
+    settings |= {"train.global-batch": 7, "train.batch-ramp": "1:4", "optimizer.eps": SMOOTH_EPS}
+    run = new_run(tiny_model("llama"), {**settings, "optimizer.schedule": "linear"})
+    run.train({"run.stop-at": 2, "train.micro-batch": 2}, ranks=2)
+    run.train({"parallel.pipeline": 2}, ranks=2)
+
+    inputs, labels = next(reference.batches_in_order(tokens, sum(sizes), 16))
+    batches = zip(inputs.split(sizes), labels.split(sizes), strict=True)
+    expected = reference.train(run, {"train.steps": len(sizes)}, batches)
+    assert run.column("tokens") == list(16 * np.cumsum(sizes))
+    np.testing.assert_allclose(run.column("lr"), expected.rates, rtol=1e-6)
+    np.testing.assert_allclose(run.column("loss"), expected.losses, rtol=0, atol=1e-4)
+    assert_tensors_close(run.tensors(), expected.groups["model"])
+    assert "above train.global-batch" in run.train({"train.batch-ramp": "8:4"}, expect=2).stderr
+
+
+def test_budgets_and_epochs_count_rows_of_any_length(new_run, tiny_config, words, tmp_path):
+    rows = [{"prompt": "w5 w6 ", "completion": "w7 " * (1 + n * n % 9)} for n in range(20)]
+    settings = {"data.train": tasks.write_rows(tmp_path / "rows.jsonl", rows), "data.eos": 3}
+    settings |= {"data.tokenizer": words, "train.steps": None, "train.batch-ramp": "1:3"}
+    run = new_run(tiny_config("llama"), {**settings, "train.tokens": 300, "data.shuffle": True})
+    run.train({"run.stop-at": 3})
+    run.train()
+    assert run.column("tokens")[-2] < 300 <= run.column("tokens")[-1]
+    one_epoch = new_run(tiny_config("llama"), {**settings, "train.epochs": 1})
+    one_epoch.train()
+    assert len(one_epoch.metrics()) == len([1, 2, 3, 4, 4, 4, 2])

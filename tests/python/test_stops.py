@@ -128,7 +128,9 @@ def test_a_batch_that_is_not_finite_saves_the_steps_before(
     tokens[3 * 64 + 5] = 200
     settings = {"data.train": write_megatron(tmp_path / "web", [tokens]), "train.steps": 6}
     run = new_run(tmp_path / "model", {**settings, "checkpoint.every": 2, "checkpoint.keep": 1})
-    assert "step 4 is not finite" in run.train(expect=1).stderr
+    message = run.train(expect=1).stderr
+    assert "step 4 is not finite" in message
+    assert "forward pass of the embedding, for sample 12 of " in message
     assert [step_of(checkpoint) for checkpoint in run.checkpoints()] == [2, 3]
     run.train({"data.skip-steps": "4-4", "run.allow-change": "data.skip-steps"})
     assert_all_is_saved(run)

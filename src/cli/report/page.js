@@ -53,6 +53,7 @@ const CHARTS = [
   { title: "Peak device memory", fields: ["device_bytes", "host_bytes"], second: "host", format: bytes, fromZero: true },
   { title: "Load of the busiest expert", fields: ["expert_load_max"], noisy: true },
   { title: "Balance loss", fields: ["balance_loss"], noisy: true },
+  { title: "Z-loss", fields: ["z_loss"], noisy: true },
   { title: "Epochs", fields: ["epoch"], fromZero: true },
   { title: "Loss scale", fields: ["loss_scale"], fromZero: true },
   { title: "Seconds lost to a checkpoint", fields: ["checkpoint_stall_s"], fromZero: true },

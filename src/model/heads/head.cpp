@@ -122,7 +122,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
       kernels::copy(compute, logits.col_range(0, classes_.count),
                     batch.logits.row_range(first, count));
     }
-    cross_entropy({logits, classes_.first, classes_.count, labels.col_range(first, count)},
+    cross_entropy(batch, {logits, classes_.first, classes_.count, labels.col_range(first, count)},
                   losses.col_range(first, count), scale);
     if (uncapped && scale != 0) kernels::soft_cap_backward(context_.compute, products, cap, logits);
     return logits;
@@ -160,17 +160,24 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   return d_own.take();
 }
 
-void Head::cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const {
+void Head::cross_entropy(const MicroBatch& batch, const kernels::Logits& logits,
+                         const Tensor& losses, float scale) const {
   Stream& compute = context_.compute;
+  const int64_t rows = logits.values.rows;
+  // All tensor ranks see the same rows, so the first counts their z-loss.
+  const bool counts_z = batch.scales.logit_z != 0 && context_.tensor_ranks.rank() == 0;
+  const Buffer z_terms = counts_z ? compute.allocate(DType::fp32, 1, rows) : Buffer();
+  kernels::CrossEntropy result{{}, losses, scale, batch.scales.logit_z, z_terms};
   if (context_.tensor_ranks.size() == 1) {
-    kernels::cross_entropy(compute, logits, {.losses = losses, .gradient_scale = scale});
-    return;
+    kernels::cross_entropy(compute, logits, result);
+  } else {
+    const Buffer summary = compute.allocate(DType::fp32, rows, kernels::logit_summary_size);
+    kernels::summarize_logits(compute, logits, summary);
+    Pending<Operand> summaries = gather_rows(context_, summary);
+    result.summaries = summaries.get().rows;
+    kernels::cross_entropy(compute, logits, result);
   }
-  const Buffer summary =
-      compute.allocate(DType::fp32, logits.values.rows, kernels::logit_summary_size);
-  kernels::summarize_logits(compute, logits, summary);
-  Pending<Operand> summaries = gather_rows(context_, summary);
-  kernels::cross_entropy(compute, logits, {summaries.get().rows, losses, scale});
+  if (counts_z) kernels::add_sum(compute, z_terms, batch.sum("z_loss"));
 }
 
 }  // namespace weft

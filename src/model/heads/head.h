@@ -31,7 +31,8 @@ class Head final : public Unit {
   Buffer normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const;
   /// This one may overwrite `own_hidden`.
   Buffer score(const MicroBatch& batch, const Tensor& own_hidden) const;
-  void cross_entropy(const kernels::Logits& logits, const Tensor& losses, float scale) const;
+  void cross_entropy(const MicroBatch& batch, const kernels::Logits& logits, const Tensor& losses,
+                     float scale) const;
 
   const ModelContext& context_;
   std::optional<DenseLayer> dense_;
