@@ -66,6 +66,7 @@ tokenizer = bytes
 eos = """# end"" "
 sequence-length = 128
 shuffle = false
+document-mask = true
 continue-from = /runs/dense
 skip-steps = 5-7
 mask-rate = 0.4

@@ -61,6 +61,7 @@ EngineOptions random_options(unsigned seed) {
                     .recompute = static_cast<Recompute>(pick({0, 1, 2})),
                     .reduce_dtype = static_cast<DType>(pick({0, 1}))};
   options.memory.shard_ranks = narrow(seed / 2 % 3);
+  if (seed % 5 < 2) options.rules = update_rules({.name = "muon"});
   if (seed % 3 == 0) options.layout.tensor_parts = 2;
   if (seed < first_seed_with_other_heads) return options;
   if (seed < first_seed_with_experts) {
