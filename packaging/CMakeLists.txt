@@ -2,6 +2,7 @@
 
 set(shared ${CMAKE_INSTALL_DATADIR}/weft)
 install(DIRECTORY ../input ../jobs DESTINATION ${shared} USE_SOURCE_PERMISSIONS)
+install(PROGRAMS ../scripts/follow_run.py DESTINATION ${shared}/scripts)
 install(DIRECTORY ../docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES ../README.md ../CHANGELOG.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions

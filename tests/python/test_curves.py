@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from harness import tasks, weft
+from harness import REPOSITORY, tasks, weft
 
 needs_browser = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 
@@ -127,6 +127,47 @@ def test_the_report_of_a_long_run_is_small_and_shows_a_spike(tmp_path):
     assert "%</text>" in re.search(r'aria-label="Validation accuracy">(.*?)</svg>', page).group(1)
     assert "Load of the busiest expert" in page
     assert 'aria-label="a_new_metric"' in page
+
+
+@needs_browser
+def test_the_report_smooths_the_loss_and_draws_each_source(tmp_path):
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        for step in range(1, 241):
+            line = {"step": step, "loss": 2 + step % 2}
+            if step % 40 == 0:
+                quiz = {"loss": 3, "accuracy": 0.5, "accuracy_norm": 0.6}
+                line |= {"valid_loss": 2.5, "valid": {"/a/<i>": {"loss": 2.5}, "/a/quiz": quiz}}
+            print(json.dumps(line), file=file)
+    page = drawn_report(tmp_path, tmp_path)
+    titles = re.findall(r"<h2>([^<]+)", page)
+    assert titles[1:5] == [
+        "Validation loss",
+        "Validation loss of &lt;i&gt;",
+        "Validation loss of quiz",
+        "Accuracy on quiz",
+    ]
+    loss = re.search(r'aria-label="Loss">(.*?)</svg>', page).group(1)
+    raw, smoothed = (
+        np.ptp([float(point.split(",")[1]) for point in points.split()[3:-3]])
+        for points in re.findall(r'class="curve"[^>]* points="([^"]*)"', loss)
+    )
+    assert smoothed == pytest.approx(raw / 5, rel=0.02)  # A window of five steps.
+
+
+def test_the_follower_sends_each_step_once_across_a_resume(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(REPOSITORY / "scripts")
+    import follow_run
+
+    path = tmp_path / "metrics.jsonl"
+    path.write_text('{"step":1,"loss":3}\ndamaged\n{"step":2,"loss":2.5}\n{"step":3,"lo')
+    resumed = '{"step":1,"loss":3}\n{"step":2,"loss":2}\n{"step":3,"valid":{"/a/*.x":{"loss":1}}}\n'
+    monkeypatch.setattr(follow_run.time, "sleep", lambda _: path.write_text(resumed))
+    steps = follow_run.follow(path, once=False)
+    assert [next(steps) for _ in range(3)] == [
+        (1, {"loss": 3}),
+        (2, {"loss": 2.5}),
+        (3, {"valid/a_x/loss": 1}),
+    ]
 
 
 def test_a_folder_without_metrics_is_refused(tmp_path):
