@@ -41,6 +41,11 @@ struct Attention {
   /// sample. A query that sees no key of the block gets zeros, and a log-sum-exp of minus infinity.
   int64_t query_offset = 0;
   int64_t key_offset = 0;
+  /// Whether the rows are such blocks, so that `lengths` and the segments may reach beyond them.
+  bool is_block = false;
+  /// For the backward pass of a block: fp32 [rows, heads], each head's dot product of the whole
+  /// sample's `out` and `d_out`. The block's own scores do not suffice for the softmax's gradient.
+  Tensor output_dots;
   int64_t value_head_size = 0;  ///< The head size of V and the output. 0 means `head_size`.
   float soft_cap = 0;  ///< Unless it is 0, a scaled score s becomes soft_cap * tanh(s / soft_cap).
 

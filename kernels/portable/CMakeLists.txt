@@ -3,7 +3,7 @@ set(sources
   adapter.cpp
   activation.cpp attention_softmax.cpp cached_attention.cpp classification.cpp cross_entropy.cpp
   elementwise.cpp embedding.cpp expert_bias.cpp expert_rows.cpp expert_sort.cpp fp8_cast.cpp
-  gate_gradients.cpp
+  context_parallel.cpp gate_gradients.cpp
   norm_backward.cpp norm_forward.cpp random.cpp rotary.cpp router.cpp row_weights.cpp runtime.cpp
   normalise_matrices.cpp stand_in.cpp sums.cpp update.cpp)
 list(APPEND sources

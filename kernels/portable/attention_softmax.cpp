@@ -47,6 +47,7 @@ class Softmax {
     DropoutMask::Row place{};
     int64_t first_key = 0;  ///< The position in the query's sample of the key in column 0.
     bool padding = false;
+    const float* output_dot = nullptr;
 
     WEFT_INLINE bool sees(int col) const { return (col >= first_seen) & (col < end_seen); }
   };
@@ -93,6 +94,8 @@ class Softmax {
     const auto row_of = [&](const Tensor& matrix) {
       return static_cast<float*>(matrix.data) + row * matrix.stride;
     };
+    const auto* dots = static_cast<const float*>(attention_.output_dots.data);
+    const int64_t token = block_.sample * attention_.length + index;
     return {cols_,
             static_cast<int>(first - origin),
             padding ? 0 : static_cast<int>(end - origin),
@@ -103,7 +106,8 @@ class Softmax {
             {attention_.first_sample + sample.number, position - sample.first,
              attention_.first_head + head},
             origin - sample.first,
-            padding};
+            padding,
+            dots != nullptr ? dots + token * attention_.output_dots.stride + head : nullptr};
   }
 
   WEFT_INLINE Pack dropped(const Query& query, int col, const Pack& pack) const {
@@ -183,7 +187,8 @@ class Softmax {
       if (!Capped) store(query.scores + col, p);
       store(query.d_scores + col, weighted);
     });
-    const float total = team.sum(sum.sum());
+    const float own_total = team.sum(sum.sum());
+    const float total = query.output_dot != nullptr ? *query.output_dot : own_total;
     const float scale = attention_.scale;
     team.each_pack<width>(query.cols, [&](int, int col) {
       const Pack stored = load<width>(query.scores + col);

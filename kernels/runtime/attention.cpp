@@ -129,7 +129,10 @@ void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
 }  // namespace
 
 bool suits_cudnn(const AttentionCall& call) {
-  return is_fusable(call) && call.attention.query_offset == 0 && call.attention.key_offset == 0;
+  const Attention& attention = call.attention;
+  const bool reaches_beyond = attention.is_block && (attention.lengths || attention.segment_starts);
+  return is_fusable(call) && attention.query_offset == 0 && attention.key_offset == 0 &&
+         !reaches_beyond;
 }
 
 hopper::Request hopper_request(const AttentionCall& call, bool deterministic) {

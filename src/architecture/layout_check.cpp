@@ -15,6 +15,11 @@ constexpr size_t suggestions = 3;
 
 bool either_divides(int64_t a, int64_t b) { return a % b == 0 || b % a == 0; }
 
+bool suits_ulysses(const ModelConfig& config, const Layout& layout) {
+  const int64_t ranks = int64_t{layout.tensor} * layout.context;
+  return config.heads % ranks == 0 && either_divides(config.kv_heads, ranks);
+}
+
 std::optional<std::string> expert_obstacle(const MoeConfig& moe, int ranks, const Layout& layout) {
   if (moe.experts == 0 && layout.dispatch_ranks() > 1) {
     return "parallel.expert and parallel.expert-tensor distribute experts, and this model has none";
@@ -50,16 +55,20 @@ std::optional<std::string> obstacle(const ModelConfig& config, int ranks, const 
           layout.tensor, config.delta_net.key_heads);
     }
   }
-  if (config.heads % head_ranks != 0) {
-    return fmt::format("parallel.tensor x parallel.context is {}, which does not divide {} heads",
-                       head_ranks, config.heads);
+  if (config.heads % layout.tensor != 0) {
+    return fmt::format("parallel.tensor is {}, which does not divide {} heads", layout.tensor,
+                       config.heads);
   }
-  if (!either_divides(config.kv_heads, layout.tensor) ||
-      !either_divides(config.kv_heads, head_ranks)) {
+  if (!either_divides(config.kv_heads, layout.tensor)) {
     return fmt::format(
-        "{} KV heads can be neither sharded nor replicated evenly with parallel.tensor={} and "
-        "parallel.context={}",
-        config.kv_heads, layout.tensor, layout.context);
+        "{} KV heads can be neither sharded nor replicated evenly with parallel.tensor={}",
+        config.kv_heads, layout.tensor);
+  }
+  if (layout.context_mode == ContextMode::ulysses && !suits_ulysses(config, layout)) {
+    return fmt::format(
+        "Ulysses cannot divide {} heads and {} KV heads among parallel.tensor x parallel.context = "
+        "{} ranks, but parallel.context-mode=ring takes any number",
+        config.heads, config.kv_heads, head_ranks);
   }
   const int64_t total = int64_t{layout.pipeline} * layout.virtual_stages;
   if (total > std::ssize(config.layers)) {
@@ -79,7 +88,8 @@ std::vector<Layout> working_candidates(const ModelConfig& config, int ranks, con
         const int data = ranks / tensor / context / pipeline;
         const int64_t virtual_stages =
             std::clamp<int64_t>(std::ssize(config.layers) / pipeline, 1, wanted.virtual_stages);
-        const Layout next{pipeline, data, context, tensor, narrow(virtual_stages)};
+        Layout next{pipeline, data, context, tensor, narrow(virtual_stages)};
+        next.context_mode = wanted.context_mode;
         if (!obstacle(config, ranks, next)) found.push_back(next);
       }
     }
@@ -132,6 +142,12 @@ std::vector<int> divisors(int64_t count, int64_t most) {
     if (count % divisor == 0) found.push_back(divisor);
   }
   return found;
+}
+
+Layout with_context_mode(const ModelConfig& config, Layout layout) {
+  if (layout.context_mode != ContextMode::automatic) return layout;
+  layout.context_mode = suits_ulysses(config, layout) ? ContextMode::ulysses : ContextMode::ring;
+  return layout;
 }
 
 Layout complete_layout(const ModelConfig& config, Layout wanted, int ranks) {

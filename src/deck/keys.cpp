@@ -242,6 +242,13 @@ void add_layout_keys(std::vector<Key>& keys) {
                "The number of pipeline stages.");
   parallel.add("parallel.context", &Layout::context, ways, free_to_change,
                "The number of ranks that each sequence is split across.");
+  parallel.add(
+      "parallel.context-mode", &Layout::context_mode,
+      one_of<ContextMode>({"auto", "ulysses", "ring"},
+                          {ContextMode::automatic, ContextMode::ulysses, ContextMode::ring}),
+      free_to_change, "How attention spans the context ranks. Ring takes any number of heads.");
+  parallel.add("parallel.head-groups", &Layout::head_groups, optional(small_count(1, 16), "auto"),
+               free_to_change, "The most groups in which Ulysses communicates a rank's heads.");
   parallel.add("parallel.virtual-stages", &Layout::virtual_stages, ways, free_to_change,
                "Virtual stages per pipeline rank. Above 1, the schedule is interleaved.");
   parallel.add("parallel.expert", &Layout::expert, ways, free_to_change,

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "architecture/layout_check.h"
 #include "kernels/elementwise.h"
 #include "kernels/embedding.h"
 #include "kernels/fp8.h"
@@ -38,7 +39,10 @@ void EngineOptions::set_global_batch(int64_t samples) {
 
 PackLimits EngineOptions::pack_limits() const {
   const int64_t tokens = std::max(micro_batch, sample_sequences) * sequence_length;
-  int64_t unit = std::lcm(tile_for(tokens), int64_t{2} * layout.context);
+  const int64_t pieces = int64_t{2} * layout.context;
+  // A ring runs attention on each piece apart, so each must consist of whole tiles.
+  int64_t unit = with_context_mode(config, layout).is_ring() ? pieces * tile_for(tokens / pieces)
+                                                             : std::lcm(tile_for(tokens), pieces);
   if (fp8) unit = std::lcm(unit, kernels::fp8_unit * layout.tensor * layout.context);
   // Some buffers have a row for each sample, so a pack of very short samples ends early. Validation
   // fills its packs with more samples than a step has.
@@ -69,7 +73,7 @@ bool EngineOptions::pairs_expert_gradients(const DeviceOptions& device) const {
 
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
                           ExpertPool* expert_pool) {
-  const Mesh mesh(options.layout, rank);
+  const Mesh mesh(with_context_mode(options.config, options.layout), rank);
   const bool has_experts = options.config.moe.experts > 0;
   using Links = Network::Links;
   constexpr Stream::Role link = Stream::Role::activations;

@@ -1,6 +1,7 @@
 // What every layer needs to know about this rank and about the current micro-batch.
 #pragma once
 
+#include <array>
 #include <span>
 
 #include "architecture/config.h"
@@ -16,30 +17,41 @@
 namespace weft {
 
 /// How a micro-batch's tokens map to the rows of activation matrices. Context parallelism gives a
-/// rank one slice of every sample. Sequence parallelism then splits those rows evenly among the
-/// tensor ranks, and a rank's part is called its own rows. Both splits are padded so that they
-/// divide. A pack is laid out as one long sample.
+/// rank one piece of every sample, or two in a ring. Sequence parallelism then splits those rows
+/// evenly among the tensor ranks, and a rank's part is called its own rows. Both splits are padded
+/// so that they divide. A pack is laid out as one long sample.
 struct RowLayout {
   RowLayout(const Mesh& mesh, int64_t micro_batch, int64_t sequence_length)
       : samples(micro_batch),
         length(sequence_length),
-        sample_rows(divide_up(length, mesh.layout().context)),
-        first_position(sample_rows * mesh.context_rank()),
+        piece_rows(piece_length(mesh.layout(), length)),
+        sample_rows(mesh.layout().is_ring() ? 2 * piece_rows : piece_rows),
+        piece_starts{piece_rows * mesh.context_rank(),
+                     piece_rows * (2 * mesh.layout().context - 1 - mesh.context_rank())},
         token_rows(samples * sample_rows),
         own_rows(divide_up(token_rows, mesh.layout().tensor)),
         first_own_row(own_rows * mesh.tensor_rank()),
         all_rows(own_rows * mesh.layout().tensor) {}
 
+  static int64_t piece_length(const Layout& layout, int64_t length) {
+    if (!layout.is_ring()) return divide_up(length, layout.context);
+    // The fastest attention kernels need whole tiles, which are worth a little padding.
+    constexpr int64_t tile = 128;
+    const int64_t rows = divide_up(length, 2 * layout.context);
+    return rows >= 8 * tile ? round_up(rows, tile) : rows;
+  }
+
   /// Returns the position in its sample of one of `all_rows`, or -1 for padding.
   int64_t position(int64_t row) const {
-    const int64_t position = first_position + row % sample_rows;
+    const int64_t position = piece_starts[row % sample_rows / piece_rows] + row % piece_rows;
     return row < token_rows && position < length ? cached + position : -1;
   }
 
   int64_t samples;
   int64_t length;
+  int64_t piece_rows;
   int64_t sample_rows;
-  int64_t first_position;
+  std::array<int64_t, 2> piece_starts;
   int64_t token_rows;
   /// The rows that this rank has between blocks, and wherever no matrix is sharded.
   int64_t own_rows;

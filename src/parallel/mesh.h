@@ -6,6 +6,9 @@
 
 namespace weft {
 
+/// How attention spans the context ranks. `automatic` is Ulysses wherever the heads allow it.
+enum class ContextMode { automatic, ulysses, ring };
+
 /// The parallel sizes. Ranks are ordered as pipeline x data x context x tensor, with tensor
 /// innermost.
 struct Layout {
@@ -19,8 +22,13 @@ struct Layout {
   int expert_tensor = 1;
   /// The number of parts that a tensor-parallel collective is split into. The default is by shape.
   std::optional<int> tensor_parts;
+  ContextMode context_mode = ContextMode::automatic;
+  /// The most groups in which Ulysses communicates a rank's heads. The default is by shape.
+  std::optional<int> head_groups;
 
   int ranks() const { return pipeline * data * context * tensor; }
+  /// Valid once `automatic` has been resolved. See with_context_mode().
+  bool is_ring() const { return context > 1 && context_mode == ContextMode::ring; }
   int stage_ranks() const { return data * context * tensor; }
   /// The number of ranks that together hold one copy of a layer's experts.
   int dispatch_ranks() const { return expert * expert_tensor; }

@@ -63,6 +63,8 @@ EngineOptions random_options(unsigned seed) {
   options.memory.shard_ranks = narrow(seed / 2 % 3);
   if (seed % 5 < 2) options.rules = update_rules({.name = "muon"});
   if (seed % 3 == 0) options.layout.tensor_parts = 2;
+  if (seed % 5 < 2) options.layout.context_mode = ContextMode::ring;
+  if (seed % 5 == 2) options.layout.head_groups = 4;
   if (seed < first_seed_with_other_heads) return options;
   if (seed < first_seed_with_experts) {
     const ModelTask task = seed % 3 == 0 ? ModelTask::masked : ModelTask::classify;
@@ -124,6 +126,24 @@ TEST_CASE("in any layout, all ranks' collectives match, wherever each places its
   CHECK(std::ranges::all_of(traffic[0].calls, [&](const Call& call) {
     return call.role == traffic[0].roles[call.group];
   }));
+  CHECK_NOTHROW(check_traffic(traffic));
+}
+
+TEST_CASE("no overlap deadlocks on 1,024 ranks") {
+  EngineOptions options = options_for(
+      odd_qwen3, {.pipeline = 4, .data = 64, .context = 2, .tensor = 2, .virtual_stages = 2});
+  options.sequence_length = 32;
+  options.micro_batches = 2;
+  options.layout.tensor_parts = 2;
+  options.layout.head_groups = 2;
+  options.layout.context_mode = GENERATE(ContextMode::ulysses, ContextMode::ring);
+  std::vector<Traffic> traffic;
+  for (int rank = 0; rank < options.layout.ranks(); ++rank) {
+    Device device({.dry = true});
+    CountingNetwork network(rank);
+    dry_run(options, {}, rank, device, network);
+    traffic.push_back(network.traffic());
+  }
   CHECK_NOTHROW(check_traffic(traffic));
 }
 
@@ -238,11 +258,11 @@ TEST_CASE("rows make one exchange each way, and none when the experts are local"
 }
 
 TEST_CASE("stages are balanced by cost, the head included") {
-  // This head costs as much as 4.3 blocks.
+  // This head costs as much as 4.3 blocks, and attention is 0.17 of a block.
   const ModelConfig config = parse_model_config(llama_1b);
   using Counts = std::vector<double>;
   CHECK(blocks_per_virtual_stage(config, {.pipeline = 2}, 0) == Counts{10, 6});
-  CHECK(blocks_per_virtual_stage(config, {.pipeline = 4}, 0) == Counts{5, 5, 5, 1});
+  CHECK(blocks_per_virtual_stage(config, {.pipeline = 4}, 0) == Counts{5, 5.5, 5, 0.5});
   CHECK(blocks_per_virtual_stage(config, {.pipeline = 2, .virtual_stages = 2}, 0) ==
         Counts{5, 5, 5, 1});
   CHECK(blocks_per_virtual_stage(config, {.pipeline = 5}, 0) == Counts{4, 4, 4, 4, 0});
@@ -279,6 +299,13 @@ TEST_CASE("an impossible layout is refused with the nearest that work") {
                         ContainsSubstring("work:\n  --parallel.tensor=2\n"));
   CHECK_THROWS_WITH(complete_layout(config, {.pipeline = 2, .virtual_stages = 9}, 2),
                     ContainsSubstring("work:\n  --parallel.virtual-stages=8\n"));
+
+  CHECK(with_context_mode(config, complete_layout(config, {.context = 3}, 3)).is_ring());
+  CHECK_FALSE(with_context_mode(config, {.context = 4, .tensor = 8}).is_ring());
+  CHECK_THROWS_WITH(
+      complete_layout(config, {.context = 3, .context_mode = ContextMode::ulysses}, 6),
+      ContainsSubstring("parallel.context-mode=ring") &&
+          ContainsSubstring("work:\n  --parallel.context=2\n"));
 
   const ModelConfig experts = parse_model_config(mixtral);
   CHECK_THROWS_WITH(complete_layout(experts, {.expert = 3}, 6),

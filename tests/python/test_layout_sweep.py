@@ -158,6 +158,24 @@ HYBRID_SWEEP = [
         {"data": 4, "memory.zero": 1, "memory.chunk-size": "6KiB", **HYBRID},
     ),
 ]
+# Ring attention, which the model's eight heads force on three context ranks.
+RING = {"parallel.context-mode": "ring"}
+SHORT_SWEEP += [
+    (
+        {"family": "llama", "parallel.context": 2, "parallel.tensor": 2, "memory.zero": 2, **RING},
+        {"parallel.context": 3, "train.micro-batch": 2, "memory.recompute": "full"},
+    ),
+]
+RING_SWEEP = [
+    (
+        {"family": "gpt2", "parallel.context": 3, "parallel.pipeline": 2, "memory.zero": 3},
+        {"data": 2, "parallel.context": 2, "memory.recompute": "selective", **RING},
+    ),
+    (
+        {"family": "llama-moe", "parallel.context": 3, "parallel.expert": 3},
+        {"parallel.context": 4, "parallel.expert": 2, "memory.placement": "host", **RING},
+    ),
+]
 
 
 def name_of(case):
@@ -178,6 +196,8 @@ def train(run, case, overrides):
     if layout.get("parallel.tensor", 1) > 1 and layout.get("memory.zero", 1) != 0:
         # Matrices this small would never be split by their shape.
         layout["parallel.tensor-parts"] = 3
+    if layout.get("parallel.context", 1) > 1:
+        layout["parallel.head-groups"] = 4
     if layout.get("memory.placement") == "auto":
         # Just above the least that will do, so that only some chunks are offloaded.
         layout["memory.limit"] = int(1.03 * run.least_device_bytes(layout, ranks=ranks_of(case)))
@@ -214,7 +234,7 @@ def baseline(train_under):
             for cases in (CASES, EXPERT_CASES)
             for pair in itertools.pairwise(cases + cases[:1])
         ),
-        *(pytest.param(*pair, id=name_of(pair[0])) for pair in HYBRID_SWEEP),
+        *(pytest.param(*pair, id=name_of(pair[0])) for pair in HYBRID_SWEEP + RING_SWEEP),
         *(pytest.param(*pair, id=name_of(pair[0]), marks=pytest.mark.nccl) for pair in SHORT_SWEEP),
     ],
 )

@@ -92,7 +92,7 @@ def test_eval_under_a_layout(new_run, tiny_model, tmp_path):
     [
         ({"parallel.tensor": 3}, 3),
         ({"parallel.tensor": 2}, 3),
-        ({"parallel.context": 3}, 3),
+        ({"parallel.context": 3, "parallel.context-mode": "ulysses"}, 3),
         ({"parallel.pipeline": 4}, 4),
         ({"parallel.pipeline": 2, "parallel.virtual-stages": 2}, 2),
     ],

@@ -8,7 +8,7 @@
 namespace weft {
 
 /// Weight gradients that a block's backward pass holds back, so that they can run while it waits
-/// for a tensor-parallel collective. The block runs any that are left before it ends.
+/// for a collective. The block runs any that are left before it ends.
 class PostponedWork {
  public:
   /// A GEMM's `width` is the sharded side of its weight, and so measures its time.
@@ -22,6 +22,12 @@ class PostponedWork {
       waiting_.front().work();
       width -= waiting_.front().width;
     }
+  }
+
+  void run_newest() {
+    if (waiting_.empty()) return;
+    waiting_.back().work();
+    waiting_.pop_back();
   }
 
  private:

@@ -70,7 +70,8 @@ PendingRows reduce_scatter_parts(
 
 /// Postponing keeps operands alive for longer, so it is off wherever memory is short.
 bool postpones(const ModelContext& context) {
-  return context.tensor_ranks.size() > 1 && context.recompute == Recompute::none &&
+  const bool is_ulysses = context.context_ranks.size() > 1 && !context.mesh.layout().is_ring();
+  return (context.tensor_ranks.size() > 1 || is_ulysses) && context.recompute == Recompute::none &&
          context.config.moe.experts == 0;
 }
 
@@ -193,7 +194,12 @@ Buffer InputProjection::backward(const kernels::Values& own_input, Pending<Opera
   const Operand x =
       trains() ? input_operand(own_input, std::move(gathered), Along::columns) : Operand();
   for (size_t index = 0; index < matrices_.size(); ++index) {
-    add_weight_gradient_soon(context_, matrices_[index].linear, x, std::move(d_outs[index]));
+    const Linear& matrix = matrices_[index].linear;
+    if (context_.tensor_ranks.size() > 1) {
+      add_weight_gradient_soon(context_, matrix, x, std::move(d_outs[index]));
+    } else {
+      matrix.add_weight_gradient(x, std::move(d_outs[index]));
+    }
   }
   context_.postponed.run(width_that_hides_a_collective(context_));
   return d_input.take();
@@ -248,7 +254,7 @@ Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) con
 
 Operand OutputProjection::gradient(Operand d_own_output) const {
   Pending<Operand> d_output = gather_in_order(context_, std::move(d_own_output), parts_);
-  context_.postponed.run();
+  if (context_.tensor_ranks.size() > 1) context_.postponed.run();
   return linear_.gradient_source().take(d_output.take(), along_for_input(linear_.trains()));
 }
 

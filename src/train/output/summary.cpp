@@ -7,6 +7,7 @@
 #include <sstream>
 
 #include "architecture/inventory.h"
+#include "architecture/layout_check.h"
 #include "architecture/partition.h"
 #include "base/units.h"
 #include "hub/config_text.h"
@@ -119,6 +120,7 @@ std::string describe_mesh(const EngineOptions& options) {
   const Layout& layout = options.layout;
   std::string text = fmt::format("data {} x tensor {} x context {} x pipeline {}", layout.data,
                                  layout.tensor, layout.context, layout.pipeline);
+  if (with_context_mode(options.config, layout).is_ring()) text += "; ring attention";
   if (options.config.moe.experts == 0) return text;
   return text + fmt::format("; expert-data {} x expert {} x expert-tensor {}",
                             layout.stage_ranks() / layout.dispatch_ranks(), layout.expert,
