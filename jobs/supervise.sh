@@ -103,6 +103,9 @@ choose_launcher() {
       launcher=(srun --mpi="${WEFT_MPI:-pmix}" --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}")
       # --gpus-per-task would bar each rank from its neighbours' GPUs, which NCCL has to reach.
       [[ -z ${SLURM_GPUS_PER_TASK:-} ]] || launcher+=(--gpu-bind=none)
+      # srun would bind half of the ranks far from their GPUs, so weft is left to bind them.
+      [[ -z ${SLURM_GPUS_ON_NODE:-} || ${flags[*]}${SLURM_CPU_BIND+cpu-bind} == *cpu-bind* ]] ||
+        launcher+=(--cpu-bind=none)
       ;;
     mpirun)
       launcher=(mpirun ${SLURM_NTASKS:+-n "$SLURM_NTASKS"})

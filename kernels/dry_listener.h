@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/device.h"
+#include "kernels/kernel_shapes.h"
 
 namespace weft {
 
@@ -13,6 +14,8 @@ class DryListener {
   DryListener& operator=(const DryListener&) = delete;
   virtual ~DryListener() = default;
 
+  /// Some kernels report their shape just before their launch.
+  virtual void expect_shape(const KernelShape& /*shape*/) {}
   virtual void launch(Stream::Role role, std::string_view kernel, Cost cost) = 0;
   /// Reports work that the calling thread does itself, outside any stream.
   virtual void work_on_host(Cost cost) = 0;

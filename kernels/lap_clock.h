@@ -53,6 +53,7 @@ class LapClock {
 
  private:
   struct TimedWait {
+    std::vector<Stall>* stalls = nullptr;
     Errand errand;
     Event start;
     Event stop;
@@ -61,16 +62,19 @@ class LapClock {
   struct OpenLap {
     std::string_view region;
     Event start;
-    std::vector<TimedWait> waits;
+    std::vector<Stall> stalls;
   };
 
   Event now();
+  void read_finished_waits();
 
   Device& device_;
   std::vector<std::string_view> regions_;
   std::map<Stream::Role, Errand> errands_;
   std::map<const void*, Errand> errands_by_event_;
   std::deque<OpenLap> laps_;
+  /// These are read as soon as they finish, so that a long step needs few events.
+  std::deque<TimedWait> waits_;
 };
 
 /// Says what the work that was just queued on `stream` is for, if the device has a LapClock.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "kernels/dry_listener.h"
 #include "kernels/runtime/blocked_attention.h"
 #include "kernels/runtime/segment_batches.h"
 #include "kernels/runtime/state.h"
@@ -122,6 +123,12 @@ void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
   const Buffer workspace =
       options.gpu ? stream.allocate(DType::u8, 1, gpu_workspace_bytes(call, options.deterministic))
                   : Buffer();
+  if (DryListener* listener = listener_of(stream.device())) {
+    const Attention& attention = call.attention;
+    listener->expect_shape(AttentionShape{attention.samples, attention.length, attention.heads,
+                                          attention.kv_heads, attention.head_size,
+                                          suits_hopper(call, options.deterministic)});
+  }
   const Launch launch(stream, name, cost_of(call));
   if (!launch.dry()) stream.device().state().attender->attend(call, workspace);
 }

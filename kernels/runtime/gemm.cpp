@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/dry_listener.h"
 #include "kernels/elementwise.h"
 #include "kernels/runtime/state.h"
 
@@ -53,6 +54,12 @@ Cost cost_of(const Gemm& product) {
       .flops = 2 * product.out.size() * depth_of(product)};
 }
 
+void report_shape(Stream& stream, const Gemm& product) {
+  if (DryListener* listener = listener_of(stream.device())) {
+    listener->expect_shape(GemmShape{product.out.rows, product.out.cols, depth_of(product)});
+  }
+}
+
 /// Whether cuBLASLt's GELU epilogue applies. Tanh GELU is the only activation that cuBLASLt can
 /// fuse while also keeping the pre-activation.
 bool suits_gelu_epilogue(const Gemm& product, Activation activation, const Tensor& activated) {
@@ -72,6 +79,7 @@ void gemm(Stream& stream, const Gemm& product) {
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
   if (product.out.size() == 0) return;
   if (depth_of(product) == 0) return write_empty_product(stream, product);
+  report_shape(stream, product);
   const Launch launch(stream, "gemm", cost_of(product));
   if (!launch.dry()) stream.device().state().multiplier->multiply(product, {});
 }
@@ -83,6 +91,7 @@ void gemm_then_activate(Stream& stream, const Gemm& product, Activation activati
   std::optional<Launch> launch;
   if (stream.device().options().gpu && suits_gelu_epilogue(product, activation, activated)) {
     const Cost cost = cost_of(product);
+    report_shape(stream, product);
     launch.emplace(stream, "gemm", Cost{cost.bytes + activated.bytes(), cost.flops});
     if (launch->dry()) return;
     if (stream.device().state().multiplier->multiply_with_gelu(product, activated)) return;
@@ -98,6 +107,7 @@ bool can_multiply_fp8(Device& device) {
 void gemm_fp8(Stream& stream, const Fp8Gemm& product) {
   check_shapes(without_scales(product));
   check_types(product);
+  report_shape(stream, without_scales(product));
   const Launch launch(stream, "gemm_fp8", cost_of(without_scales(product)));
   if (!launch.dry()) stream.device().state().multiplier->multiply_fp8(product);
 }

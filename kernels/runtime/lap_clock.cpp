@@ -14,17 +14,24 @@ LapClock::~LapClock() { device_.state().lap_clock = nullptr; }
 
 Event LapClock::now() { return device_.state().backend->record_time(Stream::Role::compute); }
 
+void LapClock::read_finished_waits() {
+  Backend& backend = *device_.state().backend;
+  for (; !waits_.empty() && backend.happened(waits_.front().stop); waits_.pop_front()) {
+    const auto& [stalls, errand, start, stop] = waits_.front();
+    stalls->push_back({errand, backend.seconds_between(start, stop)});
+  }
+}
+
 std::vector<Lap> LapClock::take() {
   laps_.push_back({.start = now()});
   device_.compute().synchronize();
+  read_finished_waits();
   Backend& backend = *device_.state().backend;
   std::vector<Lap> laps;
   for (; laps_.size() > 1; laps_.pop_front()) {
-    const OpenLap& open = laps_.front();
-    laps.push_back({open.region, backend.seconds_between(open.start, laps_[1].start)});
-    for (const auto& [errand, start, stop] : open.waits) {
-      laps.back().stalls.push_back({errand, backend.seconds_between(start, stop)});
-    }
+    OpenLap& open = laps_.front();
+    laps.push_back(
+        {open.region, backend.seconds_between(open.start, laps_[1].start), std::move(open.stalls)});
   }
   laps_.front().start = now();
   return laps;
@@ -58,7 +65,9 @@ void LapClock::wait(const Event& event) {
       found != errands_by_event_.end() && found->second.role != Stream::Role::compute;
   Event start = is_timed ? now() : Event{};
   device_.state().backend->wait(Stream::Role::compute, event, device_.state().wait_check);
-  if (is_timed) laps_.back().waits.push_back({found->second, std::move(start), now()});
+  if (!is_timed) return;
+  waits_.push_back({&laps_.back().stalls, found->second, std::move(start), now()});
+  read_finished_waits();
 }
 
 void name_errand(Stream& stream, const void* source, int detail) {

@@ -11,6 +11,7 @@ Command eval_command();
 Command verify_command();
 Command plan_command();
 Command rehearse_command();
+Command calibrate_command();
 Command tokenize_command();
 Command export_command();
 Command upcycle_command();

@@ -3,6 +3,7 @@
 #include "deck/deck.h"
 #include "io/output_path.h"
 #include "parallel/world.h"
+#include "plan/start_planner.h"
 #include "train/commands.h"
 #include "train/output/run_folder.h"
 #include "train/setup.h"
@@ -32,7 +33,8 @@ ExitCode run_train(World& world, const Arguments& arguments) {
     check_run_folder(deck);
   });
   for (const std::string& note : idle_key_notes(settings)) say(world, "note: " + note);
-  return train(world, settings);
+  StartPlanner planner;
+  return train(world, planner, settings);
 }
 
 ExitCode run_eval(World& world, const Arguments& arguments) {
@@ -41,7 +43,8 @@ ExitCode run_eval(World& world, const Arguments& arguments) {
     require_key(deck, "data.valid");
     model = arguments.path("model");
   });
-  evaluate(world, settings, model);
+  StartPlanner planner;
+  evaluate(world, planner, settings, model);
   return ExitCode::done;
 }
 
@@ -51,7 +54,8 @@ ExitCode run_verify(World& world, const Arguments& arguments) {
     require_training_keys(deck);
     layers = arguments.count("layers");
   });
-  return verify(world, settings, layers);
+  StartPlanner planner;
+  return verify(world, planner, settings, layers);
 }
 
 }  // namespace

@@ -11,8 +11,12 @@ SearchResult search(const Arguments& arguments, Settings settings, const OpenMod
                     Machine machine, int ranks) {
   SearchSpace space{ranks, settings.train.global_batch};
   for (const Assignment& assignment : arguments.overrides) {
-    if (is_searched(assignment.key)) space.fixed_keys.insert(assignment.key);
+    if (is_searched(assignment.key) && !settings.automatic.open_keys.contains(assignment.key)) {
+      space.fixed_keys.insert(assignment.key);
+    }
   }
+  // No override could take the deck's hybrid sharding away again.
+  if (settings.memory.shard_ranks > 0) space.fixed_keys.insert(shard_ranks_key);
   // The deck's own layout need not work on these ranks, so the rest is completed without it.
   const Layout layout = std::exchange(settings.layout, {});
   const int64_t micro_batch = std::exchange(settings.train.micro_batch, 1);
@@ -25,9 +29,8 @@ SearchResult search(const Arguments& arguments, Settings settings, const OpenMod
 
 void run_plan(const Arguments& arguments) {
   const int ranks = rank_count(arguments, "ranks").value_or(1);
-  const std::string gpu = arguments.text("gpu").value_or(gpu_names()[0]);
-  const Settings settings = read_planned_settings(arguments, gpu != no_gpu);
-  const Machine machine = read_machine(arguments, settings, ranks, gpu);
+  const Settings settings = read_planned_settings(arguments, /*usually_gpu=*/true);
+  const Machine machine = read_machine(arguments, settings, ranks, gpu_names()[0]);
   const OpenModel model(open_config(settings), settings.model);
   const bool as_json = arguments.has("json");
 

@@ -8,6 +8,8 @@
 #include "deck/deck.h"
 #include "deck/deck_file.h"
 #include "hub/weight_files.h"
+#include "plan/automatic.h"
+#include "plan/machine_file.h"
 
 namespace weft {
 namespace {
@@ -59,10 +61,26 @@ std::optional<int64_t> planned_steps(const Settings& settings) {
   }
 }
 
+/// --gpu asks for another machine than the deck's file describes.
+std::optional<MachineFile> machine_file(const Arguments& arguments, const Settings& settings) {
+  if (arguments.has("machine") && arguments.has("gpu")) {
+    refuse("--machine and --gpu both name the GPU. Keep one");
+  }
+  const fs::path file = arguments.path("machine").value_or(settings.automatic.machine);
+  if (file.empty() || arguments.has("gpu")) return std::nullopt;
+  return MachineFile(file);
+}
+
+std::optional<std::string> planned_gpu(const Arguments& arguments, const Settings& settings) {
+  const std::optional<MachineFile> file = machine_file(arguments, settings);
+  return file ? file->gpu() : arguments.text("gpu");
+}
+
 }  // namespace
 
 std::vector<Flag> machine_flags(const std::string& usual_gpu) {
   std::vector<Flag> flags{
+      {"machine", "FILE", "What weft calibrate measured. (default: parallel.machine)"},
       {"gpu", "NAME", fmt::format("none is a CPU. (default: {})", usual_gpu), gpu_names()},
       {"network", "NAME", "Between nodes. (default: ib-ndr)", network_names()},
       {"ranks-per-node", "N", "(default: what is usual for the GPU)"},
@@ -84,20 +102,32 @@ std::optional<int> rank_count(const Arguments& arguments, const char* flag) {
 
 Machine read_machine(const Arguments& arguments, const Settings& settings, int ranks,
                      const std::string& usual_gpu) {
-  Machine machine =
-      make_machine(arguments.text("gpu").value_or(usual_gpu),
-                   arguments.text("network").value_or(network_names()[0]), settings.train.precision,
-                   ranks, rank_count(arguments, "ranks-per-node"));
+  const std::optional<MachineFile> file = machine_file(arguments, settings);
+  std::optional<int> ranks_per_node = rank_count(arguments, "ranks-per-node");
+  if (file && !ranks_per_node) ranks_per_node = file->ranks_per_node();
+  Machine machine = make_machine(planned_gpu(arguments, settings).value_or(usual_gpu),
+                                 arguments.text("network").value_or(network_names()[0]),
+                                 settings.train.precision, ranks, ranks_per_node);
+  if (file) {
+    const Machine sheet = machine;
+    file->apply_to(machine);
+    if (arguments.has("network")) {
+      machine.network = sheet.network;
+      machine.network_bandwidth = sheet.network_bandwidth;
+      machine.network_link = sheet.network_link;
+    }
+  }
   if (!machine.gpu && arguments.has("gpu-memory")) {
     refuse(
         "--gpu none has no --gpu-memory. Give a node's memory with --host-memory, or a rank's with "
         "--memory.limit");
   }
   if (const auto bytes = positive_size(arguments, "gpu-memory")) machine.device_bytes = bytes;
-  machine.host_bytes = positive_size(arguments, "host-memory");
+  if (const auto bytes = positive_size(arguments, "host-memory")) machine.host_bytes = bytes;
   if (const auto tflops = arguments.number("tflops")) {
     if (*tflops < 1e-3 || *tflops > 1e6) refuse("--tflops {}: give 0.001 to 1000000", *tflops);
     machine.flops = 1e12 * *tflops;
+    machine.compute_share = 1;
   }
   for (const Bandwidth& bandwidth : bandwidths) {
     if (const auto bytes = positive_size(arguments, bandwidth.flag)) {
@@ -112,8 +142,10 @@ Machine read_machine(const Arguments& arguments, const Settings& settings, int r
   return machine;
 }
 
-Settings read_planned_settings(const Arguments& arguments, bool gpu) {
+Settings read_planned_settings(const Arguments& arguments, bool usually_gpu) {
   const fs::path deck = arguments.operands[0];
+  const auto name = planned_gpu(arguments, read_deck(deck, arguments.overrides));
+  const bool gpu = name ? *name != no_gpu : usually_gpu;
   const std::vector<Assignment> lines = read_deck_file(deck);
   std::vector<Assignment> overrides = arguments.overrides;
   const auto set_default = [&](const std::string& key, const char* value) {
@@ -158,6 +190,8 @@ void refuse_endless(int64_t micro_batches, const ModelConfig& config) {
 Job read_job(const Settings& settings, const OpenModel& model, const Machine& machine, int ranks) {
   Job job = make_job(complete_settings(settings, model, ranks), model.config, machine);
   refuse_endless(job.options.micro_batches, model.config);
+  job.options.micro_batch = settings.train.micro_batch;  // Another layout may not limit it.
+  apply(choose_open_keys(job, settings.automatic.open_keys), job.global_batch(), job.options);
   return job;
 }
 

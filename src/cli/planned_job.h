@@ -16,14 +16,14 @@ Machine read_machine(const Arguments& arguments, const Settings& settings, int r
                      const std::string& usual_gpu);
 
 /// Reads the deck with the defaults of the build that would run the job, which may not be this one.
-Settings read_planned_settings(const Arguments& arguments, bool gpu);
+Settings read_planned_settings(const Arguments& arguments, bool usually_gpu);
 /// Opens only the config, so that a job can be planned before its weights are downloaded.
 ModelFiles open_config(const Settings& settings);
 
 /// `settings` are those of complete_settings().
 Job make_job(const Settings& settings, const ModelConfig& config, Machine machine);
 void refuse_endless(int64_t micro_batches, const ModelConfig& config);
-/// Completes the settings and makes their job.
+/// Completes the settings, chooses their open keys as a run would, and makes their job.
 Job read_job(const Settings& settings, const OpenModel& model, const Machine& machine, int ranks);
 
 }  // namespace weft

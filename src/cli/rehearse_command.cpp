@@ -28,8 +28,7 @@ RehearsalOptions read_rehearsal_options(const Arguments& arguments, const Settin
 
 void run_rehearse(const Arguments& arguments) {
   const int ranks = rank_count(arguments, "ranks").value_or(1);
-  const bool gpu = arguments.has("gpu") ? arguments.text("gpu") != no_gpu : built_for_gpu();
-  const Settings settings = read_planned_settings(arguments, gpu);
+  const Settings settings = read_planned_settings(arguments, built_for_gpu());
   const RehearsalOptions options = read_rehearsal_options(arguments, settings, ranks);
   const OpenModel model(open_config(settings), settings.model);
   if (arguments.has("routing") && model.config.moe.experts == 0) {

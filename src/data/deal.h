@@ -19,6 +19,8 @@ struct PackLimits {
   /// Returns the length of a pack that holds `used` tokens. There are only 16 lengths between one
   /// power of two and the next, because each new shape of a GEMM has to be tuned.
   int64_t trimmed(int64_t used) const;
+
+  bool operator==(const PackLimits&) const = default;
 };
 
 /// One data-parallel rank's place in a step. By default it reads all samples, in order.
@@ -33,6 +35,7 @@ struct BatchShare {
   PackLimits pack;
 
   int64_t most_micro_batches() const { return divide_up(global_batch, ranks * micro_batch); }
+  bool operator==(const BatchShare&) const = default;
 };
 
 /// One rank's samples. All ranks have equally many micro-batches of one shape, which may be empty.

@@ -118,6 +118,11 @@ Settings read_deck(const fs::path& file, const std::vector<Assignment>& override
       !replaced.contains("optimizer.momentum")) {
     settings.optimizer.momentum = muon_default_momentum;
   }
+  for (const char* key : layout_keys) {
+    const bool is_given =
+        replaced.contains(key) || std::ranges::count(lines, key, &Assignment::key) > 0;
+    if (settings.automatic.layout && !is_given) settings.automatic.open_keys.insert(key);
+  }
   check_agreement(settings);
 
   // Sorting by KEY applies an object before its fields, and keeps a resume from taking a new order

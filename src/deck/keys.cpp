@@ -61,6 +61,20 @@ struct Section {
   }
 };
 
+/// Lets a key take the value "auto", which keeps it among the open keys.
+void let_planner_choose(Key& key) {
+  key.choices = {"auto"};
+  key.read = [name = key.name, read = key.read](Settings& settings, auto text,
+                                                const fs::path& base) {
+    if (folded(text) == "auto") return;
+    read(settings, text, base);
+    settings.automatic.open_keys.erase(name);
+  };
+  key.write = [name = key.name, write = key.write](const Settings& settings) {
+    return settings.automatic.open_keys.contains(name) ? Texts{"auto"} : write(settings);
+  };
+}
+
 void add_model_keys(std::vector<Key>& keys) {
   using O = ModelOptions;
   const Section<O> model{keys, &Settings::model};
@@ -155,8 +169,9 @@ void add_train_keys(std::vector<Key>& keys) {
   Section<DataOptions>{keys, &Settings::data}.add(
       "train.batch-ramp", &DataOptions::batch_ramp, batch_ramp(), shapes_result,
       "The global batch grows evenly from START samples over that many STEPS.");
-  train.add("train.micro-batch", &O::micro_batch, count(1, 1 << 30), free_to_change,
-            "Samples per forward pass on one data-parallel rank.");
+  let_planner_choose(train.add(
+      micro_batch_key, &O::micro_batch, count(1, 1 << 30), free_to_change,
+      "Samples per forward pass on one data-parallel rank. auto takes the fastest that fits."));
   train.add(
       "train.precision", &O::precision,
       one_of<DType>({"fp32", "bf16", "fp16", "fp8"},
@@ -255,6 +270,13 @@ void add_layout_keys(std::vector<Key>& keys) {
                "The number of ranks that each layer's experts are divided among.");
   parallel.add("parallel.expert-tensor", &Layout::expert_tensor, ways, free_to_change,
                "The number of ranks that each expert's matrices are sharded across.");
+  const Section<AutomaticOptions> automatic{keys, &Settings::automatic};
+  automatic.add("parallel.auto", &AutomaticOptions::layout, on_or_off(), free_to_change,
+                "Each start chooses the layout, ZeRO and recomputation keys that the deck leaves "
+                "unset, for the ranks that it got.");
+  automatic.add("parallel.machine", &AutomaticOptions::machine, path(), free_to_change,
+                "A file from weft calibrate, by which speed is estimated.",
+                "this GPU's data sheet");
 
   using O = MemoryOptions;
   const Section<O> memory{keys, &Settings::memory};

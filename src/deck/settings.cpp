@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <utility>
+
 #include "deck/keys.h"
 #include "deck/values.h"
 #include "io/file.h"
@@ -39,6 +41,7 @@ std::string deck_text(const Settings& settings) {
       section = key.section();
       text += fmt::format("\n[{}]\n", section);
     }
+    if (key.name != micro_batch_key && settings.automatic.open_keys.contains(key.name)) continue;
     for (const std::string& value : key.write(settings)) {
       text += fmt::format("{} = {}\n", key.leaf(), quote_value(value));
     }
@@ -46,9 +49,25 @@ std::string deck_text(const Settings& settings) {
   return text;
 }
 
+std::string chosen_overrides(Settings settings) {
+  const std::set<std::string> open = std::exchange(settings.automatic.open_keys, {});
+  std::vector<std::string> words;
+  for (const char* name : layout_keys) {
+    const Key& key = find_key(name);
+    const std::vector<std::string> values = key.write(settings);
+    const bool is_usual = name != std::string_view(micro_batch_key) && values == key.write({});
+    if (open.contains(name) && !is_usual)
+      words.push_back(fmt::format("--{}={}", name, values.at(0)));
+  }
+  return fmt::format("{}", fmt::join(words, " "));
+}
+
 std::string saved_deck_text(Settings settings) {
   move_outputs(settings, ".");
-  return std::string(saved_header) + deck_text(settings);
+  const std::string chosen = chosen_overrides(settings);
+  return std::string(saved_header) +
+         (chosen.empty() ? "" : fmt::format("# The planner chose {}\n", chosen)) +
+         deck_text(settings);
 }
 
 bool is_saved_deck(const fs::path& file) {

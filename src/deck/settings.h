@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -40,7 +41,7 @@ struct TrainOptions {
   std::optional<double> epochs;
   std::optional<int64_t> tokens;
   int64_t global_batch = 0;  ///< 0 if the deck has none, which only `weft eval` allows.
-  int64_t micro_batch = 1;
+  int64_t micro_batch = 1;   ///< If the deck says auto, this is 1 until the planner has chosen.
   DType precision = built_for_gpu() ? DType::bf16 : DType::fp32;
   bool fp32_residual = false;
   double z_loss = 0;
@@ -70,6 +71,22 @@ struct RunOptions {
   bool profile = false;
 };
 
+constexpr const char* micro_batch_key = "train.micro-batch";
+constexpr const char* shard_ranks_key = "memory.shard-ranks";
+/// The keys that `weft plan --search` and parallel.auto choose. None of them changes the result.
+constexpr const char* layout_keys[] = {
+    "parallel.tensor", "parallel.context",       "parallel.pipeline", "parallel.virtual-stages",
+    "parallel.expert", "parallel.expert-tensor", micro_batch_key,     "memory.zero",
+    shard_ranks_key,   "memory.recompute",       "memory.placement"};
+
+/// What a deck leaves to the planner.
+struct AutomaticOptions {
+  bool layout = false;
+  std::filesystem::path machine;  ///< Empty if the deck has none.
+  /// These stay open in a saved deck, whatever values they have been given since.
+  std::set<std::string> open_keys{micro_batch_key};
+};
+
 inline std::filesystem::path default_cache_folder(const RunOptions& run) {
   return run.dir / "cache";
 }
@@ -80,6 +97,7 @@ struct Settings {
   TrainOptions train;
   OptimizerOptions optimizer;
   Layout layout;  ///< The data-parallel size has no key, and takes the remaining ranks.
+  AutomaticOptions automatic;
   MemoryOptions memory;
   MoeOptions moe;
   CheckpointOptions checkpoint;
@@ -88,6 +106,9 @@ struct Settings {
 
 /// Writes every value in effect in the syntax of a deck.
 std::string deck_text(const Settings& settings);
+
+/// Returns the values of the open keys as overrides, such as "--train.micro-batch=4".
+std::string chosen_overrides(Settings settings);
 
 /// Returns the text of a run's deck.ini. Its output paths are relative to that file, so the deck of
 /// a copied run trains the copy.

@@ -1,6 +1,6 @@
-weft_library(parallel EXCEPT mpi_ nccl_
+weft_library(parallel EXCEPT mpi_network nccl_network
   PUBLIC weft_kernels
-  PRIVATE weft_io MPI::MPI_CXX Threads::Threads)
+  PRIVATE weft_io weft::hwloc MPI::MPI_CXX Threads::Threads)
 
 # nccl_network.cpp and mpi_network.cpp both define make_network, and one of them is linked.
 if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)

@@ -24,6 +24,7 @@ struct World::State {
   int size = 1;
   int node_rank = 0;
   int node_size = 1;
+  std::vector<int> nodes;
   std::vector<std::string> hosts;
   Activity activity;
   std::optional<Watchdog> watchdog;
@@ -107,7 +108,13 @@ World::World() : state_(std::make_unique<State>()) {
             "MPI_Comm_split_type");
   MPI_Comm_rank(node, &state.node_rank);
   MPI_Comm_size(node, &state.node_size);
+  int first_on_node = state.rank;
+  check_mpi(MPI_Bcast(&first_on_node, 1, MPI_INT, 0, node), "MPI_Bcast");
   MPI_Comm_free(&node);
+  state.nodes.resize(state.size);
+  check_mpi(
+      MPI_Allgather(&first_on_node, 1, MPI_INT, state.nodes.data(), 1, MPI_INT, state.control),
+      "MPI_Allgather");
   state.hosts = gather(host_name());
   state.watchdog.emplace(state.activity, state.control, state.hosts);
 }
@@ -128,6 +135,7 @@ int World::rank() const { return state_->rank; }
 int World::size() const { return state_->size; }
 int World::node_rank() const { return state_->node_rank; }
 int World::node_size() const { return state_->node_size; }
+int World::node_of(int rank) const { return state_->nodes.at(rank); }
 const std::string& World::host_of(int rank) const { return state_->hosts.at(rank); }
 Activity& World::activity() { return state_->activity; }
 MPI_Comm mpi_communicator(World& world) { return world.state().libraries; }

@@ -41,6 +41,8 @@ class World {
   /// The rank and size among the ranks that share this rank's memory.
   int node_rank() const;
   int node_size() const;
+  /// Names a rank's node by the lowest rank on it.
+  int node_of(int rank) const;
   const std::string& host() const { return host_of(rank()); }
   const std::string& host_of(int rank) const;
 

@@ -15,11 +15,8 @@ namespace {
 constexpr int64_t most_virtual_stages = 8;
 // Micro-batches larger than this are no faster.
 constexpr int64_t most_micro_batch = 4096;
-
-constexpr std::string_view searched_keys[] = {
-    "parallel.tensor",  "parallel.context",       "parallel.pipeline", "parallel.virtual-stages",
-    "parallel.expert",  "parallel.expert-tensor", "train.micro-batch", "memory.zero",
-    "memory.recompute", "memory.placement"};
+// A ring attends to shorter slices than this too slowly to be worth trying.
+constexpr int64_t least_ring_tokens = 1024;
 
 using Values = std::vector<int>;
 
@@ -52,7 +49,12 @@ void vary_dense_mesh(Lister& lister, const Job& job, const SearchSpace& space) {
     return divisors(std::gcd<int64_t>(ranks, config.heads), job.machine.ranks_per_node);
   });
   lister.vary("parallel.context", &Layout::context, [&](const Layout& layout) {
-    return divisors(std::gcd<int64_t>(ranks, config.heads) / layout.tensor, ranks);
+    Values sizes = divisors(ranks / layout.tensor);
+    std::erase_if(sizes, [&](int size) {
+      return config.heads % (layout.tensor * size) != 0 &&
+             job.options.sequence_length / size < least_ring_tokens;
+    });
+    return sizes;
   });
   lister.vary("parallel.pipeline", &Layout::pipeline, [&](const Layout& layout) {
     return divisors(ranks / layout.tensor / layout.context, std::ssize(config.layers));
@@ -63,14 +65,30 @@ void vary_dense_mesh(Lister& lister, const Job& job, const SearchSpace& space) {
   }
   // complete_layout() knows the model's own rules, but is slow, so it is asked last.
   std::erase_if(lister.choices, [&](const Choice& choice) {
-    const Layout& mesh = choice.layout;
-    if (mesh.data == 0 || space.global_batch % mesh.data != 0) return true;
+    Layout mesh = choice.layout;
+    mesh.virtual_stages = mesh.expert = mesh.expert_tensor = 1;
+    if (mesh.data == 0) return true;
     try {
-      complete_layout(config, {mesh.pipeline, 1, mesh.context, mesh.tensor}, ranks);
+      complete_layout(config, mesh, ranks);
       return false;
     } catch (const Error&) {
       return true;
     }
+  });
+}
+
+void vary_sharding(Lister& lister, const Job& job) {
+  const int ranks_per_node = job.machine.ranks_per_node;
+  lister.vary(shard_ranks_key, &Choice::shard_ranks, [&](const Layout& layout) {
+    const int on_a_node = ranks_per_node / layout.tensor;
+    const bool is_hybrid = ranks_per_node % layout.tensor == 0 && on_a_node > 1 &&
+                           layout.data * layout.context > on_a_node;
+    return is_hybrid ? Values{0, on_a_node} : Values{0};
+  });
+  std::erase_if(lister.choices, [](const Choice& choice) {
+    const int replicas = choice.layout.data * choice.layout.context;
+    return choice.shard_ranks > 0 && choice.shard_ranks < replicas &&
+           replicas % choice.shard_ranks != 0;
   });
 }
 
@@ -127,24 +145,49 @@ void drop_shapes_that_fp8_refuses(std::vector<Choice>& choices, const Job& job,
 
 void apply(const Choice& choice, int64_t global_batch, EngineOptions& options) {
   options.layout = choice.layout;
-  options.micro_batch = choice.micro_batch;
+  options.micro_batch = std::min(
+      choice.micro_batch, divide_up(global_batch, choice.layout.data) * options.sample_sequences);
   options.set_global_batch(global_batch);
   options.memory.zero = choice.zero;
   options.memory.recompute = choice.recompute;
   options.memory.placement = choice.placement;
+  options.memory.shard_ranks = choice.shard_ranks;
+}
+
+bool same_groups(const Choice& a, const Choice& b) {
+  const auto sizes = [](const Choice& choice) {
+    const Layout& x = choice.layout;
+    return std::tie(x.pipeline, x.context, x.tensor, x.expert, x.expert_tensor, choice.shard_ranks);
+  };
+  return sizes(a) == sizes(b);
+}
+
+std::vector<int> micro_batch_sizes(const EngineOptions& options, const Layout& layout,
+                                   int64_t global_batch) {
+  const int64_t samples = divide_up(global_batch, layout.data);
+  Values sizes = divisors(samples, most_micro_batch);
+  for (int64_t near = 2; near <= std::min(samples, most_micro_batch); near *= 2) {
+    sizes.push_back(narrow(divide_up(samples, divide_up(samples, near))));
+  }
+  std::ranges::sort(sizes);
+  sizes.erase(std::unique(sizes.begin(), sizes.end()), sizes.end());
+  for (int& size : sizes) size *= narrow(options.sample_sequences);
+  return sizes;
 }
 
 std::vector<KeyValue> keys_of(const Choice& choice, const ModelConfig& config) {
-  const Settings settings{
-      .train = {.micro_batch = choice.micro_batch},
-      .layout = choice.layout,
-      .memory = {
-          .zero = choice.zero, .placement = choice.placement, .recompute = choice.recompute}};
+  const Settings settings{.train = {.micro_batch = choice.micro_batch},
+                          .layout = choice.layout,
+                          .automatic = {.open_keys = {}},
+                          .memory = {.zero = choice.zero,
+                                     .shard_ranks = choice.shard_ranks,
+                                     .placement = choice.placement,
+                                     .recompute = choice.recompute}};
   std::vector<KeyValue> values;
-  for (const std::string_view name : searched_keys) {
+  for (const std::string_view name : layout_keys) {
     if (config.moe.experts == 0 && name.starts_with("parallel.expert")) continue;
     const Key& key = find_key(name);
-    values.push_back({&key, key.write(settings).at(0)});
+    for (const std::string& value : key.write(settings)) values.push_back({&key, value});
   }
   return values;
 }
@@ -158,7 +201,7 @@ std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& c
 }
 
 bool is_searched(const std::string& key) {
-  return std::ranges::find(searched_keys, key) != std::end(searched_keys);
+  return std::ranges::find(layout_keys, key) != std::end(layout_keys);
 }
 
 std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
@@ -166,20 +209,25 @@ std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
   const MemoryOptions& memory = job.options.memory;
   Lister lister{space,
                 {{job.options.layout, job.options.micro_batch, memory.zero, memory.recompute,
-                  memory.placement}}};
+                  memory.placement, memory.shard_ranks}}};
   vary_dense_mesh(lister, job, space);
   vary_experts(lister, job);
+  const auto leaves_ranks_idle = [&](const Choice& choice) {
+    return choice.layout.data > space.global_batch;
+  };
+  if (!std::ranges::all_of(lister.choices, leaves_ranks_idle))
+    std::erase_if(lister.choices, leaves_ranks_idle);
+  vary_sharding(lister, job);
   lister.vary("parallel.virtual-stages", &Layout::virtual_stages, [&](const Layout& layout) {
     Values all(layout.pipeline == 1 ? 1 : std::min(layers / layout.pipeline, most_virtual_stages));
     std::iota(all.begin(), all.end(), 1);
     return all;
   });
   lister.vary("train.micro-batch", &Choice::micro_batch, [&](const Layout& layout) {
-    return divisors(space.global_batch / layout.data, most_micro_batch);
+    return micro_batch_sizes(job.options, layout, space.global_batch);
   });
   std::erase_if(lister.choices, [&](const Choice& choice) {
-    return choice.layout.virtual_stages > layers / choice.layout.pipeline ||
-           space.global_batch / choice.layout.data % choice.micro_batch != 0;
+    return choice.layout.virtual_stages > layers / choice.layout.pipeline;
   });
   if (job.options.fp8) drop_shapes_that_fp8_refuses(lister.choices, job, space.global_batch);
   lister.vary("memory.recompute", &Choice::recompute, [](const Layout&) {

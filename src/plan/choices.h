@@ -15,7 +15,11 @@ struct Choice {
   int zero = 1;
   Recompute recompute = Recompute::none;
   Placement placement = Placement::device;
+  int shard_ranks = 0;
 };
+
+/// Whether both connect the same process groups.
+bool same_groups(const Choice& a, const Choice& b);
 
 void apply(const Choice& choice, int64_t global_batch, EngineOptions& options);
 
@@ -25,6 +29,7 @@ struct KeyValue {
 };
 
 /// Returns every key that the search sets for this model, even those that equal the deck's.
+/// Sharding over all replicas has no value, and is left out.
 std::vector<KeyValue> keys_of(const Choice& choice, const ModelConfig& config);
 /// Returns the same keys as command-line overrides, such as "--parallel.tensor=8".
 std::vector<std::string> overrides_of(const Choice& choice, const ModelConfig& config);
@@ -33,10 +38,16 @@ struct SearchSpace {
   int ranks = 1;
   int64_t global_batch = 1;
   std::set<std::string> fixed_keys;  ///< These keep the job's values.
+  bool only_best = false;            ///< Without a ranking, most layouts are ruled out sooner.
 };
 
 /// Whether the search sets this key, unless it is fixed.
 bool is_searched(const std::string& key);
+
+/// The micro-batches worth trying, in ascending order: the divisors of a rank's samples, and near
+/// each power of two the size that pads them least.
+std::vector<int> micro_batch_sizes(const EngineOptions& options, const Layout& layout,
+                                   int64_t global_batch);
 
 /// Lists the choices that meet the divisibility rules and suit the precision, all with the job's
 /// placement. Those that save less memory come first.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "kernels/node.h"
 
@@ -17,7 +18,7 @@ int64_t nccl_bytes_of(const Machine& machine, const Network::Connection& connect
   const auto& [group, links, role] = connection;
   const int64_t members = std::ssize(group);
   const int64_t local = std::ranges::lower_bound(group, machine.ranks_per_node) - group.begin();
-  const bool nvlink = local > 1 && machine.node_bandwidth >= 100e9;
+  const bool nvlink = local > 1 && machine.has_nvlink();
 
   // Collectives have a ring and a tree on each channel.
   int64_t bytes = channel_bytes * 2 * std::min(nvlink ? 24 : 4, most_channels(role));
@@ -43,6 +44,14 @@ std::vector<Network::Connection> Job::connections() const {
   for (const int holders : {1, narrow(divide_up(tensor, config.kv_heads)), tensor}) {
     network.connect(mesh.replica_group({.tensor_ranks = holders}));
   }
+  if (const Group replicas = mesh.replica_group({}); options.memory.shard_ranks > 0) {
+    const int shards = std::gcd(options.memory.shard_ranks, narrow(std::ssize(replicas)));
+    Group copies;
+    for (size_t index = 0; index < replicas.size(); index += shards)
+      copies.push_back(replicas[index]);
+    network.connect(Group(replicas.begin(), replicas.begin() + shards));
+    network.connect(copies);
+  }
   network.connect(mesh.replica_group({.both_ends = config.tied_embeddings}));
   network.connect(mesh.replica_group({.of_experts = config.moe.experts > 0}));
   return network.connections();
@@ -61,12 +70,23 @@ int64_t Job::nccl_bytes() const {
 }
 
 DeviceLimit Job::limit() const {
+  if (free_limit) {
+    if (free_limit->is_set || !nccl_is_to_come) return *free_limit;
+    return {std::max<int64_t>(free_limit->bytes - nccl_bytes(), 0), false};
+  }
   const int64_t taken = machine.gpu ? gpu_context_bytes + nccl_bytes() : 0;
   return device_limit(machine.device_bytes.value_or(no_limit) - taken, machine.gpu, options.memory);
 }
 
 MemoryPlan Job::memory_of_rank(int rank) const {
   return fit_memory(options, duties, rank, dry_device(), limit().bytes);
+}
+
+Job Job::within(std::span<const MemoryPlan> stages) const {
+  Job job = *this;
+  job.options.has_room_for_fp8_weights =
+      std::ranges::all_of(stages, &MemoryPlan::has_room_for_fp8_weights);
+  return job;
 }
 
 int64_t Job::node_bytes(std::span<const MemoryPlan> stages) const {

@@ -16,6 +16,9 @@ struct Job {
   bool deterministic = false;
   std::optional<int64_t> steps;
   Machine machine;
+  /// The limit that a starting run has found, which replaces the machine's memory.
+  std::optional<DeviceLimit> free_limit;
+  bool nccl_is_to_come = false;  ///< Whether that was before the groups were connected.
 
   DeviceOptions dry_device() const {
     return {.deterministic = deterministic, .dry = true, .gpu = machine.gpu};
@@ -39,6 +42,8 @@ struct Job {
   /// The limit that the run would find on an empty device, after connecting its groups.
   DeviceLimit limit() const;
   MemoryPlan memory_of_rank(int rank) const;
+  /// Returns the job without its cache of fp8 weights, if one of these stages has no room for it.
+  Job within(std::span<const MemoryPlan> stages) const;
   /// The host memory needed on the node that needs most.
   int64_t node_bytes(std::span<const MemoryPlan> stages) const;
 };

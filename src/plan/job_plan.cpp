@@ -63,14 +63,17 @@ JobPlan plan_job(const Job& job) {
     plan.host_bytes = std::max(plan.host_bytes, memory.host_bytes);
     device_chunks.push_back(memory.device_chunks);
 
-    const StageTimeline timeline = time_stage(job, stage, memory.device_chunks);
+    const StageTimeline timeline = time_stage(job.within(plan.memory), stage, memory.device_chunks);
     plan.traffic.push_back(timeline.traffic);
+    for (const Purpose purpose : all_purposes) {
+      plan.exposed[purpose] += timeline.exposed[purpose] / stages;
+    }
     for (size_t kind = 0; kind < plan.kernels.size(); ++kind) {
       plan.kernels[kind] += timeline.kernels[kind] / stages;
     }
   }
   plan.node_bytes = job.node_bytes(plan.memory);
-  plan.speed = estimate_speed(job, device_chunks);
+  plan.speed = estimate_speed(job.within(plan.memory), device_chunks);
   return plan;
 }
 

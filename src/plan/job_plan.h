@@ -18,7 +18,8 @@ struct JobPlan {
   std::vector<StepTraffic> traffic;
 
   Speed speed;
-  KernelSeconds kernels{};  ///< Means over the stages.
+  KernelSeconds kernels{};  ///< This and `exposed` are means over the stages.
+  ByPurpose<double> exposed;
   /// The number of calls on all ranks, if check_collectives() has run.
   std::optional<int64_t> matched_calls;
 

@@ -12,6 +12,7 @@ struct GpuSheet {
   std::string_view name;
   const char* title;  ///< The name by which peak_flops_of() looks it up.
   int capability;
+  int multiprocessors;
   int on_a_node;
   double gib;  ///< As CUDA reports it, which is less than the nominal size.
   double memory_gb_s;
@@ -19,16 +20,16 @@ struct GpuSheet {
   double pcie_gb_s;
 };
 
-constexpr GpuSheet gpu_sheets[] = {{"h100", "H100 SXM 80GB", 90, 8, 79.2, 3350, 450, 64},
-                                   {"h100-pcie", "H100 PCIe 80GB", 90, 4, 79.2, 2000, 64, 64},
-                                   {"h200", "H200 SXM 141GB", 90, 8, 139.7, 4800, 450, 64},
-                                   {"gh200", "GH200 96GB", 90, 4, 94.5, 4000, 450, 450},
-                                   {"b200", "B200 180GB", 100, 8, 178.3, 7700, 900, 64},
-                                   {"a100", "A100 SXM 80GB", 80, 8, 79.2, 2039, 300, 32},
-                                   {"a100-40gb", "A100 SXM 40GB", 80, 4, 39.4, 1555, 300, 32},
-                                   {"l40s", "L40S 48GB", 89, 4, 44.4, 864, 32, 32},
+constexpr GpuSheet gpu_sheets[] = {{"h100", "H100 SXM 80GB", 90, 132, 8, 79.2, 3350, 450, 64},
+                                   {"h100-pcie", "H100 PCIe 80GB", 90, 114, 4, 79.2, 2000, 64, 64},
+                                   {"h200", "H200 SXM 141GB", 90, 132, 8, 139.7, 4800, 450, 64},
+                                   {"gh200", "GH200 96GB", 90, 132, 4, 94.5, 4000, 450, 450},
+                                   {"b200", "B200 180GB", 100, 148, 8, 178.3, 7700, 900, 64},
+                                   {"a100", "A100 SXM 80GB", 80, 108, 8, 79.2, 2039, 300, 32},
+                                   {"a100-40gb", "A100 SXM 40GB", 80, 108, 4, 39.4, 1555, 300, 32},
+                                   {"l40s", "L40S 48GB", 89, 142, 4, 44.4, 864, 32, 32},
                                    // These are guesses for one core.
-                                   {no_gpu, "CPU", 0, 64, 0, 15, 5, 15}};
+                                   {no_gpu, "CPU", 0, 0, 64, 0, 15, 5, 15}};
 
 // A CPU computes in fp32 whatever the precision.
 constexpr double cpu_core_flops = 1e11;
@@ -101,6 +102,7 @@ Machine make_machine(const std::string& gpu, const std::string& network, DType p
                   .network = port.title,
                   .gpu = is_gpu,
                   .capability = device.capability,
+                  .multiprocessors = device.multiprocessors,
                   .ranks_per_node = on_a_node,
                   .flops = is_gpu ? peak_flops_of(device.title, precision) : cpu_core_flops,
                   .fp8_speedup = has_fp8(device.capability) ? 2.0 : 1.0,

@@ -9,6 +9,11 @@
 
 namespace weft {
 
+struct LinkTraits {
+  double hop_seconds = 0;
+  double exchange_share = 1;  ///< An all-to-all's rate, as a fraction of an all-gather's.
+};
+
 /// Rates are data-sheet figures for one rank, per second and per direction. rates.cpp has the
 /// fractions of them that a run reaches.
 struct Machine {
@@ -16,6 +21,7 @@ struct Machine {
   std::string network;
   bool gpu = true;
   int capability = 0;  ///< The CUDA compute capability, as 89 for 8.9.
+  int multiprocessors = 0;
   int ranks_per_node = 1;
   std::optional<int64_t> device_bytes;  ///< One rank's memory as the driver reports it, if limited.
   std::optional<int64_t> host_bytes;    ///< One node's memory.
@@ -28,6 +34,12 @@ struct Machine {
   double pcie_bandwidth = 0;
   /// The bandwidth of the host's AdamW, which is measured since no data sheet gives it.
   double host_bandwidth = 0;
+
+  /// These are assumed, unless `weft calibrate` has measured them.
+  double compute_share = 1;  ///< The rate of GEMMs and attention, as a fraction of the usual one.
+  LinkTraits node_link{1e-6};
+  LinkTraits network_link{4e-6};
+  std::optional<double> disk_bandwidth;  ///< What a whole job writes per second.
 
   bool has_nvlink() const { return node_bandwidth >= 100e9; }
   int node_of(int rank) const { return rank / ranks_per_node; }

@@ -1,6 +1,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "plan/advice.h"
 #include "plan/plan_output.h"
 
 namespace weft {
@@ -85,6 +86,10 @@ Json estimates_of(const JobPlan& plan) {
   json["attention_s"] = plan.kernels[static_cast<int>(KernelKind::attention)];
   json["other_kernels_s"] = plan.kernels[static_cast<int>(KernelKind::other)];
   json["waiting_s"] = plan.waiting_seconds();
+  for (const Purpose purpose : all_purposes) {
+    if (purpose == Purpose::pipeline) continue;
+    json["exposed_s"][std::string(name_of(purpose))] = plan.exposed[purpose];
+  }
   if (plan.job.loops_over_experts()) json["loops_over_experts"] = true;
   if (const auto seconds = plan.run_seconds()) json["run_s"] = *seconds;
   return json;
@@ -104,10 +109,12 @@ Json json_of(const JobPlan& plan) {
       {"fits", plan.fits()},
       {"ranks", job.options.layout.ranks()},
       {"layout", json_of(job.options.layout)},
+      {"zero", job.options.memory.zero},
       {"micro_batch", job.options.micro_batch},
       {"micro_batches", job.options.micro_batches},
       {"machine", json_of(job.machine)},
-      {"estimated", estimates_of(plan)}};
+      {"estimated", estimates_of(plan)},
+      {"advice", advice_on(plan)}};
   for (size_t stage = 0; stage < plan.memory.size(); ++stage) {
     json["stages"].push_back(json_of(plan.memory[stage]));
     json["stages"].back()["sent_bytes"] = json_of(plan.traffic[stage]);
@@ -116,9 +123,14 @@ Json json_of(const JobPlan& plan) {
   return json;
 }
 
+/// The name of a machine file need not be UTF-8.
+std::string one_line(const Json& json) {
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+}
+
 }  // namespace
 
-std::string plan_json(const JobPlan& plan) { return json_of(plan).dump() + '\n'; }
+std::string plan_json(const JobPlan& plan) { return one_line(json_of(plan)); }
 
 std::string search_json(const SearchResult& search) {
   Json ranking;
@@ -133,7 +145,7 @@ std::string search_json(const SearchResult& search) {
                     {"screened", search.considered},
                     {"dry_runs", search.dry_runs},
                     {"gave_up", search.gave_up}};
-  return json.dump() + '\n';
+  return one_line(json);
 }
 
 }  // namespace weft

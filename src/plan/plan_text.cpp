@@ -8,6 +8,7 @@
 #include "architecture/partition.h"
 #include "base/units.h"
 #include "engine/saved_state.h"
+#include "plan/advice.h"
 #include "plan/plan_output.h"
 #include "train/output/summary.h"
 
@@ -177,6 +178,11 @@ std::string describe_speed(const JobPlan& plan) {
       percent(plan.waiting_seconds() / speed.step_seconds), percent(speed.bubble),
       machine.flops / 1e12, rate(machine.memory_bandwidth), rate(machine.node_bandwidth),
       rate(machine.network_bandwidth), rate(machine.pcie_bandwidth));
+  if (const auto bandwidth = machine.disk_bandwidth) {
+    text += fmt::format("  A checkpoint takes {} to write, at the calibrated {}.\n",
+                        format_duration(static_cast<double>(plan.checkpoint_bytes) / *bandwidth),
+                        rate(*bandwidth));
+  }
   if (plan.job.loops_over_experts()) {
     text +=
         "  Expect a SLOWER run: the grouped GEMM needs 16 bits and a hidden size that is a "
@@ -189,20 +195,29 @@ std::string describe_speed(const JobPlan& plan) {
                              : "  On a CPU these are only guesses.\n");
 }
 
+std::string describe_advice(const JobPlan& plan) {
+  std::string text;
+  for (const std::string& remark : advice_on(plan)) text += fmt::format("  {}\n", remark);
+  return text.empty() ? text
+                      : "\nThis layout could be faster. --search looks for a better one.\n" + text;
+}
+
 std::string describe_ranking(const SearchResult& search) {
   const ModelConfig& config = search.best.job.options.config;
   std::vector<Row> rows{{"data"}};
   for (const RankedChoice& entry : search.ranking) {
     Row row{std::to_string(entry.choice.layout.data)};
     for (const auto& [key, value] : keys_of(entry.choice, config)) {
+      if (key->name == shard_ranks_key) continue;
       if (rows.size() == 1) rows[0].push_back(key->leaf());
       row.push_back(value);
     }
+    row.push_back(entry.choice.shard_ranks > 0 ? std::to_string(entry.choice.shard_ranks) : "all");
     row.insert(row.end(), {size(entry.device_bytes), percent(entry.speed.bubble),
                            format_count(entry.speed.tokens_per_s)});
     rows.push_back(std::move(row));
   }
-  rows[0].insert(rows[0].end(), {"device", "bubble", "tokens/s"});
+  rows[0].insert(rows[0].end(), {"shard-ranks", "device", "bubble", "tokens/s"});
   return fmt::format(
       "\nThe best meshes that fit, by ESTIMATED speed ({} screened, {} dry-run{})\n{}",
       format_count(search.considered, "layout"), search.dry_runs,
@@ -235,7 +250,7 @@ std::string describe_job(const Job& job) {
 
 std::string plan_text(const JobPlan& plan) {
   return describe_job(plan.job) + describe_memory(plan) + describe_traffic(plan) +
-         describe_speed(plan);
+         describe_speed(plan) + describe_advice(plan);
 }
 
 std::string search_text(const SearchResult& search) {

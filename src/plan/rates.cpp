@@ -5,18 +5,15 @@
 #include <limits>
 #include <set>
 
-#include "kernels/hopper_attention.h"
+#include "plan/occupancy.h"
 
 namespace weft {
 namespace {
 
 // The fractions of the data sheet's rates that large kernels reach, measured on an H100.
-constexpr double gemm_efficiency = 0.735;
 constexpr double fp8_gemm_efficiency = 0.61;
 constexpr double grouped_gemm_efficiency = 0.62;
 constexpr double grouped_fp8_efficiency = 0.5;
-constexpr double memory_efficiency = 0.835;
-constexpr double pcie_efficiency = 0.83;
 constexpr double gpu_launch_seconds = 5e-6;
 
 struct AttentionRate {
@@ -33,56 +30,29 @@ constexpr double deterministic_backward_efficiency = 0.8;
 // The following figures are assumptions, not measurements.
 constexpr double blackwell_grouped_efficiency = 0.2;  // mma.sync has a quarter of the full rate.
 constexpr double cpu_attention_efficiency = 0.3;
-constexpr double node_link_efficiency = 0.8;
-constexpr double network_efficiency = 0.9;
+constexpr double cpu_drag = 0.1;
 constexpr double call_seconds = 10e-6;
-constexpr double node_hop_seconds = 1e-6;
-constexpr double network_hop_seconds = 4e-6;
 
-/// A model with a window in any layer is timed at cuDNN's rate.
-AttentionRate attention_rate(const Job& job, bool backward) {
-  const ModelConfig& config = job.options.config;
-  const int64_t length = round_up(job.options.sequence_length, job.options.layout.context);
-  const auto is_taken = [&](const LayerConfig& layer) {
-    return hopper::takes({.backward = backward,
-                          .deterministic = job.deterministic,
-                          .causal = !config.bidirectional,
-                          .drops = config.attention_dropout != 0,
-                          .head_size = config.head_size,
-                          .length = length,
-                          .window = layer.window});
-  };
-  if (is_hopper(job.machine.capability) && job.options.precision != DType::fp32 &&
-      std::ranges::all_of(config.layers, is_taken)) {
-    return backward ? hopper_backward : hopper_forward;
-  }
-  return backward ? cudnn_backward : cudnn_forward;
-}
+double attention_seconds(const Job& job, bool backward, Cost cost, const AttentionShape& shape) {
+  const Machine& machine = job.machine;
+  auto flops = static_cast<double>(cost.flops);
+  if (!machine.gpu) return flops / (cpu_attention_efficiency * machine.flops);
+  const bool on_hopper = shape.suits_hopper && is_hopper(machine.capability);
+  const AttentionRate rate = on_hopper ? (backward ? hopper_backward : hopper_forward)
+                                       : (backward ? cudnn_backward : cudnn_forward);
+  // A query element and a key take four FLOPs, and twice as many in backward.
+  const auto flops_per_key = static_cast<double>((backward ? 8 : 4) * shape.samples * shape.length *
+                                                 shape.heads * shape.head_size);
+  const double visible = flops / flops_per_key / static_cast<double>(shape.length);
+  flops += flops_per_key * rate.overhead_keys;
 
-double attention_seconds(const Job& job, bool backward, Cost cost) {
-  if (!job.machine.gpu) {
-    return static_cast<double>(cost.flops) / (cpu_attention_efficiency * job.machine.flops);
-  }
-  const ModelConfig& config = job.options.config;
-  const Layout& layout = job.options.layout;
-  // The number of query elements is recovered from the cost. For each token, its bytes count two
-  // rows per query head and two per key head. Its flops count four per pair of query element and
-  // key. Backward doubles both.
-  const auto heads = static_cast<double>(config.heads) / (layout.tensor * layout.context);
-  const double kv_heads =
-      std::max(static_cast<double>(config.kv_heads) / (layout.tensor * layout.context), 1.0);
-  const double query_elements = static_cast<double>(cost.bytes) /
-                                static_cast<double>(2 * size_of(job.options.precision)) * heads /
-                                (heads + kv_heads);
-  const AttentionRate rate = attention_rate(job, backward);
-  const double flops = static_cast<double>(cost.flops) + 4 * query_elements * rate.overhead_keys;
-
-  const auto head_size = static_cast<double>(config.head_size);
+  const auto head_size = static_cast<double>(shape.head_size);
   double efficiency =
       rate.efficiency * std::pow(std::clamp(head_size / 128, 0.5, 1.0), rate.head_power);
   efficiency *= std::min(head_size / 64, 1.0);  // Smaller heads still take a tile of 64.
+  efficiency *= attention_occupancy(shape, backward, on_hopper, visible, machine.multiprocessors);
   if (backward && job.deterministic) efficiency *= deterministic_backward_efficiency;
-  return flops / (efficiency * job.machine.flops);
+  return flops / (efficiency * machine.flops);
 }
 
 double matrix_efficiency(const Machine& machine, std::string_view kernel) {
@@ -141,7 +111,8 @@ KernelKind kind_of(std::string_view kernel) {
   return kernel.starts_with("attention") ? KernelKind::attention : KernelKind::other;
 }
 
-double kernel_seconds(const Job& job, std::string_view kernel, Cost cost) {
+double kernel_seconds(const Job& job, std::string_view kernel, Cost cost,
+                      const KernelShape& shape) {
   const Machine& machine = job.machine;
   const double moving =
       static_cast<double>(cost.bytes) / (memory_efficiency * machine.memory_bandwidth);
@@ -149,9 +120,14 @@ double kernel_seconds(const Job& job, std::string_view kernel, Cost cost) {
   if (const KernelKind kind = kind_of(kernel); kind == KernelKind::matrices) {
     computing =
         static_cast<double>(cost.flops) / (matrix_efficiency(machine, kernel) * machine.flops);
-  } else if (kind == KernelKind::attention) {
-    computing = attention_seconds(job, kernel.ends_with("backward"), cost);
+    if (const auto* gemm = std::get_if<GemmShape>(&shape);
+        gemm != nullptr && machine.gpu && cost.flops > 0) {
+      computing /= gemm_occupancy(*gemm, machine.multiprocessors);
+    }
+  } else if (const auto* attention = std::get_if<AttentionShape>(&shape)) {
+    computing = attention_seconds(job, kernel.ends_with("backward"), cost, *attention);
   }
+  computing /= machine.compute_share;
   // This is a roofline with a rounded corner, since compute and memory traffic never overlap fully.
   return launch_seconds(machine) + std::sqrt(computing * computing + moving * moving);
 }
@@ -177,16 +153,24 @@ CallCost cost_of_collective(const Machine& machine, const Ring& ring, const Call
   const double hops = (call.operation == Operation::all_reduce ? 2 : 1) * (members - 1);
   const double bytes = static_cast<double>(call.bytes) / members * hops;
   const LinkBytes sent{bytes * (1 - crossing), bytes * crossing};
-  const double hop = (1 - crossing) * node_hop_seconds + crossing * network_hop_seconds;
+  const double hop =
+      (1 - crossing) * machine.node_link.hop_seconds + crossing * machine.network_link.hop_seconds;
   return {sent, call_seconds + hops * hop + link_seconds(machine, sent)};
 }
 
 CallCost cost_of_exchange(const Machine& machine, int rank, const Call& call) {
   const LinkBytes sent = split_by_link(machine, rank, call.sends);
   const LinkBytes received = split_by_link(machine, rank, call.receives);
-  const double hop = sent.network + received.network > 0 ? network_hop_seconds : node_hop_seconds;
-  return {sent, call_seconds + hop +
-                    std::max(link_seconds(machine, sent), link_seconds(machine, received))};
+  const double hop = sent.network + received.network > 0 ? machine.network_link.hop_seconds
+                                                         : machine.node_link.hop_seconds;
+  const LinkBytes most{
+      std::max(sent.node, received.node) / machine.node_link.exchange_share,
+      std::max(sent.network, received.network) / machine.network_link.exchange_share};
+  return {sent, call_seconds + hop + link_seconds(machine, most)};
+}
+
+double drag_of(const Machine& machine, int channels) {
+  return machine.gpu ? static_cast<double>(channels) / machine.multiprocessors : cpu_drag;
 }
 
 int channels_of(const Machine& machine, int rank, const Group& group, const Call& call) {

@@ -2,21 +2,31 @@
 // these.
 #pragma once
 
+#include "kernels/kernel_shapes.h"
 #include "plan/job.h"
 
 namespace weft {
 
+/// The fractions of a data sheet's rates that large kernels reach, measured on an H100.
+constexpr double gemm_efficiency = 0.735;
+constexpr double memory_efficiency = 0.835;
+constexpr double pcie_efficiency = 0.83;
+/// These two are assumed.
+constexpr double node_link_efficiency = 0.8;
+constexpr double network_efficiency = 0.9;
+
 enum class KernelKind { matrices, attention, other, count };
 
 KernelKind kind_of(std::string_view kernel);
-double kernel_seconds(const Job& job, std::string_view kernel, Cost cost);
+double kernel_seconds(const Job& job, std::string_view kernel, Cost cost,
+                      const KernelShape& shape = {});
 /// The host's time to launch a kernel, a transfer or a collective.
 double launch_seconds(const Machine& machine);
 /// The time of a copy between a device and its host.
 double offload_seconds(const Machine& machine, int64_t bytes);
 
-/// A collective is assumed to take this fraction of the device from the kernels that overlap it.
-constexpr double collective_drag = 0.1;
+/// The fraction of the device that a call on `channels` takes from the kernels that overlap it.
+double drag_of(const Machine& machine, int channels);
 
 /// The bytes that one rank sends, by kind of link.
 struct LinkBytes {

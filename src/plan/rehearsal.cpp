@@ -36,17 +36,12 @@ StageTimeline moved_to(StageTimeline timeline, int stage, const Layout& layout) 
 
 /// Whether two stages run the same kernels, and divide them alike among their virtual stages.
 bool are_alike(const StageTimeline& a, const StageTimeline& b) {
-  const auto are_close = [](double x, double y, double tolerance) {
-    return std::abs(x - y) <= tolerance * std::max(x, y);
+  const auto are_close = [](double x, double y) {
+    return std::abs(x - y) <= 1e-3 * std::max(x, y);
   };
-  const auto same_work = [&](double x, double y) { return are_close(x, y, 1e-6); };
-  const int last = a.passes.rbegin()->first.micro_batch;
-  const auto same_pass = [&](const auto& x, const auto& y) {
-    return x.first.direction != Direction::forward || x.first.micro_batch != last ||
-           are_close(x.second, y.second, 0.01);
-  };
-  return std::ranges::equal(a.kernels, b.kernels, same_work) &&
-         std::ranges::equal(a.passes, b.passes, same_pass);
+  const auto seconds = &std::pair<const int, double>::second;
+  return std::ranges::equal(a.kernels, b.kernels, are_close) &&
+         std::ranges::equal(a.forward_kernels, b.forward_kernels, are_close, seconds, seconds);
 }
 
 class Rehearser {
@@ -80,11 +75,13 @@ class Rehearser {
  private:
   void plan_stages() {
     const int64_t count = job_.options.micro_batches;
-    const Job sampled = with_micro_batches(job_, std::min(count, sampled_micro_batches));
     for (int stage = 0; stage < layout_.pipeline; ++stage) {
-      const MemoryPlan& memory =
-          memory_.emplace_back(job_.memory_of_rank(job_.rank_of_stage(stage)));
-      planned_.push_back(time_stage(sampled, stage, memory.device_chunks));
+      memory_.push_back(job_.memory_of_rank(job_.rank_of_stage(stage)));
+    }
+    const Job sampled =
+        with_micro_batches(job_.within(memory_), std::min(count, sampled_micro_batches));
+    for (int stage = 0; stage < layout_.pipeline; ++stage) {
+      planned_.push_back(time_stage(sampled, stage, memory_[stage].device_chunks));
     }
     result_.planned = play_schedule(job_, planned_);
     const double busy = busy_seconds(job_, 0, planned_[0]);

@@ -13,6 +13,7 @@ namespace {
 
 // Estimates are scaled down a little, because the last block represents all and they may differ.
 constexpr double optimism = 0.98;
+constexpr int fewest_channels = 4;
 
 double both_ways(const std::array<double, 2>& seconds) { return seconds[0] + seconds[1]; }
 
@@ -166,7 +167,8 @@ double Screening::simulate_step(const Job& job) {
     const double sending =
         ((sums ? state.sum_seconds : 0) + (zero == 3 ? state.gather_seconds : 0)) /
         blocks_on_a_stage;
-    const double block = std::max(units.block_seconds[way] + collective_drag * sending, sending);
+    const double block = std::max(
+        units.block_seconds[way] + drag_of(job.machine, fewest_channels) * sending, sending);
     const bool has_head = task.virtual_stage + 1 == layout.total_virtual_stages();
     return blocks[task.virtual_stage] * block + (has_head ? units.head_seconds[way] : 0);
   }};

@@ -13,7 +13,6 @@ namespace {
 constexpr size_t most_ranked = 8;
 constexpr double slowest_ranked = 1.5;  // As a multiple of the best step time.
 constexpr int64_t most_dry_runs = 400;
-constexpr double least_routing_room = 1;
 
 bool same_mesh(const Choice& a, const Choice& b) {
   const auto mesh = [](const Layout& x) {
@@ -24,7 +23,7 @@ bool same_mesh(const Choice& a, const Choice& b) {
 
 /// Whether `a` has the mesh of `b` and saves at least as much memory in every other key.
 bool is_thriftier(const Choice& a, const Choice& b) {
-  return same_mesh(a, b) && a.layout.virtual_stages <= b.layout.virtual_stages &&
+  return same_groups(a, b) && a.layout.virtual_stages <= b.layout.virtual_stages &&
          a.micro_batch <= b.micro_batch && a.zero >= b.zero && a.recompute >= b.recompute;
 }
 
@@ -40,8 +39,11 @@ using TimeBound = std::tuple<double, const Choice*, bool>;
 
 class Search {
  public:
-  Search(const Job& job, int64_t global_batch)
-      : job_(job), global_batch_(global_batch), screening_(job.options.config) {}
+  Search(const Job& job, const SearchSpace& space)
+      : job_(job),
+        global_batch_(space.global_batch),
+        slowest_(space.only_best ? 1 : slowest_ranked),
+        screening_(job.options.config) {}
 
   /// Tries the choices from the most promising down, until no other could enter the ranking.
   void run(const std::vector<Choice>& choices) {
@@ -51,8 +53,8 @@ class Search {
     int64_t limit = 0;
     for (const Choice& choice : choices) {
       apply(choice, global_batch_, job_.options);
-      // NCCL's buffers, and so the limit, depend only on the mesh.
-      if (previous == nullptr || !same_mesh(*previous, choice)) limit = job_.limit().bytes;
+      // NCCL's buffers, and so the limit, depend only on the groups.
+      if (previous == nullptr || !same_groups(*previous, choice)) limit = job_.limit().bytes;
       previous = &choice;
       const Prospect prospect = screening_.judge(job_);
       if (prospect.device_bytes > static_cast<double>(limit)) continue;
@@ -97,7 +99,7 @@ class Search {
   double time_to_beat(const Choice& choice) const {
     const std::vector<RankedChoice>& ranking = result_.ranking;
     if (ranking.empty()) return std::numeric_limits<double>::infinity();
-    double seconds = slowest_ranked * ranking[0].speed.step_seconds;
+    double seconds = slowest_ * ranking[0].speed.step_seconds;
     for (size_t place = 0; place < ranking.size(); ++place) {
       if (place + 1 == most_ranked || same_mesh(ranking[place].choice, choice)) {
         seconds = std::min(seconds, ranking[place].speed.step_seconds);
@@ -139,7 +141,7 @@ class Search {
     // the other stages' memory, so they are checked only if the choice is fast.
     const bool offloads = choice.placement != Placement::device;
     if (!fits_up_to(offloads ? stages : 1)) return;
-    const Speed speed = estimate_speed(job_, device_chunks);
+    const Speed speed = estimate_speed(job_.within(memory), device_chunks);
     const bool is_fast = speed.step_seconds < time_to_beat(choice);
     if (is_fast && !fits_up_to(stages)) return;
     // With offload, a thriftier choice may be faster, so only choices without it rule others out.
@@ -162,6 +164,7 @@ class Search {
 
   Job job_;
   int64_t global_batch_;
+  double slowest_;
   Screening screening_;
   std::vector<Choice> too_large_;
   std::vector<Choice> timed_;
@@ -172,7 +175,7 @@ class Search {
 
 SearchResult search_layouts(const Job& job, const SearchSpace& space) {
   std::vector<Choice> choices = list_choices(job, space);
-  Search search(job, space.global_batch);
+  Search search(job, space);
   search.run(choices);
   std::optional<SearchResult> result = search.finish();
   if (!result && job.options.memory.placement == Placement::device &&
@@ -184,13 +187,13 @@ SearchResult search_layouts(const Job& job, const SearchSpace& space) {
     result = search.finish();
   }
   if (result) return *result;
-  const char* also = space.fixed_keys.empty() ? "" : ", or fewer layout keys on the command line";
+  const char* also = space.fixed_keys.empty() ? "" : ", or fewer fixed layout keys";
   if (choices.empty()) {
-    refuse("no layout divides this model and train.global-batch={} among {}. Try other --ranks{}",
-           space.global_batch, format_count(space.ranks, "rank"), also);
+    refuse("no layout divides this model among {}. Try another number of ranks{}",
+           format_count(space.ranks, "rank"), also);
   }
   refuse(
-      "no layout on {} fits the memory. Try more --ranks, more memory, a lower "
+      "no layout on {} fits the memory. Try more ranks, more memory, a lower "
       "data.sequence-length{}",
       format_count(space.ranks, "rank"), also);
 }

@@ -6,6 +6,9 @@
 
 namespace weft {
 
+/// A choice must leave its experts room for this multiple of their even load.
+constexpr double least_routing_room = 1;
+
 struct RankedChoice {
   Choice choice;
   Speed speed;

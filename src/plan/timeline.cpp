@@ -1,6 +1,7 @@
 #include "plan/timeline.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/dry_listener.h"
 #include "plan/rates.h"
@@ -43,19 +44,37 @@ class Timeline final : public DryListener {
       result_.handover = std::max(result_.handover, cost.seconds);
     } else {
       enqueue(call.role, cost.seconds);
-      clock(Role::compute) += collective_drag * cost.seconds;
+      last_purposes_[call.role] = purpose;
     }
+    const int channels = channels_of(job_.machine, job_.rank_of_stage(stage_), group, call);
+    const double drag = drag_of(job_.machine, channels) * cost.seconds;
+    clock(Role::compute) += drag;
+    owed_drag_ += drag;
   }
 
  private:
+  /// The state behind an Event's handle.
+  struct Moment {
+    double time;
+    Purpose purpose;
+  };
+
+  void expect_shape(const KernelShape& shape) override { next_shape_ = shape; }
+
   void launch(Role role, std::string_view kernel, Cost cost) override {
+    const KernelShape shape = std::exchange(next_shape_, {});
     if (role == Role::upload || role == Role::download) {
       (role == Role::upload ? result_.traffic.from_host : result_.traffic.to_host) += cost.bytes;
       return enqueue(role, offload_seconds(job_.machine, cost.bytes));
     }
-    const double seconds = kernel_seconds(job_, kernel, cost);
-    if (role == Role::compute) result_.kernels[static_cast<int>(kind_of(kernel))] += seconds;
+    const double seconds = kernel_seconds(job_, kernel, cost, shape);
     enqueue(role, seconds);
+    if (role != Role::compute) return;
+    owed_drag_ = 0;
+    result_.kernels[static_cast<int>(kind_of(kernel))] += seconds;
+    if (!regions_.empty() && regions_.front() == "forward") {
+      result_.forward_kernels[tasks_.at(result_.passes.size()).virtual_stage] += seconds;
+    }
   }
 
   void work_on_host(Cost cost) override {
@@ -64,11 +83,19 @@ class Timeline final : public DryListener {
     host_ += static_cast<double>(cost.bytes) / job_.machine.host_bandwidth;
   }
 
-  Event record(Role role) override { return {std::make_shared<double>(clock(role))}; }
-  void wait(Role role, const Event& event) override {
-    clock(role) = std::max(clock(role), time_of(event));
+  Event record(Role role) override {
+    const Purpose purpose = last_purposes_.try_emplace(role, Purpose::offload).first->second;
+    return {std::make_shared<Moment>(Moment{clock(role), purpose})};
   }
-  void synchronize(const Event& event) override { host_ = std::max(host_, time_of(event)); }
+  void wait(Role role, const Event& event) override {
+    const Moment& moment = moment_of(event);
+    // A call that no kernel overlaps slows none, so its drag is part of the wait for it.
+    if (role == Role::compute && moment.time > now()) {
+      result_.exposed[moment.purpose] += moment.time - now() + std::exchange(owed_drag_, 0);
+    }
+    clock(role) = std::max(clock(role), moment.time);
+  }
+  void synchronize(const Event& event) override { host_ = std::max(host_, moment_of(event).time); }
 
   // The outermost regions are the schedule's passes.
   void open_region(std::string_view name) override {
@@ -93,7 +120,9 @@ class Timeline final : public DryListener {
     if (role == Role::compute && !job_.machine.gpu) host_ = clock(role);
   }
 
-  static double time_of(const Event& event) { return *static_cast<double*>(event.handle.get()); }
+  static const Moment& moment_of(const Event& event) {
+    return *static_cast<Moment*>(event.handle.get());
+  }
   double& clock(Role role) { return streams_[static_cast<int>(role)]; }
   double now() { return std::max(host_, clock(Role::compute)); }
 
@@ -104,6 +133,9 @@ class Timeline final : public DryListener {
   std::map<int, WorstGroup> groups_;
   std::vector<Task> tasks_;
   std::vector<std::string_view> regions_;
+  KernelShape next_shape_;
+  std::map<Role, Purpose> last_purposes_;
+  double owed_drag_ = 0;  ///< That of the calls since the last kernel.
   double host_ = 0;
   std::array<double, Stream::role_count> streams_{};  ///< The time at which each becomes idle.
   double mark_ = 0;                                   ///< Time up to here is in `result_`.

@@ -30,6 +30,9 @@ struct StageTimeline {
   /// The longest exchange with another stage. No other figure includes these.
   double handover = 0;
   KernelSeconds kernels{};
+  /// The time of the kernels in the forward passes of each of the stage's virtual stages.
+  std::map<int, double> forward_kernels;
+  ByPurpose<double> exposed;  ///< The time for which the compute stream waits for each traffic.
   StepTraffic traffic;
   int64_t saved_bytes = 0;  ///< The activations that the first pass keeps for backward.
 };

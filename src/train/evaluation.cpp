@@ -69,9 +69,29 @@ Settings scoring_settings(Settings deck, const OpenModel& model, int ranks) {
   return complete_settings(std::move(deck), model, ranks);
 }
 
+/// Gives the open keys the values that training would give them. Scoring needs far less memory, so
+/// they keep their defaults where training would not fit.
+void choose_as_training_would(const Launched& job, Planner& planner, const Settings& deck,
+                              const OpenModel& model, Settings& scoring) {
+  constexpr int64_t usual_samples_per_rank = 16;
+  Settings training = scoring;
+  training.train.global_batch = deck.train.global_batch > 0
+                                    ? deck.train.global_batch
+                                    : usual_samples_per_rank * job.world.size();
+  EngineOptions options = engine_options(training, model.config);
+  try {
+    planner.choose(job, training, options, {});
+  } catch (const AgreedError& error) {
+    if (error.code() != ExitCode::bad_input) throw;
+    return;
+  }
+  scoring = agreed(job.world, [&] { return scoring_settings(training, model, job.world.size()); });
+}
+
 }  // namespace
 
-void evaluate(World& world, const Settings& deck, const std::optional<fs::path>& model_path) {
+void evaluate(World& world, Planner& planner, const Settings& deck,
+              const std::optional<fs::path>& model_path) {
   const char* random_part = nullptr;
   const ChosenModel chosen =
       choose_model(world, agreed(world, [&] { return scored_path(deck, model_path); }));
@@ -83,13 +103,14 @@ void evaluate(World& world, const Settings& deck, const std::optional<fs::path>&
     random_part = check_weights(world, opened, deck);
     return opened;
   });
-  const Settings settings = agreed(world, [&] {
+  Settings settings = agreed(world, [&] {
     return scoring_settings(with_saved_tokenizer(deck, model.files.origin), model, world.size());
   });
-  EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
+  choose_as_training_would({world, *device, *network}, planner, deck, model, settings);
+  EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
   MemoryPlan plan = reserve_memory(world, *device, *network, options, {.validates = true});
   const DataOptions data = prepare_sources(world, settings.data, false);
   const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(data); });

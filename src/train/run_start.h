@@ -24,6 +24,11 @@ class RunStart {
   /// Returns the deck in the checkpoint, or nothing for a new run.
   const std::string& resumed_deck() const { return saved_.deck; }
 
+  /// Returns one of the checkpoint's records, or nothing if there is none of that name.
+  std::string saved_record(const std::string& name) const {
+    return saved_.records.contains(name) ? saved_.records.at(name) : std::string();
+  }
+
   /// Like complete_settings(), and also fills in what the deck leaves to the run's history.
   Settings complete() const;
 

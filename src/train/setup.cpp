@@ -17,6 +17,7 @@
 #include "kernels/warnings.h"
 #include "memory/chunk_plan.h"
 #include "memory/fillers.h"
+#include "parallel/affinity.h"
 #include "train/model_tuning.h"
 
 namespace weft {
@@ -160,7 +161,7 @@ bool adopt_packing(EngineOptions& options, bool training, bool validation) {
 }
 
 std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
-  return agreed(world, [&] {
+  std::unique_ptr<Device> opened = agreed(world, [&] {
     auto device =
         std::make_unique<Device>(DeviceOptions{.node_rank = world.node_rank(),
                                                .node_ranks = world.node_size(),
@@ -176,6 +177,8 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
     });
     return device;
   });
+  if (const auto warning = bind_near_gpu(world, *opened)) say(world, "warning: " + *warning);
+  return opened;
 }
 
 DataOptions prepare_sources(World& world, DataOptions data, bool for_training,

@@ -17,6 +17,7 @@
 #include "train/audit.h"
 #include "train/output/metrics.h"
 #include "train/output/progress.h"
+#include "train/output/speed_summary.h"
 #include "train/output/step_profile.h"
 #include "train/replay.h"
 #include "train/restore.h"
@@ -88,7 +89,8 @@ class TrainingLoop {
         last_step_(last_step(settings_)),
         audited_step_(state_.step),
         progress_(state_.step, last_step_, run.world.rank() == 0 ? stdout : nullptr),
-        slow_ranks_(run.world, run.network, settings_.layout) {
+        slow_ranks_(run.world, run.network, settings_.layout),
+        speed_(device_, run.engine.mesh(), run.planned_tokens_per_s) {
     if (!settings_.checkpoint.off()) saver_.emplace(run, state_, progress_);
     if (settings_.run.profile) profile_.emplace(device_.profile());
   }
@@ -107,6 +109,7 @@ class TrainingLoop {
       save_before_failing(dynamic_cast<const NotFinite*>(&error) != nullptr);
       throw;
     }
+    if (const auto speed = speed_.finish(run_.world)) progress_.note(*speed);
     if (profile_ && state_.step >= first_step_) progress_.note(profile_->take_table());
     constexpr const char* unsaved = "Nothing was saved, since checkpoint.every is off.";
     if (state_.step >= last_step_ && !validation_was_stopped_) {
@@ -209,6 +212,7 @@ class TrainingLoop {
 
   void step() {
     if (profile_) profile_->begin_step();
+    speed_.begin_step();
     const int64_t step = state_.step + 1;
     const BatchCounts counts = next_.counts;
     const double lr = learning_rate(settings_.optimizer, step, steps_);
@@ -216,6 +220,7 @@ class TrainingLoop {
     const double seconds = seconds_since(std::exchange(step_start_, Clock::now()));
     advance_state(counts, lr);
     account_time(seconds);
+    speed_.end_step(seconds, counts.tokens);
     if (counts.labelled == 0) {
       progress_.note(
           fmt::format("Step {} has no labelled token and is skipped: {}.", step, why_unlabelled()));
@@ -338,6 +343,7 @@ class TrainingLoop {
   /// Runs work that must not count towards any step's speed, and returns its duration in seconds.
   template <class Work>
   double between_steps(const Work& work) {
+    speed_.pause();
     device_.synchronize();
     const Clock::time_point start = Clock::now();
     profile_ ? profile_->leave_out(work) : work();
@@ -455,6 +461,7 @@ class TrainingLoop {
   int64_t audited_step_;
   Progress progress_;
   SlowRanks slow_ranks_;
+  SpeedSummary speed_;
   std::optional<MetricsLog> metrics_log_;  ///< Only rank 0 has one.
   std::optional<RunSaver> saver_;
   std::optional<StepProfile> profile_;

@@ -21,6 +21,7 @@ struct Run {
   const ValidationSet& validation;
   Stopping& stopping;
   const RunLock& lock;
+  double planned_tokens_per_s = 0;
 };
 
 /// Returns train.steps, or run.stop-at if that comes first.

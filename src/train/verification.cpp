@@ -181,7 +181,8 @@ Settings verifying_settings(Settings deck, const OpenModel& model, int ranks) {
 
 }  // namespace
 
-ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layers) {
+ExitCode verify(World& world, Planner& planner, const Settings& deck,
+                std::optional<int64_t> layers) {
   const ChosenModel chosen = choose_model(world, starting_model(deck));
   OpenModel model = agreed(world, [&] {
     const std::string variant = deck.model.path.empty() ? "" : deck.model.variant;
@@ -198,12 +199,12 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
     trained_tensors(opened.config);
     return opened;
   });
-  const Settings settings =
-      agreed(world, [&] { return verifying_settings(deck, model, world.size()); });
+  Settings settings = agreed(world, [&] { return verifying_settings(deck, model, world.size()); });
   EngineOptions options = engine_options(settings, model.config);
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
+  planner.choose({world, *device, *network}, settings, options, {});
   connect_groups(world, *network, options);
   const int64_t reference_bytes =
       plan_reference(world, *device, one_rank_options(options), options.memory);
@@ -229,6 +230,7 @@ ExitCode verify(World& world, const Settings& deck, std::optional<int64_t> layer
   {
     Engine engine(plan.applied_to(options), world.rank(), *device, *network);
     print_summary(world, model, engine, plan);
+    print_choice(world, settings);
     world.agree([&] { load_weights(engine, model); });
     own = compute_gradients(engine, batch, counts);
   }

@@ -103,6 +103,8 @@ moments = bf16
 spike-sigma = 6
 
 [parallel]
+auto = true
+machine = machine.json
 tensor = 2
 tensor-parts = 3
 pipeline = 3

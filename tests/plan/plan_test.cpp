@@ -3,6 +3,9 @@
 
 #include "architecture/inventory.h"
 #include "hub/config_text.h"
+#include "parallel/affinity.h"
+#include "plan/calibration.h"
+#include "plan/occupancy.h"
 #include "plan/search.h"
 #include "tests/support/catch.h"
 
@@ -25,7 +28,7 @@ Job job_for(const Layout& layout, int64_t micro_batches) {
 }
 
 const LinkBytes& sent_for(const JobPlan& plan, Purpose purpose, int stage = 0) {
-  return plan.traffic[stage].by_purpose[static_cast<int>(purpose)];
+  return plan.traffic[stage].by_purpose[purpose];
 }
 
 /// The first of the tightest gaps between `taken`, which maps offsets to sizes, or else their end.
@@ -164,6 +167,47 @@ TEST_CASE("sums hide behind the passes, until the link is what sets the pace") {
   const double seconds = plan_job(job).speed.step_seconds;
   CHECK(seconds > 1000 * sending);
   CHECK(seconds < 1500 * sending);
+}
+
+TEST_CASE("a kernel with too few jobs leaves SMs idle") {
+  CHECK(gemm_occupancy({8192, 8192, 8192}, 132) == 1);
+  CHECK(gemm_occupancy({128, 128, 256}, 132) < 0.05);
+  CHECK(gemm_occupancy({1, 8192, 8192}, 132) < 0.02);
+  const AttentionShape one_head{.samples = 1, .length = 8192, .heads = 1, .kv_heads = 1};
+  // The longest of its 64 jobs sees all keys, and an average one half of them.
+  CHECK(attention_occupancy(one_head, false, true, 0.5, 132) == Approx(32.0 / 132));
+  CHECK(attention_occupancy(one_head, true, true, 0.5, 132) > 0.9);
+  CHECK(attention_occupancy({1, 8192, 32, 8}, false, true, 0.5, 132) == 1);
+}
+
+TEST_CASE("calibration names a slow GPU, a slow link and sockets") {
+  const RankRates sound{.gemm_flops = 7e14, .network = {{4e10, 4e10, 4e10, 4e10, 4e10}, 4e-6}};
+  Calibration calibration{
+      .hosts = {"a", "a", "b", "b"},
+      .ranks = {4, sound},
+      .transports = {4, parse_nccl_log("a:1 NCCL INFO Using network IB\nmore")}};
+  CHECK(calibration.transports[0].network == "IB");
+  CHECK(calibration_warnings(calibration).empty());
+
+  calibration.ranks[1].gemm_flops = 5e14;
+  calibration.ranks[2].network.bandwidths.back() = 2e10;
+  calibration.transports[3] = parse_nccl_log("b:2 NCCL INFO Using network Socket\n");
+  const std::vector<std::string> warnings = calibration_warnings(calibration);
+  REQUIRE(warnings.size() == 3);
+  CHECK(warnings[0].starts_with("rank 1 on host a is slow: its GEMM"));
+  CHECK(warnings[1].starts_with("rank 2 on host b is slow: its send-receive between nodes"));
+  CHECK(warnings[2].starts_with("NCCL has fallen back to TCP sockets on host b."));
+}
+
+TEST_CASE("a rank is bound near its GPU, unless that overrules a launcher or crowds threads") {
+  const Cores job{1, 2, 3, 4, 5, 6};
+  std::vector<RankCores> node{{job, {0, 1, 2, 3}, 3}, {job, {4, 5, 6, 7}, 3}};
+  CHECK(choose_cores(node, 0) == Cores{1, 2, 3});
+  CHECK(choose_cores(node, 1) == Cores{4, 5, 6});
+  SECTION("both GPUs are on one socket") { node[1].near_gpu = node[0].near_gpu; }
+  SECTION("the launcher has bound a rank") { node[1].allowed = {4, 5}; }
+  SECTION("the GPU's place is unknown") { node[0].near_gpu = {}; }
+  CHECK(!choose_cores(node, 0));
 }
 
 TEST_CASE("the search finds what trying every layout finds") {

@@ -75,6 +75,7 @@ def new_run(tmp_path_factory: pytest.TempPathFactory, tokens: Path) -> Callable[
             "data.shuffle": False,
             "train.steps": 1,
             "train.global-batch": 4,
+            "train.micro-batch": 1,  # The default would leave most tests with one micro-batch.
             "train.precision": "fp32",
             "optimizer.lr": 1e-3,
             "optimizer.schedule": "constant",

@@ -86,6 +86,27 @@ def test_all_1024_ranks_match_when_experts_get_their_rows_in_rounds():
 
 
 @pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        ("llama-3-8b", "context=4 tensor=2"),
+        ("llama-3-8b", "context=4 context-mode=ring"),
+        ("qwen3-30b-a3b", "expert=8"),
+    ],
+)
+def test_1024_ranks_match_under_each_overlap(bare_deck, model, layout):
+    options = [f"--parallel.{key}" for key in [*layout.split(), "pipeline=2"]]
+    options += [f"--model.path={INPUT}/models/{model}", "--model.set=num_hidden_layers=2"]
+    options += ["--data.sequence-length=16384", "--train.micro-batch=1", "--checkpoint.every=off"]
+    options += ["--memory.chunk-size=1GiB", "--memory.shard-ranks=8"]
+    if "expert" in layout:
+        options += ["--model.set=num_experts=8", "--model.set=num_experts_per_tok=2"]
+    batch = {"context=4 tensor=2": 128, "expert=8": 1024}.get(layout, 256)
+    planned = plan(bare_deck, 1024, "--check", f"--train.global-batch={batch}", *options)
+    assert planned["micro_batches"] == 2
+    assert planned["matched_calls"] > 20 * 1024
+
+
+@pytest.mark.parametrize(
     ("workload", "options", "tokens_per_s", "gib"),
     # Measured on an H100; see docs/performance.md.
     [
@@ -140,9 +161,12 @@ def test_own_figures_replace_the_data_sheets(bare_deck):
     figures = "--tflops=312", "--memory-bandwidth=2039GB", "--node-bandwidth=300GB"
     figures += "--network-bandwidth=25GB", "--pcie-bandwidth=32GB"
     # At this length, an H100 takes the same attention kernels as an A100.
-    alike = "--ranks-per-node=4", "--data.sequence-length=1000"
+    alike = "--ranks-per-node=4", "--data.sequence-length=1000", "--train.micro-batch=1"
     named = plan(bare_deck, 8, *alike, "--gpu=a100", "--network=ib-hdr")
-    assert plan(bare_deck, 8, *alike, *figures)["estimated"] == named["estimated"]
+    # No option gives the number of SMs, which matters a little.
+    given = plan(bare_deck, 8, *alike, *figures)["estimated"]
+    assert given["other_kernels_s"] == named["estimated"]["other_kernels_s"]
+    assert given["step_s"] == pytest.approx(named["estimated"]["step_s"], rel=0.05)
     assert plan(bare_deck, 8)["estimated"]["step_s"] < named["estimated"]["step_s"]
 
 
@@ -273,7 +297,7 @@ def test_the_search_keeps_given_keys_and_offloads_only_if_it_must(bare_deck):
         ("", "--ranks is missing"),
         ("--ranks=0", "--ranks 0"),
         ("--ranks=1e9", "at most"),
-        ("--ranks=3", "nearest layouts"),
+        ("--ranks=3 --parallel.tensor=2", "nearest layouts"),
         ("--ranks=1 --gpu=h1000", "h100"),
         ("--ranks=1 --gpu=a100 --train.precision=fp8", "capability 8.9"),
         ("--ranks=1 --gpu=a100-40gb --train.precision=fp8 --search", "capability 8.9"),
@@ -283,7 +307,6 @@ def test_the_search_keeps_given_keys_and_offloads_only_if_it_must(bare_deck):
         ("--ranks=1 --train.global-batch=", "train.global-batch is not set"),
         ("--ranks=1 --train.global-batch=1e8", "too many to plan"),
         ("--ranks=1 --model.path=nowhere", "nowhere"),
-        ("--ranks=17 --search", "no layout divides"),
         ("--ranks=2 --search --parallel.tensor=3", "no layout divides"),
         ("--ranks=2 --search --parallel.expert=2", "no layout divides"),
         ("--ranks=2 --search --memory.limit=1MiB", "no layout on 2 ranks fits"),
@@ -293,6 +316,30 @@ def test_bad_input_is_refused(bare_deck, options, words):
     result = weft("plan", bare_deck, *options.split(), expect=2)
     assert words in result.stderr
     assert not result.stdout
+
+
+def test_a_poor_layout_is_pointed_out():
+    def advice(ranks, *options):
+        small = "--model.set=num_hidden_layers=8", "--train.eval-every=0"
+        return " ".join(plan(INPUT / "llama-3-8b.ini", ranks, *small, *options)["advice"])
+
+    assert not advice(16, "--train.global-batch=32")
+    assert "tensor group spans nodes" in advice(
+        16, "--train.global-batch=2", "--parallel.tensor=16"
+    )
+    assert "virtual-stages" in advice(8, "--train.global-batch=4", "--parallel.pipeline=4")
+    assert "is padding" in advice(6, "--train.global-batch=4")
+    slow = advice(16, "--train.global-batch=16", "--memory.zero=3", "--network=ethernet-25")
+    assert "memory.shard-ranks" in slow
+    assert "recompute=none" in advice(2, "--train.global-batch=2", "--memory.recompute=full")
+
+
+def test_the_search_shards_within_nodes_on_a_slow_network():
+    options = "--network=ethernet-100", "--train.global-batch=256", "--parallel.pipeline=1"
+    options += "--parallel.tensor=1", "--parallel.context=1", "--train.micro-batch=1"
+    options += "--model.set=num_hidden_layers=4", "--memory.zero=3"
+    found = plan(INPUT / "llama-3-8b.ini", 16, "--search", *options)
+    assert "--memory.shard-ranks=8" in found["search"]["overrides"]
 
 
 def test_json_is_all_that_is_printed(bare_deck):

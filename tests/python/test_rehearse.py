@@ -74,9 +74,9 @@ def test_a_step_lasts_as_long_as_its_links_need(rehearse, tiny_config, family, k
 
 
 def test_stages_of_one_kind_are_rehearsed_once(rehearse, tiny_config):
-    config = tiny_config("llama", num_hidden_layers=8, intermediate_size=512)
+    config = tiny_config("llama", num_hidden_layers=8, vocab_size=8, bos_token_id=1, eos_token_id=2)
     text = rehearse(config, 1024, {"parallel.pipeline": 4, "train.global-batch": 1024}, "--steps=1")
-    assert "rank 256, for stages 1 2:" in text
+    assert "rank 256, for stages 1 2:" in text, text
     assert "REHEARSED" in text
 
 

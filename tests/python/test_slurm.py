@@ -1,6 +1,7 @@
 """The job scripts under a real Slurm."""
 
 import contextlib
+import json
 import re
 import shlex
 import shutil
@@ -11,7 +12,7 @@ import pytest
 
 from endless_runs import ENDLESS, has_stepped, step_of, wait_until
 from faults import faulty_rank
-from harness import REPOSITORY, assert_identical, is_cuda_build
+from harness import REPOSITORY, SMOOTH_EPS, assert_identical, assert_same_training, is_cuda_build
 from harness.launch import EXECUTABLE, environment
 from slurm_cluster import SlurmCluster, why_unavailable
 
@@ -93,6 +94,42 @@ def test_a_signalled_job_requeues_and_ends_as_an_unbroken_run(slurm, jobs, new_r
         unbroken = new_run(tiny_config("gpt2"), ENDLESS)
         unbroken.train({"run.stop-at": step_of(run.checkpoint())}, ranks=4)
         assert_identical(run.tensors(), unbroken.tensors())
+
+
+def test_a_job_requeued_onto_other_nodes_ends_as_an_unbroken_run(slurm, jobs, new_run, tiny_config):
+    """The first start gets one node, with 3 ranks, and the second gets two. Neither divides 8."""
+    settings = {"train.steps": 6, "train.global-batch": 8, "optimizer.eps": SMOOTH_EPS}
+    run = new_run(tiny_config("llama"), {**settings, "train.micro-batch": "auto"})
+    stop_half_way = """
+if ((SLURM_RESTART_COUNT == 0)); then
+  "$REAL" "$@" --run.stop-at=3 || exit
+  until [[ -e go ]]; do sleep 0.1; done
+  exit 75
+fi"""
+    slurm.run("scontrol", "update", "NodeName=n2", "State=DRAIN", "Reason=test")
+    try:
+        script = "--nodes=1-2", "--ntasks-per-node=3", jobs / "any-nodes.sbatch"
+        job = Job(slurm, run.folder, *script, run.deck, **stand_in(run.folder, stop_half_way))
+        job.wait_until(run.checkpoints, "the first checkpoint")
+    finally:
+        slurm.run("scontrol", "update", "NodeName=n2", "State=RESUME")
+    wait_until(lambda: slurm.run("sinfo", "-h", "-n", "n2", "-o", "%t") == "idle", "n2's return")
+    (run.folder / "go").touch()
+    job.assert_ends("COMPLETED", restarts=1)
+    assert re.findall(r"layout +(\d+) ranks", job.log()) == ["3", "6"], job.log()
+    unbroken = new_run(tiny_config("llama"), settings)
+    unbroken.train()
+    assert_same_training(run, unbroken)
+
+
+def test_calibration_finds_both_kinds_of_link(slurm, tmp_path):
+    slurm.run(
+        "srun", "--mpi=pmix", "-N2", "--ntasks-per-node=2", EXECUTABLE, "calibrate", cwd=tmp_path
+    )
+    machine = json.loads((tmp_path / "machine.json").read_text())
+    assert machine["ranks_per_node"] == 2
+    assert machine["node"].keys() == machine["network"].keys()
+    assert all(rank["network"]["send_receive"] > 0 for rank in machine["ranks"])
 
 
 def test_slurms_end_time_stops_a_run(slurm, jobs, new_run, tiny_config):

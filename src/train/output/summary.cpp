@@ -147,6 +147,11 @@ void print_summary(World& world, const OpenModel& model, const Engine& engine,
   for (std::string line; std::getline(lines, line);) say(world, line);
 }
 
+void print_choice(const World& world, const Settings& settings) {
+  const std::string chosen = chosen_overrides(settings);
+  if (!chosen.empty()) say(world, "chose   " + chosen);
+}
+
 std::string describe_source(const SourceSummary& source) {
   return fmt::format("data    {}: {} tokens, {:.0f}% of the samples, {} epochs", source.name,
                      format_count(source.tokens), 100 * source.weight,

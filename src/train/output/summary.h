@@ -16,6 +16,9 @@ std::string describe_batch(const EngineOptions& options);
 void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan);
 
+/// Prints the values that the planner gave to the keys that the deck left open.
+void print_choice(const World& world, const Settings& settings);
+
 std::string describe_source(const SourceSummary& source);
 
 }  // namespace weft

@@ -37,6 +37,7 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("rapidjson@1.1:", type="build")
     depends_on("simdjson@3:")
     depends_on("utf8proc")
+    depends_on("hwloc@2.5:")
     depends_on("xxhash@0.8:")
     depends_on("zlib-api")
     depends_on("zstd")
