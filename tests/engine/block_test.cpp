@@ -30,9 +30,11 @@ struct Pass {
 };
 
 struct Variation {
-  Tensors shifts;       ///< These are added to the initial weights.
-  bool defers = false;  ///< Whether weight gradients wait for the end of their unit.
-  bool packs = false;   ///< Whether the one sample is a pack of two.
+  Tensors shifts;         ///< These are added to the initial weights.
+  bool defers = false;    ///< Whether weight gradients wait for the end of their unit.
+  bool packs = false;     ///< Whether the one sample is a pack of two.
+  int micro_batches = 1;  ///< They have the same tokens, and each its own dropout.
+  bool pairs = false;     ///< Whether experts add two micro-batches' weight gradients at once.
 };
 
 Stream& stream() {
@@ -68,7 +70,8 @@ size_t index_in(const Segment& segment, size_t element) {
 /// One forward and backward pass over the same tokens, whatever the options.
 Pass run_pass(const EngineOptions& options, const Variation& variation = {}) {
   CountingNetwork network(0);
-  const ModelContext context = make_context(options, 0, stream().device(), network);
+  ModelContext context = make_context(options, 0, stream().device(), network);
+  context.pairs_expert_gradients = variation.pairs;
   const Model model(context);
   ChunkStore store(model.parameters().units(), {.dtype = options.precision, .rules = options.rules},
                    stream().device(), network, context.mesh);
@@ -91,7 +94,7 @@ Pass run_pass(const EngineOptions& options, const Variation& variation = {}) {
   const Buffer starts = ids_of({0, 8, 16, 16});
   Sums sums(stream());
   sums.clear(stream());
-  const MicroBatch batch{
+  MicroBatch batch{
       .tokens = tokens,
       .labels = labels,
       .places = variation.packs ? RowPlaces{positions, samples, starts, starts} : RowPlaces(even),
@@ -100,21 +103,24 @@ Pass run_pass(const EngineOptions& options, const Variation& variation = {}) {
       .sums = &sums};
   if (variation.defers) context.weight_gradients.defer([](const Parameter&) { return true; });
 
-  Buffer flowing;
-  std::vector<std::unique_ptr<Unit::Saved>> saved;
-  for (const int unit : model.units_of(0)) {
-    store.acquire({.unit = unit});
-    Unit::Result result = model.unit(unit).forward(batch, std::move(flowing));
-    flowing = std::move(result.output);
-    saved.push_back(std::move(result.saved));
-    store.release({.unit = unit});
-  }
-  for (int unit = narrow(std::ssize(saved)) - 1; unit >= 0; --unit) {
-    const Visit visit{.unit = unit, .backward = true, .last_micro_batch = true};
-    store.acquire(visit);
-    flowing = model.unit(unit).backward(batch, std::move(saved[unit]), std::move(flowing));
-    context.weight_gradients.run_deferred();
-    store.release(visit);
+  for (int later = variation.micro_batches - 1; later >= 0; --later) {
+    batch.step = batch.later_micro_batches = later;
+    Buffer flowing;
+    std::vector<std::unique_ptr<Unit::Saved>> saved;
+    for (const int unit : model.units_of(0)) {
+      store.acquire({.unit = unit});
+      Unit::Result result = model.unit(unit).forward(batch, std::move(flowing));
+      flowing = std::move(result.output);
+      saved.push_back(std::move(result.saved));
+      store.release({.unit = unit});
+    }
+    for (int unit = narrow(std::ssize(saved)) - 1; unit >= 0; --unit) {
+      const Visit visit{.unit = unit, .backward = true, .last_micro_batch = later == 0};
+      store.acquire(visit);
+      flowing = model.unit(unit).backward(batch, std::move(saved[unit]), std::move(flowing));
+      context.weight_gradients.run_deferred();
+      store.release(visit);
+    }
   }
   store.finish_gradients();
 
@@ -187,6 +193,21 @@ TEST_CASE("deferring weight gradients changes no bit") {
   options.fp8 = GENERATE(false, true) && kernels::can_multiply_fp8(stream().device());
   options.memory.recompute = GENERATE(Recompute::none, Recompute::selective, Recompute::full);
   CHECK(run_pass(options, {.defers = true}).gradients == run_pass(options).gradients);
+}
+
+TEST_CASE("pairing experts' weight gradients changes only the order of their sums") {
+  EngineOptions options = options_of(deepseek);
+  options.precision = DType::bf16;
+  options.fp8 = GENERATE(false, true) && kernels::can_multiply_fp8(stream().device());
+  const int count = GENERATE(2, 3);
+  const Pass expected = run_pass(options, {.micro_batches = count});
+  Pass actual = run_pass(options, {.micro_batches = count, .pairs = true});
+  for (const auto& [name, gradient] : expected.gradients) {
+    std::vector<float>& difference = actual.gradients.at(name);
+    std::ranges::transform(difference, gradient, difference.begin(), std::minus<>());
+    CAPTURE(name, count, options.fp8);
+    CHECK(norm_of(difference) <= 1e-6 * norm_of(gradient));
+  }
 }
 
 TEST_CASE("a pack has the loss and gradients of its samples, with the same dropout") {
