@@ -9,6 +9,7 @@
 // host must first wait for the offsets.
 #pragma once
 
+#include <initializer_list>
 #include <string>
 
 #include "kernels/fp8.h"
@@ -35,9 +36,10 @@ struct GradientTerm {
   Factor d_out;
 };
 
-/// Adds two weight gradients. Where it can, it reads and writes `d_weights` only once.
-void add_grouped_weight_gradients(Stream& stream, const GradientTerm& first,
-                                  const GradientTerm& second, const Tensor& d_weights);
+/// Adds one or two weight gradients. Where it can, it reads and writes `d_weights` only once. With
+/// `overwrites`, the sum starts from zero, for every expert.
+void add_grouped_weight_gradients(Stream& stream, std::initializer_list<GradientTerm> terms,
+                                  const Tensor& d_weights, bool overwrites = false);
 
 /// Hopper has CUTLASS's kernels and, for weight gradients, weft's own with wgmma. `fastest` times
 /// those two. Other GPUs have weft's kernels with mma.sync.

@@ -109,11 +109,11 @@ void activation_backward_with_dots(Stream& stream, Activation activation, const 
     with_width<wide<T>>(fit, [&]<int W>(Width<W>) {
       const TeamWork work{x.rows, cols, x.rows, lanes_for(cols / W, 1, warp_size)};
       if (activation.gated) {
-        for_each_team<128, 1024>(stream, label, work,
-                                 BackwardWithDots<T, W, 2>{activation.kind, x, d_out, dots, cols});
+        for_each_team<128, 768>(stream, label, work,
+                                BackwardWithDots<T, W, 2>{activation.kind, x, d_out, dots, cols});
       } else {
-        for_each_team<128, 1024>(stream, label, work,
-                                 BackwardWithDots<T, W, 1>{activation.kind, x, d_out, dots, cols});
+        for_each_team<128, 768>(stream, label, work,
+                                BackwardWithDots<T, W, 1>{activation.kind, x, d_out, dots, cols});
       }
     });
   });

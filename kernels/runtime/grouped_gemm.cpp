@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/elementwise.h"
 #include "kernels/runtime/grouped_kernels.h"
 #include "kernels/runtime/state.h"
 
@@ -86,28 +87,27 @@ GroupedCall checked_call(Product product, const Tensor& offsets, const Factor& a
   return call;
 }
 
-void multiply_grouped(Stream& stream, std::string label, std::vector<GroupedCall> calls) {
+void multiply_grouped(Stream& stream, std::string label, std::vector<GroupedCall> calls,
+                      bool overwrites = false) {
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
+  const Tensor out = calls.front().d;
   std::erase_if(calls, [](const GroupedCall& call) { return call.rows() == 0; });
-  if (calls.empty()) return;
+  if (calls.empty()) return fill(stream, 0, overwrites ? out : Tensor{});
   const GroupedCall& first = calls.front();
   // Taken whether or not the kernel runs, so that any build's dry run plans for it.
   const bool gpu = stream.device().options().gpu;
   const Buffer scratch =
       gpu ? stream.allocate(DType::u8, 1, grouped::scratch_bytes(first.experts())) : Buffer{};
   if (first.fp8()) label += "_fp8";
-  Cost cost{.bytes = first.d.bytes() * (first.accumulates() ? 2 : 1)};
+  Cost cost{.bytes = out.bytes() * (first.accumulates() && !overwrites ? 2 : 1)};
   for (const GroupedCall& call : calls) {
     cost.bytes += call.a.bytes() + call.b.bytes();
     cost.flops += call.flops();
   }
   const Launch launch(stream, label, cost);
-  if (launch.dry() || (gpu && launch_grouped(stream, calls, scratch))) return;
+  if (launch.dry() || (gpu && launch_grouped(stream, calls, scratch, overwrites))) return;
+  if (overwrites) fill(stream, 0, out);
   for (const GroupedCall& call : calls) loop_over_experts(stream, call);
-}
-
-GroupedCall weight_gradient_call(const GradientTerm& term, const Tensor& d_weights) {
-  return checked_call(Product::weight_gradient, term.offsets, term.d_out, term.x, d_weights);
 }
 
 }  // namespace
@@ -126,17 +126,21 @@ void grouped_input_gradient(Stream& stream, const Tensor& offsets, const Factor&
 
 void add_grouped_weight_gradient(Stream& stream, const Tensor& offsets, const Factor& x,
                                  const Factor& d_out, const Tensor& d_weights) {
-  multiply_grouped(stream, "grouped_weight_gradient",
-                   {weight_gradient_call({offsets, x, d_out}, d_weights)});
+  add_grouped_weight_gradients(stream, {GradientTerm{offsets, x, d_out}}, d_weights);
 }
 
-void add_grouped_weight_gradients(Stream& stream, const GradientTerm& first,
-                                  const GradientTerm& second, const Tensor& d_weights) {
-  const GroupedCall one = weight_gradient_call(first, d_weights);
-  const GroupedCall other = weight_gradient_call(second, d_weights);
-  expect(one.experts() == other.experts() && one.a.dtype == other.a.dtype,
-         "two weight gradients of one type, for the same experts");
-  multiply_grouped(stream, "grouped_weight_gradient", {one, other});
+void add_grouped_weight_gradients(Stream& stream, std::initializer_list<GradientTerm> terms,
+                                  const Tensor& d_weights, bool overwrites) {
+  std::vector<GroupedCall> calls;
+  calls.reserve(terms.size());
+  for (const auto& [offsets, x, d_out] : terms) {
+    calls.push_back(checked_call(Product::weight_gradient, offsets, d_out, x, d_weights));
+  }
+  expect((calls.size() == 1 || calls.size() == 2) &&
+             calls.front().experts() == calls.back().experts() &&
+             calls.front().a.dtype == calls.back().a.dtype,
+         "one or two weight gradients of one type, for the same experts");
+  multiply_grouped(stream, "grouped_weight_gradient", std::move(calls), overwrites);
 }
 
 }  // namespace weft::kernels

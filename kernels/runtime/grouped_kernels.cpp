@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "kernels/cuda/mma/grouped.h"
+#include "kernels/elementwise.h"
 #include "kernels/gpu_sheets.h"
 #include "kernels/runtime/state.h"
 
@@ -97,7 +98,8 @@ void run_cutlass(Stream& stream, const GroupedCall& call, const Tensor& scratch)
   }
 }
 
-void run_own(Stream& stream, std::span<const GroupedCall> calls, [[maybe_unused]] bool wgmma) {
+void run_own(Stream& stream, std::span<const GroupedCall> calls, bool overwrites,
+             [[maybe_unused]] bool wgmma) {
   const auto term_of = [](const GroupedCall& call) {
     return mma::Term{call.offsets.as<int32_t>(), operand_of(call.a, call.a_scale),
                      operand_of(call.b, call.b_scale)};
@@ -114,6 +116,7 @@ void run_own(Stream& stream, std::span<const GroupedCall> calls, [[maybe_unused]
       .first = term_of(call),
       .second = calls.size() > 1 ? term_of(calls[1]) : mma::Term{},
       .d = operand_of(call.d),
+      .overwrites = overwrites,
       .spacing = expert_spacing,
       .stream = stream.native()};
   if constexpr (WEFT_HAS_MMA) {
@@ -124,18 +127,23 @@ void run_own(Stream& stream, std::span<const GroupedCall> calls, [[maybe_unused]
 }
 
 /// Calls whose numbers of rows have one order of magnitude share a tuner.
-Tuner& tuner_for(Device& device, std::span<const GroupedCall> calls) {
+Tuner& tuner_for(Device& device, std::span<const GroupedCall> calls, bool overwrites) {
   const GroupedCall& call = calls.front();
   const auto magnitude = std::bit_width(static_cast<uint64_t>(call.rows() * 2 / 3));
-  const std::array<int64_t, 6> key{
-      static_cast<int64_t>(call.a.dtype), call.experts(), call.out(), call.in(), std::ssize(calls),
-      static_cast<int64_t>(magnitude)};
+  const std::array<int64_t, 7> key{static_cast<int64_t>(call.a.dtype),
+                                   call.experts(),
+                                   call.out(),
+                                   call.in(),
+                                   std::ssize(calls),
+                                   static_cast<int64_t>(magnitude),
+                                   overwrites ? 1 : 0};
   return device.state().grouped.tuners.try_emplace(key, 2).first->second;
 }
 
 }  // namespace
 
-bool launch_grouped(Stream& stream, std::span<const GroupedCall> calls, const Tensor& scratch) {
+bool launch_grouped(Stream& stream, std::span<const GroupedCall> calls, const Tensor& scratch,
+                    bool overwrites) {
   Device& device = stream.device();
   const Available available(device, calls.front().a.dtype);
   if (!std::ranges::all_of(calls, suits_a_kernel)) return false;
@@ -143,13 +151,16 @@ bool launch_grouped(Stream& stream, std::span<const GroupedCall> calls, const Te
   if (!available.cutlass && !wgmma && !available.mma) return false;
 
   const auto run = [&](bool is_own) {
-    if (is_own) return run_own(stream, calls, wgmma);
+    if (is_own) return run_own(stream, calls, overwrites, wgmma);
+    if (overwrites) fill(stream, 0, calls.front().d);
     for (const GroupedCall& call : calls) run_cutlass(stream, call, scratch);
   };
   const GroupedKernel preferred = preferred_kernel(device);
   if (available.cutlass && wgmma && preferred == GroupedKernel::fastest &&
       !device.options().deterministic) {
-    tuner_for(device, calls).run(*device.state().backend, [&](int choice) { run(choice == 1); });
+    tuner_for(device, calls, overwrites).run(*device.state().backend, [&](int choice) {
+      run(choice == 1);
+    });
   } else {
     run(!available.cutlass || (wgmma && preferred == GroupedKernel::wgmma));
   }

@@ -42,13 +42,15 @@ struct GroupedCall {
 
 struct GroupedChoice {
   std::optional<GroupedKernel> kernel;  ///< Read from the environment when it is first needed.
-  std::map<std::array<int64_t, 6>, Tuner> tuners;
+  std::map<std::array<int64_t, 7>, Tuner> tuners;
   /// Set during the loop over experts, whose GEMMs have shapes that depend on the routing.
   bool is_looping = false;
 };
 
 /// Runs one product or two weight gradients of one matrix, and returns true, if this GPU has a
-/// kernel for them. `scratch` has grouped::scratch_bytes.
-bool launch_grouped(Stream& stream, std::span<const GroupedCall> calls, const Tensor& scratch);
+/// kernel for them. `scratch` has grouped::scratch_bytes. `overwrites` makes a weight gradient
+/// start from zero.
+bool launch_grouped(Stream& stream, std::span<const GroupedCall> calls, const Tensor& scratch,
+                    bool overwrites);
 
 }  // namespace weft::kernels

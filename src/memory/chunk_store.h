@@ -46,7 +46,7 @@ class ChunkStore {
   void finish_gradients();
   const Tensor& squares() const { return squares_; }
 
-  /// Either of these ends a step, and leaves the gradients at zero.
+  /// Either of these ends a step, and leaves the gradients at zero or unset.
   void update(const UpdateStep& step);
   void discard_gradients();
 

@@ -32,11 +32,23 @@ UpdateShard Chunk::update_shard() const {
       .gradient = gradient_,
       .state = state_,
       .rounded = dtype_ == DType::fp32 ? Tensor{} : weights_,
-      .clear_gradient =
-          gradient_is_resident_ && space_ == Space::device && held_size_ == spec_.size,
+      .clear_gradient = gradient_is_resident_ && space_ == Space::device &&
+                        held_size_ == spec_.size && !is_set_by_experts(),
       .checksums = checksums_,
       .segments = segments_,
   };
+}
+
+bool Chunk::is_set_by_experts() const {
+  return spec_.traits().replication.of_experts &&
+         std::ranges::all_of(
+             spec_.slots, [](const ChunkSlot& slot) { return slot.parameter->gemm_sets_gradient; });
+}
+
+void Chunk::reset_gradient() {
+  if (!gradient_is_resident_ || !is_set_by_experts()) return clear_gradient();
+  device_.compute().wait(downloaded_);
+  for (const ChunkSlot& slot : spec_.slots) slot.parameter->gradient_is_unset = true;
 }
 
 ChunkDirection Chunk::gather_direction(const UpdateStep& step) {
@@ -54,7 +66,7 @@ ChunkDirection Chunk::gather_direction(const UpdateStep& step) {
     shard_ranks_->all_gather(state, held(direction.values), direction.values);
     direction.ready = state.record();
   }
-  if (!shard.clear_gradient) clear_gradient();
+  if (!shard.clear_gradient) reset_gradient();
   return direction;
 }
 
@@ -91,7 +103,7 @@ void Chunk::update(const UpdateStep& step, const ChunkDirection& direction) {
     add_squares(before, of_update);
   }
   publish_weights();
-  if (!direction.values && !shard.clear_gradient) clear_gradient();
+  if (!direction.values && !shard.clear_gradient) reset_gradient();
 }
 
 void Chunk::add_checksums() {

@@ -196,38 +196,46 @@ TEST_CASE("Experts beyond a thread block's count find their rows", "[experts]") 
   with_each_kernel([&] { check_equal(on_device(layer, Spacing::strided), expected); });
 }
 
-TEST_CASE("Two micro-batches add their weight gradients in one call", "[experts]") {
+TEST_CASE("Two micro-batches add or store their weight gradients in one call", "[experts]") {
   const DType dtype = GENERATE(DType::bf16, DType::fp16, DType::fp8);
   if (dtype == DType::fp8 && !kernels::can_multiply_fp8(device())) return;
   // An expert has rows in both, in either or in neither. The second's values are larger, so that in
   // fp8 the two have different scales.
   const DType wide = dtype == DType::fp8 ? DType::bf16 : dtype;
-  const Layer first(wide, {130, 0, 64, 0, 7}, 144, 160, 4);
-  Layer second(wide, {3, 200, 0, 0, 129}, 144, 160, 4);
+  const Layer first(wide, {130, 0, 64, 0, 7}, 144, 48, 4);
+  Layer second(wide, {3, 200, 0, 0, 129}, 144, 48, 4);
   for (double& value : second.x.values) value *= 16;
-  const HostMatrix expected = by_definition(first).d_weights + by_definition(second).d_weights;
+  const HostMatrix earlier = first.weights + second.weights;
+  const HostMatrix added = by_definition(first).d_weights + by_definition(second).d_weights;
+  const bool overwrites = GENERATE(false, true);
+  const HostMatrix expected = matrix_of(added.rows, added.cols, [&](int64_t row, int64_t col) {
+    return added(row, col) - (overwrites ? earlier(row, col) : 0);
+  });
 
   with_each_kernel([&] {
-    const DeviceMatrix sums(DType::fp32, first.weights + second.weights);
+    const DeviceMatrix sums(DType::fp32,
+                            overwrites ? HostMatrix(added.rows, added.cols, NAN) : earlier);
     const DeviceMatrix one(DType::i32, first.offsets);
     const DeviceMatrix other(DType::i32, second.offsets);
     if (dtype == DType::fp8) {
       kernels::add_grouped_weight_gradients(
           stream(),
-          {one, Fp8Factor(DType::fp8, first.x, one), Fp8Factor(DType::fp8_wide, first.d_out, one)},
-          {other, Fp8Factor(DType::fp8, second.x, other),
-           Fp8Factor(DType::fp8_wide, second.d_out, other)},
-          sums);
+          {{one, Fp8Factor(DType::fp8, first.x, one), Fp8Factor(DType::fp8_wide, first.d_out, one)},
+           {other, Fp8Factor(DType::fp8, second.x, other),
+            Fp8Factor(DType::fp8_wide, second.d_out, other)}},
+          sums, overwrites);
     } else {
       kernels::add_grouped_weight_gradients(
-          stream(), {one, DeviceMatrix(dtype, first.x), DeviceMatrix(dtype, first.d_out)},
-          {other, DeviceMatrix(dtype, second.x), DeviceMatrix(dtype, second.d_out)}, sums);
+          stream(),
+          {{one, DeviceMatrix(dtype, first.x), DeviceMatrix(dtype, first.d_out)},
+           {other, DeviceMatrix(dtype, second.x), DeviceMatrix(dtype, second.d_out)}},
+          sums, overwrites);
     }
     CHECK(worst_error(sums.download(), expected) == 0);
   });
 }
 
-TEST_CASE("A grouped product is the same beside a collective", "[experts]") {
+TEST_CASE("A grouped product leaves SMs to a collective, and is the same", "[experts]") {
   kernels::Sharing sharing;
   constexpr int64_t tera = 1'000'000'000'000;
   CHECK(sharing.blocks_for(tera, 132) == 132);

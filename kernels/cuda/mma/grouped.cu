@@ -108,7 +108,7 @@ __global__ __launch_bounds__(threads, 2) void multiply_tile(const __grid_constan
   const Place place = find_place<K>(problem);
   if (place.rows <= 0) return;
   Feed<K, threads> feed(problem, place);
-  if (feed.steps() == 0) return;
+  if (feed.steps() == 0 && !problem.overwrites) return;
 
   const auto base = static_cast<uint32_t>(__cvta_generic_to_shared(panels));
   for (int step = 0; step + 1 < stages; ++step) {

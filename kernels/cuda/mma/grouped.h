@@ -28,6 +28,7 @@ struct Problem {
   Term first;
   Term second;  ///< Optional, and only in a weight gradient, which then adds both products.
   Operand d;
+  bool overwrites;  ///< Whether a weight gradient starts from zero, even for experts without rows.
   int spacing;
   void* stream;
 };

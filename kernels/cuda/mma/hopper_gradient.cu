@@ -44,7 +44,7 @@ __global__ __launch_bounds__(threads, 2) void add_tile(const __grid_constant__ P
   const Place place = find_place<K>(problem);
   if (place.rows <= 0) return;
   Feed<K, threads> feed(problem, place);
-  if (feed.steps() == 0) return;
+  if (feed.steps() == 0 && !problem.overwrites) return;
 
   const auto* tiles = reinterpret_cast<const Tile*>(
       unaligned + (0 - hopper::address_of(unaligned)) % alignof(Tile));

@@ -229,13 +229,15 @@ class Sums {
               (int64_t{place.expert} * problem.out + place.row) * problem.d.stride + place.col),
         stride_(problem.d.stride),
         rows_(place.rows),
-        cols_(place.cols) {}
+        cols_(place.cols),
+        adds_(!problem.overwrites) {}
 
   /// The step at which to `prefetch`. Much earlier, L2 would drop the sums again.
   WEFT_MMA_DEVICE static int prefetch_step(int steps) { return max(steps - 4, 0); }
 
   template <int threads>
   WEFT_MMA_DEVICE void prefetch() const {
+    if (!adds_) return;
     constexpr int line = 16;  // L2 fetches 64 bytes at a time.
 #pragma unroll 1
     for (int index = threadIdx.x * line; index < block_edge * block_edge; index += threads * line) {
@@ -259,7 +261,7 @@ class Sums {
     // All loads come first, because a store might alias a later load and would delay it.
     float2 earlier[16];
 #pragma unroll
-    for (int i = 0; i < 16; ++i) earlier[i] = is_inside(i) ? __ldcs(address(i)) : float2{};
+    for (int i = 0; i < 16; ++i) earlier[i] = adds_ && is_inside(i) ? __ldcs(address(i)) : float2{};
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       const float2 sum{earlier[i].x + values[2 * i], earlier[i].y + values[2 * i + 1]};
@@ -272,6 +274,7 @@ class Sums {
   int64_t stride_;
   int rows_;
   int cols_;
+  bool adds_;
 };
 
 template <class... Arguments>

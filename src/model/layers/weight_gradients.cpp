@@ -71,8 +71,9 @@ void WeightGradients::run_in_pairs(Products products, bool may_wait) {
   for (Product& product : products) {
     const Parameter* weight = product.weight;
     if (const auto earlier = unpaired_.extract(weight)) {
-      kernels::add_grouped_weight_gradients(compute_, term(earlier.mapped()), term(product),
-                                            weight->gradient);
+      kernels::add_grouped_weight_gradients(compute_, {term(earlier.mapped()), term(product)},
+                                            weight->gradient,
+                                            std::exchange(weight->gradient_is_unset, false));
     } else if (may_wait && product.offsets) {
       pack(product);
       unpaired_.emplace(weight, std::move(product));
@@ -108,7 +109,8 @@ void WeightGradients::run(const Product& product) const {
   expect(static_cast<bool>(sums), "a weight's gradient to be complete before it is reduced");
   const Tensor earlier = std::exchange(weight->gradient_is_unset, false) ? Tensor{} : sums;
   if (offsets) {
-    kernels::add_grouped_weight_gradient(compute_, offsets.rows, x, d_out, sums);
+    kernels::add_grouped_weight_gradients(compute_, {kernels::GradientTerm{offsets.rows, x, d_out}},
+                                          sums, /*overwrites=*/!earlier);
   } else if (x.scale) {
     kernels::gemm_fp8(compute_,
                       {d_out.columns, d_out.scale, x.columns, x.scale, {}, earlier, sums});

@@ -19,8 +19,7 @@ WeightMatrix::WeightMatrix(const ModelContext& context, Parameter& weight)
     : context_(context),
       weight_(weight),
       weights_(context, weight, cast_format(context, weight.spec, DType::fp8)) {
-  weight.gemm_sets_gradient =
-      weight.spec.role == ParameterRole::hidden_matrix && !weight.spec.replication.of_experts;
+  weight.gemm_sets_gradient = weight.spec.role == ParameterRole::hidden_matrix;
 }
 
 void WeightMatrix::forward(const Operand& x, const Tensor& out, const Tensor& bias,
