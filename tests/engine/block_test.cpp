@@ -92,15 +92,17 @@ Pass run_pass(const EngineOptions& options, const Variation& variation = {}) {
   const Buffer positions = ids_of({0, 1, 2, 3, 4, 5, 6, 7, 0, 1, 2, 3, 4, 5, 6, 7});
   const Buffer samples = ids_of({0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1});
   const Buffer starts = ids_of({0, 8, 16, 16});
+  const std::vector<int32_t> host_starts{0, 8, 16};
   Sums sums(stream());
   sums.clear(stream());
-  MicroBatch batch{
-      .tokens = tokens,
-      .labels = labels,
-      .places = variation.packs ? RowPlaces{positions, samples, starts, starts} : RowPlaces(even),
-      .scales = {.task = 1, .balance = 1},
-      .objective = options.objective.get(),
-      .sums = &sums};
+  MicroBatch batch{.tokens = tokens,
+                   .labels = labels,
+                   .places = variation.packs
+                                 ? RowPlaces{positions, samples, starts, starts, host_starts}
+                                 : RowPlaces(even),
+                   .scales = {.task = 1, .balance = 1},
+                   .objective = options.objective.get(),
+                   .sums = &sums};
   if (variation.defers) context.weight_gradients.defer([](const Parameter&) { return true; });
 
   for (int later = variation.micro_batches - 1; later >= 0; --later) {

@@ -277,6 +277,16 @@ TEST_CASE("a pack's segments attend only to themselves, with their own dropout",
   });
 }
 
+TEST_CASE("queries and keys may be different blocks of a pack", "[attention]") {
+  Attention shape{1, 75, 2, 1, 4, 1, /*causal=*/GENERATE(false, true), /*window=*/GENERATE(0, 30)};
+  shape.query_offset = GENERATE(0, 75, 150);
+  shape.key_offset = GENERATE(0, 75, 150);
+  CAPTURE(shape.query_offset, shape.key_offset);
+  Problem problem(shape, DType::fp32);
+  problem.starts = {0, 19, 110, 111, 190, 190};
+  check_attention(problem, Spacing::dense);
+}
+
 TEST_CASE("packs match double precision at the sizes of the fused kernels", "[attention]") {
   // Hopper's own kernels take the first two, and cuDNN takes the others in padded batches.
   const auto [length, head_size] =

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -36,11 +37,12 @@ def mesh_pairs_in(case):
     return set(itertools.combinations([(key, case[key]) for key in MESH], 2))
 
 
-# Every pair of parallel sizes, and then experts, a window and more ranks than rows.
+# Every pair of parallel sizes, and then experts, a ring, a window and more ranks than rows.
 CASES = [
     *covering_cases(possible_cases(), mesh_pairs_in),
     {"family": "llama", "data": 5, "train.micro-batch": 2, "memory.zero": 3},
     {"family": "mixtral", "data": 2, "parallel.tensor": 2, "parallel.expert": 4},
+    {"family": "mixtral", "parallel.context": 3, "parallel.context-mode": "ring"},
     {"family": "mistral", "data": 3, "train.micro-batch": 3},
 ]
 OVER_NCCL = [
@@ -151,6 +153,26 @@ def test_dropout_does_not_depend_on_the_packing(
     alone.train({"train.micro-batch": 1}, ranks=3)
     together.train({"train.micro-batch": 3, "parallel.context": 2}, ranks=2)
     assert_same_training(together, alone)
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize(
+    ("family", "ranks", "layout"),
+    [
+        ("llama", 1, {"train.precision": "fp8", "model.set": "intermediate_size=64"}),
+        ("gpt2", 2, {"parallel.pipeline": 2, "parallel.virtual-stages": 2}),
+        ("mixtral", 2, {"parallel.expert": 2, "memory.zero": 3}),
+    ],
+)
+def test_trimmed_packs_fit_the_reserved_memory(
+    new_run, tiny_config, row_settings, family, ranks, layout
+):
+    settings = {"data.shuffle": True, "train.steps": 12, "train.micro-batch": 2, **layout}
+    run = new_run(tiny_config(family, **SHAPES[family]), {**row_settings, **settings})
+    summary = run.train({"checkpoint.every": "off"}, ranks=ranks).stdout
+    number, unit = re.search(r"^device +(\S+) ([KM])iB", summary, re.MULTILINE).groups()
+    reserved = float(number) * {"K": 2**10, "M": 2**20}[unit]
+    assert max(run.column("device_bytes")) <= 1.005 * reserved  # It is printed to three digits.
 
 
 def test_streams_on_ranks_that_divide_nothing(assert_as_one_rank, tiny_config):
