@@ -166,16 +166,22 @@ class Calibrator {
     return rounded;
   }
 
-  /// Returns the time of one call in the best of a few rounds. A first round warms up.
+  /// Returns the time of one call in the best of a few rounds, or in one round if that is long.
   double seconds_of(int calls, const std::function<void()>& call) {
     constexpr int rounds = 3;
-    double best = INFINITY;
-    for (int round = 0; round <= rounds; ++round) {
+    constexpr double long_round_seconds = 1;
+    const auto time_calls = [&](int count) {
       world_.barrier();
       const auto start = std::chrono::steady_clock::now();
-      for (int index = 0; index < calls; ++index) call();
+      for (int index = 0; index < count; ++index) call();
       device_.synchronize();
-      if (round > 0) best = std::min(best, seconds_since(start));
+      return seconds_since(start);
+    };
+    time_calls(std::max(calls / 4, 1));  // This warms up.
+    double best = INFINITY;
+    for (int round = 0; round < rounds; ++round) {
+      best = std::min(best, time_calls(calls));
+      if (world_.any(best > long_round_seconds)) break;
     }
     return std::max(best, 1e-9) / calls;
   }

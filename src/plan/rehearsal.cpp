@@ -161,7 +161,7 @@ class Rehearser {
     const int64_t micro_batches = result_.timed_micro_batches;
     double step_seconds = micro_batch_seconds_ * static_cast<double>(micro_batches);
     const bool is_long = step_seconds >= short_step_seconds;
-    if (is_long && device_.options().gpu && rank.rank == result_.ranks[0].rank) {
+    if (is_long && job_.machine.gpu && rank.rank == result_.ranks[0].rank) {
       warm_up_on_two_blocks(rank.rank);
     }
     Job job = with_micro_batches(job_, micro_batches);

@@ -30,6 +30,8 @@ def rehearse(tmp_path):
         ("llama", 16, {"parallel.tensor": 2, "parallel.context": 2, "parallel.pipeline": 2}, []),
         ("llama", 4, {"memory.zero": 3, "memory.placement": "host"}, ["--free-links"]),
         ("llama", 4, {"parallel.pipeline": 2, "parallel.virtual-stages": 2}, ["--rank=3"]),
+        ("llama", 6, {"parallel.context": 3, "optimizer.name": "muon"}, []),
+        ("qwen3_moe", 2, {"parallel.expert": 2, "data.document-mask": True}, []),
         ("qwen3_moe", 8, {"parallel.expert": 4, "parallel.tensor": 2}, []),
         ("qwen3_moe", 4, {"parallel.expert": 2, "memory.recompute": "full"}, ["--routing=skewed"]),
     ],
@@ -62,10 +64,14 @@ def test_a_rehearsal_stays_finite_in_the_planned_memory(
 )
 def test_a_step_lasts_as_long_as_its_links_need(rehearse, tiny_config, family, kind, settings):
     job = tiny_config(family), 2, settings
-    sent = rehearse(*job, "--json", command="plan")["stages"][0]["sent_bytes"][kind]["node"]
+    # A long step on a GPU is also warmed up in its own way, which one case is enough to run.
+    machine = ["--gpu=h100"] if kind == "data" else []
+    sent = rehearse(*job, "--json", "--train.precision=fp32", command="plan")["stages"][0][
+        "sent_bytes"
+    ][kind]["node"]
     seconds = 1
     link = f"--node-bandwidth={round(sent / seconds)}B"
-    slow = rehearse(*job, "--json", "--steps=1", link)
+    slow = rehearse(*job, "--json", "--steps=1", "--train.precision=fp32", link, *machine)
     # Only three micro-batches were run, so this also checks how they stand for the others.
     assert slow["timed_micro_batches"] == 3 < slow["micro_batches"]
     assert slow["step_s"] > seconds
