@@ -40,7 +40,7 @@ def assert_one_refusal(run, overrides, *phrases):
         ("--optimizer.warmup-step=1", ["Did you mean optimizer.warmup-steps?"]),
         ("--data.train=/no/such/tokens", ["/no/such/tokens"]),
         ("--model.path=/no/such/model", ["/no/such/model"]),
-        ("--train.global-batch=3", ["train.global-batch", "3"]),
+        ("--parallel.tensor=3", ["parallel.tensor", "3"]),
         ("--data.mask-rate=0.1", ["only model.task=masked"]),
     ],
 )
