@@ -91,10 +91,13 @@ std::vector<int64_t> whole_blocks(const ModelConfig& config, const Layout& layou
 /// whole ones can leave a stage with a tenth more work than the others.
 class HalfBlocks {
  public:
-  HalfBlocks(const ModelConfig& config, const Layout& layout, int64_t length)
+  HalfBlocks(const ModelConfig& config, const Layout& layout, int64_t length, bool fp8)
       : stages_(layout.pipeline), head_(static_cast<double>(head_weights_per_token(config))) {
     // Attention's kernels run at about this fraction of a GEMM's rate.
     constexpr double attention_rate = 0.625;
+    // In fp8, the blocks' GEMMs and their casts take about this share of the time. The head has
+    // none.
+    const double weight_cost = fp8 ? 0.7 : 1;
     for (const LayerConfig& layer : config.layers) {
       const int64_t block = block_weights_per_token(config, layer);
       const int64_t projections = attention_weights_per_token(config, layer);
@@ -106,8 +109,10 @@ class HalfBlocks {
                                 : static_cast<double>(keys * config.heads *
                                                       (config.head_size + config.value_size())) /
                                       attention_rate;
-      cost_before_.push_back(cost_before_.back() + static_cast<double>(projections) + scores);
-      cost_before_.push_back(cost_before_.back() + static_cast<double>(block - projections));
+      cost_before_.push_back(cost_before_.back() + weight_cost * static_cast<double>(projections) +
+                             scores);
+      cost_before_.push_back(cost_before_.back() +
+                             weight_cost * static_cast<double>(block - projections));
     }
   }
 
@@ -190,14 +195,14 @@ class HalfBlocks {
 }  // namespace
 
 std::vector<double> blocks_per_virtual_stage(const ModelConfig& config, const Layout& layout,
-                                             int64_t sequence_length) {
+                                             int64_t sequence_length, bool fp8) {
   // The search takes cubic time, and with more virtual stages than this each has only a few blocks.
-  constexpr int most_searched = 32;
+  constexpr int most_searched = 48;
   std::vector<int64_t> halves = whole_blocks(config, layout);
   for (int64_t& count : halves) count *= 2;
   if (layout.pipeline > 1 && layout.total_virtual_stages() <= most_searched &&
       !config.parallel_branches) {
-    halves = HalfBlocks(config, layout, sequence_length).balance(halves);
+    halves = HalfBlocks(config, layout, sequence_length, fp8).balance(halves);
   }
   std::vector<double> blocks(halves.size());
   std::ranges::transform(halves, blocks.begin(),

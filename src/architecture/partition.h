@@ -13,6 +13,6 @@ namespace weft {
 /// block if the head costs enough. A virtual stage may end between a block's attention and its
 /// feed-forward branch, each of which counts as half a block.
 std::vector<double> blocks_per_virtual_stage(const ModelConfig& config, const Layout& layout,
-                                             int64_t sequence_length);
+                                             int64_t sequence_length, bool fp8 = false);
 
 }  // namespace weft

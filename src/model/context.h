@@ -65,6 +65,7 @@ struct RowLayout {
 class ExpertPool;
 class KvCache;
 class Objective;
+class SharedWeightCasts;
 struct MicroBatch;
 
 /// This rank's settings, streams and process groups. They are fixed for the life of a model, except
@@ -101,6 +102,7 @@ struct ModelContext {
   Tensor router_logits;
   mutable WeightGradients weight_gradients{compute};
   mutable PostponedWork postponed;
+  mutable SharedWeightCasts* weight_casts = nullptr;
   /// The micro-batch that a block is computing, from which adapters take their dropout masks.
   mutable const MicroBatch* running_batch = nullptr;
 

@@ -26,7 +26,7 @@ Model::Model(const ModelContext& context) : rope_tables_(context) {
     units_.back() = std::make_unique<ForwardOnly>(std::move(units_.back()), is_embedding);
   };
   const std::vector<double> blocks =
-      blocks_per_virtual_stage(config, layout, context.longest_sequence);
+      blocks_per_virtual_stage(config, layout, context.longest_sequence, context.fp8);
   int64_t end = 0;  // This and `first` count half blocks.
   for (int virtual_stage = 0; virtual_stage < layout.total_virtual_stages(); ++virtual_stage) {
     const int64_t first = end;

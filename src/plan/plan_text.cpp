@@ -241,9 +241,10 @@ std::string describe_job(const Job& job) {
       format_count(nodes, "node"), nodes > 1 ? "; " + machine.network : "", describe_mesh(options),
       options.memory.zero);
   if (layout.total_virtual_stages() > 1) {
-    text += fmt::format(
-        "         layers by virtual stage {}\n",
-        fmt::join(blocks_per_virtual_stage(options.config, layout, options.sequence_length), " "));
+    text += fmt::format("         layers by virtual stage {}\n",
+                        fmt::join(blocks_per_virtual_stage(options.config, layout,
+                                                           options.sequence_length, options.fp8),
+                                  " "));
   }
   return text + fmt::format("batch    {}\n", describe_batch(options));
 }

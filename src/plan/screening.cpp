@@ -108,7 +108,8 @@ const std::vector<double>& Screening::blocks_of(const Job& job) {
   const Layout& layout = job.options.layout;
   std::vector<double>& blocks = blocks_[{layout.pipeline, layout.virtual_stages}];
   if (blocks.empty()) {
-    blocks = blocks_per_virtual_stage(job.options.config, layout, job.options.sequence_length);
+    blocks = blocks_per_virtual_stage(job.options.config, layout, job.options.sequence_length,
+                                      job.options.fp8);
   }
   return blocks;
 }

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from harness import tasks
-from harness.models import DROPOUT
+from harness.models import DROPOUT, write_model
 from task_data import BERT_DROPOUT, CLASSIFIER
 
 RING = {"parallel.context": 3, "parallel.context-mode": "ring"}
@@ -55,6 +55,14 @@ def test_a_bidirectional_ring(request, assert_as_one_rank, tiny_config, task):
     head = CLASSIFIER if task == "classify" else {}
     settings = {**request.getfixturevalue(task), **TWO_AT_ONCE}
     assert_as_one_rank(tiny_config("bert", **BERT_DROPOUT, **head), RING, 3, settings)
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "gemma2"])
+def test_sinks_latent_heads_and_soft_caps(assert_as_one_rank, tmp_path, family):
+    model = write_model(tmp_path / "model", family)
+    settings = {**TWO_AT_ONCE, "data.sequence-length": 15}
+    assert_as_one_rank(model, RING, 3, settings)
+    assert_as_one_rank(model, GROUPS, 2, settings)
 
 
 @pytest.mark.nccl

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
+#include "model/layers/shared_weight_casts.h"
 
 namespace weft {
 
@@ -140,6 +141,7 @@ Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& 
   }
 
   const GatherInParts input(context_, matrix_of(own_input), parts);
+  SharedWeightCasts casts(context_);
   for (size_t index = 0; index < parts.size(); ++index) {
     const RowPart& part = parts[index];
     const Operand x = linear().input_source().make(input.block(index), Along::rows);
@@ -239,6 +241,7 @@ Buffer OutputProjection::forward(const Operand& x, const Epilogue& epilogue) con
     linear_.forward(x, out);
     return epilogue.apply(context_, reduce_scatter_rows(context_, std::move(out)).take());
   }
+  SharedWeightCasts casts(context_);
   const auto multiply = [&](const RowPart& part, const Tensor& block) {
     Operand rows = part.block_of(x.rows);
     if (parts_.keeps_token_order()) {
@@ -265,6 +268,7 @@ OutputProjection::Gradients OutputProjection::gradients(Operand d_own_output) co
   context_.postponed.run();
   const OperandSource& source = linear_.gradient_source();
   Buffer d_input = context_.allocate(context_.rows.all_rows, linear_.inputs());
+  SharedWeightCasts casts(context_);
   for (size_t index = 0; index < parts.size(); ++index) {
     linear_.input_gradient(source.make(d_output.block(index), Along::rows),
                            parts[index].block_of(d_input));

@@ -127,10 +127,6 @@ double RowParts::estimate_seconds(const std::vector<RowPart>& parts) const {
       if (parts.size() > 1 && keeps_token_order()) {
         multiplied += launch_seconds + rows * copied_bytes / memory_rate;
       }
-      // Each GEMM may have to cast the weight again, which reads two bytes and writes one.
-      if (context_.fp8 && !context_.keeps_fp8_weights) {
-        multiplied += 3 * inputs * outputs / memory_rate;
-      }
     }
     total += multiplied;
   }

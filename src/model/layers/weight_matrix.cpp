@@ -5,6 +5,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
 #include "kernels/grouped_gemm.h"
+#include "model/layers/shared_weight_casts.h"
 
 namespace weft {
 
@@ -40,8 +41,9 @@ void WeightMatrix::add_weight_gradient(Operand x, Operand d_out) const {
 void WeightMatrix::multiply(const Operand& x, bool transpose_weight, const Tensor& bias,
                             const Tensor& addend, const Tensor& out) const {
   Stream& compute = context_.compute;
-  const Operand w = x.scale ? weights_.make(transpose_weight ? Along::rows : Along::columns)
-                            : Operand(weight_.value);
+  const Along along = transpose_weight ? Along::rows : Along::columns;
+  const Operand w =
+      x.scale ? SharedWeightCasts::make(context_, weights_, along) : Operand(weight_.value);
   if (x.sorted.offsets) {
     expect(!bias && (!addend || addend.data == out.data), "experts' products to add in place");
     const auto product =

@@ -75,9 +75,10 @@ std::string describe_layout(const Engine& engine) {
   std::string text = fmt::format("layout  {} ({}): {}", format_count(layout.ranks(), "rank"),
                                  engine.device().name(), describe_mesh(options));
   if (layout.total_virtual_stages() > 1) {
-    text += fmt::format(
-        "; layers by virtual stage {}",
-        fmt::join(blocks_per_virtual_stage(options.config, layout, options.sequence_length), " "));
+    text += fmt::format("; layers by virtual stage {}",
+                        fmt::join(blocks_per_virtual_stage(options.config, layout,
+                                                           options.sequence_length, options.fp8),
+                                  " "));
   }
   return text + "\nbatch   " + describe_batch(options) + describe_fp8(engine) +
          describe_slow_paths(engine);
