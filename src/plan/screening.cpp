@@ -88,8 +88,12 @@ const Screening::Units& Screening::units_of(const Job& job) {
   small.options.layout.data = std::lcm(sample_ranks, layout.dispatch_ranks()) / sample_ranks;
   small.options.micro_batches = 2;
   small.options.memory = {.zero = 0, .chunk_bytes = 0, .recompute = job.options.memory.recompute};
+  const std::vector<LayerConfig>& layers = job.options.config.layers;
+  LayerConfig typical = layers.back();
+  typical.has_delta_net =
+      2 * std::ranges::count(layers, true, &LayerConfig::has_delta_net) > std::ssize(layers);
   const auto with_blocks = [&](size_t count) {
-    small.options.config.layers.assign(count, job.options.config.layers.back());
+    small.options.config.layers.assign(count, typical);
     return time_stage(small, 0, std::numeric_limits<int64_t>::max());
   };
   const StageTimeline one = with_blocks(1);

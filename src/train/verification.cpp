@@ -37,8 +37,10 @@ struct Gradients {
 };
 
 std::vector<NamedTensor> trained_tensors(const ModelConfig& config) {
-  std::vector<NamedTensor> tensors = named_tensors(config);
-  std::erase_if(tensors, [&](const auto& tensor) { return config.frozen.contains(tensor.name); });
+  std::vector<NamedTensor> tensors;
+  for (const TensorSpec& spec : tensor_specs(config)) {
+    if (!spec.frozen && spec.role != ParameterRole::buffer) tensors.push_back(spec.tensor);
+  }
   if (tensors.empty()) refuse("nothing trains in these layers. Raise --layers");
   return tensors;
 }

@@ -35,6 +35,9 @@ def test_the_commands_of_the_readme_run(new_run, tiny_config, tmp_path):
 def test_each_example_deck_trains_when_shrunk(deck, tokens, tiny_config, tmp_path):
     llama = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
     llama |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 264}
+    if deck.stem == "deepseek-v3":
+        llama |= {"num_key_value_heads": 4, "first_k_dense_replace": 1}
+        llama |= {"n_routed_experts": 16, "moe_intermediate_size": 16}
     shape = {"n_embd": 24, "n_layer": 1} if "gpt2" in deck.stem else llama
     small = (
         "--data.valid= --data.sequence-length=16 --train.global-batch=2 --train.micro-batch=1 "
@@ -46,8 +49,6 @@ def test_each_example_deck_trains_when_shrunk(deck, tokens, tiny_config, tmp_pat
         overrides.append("--model.set=moe_intermediate_size=8")
     if deck.stem == "gpt-oss-20b":
         overrides.append("--model.set=pad_token_id=null")
-    if deck.stem == "deepseek-v3":
-        overrides.append("--model.set=num_key_value_heads=4")
     if deck.stem == "upcycled":
         dense = REPOSITORY / "input/quickstart.ini"
         weft("train", dense, f"--data.train={tokens}", *small.split(), *overrides, cwd=tmp_path)

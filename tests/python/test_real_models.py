@@ -14,7 +14,12 @@ SAMPLES, LENGTH = 2, 48
 
 
 @pytest.fixture(
-    scope="module", params=["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    scope="module",
+    params=[
+        "openai-community/gpt2",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "EleutherAI/pythia-70m",
+    ],
 )
 def model(request):
     return download(request.param)

@@ -1,6 +1,7 @@
 """The families of harness/recent_models.py against transformers."""
 
 import itertools
+import shutil
 
 import numpy as np
 import pytest
@@ -262,3 +263,41 @@ def test_a_hybrid_starts_as_in_transformers_and_refuses_context_parallelism(new_
     np.testing.assert_allclose(np.quantile(rates, [0, 0.25, 0.75, 1]), [0, 4, 12, 16], atol=1)
     assert (weights["model.layers.0.linear_attn.norm.weight"] == 1).all()
     assert (weights["model.layers.0.input_layernorm.weight"] == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("gpt_neox", {"parallel.pipeline": 2, "parallel.tensor-parts": 2}),
+        ("deepseek_v3", {"parallel.expert": 2, "memory.zero": 2}),
+        ("qwen3_next", {"parallel.pipeline": 2, "memory.recompute": "selective"}),
+    ],
+)
+def test_verify_accepts_a_layout(new_run, tiny_model, family, layout):
+    run = new_run(tiny_model(family), {"train.micro-batch": 1})
+    run.command("verify", {"parallel.tensor": 2, **layout}, ranks=4)
+
+
+@pytest.mark.parametrize(
+    ("family", "override", "same_as"),
+    [
+        ("gemma3_text", "rope_local_base_freq=50", {"rope_local_base_freq": 50.0}),
+        ("gemma3_text", "sliding_window_pattern=2", {"sliding_window_pattern": 2}),
+        ("gpt_neox", "rotary_pct=0.2", {"rotary_pct": 0.2}),
+    ],
+)
+def test_an_override_wins_over_what_saving_spelt_out(
+    new_run, tiny_model, tmp_path, family, override, same_as
+):
+    folder = shutil.copytree(tiny_model(family), tmp_path / "changed")
+    write_config(folder, family, **same_as)
+    run = new_run(tiny_model(family), {"model.set": override})
+    run.train()
+    assert run.column("loss")[0] == pytest.approx(
+        first_step(new_run(folder), family).loss, abs=1e-5
+    )
+
+
+def test_an_unknown_family_is_refused_with_the_known_ones(new_run, tiny_config):
+    message = new_run(tiny_config("llama", model_type="falcon")).train(expect=2).stderr
+    assert all(family in message for family in [*RECENT, "gemma3", "qwen3_5_moe"])

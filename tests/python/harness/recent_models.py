@@ -41,6 +41,7 @@ _HYBRID = {
     **_SHAPE,
     # The padding token's zeros would pass a DeltaNet, and tie all of a router's logits.
     "pad_token_id": None,
+    "rms_norm_eps": 1e-4,  # A head whose output nearly cancels would otherwise amplify rounding.
     "head_dim": 16,
     "attention_bias": True,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
