@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/portable/team.h"
+#include "kernels/portable/number.h"
 #include "kernels/update.h"
 
 namespace weft::portable {
@@ -36,162 +36,74 @@ inline Cost checked_cost(const kernels::Update& update, const kernels::UpdateTen
           12 * model.size()};
 }
 
-/// One thread's sums of the bit patterns of the masters and moments that it has read and written.
-template <int W>
-struct BitSums {
-  Fold<W, uint32_t> read;
-  Fold<W, uint32_t> written;
-};
-
-/// T is the type of the rounded weights, and M that of the moments.
-template <class T, class M>
-class UpdateKernel {
+/// The formulas for one weight. A gradient is as backward left it.
+class UpdateMath {
  public:
-  using Formula = kernels::UpdateFormula;
-
-  UpdateKernel(const kernels::Update& update, const kernels::UpdateTensors& tensors)
-      : master_(tensors.master.as<float>()),
-        gradient_(tensors.gradient.as<float>()),
-        first_(tensors.first_moment.as<M>()),
-        second_(tensors.second_moment.as<M>()),
-        rounded_(tensors.rounded.as<T>()),
-        direction_(tensors.direction.as<Bf16>()),
-        stride_(tensors.any().stride),
-        rounding_(update.rounding),
-        formula_(update.rule),
-        clear_gradient_(tensors.clear_gradient),
+  explicit UpdateMath(const kernels::Update& update)
+      : rounding_(update.rounding),
         gradient_scale_(update.gradient_scale),
         beta1_(static_cast<float>(update.beta1)),
         beta2_(static_cast<float>(update.beta2)),
         rest1_(static_cast<float>(1 - update.beta1)),
         rest2_(static_cast<float>(1 - update.beta2)),
         eps_(static_cast<float>(update.eps)),
-        decay_(static_cast<float>(formula_ == Formula::sgd ? update.weight_decay
-                                                           : 1 - update.lr * update.weight_decay)),
+        decay_(static_cast<float>(update.rule == kernels::UpdateFormula::sgd
+                                      ? update.weight_decay
+                                      : 1 - update.lr * update.weight_decay)),
         step_(static_cast<float>(update.lr * update.stretch)) {
-    if (formula_ != Formula::adamw) return;
+    if (update.rule != kernels::UpdateFormula::adamw) return;
     const auto count = static_cast<double>(update.count);
     step_ = static_cast<float>(update.lr / (1 - std::pow(update.beta1, count)));
     root_correction_ = static_cast<float>(1 / std::sqrt(1 - std::pow(update.beta2, count)));
   }
 
-  template <int W>
-  WEFT_INLINE void operator()(int64_t row, int64_t col, BitSums<W>& sums) const {
-    const Place place{
-        row * stride_ + col,
-        static_cast<uint32_t>(rounding_.first_index + row * rounding_.index_stride + col)};
-    if (formula_ == Formula::adamw) {
-      adamw(place, sums);
-    } else if (formula_ == Formula::sgd) {
-      sgd(place, sums);
-    } else if (formula_ == Formula::muon_direction) {
-      muon_direction(place, sums);
-    } else if (formula_ == Formula::muon_step) {
-      muon_step(place, sums);
+  WEFT_INLINE float first_moment(float earlier, float gradient) const {
+    return earlier + (gradient * gradient_scale_ - earlier) * rest1_;
+  }
+  WEFT_INLINE float second_moment(float earlier, float gradient) const {
+    const float g = gradient * gradient_scale_;
+    return earlier * beta2_ + rest2_ * g * g;
+  }
+  WEFT_INLINE float adamw_weight(float weight, float first, float second) const {
+    return weight * decay_ - step_ * first / (sqrtf(second) * root_correction_ + eps_);
+  }
+
+  /// This is also the new momentum.
+  WEFT_INLINE float sgd_direction(float weight, float gradient, float momentum) const {
+    return gradient * gradient_scale_ + decay_ * weight + beta1_ * momentum;
+  }
+  WEFT_INLINE float sgd_weight(float weight, float direction) const {
+    return weight - step_ * direction;
+  }
+
+  /// Muon's momentum is a first moment, and this takes the new one.
+  WEFT_INLINE float muon_direction(float momentum, float gradient) const {
+    return momentum - (momentum - gradient * gradient_scale_) * rest1_;
+  }
+  WEFT_INLINE float muon_weight(float weight, float direction) const {
+    return weight * decay_ - step_ * direction;
+  }
+
+  /// Returns the low bits of an element's index in its named tensor.
+  WEFT_INLINE uint32_t index_of(int64_t row, int64_t col) const {
+    return static_cast<uint32_t>(rounding_.first_index + row * rounding_.index_stride + col);
+  }
+
+  /// Returns a value that the type M holds exactly. `which` is 0 for an element's first moment and
+  /// 1 for its second, which take the two halves of one random word.
+  template <class M>
+  WEFT_INLINE float as_stored(float moment, [[maybe_unused]] uint32_t index,
+                              [[maybe_unused]] int which) const {
+    if constexpr (std::is_same_v<M, Bf16>) {
+      const uint32_t bits = bits_of(moment);
+      const uint32_t rounded = bits + (random_word(index) >> 16 * which & 0xffffU);
+      return from_bits((bits & 0x7fffffffU) > 0x7f800000U ? 0x7fff0000U : rounded & 0xffff0000U);
     } else {
-      tally(sums.written, read(master_ + place.at, sums));
-      if (first_ != nullptr) tally(sums.written, read(first_ + place.at, sums));
-      if (second_ != nullptr) tally(sums.written, read(second_ + place.at, sums));
+      return moment;
     }
-    if (clear_gradient_) store(gradient_ + place.at, repeated<W>(0));
   }
 
  private:
-  struct Place {
-    int64_t at;      ///< The offset in memory.
-    uint32_t index;  ///< The index in the named tensor, for the random bits.
-  };
-
-  template <int W>
-  WEFT_INLINE void adamw(Place place, BitSums<W>& sums) const {
-    Floats<W> weights = read(master_ + place.at, sums);
-    const Floats<W> gradient = load<W>(gradient_ + place.at);
-    Floats<W> first = read(first_ + place.at, sums);
-    Floats<W> second = read(second_ + place.at, sums);
-    each_element<W>([&](int i) {
-      const float g = gradient[i] * gradient_scale_;
-      first[i] += (g - first[i]) * rest1_;
-      second[i] = second[i] * beta2_ + rest2_ * g * g;
-      weights[i] =
-          weights[i] * decay_ - step_ * first[i] / (sqrtf(second[i]) * root_correction_ + eps_);
-    });
-    write_moment(first_, place, 0, first, sums);
-    write_moment(second_, place, 16, second, sums);
-    write_weights(place, weights, sums);
-  }
-
-  template <int W>
-  WEFT_INLINE void sgd(Place place, BitSums<W>& sums) const {
-    Floats<W> weights = read(master_ + place.at, sums);
-    const Floats<W> gradient = load<W>(gradient_ + place.at);
-    Floats<W> direction =
-        generate<W>([&](int i) { return gradient[i] * gradient_scale_ + decay_ * weights[i]; });
-    if (first_ != nullptr) {
-      const Floats<W> momentum = read(first_ + place.at, sums);
-      each_element<W>([&](int i) { direction[i] += beta1_ * momentum[i]; });
-      write_moment(first_, place, 0, direction, sums);
-    }
-    each_element<W>([&](int i) { weights[i] -= step_ * direction[i]; });
-    write_weights(place, weights, sums);
-  }
-
-  template <int W>
-  WEFT_INLINE void muon_direction(Place place, BitSums<W>& sums) const {
-    Floats<W> direction = load<W>(gradient_ + place.at);
-    Floats<W> momentum = read(first_ + place.at, sums);
-    each_element<W>([&](int i) {
-      const float g = direction[i] * gradient_scale_;
-      momentum[i] += (g - momentum[i]) * rest1_;
-      direction[i] = momentum[i] - (momentum[i] - g) * rest1_;
-    });
-    write_moment(first_, place, 0, momentum, sums);
-    store(direction_ + place.at, direction);
-  }
-
-  template <int W>
-  WEFT_INLINE void muon_step(Place place, BitSums<W>& sums) const {
-    Floats<W> weights = read(master_ + place.at, sums);
-    const Floats<W> direction = load<W>(direction_ + place.at);
-    each_element<W>([&](int i) { weights[i] = weights[i] * decay_ - step_ * direction[i]; });
-    write_weights(place, weights, sums);
-  }
-
-  template <int W>
-  WEFT_INLINE static void tally(Fold<W, uint32_t>& sum, const Floats<W>& pack) {
-    sum.add([&](int i) { return bits_of(pack[i]); });
-  }
-
-  template <int W, class Stored>
-  WEFT_INLINE static Floats<W> read(const Stored* from, BitSums<W>& sums) {
-    const Floats<W> pack = load<W>(from);
-    tally(sums.read, pack);
-    return pack;
-  }
-
-  template <int W>
-  WEFT_INLINE void write_weights(Place place, const Floats<W>& weights, BitSums<W>& sums) const {
-    store(master_ + place.at, weights);
-    tally(sums.written, weights);
-    if (rounded_ != nullptr) store(rounded_ + place.at, weights);
-  }
-
-  /// An element's two moments take the two halves of its random word, which `shift` chooses.
-  template <int W>
-  WEFT_INLINE void write_moment(M* moment, Place place, [[maybe_unused]] int shift, Floats<W> pack,
-                                BitSums<W>& sums) const {
-    if constexpr (std::is_same_v<M, Bf16>) {
-      each_element<W>([&](int i) {
-        const uint32_t bits = bits_of(pack[i]);
-        const uint32_t noise =
-            random_word(place.index + static_cast<uint32_t>(i)) >> shift & 0xffff;
-        const bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
-        pack[i] = from_bits(is_nan ? 0x7fff0000U : (bits + noise) & 0xffff0000U);
-      });
-    }
-    store(moment + place.at, pack);
-    tally(sums.written, pack);
-  }
-
   /// A keyed multiply-xorshift hash. Philox would cost a CPU more than the rest of the update.
   WEFT_INLINE uint32_t random_word(uint32_t index) const {
     uint32_t x = (index + static_cast<uint32_t>(rounding_.key)) * 0x9e3779b1U;
@@ -200,16 +112,7 @@ class UpdateKernel {
     return x ^ x >> 16;
   }
 
-  float* master_;
-  float* gradient_;
-  M* first_;
-  M* second_;
-  T* rounded_;
-  Bf16* direction_;
-  int64_t stride_;
   kernels::MomentRounding rounding_;
-  Formula formula_;
-  bool clear_gradient_;
   float gradient_scale_;
   float beta1_;
   float beta2_;
@@ -223,15 +126,50 @@ class UpdateKernel {
   float root_correction_ = 1;
 };
 
-/// Calls `body` with the kernel for the tensors' types.
+/// Sums of the bit patterns of the masters and moments that were read and written.
+struct BitSums {
+  uint32_t read = 0;
+  uint32_t written = 0;
+};
+
+/// The kernel-side view of an update. T is the type of the rounded weights, and M of the moments.
+template <class T, class M>
+struct UpdateView {
+  UpdateView(const kernels::Update& update, const kernels::UpdateTensors& tensors)
+      : math(update),
+        formula(update.rule),
+        clears(tensors.clear_gradient),
+        stride(tensors.any().stride),
+        master(tensors.master.as<float>()),
+        gradient(tensors.gradient.as<float>()),
+        first(tensors.first_moment.as<M>()),
+        second(tensors.second_moment.as<M>()),
+        rounded(tensors.rounded.as<T>()),
+        direction(tensors.direction.as<Bf16>()),
+        checksums(tensors.checksums.as<uint32_t>()) {}
+
+  UpdateMath math;
+  kernels::UpdateFormula formula;
+  bool clears;
+  int64_t stride;
+  float* master;
+  float* gradient;
+  M* first;
+  M* second;
+  T* rounded;
+  Bf16* direction;
+  uint32_t* checksums;
+};
+
+/// Calls `body` with the view for the tensors' types.
 template <class Body>
-void with_update_kernel(const kernels::Update& update, const kernels::UpdateTensors& tensors,
-                        const Body& body) {
+void with_update_view(const kernels::Update& update, const kernels::UpdateTensors& tensors,
+                      const Body& body) {
   with_float_type(tensors.rounded.dtype, [&]<class T>(T) {
     if (tensors.first_moment.dtype == DType::bf16) {
-      body(UpdateKernel<T, Bf16>(update, tensors));
+      body(UpdateView<T, Bf16>(update, tensors));
     } else {
-      body(UpdateKernel<T, float>(update, tensors));
+      body(UpdateView<T, float>(update, tensors));
     }
   });
 }

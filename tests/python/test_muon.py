@@ -163,3 +163,14 @@ def test_adapters_follow_torch_and_frozen_weights_stay(new_run, alone):
     assert all("lora" in name for name in errors)
     assert any("experts.5" in name for name in errors)
     assert not any(move.any() for name, move in moves(run, 3).items() if name not in errors)
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text", "phi3"])
+def test_the_matrices_of_recent_families_follow_torch(new_run, tiny_config, family):
+    """These have fused and replicated matrices, convolutions, and a balancing bias."""
+    run = new_run(tiny_config(family), {**SWEPT, "run.audit-every": 1})
+    run.train({"parallel.tensor": 2, "memory.zero": 2}, ranks=4)
+    errors = assert_follows_torch(run, 2)
+    weights = run.tensors()
+    assert set(errors) == {n for n, w in weights.items() if w.ndim == 2 and ".layers." in n}
