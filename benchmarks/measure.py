@@ -57,7 +57,7 @@ def observe(command: Sequence[object], is_ready: Callable[[Path], bool]) -> Obse
     words = [str(word) for word in command]
     with tempfile.NamedTemporaryFile() as log:
         started = time.perf_counter()
-        process = subprocess.Popen(words, stdout=log, stderr=log, env=_environment())
+        process = subprocess.Popen(words, stdout=log, stderr=log, env=launch_environment())
         # WNOWAIT leaves the process unreaped for wait4, the only call that reports its memory.
         ended = os.WEXITED | os.WNOHANG | os.WNOWAIT
         while not is_ready(Path(log.name)) and not os.waitid(os.P_PID, process.pid, ended):
@@ -71,7 +71,7 @@ def observe(command: Sequence[object], is_ready: Callable[[Path], bool]) -> Obse
     return Observation(output, ready_s, usage.ru_maxrss * 1024)
 
 
-def _environment() -> dict[str, str]:
+def launch_environment() -> dict[str, str]:
     lines = (BENCHMARKS.parent / "tests/support/mpi.env").read_text().splitlines()
     return dict(line.split("=", 1) for line in lines if line.startswith("OMPI_")) | dict(os.environ)
 

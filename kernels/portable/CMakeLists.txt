@@ -1,6 +1,6 @@
 # One source for both back ends: nvcc compiles it for a GPU, the C++ compiler for a CPU.
 set(sources
-  adapter.cpp
+  adapter.cpp preference.cpp
   activation.cpp attention_softmax.cpp cached_attention.cpp classification.cpp cross_entropy.cpp
   elementwise.cpp embedding.cpp expert_bias.cpp expert_rows.cpp expert_sort.cpp fp8_cast.cpp
   context_parallel.cpp gate_gradients.cpp

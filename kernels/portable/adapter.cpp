@@ -8,17 +8,31 @@ namespace {
 
 using namespace portable;
 
-template <class T>
-struct Scale {
-  Matrix<T> values;
-  float factor;
+/// Maps a row of an InputDropout to its sample and position.
+struct InputPlaces {
+  TokenPlaces tokens;
+  const int32_t* slots;
 
-  template <int W>
-  WEFT_INLINE void operator()(Width<W>, int64_t row, int64_t col) const {
-    Floats<W> pack = load<W>(values.at(row, col));
-    const float by = factor;
-    each_element<W>([&](int i) { pack[i] *= by; });
-    store(values.at(row, col), pack);
+  InputPlaces(const InputDropout& tensors)
+      : tokens(tensors.rows), slots(tensors.slot_places.as<int32_t>()) {}
+
+  WEFT_INLINE DropoutMask::Row operator()(int64_t row) const {
+    if (slots == nullptr) return tokens(row);
+    return {slots[2 * row], slots[2 * row + 1]};
+  }
+};
+
+struct PlaceSlots {
+  Matrix<int32_t> slots;
+  TokenPlaces places;
+  int32_t* out;
+
+  WEFT_INLINE void operator()(Width<1>, int64_t row, int64_t choice) const {
+    const int64_t slot = *slots.at(row, choice);
+    if (slot < 0) return;
+    const DropoutMask::Row place = places(row);
+    out[2 * slot] = static_cast<int32_t>(place.sample);
+    out[2 * slot + 1] = static_cast<int32_t>(place.position);
   }
 };
 
@@ -30,7 +44,7 @@ struct DropInputs {
   Matrix<T> x;
   int64_t first_col;
   DropoutMask mask;
-  TokenPlaces places;
+  InputPlaces places;
   Matrix<T> out;
 
   template <int W>
@@ -60,7 +74,7 @@ struct DropCastInputs {
   const float* scale;
   int64_t first_col;
   DropoutMask mask;
-  TokenPlaces places;
+  InputPlaces places;
   Matrix<Bf16> out;
 
   template <int W>
@@ -76,17 +90,6 @@ struct DropCastInputs {
 
 }  // namespace
 
-void scale(Stream& stream, float factor, const Tensor& in_place) {
-  if (in_place.size() == 0 || factor == 1) return;
-  const Launch launch(stream, "scale", {2 * in_place.bytes(), in_place.size()});
-  if (launch.dry()) return;
-  const Tensor area = in_place.contiguous() ? in_place.flat() : in_place;
-  with_float_type(area.dtype, [&]<class T>(T) {
-    for_each_pack<wide<T>>(stream, "scale", {area.rows, area.cols}, aligned<wide<T>>({area}),
-                           Scale<T>{area, factor});
-  });
-}
-
 void drop_inputs(Stream& stream, const InputDropout& tensors) {
   const Tensor& x = tensors.x;
   const Tensor& out = tensors.out;
@@ -98,21 +101,32 @@ void drop_inputs(Stream& stream, const InputDropout& tensors) {
   expect(absent_or_vector(tensors.rows.samples, DType::i32, out.rows) &&
              tensors.rows.positions.bytes() == tensors.rows.samples.bytes(),
          "an i32 sample and position for each row");
+  expect(absent_or_vector(tensors.slot_places, DType::i32, 2 * out.rows), "a place for each slot");
   const Launch launch(stream, "drop_inputs", {bytes_of({x, out}), out.size()});
   if (launch.dry()) return;
   if (tensors.x_scale) {
     constexpr int width = wide<Bf16>;
-    for_each_pack<width>(stream, "drop_inputs", {out.rows, out.cols},
-                         aligned<width>({x, out}) && first_col % width == 0,
-                         DropCastInputs{x, tensors.x_scale.as<float>(), first_col, tensors.dropout,
-                                        tensors.rows, out});
+    for_each_pack<width>(
+        stream, "drop_inputs", {out.rows, out.cols},
+        aligned<width>({x, out}) && first_col % width == 0,
+        DropCastInputs{x, tensors.x_scale.as<float>(), first_col, tensors.dropout, tensors, out});
     return;
   }
   with_float_type(out.dtype, [&]<class T>(T) {
     for_each_pack<wide<T>>(stream, "drop_inputs", {out.rows, out.cols},
                            aligned<wide<T>>({x, out}) && first_col % wide<T> == 0,
-                           DropInputs<T>{x, first_col, tensors.dropout, tensors.rows, out});
+                           DropInputs<T>{x, first_col, tensors.dropout, tensors, out});
   });
+}
+
+void place_slots(Stream& stream, const Tensor& slots, const TokenRows& rows,
+                 const Tensor& slot_places) {
+  if (slots.size() == 0) return;
+  expect(absent_or_vector(slot_places, DType::i32, 2 * slots.size()), "a place for each slot");
+  const Launch launch(stream, "place_slots", {bytes_of({slots, slot_places}), 0});
+  if (launch.dry()) return;
+  launch_packs<1>(stream, "place_slots", {slots.rows, slots.cols},
+                  PlaceSlots{slots, rows, slot_places.as<int32_t>()});
 }
 
 }  // namespace weft::kernels

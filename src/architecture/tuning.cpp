@@ -108,19 +108,16 @@ void add_adapters(ModelConfig& config, const Names& chosen, const std::vector<Mo
   for (const Module& matrix : matrices) {
     const std::string module = parent_of(matrix.weight.tensor.name);
     if (!chosen.contains(module)) continue;
-    if (config.adapters.dropout > 0 && in_first_expert(config, module)) {
-      refuse(
-          "lora.dropout cannot apply to routed experts, such as {}. Set it to 0, or name other "
-          "matrices in lora.targets",
-          module);
-    }
-    // Q, K and V read one input, and so do the gate and up projections.
-    std::string group = module;
-    for (const auto* fused : {&names.qkv, &names.mlp_in, &names.shared_in}) {
+    // Q, K and V read one input, and so do the gate and up projections. A layer's experts count as
+    // one, because a layout decides which of them come together.
+    const std::string common = in_first_expert(config, module).value_or(module);
+    const int64_t layer = layer_of(config, module);
+    std::string group = common;
+    for (const auto* fused : {&names.qkv, &names.mlp_in, &names.shared_in, &names.expert_in}) {
+      const std::string prefix = fused == &names.expert_in ? expert_module(config, layer, 0, "")
+                                                           : block_module(config, layer, "");
       for (const std::string& name : *fused) {
-        const int64_t layer = layer_of(config, module);
-        if (module != block_module(config, layer, name)) continue;
-        group = block_module(config, layer, fused->front());
+        if (common == prefix + name) group = prefix + fused->front();
       }
     }
     config.adapters.modules[module] = {matrix.inputs(), matrix.outputs(), group};

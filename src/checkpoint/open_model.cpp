@@ -23,7 +23,7 @@ ModelFiles open_checkpoint_or_folder(const std::filesystem::path& path,
   }
   ModelFiles model{folder, state.config, state.side_files, tensors_under(checkpoint)};
   ResultSettings settings = state.settings;
-  if (settings["model.task"] == "causal") {
+  if (settings["model.task"] == "causal" || settings["model.task"] == "preference") {
     add_end_token(model.side_files, settings["data.eos"], model.config);
   }
   if (const auto precision = state.settings.find(precision_key);

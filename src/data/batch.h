@@ -28,8 +28,21 @@ struct Batch {
   std::vector<std::vector<int32_t>> breaks;
   Deal deal;
 
-  /// The number of terms in the loss: labelled tokens, or labelled samples in classification.
+  bool has_pairs = false;  ///< Whether each sample is a chosen sequence and then a rejected one.
+
+  bool has_label(int64_t sample) const {
+    const auto first = labels.begin() + sample * length;
+    return std::count(first, first + length, no_label) < length;
+  }
+
+  /// The number of terms in the loss: labelled tokens, or labelled samples if they are classified
+  /// or are pairs.
   int64_t labelled() const {
+    if (has_pairs) {
+      int64_t pairs = 0;
+      for (int64_t sample = 0; sample < samples; ++sample) pairs += has_label(sample) ? 1 : 0;
+      return pairs;
+    }
     const std::vector<int32_t>& targets = classes.empty() ? labels : classes;
     return std::ssize(targets) - std::count(targets.begin(), targets.end(), no_label);
   }

@@ -23,6 +23,7 @@ Batch empty_batch(int64_t samples, const DataOptions& options, std::optional<int
   batch.labels.assign(samples * batch.length, no_label);
   batch.lengths.assign(samples, 0);
   batch.breaks.resize(samples);
+  batch.has_pairs = options.pairs;
   if (options.task == ModelTask::classify) {
     batch.token_types.assign(samples * batch.length, 0);
     batch.classes.assign(samples, no_label);

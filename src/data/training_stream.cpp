@@ -40,6 +40,14 @@ Batch TrainingStream::next() {
   return std::move(step.batch);
 }
 
+std::function<Batch()> TrainingStream::preview() const {
+  return [this, mixture = mixture_]() mutable {
+    Step step = read_step(mixture);
+    mixture = std::move(step.mixture_after);
+    return std::move(step.batch);
+  };
+}
+
 void TrainingStream::read_ahead() {
   ahead_ = std::async(std::launch::async, [this, from = mixture_] { return read_step(from); });
 }

@@ -2,6 +2,7 @@
 // that position() saves, so it is the same on any number of ranks.
 #pragma once
 
+#include <functional>
 #include <future>
 
 #include "data/batch_reader.h"
@@ -32,6 +33,9 @@ class TrainingStream {
   /// Returns this rank's samples of the next step, and prefetches the step after on a thread. A
   /// token outside the vocabulary is refused only on the ranks that read it.
   Batch next();
+  /// Returns a function that gives, call by call, the batches that next() will give. It does not
+  /// move the stream, and must not be used once next() has been called.
+  std::function<Batch()> preview() const;
   bool packs() const { return reader_.packs(); }
 
   /// Names the source and the sample at this index of the last step's global batch.

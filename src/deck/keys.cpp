@@ -83,13 +83,14 @@ void add_model_keys(std::vector<Key>& keys) {
             "config.json, to start at random.");
   model.add("model.variant", &O::variant, text(), shapes_result,
             "Which weights to read, where a folder holds several.");
-  model.add(
-      "model.task", &O::task,
-      optional(one_of<ModelTask>({"causal", "masked", "classify"},
-                                 {ModelTask::causal, ModelTask::masked, ModelTask::classify})),
-      shapes_result,
-      "What the model learns to predict: next tokens, hidden tokens, or a class for each sample.",
-      "from config.json");
+  model.add("model.task", &O::task,
+            optional(one_of<ModelTask>({"causal", "masked", "classify", "preference"},
+                                       {ModelTask::causal, ModelTask::masked, ModelTask::classify,
+                                        ModelTask::preference})),
+            shapes_result,
+            "What the model learns to predict: next tokens, hidden tokens, a class for each "
+            "sample, or the better of two completions (DPO).",
+            "from config.json");
   model.add_repeatable("model.set", &O::set, config_override(), shapes_result,
                        "Overrides a field of config.json. An entry on the command line replaces "
                        "the deck's entry with the same KEY.");
@@ -112,6 +113,9 @@ void add_model_keys(std::vector<Key>& keys) {
                        "of the blocks but routers.");
   model.add_repeatable("lora.also-train", &O::lora_also_train, text(), shapes_result,
                        "A glob for the tensors that train in full beside the adapters.");
+
+  model.add("preference.beta", &O::preference_beta, positive(), shapes_result,
+            "DPO's beta. A higher value keeps the model closer to the one that it started from.");
 }
 
 void add_data_keys(std::vector<Key>& keys) {

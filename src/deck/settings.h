@@ -19,7 +19,7 @@ namespace weft {
 
 enum class ModelInit { family, scaled };
 
-/// The deck's model.* and lora.* keys.
+/// The deck's model.*, lora.* and preference.* keys.
 struct ModelOptions {
   std::filesystem::path path;  ///< Empty if the deck has none.
   std::string variant;
@@ -32,6 +32,7 @@ struct ModelOptions {
   double lora_dropout = 0;
   std::vector<std::string> lora_targets;
   std::vector<std::string> lora_also_train;
+  double preference_beta = 0.1;
 };
 
 /// The deck's train.* keys.

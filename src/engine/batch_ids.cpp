@@ -118,10 +118,10 @@ class BatchIds::Writer {
       sources_[row] = segment.source + place - segment.start;
       ids_in(out.positions)[row] = static_cast<int32_t>(place - segment.start);
       ids_in(out.segments)[row] = segment_at[place];
+      ids_in(out.all_numbers)[row] = segment.number;
       const int64_t own_row = row - rows_.first_own_row;
       if (own_row < 0 || own_row >= rows_.own_rows) continue;
       ids_in(out.samples)[own_row] = segment.sample;
-      ids_in(out.numbers)[own_row] = segment.number;
       ++starts[segment.sample + 1];
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
@@ -179,6 +179,7 @@ Batch full_batch(const EngineOptions& options, int data_rank, int64_t pack_lengt
   Batch batch{.length = options.sequence_length, .deal = deal_in_order(share.global_batch, share)};
   batch.samples = std::ssize(batch.deal.samples);
   batch.deal.pack_length = pack_length;
+  batch.has_pairs = options.preference_beta.has_value();
   const int64_t sequences = options.sample_sequences;
   const int64_t length = pack_length == 0
                              ? batch.length
@@ -240,10 +241,12 @@ int64_t BatchIds::carve(const RowLayout& rows, bool packed, const Tensor& row,
     micro.places = {.positions = take(rows.all_rows),
                     .samples = take(rows.own_rows),
                     .starts = take(samples + 1),
+                    .all_numbers = take(rows.all_rows),
                     .segment_starts = take(pack_segments_ + 1),
                     .segment_numbers = take(pack_segments_),
-                    .segments = take(rows.all_rows),
-                    .numbers = take(rows.own_rows)};
+                    .segments = take(rows.all_rows)};
+    if (row)
+      micro.places.numbers = micro.places.all_numbers.col_range(rows.first_own_row, rows.own_rows);
   } else {
     micro.places = places_;
     if (config.bidirectional) micro.lengths = take(rows.samples);
@@ -292,18 +295,19 @@ void BatchIds::upload(const Batch& batch, std::span<MicroBatch> micro_batches) {
 EvenPlaces::EvenPlaces(const ModelContext& context) {
   const RowLayout& rows = context.rows;
   Stream& compute = context.compute;
-  storage_ = compute.allocate(DType::i32, 1, rows.all_rows + rows.own_rows + rows.samples + 1);
+  storage_ = compute.allocate(DType::i32, 1, 2 * rows.all_rows + rows.samples + 1);
   positions = storage_.col_range(0, rows.all_rows);
-  samples = storage_.col_range(rows.all_rows, rows.own_rows);
-  starts = storage_.col_range(rows.all_rows + rows.own_rows, rows.samples + 1);
+  all_numbers = storage_.col_range(rows.all_rows, rows.all_rows);
+  samples = all_numbers.col_range(rows.first_own_row, rows.own_rows);
+  starts = storage_.col_range(2 * rows.all_rows, rows.samples + 1);
   if (compute.device().dry()) return;
 
   std::vector<int32_t> values;
   values.reserve(storage_.cols);
   const auto append = [&](int64_t value) { values.push_back(narrow<int32_t>(value)); };
   for (int64_t row = 0; row < rows.all_rows; ++row) append(rows.position(row));
-  for (int64_t row = 0; row < rows.own_rows; ++row) {
-    append(std::min((rows.first_own_row + row) / rows.sample_rows, rows.samples - 1));
+  for (int64_t row = 0; row < rows.all_rows; ++row) {
+    append(std::min(row / rows.sample_rows, rows.samples - 1));
   }
   for (int64_t sample = 0; sample <= rows.samples; ++sample) {
     append(std::clamp<int64_t>(sample * rows.sample_rows - rows.first_own_row, 0, rows.own_rows));

@@ -120,6 +120,10 @@ Engine::Engine(EngineOptions options, int rank, Device& device, Network& network
       ids_(context_, options_),
       sums_(device.compute()),
       staged_sums_(device.arena(Space::host).allocate(DType::fp64, 1, Sums::capacity + 1)) {
+  if (options_.preference_beta) {
+    pairs_.emplace(device.compute(), *options_.preference_beta,
+                   options_.pack_limits().samples * options_.micro_batches);
+  }
   const int64_t experts = options_.config.moe.experts;
   kernels::sharing_of(device).expect_collectives(options_.layout.ranks() > 1);
   if (experts == 0 || !options_.trains) return;
@@ -193,6 +197,7 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
     if (micro.logits) micro.logits = common.logits.row_range(index * rows.all_rows, rows.all_rows);
   }
   ids_.upload(batch, batches);
+  if (pairs_) pairs_->upload(batch, batches);
   sums_.clear(context_.compute);
   kernels::fill(context_.compute, 0, expert_loads_);
   return batches;
@@ -201,12 +206,14 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
 PassSums Engine::download_sums() {
   context_.compute.transfer(sums_.totals(), staged_sums_.col_range(0, Sums::capacity));
   context_.compute.transfer(store_.squares(), staged_sums_.col_range(Sums::capacity, 1));
+  if (pairs_) pairs_->start_download();
   if (expert_loads_) context_.compute.transfer(expert_loads_, staged_loads_);
   context_.compute.synchronize();
   if (device().dry()) return {};
   const auto* totals = staged_sums_.as<double>();
   PassSums sums{.gradient_squares = totals[Sums::capacity]};
   for (const std::string& name : sums_.names()) sums.named[name] = *totals++;
+  if (pairs_) sums.margins = pairs_->downloaded();
   if (!expert_loads_) return sums;
   const auto* loads = staged_loads_.as<int32_t>();
   sums.expert_loads.assign(loads, loads + staged_loads_.size());

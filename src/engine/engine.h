@@ -5,6 +5,7 @@
 
 #include "engine/batch_ids.h"
 #include "engine/executor.h"
+#include "engine/pair_margins.h"
 #include "model/heads/objective.h"
 #include "model/moe/expert_pool.h"
 #include "optim/rules.h"
@@ -47,9 +48,10 @@ struct EngineOptions {
   /// Coefficients of the routers' losses.
   double balance_loss = 0;
   double z_loss = 0;
-  double logit_z_loss = 0;  ///< The coefficient of the head's z-loss.
-  Tensor router_logits;     ///< See ModelContext.
-  double bias_rate = 0;     ///< See balancing_bias.h.
+  double logit_z_loss = 0;               ///< The coefficient of the head's z-loss.
+  Tensor router_logits;                  ///< See ModelContext.
+  double bias_rate = 0;                  ///< See balancing_bias.h.
+  std::optional<float> preference_beta;  ///< It is set if the samples are preference pairs.
   std::shared_ptr<const Objective> objective = std::make_shared<Objective>();
 
   DType residual_dtype() const { return fp32_residual ? DType::fp32 : precision; }
@@ -105,6 +107,7 @@ struct PassSums {
   NamedValues named;  ///< The Sums to which this rank's layers added.
   double gradient_squares = 0;
   std::vector<int64_t> expert_loads;  ///< [layers, experts]: the rows that chose each.
+  std::vector<float> margins;         ///< Those of the batch's preference pairs, on the last stage.
 };
 
 /// One rank's part of the model and its state, which turns batches into losses and gradients. On a
@@ -120,6 +123,8 @@ class Engine {
   const Mesh& mesh() const { return context_.mesh; }
   Device& device() const { return context_.compute.device(); }
   ChunkStore& store() { return store_; }
+  /// Only an engine for preference pairs has these.
+  ReferenceMargins& references() { return pairs_.value().references(); }
   const ExpertPool* expert_pool() const { return expert_pool_.get(); }
 
   /// Leaves the gradient of the scaled, summed losses in the store. `batch` holds this
@@ -152,6 +157,7 @@ class Engine {
   UnitObserver observer_;
   Sums sums_;
   Buffer staged_sums_;
+  std::optional<PairMargins> pairs_;
   Buffer expert_loads_;  ///< These two exist only when a model with experts is trained.
   Buffer staged_loads_;
 };

@@ -32,8 +32,7 @@ class Executor {
       std::for_each(action + 1, next, [&](const Action& later) {
         if (later.sends.empty()) prepare(later);
       });
-      run_task(action->task,
-               next != schedule.end() ? std::optional(units_of(next->task).front()) : std::nullopt);
+      run_task(action->task, next != schedule.end() ? next_user(next->task, 0) : std::nullopt);
     }
     finish_exchanges(Direction::forward);
     finish_exchanges(Direction::backward);
@@ -45,6 +44,18 @@ class Executor {
     std::vector<int> units = stage_.model.units_of(task.virtual_stage);
     if (task.direction == Direction::backward) std::reverse(units.begin(), units.end());
     return units;
+  }
+
+  bool uses_parameters(const Task& task, int unit) const {
+    return task.direction == Direction::forward || stage_.model.unit(unit).has_backward();
+  }
+
+  /// Returns the task's unit at `index` if it uses its parameters. If not, no later one does.
+  std::optional<int> next_user(const Task& task, size_t index) const {
+    const std::vector<int>& units = stage_.model.units_of(task.virtual_stage);
+    if (index == units.size()) return std::nullopt;
+    const int unit = units[task.direction == Direction::forward ? index : units.size() - 1 - index];
+    return uses_parameters(task, unit) ? std::optional(unit) : std::nullopt;
   }
 
   Buffer take_input(const Task& task) {
@@ -60,13 +71,15 @@ class Executor {
     const std::vector<int> units = units_of(task);
     Buffer flowing = take_input(task);
     for (size_t index = 0; index < units.size(); ++index) {
+      const std::optional<int> next = next_user(task, index + 1);
+      const bool acquires = uses_parameters(task, units[index]);
       const Visit visit{.unit = units[index],
                         .backward = backward,
                         .last_micro_batch = task.micro_batch + 1 == std::ssize(batches_),
-                        .next_unit = index + 1 < units.size() ? units[index + 1] : unit_after};
+                        .next_unit = next ? next : unit_after};
       const Unit& unit = stage_.model.unit(visit.unit);
       const std::pair key(visit.unit, task.micro_batch);
-      stage_.store.acquire(visit);
+      if (acquires) stage_.store.acquire(visit);
       if (backward) {
         flowing = unit.backward(batch, std::move(saved_.extract(key).mapped()), std::move(flowing));
       } else {
@@ -74,10 +87,10 @@ class Executor {
         flowing = std::move(result.output);
         if (batch.training) saved_[key] = std::move(result.saved);
       }
-      if (stage_.observer && flowing) {
+      if (stage_.observer && flowing && acquires) {
         stage_.observer(stage_.model.parameters().units()[visit.unit], backward, batch, flowing);
       }
-      stage_.store.release(visit);
+      if (acquires) stage_.store.release(visit);
     }
     if (!flowing) return;  // The head's forward pass and the embedding's backward pass end here.
     inputs_[{task.direction, task.virtual_stage + (backward ? -1 : 1), task.micro_batch}] =

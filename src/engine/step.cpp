@@ -22,6 +22,8 @@ struct Mean {
 constexpr Mean reported_means[] = {
     {"loss", &BatchCounts::labelled},
     {"accuracy", &BatchCounts::labelled},
+    {"reward_margin", &BatchCounts::labelled},
+    {"reward_accuracy", &BatchCounts::labelled},
     {"balance_loss", &BatchCounts::samples, &EngineOptions::balance_loss},
     {"z_loss", &BatchCounts::labelled, &EngineOptions::logit_z_loss},
 };

@@ -151,6 +151,9 @@ Unit::Result Block::forward(const MicroBatch& batch, Buffer input) const {
     if (sublayers_[0].sum_norm) second.input = {};
   }
   if (context_.config.parallel_branches) second.input = {};
+  for (size_t index = 0; index < sublayers_.size(); ++index) {
+    if (!sublayers_[index].branch->needs_input_again()) saved->sublayers[index].input_norm.out = {};
+  }
   return {std::move(output), std::move(saved)};
 }
 
@@ -217,8 +220,10 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
       kept.input = sublayers_[0].sum_norm->forward_in_stream(block.sublayers[0].sum).out;
     }
     const Tensor& input = is_parallel ? block.sublayers[0].input : kept.input;
-    Buffer d_input = sublayer.branch->backward(
-        batch, std::move(kept.branch), branch_input(sublayer, input, kept), std::move(d_branch));
+    const kernels::Values branch_in =
+        sublayer.branch->needs_input_again() ? branch_input(sublayer, input, kept) : Tensor{};
+    Buffer d_input =
+        sublayer.branch->backward(batch, std::move(kept.branch), branch_in, std::move(d_branch));
     if (is_parallel) {
       d_parallel = std::move(d_input);
       parallel_norm = {.statistics = std::move(kept.input_norm.statistics)};

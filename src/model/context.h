@@ -152,9 +152,10 @@ struct ScoredRows {
 /// Where a micro-batch's rows lie in their samples. The layers read this, and never work it out
 /// from row numbers. The tensors are i32 and of a fixed size. See TokenRows.
 struct RowPlaces {
-  Tensor positions;  ///< One for each of `all_rows`.
-  Tensor samples;    ///< One for each own row, counted from the micro-batch's first.
-  Tensor starts;     ///< Counted in own rows.
+  Tensor positions;    ///< One for each of `all_rows`.
+  Tensor samples;      ///< One for each own row, counted from the micro-batch's first.
+  Tensor starts;       ///< Counted in own rows.
+  Tensor all_numbers;  ///< For each of `all_rows`, its sample or, in a pack, its segment's number.
 
   /// The rest is present only in a pack, where each sequence is a segment. See kernels::Attention.
   Tensor segment_starts;
@@ -181,6 +182,9 @@ struct MicroBatch {
   GradientScales scales;
   const Objective* objective = nullptr;  ///< This and `sums` are null in generation.
   Sums* sums = nullptr;
+  /// In a pack of preference pairs, fp32 [1, pairs]. See kernels/preference.h.
+  Tensor references;
+  Tensor margins;
   /// Optional. Receives the logits of `all_rows` for this tensor rank's shard of the vocabulary.
   Tensor logits;
   /// Optional, i32 [layers, experts]. Accumulates the number of tokens routed to each expert.
@@ -221,6 +225,11 @@ inline TokenRows own_token_rows(const ModelContext& context, const MicroBatch& b
   const TokenRows rows = own_sample_rows(context, batch);
   if (!batch.places.numbers) return rows;
   return {.samples = batch.places.numbers, .positions = rows.positions};
+}
+
+/// The same for `all_rows`.
+inline TokenRows all_token_rows(const MicroBatch& batch) {
+  return {batch.first_sample, batch.places.all_numbers, batch.places.positions};
 }
 
 }  // namespace weft

@@ -25,7 +25,7 @@ struct Screening::State {
   double sum_seconds = 0;
   double gather_seconds = 0;
 
-  void add(const Job& job, double parameters, const Replication& replication) {
+  void add(const Job& job, double parameters, double trained, const Replication& replication) {
     const EngineOptions& options = job.options;
     const MemoryOptions& memory = options.memory;
     Group replicas = Mesh(options.layout, 0).replica_group(replication);
@@ -41,17 +41,19 @@ struct Screening::State {
     for (const StateSpec& state : options.rules.hidden_matrix->state) {
       optimizer += static_cast<double>(size_of(state.dtype));
     }
-    device_bytes += parameters * (weight * (memory.zero < 3 ? 1 : shard) +
-                                  4 * (memory.zero < 2 ? 1 : shard) + optimizer * shard);
+    device_bytes +=
+        parameters * (weight * (memory.zero < 3 ? 1 : shard) +
+                      trained * (4 * (memory.zero < 2 ? 1 : shard) + optimizer * shard));
     if (replicas.size() == 1) return;
     const Ring ring(job.machine, replicas);
-    const auto seconds = [&](DType dtype) {
+    const auto seconds = [&](DType dtype, double part) {
       const Call call{.operation = Operation::all_gather,
-                      .bytes = static_cast<int64_t>(parameters) * size_of(dtype)};
+                      .bytes = static_cast<int64_t>(parameters * part) * size_of(dtype)};
       return cost_of_collective(job.machine, ring, call).seconds;
     };
-    sum_seconds += seconds(memory.reduce_dtype);
-    if (memory.zero > 0) gather_seconds += seconds(options.precision);
+    sum_seconds += seconds(memory.reduce_dtype, trained);
+    if (memory.zero > 0)
+      gather_seconds += seconds(options.precision, memory.zero == 3 ? 1 : trained);
   }
 
   /// The communication time for each micro-batch. seconds_once() is the rest, paid once per step.
@@ -72,6 +74,10 @@ Screening::Screening(const ModelConfig& config) {
                          static_cast<double>(config.moe.experts) / static_cast<double>(fewer);
   }
   other_parameters_ = all - expert_parameters_;
+  if (config.frozen.empty()) return;
+  for (const TensorSpec& spec : tensor_specs(config)) {
+    if (spec.frozen) trained_ -= static_cast<double>(spec.tensor.size()) / all;
+  }
 }
 
 const Screening::Units& Screening::units_of(const Job& job) {
@@ -83,6 +89,7 @@ const Screening::Units& Screening::units_of(const Job& job) {
 
   // With ZeRO 0, the first of two micro-batches waits for no all-gather or gradient reduction.
   Job small = job;
+  small.options.config.skipped.layers = 0;
   const int sample_ranks = layout.tensor * layout.context;
   small.options.layout.pipeline = small.options.layout.virtual_stages = 1;
   small.options.layout.data = std::lcm(sample_ranks, layout.dispatch_ranks()) / sample_ranks;
@@ -121,9 +128,9 @@ const std::vector<double>& Screening::blocks_of(const Job& job) {
 Screening::State Screening::state_of(const Job& job) const {
   const Layout& layout = job.options.layout;
   State state;
-  state.add(job, other_parameters_ / layout.pipeline / layout.tensor, {});
+  state.add(job, other_parameters_ / layout.pipeline / layout.tensor, trained_, {});
   if (expert_parameters_ == 0) return state;
-  state.add(job, expert_parameters_ / layout.pipeline / layout.dispatch_ranks(),
+  state.add(job, expert_parameters_ / layout.pipeline / layout.dispatch_ranks(), trained_,
             {.of_experts = true});
   return state;
 }

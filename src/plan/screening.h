@@ -41,6 +41,7 @@ class Screening {
 
   double expert_parameters_ = 0;
   double other_parameters_ = 0;
+  double trained_ = 1;  ///< The fraction of the parameters that is not frozen.
   std::map<std::array<int64_t, 6>, Units> units_;
   std::map<std::pair<int, int>, std::vector<double>> blocks_;
 };

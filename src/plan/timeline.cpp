@@ -175,8 +175,10 @@ StageTimeline time_stage(const Job& job, int stage, int64_t device_chunks) {
   CountingNetwork network(
       rank, [&](const Group& group, const Call& call) { timeline.communicate(group, call); });
   Engine engine(std::move(options), rank, device, network);
-  // The host's update waits for gradients that the previous step is still offloading.
-  if (engine.store().summary().host_chunks > 0) compute_dry_gradients(engine);
+  // The host's update waits for gradients that the previous step is still offloading, and frozen
+  // weights are cast to fp8 only in the first step.
+  if (engine.store().summary().host_chunks > 0 || job.options.keeps_frozen_fp8_weights())
+    compute_dry_gradients(engine);
   device.compute().synchronize();
 
   timeline.begin_step();

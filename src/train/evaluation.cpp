@@ -6,12 +6,14 @@
 #include <nlohmann/json.hpp>
 
 #include "checkpoint/folders.h"
+#include "checkpoint/linked_files.h"
 #include "checkpoint/open_model.h"
 #include "checkpoint/resume.h"
 #include "engine/memory_plan.h"
 #include "io/log.h"
 #include "train/model_tuning.h"
 #include "train/output/summary.h"
+#include "train/reference_scores.h"
 #include "train/run_tokenizer.h"
 #include "train/setup.h"
 #include "train/validation.h"
@@ -88,6 +90,25 @@ void choose_as_training_would(const Launched& job, Planner& planner, const Setti
   scoring = agreed(job.world, [&] { return scoring_settings(training, model, job.world.size()); });
 }
 
+/// The reference is model.path, unless the model is a checkpoint that has the pairs' scores.
+void score_reference(World& world, Engine& engine, const ValidationSet& set, const OpenModel& model,
+                     const ModelOptions& deck) {
+  ReferenceScorer scorer(world, engine, [&] {
+    if (deck.path.empty()) {
+      throw AgreedError(ExitCode::bad_input,
+                        "the pairs have no reference score. Name the reference in model.path");
+    }
+    load_reference(world, engine, choose_model(world, deck.path).path, deck);
+  });
+  scorer.add_saved(agreed(world, [&] {
+    const auto saved = world.rank() == 0 ? open_checkpoint(model.files.origin) : nullptr;
+    return saved ? saved->read_linked_file(checkpoint::reference_scores_name) : "";
+  }));
+  scorer.cover(set, {});
+  scorer.finish();
+  engine.device().synchronize();
+}
+
 }  // namespace
 
 void evaluate(World& world, Planner& planner, const Settings& deck,
@@ -121,6 +142,7 @@ void evaluate(World& world, Planner& planner, const Settings& deck,
   Engine engine(plan.applied_to(options), world.rank(), *device, *network);
   print_summary(world, model, engine, plan);
   for (const std::string& note : set->notes()) say(world, note);
+  if (settings.data.pairs) score_reference(world, engine, *set, model, deck.model);
   world.agree([&] { load_weights(engine, model); });
   engine.store().share_weights();
 
@@ -137,8 +159,9 @@ void evaluate(World& world, Planner& planner, const Settings& deck,
   });
   nlohmann::ordered_json line{{"model", model.files.origin.string()}, {"loss", loss}};
   line.update(score.means);
-  if (model.config.task != ModelTask::classify) line["perplexity"] = std::exp(loss);
-  line["tokens"] = score.tokens;
+  if (model.config.task != ModelTask::classify && !settings.data.pairs)
+    line["perplexity"] = std::exp(loss);
+  line[settings.data.pairs ? "pairs" : "tokens"] = score.tokens;
   line["sources"] = score.sources_as_json();
   if (random_part != nullptr) line["weights"] = random_part;
   say(world, line.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));

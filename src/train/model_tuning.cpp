@@ -58,6 +58,11 @@ ModelOptions options_for_scoring(const ModelOptions& deck, const ModelFiles& fil
   return options;
 }
 
+bool has_same_shape(const AdapterSettings& stored, const AdapterConfig& adapters) {
+  return stored.rank == adapters.rank && stored.alpha == adapters.alpha &&
+         stored.modules == adapted_modules(adapters);
+}
+
 std::string adapter_config_text(const OpenModel& model) {
   const ModelConfig& config = model.config;
   AdapterSettings settings =

@@ -12,6 +12,9 @@ void tune_model(ModelConfig& config, const ModelOptions& options, const ModelFil
 /// Returns options that apply a stored adapter as it is, whatever the deck says about tuning.
 ModelOptions options_for_scoring(const ModelOptions& deck, const ModelFiles& files);
 
+/// Whether a stored adapter has the rank, the alpha and the modules of `adapters`.
+bool has_same_shape(const AdapterSettings& stored, const AdapterConfig& adapters);
+
 /// Returns the adapter_config.json of a model with adapters.
 std::string adapter_config_text(const OpenModel& model);
 

@@ -181,6 +181,19 @@ void Origins::confirm(const std::string& key) {
   });
 }
 
+bool Origins::is_unchanged(const std::string& key, const fs::path& path) {
+  const std::string content = path.empty() ? "" : identify(path).content;
+  return world_.any(world_.rank() == 0 && !content.empty() && content == origins_[key].content);
+}
+
+fs::path Origins::locate(const std::string& key) {
+  const fs::path path = path_in(deck_, key);
+  const fs::path step = world_.broadcast(checkpoint_folder(path, origins_[key].step));
+  if (!path.empty() && is_unchanged(key, step)) return step;
+  return is_unchanged(key, path) ? fs::path(chosen_.emplace_back(choose_model(world_, path)).path)
+                                 : "";
+}
+
 void Origins::record_in(CheckpointState& state) const {
   const std::string& origins = state.records[origins_record] = json_file_text(origins_);
   state.records[run_id_record] = run_.empty() ? new_run_id(state.settings, origins) : run_;

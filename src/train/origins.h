@@ -40,7 +40,13 @@ class Origins {
   /// Lets other jobs prune the checkpoints that resolve() has chosen.
   void release() { chosen_.clear(); }
 
+  const std::string& content_of(const std::string& key) { return origins_[key].content; }
+  /// Collective. Returns the path that still holds what the key stood for at the run's first start,
+  /// or an empty one.
+  std::filesystem::path locate(const std::string& key);
+
  private:
+  bool is_unchanged(const std::string& key, const std::filesystem::path& path);
   Origin identify(const std::filesystem::path& path, const Origin& expected = {});
   void confirm(const std::string& key);
 

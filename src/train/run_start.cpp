@@ -17,11 +17,14 @@
 #include "deck/values.h"
 #include "engine/saved_state.h"
 #include "hub/config_text.h"
+#include "io/atomic_file.h"
 #include "io/json_file.h"
+#include "memory/fillers.h"
 #include "optim/learning_rate.h"
 #include "train/format_1_run.h"
 #include "train/model_tuning.h"
 #include "train/output/metrics.h"
+#include "train/reference_scores.h"
 #include "train/run_tokenizer.h"
 
 namespace weft {
@@ -30,7 +33,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* config_key = "model.path config.json";
-constexpr double default_adapter_rate = 2e-4;
 constexpr const char* run_folder_record = "run folder";
 
 std::string fingerprint_of_config(const std::string& text, const std::string& name) {
@@ -103,6 +105,23 @@ void refuse_shared_checkpoints(const fs::path& run_dir) {
   }
 }
 
+struct DefaultRate {
+  double rate;
+  const char* reason;
+};
+
+DefaultRate default_rate(const Settings& settings, const OpenModel& model) {
+  const double least = settings.optimizer.min_lr;
+  const bool has_adapters = model.config.adapters.rank > 0;
+  if (settings.model.task == ModelTask::preference) {
+    if (has_adapters) return {std::max(1e-5, least), "the default for DPO with LoRA"};
+    return {std::max(1e-6, least), "the default for DPO"};
+  }
+  if (has_adapters) return {std::max(2e-4, least), "the default for LoRA"};
+  return {default_learning_rate(settings.optimizer, model.weights.has_value()),
+          model.weights ? "the default from trained weights" : "the default from random weights"};
+}
+
 std::vector<MixedSource> sources_at(const std::string& position) {
   return parse_position(position, 1).sources;
 }
@@ -131,6 +150,14 @@ RunStart::RunStart(World& world, const Settings& deck)
     refuse(
         "run.from: {} holds a model that no run has trained. Name it in model.path, and in "
         "data.continue-from to go on with unseen data",
+        checkpoint_->folder().string());
+  });
+  world.agree([&] {
+    if (deck.model.task != ModelTask::preference || saved_.settings["model.task"] == "preference")
+      return;
+    refuse(
+        "{} was not trained on preferences, and DPO's reference is the model that a new run starts "
+        "from. Name it in model.path, with a new run.dir and without run.from",
         checkpoint_->folder().string());
   });
   hasher_.remember(saved_);
@@ -182,17 +209,13 @@ Settings RunStart::complete() const {
   Settings settings = deck_;
   OptimizerOptions& optimizer = settings.optimizer;
   if (!optimizer.lr) {
-    const bool has_adapters = model_->config.adapters.rank > 0;
-    const bool trained = model_->weights.has_value();
-    optimizer.lr = checkpoint_    ? parse_number(saved_.settings.at("optimizer.lr"))
-                   : has_adapters ? std::max(default_adapter_rate, optimizer.min_lr)
-                                  : default_learning_rate(optimizer, trained);
+    const auto [rate, reason] =
+        checkpoint_
+            ? DefaultRate{parse_number(saved_.settings.at("optimizer.lr")), "as in the checkpoint"}
+            : default_rate(settings, *model_);
+    optimizer.lr = rate;
     check_min_lr(optimizer);
-    say(world_, fmt::format("note: optimizer.lr is not set, so it is {}, {}.", *optimizer.lr,
-                            checkpoint_    ? "as in the checkpoint"
-                            : has_adapters ? "the default for LoRA"
-                            : trained      ? "the default from trained weights"
-                                           : "the default from random weights"));
+    say(world_, fmt::format("note: optimizer.lr is not set, so it is {}, {}.", rate, reason));
   }
   // Format 1 took another default from the config, so a run in progress keeps what it recorded.
   const std::string balance_key = "moe.balance-loss";
@@ -352,12 +375,59 @@ void RunStart::load(const Settings& settings, Engine& engine, Optimizer& optimiz
   }
 }
 
+void RunStart::score_reference(const Settings& settings, Engine& engine,
+                               const TrainingStream& stream, const ValidationSet& validation,
+                               const CheckpointState& state,
+                               const std::function<bool()>& should_stop) {
+  if (!settings.data.pairs) return;
+  ReferenceScorer scorer(world_, engine, [&] {
+    if (!checkpoint_) return;
+    const fs::path start = origins_.locate("model.path");
+    if (start.empty()) {
+      throw AgreedError(ExitCode::bad_input,
+                        "the run now reaches pairs that have no reference score, and model.path no "
+                        "longer holds the model that it started from. Put that model back, or "
+                        "undo the change to the run's length or data");
+    }
+    load_reference(world_, engine, start, deck_.model);
+  });
+  scorer.add_saved(agreed(world_, [&] {
+    const bool reads = checkpoint_ && world_.rank() == 0;
+    return reads ? checkpoint_->read_linked_file(checkpoint::reference_scores_name) : "";
+  }));
+  if (!settings.checkpoint.off()) {
+    Digest reference;
+    reference.add(origins_.content_of("model.path"));
+    reference.add(state.config);
+    if (state.records.contains(adapter_record)) reference.add(state.records.at(adapter_record));
+    for (const char* key : {precision_key, "train.residual", "train.seed", "model.init"}) {
+      reference.add(state.settings.at(key));
+    }
+    scorer.keep_journal(deck_.run.dir / checkpoint::reference_scores_name, reference.value());
+  }
+  scorer.cover(stream, settings.train.steps.value_or(0) - state.step, should_stop);
+  if (settings.train.eval_every > 0) scorer.cover(validation, should_stop);
+  reference_scores_ = scorer.finish();
+  if (!checkpoint_ || !scorer.has_scored()) return;
+  world_.agree([&] {
+    engine.store().fill(Field::master,
+                        source_filler(engine.device().compute(), *checkpoint_, weights_prefix));
+  });
+  engine.store().share_weights();
+}
+
 void RunStart::finish(const Settings& settings, Engine& engine, CheckpointState& state) {
   std::vector<checkpoint::LinkedFile> files;
-  if (!settings.checkpoint.off() && has_frozen_weights(*model_)) {
+  if (!settings.checkpoint.off() && (has_frozen_weights(*model_) || settings.data.pairs)) {
     linked_folder_.emplace(world_, deck_.run.dir);
     files = store_frozen_weights(world_, *model_, engine, settings.checkpoint.shard_bytes,
                                  *linked_folder_);
+    world_.agree([&] {
+      if (!settings.data.pairs || world_.rank() != 0) return;
+      const fs::path file = linked_folder_->path() / checkpoint::reference_scores_name;
+      write_atomically(file, std::exchange(reference_scores_, {}));
+      files.push_back(checkpoint::describe_file(file));
+    });
   }
   checkpoint::record_linked_files(files, state);
   model_.reset();

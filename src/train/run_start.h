@@ -5,6 +5,7 @@
 
 #include "checkpoint/reader.h"
 #include "checkpoint/run_lock.h"
+#include "data/validation_set.h"
 #include "train/frozen_weights.h"
 #include "train/origins.h"
 #include "train/restore.h"
@@ -51,6 +52,12 @@ class RunStart {
   /// Collective. Creates and locks the run folder if need be, and pins the run's origins in it.
   const RunLock& lock();
 
+  /// Collective. In a run on preference pairs, has the starting model score those that the run will
+  /// reach and that have no score yet.
+  void score_reference(const Settings& settings, Engine& engine, const TrainingStream& stream,
+                       const ValidationSet& validation, const CheckpointState& state,
+                       const std::function<bool()>& should_stop);
+
   /// Collective. Stores the files that all checkpoints share, lists them in `state`, and closes the
   /// files that the run started from. This object must outlive the run's saves.
   void finish(const Settings& settings, Engine& engine, CheckpointState& state);
@@ -72,6 +79,7 @@ class RunStart {
   std::unique_ptr<OpenModel> model_;
   std::filesystem::path model_path_;            ///< What model.path stands for, in a new run.
   std::shared_ptr<Checkpoint> continued_from_;  ///< That of data.continue-from, in a new run.
+  std::string reference_scores_;                ///< The bytes of their file.
   std::string config_fingerprint_;
   bool keeps_tokenizer_ = false;
   std::vector<std::string> migrated_;  ///< Lines for the log.

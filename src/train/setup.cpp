@@ -61,9 +61,15 @@ const std::filesystem::path& starting_model(const Settings& settings) {
 OpenModel::OpenModel(ModelFiles model_files, const ModelOptions& options,
                      const std::string& weights_config)
     : files(std::move(model_files)),
-      config_text(with_task(with_overrides(files.config, options.set), options.task)),
+      config_text(
+          with_task(with_overrides(files.config, options.set),
+                    options.task == ModelTask::preference ? ModelTask::causal : options.task)),
       config(parse_model_config(config_text)) {
   config.scaled_init |= options.init == ModelInit::scaled;
+  // The reference is scored without dropout, so any in the model would count as a reward.
+  if (options.task == ModelTask::preference) {
+    config.embedding_dropout = config.attention_dropout = config.residual_dropout = 0;
+  }
   if (files.weights) {
     // Without lora.rank a stored adapter is merged, and with it the adapter goes on training.
     weights.emplace(files.adapter && options.lora_rank > 0 ? *files.adapter->base : *files.weights,
@@ -93,7 +99,12 @@ Settings complete_settings(Settings settings, const OpenModel& model, int ranks)
   if (settings.train.z_loss != 0 && !scores_tokens) {
     refuse("train.z-loss is set, but only model.task=causal and masked have one. Leave it out");
   }
-  settings.model.task = data.task = config.task;
+  data.task = config.task;
+  data.pairs = settings.model.task == ModelTask::preference;
+  if (!data.pairs) settings.model.task = config.task;
+  if (!data.pairs && settings.model.preference_beta != ModelOptions{}.preference_beta) {
+    refuse("preference.beta is set, but model.task is not preference. Set that, or leave it out");
+  }
   data.class_names = config.classes;
   if (!config.bidirectional) data.pad_token = pad_token_of(model.config_text);
   data.seed = settings.train.seed;
@@ -115,7 +126,8 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
   const TrainOptions& train = settings.train;
   const bool fp8 = train.precision == DType::fp8;
   // Other data turns out to need packs only when it has been prepared.
-  const bool packs = settings.data.document_mask || config.task == ModelTask::classify;
+  const bool packs =
+      settings.data.document_mask || config.task == ModelTask::classify || settings.data.pairs;
   EngineOptions options{.config = config,
                         .layout = settings.layout,
                         .precision = fp8 ? DType::bf16 : train.precision,
@@ -136,6 +148,10 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
                         .z_loss = settings.moe.z_loss.value_or(0),
                         .logit_z_loss = train.z_loss,
                         .bias_rate = settings.moe.bias_rate.value_or(0)};
+  if (settings.data.pairs) {
+    options.sample_sequences = 2;
+    options.preference_beta = static_cast<float>(settings.model.preference_beta);
+  }
   const int64_t most_sequences =
       divide_up(train.global_batch, settings.layout.data) * options.sample_sequences;
   options.micro_batch = std::min(options.micro_batch, most_sequences);
@@ -144,7 +160,8 @@ EngineOptions engine_options(const Settings& settings, const ModelConfig& config
 }
 
 Duties duties_of(const Settings& settings) {
-  Duties duties{.validates = settings.train.eval_every > 0, .trims_packs = true};
+  Duties duties{.validates = settings.train.eval_every > 0 || settings.data.pairs,
+                .trims_packs = true};
   if (!settings.checkpoint.off()) duties.checkpoints = settings.checkpoint;
   return duties;
 }

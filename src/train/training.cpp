@@ -82,6 +82,8 @@ ExitCode train(World& world, Planner& planner, const Settings& deck) {
     const auto earlier = claim_run_folder(settings.run.dir, state.deck, start.resumed_deck());
     if (!earlier.empty()) say(world, "kept    what run.dir held before, in " + earlier.string());
   });
+  start.score_reference(settings, engine, *stream, *validation, state,
+                        [&] { return stopping.interrupts_tokenising(); });
   start.finish(settings, engine, state);
   return run_steps({world, settings, *network, engine, optimizer, *stream, *validation, stopping,
                     lock, forecast.tokens_per_s},

@@ -57,6 +57,9 @@ targets = q_proj
 targets = v_proj
 also-train = lm_head
 
+[preference]
+beta = 0.25
+
 [data]
 train = 0.7 /data/web
 train = 0.3 /data/code

@@ -54,6 +54,11 @@ def test_each_example_deck_trains_when_shrunk(deck, tokens, tiny_config, tmp_pat
         weft("train", dense, f"--data.train={tokens}", *small.split(), *overrides, cwd=tmp_path)
         weft("upcycle", "runs/quickstart", "moe", "--experts=4", "--top-k=2", cwd=tmp_path)
         overrides = ["--parallel.expert=1", "--model.path=moe", "--data.continue-from=moe"]
+    if deck.stem.endswith(("lora", "dpo")):
+        overrides = [f"--model.path={tiny_config('llama')}", "--data.tokenizer=bytes"]
+    if deck.stem.endswith("dpo"):
+        tokens = tmp_path / "pairs.jsonl"
+        tokens.write_text('{"prompt": "2+2=", "chosen": "4", "rejected": "five"}\n' * 2)
     if "bert" in deck.stem:
         overrides = [f"--model.path={tiny_config('bert')}", "--data.tokenizer=bytes"]
         tokens = tmp_path / "rows.jsonl"

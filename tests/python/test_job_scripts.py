@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from harness import REPOSITORY
+from harness import REPOSITORY, write_deck
 from harness.launch import EXECUTABLE, environment
 
 
@@ -116,3 +116,30 @@ def test_a_job_that_requeues_itself_without_progress_gives_up(tmp_path):
     # Slurm answers a requeue with SIGTERM, which is no pre-emption.
     programs = {"mpirun": "exit 69", "scontrol": '[[ $1 == show ]] || kill -TERM "$BATCH"'}
     assert [start_job(tmp_path, programs).returncode for _ in range(4)] == [69, 69, 69, 1]
+
+
+def test_one_script_goes_from_tuning_to_dpo_to_export(tmp_path, tiny_model):
+    (tmp_path / "text.txt").write_text("some text to tune on. " * 9)
+    (tmp_path / "pairs.jsonl").write_text('{"prompt": "2+2=", "chosen": "4", "rejected": "five"}\n')
+    common = {"lora.rank": 2, "data.tokenizer": "bytes", "data.sequence-length": 16}
+    common |= {"train.steps": 1, "train.global-batch": 1}
+    write_deck(tmp_path / "tune.ini", {**common, "data.train": "text.txt"})
+    write_deck(
+        tmp_path / "dpo.ini", {**common, "data.train": "pairs.jsonl", "model.task": "preference"}
+    )
+    # This stand-in runs each job at once, without its script.
+    sbatch = """while [[ $1 == --* ]]; do shift; done; shift
+        [[ $1 == export ]] || set -- train "$@"
+        "$WEFT" "$@" >&2 && echo 1"""
+
+    def tune(*decks):
+        command = [REPOSITORY / "jobs/tune.sh", *decks, "my adapter", "--adapter"]
+        command.append(f"--model.path={tiny_model('llama')}")
+        return without_slurm(tmp_path, command, {"sbatch": sbatch})
+
+    assert "no deck for DPO" in tune("dpo.ini", "tune.ini").stderr
+    result = tune("tune.ini", "dpo.ini")
+    assert result.returncode == 0, result.stderr
+    assert "stored adapters" in result.stderr
+    assert (tmp_path / "my adapter/adapter_model.safetensors").exists()
+    assert "already holds" in tune("tune.ini", "dpo.ini").stderr

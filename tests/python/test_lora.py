@@ -11,6 +11,7 @@ from harness import (
     assert_identical,
     assert_same_training,
     assert_tensors_close,
+    is_cuda_build,
     relative_errors,
     weft,
 )
@@ -235,8 +236,13 @@ def test_checkpoints_share_the_frozen_weights_and_outlive_the_base(new_run, tmp_
 @pytest.mark.parametrize(
     ("family", "changes", "layout"),
     [
-        ("gpt2", DROPOUT, {"parallel.context": 2, "memory.recompute": "full"}),
-        ("llama", {"intermediate_size": 53}, {"parallel.pipeline": 2, "train.micro-batch": 2}),
+        (
+            "gpt2",
+            DROPOUT,
+            {"parallel.context": 2, "parallel.tensor": 2, "memory.recompute": "full"},
+        ),
+        ("llama", {"intermediate_size": 53}, {"parallel.tensor": 4, "train.micro-batch": 2}),
+        ("deepseek", {}, {"parallel.expert": 2, "parallel.expert-tensor": 2}),
     ],
 )
 def test_dropout_and_random_frozen_weights_do_not_depend_on_the_layout(
@@ -254,8 +260,8 @@ def test_dropout_and_random_frozen_weights_do_not_depend_on_the_layout(
 def test_the_gradient_with_dropout_is_that_of_the_loss(new_run, adapted, tmp_path):
     from safetensors.numpy import load_file, save_file
 
-    adapter, _ = adapted("llama")
-    settings = {**LORA, "lora.dropout": 0.5}
+    adapter, _ = adapted("deepseek")
+    settings = {**LORA, **NO_BALANCE, "lora.dropout": 0.5}
     run = new_run(adapter, settings)
     run.train()
     gradients, step, losses = run.gradients(), 5e-4, []
@@ -277,7 +283,7 @@ def test_the_gradient_with_dropout_is_that_of_the_loss(new_run, adapted, tmp_pat
     [
         ("llama", {}),
         ("llama", {"lora.dropout": 0.2, "memory.recompute": "selective"}),
-        ("deepseek", {"memory.recompute": "full", **NO_BALANCE}),
+        ("deepseek", {"memory.recompute": "full", "lora.dropout": 0.2, **NO_BALANCE}),
     ],
 )
 def test_low_precisions_give_nearly_the_gradients_of_fp32(
@@ -318,3 +324,63 @@ def test_a_stored_adapter_is_not_trained_under_other_keys(new_run, adapted):
     assert "lora.rank is 3" in new_run(adapter, {"lora.rank": 4}).train(expect=2).stderr
     run = new_run(adapter, {**LORA, "lora.targets": "q_proj"})
     assert "down_proj" in run.train(expect=2).stderr
+
+
+def test_dropout_does_not_depend_on_the_packing(new_run, one_rank, adapted, tmp_path):
+    rows = tmp_path / "rows.jsonl"
+    lines = (
+        json.dumps({"prompt": "p" * (n % 3 + 1), "completion": "abc" * n}) for n in range(1, 9)
+    )
+    rows.write_text("\n".join(lines))
+    settings = {**LORA, "lora.dropout": 0.3, "data.train": rows, "data.tokenizer": "bytes"}
+    settings |= {"data.sequence-length": 32, "train.global-batch": 8, "optimizer.eps": SMOOTH_EPS}
+    adapter, _ = adapted("llama")
+    run = new_run(adapter, settings)
+    run.train({"parallel.tensor": 2, "train.micro-batch": 3}, ranks=2)
+    assert_same_training(run, one_rank(adapter, {**settings, "train.micro-batch": 1}))
+
+
+def test_a_classifier_trains_beside_the_adapters_and_peft_loads_both(new_run, tiny_model, tmp_path):
+    import peft
+    import torch
+    import transformers
+
+    rows = tmp_path / "rows.jsonl"
+    rows.write_text(
+        "".join(json.dumps({"text": "ab" * n, "label": n % 3}) + "\n" for n in range(1, 5))
+    )
+    base = tiny_model("llama", pad_token_id=258)
+    settings = {**LORA, "model.task": "classify", "model.set": "num_labels=3", "train.steps": 2}
+    settings |= {"data.train": rows, "data.valid": rows, "data.tokenizer": "bytes"}
+    run = new_run(base, {**settings, "optimizer.lr": 0.02})
+    run.train()
+    weft("export", run.dir, tmp_path / "adapter", "--adapter")
+    weft("export", tmp_path / "adapter", tmp_path / "merged")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    adapted_model = peft.PeftModel.from_pretrained(load(base, num_labels=3), tmp_path / "adapter")
+    inputs = torch.arange(12).view(2, 6)
+    torch.testing.assert_close(
+        adapted_model(inputs).logits, load(tmp_path / "merged")(inputs).logits
+    )
+    losses = [
+        run.evaluate({}, "--model", model)["loss"] for model in (run.dir, tmp_path / "merged")
+    ]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks"),
+    [
+        ({**LORA, "memory.zero": 3}, 2),
+        ({**LORA, "lora.dropout": 0.1, "train.precision": "fp8"}, 1),
+        ({"model.freeze": ["*embed*", "*.layers.0.*"], "parallel.pipeline": 2}, 2),
+    ],
+)
+def test_the_plan_has_the_memory_and_the_checkpoint(new_run, tiny_config, settings, ranks):
+    run = new_run(tiny_config("llama", intermediate_size=64), settings)
+    run.train(ranks=ranks)
+    gpu = "h100" if is_cuda_build() else "none"
+    plan = run.command("plan", {}, f"--ranks={ranks}", f"--gpu={gpu}", "--json", ranks=None)
+    planned = plan.last_json()
+    assert planned["device_bytes"] == pytest.approx(run.column("device_bytes")[-1], rel=0.03)
+    assert planned["checkpoint_bytes"] == 12 * sum(tensor.size for tensor in run.tensors().values())

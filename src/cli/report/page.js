@@ -44,6 +44,8 @@ const CHARTS = [
   { title: "Loss", fields: ["loss", "valid_loss"], second: "validation", mayBeLog: true, noisy: true },
   { title: "Validation loss", fields: ["valid_loss"], mayBeLog: true },
   { title: "Validation accuracy", fields: ["valid_accuracy", "valid_accuracy_norm"], second: "normalised by length", format: percent },
+  { title: "Reward margin", fields: ["reward_margin", "valid_reward_margin"], second: "validation", noisy: true },
+  { title: "Reward accuracy", fields: ["reward_accuracy", "valid_reward_accuracy"], second: "validation", format: percent, noisy: true },
   ...sourceCharts,
   { title: "Gradient norm", fields: ["grad_norm"], mayBeLog: true, noisy: true },
   { title: "Learning rate", fields: ["lr"], format: exponential, fromZero: true },

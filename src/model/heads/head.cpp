@@ -133,8 +133,10 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   };
 
   Buffer weights;
+  Tensor only_block;  // If the logits are one block, they need not be computed twice.
   if (batch.training && batch.objective->weighs_rows()) {
-    for (int64_t first = 0; first < end; first += block_rows) score_block(first, 0);
+    if (end <= block_rows) only_block = score_block(0, batch.scales.task);
+    for (int64_t first = 0; first < end && !only_block; first += block_rows) score_block(first, 0);
     weights = allocate_terms();
     apply_objective(weights.row_range(0, 1));
     if (picks) pick_terms(compute, scored.rows, weights.row_range(0, 1), picked(weights));
@@ -143,7 +145,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     d_own = reduce_scatter_rows(context_, std::exchange(d_hidden, {}));
   };
   for (int64_t first = 0; first < end; first += block_rows) {
-    const Tensor logits = score_block(first, batch.scales.task);
+    const Tensor logits = only_block ? only_block : score_block(first, batch.scales.task);
     if (!batch.training) continue;
     const int64_t count = logits.rows;
     if (weights) kernels::weigh_rows(compute, picked(weights).col_range(first, count), logits);

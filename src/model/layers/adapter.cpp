@@ -6,6 +6,7 @@
 #include "base/hash.h"
 #include "kernels/adapter.h"
 #include "kernels/elementwise.h"
+#include "kernels/pointwise.h"
 
 namespace weft {
 namespace {
@@ -67,6 +68,12 @@ uint32_t dropout_site_of(const ModelContext& context, const std::string& module)
   return static_cast<uint32_t>(digest.value()) | 1U << 31;
 }
 
+/// The scale is applied to the products of low rank, because they are by far the smallest.
+void apply_scale(const ModelContext& context, const Tensor& product) {
+  const float scale = context.config.adapters.scale();
+  if (scale != 1) kernels::scale(context.compute, product, scale, product);
+}
+
 Operand low_rank_of(const Operand& operand) {
   Operand product = operand.low_rank;
   product.row_storage = operand.low_rank_storage;
@@ -105,9 +112,6 @@ Adapter::Adapter(const ModelContext& context, ParameterTable& table, const Fused
       low_rank_inputs_(context.compute, cast_format(context, a_.parameter().spec, DType::fp8)),
       low_rank_gradients_(context.compute,
                           cast_format(context, a_.parameter().spec, DType::fp8_wide)) {
-  if (context.config.adapters.dropout > 0 && context.tensor_ranks.size() > 1) {
-    refuse("lora.dropout needs parallel.tensor = 1");
-  }
   for (const auto& outputs : adapted) {
     factors_.push_back({.b = {context, table.declare(factor_b(context, matrix, outputs, rank_))},
                         .first_output = outputs.first,
@@ -121,31 +125,36 @@ bool Adapter::drops_inputs() const {
   return context_.config.adapters.dropout > 0 && batch != nullptr && batch->training;
 }
 
-void Adapter::drop_out(const Operand& from, const Tensor& to) const {
+void Adapter::drop_out(const kernels::Factor& from, const ExpertRows& sorted,
+                       const Tensor& to) const {
   const MicroBatch& batch = *context_.running_batch;
-  expect(!from.sorted.offsets && to.rows == context_.rows.own_rows,
-         "an adapter with dropout to see a micro-batch's rows in order");
+  const bool has_all_rows = to.rows == context_.rows.all_rows;
+  expect(sorted.offsets ? static_cast<bool>(sorted.places)
+                        : has_all_rows || to.rows == context_.rows.own_rows,
+         "an adapter with dropout to know the token of each row");
   kernels::drop_inputs(context_.compute, {.x = from.rows,
                                           .x_scale = from.scale,
                                           .first_col = a_.parameter().spec.parts.front().box.col,
                                           .dropout = {context_.config.adapters.dropout,
                                                       context_.seed, batch.step, dropout_site_},
-                                          .rows = own_token_rows(context_, batch),
+                                          .rows = sorted.offsets ? TokenRows{}
+                                                  : has_all_rows ? all_token_rows(batch)
+                                                                 : own_token_rows(context_, batch),
+                                          .slot_places = sorted.places,
                                           .out = to});
 }
 
 Operand Adapter::dropped(const Operand& x) const {
   if (!drops_inputs()) return x;
   Operand result = allocate_like(context_, x, x.rows.cols);
-  drop_out(x, result.rows);
+  drop_out(x, x.sorted, result.rows);
   return result;
 }
 
-// The scale is applied to the products of low rank, because they are by far the smallest.
 Operand Adapter::multiply_by_a(const Operand& dropped_x) const {
   Operand product = allocate_like(context_, dropped_x, std::ssize(factors_) * rank_);
   a_.forward(dropped_x, product.rows);
-  kernels::scale(context_.compute, context_.config.adapters.scale(), product.used_rows());
+  apply_scale(context_, product.used_rows());
   return product;
 }
 
@@ -160,7 +169,7 @@ void Adapter::project_gradient(Operand& d_out) const {
     b.input_gradient(d_out.col_range(first_output, outputs),
                      product.rows.col_range(first_rank, rank_));
   }
-  kernels::scale(context_.compute, context_.config.adapters.scale(), product.used_rows());
+  apply_scale(context_, product.used_rows());
   keep_low_rank(std::move(product), d_out);
 }
 
@@ -178,7 +187,7 @@ void Adapter::input_gradient(Operand d_out, const Tensor& d_x, const Tensor& add
   if (!drops_inputs()) return a_.input_gradient(low_rank_of(d_out), d_x, addend);
   const Operand term = addend ? allocate_like(context_, d_out, d_x.cols) : Operand(d_x);
   a_.input_gradient(low_rank_of(d_out), term.rows);
-  drop_out(term, term.rows);
+  drop_out(term, d_out.sorted, term.rows);
   if (!addend) return;
   kernels::add_branch(context_.compute, {.branch = term.rows, .residual = addend, .out = d_x});
 }

@@ -46,7 +46,7 @@ class Adapter {
           const std::vector<FusedMatrix::Outputs>& adapted);
 
   bool drops_inputs() const;
-  void drop_out(const Operand& from, const Tensor& to) const;
+  void drop_out(const kernels::Factor& from, const ExpertRows& sorted, const Tensor& to) const;
   /// Returns `x` after dropout, which is `x` itself if there is none.
   Operand dropped(const Operand& x) const;
   Operand multiply_by_a(const Operand& dropped_x) const;

@@ -53,6 +53,8 @@ class Branch {
 
   /// Whether the branch accepts this kind of recipe as its input, in place of a Tensor.
   virtual bool fuses(const kernels::Values& input) const = 0;
+  /// If this is false, `backward` gets an empty input, so the block need not keep it.
+  virtual bool needs_input_again() const { return true; }
 
   /// Runs the forward pass only as far as the backward pass needs it. A recomputation passes in
   /// what `take_for_replay` returned.

@@ -17,6 +17,7 @@ struct ExpertRows {
   Tensor offsets;          ///< As in kernels/routing.h.
   Arena* arena = nullptr;  ///< Allocates the buffers whose size may depend on the routing.
   int64_t used = 0;        ///< The number of rows in use. A buffer may have more.
+  Tensor places;           ///< Only adapters with dropout need these. See kernels::place_slots.
 };
 
 /// A GEMM operand that borrows a Tensor, or owns a Buffer that was moved into it. Copies share

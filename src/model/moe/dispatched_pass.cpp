@@ -31,7 +31,8 @@ Tensor dots_in(const Tensor& rows) {
 
 int64_t kept_row_bytes(const ModelContext& context, const Experts& experts) {
   const int64_t size = size_of(context.dtype);
-  return context.config.hidden * (context.fp8 ? 1 : size) + experts.expanded_width() * size;
+  return context.config.hidden * (context.fp8 && context.config.adapters.rank == 0 ? 1 : size) +
+         experts.expanded_width() * size;
 }
 
 int64_t rows_of_room(const ModelContext& context, const Experts& experts) {
@@ -56,6 +57,7 @@ class DispatchedPass final : public ExpertPass {
   void forward(const MicroBatch& batch, const Tensor& input, const Meanwhile& meanwhile) override {
     Stream& compute = context_.compute;
     const bool keeps = keep_policy(context_, batch).products;
+    places_ = experts_.place_slots(batch, slots());
     results_ = context_.allocate(returned_rows(), input.cols);
     kernels::permute(compute, slots(), input, results_.row_range(0, slots().size()));
     PendingRows arriving = start_first_round(keeps, meanwhile);
@@ -65,8 +67,9 @@ class DispatchedPass final : public ExpertPass {
       PendingRows next;
       if (round + 1 < round_count()) next = dispatch_.send(round + 1, results_, compute.record());
       const bool is_kept = keeps && dispatch_.rounds()[round].is_kept;
-      Experts::Saved saved =
-          experts_.expand({arriving.take(), dispatch_.expert_rows(round)}, is_kept);
+      Buffer places;
+      const ExpertRows rows = expert_rows(round, places);
+      Experts::Saved saved = experts_.expand({arriving.take(), rows}, is_kept);
       Buffer partial = experts_.contract(saved.expanded);
       if (is_kept) saved_[round] = std::move(saved);
       return_round(round, std::move(partial), results_);
@@ -132,6 +135,14 @@ class DispatchedPass final : public ExpertPass {
   int64_t round_count() const { return std::ssize(dispatch_.rounds()); }
   int64_t returned_rows() const { return context_.mesh.layout().expert_tensor * slots().size(); }
 
+  /// Collective. If adapters need the rows' tokens for dropout, this fetches those into `places`.
+  ExpertRows expert_rows(int64_t round, Buffer& places) const {
+    if (places_) places = dispatch_.send(round, places_, context_.compute.record()).take();
+    ExpertRows rows = dispatch_.expert_rows(round);
+    rows.places = places;
+    return rows;
+  }
+
   /// Gives the device work before the host waits for the counts. The all-to-all must not wait for
   /// that work, so nothing in the pool may be freed until its buffer has been allocated.
   PendingRows start_first_round(bool keeps, const Meanwhile& meanwhile) {
@@ -166,11 +177,13 @@ class DispatchedPass final : public ExpertPass {
   /// Appends the weight gradients that are neither run nor postponed to `waiting`.
   void backward_round(int64_t round, Arriving arriving, const Tensor& returned, bool postpones,
                       WeightGradients::Products& waiting) {
-    const ExpertRows rows = dispatch_.expert_rows(round);
+    Buffer places;
+    const ExpertRows rows = expert_rows(round, places);
     const bool is_kept = dispatch_.rounds()[round].is_kept;
     Buffer input = arriving.input.take();
     Experts::Saved saved =
         is_kept ? std::move(saved_[round]) : experts_.expand({std::move(input), rows}, true);
+    saved.input.sorted.places = saved.expanded.sorted.places = places;
 
     Buffer d_input = rows.arena->allocate(returned.dtype, rows.used, returned.cols);
     Operand d_expanded;
@@ -200,6 +213,7 @@ class DispatchedPass final : public ExpertPass {
   std::vector<Experts::Saved> saved_;  ///< One for each round, and empty unless that is kept.
   Buffer results_;                     ///< The slots are sent from here, and return in place.
   PendingRows returning_;
+  Buffer places_;
 };
 
 }  // namespace
@@ -221,7 +235,11 @@ RoundLimits prepare_rounds(const ModelContext& context, const Experts& experts) 
   // expert.
   const int64_t padding =
       context.fp8 ? kernels::transposed_start(context.config.moe.experts / layout.expert, 0) : 0;
-  const int64_t row = 7 * (hidden + dot_cols) + 2 * (experts.expanded_width() + experts.width());
+  int64_t row = 7 * (hidden + dot_cols) + 2 * (experts.expanded_width() + experts.width());
+  // Adapters add a term of a product, the two inputs after dropout, and the products of low rank.
+  if (const int64_t rank = context.config.adapters.rank; rank > 0) {
+    row += 3 * (hidden + experts.width()) + 16 * round_up(rank, operand_alignment(context));
+  }
   constexpr int64_t small_buffers = 32 * Arena::alignment;
   context.expert_pool->serve(
       ((limits.capacity + padding) * row + slots * hidden) * size + small_buffers,

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "kernels/adapter.h"
 #include "kernels/routing.h"
 
 namespace weft {
@@ -47,6 +48,13 @@ Experts::Experts(const ModelContext& context, ParameterTable& table,
   out_bias_ = &table.declare(stacked(context.mesh, experts, [&](const MlpModules& expert) {
     return column_parallel_bias({{&expert.out, bias_columns_}});
   }));
+}
+
+Buffer Experts::place_slots(const MicroBatch& batch, const Tensor& slots) const {
+  if (context_.config.adapters.dropout == 0 || !batch.training) return {};
+  Buffer places = context_.compute.allocate(DType::i32, slots.size(), 2);
+  kernels::place_slots(context_.compute, slots, own_token_rows(context_, batch), places);
+  return places;
 }
 
 Experts::Saved Experts::expand(Operand input, bool keeps_input) const {

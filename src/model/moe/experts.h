@@ -33,6 +33,9 @@ class Experts {
   Operand backward_to_expanded(Operand expanded, Buffer d_output, const Tensor& dots) const;
   const Linear& first() const { return in_; }
 
+  /// Returns the tokens of a rank's slots if adapters need them for dropout, and else nothing.
+  Buffer place_slots(const MicroBatch& batch, const Tensor& slots) const;
+
  private:
   const ModelContext& context_;
   int64_t whole_width_;

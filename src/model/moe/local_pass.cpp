@@ -22,6 +22,7 @@ class LocalPass final : public ExpertPass {
   const Tensor& slots() const override { return slots_; }
 
   void forward(const MicroBatch& batch, const Tensor& input, const Meanwhile& meanwhile) override {
+    places_ = experts_.place_slots(batch, slots_);
     Operand sorted = permute(input);
     meanwhile();
     saved_ = experts_.expand(std::move(sorted), keep_policy(context_, batch).expert_inputs);
@@ -63,7 +64,7 @@ class LocalPass final : public ExpertPass {
     Buffer sorted = context_.allocate(slots_.size(), input.cols);
     kernels::permute(context_.compute, slots_, input, sorted);
     Arena& arena = context_.compute.device().arena(Space::device);
-    return {std::move(sorted), {offsets_, &arena, slots_.size()}};
+    return {std::move(sorted), {offsets_, &arena, slots_.size(), places_}};
   }
 
   /// The matrices take turns to wait for the next micro-batch, so that only half of them hold their
@@ -83,6 +84,7 @@ class LocalPass final : public ExpertPass {
   int64_t layer_;
   Buffer slots_;
   Buffer offsets_;
+  Buffer places_;
   Experts::Saved saved_;
   Buffer results_;
 };
