@@ -54,7 +54,7 @@ def measure_weft(case: str, arguments: argparse.Namespace) -> float:
     plan = json.loads(
         observe([*command, *arguments.overrides], lambda _: True).output.splitlines()[-1]
     )
-    speeds = f"{speed:,.0f}", f"{plan.get('tokens_per_s') or 0:,.0f}"
+    speeds = f"{speed:,.0f}", f"{plan['estimated']['tokens_per_s']:,.0f}"
     sizes = (f"{size / GIB:.2f}" for size in (run.peak("device_bytes"), plan["device_bytes"]))
     print(ROW.format(case, *speeds, *sizes, f"{run.process.ready_s:.1f}", "").rstrip(), flush=True)
     return speed
