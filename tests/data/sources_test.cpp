@@ -446,7 +446,7 @@ TEST_CASE_METHOD(Corpus, "labelled rows have token types and a class, and keep t
     {"text": "a b c d", "text_pair": "d c", "label": 1.0})")});
   CHECK(batch.tokens == Ids{2, 5, 6, 3, -1, -1, 2, 5, 3, 7, 3, -1, 2, 5, 6, 3, 8, 3});
   CHECK(batch.token_types == Ids{0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 1, 1});
-  CHECK(batch.classes == Ids{1});
+  CHECK(batch.classes == Ids{1, 0, 1});
   CHECK(ValidationSet(options).read(2, 2).labelled() == 1);
 
   options.model_tokenizer["tokenizer_config.json"] = R"({"truncation_side": "left"})";

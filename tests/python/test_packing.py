@@ -167,7 +167,13 @@ def test_dropout_does_not_depend_on_the_packing(
 def test_trimmed_packs_fit_the_reserved_memory(
     new_run, tiny_config, row_settings, family, ranks, layout
 ):
-    settings = {"data.shuffle": True, "train.steps": 12, "train.micro-batch": 2, **layout}
+    settings = {
+        "data.sequence-length": 48,
+        "data.shuffle": True,
+        "train.steps": 12,
+        "train.micro-batch": 2,
+        **layout,
+    }
     run = new_run(tiny_config(family, **SHAPES[family]), {**row_settings, **settings})
     summary = run.train({"checkpoint.every": "off"}, ranks=ranks).stdout
     number, unit = re.search(r"^device +(\S+) ([KM])iB", summary, re.MULTILINE).groups()
