@@ -44,6 +44,16 @@ make_venv() {
   [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
 }
 
+# Debian 12 has no Arrow, and its Jinja2 is too old. CMake looks for both in the venv.
+install_data_packages() {
+  local pins=scripts/data-requirements.txt
+  cmp -s "$pins" "$venv/data-requirements.txt" && return
+  announce "Installing Arrow and Jinja2 in $venv"
+  make_venv
+  "$venv/bin/python" -m pip install --quiet --requirement "$pins"
+  cp "$pins" "$venv/data-requirements.txt"
+}
+
 # The tests' and linters' Python packages live outside the checkout, since they take 6 GB.
 install_python_packages() {
   local pins=tests/python/requirements.txt
@@ -56,6 +66,7 @@ install_python_packages() {
 
 # build PRESET TARGET [CMAKE_OPTION...]
 build() {
+  install_data_packages || return
   announce "Building $2 in build/$1"
   cmake --preset "$1" --log-level=WARNING "${@:3}" &&
     cmake --build --preset "$1" --target "$2" --parallel "$jobs"

@@ -12,10 +12,10 @@ void print_result(const std::string& text) {
 
 std::vector<Command> all_commands() {
   return {
-      train_command(),     eval_command(),       verify_command(),   plan_command(),
-      rehearse_command(),  calibrate_command(),  tokenize_command(), export_command(),
-      upcycle_command(),   inspect_command(),    generate_command(), report_command(),
-      show_deck_command(), completion_command(),
+      train_command(),     eval_command(),      verify_command(),     plan_command(),
+      rehearse_command(),  calibrate_command(), tokenize_command(),   export_command(),
+      upcycle_command(),   inspect_command(),   generate_command(),   report_command(),
+      show_data_command(), show_deck_command(), completion_command(),
   };
 }
 

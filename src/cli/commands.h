@@ -18,6 +18,7 @@ Command upcycle_command();
 Command inspect_command();
 Command generate_command();
 Command report_command();
+Command show_data_command();
 Command show_deck_command();
 Command completion_command();
 

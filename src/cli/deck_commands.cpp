@@ -40,7 +40,7 @@ ExitCode run_train(World& world, const Arguments& arguments) {
 ExitCode run_eval(World& world, const Arguments& arguments) {
   std::optional<fs::path> model;
   const Settings settings = agreed_settings(world, arguments, [&](const Settings& deck) {
-    require_key(deck, "data.valid");
+    if (!deck.data.validates() || deck.data.train.empty()) require_key(deck, "data.valid");
     model = arguments.path("model");
   });
   StartPlanner planner;

@@ -9,6 +9,7 @@ namespace {
 constexpr int64_t most_tokens = int64_t{1} << 30;
 
 void check_ranges(const GenerationOptions& options) {
+  if (options.system && !options.chat) refuse("--system is a part of a chat. Add --chat.");
   if (options.temperature.value_or(0) < 0) refuse("--temperature must be 0 or more.");
   if (const double top_p = options.top_p.value_or(1); top_p <= 0 || top_p > 1) {
     refuse("--top-p must be above 0, and at most 1.");
@@ -25,6 +26,8 @@ void check_ranges(const GenerationOptions& options) {
 
 GenerationOptions options_of(const Arguments& arguments) {
   GenerationOptions options{.prompt = arguments.text("prompt").value_or(""),
+                            .chat = arguments.has("chat"),
+                            .system = arguments.text("system"),
                             .tokenizer = arguments.text("tokenizer").value_or(""),
                             .eos = arguments.text("eos").value_or(""),
                             .max_tokens = arguments.count("max-tokens"),
@@ -75,12 +78,15 @@ Command generate_command() {
       .summary = "Continue a text, to see what a model learned",
       .details =
           "MODEL is a run folder (its newest checkpoint), a checkpoint or a Hugging Face folder. "
-          "The prompt and its continuation go to standard output as they are made. No chat "
-          "template is applied.\n"
+          "The prompt and its continuation go to standard output as they are made. With --chat, "
+          "the prompt is a user's message in the model's chat template, and only the answer is "
+          "printed.\n"
           "Defaults come from the model's generation_config.json. Unless that asks for sampling, "
           "or --temperature, --top-k or --top-p is given, each token is the likeliest.\n"
           "It needs no launcher. A CPU build runs it on the CPU, and a CUDA build on one GPU.",
       .flags = {{"prompt", "TEXT", "The text to continue", {}, true},
+                {"chat", "", "Apply the chat template, and print the assistant's answer"},
+                {"system", "TEXT", "The system message of the chat"},
                 {"max-tokens", "N", "The most new tokens (default: the model's, else 256)"},
                 {"temperature", "T", "Divides the logits; 0 takes the likeliest token"},
                 {"top-k", "K",

@@ -4,10 +4,12 @@
 
 #include "base/clock.h"
 #include "base/units.h"
+#include "base/words.h"
 #include "cli/commands.h"
 #include "data/corpus_encoder.h"
 #include "data/megatron_writer.h"
 #include "io/output_path.h"
+#include "io/text_file.h"
 
 namespace weft {
 namespace {
@@ -60,10 +62,6 @@ class ByteProgress {
 int64_t total_bytes(const std::vector<std::string>& files) {
   int64_t bytes = 0;
   for (const std::string& file : files) {
-    const fs::path extension = fs::path(file).extension();
-    if (extension == ".parquet" || extension == ".arrow") {
-      refuse("{} is neither text nor JSON Lines. Convert it to JSON Lines.", file);
-    }
     // Opening a pipe and closing it again would end its writer.
     if (std::error_code ignored; !fs::is_fifo(file, ignored))
       bytes += File(file, File::Mode::stream).size();
@@ -113,6 +111,34 @@ std::optional<int32_t> end_token(const Arguments& arguments, const Tokenizer& to
   return token;
 }
 
+/// Returns the files of --part, which are consecutive.
+std::vector<std::string> files_of_part(const Arguments& arguments) {
+  const std::vector<std::string>& files = arguments.operands;
+  const std::string text = arguments.text("part").value_or("0/1");
+  const size_t slash = std::min(text.find('/'), text.size());
+  const auto part = as_number<int64_t>(text.substr(0, slash));
+  const auto parts = as_number<int64_t>(text.substr(std::min(slash + 1, text.size())));
+  if (!part || !parts || *part < 0 || *part >= *parts) {
+    refuse("--part is I/N with I from 0 to N - 1, such as 0/8, and not {}.", text);
+  }
+  if (*parts > std::ssize(files)) {
+    refuse("--part divides whole files, and {} cannot make {} parts. Ask for fewer.",
+           format_count(std::ssize(files), "file"), *parts);
+  }
+  return {files.begin() + *part * std::ssize(files) / *parts,
+          files.begin() + (*part + 1) * std::ssize(files) / *parts};
+}
+
+RowParser text_parser(const Arguments& arguments) {
+  if (!arguments.has("field")) return RowParser();
+  const std::string entry = *arguments.text("field");
+  const size_t equals = entry.find('=');
+  if (equals == std::string::npos || folded(entry.substr(0, equals)) != "text") {
+    refuse("--field is text=NAME, such as text=content. A token file holds only documents.");
+  }
+  return RowParser({check_field_entry(entry)});
+}
+
 void write_chunk(const EncodedChunk& chunk, MegatronWriter& writer) {
   const std::span<const int32_t> ids = chunk.values;
   size_t start = 0;
@@ -128,24 +154,32 @@ void tokenize(const Arguments& arguments) {
   const int64_t threads = arguments.count("threads").value_or(0);
   if (threads > max_threads) refuse("--threads is at most {}.", max_threads);
   const fs::path prefix = output_prefix(arguments);
-  ByteProgress progress(total_bytes(arguments.operands));
+  const std::vector<std::string> files = files_of_part(arguments);
+  ByteProgress progress(total_bytes(files));
   const Tokenizer tokenizer = Tokenizer::load(*arguments.text("tokenizer"));
   if (!tokenizer.note().empty()) print_note(tokenizer.note());
-  const RowFormat format{.end_token = end_token(arguments, tokenizer)};
-  const TokenType type = format.token_type(tokenizer);
+  const auto format = std::make_shared<const RowFormat>(
+      RowFormat{.end_token = end_token(arguments, tokenizer), .parser = text_parser(arguments)});
+  const TokenType type = format->token_type(tokenizer);
 
   const NewFolders folders(prefix.parent_path());
   MegatronWriter writer(prefix, type);
-  std::vector<SourceFile> files;
-  for (const std::string& file : arguments.operands) {
+  CorpusEncoder encoder(tokenizer, narrow(threads));
+  for (const std::string& file : files) {
     const FileKind named = text_kind(file).value_or(FileKind::text);
-    files.push_back({arguments.has("jsonl") ? FileKind::json_lines : named, file});
+    encoder.add({arguments.has("jsonl") ? FileKind::json : named, file}, {}, format,
+                [&](const EncodedChunk& chunk) {
+                  if (arguments.has("field") && !chunk.ends.empty() && named != FileKind::text &&
+                      chunk.counts.used_entries == 0) {
+                    refuse("--field {}: the rows of {} have no such field.",
+                           *arguments.text("field"), file);
+                  }
+                  write_chunk(chunk, writer);
+                  progress.advance(chunk.stored_bytes, writer.tokens());
+                });
   }
-  CorpusEncoder(tokenizer, narrow(threads)).encode(files, format, [&](const EncodedChunk& chunk) {
-    write_chunk(chunk, writer);
-    progress.advance(chunk.stored_bytes, writer.tokens());
-  });
-  if (writer.documents() == 0) refuse("{} has no rows.", arguments.operands[0]);
+  encoder.finish();
+  if (writer.documents() == 0) refuse("{} has no rows.", files[0]);
   writer.publish();
 
   progress.clear();
@@ -160,10 +194,11 @@ Command tokenize_command() {
   return {
       .name = "tokenize",
       .operands = {"FILE..."},
-      .summary = "Turn text or JSON Lines into Megatron token files",
+      .summary = "Turn text or rows into Megatron token files",
       .details =
-          "A file named .jsonl, .ndjson or .json has a document in each line's \"text\". Any other "
-          "file is one document. Files may be packed with gzip or zstd.\n"
+          "A file named .jsonl, .ndjson, .json, .parquet, .arrow, .feather, .csv or .tsv has a "
+          "document in each row's \"text\". Any other file is one document. Text, JSON and CSV may "
+          "be packed with gzip or zstd.\n"
           "Ids are those of the tokenizers library's encode, with its BOS. PREFIX.bin and "
           "PREFIX.idx appear, or are replaced, only when they are whole.",
       .flags = {{"tokenizer", "T", "A folder with tokenizer.json, that file, or bytes", {}, true},
@@ -171,6 +206,8 @@ Command tokenize_command() {
                 {"append-eos", "", "End each document with the tokenizer's end token"},
                 {"eos", "TOKEN", "End each document with this token, given as text or id"},
                 {"jsonl", "", "Read every FILE as JSON Lines, whatever its name"},
+                {"field", "text=NAME", "Take each row's document from this field"},
+                {"part", "I/N", "Take the Ith of N shares of the files, counted from 0"},
                 {"threads", "N", "Threads to use (default: all available cores)"}},
       .run = tokenize,
   };

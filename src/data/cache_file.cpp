@@ -44,7 +44,6 @@ void CacheWriter::append(const EncodedChunk& chunk) {
   const std::string packed = pack_tokens(chunk.values, type_);
   file_.append(packed);
   digest_.add_bytes(packed);
-  for (int64_t value : chunk.values) header_.highest_id = std::max(header_.highest_id, value);
   if (header_.kind != RowKind::document) {
     for (size_t end : chunk.ends) ends_.push_back(header_.values + static_cast<int64_t>(end));
   }
@@ -61,8 +60,9 @@ void CacheWriter::publish() {
   file_.publish();
 }
 
-std::optional<CachedText> open_cache(const fs::path& path, const std::string& name) {
-  if (!path_exists(path)) refresh_names(path);  // Another node may just have written it.
+std::optional<CachedText> open_cache(const fs::path& path, const std::string& name,
+                                     bool refreshes) {
+  if (refreshes && !path_exists(path)) refresh_names(path);
   if (!path_exists(path)) return {};
   const File file(path);
   constexpr int64_t header_bytes = sizeof(CacheHeader);
@@ -73,6 +73,43 @@ std::optional<CachedText> open_cache(const fs::path& path, const std::string& na
   const int64_t ends = header.kind == RowKind::document ? 0 : header.rows;
   if (file.size() != header_bytes + header.values * size_of(type) + 8 * ends) return {};
   return CachedText{{path, name, type, header_bytes, header.values}, header};
+}
+
+void join_caches(std::span<const CachedText> pieces, const fs::path& path,
+                 const std::function<void()>& between_blocks) {
+  constexpr int64_t block_bytes = 1 << 20;
+  const CacheHeader& first = pieces[0].header;
+  CacheHeader header{first.kind, first.end_token, first.token_type};
+  AtomicFile file(path);
+  file.append(bytes_of(&header));
+  Digest digest;
+  std::string block;
+  for (const auto& [values, own] : pieces) {
+    const File piece(values.path);
+    const int64_t bytes = values.count * size_of(values.type);
+    for (int64_t at = 0; at < bytes; at += block_bytes) {
+      between_blocks();
+      block.resize(std::min(block_bytes, bytes - at));
+      piece.read_at(values.first_byte + at, block.data(), std::ssize(block));
+      digest.add_bytes(block);
+      file.append(block);
+    }
+  }
+  for (const auto& [values, own] : pieces) {
+    if (header.kind != RowKind::document) {
+      std::vector<int64_t> ends(own.rows);
+      File(values.path).read_at(values.first_byte + 4 * values.count, ends.data(), 8 * own.rows);
+      for (int64_t& end : ends) end += header.values;
+      file.append(bytes_of(ends.data(), ends.size()));
+    }
+    header.values += own.values;
+    header.rows += own.rows;
+    header.counts += own.counts;
+    if (own.rows > 0) header.ends_with_separator = own.ends_with_separator;
+  }
+  header.digest = digest.value();
+  file.overwrite(0, bytes_of(&header));
+  file.publish();
 }
 
 int64_t cached_sample_tokens(const File& file, const TokenFile& values, RowKind kind, int64_t row) {

@@ -18,7 +18,6 @@ struct CacheHeader {
   int64_t token_type = 0;
   int64_t values = 0;
   int64_t rows = 0;
-  int64_t highest_id = 0;
   int64_t digest = 0;  ///< A hash of the values.
   RowCounts counts;
   int64_t ends_with_separator = 0;  ///< As in EncodedChunk.
@@ -45,7 +44,14 @@ class CacheWriter {
 };
 
 /// Returns nothing if the file is missing or truncated. `name` names the text in messages.
-std::optional<CachedText> open_cache(const std::filesystem::path& path, const std::string& name);
+/// `refreshes` makes it see a file that another node has only just written.
+std::optional<CachedText> open_cache(const std::filesystem::path& path, const std::string& name,
+                                     bool refreshes = true);
+
+/// Writes the cache file that has the rows of all `pieces`, in bounded memory. If `between_blocks`
+/// throws, no file is left.
+void join_caches(std::span<const CachedText> pieces, const std::filesystem::path& path,
+                 const std::function<void()>& between_blocks);
 
 /// These take a cache of samples. The first reads only the table of offsets.
 int64_t cached_sample_tokens(const File& file, const TokenFile& values, RowKind kind, int64_t row);

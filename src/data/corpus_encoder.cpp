@@ -3,20 +3,71 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <future>
 #include <thread>
 
 #include "base/units.h"
-#include "base/words.h"
+#include "io/text_file.h"
 #include "io/utf8.h"
 
 namespace weft {
-namespace {
 
-using tokenizing::Encoder;
+/// Cuts a text file into parts that can be tokenised on their own. It follows RowReader's rules.
+class CorpusEncoder::TextParts {
+ public:
+  struct Part {
+    std::string text;
+    int64_t first_line = 1;
+    bool starts = false;
+    bool ends = false;
+  };
 
-constexpr size_t job_bytes = 1 << 19;
-constexpr int64_t max_unsplit_bytes = int64_t{1} << 28;
+  TextParts(const std::filesystem::path& path, tokenizing::Encoder& splitter)
+      : name_(path),
+        splitter_(splitter),
+        reader_(path, splitter.tokenizer().takes_any_bytes() ? Cleaning::none
+                                                             : Cleaning::marks_and_line_ends) {}
+
+  bool read(ByteRange range, Part& part) {
+    while (!ended_ && position_ < range.until) {
+      const bool is_in_range = position_ >= range.from;
+      const size_t size = read_to_split();
+      part = {text_.substr(0, size), line_, !std::exchange(has_started_, true), ended_};
+      text_.erase(0, size);
+      line_ += std::ranges::count(part.text, '\n');
+      position_ = reader_.stored_bytes_read();
+      if (is_in_range) return true;
+    }
+    return false;
+  }
+
+  int64_t position() const { return position_; }
+
+ private:
+  static constexpr int64_t max_unsplit_bytes = int64_t{1} << 28;
+
+  size_t read_to_split() {
+    for (size_t wanted = row_block_bytes; reader_.read(text_);) {
+      if (text_.size() < wanted) continue;
+      if (const size_t size = splitter_.find_split(text_); size > 0) return size;
+      wanted = text_.size() + text_.size() / 2;
+      if (std::ssize(text_) > max_unsplit_bytes) {
+        refuse("{}:{}: more than {} of UTF-8 text without a space or line end cannot be tokenised.",
+               name_, line_, format_bytes(max_unsplit_bytes));
+      }
+    }
+    ended_ = true;
+    return text_.size();
+  }
+
+  std::string name_;
+  tokenizing::Encoder& splitter_;
+  TextReader reader_;
+  std::string text_;
+  int64_t line_ = 1;
+  int64_t position_ = 0;
+  bool has_started_ = false;
+  bool ended_ = false;
+};
 
 int available_threads() {
   cpu_set_t cores;
@@ -24,117 +75,73 @@ int available_threads() {
   return std::max(1, narrow(std::thread::hardware_concurrency()));
 }
 
-}  // namespace
-
-/// The state of one encode() call. It reads on the caller's thread, tokenises in parallel jobs, and
-/// delivers their results in order.
-class CorpusEncoder::Pipeline {
- public:
-  Pipeline(CorpusEncoder& owner, const RowFormat& format, const Sink& sink)
-      : owner_(owner), format_(format), sink_(sink) {}
-
-  void run(std::span<const SourceFile> files) {
-    for (const SourceFile& file : files) {
-      bytes_reported_ = 0;
-      file.kind == FileKind::json_lines ? add_json_lines(file.path) : add_text(file.path);
-    }
-    while (!running_.empty()) deliver_oldest();
-  }
-
- private:
-  using Job = std::function<void(Encoder&, EncodedChunk&)>;
-
-  void add_text(const std::filesystem::path& path);
-  void add_json_lines(const std::filesystem::path& path);
-  void start(const TextReader& reader, Job job);
-  void deliver_oldest();
-
-  CorpusEncoder& owner_;
-  const RowFormat& format_;
-  const Sink& sink_;
-  size_t jobs_started_ = 0;
-  int64_t bytes_reported_ = 0;
-  std::deque<std::future<EncodedChunk>> running_;
-};
+std::unique_ptr<RowReader> open_rows(const SourceFile& file, const RowParser& parser) {
+  return file.kind == FileKind::table ? open_table_rows(file.path, parser.wanted())
+                                      : open_json_rows(file.path);
+}
 
 CorpusEncoder::CorpusEncoder(const Tokenizer& tokenizer, int threads)
     : threads_(threads > 0 ? threads : available_threads()), splitter_(tokenizer, 1024) {}
+CorpusEncoder::~CorpusEncoder() = default;
 
-void CorpusEncoder::encode(std::span<const SourceFile> files, const RowFormat& format,
-                           const Sink& sink) {
-  Pipeline(*this, format, sink).run(files);
-}
-
-void CorpusEncoder::Pipeline::add_text(const std::filesystem::path& path) {
-  const bool is_raw = owner_.splitter_.tokenizer().takes_any_bytes();
-  TextReader reader(path, is_raw ? Cleaning::none : Cleaning::marks_and_line_ends);
-  std::string text;
-  int64_t line = 1;
-  bool starts = true;
-  const auto start_part = [&](size_t size, bool ends) {
-    std::string part = text.substr(0, size);
-    text.erase(0, size);
-    const int64_t first_line = line;
-    line += std::count(part.begin(), part.end(), '\n');
-    start(reader, [this, path, part = std::move(part), first_line, ends,
-                   starts = std::exchange(starts, false)](Encoder& encoder, EncodedChunk& chunk) {
-      if (!encoder.tokenizer().takes_any_bytes()) require_utf8(part, path, first_line);
-      format_.append_text(part, starts, ends, encoder, chunk);
-    });
-  };
-
-  for (size_t wanted = job_bytes; reader.read(text);) {
-    if (text.size() < wanted) continue;
-    if (const size_t size = owner_.splitter_.find_split(text); size > 0) start_part(size, false);
-    wanted = std::max(job_bytes, text.size() + text.size() / 2);
-    if (std::ssize(text) > max_unsplit_bytes) {
-      refuse("{}:{}: more than {} of UTF-8 text without a space or line end cannot be tokenised.",
-             path.string(), line, format_bytes(max_unsplit_bytes));
-    }
+void CorpusEncoder::add(const SourceFile& file, ByteRange range,
+                        const std::shared_ptr<const RowFormat>& format, const Sink& sink) {
+  if (file.path != open_path_ || range.from < read_until_) {
+    text_ = file.has_rows() ? nullptr : std::make_unique<TextParts>(file.path, splitter_);
+    rows_ = file.has_rows() ? open_rows(file, format->parser) : nullptr;
+    open_path_ = file.path;
   }
-  start_part(text.size(), true);
-}
-
-void CorpusEncoder::Pipeline::add_json_lines(const std::filesystem::path& path) {
-  TextReader reader(path);
-  std::string line;
-  for (bool more = true; more;) {
-    const int64_t first_line = reader.line_number() + 1;
-    std::string lines;
-    while (lines.size() < job_bytes && (more = reader.read_line(line, max_row_bytes))) {
-      lines.append(line).push_back('\n');
-    }
-    start(reader, [this, name = path.string(), lines = std::move(lines), first_line](
-                      Encoder& encoder, EncodedChunk& chunk) {
-      std::string_view rest = lines;
-      for (int64_t number = first_line; !rest.empty(); ++number) {
-        const std::string_view row = rest.substr(0, rest.find('\n'));
-        rest.remove_prefix(row.size() + 1);
-        if (without_blanks(row).empty()) continue;
-        format_.append(parse_row(row, name, number), encoder, chunk);
-      }
-    });
+  read_until_ = range.until;
+  reported_ = range.from;
+  const std::string& name = file.path.native();
+  for (TextParts::Part part; text_ && text_->read(range, part);) {
+    start(text_->position(), sink,
+          [format, name, part = std::exchange(part, {})](RowTools& tools, EncodedChunk& chunk) {
+            if (!tools.encoder.tokenizer().takes_any_bytes()) {
+              require_utf8(part.text, name, part.first_line);
+            }
+            format->append_text(part.text, part.starts, part.ends, tools.encoder, chunk);
+          });
+  }
+  for (RowBlock block; rows_ && rows_->read(range, block);) {
+    const int64_t position = block.position;
+    start(position, sink,
+          [format, name, block = std::exchange(block, {})](RowTools& tools, EncodedChunk& chunk) {
+            block.for_each(name, [&](std::string_view row, const RowPlace& place) {
+              format->append(format->parser.parse(row, place, block.has_cells), tools, chunk);
+              return true;
+            });
+          });
   }
 }
 
-void CorpusEncoder::Pipeline::start(const TextReader& reader, Job job) {
-  if (running_.size() == owner_.threads_) deliver_oldest();
-  const size_t slot = jobs_started_++ % owner_.threads_;
-  if (slot == owner_.encoders_.size()) owner_.encoders_.emplace_back(owner_.splitter_.tokenizer());
-  Encoder& encoder = owner_.encoders_[slot];
-  const int64_t bytes = reader.stored_bytes_read() - bytes_reported_;
-  bytes_reported_ += bytes;
-  running_.push_back(std::async(std::launch::async, [job = std::move(job), &encoder, bytes] {
+void CorpusEncoder::then(std::function<void()> action) {
+  running_.empty() ? action() : running_.back().actions.push_back(std::move(action));
+}
+
+void CorpusEncoder::finish() {
+  while (!running_.empty()) deliver_oldest();
+}
+
+void CorpusEncoder::start(int64_t position, const Sink& sink, Job job) {
+  if (running_.size() == threads_) deliver_oldest();
+  const size_t slot = jobs_started_++ % threads_;
+  if (slot == tools_.size()) tools_.emplace_back(splitter_.tokenizer());
+  RowTools& tools = tools_[slot];
+  const int64_t bytes = position - std::exchange(reported_, position);
+  const auto work = [&tools, bytes](const Job& own) {
     EncodedChunk chunk{.stored_bytes = bytes};
-    job(encoder, chunk);
+    own(tools, chunk);
     return chunk;
-  }));
+  };
+  running_.push_back({std::async(std::launch::async, work, std::move(job)), sink, {}});
 }
 
-void CorpusEncoder::Pipeline::deliver_oldest() {
-  const EncodedChunk chunk = running_.front().get();
+void CorpusEncoder::deliver_oldest() {
+  Running oldest = std::move(running_.front());
   running_.pop_front();
-  sink_(chunk);
+  oldest.sink(oldest.chunk.get());
+  for (const auto& action : oldest.actions) action();
 }
 
 }  // namespace weft

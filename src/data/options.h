@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -22,11 +23,21 @@ struct StepRange {
   bool operator==(const StepRange&) const = default;
 };
 
+/// Training drops the tokens at the end of a stream that do not fill a sample, except under
+/// DataOptions::takes_every_row. Validation keeps them, and draws its masks separately.
+enum class Split { train, valid };
+
+struct FoundSources;
+
 /// The deck's data.* keys, and what the data needs to know of the run and the model.
 struct DataOptions {
   /// Entries as the user wrote them, "[WEIGHT] PATH_OR_GLOB", after anchor_source().
   std::vector<std::string> train;
   std::vector<std::string> valid;
+  double valid_fraction = 0;
+  std::vector<std::string> fields;      ///< Entries of the form ROLE=NAME.
+  std::filesystem::path chat_template;  ///< Empty: the tokenizer's.
+  ScoredTurns score = ScoredTurns::assistant;
   std::string tokenizer;        ///< A folder, a tokenizer.json or "bytes". Empty: the model's.
   std::string eos;              ///< A token's text or id. Empty: the tokenizer's.
   int64_t sequence_length = 0;  ///< The caller replaces 0 with the model's default.
@@ -57,11 +68,16 @@ struct DataOptions {
   std::optional<int32_t> model_end_token;
   /// A checkpoint's copy of the files of `tokenizer`, which is then used in their place.
   std::optional<TokenizerFiles> saved_tokenizer;
+  /// A checkpoint's copy of `chat_template`, for when that file is gone.
+  std::optional<std::string> saved_chat_template;
+  std::string chat_date;  ///< The day on which the run began, for chat templates. Empty: today.
+  /// The files of the entries. If it is null, they are looked for whenever they are needed.
+  std::shared_ptr<const FoundSources> found;
   /// Hashes that the ranks have computed together. Any other file is read when its hash is needed.
   FileHashes file_hashes;
 
   /// Whether there is any data to validate on.
-  bool validates() const { return !valid.empty(); }
+  bool validates() const { return !valid.empty() || valid_fraction > 0; }
 };
 
 /// Makes the path of a data.train or data.valid entry absolute, and keeps its leading weight.
@@ -70,7 +86,11 @@ std::string anchor_source(std::string_view text, const std::filesystem::path& ba
 /// Refuses weights that only some entries of a key have, or that pause every training source.
 void check_source_weights(const DataOptions& options);
 
-/// The tokenizer in effect, for a checkpoint to carry: data.tokenizer's files, else the model's.
+/// Puts data.chat-template into the files, if it is set.
+void put_chat_template(const DataOptions& options, TokenizerFiles& files);
+
+/// The tokenizer in effect, for a checkpoint to carry: data.tokenizer's files, else the model's,
+/// with data.chat-template in them.
 TokenizerFiles tokenizer_in_effect(const DataOptions& options);
 
 }  // namespace weft

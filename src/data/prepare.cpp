@@ -1,15 +1,9 @@
 #include "data/prepare.h"
 
-#include <utility>
-
-#include "base/units.h"
+#include "data/cache_builder.h"
 #include "data/source.h"
-#include "io/output_path.h"
 
 namespace weft {
-
-namespace fs = std::filesystem;
-
 namespace {
 
 /// How many ids of token files are checked at the start. The rest are checked as they are read.
@@ -21,11 +15,38 @@ void check_task(const SourcePaths& source, const DataOptions& options, TextCache
     [[maybe_unused]] const Masking check(options, cache.tokenizer(), DrawPurpose::training_mask);
   }
   for (const SourceFile& file : source.files) {
-    if (options.task != ModelTask::classify || file.kind == FileKind::json_lines) continue;
+    if (file.has_rows()) continue;
+    if (options.pairs) {
+      refuse(
+          "{} has no pairs. model.task=preference needs rows of \"prompt\", \"chosen\" and "
+          "\"rejected\"; to train on text, set model.task=causal.",
+          file.path.string());
+    }
+    if (options.task != ModelTask::classify) continue;
     refuse(
-        "{} has no labels. model.task=classify needs a .jsonl file of \"text\" and \"label\" "
+        "{} has no labels. model.task=classify needs a file of \"text\" and \"label\" "
         "rows; to train on text, set model.task=causal or masked.",
         file.path.string());
+  }
+}
+
+/// Returns the counts of all the sources' rows.
+RowCounts check_sources(const std::vector<SourcePaths>& paths, const DataOptions& options,
+                        Split split, TextCache& cache) {
+  RowCounts counts;
+  for (const Source& source : open_sources(paths, options, split, cache)) {
+    source.check_ids(checked_tokens / std::ssize(paths));
+    counts += source.counts();
+  }
+  return counts;
+}
+
+/// After a misspelt name, the field that has the role's own name would be used in silence.
+void refuse_unused_fields(const DataOptions& options, const RowCounts& counts) {
+  for (size_t entry = 0; entry < options.fields.size(); ++entry) {
+    if (((counts.used_entries >> entry) & 1) != 0) continue;
+    refuse("data.field = {}: no row of any source has that field. Correct or remove the entry.",
+           options.fields[entry]);
   }
 }
 
@@ -33,47 +54,37 @@ void check_task(const SourcePaths& source, const DataOptions& options, TextCache
 
 void prepare_data(const DataOptions& options, const PrepareOptions& how) {
   TextCache cache(options);
-  std::vector<fs::path> made_files;
-  std::optional<NewFolders> folders;
-  bool has_text = false;
-  const auto heed_stop = [&] {
-    if (!how.should_stop || !how.should_stop()) return;
-    throw Error(ExitCode::stopped_early,
-                "stopped while the data was being prepared. The same command goes on from here.");
-  };
-  const auto tokenise = [&](FileGroup files) {
-    expect(!options.cache_folder.empty(), "a folder for tokenised text");
-    if (!folders)
-      folders.emplace(options.cache_folder, "Set data.cache to a folder for tokenised text.");
-    int64_t bytes = 0;
-    for (const SourceFile& file : files) bytes += File(file.path).size();
-    how.log(fmt::format("tokenising {} ({})", name_of(files), format_bytes(bytes)));
-    made_files.push_back(cache.build(files, heed_stop));
-  };
-  const auto prepare = [&](const std::vector<SourcePaths>& paths, Split split) {
-    for (const SourcePaths& source : paths) check_task(source, options, cache);
-    for (const SourcePaths& source : paths) {
-      for (const FileGroup files : group_files(source)) {
-        heed_stop();
-        if (!files[0].is_text()) continue;
-        if (!std::exchange(has_text, true) && !cache.tokenizer().note().empty()) {
-          how.log("note: " + cache.tokenizer().note());
+  std::vector<SourcePaths> training;
+  std::vector<SourcePaths> validation;
+  std::vector<FileGroup> texts;
+  bool has_rows = false;
+  how.agree([&] {
+    if (how.train) training = training_sources(options);
+    validation = validation_sources(options);
+    for (const auto* sources : {&training, &validation}) {
+      for (const SourcePaths& source : *sources) {
+        if (how.rank == 0) check_task(source, options, cache);
+        for (const FileGroup files : group_files(source)) {
+          if (files[0].is_text()) texts.push_back(files);
+          has_rows = has_rows || files[0].has_rows();
         }
-        if (!cache.find(files)) tokenise(files);
       }
     }
-    for (const Source& source : open_sources(paths, options, split, cache)) {
-      source.check_ids(checked_tokens / std::ssize(paths));
+    if (how.rank == 0 && !texts.empty() && !cache.tokenizer().note().empty()) {
+      how.log("note: " + cache.tokenizer().note());
     }
-  };
+  });
+  CacheBuilder builder(options, how, cache);
   try {
-    if (how.train) prepare(training_sources(options), Split::train);
-    prepare(validation_sources(options), Split::valid);
+    builder.build(texts);
+    how.agree([&] {
+      if (how.rank != 0) return;
+      RowCounts counts = check_sources(training, options, Split::train, cache);
+      counts += check_sources(validation, options, Split::valid, cache);
+      if (how.train && has_rows) refuse_unused_fields(options, counts);
+    });
   } catch (const Error& error) {
-    // In a cache folder that was there before, the finished files serve the next attempt.
-    if (error.code() != ExitCode::bad_input || !folders || !folders->created_any()) throw;
-    std::error_code ignored;
-    for (const fs::path& file : made_files) fs::remove(file, ignored);
+    if (error.code() == ExitCode::bad_input) builder.remove_new_cache();
     throw;
   }
 }

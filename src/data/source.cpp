@@ -1,6 +1,7 @@
 #include "data/source.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/units.h"
 #include "io/hash.h"
@@ -44,7 +45,11 @@ std::vector<Source> open_sources(const std::vector<SourcePaths>& paths, const Da
 
 Source::Source(const SourcePaths& paths, const DataOptions& options, Split split, TextCache& cache,
                int64_t open_files)
-    : options_(options), name_(paths.name), left_out_(paths.left_out) {
+    : options_(options),
+      name_(paths.name),
+      left_out_(paths.left_out),
+      folder_note_(paths.note),
+      is_held_out_(paths.is_held_out) {
   if (options.task == ModelTask::masked) {
     masking_.emplace(
         options, cache.tokenizer(),
@@ -75,35 +80,55 @@ Source::Source(const SourcePaths& paths, const DataOptions& options, Split split
       if (files.back().is_last) part.count -= part.cached->ends_with_separator;
     }
     first += part.count;
-    tokens_ += stream ? part.count : (part.tokens.count - part.count) / 2;
+    tokens_ += stream ? part.count : part.cached->counts.tokens;
     parts_.push_back(std::move(part));
   }
-  const bool has_rows =
-      std::ranges::count(paths.files, FileKind::json_lines, &SourceFile::kind) > 0;
+  if (is_multiple_choice() && (split == Split::train || is_held_out_)) {
+    refuse("{} has multiple-choice rows, which only validation scores. Name it in data.valid.",
+           name_);
+  }
+  const bool has_rows = std::ranges::any_of(paths.files, &SourceFile::has_rows);
   count_samples(split == Split::valid || (options.takes_every_row && has_rows));
+  if (options.valid_fraction > 0 && (split == Split::train || is_held_out_)) hold_out();
+}
+
+void Source::hold_out() {
+  // A stream's short tail is never held out, since not every run counts it as a sample.
+  const int64_t among =
+      is_stream() ? (tokens_ - lookahead_of(options_.task)) / options_.sequence_length : samples_;
+  if (among < 2) {
+    refuse("{} has {}, too few for data.valid-fraction to hold one out. Use data.valid instead.",
+           name_, format_count(among, "sample"));
+  }
+  const int64_t asked = std::llround(options_.valid_fraction * static_cast<double>(among));
+  held_out_ = {among, std::clamp<int64_t>(asked, 1, among - 1)};
+  samples_ = is_held_out_ ? held_out_.count : samples_ - held_out_.count;
+}
+
+int64_t Source::stored_index(int64_t sample) const {
+  expect(sample >= 0 && sample < samples_, "a sample inside its source");
+  return is_held_out_ ? held_out_.held(sample) : held_out_.kept(sample);
 }
 
 Source::Part Source::open_part(FileGroup files, TextCache& cache) const {
   const SourceFile& file = files[0];
   if (file.kind == FileKind::megatron) return {open_megatron(file.path)};
   if (file.kind == FileKind::llm_c) return {open_llm_c(file.path, options_.bare_token_bytes)};
+  if (file.kind == FileKind::npy) return {open_npy(file.path, options_.bare_token_bytes)};
   std::optional<CachedText> text = cache.find(files);
-  if (!text) {
-    refuse(
-        "the tokens of {} are not in {}. The file has just changed, or not all ranks see that "
-        "folder: set data.cache to one on a shared file system.",
-        name_of(files), options_.cache_folder.string());
-  }
+  if (!text) refuse_uncached(name_of(files), options_);
   return {std::move(text->values), text->header};
 }
 
 void Source::count_samples(bool keeps_tail) {
   if (!is_stream()) {
     samples_ = parts_.back().first + parts_.back().count;
-    const auto has_no_label = [](const Part& part) {
-      return part.cached->counts.unlabelled == part.count;
-    };
-    if (samples_ > 0 && std::ranges::all_of(parts_, has_no_label)) {
+    const RowCounts rows = counts();
+    if (rows.unanswered == samples_) {
+      refuse("{} has no turn of the assistant to score. Check its roles, or set data.score = all.",
+             name_);
+    }
+    if (rows.unlabelled + rows.unanswered == samples_) {
       refuse("{} has no token to score: every prompt fills data.sequence-length = {}. Raise it.",
              name_, options_.sequence_length);
     }
@@ -137,10 +162,22 @@ std::string Source::fingerprint() const {
   return digest.text();
 }
 
-void Source::add_notes(std::vector<std::string>& notes) const {
+RowCounts Source::counts() const {
   RowCounts counts;
   for (const Part& part : parts_) {
     if (part.cached) counts += part.cached->counts;
+  }
+  return counts;
+}
+
+void Source::add_notes(std::vector<std::string>& notes) const {
+  if (is_held_out_) return;
+  const RowCounts counts = this->counts();
+  const int64_t stored = samples_ + held_out_.count;
+  if (!folder_note_.empty()) notes.push_back(fmt::format("{}: {}", name_, folder_note_));
+  if (held_out_.count > 0) {
+    notes.push_back(fmt::format("{}: {} of {} held out for validation", name_, held_out_.count,
+                                format_count(stored, "sample")));
   }
   if (!left_out_.empty()) {
     notes.push_back(fmt::format(
@@ -148,21 +185,30 @@ void Source::add_notes(std::vector<std::string>& notes) const {
         left_out_.size() == 1 ? "it" : "them", left_out_[0].path.string(),
         left_out_.size() == 1 ? "" : fmt::format(" and {} more", left_out_.size() - 1)));
   }
-  const int64_t unused =
-      tokens_ - lookahead_of(options_.task) - samples_ * options_.sequence_length;
+  const int64_t unused = tokens_ - lookahead_of(options_.task) - stored * options_.sequence_length;
   if (is_stream() && unused > tokens_ / 100) {
     notes.push_back(fmt::format("{}: its last {} fill no sample of data.sequence-length = {}",
                                 name_, format_count(unused, "token"), options_.sequence_length));
   }
   if (counts.truncated > 0) {
     notes.push_back(fmt::format("{}: {} of {} truncated to data.sequence-length = {}", name_,
-                                counts.truncated, format_count(samples_, "row"),
+                                counts.truncated, format_count(stored, "row"),
                                 options_.sequence_length));
   }
   if (counts.unlabelled > 0) {
     notes.push_back(fmt::format(
         "{}: no token is scored in {}, where the prompt alone fills data.sequence-length", name_,
         format_count(counts.unlabelled, "row")));
+  }
+  if (counts.unanswered > 0) {
+    notes.push_back(fmt::format("{}: no token is scored in {} without a turn of the assistant",
+                                name_, format_count(counts.unanswered, "conversation")));
+  }
+  if (counts.hidden_conversations > 0) {
+    notes.push_back(fmt::format(
+        "{}: \"text\" is used, and not the conversation that the rows have too. For that, set "
+        "data.field to messages=messages, conversations=conversations or output=output",
+        name_));
   }
   if (counts.unused_labels > 0) {
     notes.push_back(fmt::format("{}: the \"label\" of {} is used only with model.task=classify",
@@ -177,7 +223,7 @@ const Source::Part& Source::part_at(int64_t position) const {
 }
 
 void Source::read(int64_t sample, int64_t mask_number, Batch& batch, int64_t row) const {
-  expect(sample >= 0 && sample < samples_, "a sample inside its source");
+  sample = stored_index(sample);
   is_stream() ? read_window(sample, batch, row) : read_row(sample, batch, row);
   // The mask is keyed by the source's size, because its index changes with the mixture.
   if (masking_) masking_->apply(tokens_, mask_number, batch, row);
@@ -201,6 +247,7 @@ void Source::read_window(int64_t sample, Batch& batch, int64_t row) const {
 }
 
 int64_t Source::length(int64_t sample) const {
+  sample = stored_index(sample);
   const int64_t window = options_.sequence_length;
   if (is_stream()) return std::min(window, tokens_ - lookahead_of(options_.task) - sample * window);
   const Part& part = part_at(sample);
@@ -226,7 +273,7 @@ Sample Source::read_sample(int64_t sample) const {
 }
 
 Choices Source::read_choices(int64_t sample) const {
-  Sample stored = read_sample(sample);
+  Sample stored = read_sample(stored_index(sample));
   return {stored.label, std::move(stored.sequences)};
 }
 
@@ -256,7 +303,7 @@ void Source::check_ids(int64_t budget) const {
   constexpr int64_t block = 1 << 16;
   std::vector<int32_t> ids(block);
   for (const Part& part : parts_) {
-    if (part.cached && part.cached->highest_id < options_.vocabulary) continue;
+    if (part.cached && part.cached->counts.highest_id < options_.vocabulary) continue;
     if (!is_stream()) {
       for (int64_t row = 0; row < part.count; ++row) read_sample(part.first + row);
       continue;

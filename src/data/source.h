@@ -4,14 +4,11 @@
 #include <memory>
 #include <span>
 
+#include "data/held_out.h"
 #include "data/masking.h"
 #include "data/text_cache.h"
 
 namespace weft {
-
-/// Training drops the tokens at the end of a stream that do not fill a sample, except under
-/// DataOptions::takes_every_row. Validation keeps them, and draws its masks separately.
-enum class Split { train, valid };
 
 /// Returns a batch that is all padding. By default, its length holds the longest possible sample.
 Batch empty_batch(int64_t samples, const DataOptions& options, std::optional<int64_t> length = {});
@@ -30,6 +27,7 @@ class Source {
   bool is_multiple_choice() const { return kind_ == RowKind::choices; }
   int64_t samples() const { return samples_; }
   int64_t tokens() const { return tokens_; }
+  RowCounts counts() const;
   std::string fingerprint() const;
   void add_notes(std::vector<std::string>& notes) const;
 
@@ -56,6 +54,9 @@ class Source {
 
   Part open_part(FileGroup files, TextCache& cache) const;
   void count_samples(bool keeps_tail);
+  void hold_out();
+  /// Returns a sample's index among all that the files hold.
+  int64_t stored_index(int64_t sample) const;
   const Part& part_at(int64_t position) const;
   void read_window(int64_t sample, Batch& batch, int64_t row) const;
   Sample read_sample(int64_t sample) const;
@@ -64,6 +65,9 @@ class Source {
   const DataOptions& options_;
   std::string name_;
   std::vector<SourceFile> left_out_;
+  std::string folder_note_;
+  bool is_held_out_;
+  HeldOut held_out_;
   std::vector<Part> parts_;
   std::optional<Masking> masking_;
   RowKind kind_ = RowKind::document;

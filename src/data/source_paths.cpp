@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <sstream>
 
 #include "base/words.h"
+#include "data/dataset_folder.h"
 #include "data/file_pattern.h"
 #include "io/anchor_path.h"
 #include "io/file.h"
@@ -63,32 +65,45 @@ std::optional<SourceFile> identify(const fs::path& path) {
     if (path_exists(prefix.string() + ".idx")) return SourceFile{FileKind::megatron, prefix};
     return SourceFile{FileKind::llm_c, path};
   }
+  if (path.extension() == ".npy") return SourceFile{FileKind::npy, path};
   if (const auto kind = text_kind(path)) return SourceFile{*kind, path};
   return {};
 }
 
 /// What the run itself writes is never its data.
-void add_file(const fs::path& path, const DataOptions& options, std::vector<SourceFile>& files) {
-  const std::optional<SourceFile> file = identify(path);
-  const bool may_be_output = !file || path.filename().string().starts_with("metrics");
-  if (may_be_output && belongs_to_run(path, options.run_dir)) return;
-  if (!file) {
-    if (lies_in(path, options.cache_folder)) return;
-    refuse(
-        "{} is not a Megatron prefix, a .bin, a .txt or a .jsonl. Rename or convert it, or name "
-        "only the other files with a glob such as **/*.txt.",
-        path.string());
-  }
-  files.push_back(*file);
+bool is_run_output(const fs::path& path, const DataOptions& options) {
+  const bool is_data = identify(path).has_value();
+  const bool may_be_output = !is_data || path.filename().string().starts_with("metrics");
+  return (may_be_output && belongs_to_run(path, options.run_dir)) ||
+         (!is_data && lies_in(path, options.cache_folder));
 }
 
-void add_folder(const fs::path& path, const DataOptions& options, std::vector<SourceFile>& files) {
+SourceFile data_file(const fs::path& path) {
+  if (const std::optional<SourceFile> file = identify(path)) return *file;
+  refuse(
+      "{} is not a Megatron prefix, or a .bin, .npy, .txt, .jsonl, .json, .parquet, .arrow or .csv "
+      "file. Rename or convert it, or name only the other files with a glob such as **/*.txt.",
+      path.string());
+}
+
+void list_folder(const fs::path& path, const DataOptions& options, std::vector<fs::path>& files) {
   const std::vector<fs::path> entries = visible_entries(path);
   if (entries.empty() && !lies_in(path, options.run_dir) && !lies_in(path, options.cache_folder)) {
     refuse("the folder {} is empty. Remove it, or name only the other files.", path.string());
   }
-  for (const fs::path& entry : entries)
-    (is_folder(entry) ? add_folder : add_file)(entry, options, files);
+  for (const fs::path& entry : entries) {
+    is_folder(entry) ? list_folder(entry, options, files) : files.push_back(entry);
+  }
+}
+
+void add_match(const fs::path& path, const DataOptions& options, Split split, SourcePaths& source) {
+  std::vector<fs::path> files;
+  const bool is_whole_folder = is_data_folder(path);
+  is_whole_folder ? list_folder(path, options, files) : files.push_back(path);
+  std::erase_if(files, [&](const fs::path& file) { return is_run_output(file, options); });
+  const std::string note = is_whole_folder ? choose_split(path, split, files) : "";
+  if (source.note.empty()) source.note = note;
+  for (const fs::path& file : files) source.files.push_back(data_file(file));
 }
 
 std::vector<fs::path> matches_of(const std::string& pattern) {
@@ -103,14 +118,12 @@ std::vector<fs::path> matches_of(const std::string& pattern) {
              : "Check the path; in a deck it is relative to the deck.");
 }
 
-SourcePaths find_source(const std::string& text, const DataOptions& options) {
+SourcePaths find_source(const std::string& text, const DataOptions& options, Split split) {
   const Entry entry = split_entry(text);
   SourcePaths source{.name = std::string(entry.path), .weight = entry.weight};
   for (const std::string& pattern :
        names_data(source.name) ? std::vector{source.name} : expand_braces(source.name)) {
-    for (const fs::path& path : matches_of(pattern)) {
-      (is_data_folder(path) ? add_folder : add_file)(path, options, source.files);
-    }
+    for (const fs::path& path : matches_of(pattern)) add_match(path, options, split, source);
   }
   if (source.files.empty()) {
     refuse("{} holds nothing but what this run writes. Name other data, or another run.dir.",
@@ -122,11 +135,13 @@ SourcePaths find_source(const std::string& text, const DataOptions& options) {
   return source;
 }
 
-std::vector<SourcePaths> find_sources(const std::vector<std::string>& entries, const char* key,
-                                      const DataOptions& options) {
+std::vector<SourcePaths> find_sources(const DataOptions& options, Split split) {
+  const char* key = split == Split::train ? "data.train" : "data.valid";
   std::vector<SourcePaths> sources;
   try {
-    for (const std::string& entry : entries) sources.push_back(find_source(entry, options));
+    for (const std::string& entry : split == Split::train ? options.train : options.valid) {
+      sources.push_back(find_source(entry, options, split));
+    }
   } catch (const Error& error) {
     throw Error(error.code(), fmt::format("{}: {}", key, error.what()));
   }
@@ -157,6 +172,61 @@ void leave_out_validation(SourcePaths& source, const std::vector<SourcePaths>& v
         source.name);
   }
   source.files.back().is_last = true;
+}
+
+FoundSources find_all_sources(const DataOptions& options, bool for_training) {
+  FoundSources found;
+  if (for_training || options.valid_fraction > 0) found.train = find_sources(options, Split::train);
+  found.valid = find_sources(options, Split::valid);
+  for (SourcePaths& source : found.train) leave_out_validation(source, found.valid);
+  if (options.valid_fraction == 0) return found;
+  for (const SourcePaths& source : found.train) {
+    found.valid.push_back(
+        {.name = source.name + " (held out)", .files = source.files, .is_held_out = true});
+  }
+  return found;
+}
+
+/// Each string ends with a zero byte, which no path can hold.
+std::string spell_sources(const std::vector<SourcePaths>& sources) {
+  std::string text = fmt::format("{} ", sources.size());
+  for (const SourcePaths& source : sources) {
+    text += fmt::format("{} {:d} {} {} ", source.weight.value_or(-1), source.is_held_out,
+                        source.files.size(), source.left_out.size());
+    text += source.name + '\0' + source.note + '\0';
+    for (const auto* files : {&source.files, &source.left_out}) {
+      for (const SourceFile& file : *files) {
+        text += fmt::format("{} {:d} ", static_cast<int>(file.kind), file.is_last);
+        text += file.path.native() + '\0';
+      }
+    }
+  }
+  return text;
+}
+
+std::vector<SourcePaths> read_spelled_sources(std::istream& text) {
+  size_t count = 0;
+  text >> count;
+  std::vector<SourcePaths> sources(count);
+  for (SourcePaths& source : sources) {
+    double weight = 0;
+    text >> weight >> source.is_held_out >> count;
+    if (weight >= 0) source.weight = weight;
+    source.files.resize(count);
+    text >> count;
+    source.left_out.resize(count);
+    std::getline(std::getline(text.ignore(), source.name, '\0'), source.note, '\0');
+    for (auto* files : {&source.files, &source.left_out}) {
+      for (SourceFile& file : *files) {
+        int kind = 0;
+        std::string path;
+        std::getline((text >> kind >> file.is_last).ignore(), path, '\0');
+        file.kind = static_cast<FileKind>(kind);
+        file.path = path;
+      }
+    }
+  }
+  return sources;
 }
 
 }  // namespace
@@ -199,14 +269,24 @@ std::vector<fs::path> content_files(const std::vector<SourcePaths>& sources, boo
 }
 
 std::vector<SourcePaths> validation_sources(const DataOptions& options) {
-  return find_sources(options.valid, "data.valid", options);
+  return options.found ? options.found->valid : find_all_sources(options, false).valid;
 }
 
 std::vector<SourcePaths> training_sources(const DataOptions& options) {
-  std::vector<SourcePaths> sources = find_sources(options.train, "data.train", options);
-  const std::vector<SourcePaths> valid = validation_sources(options);
-  for (SourcePaths& source : sources) leave_out_validation(source, valid);
-  return sources;
+  return options.found ? options.found->train : find_all_sources(options, true).train;
+}
+
+std::string describe_found_sources(const DataOptions& options, bool for_training) {
+  const FoundSources found = find_all_sources(options, for_training);
+  return spell_sources(found.train) + spell_sources(found.valid);
+}
+
+std::shared_ptr<const FoundSources> parse_found_sources(const std::string& text) {
+  std::istringstream stream(text);
+  auto found = std::make_shared<FoundSources>();
+  found->train = read_spelled_sources(stream);
+  found->valid = read_spelled_sources(stream);
+  return found;
 }
 
 std::optional<FileKind> text_kind(const fs::path& path) {
@@ -217,7 +297,11 @@ std::optional<FileKind> text_kind(const fs::path& path) {
   const fs::path extension = name.extension();
   if (extension == ".txt") return FileKind::text;
   if (extension == ".jsonl" || extension == ".ndjson" || extension == ".json") {
-    return FileKind::json_lines;
+    return FileKind::json;
+  }
+  if (extension == ".csv" || extension == ".tsv" || extension == ".parquet" ||
+      extension == ".arrow" || extension == ".feather") {
+    return FileKind::table;
   }
   return {};
 }

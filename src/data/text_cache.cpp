@@ -3,6 +3,8 @@
 #include "base/words.h"
 #include "data/corpus_encoder.h"
 #include "io/hash.h"
+#include "io/text_file.h"
+#include "tokenizer/side_settings.h"
 
 namespace weft {
 
@@ -11,34 +13,71 @@ namespace fs = std::filesystem;
 namespace {
 
 /// Raise this whenever a change would turn the same text into a different cache file.
-constexpr int64_t cache_version = 2;
+constexpr int64_t cache_version = 3;
 
-/// A file can be empty although it has a size: it may be compressed, or hold only a byte-order
-/// mark or empty rows.
-void require_content(const SourceFile& file) {
-  if (file.kind == FileKind::json_lines) {
-    TextReader reader(file.path);
-    for (std::string line; reader.read_line(line, max_row_bytes);) {
-      if (without_blanks(line).empty()) continue;
-      const JsonRow row = parse_row(line, file.path, reader.line_number());
-      if (!row.first.empty() || !row.second.value_or("").empty()) return;
-    }
-    refuse("{} has no rows with text. Remove it, or name only the other files.",
-           file.path.string());
+bool has_text(const Row& row) {
+  if (row.shape == RowShape::text) {
+    return !row.text(FieldRole::text).empty() || !row.text(FieldRole::text_pair).empty();
   }
-  std::string start;
-  TextReader(file.path, Cleaning::none).read(start);
-  if (start.empty() || start == "\uFEFF") {
-    refuse("{} is empty. Remove it, or name only the other files.", file.path.string());
-  }
+  return row.shape != RowShape::completion || !row[FieldRole::prompt]->text.empty() ||
+         !row[FieldRole::completion]->text.empty();
+}
+
+RowKind kind_for(const Row& row, const DataOptions& options) {
+  if (options.task == ModelTask::classify) return RowKind::labelled;
+  if (options.task != ModelTask::causal && !options.pairs) return RowKind::document;
+  const RowKind kind = causal_kind(row.shape);
+  if (kind == RowKind::choices || (kind == RowKind::pair) == options.pairs) return kind;
+  refuse("{}: {}", row.place.text(),
+         options.pairs ? "model.task=preference needs rows of \"prompt\", \"chosen\" and "
+                         "\"rejected\". Name their fields with data.field, or change the task."
+                       : "the row is a preference pair. Set model.task=preference, or train on its "
+                         "better side with data.field = completion=chosen.");
 }
 
 }  // namespace
 
+std::optional<Row> require_content(const SourceFile& file, const RowParser& parser) {
+  if (!file.has_rows()) {
+    std::string start;
+    TextReader(file.path, Cleaning::none).read(start);
+    if (!start.empty() && start != "\uFEFF") return {};
+    refuse("{} is empty. Remove it, or name only the other files.", file.path.string());
+  }
+  const std::unique_ptr<RowReader> reader = open_rows(file, parser);
+  std::optional<Row> first;
+  bool found = false;
+  for (RowBlock block; !found && reader->read({}, block);) {
+    block.for_each(file.path.native(), [&](std::string_view json, const RowPlace& place) {
+      Row row = parser.parse(json, place, block.has_cells);
+      found = has_text(row);
+      if (!first) first = std::move(row);
+      return !found;
+    });
+  }
+  if (found) return first;
+  refuse("{} has no rows with text. Remove it, or name only the other files.", file.path.string());
+}
+
+void put_chat_template(const DataOptions& options, TokenizerFiles& files) {
+  if (options.chat_template.empty()) return;
+  set_chat_template(files, options.saved_chat_template ? *options.saved_chat_template
+                                                       : read_text_file(options.chat_template));
+}
+
 TokenizerFiles tokenizer_in_effect(const DataOptions& options) {
-  if (options.tokenizer.empty()) return options.model_tokenizer;
-  return options.saved_tokenizer ? *options.saved_tokenizer
-                                 : read_tokenizer_files(options.tokenizer);
+  TokenizerFiles files = options.tokenizer.empty() ? options.model_tokenizer
+                         : options.saved_tokenizer ? *options.saved_tokenizer
+                                                   : read_tokenizer_files(options.tokenizer);
+  put_chat_template(options, files);
+  return files;
+}
+
+void refuse_uncached(const std::string& name, const DataOptions& options) {
+  refuse(
+      "the tokens of {} are not in {}. The file has just changed, or not all ranks see that "
+      "folder: set data.cache to one on a shared file system.",
+      name, options.cache_folder.string());
 }
 
 void refuse_without_end_token(const std::string& source) {
@@ -94,6 +133,8 @@ std::string TextCache::key(const SourceFile& file) {
     settings.add(options_.eos);
     settings.add(static_cast<int64_t>(options_.task));
     for (const std::string& name : options_.class_names) settings.add(name);
+    for (const std::string& entry : options_.fields) settings.add(entry);
+    settings.add(options_.pairs ? 1 : 0);
     settings_digest_ = settings.value();
   }
   if (std::error_code ignored; !fs::is_regular_file(file.path, ignored)) {
@@ -113,57 +154,55 @@ std::string TextCache::key(FileGroup files) {
   return digest.text();
 }
 
-fs::path TextCache::path_for(const std::string& key, bool of_samples) const {
+const ChatSettings& TextCache::chat_settings() {
+  if (!chat_settings_)
+    chat_settings_.emplace(tokenizer_files(), options_.score, options_.chat_date);
+  return *chat_settings_;
+}
+
+fs::path TextCache::path_for(const std::string& key, bool of_samples, bool of_chats) {
   // Samples are stored truncated, so their name has the length. A stream serves any length.
-  return options_.cache_folder / (of_samples
-                                      ? fmt::format("{}-{}.samples", key, options_.sequence_length)
-                                      : key + ".tokens");
+  if (!of_samples) return options_.cache_folder / (key + ".tokens");
+  Digest chat;
+  if (of_chats) chat.add(chat_settings().json);
+  return options_.cache_folder / fmt::format("{}-{}{}.samples", key, options_.sequence_length,
+                                             of_chats ? "-" + chat.text() : "");
+}
+
+fs::path TextCache::path_for(FileGroup files, const RowFormat& format) {
+  return path_for(key(files), format.kind != RowKind::document, format.chat.has_value());
 }
 
 std::optional<CachedText> TextCache::find(FileGroup files) {
   // This spares `weft plan` from reading text that has never been tokenised.
   if (!path_exists(options_.cache_folder)) return {};
   const std::string name = key(files);
-  if (auto stream = open_cache(path_for(name, false), name_of(files))) return stream;
-  return open_cache(path_for(name, true), name_of(files));
+  if (auto stream = open_cache(path_for(name, false, false), name_of(files))) return stream;
+  if (!files[0].has_rows()) return {};
+  if (auto samples = open_cache(path_for(name, true, false), name_of(files))) return samples;
+  return open_cache(path_for(name, true, true), name_of(files));
 }
 
 RowFormat TextCache::format_for(FileGroup files) {
   RowFormat format{.end_token = tokenizer().end_token(options_.eos),
                    .sequence_length = options_.sequence_length,
-                   .class_names = options_.class_names};
+                   .class_names = options_.class_names,
+                   .parser = RowParser(options_.fields, options_.pairs)};
   if (!format.end_token) format.end_token = fallback_end_token();
-  const bool causal = options_.task == ModelTask::causal;
-  const bool has_rows = files[0].kind == FileKind::json_lines;
-  for (const SourceFile& file : files) require_content(file);
-  if (has_rows) {
-    const JsonRow row = first_row(files[0].path);
-    if (options_.task == ModelTask::classify) format.kind = RowKind::labelled;
-    if (causal && row.has_completion) format.kind = RowKind::completion;
+  const std::optional<Row> row = require_content(files[0], format.parser);
+  if (row) format.kind = kind_for(*row, options_);
+  if (format.kind == RowKind::choices) {
+    const std::string start = tokenizing::token_with_role(
+        tokenizing::side_settings(tokenizer_files(), "the tokenizer"), "bos_token");
+    format.start_token = start.empty() ? format.end_token : tokenizer().find(start);
+    return format;
   }
-  if (causal && !format.end_token && (has_rows || files.size() > 1)) {
+  const bool causal = options_.task == ModelTask::causal || options_.pairs;
+  if (causal && row && row->is_chat()) format.chat = chat_settings();
+  if (causal && !format.end_token && !format.chat && (row || files.size() > 1)) {
     refuse_without_end_token(files[0].path);
   }
   return format;
-}
-
-fs::path TextCache::build(FileGroup files, const std::function<void()>& between_chunks) {
-  const RowFormat format = format_for(files);
-  const bool of_samples = format.kind != RowKind::document;
-  fs::path path = path_for(key(files), of_samples);
-  CacheWriter writer(path, format, format.token_type(tokenizer()));
-  if (!encoder_) encoder_.emplace(tokenizer(), /*threads=*/0);
-  encoder_->encode(files, format, [&](const EncodedChunk& chunk) {
-    between_chunks();
-    writer.append(chunk);
-  });
-  // The cache would otherwise hold the tokens of the new text under the key of the old one.
-  for (const SourceFile& file : files) {
-    if (hash_file(file.path) == hash_file(file.path, options_.file_hashes)) continue;
-    refuse("{} changed while it was being tokenised. Run the command again.", file.path.string());
-  }
-  writer.publish();
-  return path;
 }
 
 }  // namespace weft

@@ -25,26 +25,32 @@ class TextCache {
 
   /// Returns nothing if the files have no complete cache for these options.
   std::optional<CachedText> find(FileGroup files);
-  /// Writes the cache file and returns its path. If `between_chunks` throws, no file is left.
-  std::filesystem::path build(FileGroup files, const std::function<void()>& between_chunks);
+  /// Looks at the first row to tell how the files are tokenised.
+  RowFormat format_for(FileGroup files);
+  std::filesystem::path path_for(FileGroup files, const RowFormat& format);
   /// The first call loads the tokenizer.
   const Tokenizer& tokenizer();
 
  private:
   const TokenizerFiles& tokenizer_files();
   std::optional<int32_t> fallback_end_token() const;
-  RowFormat format_for(FileGroup files);
+  const ChatSettings& chat_settings();
   std::string key(const SourceFile& file);
   std::string key(FileGroup files);
-  std::filesystem::path path_for(const std::string& key, bool of_samples) const;
+  std::filesystem::path path_for(const std::string& key, bool of_samples, bool of_chats);
 
   const DataOptions& options_;
   std::optional<TokenizerFiles> tokenizer_files_;
   std::optional<Tokenizer> tokenizer_;
-  std::optional<CorpusEncoder> encoder_;
+  std::optional<ChatSettings> chat_settings_;
   std::optional<int64_t> settings_digest_;
 };
 
+/// Refuses a file without text, which may still have a size: it may be compressed, or hold only a
+/// byte-order mark or empty rows. Returns its first row, if it is a file of rows.
+std::optional<Row> require_content(const SourceFile& file, const RowParser& parser);
+
+[[noreturn]] void refuse_uncached(const std::string& name, const DataOptions& options);
 [[noreturn]] void refuse_without_end_token(const std::string& source);
 
 }  // namespace weft

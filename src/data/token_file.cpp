@@ -76,13 +76,6 @@ int64_t indexed_bytes(const File& index, const MegatronIndex& header) {
   return end;
 }
 
-void require_size(const File& file, int64_t expected, const char* according_to) {
-  if (file.size() == expected) return;
-  refuse("{} is {}: it has {} bytes, and its {} says {}. Copy or make it again.",
-         file.path().string(), file.size() < expected ? "cut off" : "too long", file.size(),
-         according_to, expected);
-}
-
 /// Read as uint16, each uint32 id would pass for two valid ones, of which the second is tiny.
 bool looks_like_uint32(const File& file) {
   std::vector<uint16_t> halves(std::min<int64_t>(file.size() / 2, 4096));
@@ -91,6 +84,15 @@ bool looks_like_uint32(const File& file) {
   for (size_t i = 0; i < halves.size(); ++i)
     highest[i % 2] = std::max<int>(highest[i % 2], halves[i]);
   return halves.size() >= 64 && highest[1] < 16 && highest[0] > 256 * highest[1];
+}
+
+}  // namespace
+
+void require_size(const File& file, int64_t expected, const char* according_to) {
+  if (file.size() == expected) return;
+  refuse("{} is {}: it has {} bytes, and its {} says {}. Copy or make it again.",
+         file.path().string(), file.size() < expected ? "cut off" : "too long", file.size(),
+         according_to, expected);
 }
 
 TokenFile open_bare(const File& file, int bytes) {
@@ -106,8 +108,6 @@ TokenFile open_bare(const File& file, int bytes) {
   // Two uint16 ids read as one are outside the vocabulary, and that refusal must name the key.
   return {name, name + " (with data.token-type = uint32)", TokenType::i32, 0, file.size() / 4};
 }
-
-}  // namespace
 
 int64_t size_of(TokenType type) {
   return with_type(type, [](auto zero) -> int64_t { return sizeof zero; });

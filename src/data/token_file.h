@@ -1,4 +1,4 @@
-// Files that hold a flat array of token ids: Megatron-LM's, llm.c's and weft's own cache.
+// Files that hold a flat array of token ids: Megatron-LM's, llm.c's, NumPy's and weft's own cache.
 #pragma once
 
 #include <filesystem>
@@ -33,10 +33,16 @@ struct TokenFile {
   void read(const File& file, int64_t first, std::span<int32_t> out, int64_t vocabulary) const;
 };
 
-/// Both functions validate the file in a time that does not depend on its size.
+/// These functions validate the file in a time that does not depend on its size.
 TokenFile open_megatron(const std::filesystem::path& prefix);
 /// If `bare_bytes` is given, a file without llm.c's header is read as raw ids of that size.
 TokenFile open_llm_c(const std::filesystem::path& path, std::optional<int> bare_bytes);
+/// Reads an array of any shape as one stream. `bare_bytes` is for a file without NumPy's header.
+TokenFile open_npy(const std::filesystem::path& path, std::optional<int> bare_bytes);
+TokenFile open_bare(const File& file, int bytes);
+
+/// `according_to` names the part of the file that gave the expected size.
+void require_size(const File& file, int64_t expected, const char* according_to);
 
 [[noreturn]] void refuse_token(const std::string& place, const std::string& id, int64_t vocabulary);
 

@@ -153,6 +153,14 @@ std::vector<SourceSummary> TrainingStream::sources(int64_t further_steps) const 
   return summaries;
 }
 
+std::vector<int64_t> TrainingStream::turn_ends() const {
+  std::vector<int64_t> tokens;
+  for (const Source& source : sources_) {
+    if (const int64_t token = source.counts().turn_end; token >= 0) tokens.push_back(token);
+  }
+  return tokens;
+}
+
 std::vector<std::string> TrainingStream::notes() const {
   std::vector<std::string> notes = restore_notes_;
   for (const Source& source : sources_) source.add_notes(notes);

@@ -63,6 +63,8 @@ class TrainingStream {
     return static_cast<double>(mixture_.samples) / static_cast<double>(samples_per_epoch());
   }
   std::vector<SourceSummary> sources(int64_t further_steps = 0) const;
+  /// The tokens with which the sources' conversations end the assistant's turn.
+  std::vector<int64_t> turn_ends() const;
   /// Lines for the log, such as how many rows were truncated. Call it after restore().
   std::vector<std::string> notes() const;
 

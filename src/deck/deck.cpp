@@ -191,9 +191,9 @@ std::vector<std::string> idle_key_notes(const Settings& settings) {
   idle_if(schedule != LrSchedule::wsd, {"optimizer.decay-steps"}, "unless the schedule is wsd");
   idle_if(settings.train.precision != DType::fp16, {"optimizer.loss-scale"}, "outside fp16");
   idle_if(settings.memory.zero == 0, {"memory.shard-ranks"}, "with memory.zero = 0");
-  idle_if(settings.data.valid.empty(), {"train.eval-every", "train.eval-samples"},
+  idle_if(!settings.data.validates(), {"train.eval-every", "train.eval-samples"},
           "without data.valid");
-  idle_if(settings.train.eval_every == 0, {"data.valid"},
+  idle_if(settings.train.eval_every == 0, {"data.valid", "data.valid-fraction"},
           "on training while train.eval-every is 0");
   idle_if(settings.checkpoint.off(), {"checkpoint.keep", "checkpoint.keep-every"},
           "while checkpoint.every is off");

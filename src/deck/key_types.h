@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "data/row.h"
 #include "deck/keys.h"
 #include "deck/values.h"
 #include "io/anchor_path.h"
@@ -128,6 +129,11 @@ inline Type<std::string> config_override() {
 }
 
 inline Type<std::string> data_source() { return {"PATH", anchor_source, std::identity()}; }
+
+inline Type<std::string> field_entry() {
+  return {"ROLE=NAME", [](std::string_view text, const auto&) { return check_field_entry(text); },
+          std::identity()};
+}
 
 inline Type<std::string> tokenizer_source() {
   return {"PATH",

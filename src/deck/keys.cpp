@@ -122,10 +122,21 @@ void add_data_keys(std::vector<Key>& keys) {
   using O = DataOptions;
   const Section<O> data{keys, &Settings::data};
   data.add_repeatable("data.train", &O::train, data_source(), shapes_result,
-                      "A Megatron prefix, a .bin, a .txt, a .jsonl, a folder or a glob. A "
+                      "A Megatron prefix, a file of tokens, text or rows, a folder or a glob. A "
                       "leading number is the source's blending weight, for all sources or none.");
   data.add_repeatable("data.valid", &O::valid, data_source(), free_to_change,
                       "A source for validation and weft eval, in the same forms as data.train.");
+  data.add("data.valid-fraction", &O::valid_fraction, below_one(), shapes_result,
+           "The fraction of each training source that is validated on, and never trained on.");
+  data.add_repeatable("data.field", &O::fields, field_entry(), shapes_result,
+                      "Gives a field of the rows a role, as in text=content or prompt=question.");
+  data.add("data.chat-template", &O::chat_template, path(), shapes_result,
+           "A Jinja file that renders conversations.", "the tokenizer's");
+  data.add("data.score", &O::score,
+           one_of<ScoredTurns>({"assistant", "last", "all"},
+                               {ScoredTurns::assistant, ScoredTurns::last, ScoredTurns::all}),
+           shapes_result,
+           "What the loss covers in a conversation: the assistant's turns, its last, or all text.");
   data.add("data.token-type", &O::bare_token_bytes,
            optional(one_of<int>({"uint16", "uint32"}, {2, 4})), shapes_result,
            "The type of the ids in a .bin that has neither a header nor an index.");

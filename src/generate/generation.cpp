@@ -17,8 +17,10 @@
 #include "generate/sampler.h"
 #include "hub/generation_config.h"
 #include "hub/whole_weights.h"
-#include "tokenizer/files.h"
-#include "tokenizer/tokenizer.h"
+#include "io/json_rows.h"
+#include "io/utf8.h"
+#include "tokenizer/chat_template.h"
+#include "tokenizer/encoder.h"
 
 namespace weft {
 namespace {
@@ -47,9 +49,36 @@ Tokenizer open_tokenizer(const ModelFiles& model, const std::string& location) {
   return Tokenizer(model.side_files, model.origin.string());
 }
 
-Ids encode_prompt(const Tokenizer& tokenizer, const std::string& prompt,
-                  const ModelConfig& config) {
-  Ids ids = tokenizer.encode_prompt(prompt);
+struct EncodedPrompt {
+  Ids ids;
+  std::optional<int32_t> turn_end;  ///< The token with which the chat template ends an answer.
+};
+
+EncodedPrompt encode_chat(const ModelFiles& model, const Tokenizer& tokenizer,
+                          const GenerationOptions& options) {
+  const ChatSettings settings(
+      options.tokenizer.empty() ? model.side_files : read_tokenizer_files(options.tokenizer),
+      ScoredTurns::assistant, "");
+  if (settings.json.empty()) {
+    refuse(
+        "--chat needs a chat template, and {} has none. Leave it out, or give a --tokenizer that "
+        "has one.",
+        options.tokenizer.empty() ? model.origin.string() : options.tokenizer);
+  }
+  std::string messages = "[";
+  if (options.system) {
+    require_utf8(*options.system, "--system", 1);
+    messages += fmt::format(R"({{"role":"system","content":{}}},)", json_string(*options.system));
+  }
+  require_utf8(options.prompt, "the prompt", 1);
+  messages += fmt::format(R"({{"role":"user","content":{}}}])", json_string(options.prompt));
+  const auto [text, ending] = ChatRenderer(settings, tokenizer).prompt({{"prompt", messages}});
+  EncodedPrompt prompt{.turn_end = tokenizer.find(ending)};
+  tokenizing::Encoder(tokenizer, 1).encode(text, prompt.ids);
+  return prompt;
+}
+
+void check_prompt(const Ids& ids, const ModelConfig& config) {
   if (ids.empty()) refuse("--prompt gives no token to start from. Write a longer one.");
   if (const int32_t highest = std::ranges::max(ids); highest >= config.vocabulary) {
     refuse("--prompt has the token {}, but the model has only {}. Name its own tokenizer.", highest,
@@ -60,7 +89,6 @@ Ids encode_prompt(const Tokenizer& tokenizer, const std::string& prompt,
         "--prompt has {} tokens, but the model has embeddings for only {} positions. Shorten it.",
         ids.size(), config.max_positions);
   }
-  return ids;
 }
 
 /// Returns the data.eos of the run that wrote a checkpoint. It is empty for any other model.
@@ -135,9 +163,12 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
   for (const std::string& note : weights.notes()) listener.note(note + ".");
   const Tokenizer tokenizer = open_tokenizer(model, options.tokenizer);
   if (!tokenizer.note().empty()) listener.note(tokenizer.note());
-  Ids ids = encode_prompt(tokenizer, options.prompt, config);
+  auto [ids, turn_end] = options.chat ? encode_chat(model, tokenizer, options)
+                                      : EncodedPrompt{tokenizer.encode_prompt(options.prompt)};
+  check_prompt(ids, config);
   const GenerationConfig asked = read_generation_config(model.side_files);
-  const std::set<int64_t> ends = end_tokens(model, tokenizer, asked, options.eos);
+  std::set<int64_t> ends = end_tokens(model, tokenizer, asked, options.eos);
+  if (turn_end && options.eos.empty()) ends.insert(*turn_end);
   if (!options.eos.empty() && *ends.begin() >= config.vocabulary) {
     refuse("--eos is the token {}, but the model has only {}. Name one of those.", *ends.begin(),
            config.vocabulary);
@@ -159,7 +190,7 @@ GenerationSummary generate(const ModelFiles& model, const GenerationOptions& opt
   }
   Continuation continuation(config, weights, options.precision, capacity, device);
 
-  listener.text(options.prompt);
+  if (!options.chat) listener.text(options.prompt);
   TextStream text(tokenizer, ids);
   const Clock::time_point start = Clock::now();
   while (std::ssize(ids) <= capacity) {

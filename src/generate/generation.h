@@ -12,6 +12,8 @@ namespace weft {
 /// An option that is not set takes its value from the model's generation_config.json.
 struct GenerationOptions {
   std::string prompt;
+  bool chat = false;  ///< Whether the prompt is a user's message for the chat template.
+  std::optional<std::string> system;
   /// Takes the same values as data.tokenizer. If empty, the model's is used.
   std::string tokenizer;
   std::string eos;  ///< A token's text or id. If empty, the model's end tokens are used.
@@ -25,7 +27,8 @@ struct GenerationOptions {
 };
 
 struct GenerationListener {
-  /// Receives the prompt once the model is loaded, and then the new text in whole characters.
+  /// Receives the prompt once the model is loaded, unless it is a chat, and then the new text in
+  /// whole characters.
   std::function<void(const std::string&)> text;
   std::function<void(const std::string&)> note;
 };

@@ -7,6 +7,7 @@
 #include <zlib.h>
 #include <zstd.h>
 
+#include <algorithm>
 #include <memory>
 
 namespace weft {
@@ -71,8 +72,16 @@ Decompressor::Decompressor(const std::filesystem::path& path)
   }
 }
 
+Decompressor::Decompressor(const std::filesystem::path& path, ByteRange range)
+    : file_(path), stored_(block_bytes, '\0'), unread_range_(range) {}
+
 bool Decompressor::refill() {
-  if (unread_.empty()) {
+  if (unread_.empty() && unread_range_) {
+    const int64_t count = std::min(block_bytes, unread_range_->until - unread_range_->from);
+    file_.read_at(unread_range_->from, stored_.data(), count);
+    unread_ = std::string_view(stored_).substr(0, count);
+    stored_bytes_read_ = unread_range_->from += count;
+  } else if (unread_.empty()) {
     unread_ = std::string_view(stored_).substr(0, file_.read_next(stored_.data(), block_bytes));
     stored_bytes_read_ += std::ssize(unread_);
   }

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,6 +10,14 @@
 #include "io/file.h"
 
 namespace weft {
+
+/// The bytes [from, until) of a stored file. The default is all of it.
+struct ByteRange {
+  int64_t from = 0;
+  int64_t until = INT64_MAX;
+
+  bool operator==(const ByteRange&) const = default;
+};
 
 /// Reads a plain, gzip or zstd file. Its first bytes say which, whatever its name.
 class Decompressor {
@@ -18,10 +27,14 @@ class Decompressor {
   using Codec = std::function<bool(std::string_view& in, std::span<char>& out)>;
 
   explicit Decompressor(const std::filesystem::path& path);
+  /// Reads a part of a file that is_plain_file().
+  Decompressor(const std::filesystem::path& path, ByteRange range);
 
   /// Returns the next block, which is valid until the next call, or an empty one at the end.
   std::string_view read();
   int64_t stored_bytes_read() const { return stored_bytes_read_; }
+  /// Whether it is neither compressed nor a pipe.
+  bool is_plain_file() const { return !codec_ && S_ISREG(file_.status().st_mode); }
 
  private:
   bool refill();
@@ -33,6 +46,7 @@ class Decompressor {
   std::string_view unread_;
   std::string block_;
   int64_t stored_bytes_read_ = 0;
+  std::optional<ByteRange> unread_range_;
 };
 
 }  // namespace weft

@@ -48,6 +48,8 @@ class TextDecoder {
     }
   }
 
+  bool converts() const { return encoding_ != nullptr; }
+
   void finish() const {
     if (!pending_.empty()) refuse_broken();
   }
@@ -125,7 +127,10 @@ std::string read_text_file(const std::filesystem::path& file, int64_t max_bytes)
 }
 
 TextReader::TextReader(const std::filesystem::path& file, Cleaning cleaning)
-    : name_(file), stored_(file), decoder_(std::make_unique<TextDecoder>(name_, cleaning)) {}
+    : stored_(file), decoder_(std::make_unique<TextDecoder>(file, cleaning)) {}
+TextReader::TextReader(const std::filesystem::path& file, ByteRange range)
+    : stored_(file, range),
+      decoder_(std::make_unique<TextDecoder>(file, Cleaning::marks_and_line_ends)) {}
 TextReader::~TextReader() = default;
 
 bool TextReader::read(std::string& out) {
@@ -134,27 +139,6 @@ bool TextReader::read(std::string& out) {
   return !block.empty();
 }
 
-bool TextReader::read_line(std::string& line, int64_t max_bytes) {
-  line.clear();
-  while (true) {
-    const size_t end = lines_.find('\n', next_);
-    line.append(lines_, next_, end - next_);
-    if (std::ssize(line) > max_bytes) {
-      refuse("{}:{}: the line is longer than the limit of {}. Split it.", name_, line_number_ + 1,
-             format_bytes(max_bytes));
-    }
-    next_ = end == std::string::npos ? 0 : end + 1;
-    if (end != std::string::npos) break;
-    lines_.clear();
-    if (read(lines_)) continue;
-    if (line.empty()) return false;
-    break;
-  }
-  ++line_number_;
-  // Files joined with cat have a mark wherever one of them began.
-  while (line.starts_with(utf8_mark)) line.erase(0, utf8_mark.size());
-  require_utf8(line, name_, line_number_);
-  return true;
-}
+bool TextReader::is_plain_file() const { return stored_.is_plain_file() && !decoder_->converts(); }
 
 }  // namespace weft

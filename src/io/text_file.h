@@ -45,26 +45,21 @@ class TextReader {
  public:
   explicit TextReader(const std::filesystem::path& file,
                       Cleaning cleaning = Cleaning::marks_and_line_ends);
+  /// Reads a part of a file that is_plain_file().
+  TextReader(const std::filesystem::path& file, ByteRange range);
   ~TextReader();
 
   /// Appends the next block to `out`, and returns false at the end. A block may end inside a
   /// character. UTF-16 is converted to UTF-8, and other bytes are not validated.
   bool read(std::string& out);
-  /// Reads the next line without its line end or a BOM, and returns false at the end. Refuses a
-  /// line that is too long or not UTF-8. Do not mix it with read().
-  bool read_line(std::string& line, int64_t max_bytes);
 
-  /// The number of the last line read, counted from 1.
-  int64_t line_number() const { return line_number_; }
+  /// Whether offsets in the file are offsets in UTF-8 text. Ask after the first read().
+  bool is_plain_file() const;
   int64_t stored_bytes_read() const { return stored_.stored_bytes_read(); }
 
  private:
-  std::string name_;
   Decompressor stored_;
   std::unique_ptr<TextDecoder> decoder_;
-  std::string lines_;  ///< The text from `next_` on has been read but not yet returned.
-  size_t next_ = 0;
-  int64_t line_number_ = 0;
 };
 
 }  // namespace weft

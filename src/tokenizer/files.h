@@ -13,6 +13,9 @@ namespace weft {
 /// Maps a file's name, such as tokenizer_config.json, to its content.
 using TokenizerFiles = std::map<std::string, std::string>;
 
+/// data.score: which turns of a conversation the loss covers.
+enum class ScoredTurns { assistant, last, all };
+
 /// Whether they hold tokenizer.json, or the vocabulary files that older folders have instead.
 bool has_vocabulary(const TokenizerFiles& files);
 /// Returns the file that would hold the vocabulary, given a tokenizer's folder or that file itself.

@@ -129,7 +129,11 @@ std::vector<MixedSource> sources_at(const std::string& position) {
 }  // namespace
 
 RunStart::RunStart(World& world, const Settings& deck)
-    : world_(world), deck_(deck), hasher_(world), origins_(world, deck, hasher_) {
+    : world_(world),
+      deck_(deck),
+      hasher_(world),
+      origins_(world, deck, hasher_),
+      today_(world.broadcast(today())) {
   if (world.any(world.rank() == 0 && path_exists(deck.run.dir))) {
     world.agree([&] {
       if (world.rank() == 0) refuse_shared_checkpoints(deck.run.dir);
@@ -231,10 +235,12 @@ Settings RunStart::complete() const {
   }
   if (keeps_tokenizer_) settings.data.saved_tokenizer = tokenizer_among(saved_.side_files);
   settings = complete_settings(std::move(settings), *model_, world_.size());
+  settings.data.chat_date = today_;
   // One sample more or less would give a source another order, in which samples repeat.
   if (const auto& earlier = checkpoint_ ? checkpoint_ : continued_from_) {
     settings.data.takes_every_row =
         parse_position(earlier->state().data_position, 1).takes_every_row;
+    adopt_saved_chat(settings.data, earlier->state());
   }
   return settings;
 }
@@ -250,9 +256,9 @@ DataOptions RunStart::prepare_inputs(const DataOptions& data,
   if (fingerprints() == Fingerprints::skipped) return prepared;
   // This can take long, so it follows the checks of the data.
   prepared.file_hashes.merge(hasher_.hash([&] {
-    std::vector<SourcePaths> sources = training_sources(data);
+    std::vector<SourcePaths> sources = training_sources(prepared);
     if (deck_.train.eval_every > 0) {
-      std::ranges::move(validation_sources(data), std::back_inserter(sources));
+      std::ranges::move(validation_sources(prepared), std::back_inserter(sources));
     }
     return content_files(sources, /*text=*/false);
   }));
@@ -299,6 +305,7 @@ CheckpointState RunStart::first_state(const Settings& settings,
     state.settings[key] = last_name(state.settings[key]);
   }
   state.settings[config_key] = config_fingerprint_;
+  record_chat(settings.data, stream, state);
   describe_sources(sources_at(stream.position()), state.settings);
   state.records[run_folder_record] = deck_.run.dir;
   if (model_->config.adapters.rank > 0)
@@ -328,6 +335,10 @@ void RunStart::print_changes(const Settings& settings, const CheckpointState& st
   if (keeps_tokenizer_) before["data.tokenizer"] = now["data.tokenizer"];
   describe_tokenizer(saved_.side_files, before);
   describe_tokenizer(state.side_files, now);
+  if (!deck_.data.chat_template.empty()) {
+    for (auto* values : {&before, &now})
+      values->erase(std::string("data.tokenizer ") + chat_template_name);
+  }
   std::vector<MixedSource> sources = sources_at(saved_.data_position);
   const std::vector<SourceSummary> present = stream.sources();
   for (size_t i = 0; i < std::min(sources.size(), present.size()); ++i) {

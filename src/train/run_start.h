@@ -72,6 +72,7 @@ class RunStart {
   const Settings& deck_;
   FileHasher hasher_;
   Origins origins_;
+  std::string today_;  ///< Rank 0's date.
   std::unique_ptr<RunLock> lock_;
   std::optional<LinkedFolder> linked_folder_;
   std::shared_ptr<Checkpoint> checkpoint_;

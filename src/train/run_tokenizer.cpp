@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/checksum.h"
 #include "checkpoint/format_1_json.h"
 #include "checkpoint/reader.h"
 #include "hub/generation_config.h"
@@ -14,6 +15,15 @@ namespace weft {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* chat_date_record = "chat date";
+constexpr const char* chat_template_key = "data.chat-template";
+
+bool has_own_template(const CheckpointState& saved) {
+  const auto checksum = saved.settings.find(chat_template_key);
+  return checksum != saved.settings.end() && !checksum->second.empty() &&
+         saved.side_files.contains(chat_template_name);
+}
 
 bool has_recorded_name(const DataOptions& data, const CheckpointState& saved) {
   const auto name = saved.settings.find("data.tokenizer");
@@ -56,6 +66,7 @@ SideFiles side_files_in_effect(const DataOptions& data, const OpenModel& model) 
     });
     files.merge(tokenizer_in_effect(data));
   }
+  put_chat_template(data, files);
   if (model.config.task != ModelTask::causal) return files;
   drop_ids_of_former_tokenizer(files, model.files.side_files);
   if (!data.eos.empty()) add_end_token(files, data.eos, model.config_text);
@@ -79,16 +90,41 @@ std::optional<SideFiles> changed_tokenizer(const Settings& deck, const Checkpoin
   } else if (!deck.model.path.empty() && !tokenizer_among(saved.side_files).empty()) {
     files = side_files_at(deck.model.path, saved.config);
   }
-  for (const auto& [name, bytes] : tokenizer_among(files)) {
+  SideFiles compared = files;
+  if (!files.empty() && !deck.data.chat_template.empty() && has_own_template(saved)) {
+    set_chat_template(compared, saved.side_files.at(chat_template_name));
+  }
+  for (const auto& [name, bytes] : tokenizer_among(compared)) {
     const auto copy = saved.side_files.find(name);
     if (copy == saved.side_files.end() || !says_the_same(name, copy->second, bytes)) return files;
   }
   return std::nullopt;
 }
 
+void adopt_saved_chat(DataOptions& data, const CheckpointState& saved) {
+  if (saved.records.contains(chat_date_record)) data.chat_date = saved.records.at(chat_date_record);
+  if (!data.chat_template.empty() && !path_exists(data.chat_template) && has_own_template(saved)) {
+    data.saved_chat_template = saved.side_files.at(chat_template_name);
+  }
+}
+
+void record_chat(const DataOptions& data, const TrainingStream& stream, CheckpointState& state) {
+  state.records[chat_date_record] = data.chat_date;
+  if (!data.chat_template.empty()) {
+    state.settings[chat_template_key] =
+        fmt::format("{:08x}", checkpoint::checksum(state.side_files.at(chat_template_name)));
+  }
+  for (const int64_t token : stream.turn_ends()) {
+    add_end_token(state.side_files, std::to_string(token), state.config);
+  }
+}
+
 Settings with_saved_tokenizer(Settings deck, const fs::path& model) {
-  const auto checkpoint = deck.data.tokenizer.empty() ? nullptr : open_checkpoint(model);
-  if (!checkpoint || !has_recorded_name(deck.data, checkpoint->state())) return deck;
+  const auto checkpoint = open_checkpoint(model);
+  if (!checkpoint) return deck;
+  adopt_saved_chat(deck.data, checkpoint->state());
+  if (deck.data.tokenizer.empty() || !has_recorded_name(deck.data, checkpoint->state()))
+    return deck;
   if (changed_tokenizer(deck, checkpoint->state())) {
     refuse(
         "{} is not the tokenizer that {} was trained with. To use the checkpoint's own, give "

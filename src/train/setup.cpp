@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <thread>
 
 #include "architecture/inventory.h"
 #include "architecture/layout_check.h"
@@ -200,19 +201,26 @@ std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
 
 DataOptions prepare_sources(World& world, DataOptions data, bool for_training,
                             const std::function<bool()>& should_stop, FileHasher* hasher) {
+  data.found = parse_found_sources(world.broadcast(agreed(
+      world, [&] { return world.rank() == 0 ? describe_found_sources(data, for_training) : ""; })));
+  if (data.chat_date.empty()) data.chat_date = world.broadcast(today());
   FileHasher own(world);
   data.file_hashes = (hasher != nullptr ? *hasher : own).hash([&] {
-    std::vector<SourcePaths> sources;
-    if (for_training) sources = training_sources(data);
+    std::vector<SourcePaths> sources = training_sources(data);
     std::ranges::move(validation_sources(data), std::back_inserter(sources));
     return content_files(sources, /*text=*/true);
   });
-  world.agree([&] {
-    if (world.rank() != 0) return;
-    prepare_data(data, {.train = for_training,
-                        .log = [&](const std::string& line) { say(world, line); },
-                        .should_stop = should_stop});
-  });
+  // Ranks that are not bound to cores each see the whole node.
+  const int node_share = narrow(std::thread::hardware_concurrency()) / world.node_size();
+  prepare_data(data,
+               {.train = for_training,
+                .log = [&](const std::string& line) { say(world, line); },
+                .should_stop = should_stop,
+                .threads = std::clamp(node_share, 1, available_threads()),
+                .rank = world.rank(),
+                .ranks = world.size(),
+                .agree = [&](const auto& work) { world.agree(work); },
+                .broadcast = [&](std::string text) { return world.broadcast(std::move(text)); }});
   return data;
 }
 

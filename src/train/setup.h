@@ -48,8 +48,9 @@ bool adopt_packing(EngineOptions& options, bool training, bool validation);
 /// Collective.
 std::unique_ptr<Device> open_device(World& world, const Settings& settings);
 
-/// Collective. The ranks hash the text files, and rank 0 tokenises those that are not in the cache
-/// yet. Returns the options with those hashes. `hasher` may know some from an earlier start.
+/// Collective. Rank 0 finds the sources' files. All ranks hash the text files, and tokenise those
+/// that are not in the cache yet. Returns the options with the files and their hashes. `hasher` may
+/// know some from an earlier start.
 DataOptions prepare_sources(World& world, DataOptions data, bool for_training,
                             const std::function<bool()>& should_stop = {},
                             FileHasher* hasher = nullptr);

@@ -40,7 +40,7 @@ constexpr int64_t steps_between_tolerated_errors = 1000;
 
 bool validation_is_due(const Settings& settings, int64_t step) {
   const int64_t every = settings.train.eval_every;
-  return every > 0 && !settings.data.valid.empty() && step > 0 &&
+  return every > 0 && settings.data.validates() && step > 0 &&
          (step % every == 0 || step == settings.train.steps);
 }
 

@@ -1,4 +1,5 @@
-weft_tests(data SOURCES deal_test.cpp order_test.cpp sources_test.cpp text_test.cpp
+weft_tests(data SOURCES deal_test.cpp order_test.cpp preparing_test.cpp sources_test.cpp
+           text_test.cpp
            LIBRARIES weft_data ZLIB::ZLIB weft::zstd)
 
 add_executable(labelled_samples labelled_samples.cpp)

@@ -103,7 +103,7 @@ TEST_CASE_METHOD(Corpus, "bad token files are refused by name") {
   CHECK_THAT(refusal_to_read(megatron("minus", {1, -1})), ContainsSubstring("token id -1"));
   CHECK_THAT(refusal_to_read(megatron("empty", {})), ContainsSubstring("is empty"));
   CHECK_THAT(refusal_to_read(path("none*")), ContainsSubstring("no file matches"));
-  CHECK_THAT(refusal_to_read(folder.write("a.csv", "1,2")), ContainsSubstring("a.csv is not"));
+  CHECK_THAT(refusal_to_read(folder.write("a.xls", "1,2")), ContainsSubstring("a.xls is not"));
   fs::resize_file(path("a.bin"), 20);
   CHECK_THAT(refusal_to_read(path("a")), ContainsSubstring("a.bin is cut off"));
   for (int size : {50, 20, 3}) {
@@ -339,7 +339,7 @@ TEST_CASE_METHOD(Corpus, "refused text leaves nothing behind") {
   const auto rows = [&](const std::string& second) {
     return refusal_to_read(folder.write("a.jsonl", "{\"text\": \"a\"}\n\n" + second));
   };
-  CHECK_THAT(rows(R"({"messages": []})"), ContainsSubstring("a.jsonl:3: a \"messages\" row"));
+  CHECK_THAT(rows(R"({"messages": []})"), ContainsSubstring("a.jsonl:3: expected a \"text\""));
   CHECK_THAT(rows(R"({"body": "a"})"), ContainsSubstring("This one has \"body\""));
   CHECK_THAT(rows(R"({"text": 7})"), ContainsSubstring("a.jsonl:3: \"text\" holds a JSON number"));
   CHECK_THAT(rows(R"({"text": "a"}{"text": "b"})"), ContainsSubstring("a.jsonl:3: not valid"));

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
+#include "data/row.h"
 #include "io/json_file.h"
-#include "io/json_rows.h"
 #include "tests/data/support.h"
 #include "tokenizer/tokenizer.h"
 
@@ -41,11 +41,16 @@ std::string gzip(const std::string& text) {
   return packed;
 }
 
-std::string read_by_lines(const std::filesystem::path& file) {
+std::string read_by_blocks(const std::filesystem::path& file) {
   TextReader reader(file);
   std::string text;
-  for (std::string line; reader.read_line(line, 100);) text += line + "\n";
+  while (reader.read(text)) {
+  }
   return text;
+}
+
+std::string text_of_row(const std::string& line) {
+  return RowParser().parse(line, {"f", 7}).text(FieldRole::text);
 }
 
 TEST_CASE("text reads the same however it was saved") {
@@ -75,9 +80,8 @@ TEST_CASE("text reads the same however it was saved") {
     INFO(name);
     const auto file = folder.write("file", bytes);
     CHECK((read_text_file(file) == clean));
-    CHECK((read_by_lines(file) == clean));
+    CHECK((read_by_blocks(file) == clean));
   }
-  CHECK(read_by_lines(folder.write("file", "a\n\nno final newline")) == "a\n\nno final newline\n");
 }
 
 TEST_CASE("text that cannot be read is refused with its file, line and cause") {
@@ -99,8 +103,6 @@ TEST_CASE("text that cannot be read is refused with its file, line and cause") {
   CHECK_THAT(reading(zstd(text).substr(0, 12)), ContainsSubstring("cut off"));
   CHECK_THAT(reading(gzip(text) + "garbage"), ContainsSubstring("damaged"));
   CHECK_THAT(reading(zstd(text + text)), ContainsSubstring("larger than"));
-  CHECK_THAT(refusal_of([&] { read_by_lines(folder.write("f", "a\n" + text)); }),
-             ContainsSubstring("f:2: the line is longer"));
   CHECK_THAT(refusal_of([&] { read_text_file(folder.path()); }), ContainsSubstring("is a folder"));
 }
 
@@ -140,16 +142,16 @@ TEST_CASE("a field that weft does not use cannot stop a row") {
                                    "NaN"s, "-Infinity"s, "1e999"s, std::string(40, '9'), deep}) {
     for (const char* key : {"meta", "prompt", "label", "\\ud83d"}) {
       const std::string line = fmt::format(R"({{"{0}": {1}, "text": "é", "z": {1}}})", key, value);
-      CHECK(parse_row(line, "f", 1).first == "é");
+      CHECK(text_of_row(line) == "é");
     }
   }
-  CHECK(parse_row(R"({"id": 1, "id": 2, "Text": "b", "te\u0078t": "a"})", "f", 1).first == "a");
+  CHECK(text_of_row(R"({"id": 1, "id": 2, "Text": "b", "te\u0078t": "a"})") == "a");
 
   for (const char* line :
        {R"({"text": "\ud83d"})", R"({"text": "\udce9"})", R"({"text": True})", R"({"text": "a",})",
         R"({"text": "a", "text": "b"})", R"({"text": "a", "b": {"c": 1})", R"({"text": "a"}})",
         R"({"text": "a" "b": 1})", R"({"text": "a"} // b)", R"({"text": "a", "b": })", "# note"}) {
-    CHECK_THAT(refusal_of([&] { parse_row(line, "f", 7); }), ContainsSubstring("f:7: "));
+    CHECK_THAT(refusal_of([&] { text_of_row(line); }), ContainsSubstring("f:7: "));
   }
 }
 

@@ -64,6 +64,11 @@ beta = 0.25
 train = 0.7 /data/web
 train = 0.3 /data/code
 valid = /data/valid-*.txt
+valid-fraction = 0.05
+field = prompt=question
+field = completion=answer
+chat-template = /data/chat.jinja
+score = last
 token-type = uint32
 tokenizer = bytes
 eos = """# end"" "

@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "io/json_rows.h"
+#include "io/row_reader.h"
 #include "tests/hub/read_corners.h"
 #include "tests/support/refusal.h"
 
@@ -15,9 +15,13 @@ extern "C" int LLVMFuzzerTestOneInput(const char* bytes, size_t size) {
   std::ofstream(file, std::ios::binary).write(bytes, static_cast<std::streamsize>(size));
   weft::testing::refusal_of([&] {
     if (file.extension() != ".jsonl") return weft::testing::read_corners(file.parent_path());
-    weft::TextReader reader(file);
-    for (std::string line; reader.read_line(line, 1 << 16) && reader.line_number() < 100;) {
-      weft::parse_row(line, file, reader.line_number());
+    const std::vector<std::string> wanted = {"text", "label", "prompt", "messages"};
+    const auto reader = weft::open_json_rows(file);
+    for (weft::RowBlock block; reader->read({}, block);) {
+      block.for_each(name, [&](std::string_view row, const weft::RowPlace& place) {
+        weft::read_fields(row, wanted, place);
+        return place.number < 100;
+      });
     }
   });
   return 0;

@@ -8,7 +8,7 @@ import subprocess
 
 import transformers
 
-import tokenizer_kinds as kinds
+import chats
 from harness import REPOSITORY
 from harness.launch import EXECUTABLE, TIMEOUT_S, environment
 from harness.models import load_strictly
@@ -19,10 +19,11 @@ def blocks(language):
     return "".join(re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL))
 
 
-def test_the_tutorial_trains_scores_and_exports(tiny_model, tmp_path):
-    tokenizer = kinds.make("smollm2")
-    model = tiny_model("llama", vocab_size=tokenizer.get_vocab_size())
-    kinds.save("smollm2", shutil.copytree(model, tmp_path / "base"))
+def test_the_tutorial_trains_scores_and_exports(tiny_config, tiny_model, tmp_path):
+    base = chats.write_chat_model(tmp_path / "base", tiny_config, kind="smollm2").parent
+    size = json.loads((base / "config.json").read_text())["vocab_size"]
+    model = tiny_model("llama", vocab_size=size, max_position_embeddings=128)
+    shutil.copytree(model, base, dirs_exist_ok=True)
     (tmp_path / "tickets.ini").write_text(blocks("ini"))
     result = subprocess.run(
         ["bash", "-eo", "pipefail", "-c", blocks("sh")],
@@ -42,9 +43,10 @@ def test_the_tutorial_trains_scores_and_exports(tiny_model, tmp_path):
     assert (tmp_path / "runs/text/checkpoints/step-00000002").is_dir()
     tuned = load_strictly(tmp_path / "tuned")
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned")
-    assert exported.encode("Ticket 5") == tokenizer.encode("Ticket 5").ids
-    prompt = exported("Ticket 731 is", return_tensors="pt").input_ids
-    ids = tuned.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :]
-    continuation = exported.decode(ids).rstrip("\ufffd")
-    assert continuation.strip()
-    assert f"\nTicket 731 is{continuation}" in result.stdout
+    assert re.search(r"assistant\n⟦It is filed under W-\d+\.<\|im_end\|>⟧", result.stdout)
+    question = chats.says("Where is ticket 731?")
+    prompt = exported.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    ids = tuned.generate(**prompt, max_new_tokens=4, do_sample=False)[0, -4:]
+    answer = exported.decode(ids).rstrip("\ufffd")
+    assert answer.strip()
+    assert f"\n{answer}" in result.stdout

@@ -65,7 +65,7 @@ def start(
     if ranks is not None and (ranks > 1 or RANK_WRAPPER):
         launcher = ["mpirun", "-n", str(ranks), *RANK_WRAPPER]
     return subprocess.Popen(
-        [*launcher, str(EXECUTABLE.with_name(program or EXECUTABLE.name)), *map(str, arguments)],
+        [*launcher, str(EXECUTABLE.parent / (program or EXECUTABLE.name)), *map(str, arguments)],
         cwd=cwd,
         env={**environment(), **(env or {})},
         stdin=subprocess.DEVNULL,

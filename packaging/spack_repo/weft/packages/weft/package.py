@@ -19,11 +19,14 @@ class Weft(CMakePackage, CudaPackage):
 
     version("main", branch="main")
 
+    variant("arrow", default=True, description="Read Parquet, Arrow and CSV files")
+
     depends_on("c", type="build")
     depends_on("cxx", type="build")
     depends_on("cmake@3.25:", type="build")
     depends_on("catch2", type="test")
 
+    depends_on("arrow@21:+csv+ipc+parquet+lz4+snappy+zlib+zstd", when="+arrow")
     depends_on("blas", when="~cuda")
     depends_on("boost+program_options")
     depends_on("fmt@9:")
@@ -33,6 +36,8 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("mpi")
     depends_on("nlohmann-json@3.11:", type="build")
     depends_on("pcre2+jit")
+    depends_on("py-jinja2@3.1.6:", type="run")
+    depends_on("python@3.10:", type=("build", "run"))
     depends_on("random123", type="build")
     depends_on("rapidjson@1.1:", type="build")
     depends_on("simdjson@3:")
@@ -79,10 +84,14 @@ class Weft(CMakePackage, CudaPackage):
         spec = self.spec
         args = [
             self.define_from_variant("WEFT_CUDA", "cuda"),
+            self.define_from_variant("WEFT_ARROW", "arrow"),
+            self.define("WEFT_PYTHON", spec["python"].command.path),
             self.define("WEFT_TESTS", self.run_tests),
             self.define("WEFT_CCACHE", False),
             self.define("Kokkos_ROOT", spec["kokkos"].prefix),
         ]
+        if spec.satisfies("+arrow"):
+            args.append(self.define("Arrow_ROOT", spec["arrow"].prefix))
         if spec.satisfies("+cuda"):
             frontend = os.path.join(self.stage.source_path, "build", "cudnn-frontend")
             cutlass = os.path.join(self.stage.source_path, "build", "cutlass")
