@@ -62,7 +62,9 @@ ROWS = [
 
 def write_chat_model(folder, tiny_config, template=PLAIN, kind="llama3", specials=SPECIALS):
     """A config and a tokenizer, without weights."""
-    tokenizer = Tokenizer.from_str(kinds.make(kind).to_str())
+    # With trimmed offsets, transformers gives no mask to a turn that begins with a space.
+    spec = kinds.make(kind).to_str().replace('"trim_offsets":true', '"trim_offsets":false')
+    tokenizer = Tokenizer.from_str(spec)
     tokenizer.add_special_tokens(["<s>", *specials])
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -200,7 +200,6 @@ def test_published_templates(name, tiny_config, tmp_path):
     """TRL has each template as published, and a copy with marks. Both must give TRL's masks."""
     original, training = published(name), published(f"{name}_training")
     specials = sorted(set(re.findall(r"<[|\uff5c][^<> ]+>|<\w+_of_turn>|</?think>", original)))
-    # Mistral's marks begin at a space, to which only its own kind of tokenizer gives an offset.
     kind = "mistral" if name == "mistral" else "llama3"
     model = chats.write_chat_model(tmp_path / "model", tiny_config, original, kind, specials)
     thinking = says("a", "<think>\none\n</think>\n\nb", "c", "<think>\ntwo\n</think>\n\nd")

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import REPOSITORY, weft
+import chats
+from harness import REPOSITORY, tasks, weft
 from harness.launch import EXECUTABLE, environment
 
 
@@ -59,6 +60,10 @@ def test_each_example_deck_trains_when_shrunk(deck, tokens, tiny_config, tmp_pat
     if deck.stem.endswith("dpo"):
         tokens = tmp_path / "pairs.jsonl"
         tokens.write_text('{"prompt": "2+2=", "chosen": "4", "rejected": "five"}\n' * 2)
+    if deck.stem == "chat":
+        overrides = [f"--model.path={chats.write_chat_model(tmp_path / 'model', tiny_config)}"]
+        tokens = tasks.write_rows(tmp_path / "rows.jsonl", chats.ROWS[:1] * 4)
+        overrides.append("--data.score=all")
     if "bert" in deck.stem:
         overrides = [f"--model.path={tiny_config('bert')}", "--data.tokenizer=bytes"]
         tokens = tmp_path / "rows.jsonl"
