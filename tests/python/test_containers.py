@@ -84,7 +84,11 @@ def test_tokenize_reads_a_field_of_every_container_in_parts(tmp_path):
     parts = [np.fromfile(tmp_path / f"p{part}.bin", np.uint16).tolist() for part in range(3)]
     once = list("".join(text + "\0" for text in TEXTS).encode())
     assert parts == [once * 2, once * 2, once * 3]
-    for option, cause in [("--part=3/3", "from 0"), ("--part=0/8", "7 files"), ("--part=1/7", '"id"')]:
+    for option, cause in [
+        ("--part=3/3", "from 0"),
+        ("--part=0/8", "7 files"),
+        ("--part=1/7", '"id"'),
+    ]:
         assert cause in weft(*command, option, "--output", tmp_path / "no", expect=2).stderr
 
 

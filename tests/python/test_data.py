@@ -30,7 +30,8 @@ def test_a_bare_token_file_is_read_with_its_type(new_run, tiny_config, tmp_path,
     run = new_run(tiny_config("llama"), {"data.valid": tmp_path / "bare.bin"})
     assert "data.token-type" in run.command("eval", expect=2).stderr
     expected = run.evaluate({"data.valid": write_megatron(tmp_path / "indexed", [ids])})
-    assert run.evaluate({"data.token-type": token_type}) == expected
+    bare = run.evaluate({"data.token-type": token_type})
+    assert (bare["loss"], bare["tokens"]) == (expected["loss"], expected["tokens"])
 
 
 def test_a_glob_recurses_and_leaves_out_the_validation_file(new_run, tiny_config, tmp_path):

@@ -45,7 +45,7 @@ def message_of(given: Any, name: str) -> Message:
     if not isinstance(given, dict):
         raise RefusalError(f'each item of "{name}" must be an object with "role" and "content".')
     names = {"role": "role", "from": "role", "content": "content", "value": "content"}
-    message = {
+    message: dict[Any, Any] = {
         names.get(key.strip().lower(), key): value
         for key, value in given.items()
         if value is not None and (key, value) != ("tool_calls", [])

@@ -74,7 +74,7 @@ class Style:
         """Takes what follows the assistant's words before a user's turn, and at the very end."""
         common = middle[: self.shared(middle, final)]
         tokens = self.token.findall(common)
-        eos = self.template.variables.get("eos_token")
+        eos = str(self.template.variables.get("eos_token"))
         if tokens:
             return [eos if eos in tokens else tokens[-1]]
         if common.strip():
