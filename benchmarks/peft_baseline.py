@@ -6,6 +6,7 @@
 
 The frozen weights are bf16 and random, and the adapters fp32 under autocast, as PEFT makes them.
 Each block and the loss are compiled on their own, so the compiler sees a block only once.
+Attention is cuDNN's, as in torch_baseline.py, and nothing is recomputed.
 """
 
 import argparse
@@ -18,6 +19,7 @@ from typing import Any
 import peft
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from measure import GIB, WORKLOADS
 
@@ -28,7 +30,10 @@ def build(arguments: argparse.Namespace, rank: int) -> Any:
     with torch.device(arguments.device):
         base = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         lora = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-        return peft.get_peft_model(base, lora).get_base_model().train()
+        model: Any = peft.get_peft_model(base, lora).get_base_model()
+    # Otherwise the first block's input needs no gradient, and that block is compiled separately.
+    model.enable_input_require_grads()
+    return model.train()
 
 
 def main() -> None:
@@ -55,17 +60,21 @@ def main() -> None:
         logits = model.lm_head(hidden).flatten(0, 1).float()
         return torch.nn.functional.cross_entropy(logits, labels.flatten())
 
-    head = loss_of if arguments.eager else torch.compile(loss_of)
+    head = loss_of if arguments.eager else torch.compile(loss_of, dynamic=False)
     for block in [] if arguments.eager else model.model.layers:
         block.compile(dynamic=False)
 
     shape = samples // micro, micro, length + 1
     batches = torch.randint(model.config.vocab_size, shape, device=arguments.device)
+    backends = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
     seconds = []
     for _ in range(arguments.warmup + arguments.steps):
         started = time.perf_counter()
         for ids in batches:
-            with torch.autocast(arguments.device, torch.bfloat16):
+            with (
+                sdpa_kernel(backends, set_priority=True),
+                torch.autocast(arguments.device, torch.bfloat16),
+            ):
                 hidden = model.model(ids[:, :-1], use_cache=False).last_hidden_state
                 loss = head(hidden, ids[:, 1:])
             (loss / len(batches)).backward()
