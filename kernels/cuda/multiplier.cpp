@@ -17,8 +17,10 @@ using namespace lt;
 // This is as many kernels as cuBLASLt's heuristic offers. On an H100 the fastest is often among the
 // last four.
 constexpr int most_candidates = 8;
-// Smaller GEMMs are not tuned, because they take about as long as a launch with any kernel.
+// Smaller GEMMs are not tuned, because they take about as long as a launch with any kernel. A thin
+// one, such as an adapter's, has few FLOPs and takes the time of its bytes.
 constexpr int64_t least_tuned_flops = int64_t{1} << 31;
+constexpr int64_t least_tuned_bytes = int64_t{8} << 20;
 // The plan cache is bounded because data-dependent shapes would otherwise grow it without limit.
 constexpr size_t most_plans = 4096;
 
@@ -110,7 +112,10 @@ class LtMultiplier : public Multiplier {
     if (const auto found = plans.find(problem); found != plans.end()) return found->second;
     if (plans.size() == most_plans) plans.clear();
     const int64_t flops = 2 * problem.count * call.product.out.size() * depth_of(call.product);
-    const bool tuned = !varies && !device_.options().deterministic && flops >= least_tuned_flops;
+    const Gemm& product = call.product;
+    const int64_t bytes = product.a.bytes() + product.b.bytes() + product.out.bytes();
+    const bool tuned = !varies && !device_.options().deterministic &&
+                       (flops >= least_tuned_flops || bytes >= least_tuned_bytes);
     return plans.emplace(problem, make_plan(handle_.get(), call, tuned ? most_candidates : 1))
         .first->second;
   }
