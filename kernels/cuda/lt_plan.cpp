@@ -78,6 +78,9 @@ Operation operation_of(const Call& call) {
   if (product.a.dtype == DType::fp8 && product.b.dtype == DType::fp8) {
     set(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   }
+  if (call.multiprocessors > 0) {
+    set(operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, int32_t{call.multiprocessors});
+  }
   set_addresses(operation, call);
   return operation;
 }
@@ -119,7 +122,8 @@ Problem problem_of(const Call& call) {
           .transpose_a = product.transpose_a,
           .transpose_b = product.transpose_b,
           .adds = static_cast<bool>(product.addend),
-          .count = batch.count};
+          .count = batch.count,
+          .multiprocessors = call.multiprocessors};
 }
 
 void set_addresses(const Operation& operation, const Call& call) {

@@ -25,6 +25,7 @@ struct Call {
   Tensor before_gelu;
   Tensor a_scale;  ///< The two scales are used only in fp8.
   Tensor b_scale;
+  int multiprocessors = 0;  ///< The SMs that the kernel may take, where 0 means all.
 };
 
 /// Every property of one matrix that can affect the choice of kernel.
@@ -50,6 +51,7 @@ struct Problem {
   bool transpose_b = false;
   bool adds = false;
   int64_t count = 1;
+  int multiprocessors = 0;
 
   auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr)
 };

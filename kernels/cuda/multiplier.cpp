@@ -45,6 +45,8 @@ class LtMultiplier : public Multiplier {
     handle_.reset(created);
   }
 
+  void limit_to(int multiprocessors) override { multiprocessors_ = multiprocessors; }
+
   void multiply(const Gemm& product, const Batch& batch) override {
     if (!rounds_before_bias(product) && run({product, batch})) return;
     if (product.bias && batch.count == 1 && run({start_from_bias(product), batch})) return;
@@ -72,7 +74,8 @@ class LtMultiplier : public Multiplier {
   }
 
   /// Runs the GEMM, or returns false if cuBLASLt has no kernel for it.
-  bool run(const Call& call) {
+  bool run(Call call) {
+    call.multiprocessors = multiprocessors_;
     const Gemm& product = call.product;
     Plan& plan = plan_for(call);
     if (plan.candidates.empty()) return false;
@@ -123,6 +126,7 @@ class LtMultiplier : public Multiplier {
   Device& device_;
   Arena::Slab workspace_;
   cuda::Owned<cublasLtHandle_t, cublasLtDestroy> handle_;
+  int multiprocessors_ = 0;
   std::map<Problem, Plan> plans_;
   std::map<Problem, Plan> varying_plans_;
 };

@@ -21,8 +21,10 @@ using Extents = std::map<int64_t, int64_t>;
 /// buffer. The slab's capacity never affects the offset, so a dry run predicts it.
 std::optional<int64_t> take_room(Extents& extents, int64_t capacity, int64_t bytes) {
   auto best = extents.end();
-  for (auto gap = extents.begin(); gap != extents.end() && gap->first < 0; ++gap) {
-    if (gap->second >= bytes && (best == extents.end() || gap->second <= best->second)) best = gap;
+  for (auto gap = extents.lower_bound(0); gap != extents.begin();) {
+    --gap;
+    if (gap->second >= bytes && (best == extents.end() || gap->second < best->second)) best = gap;
+    if (gap->second == bytes) break;
   }
   int64_t offset = extents.empty() ? 0 : extents.rbegin()->first + extents.rbegin()->second;
   if (best != extents.end()) {

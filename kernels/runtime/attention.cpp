@@ -129,6 +129,7 @@ void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
                                           attention.kv_heads, attention.head_size,
                                           suits_hopper(call, options.deterministic)});
   }
+  stream.device().state().sharing.let_call_start(stream);
   const Launch launch(stream, name, cost_of(call));
   if (!launch.dry()) stream.device().state().attender->attend(call, workspace);
 }

@@ -71,6 +71,39 @@ bool suits_gelu_epilogue(const Gemm& product, Activation activation, const Tenso
          on_16_bytes(product.bias);
 }
 
+Gemm rows_of(Gemm product, int64_t first, int64_t count) {
+  product.a =
+      product.transpose_a ? product.a.col_range(first, count) : product.a.row_range(first, count);
+  if (product.addend) product.addend = product.addend.row_range(first, count);
+  product.out = product.out.row_range(first, count);
+  return product;
+}
+
+/// Calls `multiply(multiplier, piece, first_row)` for each range of rows that kernels/sharing.h
+/// cuts the GEMM into. The GEMM also writes `more_row_bytes` for each row.
+template <class Multiply>
+void launch_in_pieces(Stream& stream, std::string_view kernel, const Gemm& product,
+                      int64_t more_row_bytes, const Multiply& multiply) {
+  Device::State& state = stream.device().state();
+  // On a GPU, the number of SMs can change the order of a sum.
+  const bool may_share = !(state.options.gpu && state.options.deterministic);
+  for (int64_t first = 0; first < product.out.rows;) {
+    const GemmShape rest{product.out.rows - first, product.out.cols, depth_of(product)};
+    const Sharing::Piece next =
+        may_share ? state.sharing.next_piece(kernel, rest) : Sharing::Piece{rest.rows};
+    const Gemm piece = rows_of(product, first, next.rows);
+    Cost cost = cost_of(piece);
+    cost.bytes += next.rows * more_row_bytes;
+    report_shape(stream, piece);
+    if (const Launch launch(stream, kernel, cost); !launch.dry()) {
+      state.multiplier->limit_to(next.multiprocessors);
+      multiply(*state.multiplier, piece, first);
+      state.multiplier->limit_to(0);
+    }
+    first += next.rows;
+  }
+}
+
 }  // namespace
 
 void gemm(Stream& stream, const Gemm& product) {
@@ -79,25 +112,26 @@ void gemm(Stream& stream, const Gemm& product) {
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
   if (product.out.size() == 0) return;
   if (depth_of(product) == 0) return write_empty_product(stream, product);
-  report_shape(stream, product);
-  const Launch launch(stream, "gemm", cost_of(product));
-  if (!launch.dry()) stream.device().state().multiplier->multiply(product, {});
+  launch_in_pieces(stream, "gemm", product, 0, [](Multiplier& multiplier, const Gemm& piece, int64_t) {
+    multiplier.multiply(piece, {});
+  });
 }
 
 void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,
                         const Tensor& activated) {
   check_shapes(product);
   check_types(product);
-  std::optional<Launch> launch;
-  if (stream.device().options().gpu && suits_gelu_epilogue(product, activation, activated)) {
-    const Cost cost = cost_of(product);
-    report_shape(stream, product);
-    launch.emplace(stream, "gemm", Cost{cost.bytes + activated.bytes(), cost.flops});
-    if (launch->dry()) return;
-    if (stream.device().state().multiplier->multiply_with_gelu(product, activated)) return;
+  if (!stream.device().options().gpu || !suits_gelu_epilogue(product, activation, activated)) {
+    gemm(stream, product);
+    return activation_forward(stream, activation, product.out, activated);
   }
-  gemm(stream, product);
-  activation_forward(stream, activation, product.out, activated);
+  launch_in_pieces(stream, "gemm", product, activated.bytes() / activated.rows,
+                   [&](Multiplier& multiplier, const Gemm& piece, int64_t first) {
+                     const Tensor rows = activated.row_range(first, piece.out.rows);
+                     if (multiplier.multiply_with_gelu(piece, rows)) return;
+                     multiplier.multiply(piece, {});
+                     activation_forward(stream, activation, piece.out, rows);
+                   });
 }
 
 bool can_multiply_fp8(Device& device) {
@@ -107,9 +141,11 @@ bool can_multiply_fp8(Device& device) {
 void gemm_fp8(Stream& stream, const Fp8Gemm& product) {
   check_shapes(without_scales(product));
   check_types(product);
-  report_shape(stream, without_scales(product));
-  const Launch launch(stream, "gemm_fp8", cost_of(without_scales(product)));
-  if (!launch.dry()) stream.device().state().multiplier->multiply_fp8(product);
+  launch_in_pieces(stream, "gemm_fp8", without_scales(product), 0,
+                   [&](Multiplier& multiplier, const Gemm& piece, int64_t) {
+                     multiplier.multiply_fp8({piece.a, product.a_scale, piece.b, product.b_scale,
+                                              piece.bias, piece.addend, piece.out});
+                   });
 }
 
 }  // namespace weft::kernels

@@ -105,7 +105,6 @@ void run_own(Stream& stream, std::span<const GroupedCall> calls, bool overwrites
                      operand_of(call.b, call.b_scale)};
   };
   const GroupedCall& call = calls.front();
-  stream.device().state().sharing.count(call.flops() / (call.fp8() ? 2 : 1));
   [[maybe_unused]] const mma::Problem problem{
       .product = call.product,
       .format = format_of(call.a.dtype),

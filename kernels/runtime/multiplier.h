@@ -44,6 +44,9 @@ class Multiplier {
   Multiplier& operator=(const Multiplier&) = delete;
   virtual ~Multiplier() = default;
 
+  /// Asks later GEMMs to take only this many SMs, or all of them if it is 0.
+  virtual void limit_to(int /*multiprocessors*/) {}
+
   /// Runs the GEMM on the compute stream. No dimension may be 0.
   virtual void multiply(const Gemm& product, const Batch& batch) = 0;
   /// Runs the GEMM and also writes its tanh GELU. If there is no fused kernel, does nothing and

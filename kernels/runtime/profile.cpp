@@ -116,6 +116,9 @@ Region::~Region() {
 
 Launch::Launch(Stream& stream, std::string_view kernel, Cost cost) : stream_(stream) {
   Device& device = stream.device();
+  if (!device.dry() && stream.role() == Stream::Role::compute) {
+    device.state().sharing.note_kernel(kernel, cost);
+  }
   if (!device.dry() && !device.options().profile) return;
   Profile::State& profile = device.profile().state();
   if (profile.open_launches == 0) {

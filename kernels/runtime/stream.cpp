@@ -27,6 +27,7 @@ Buffer Stream::allocate(DType dtype, int64_t rows, int64_t cols) const {
 Event Stream::record() {
   if (Device::State& state = device_.state(); state.backend) {
     Event event = state.backend->record(role_);
+    state.sharing.note_record(role_, event);
     if (state.lap_clock != nullptr) state.lap_clock->note_record(role_, event);
     return event;
   }
@@ -38,6 +39,7 @@ void Stream::wait(const Event& event) {
   if (!event.handle) return;
   if (DryListener* listener = listener_of(device_)) listener->wait(role_, event);
   Device::State& state = device_.state();
+  if (role_ == Role::compute) state.sharing.note_wait(event);
   if (state.lap_clock != nullptr && role_ == Role::compute) return state.lap_clock->wait(event);
   if (state.backend) state.backend->wait(role_, event, state.wait_check);
 }

@@ -1,6 +1,7 @@
 #include "architecture/partition.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <tuple>
 
@@ -118,6 +119,16 @@ class HalfBlocks {
 
   /// Takes and returns the number of halves in each virtual stage.
   std::vector<int64_t> balance(const std::vector<int64_t>& start) const {
+    // A plan builds the same model for each stage and each dry run, and the search is slow.
+    using Question = std::tuple<size_t, double, std::vector<double>, std::vector<int64_t>>;
+    thread_local std::map<Question, std::vector<int64_t>> answers;
+    std::vector<int64_t>& answer = answers[{stages_, head_, cost_before_, start}];
+    if (answer.empty()) answer = search(start);
+    return answer;
+  }
+
+ private:
+  std::vector<int64_t> search(const std::vector<int64_t>& start) const {
     const std::vector<double> start_costs = costs_of(start);
     std::vector<int64_t> halves = start;
     while (improve(halves, start_costs)) {
@@ -128,7 +139,6 @@ class HalfBlocks {
     return heaviest * least_gain <= std::ranges::max(by_stage(start_costs)) ? halves : start;
   }
 
- private:
   /// Makes the best move of a half or a whole block from one virtual stage to another, if any
   /// helps.
   bool improve(std::vector<int64_t>& halves, const std::vector<double>& start_costs) const {

@@ -86,6 +86,7 @@ std::vector<Flag> machine_flags(const std::string& usual_gpu) {
       {"ranks-per-node", "N", "(default: what is usual for the GPU)"},
       {"gpu-memory", "SIZE", "A GPU's memory, as the driver shows it."},
       {"host-memory", "SIZE", "A node's memory. (default: no limit)"},
+      {"multiprocessors", "N", "A GPU's SMs."},
       {"tflops", "RATE", "A GPU's dense rate in the deck's precision; bf16's for fp8."}};
   for (const Bandwidth& bandwidth : bandwidths) {
     flags.push_back({bandwidth.flag, "SIZE", bandwidth.meaning});
@@ -129,12 +130,16 @@ Machine read_machine(const Arguments& arguments, const Settings& settings, int r
     machine.flops = 1e12 * *tflops;
     machine.compute_share = 1;
   }
+  if (const auto count = arguments.count("multiprocessors")) {
+    if (*count > 4096) refuse("--multiprocessors {}: give 1 to 4096", *count);
+    machine.multiprocessors = narrow(*count);
+  }
   for (const Bandwidth& bandwidth : bandwidths) {
     if (const auto bytes = positive_size(arguments, bandwidth.flag)) {
       machine.*bandwidth.member = static_cast<double>(*bytes);
     }
   }
-  if (std::ranges::any_of(std::array{"gpu-memory", "tflops", "memory-bandwidth"},
+  if (std::ranges::any_of(std::array{"gpu-memory", "multiprocessors", "tflops", "memory-bandwidth"},
                           [&](const char* flag) { return arguments.has(flag); })) {
     machine.device += ", with figures given";
   }

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels/lap_clock.h"
+#include "parallel/call.h"
 
 namespace weft {
 namespace {
@@ -14,6 +15,7 @@ struct Sorted {
 
 Sorted sort_out(std::span<const Message> messages, const Communicator& group) {
   Sorted sorted;
+  sorted.remote.reserve(messages.size());
   for (const Message& message : messages) {
     expect(message.peer >= 0 && message.peer < group.size(), "a peer inside the group");
     if (message.tensor.size() == 0) continue;
@@ -36,7 +38,7 @@ void copy(Stream& stream, const Tensor& from, const Tensor& to) {
 void Communicator::all_reduce(Stream& stream, const Tensor& tensor) {
   if (size_ == 1 || tensor.size() == 0) return;
   name_errand(stream, this, static_cast<int>(Operation::all_reduce));
-  run_collective(stream, Operation::all_reduce, tensor.flat(), {});
+  start_collective(stream, Operation::all_reduce, tensor.flat(), {});
 }
 
 void Communicator::reduce_scatter(Stream& stream, const Tensor& whole, const Tensor& part) {
@@ -47,6 +49,12 @@ void Communicator::all_gather(Stream& stream, const Tensor& part, const Tensor& 
   collective_over_parts(stream, Operation::all_gather, whole.flat(), part.flat());
 }
 
+void Communicator::start_collective(Stream& stream, Operation operation, const Tensor& whole,
+                                    const Tensor& part) {
+  if (is_observed()) (*observer_)(stream, group(), collective_call(stream, operation, whole));
+  run_collective(stream, operation, whole, part);
+}
+
 void Communicator::collective_over_parts(Stream& stream, Operation operation, const Tensor& whole,
                                          const Tensor& part) {
   expect(whole.dtype == part.dtype && whole.size() == part.size() * size_,
@@ -54,7 +62,7 @@ void Communicator::collective_over_parts(Stream& stream, Operation operation, co
   if (part.size() == 0) return;
   name_errand(stream, this, static_cast<int>(operation));
   if (size_ > 1) {
-    run_collective(stream, operation, whole, part);
+    start_collective(stream, operation, whole, part);
   } else if (operation == Operation::all_gather) {
     copy(stream, part, whole);
   } else {
@@ -69,7 +77,11 @@ void Communicator::exchange(Stream& stream, std::span<const Message> sends,
   expect(out.local.size() == in.local.size(), "a member to receive what it sends to itself");
   name_errand(stream, this, static_cast<int>(Operation::exchange));
   for (size_t i = 0; i < out.local.size(); ++i) copy(stream, out.local[i], in.local[i]);
-  if (!out.remote.empty() || !in.remote.empty()) run_exchange(stream, out.remote, in.remote);
+  if (out.remote.empty() && in.remote.empty()) return;
+  if (is_observed()) {
+    (*observer_)(stream, group(), exchange_call(stream, group(), out.remote, in.remote));
+  }
+  run_exchange(stream, out.remote, in.remote);
 }
 
 void Communicator::all_to_all(Stream& stream, const Tensor& from, const Tensor& to) {

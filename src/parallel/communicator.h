@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string_view>
 
@@ -21,6 +22,10 @@ struct Message {
   int peer = 0;  ///< The other member's rank within the group.
   Tensor tensor;
 };
+
+struct Call;
+/// Is told of each call among several ranks, just before it is queued.
+using CallObserver = std::function<void(Stream&, const Group&, const Call&)>;
 
 /// Runs collectives among a group of ranks, on contiguous device tensors and in stream order. Every
 /// member must make the same calls in the same order.
@@ -60,12 +65,15 @@ class Communicator {
   virtual void run_exchange(Stream&, std::span<const Message> /*sends*/,
                             std::span<const Message> /*receives*/) {}
 
+  bool is_observed() const { return observer_ != nullptr && *observer_; }
+  void start_collective(Stream& stream, Operation operation, const Tensor& whole, const Tensor& part);
   void collective_over_parts(Stream& stream, Operation operation, const Tensor& whole,
                              const Tensor& part);
 
   int rank_;
   int size_;
   Group group_ranks_;
+  const CallObserver* observer_ = nullptr;
 };
 
 }  // namespace weft

@@ -15,28 +15,17 @@ class CountingCommunicator final : public Communicator {
  private:
   void run_collective(Stream& stream, Operation operation, const Tensor& whole,
                       const Tensor& /*part*/) override {
-    listener_(traffic_.groups[group_],
-              {group_, stream.role(), operation, whole.dtype, whole.bytes()});
+    report(collective_call(stream, operation, whole));
   }
 
   void run_exchange(Stream& stream, std::span<const Message> sends,
                     std::span<const Message> receives) override {
-    Call call{.group = group_,
-              .role = stream.role(),
-              .operation = Operation::exchange,
-              .sends = transfers(sends),
-              .receives = transfers(receives)};
-    for (const Transfer& send : call.sends) call.bytes += send.bytes;
-    listener_(traffic_.groups[group_], std::move(call));
+    report(exchange_call(stream, traffic_.groups[group_], sends, receives));
   }
 
-  std::vector<Transfer> transfers(std::span<const Message> messages) const {
-    std::vector<Transfer> list;
-    list.reserve(messages.size());
-    for (const auto& [peer, tensor] : messages) {
-      list.push_back({traffic_.groups[group_][peer], tensor.dtype, tensor.bytes()});
-    }
-    return list;
+  void report(Call call) const {
+    call.group = group_;
+    listener_(traffic_.groups[group_], std::move(call));
   }
 
   const Traffic& traffic_;

@@ -4,26 +4,10 @@
 #include <functional>
 #include <vector>
 
+#include "parallel/call.h"
 #include "parallel/network.h"
 
 namespace weft {
-
-/// One message of an exchange.
-struct Transfer {
-  int peer = 0;  ///< A world rank.
-  DType dtype = DType::fp32;
-  int64_t bytes = 0;
-};
-
-struct Call {
-  int group = 0;  ///< An index into Traffic::groups.
-  Stream::Role role = Stream::Role::compute;
-  Operation operation = Operation::connect;
-  DType dtype = DType::fp32;  ///< Unused in an exchange.
-  int64_t bytes = 0;  ///< The size of a collective's whole tensor, or of all an exchange's sends.
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
-};
 
 /// One rank's calls, in order. Groups of one and messages to itself are local copies and are
 /// omitted.

@@ -115,6 +115,8 @@ class NcclCommunicator final : public Communicator {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.minCTAs = 1;
     config.maxCTAs = most_channels(role);
+    // NCCL's usual clusters of four blocks might not fit the pairs of SMs that a GEMM leaves.
+    config.cgaClusterSize = 2;
     check(ncclCommInitRankConfig(&communicator_, size(), id, rank(), &config));
   }
 

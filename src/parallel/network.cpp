@@ -17,6 +17,7 @@ Communicator& Network::connect(const Group& group, Links links, Stream::Role rol
     entry.communicator =
         group.size() == 1 ? std::make_unique<Communicator>(0, 1) : create(group, role);
     entry.communicator->group_ranks_ = group;
+    entry.communicator->observer_ = &observer_;
   }
   if (group.size() > 1 && (is_new || links > entry.links)) {
     if (links > entry.links) link(*entry.communicator, links);

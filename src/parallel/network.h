@@ -51,6 +51,9 @@ class Network {
   /// The calls of connect() that created a communicator or added links, in order.
   const std::vector<Connection>& connections() const { return connections_; }
 
+  /// Applies to all groups, whenever they were connected.
+  void observe_calls(CallObserver observer) { observer_ = std::move(observer); }
+
   /// Measure the time spent in collectives and exchanges between these two calls, including waits
   /// for peers. stop_timing() blocks until they are done.
   virtual void start_timing() {}
@@ -67,6 +70,7 @@ class Network {
 
   std::map<std::pair<Group, Stream::Role>, Entry> groups_;
   std::vector<Connection> connections_;
+  CallObserver observer_;
 };
 
 /// Collective. Uses NCCL in a GPU build and MPI in a CPU build, and refuses ranks that NCCL cannot

@@ -33,22 +33,17 @@ class EmulatedNetwork::Peers final : public Communicator {
         }
       }
     }
-    run(stream, {0, stream.role(), operation, whole.dtype, whole.bytes()}, std::move(moves));
+    run(stream, collective_call(stream, operation, whole), std::move(moves));
   }
 
   void run_exchange(Stream& stream, std::span<const Message> sends,
                     std::span<const Message> receives) override {
-    Call call{.role = stream.role(), .operation = Operation::exchange};
     std::vector<Tensor> unread;
-    for (const auto& [peer, tensor] : sends) {
-      call.sends.push_back({group()[peer], tensor.dtype, tensor.bytes()});
-      call.bytes += tensor.bytes();
-      unread.push_back(tensor);
-    }
+    unread.reserve(sends.size());
+    for (const Message& message : sends) unread.push_back(message.tensor);
     std::vector<kernels::Move> moves;
     for (const Message& message : receives) {
       const Tensor& to = message.tensor;
-      call.receives.push_back({group()[message.peer], to.dtype, to.bytes()});
       const auto twin = std::ranges::find_if(unread, [&](const Tensor& sent) {
         return !joins_stages_ && sent.dtype == to.dtype && sent.size() == to.size();
       });
@@ -56,7 +51,7 @@ class EmulatedNetwork::Peers final : public Communicator {
       if (twin != unread.end()) unread.erase(twin);
     }
     for (const Tensor& sent : unread) moves.push_back({sent, sent});
-    run(stream, call, std::move(moves));
+    run(stream, exchange_call(stream, group(), sends, receives), std::move(moves));
   }
 
   /// A move of a tensor onto itself stands for the memory traffic of sending it.

@@ -34,7 +34,7 @@ double gemm_occupancy(const GemmShape& shape, int multiprocessors) {
     const int64_t count = divide_up(shape.rows, rows) * divide_up(shape.cols, cols);
     const double used =
         static_cast<double>(shape.rows * shape.cols) / static_cast<double>(count * rows * cols);
-    for (int64_t splits = 1; splits <= 16; ++splits) {
+    for (int64_t splits = 1; splits <= 16 && rate * used > best; ++splits) {
       const int64_t depth = shape.depth + (splits > 1 ? splits * split_overhead : 0);
       best = std::max(best, rate * used * static_cast<double>(shape.depth) /
                                 static_cast<double>(depth) *

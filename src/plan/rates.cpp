@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <set>
 
+#include "kernels/sharing.h"
 #include "plan/occupancy.h"
 
 namespace weft {
 namespace {
 
 // The fractions of the data sheet's rates that large kernels reach, measured on an H100.
-constexpr double fp8_gemm_efficiency = 0.61;
+constexpr double fp8_gemm_efficiency = 0.645;
 constexpr double grouped_gemm_efficiency = 0.62;
 constexpr double grouped_fp8_efficiency = 0.5;
 constexpr double gpu_launch_seconds = 5e-6;
@@ -23,14 +23,15 @@ struct AttentionRate {
 };
 constexpr AttentionRate cudnn_forward{0.59, 0.2, 512};
 constexpr AttentionRate cudnn_backward{0.375, 0.25, 512};
-constexpr AttentionRate hopper_forward{0.65, 0.42, 256};
-constexpr AttentionRate hopper_backward{0.44, 0.17, 400};
+constexpr AttentionRate hopper_forward{0.70, 0.53, 256};
+constexpr AttentionRate hopper_backward{0.485, 0.08, 620};
 constexpr double deterministic_backward_efficiency = 0.8;
 
 // The following figures are assumptions, not measurements.
 constexpr double blackwell_grouped_efficiency = 0.2;  // mma.sync has a quarter of the full rate.
 constexpr double cpu_attention_efficiency = 0.3;
 constexpr double cpu_drag = 0.1;
+constexpr double persistent_gemm_drag = 0.5;  // Such a GEMM takes twice as long beside a call.
 constexpr double call_seconds = 10e-6;
 
 double attention_seconds(const Job& job, bool backward, Cost cost, const AttentionShape& shape) {
@@ -95,6 +96,18 @@ std::vector<int> distinct_shifts(const Job& job, int first, const Group& group) 
     is_seen[phase] = true;
   }
   return shifts;
+}
+
+/// Stops counting at `most`.
+int count_peers(const Call& call, int most) {
+  std::vector<int> peers;
+  for (const std::vector<Transfer>* transfers : {&call.sends, &call.receives}) {
+    for (const Transfer& transfer : *transfers) {
+      if (std::ranges::find(peers, transfer.peer) == peers.end()) peers.push_back(transfer.peer);
+      if (std::ssize(peers) == most) return most;
+    }
+  }
+  return narrow(std::ssize(peers));
 }
 
 int64_t members_on_node(const Machine& machine, const Group& group, int node) {
@@ -169,8 +182,13 @@ CallCost cost_of_exchange(const Machine& machine, int rank, const Call& call) {
   return {sent, call_seconds + hop + link_seconds(machine, most)};
 }
 
-double drag_of(const Machine& machine, int channels) {
-  return machine.gpu ? static_cast<double>(channels) / machine.multiprocessors : cpu_drag;
+double drag_of(const Job& job, int channels) {
+  const Machine& machine = job.machine;
+  if (!machine.gpu) return cpu_drag;
+  const bool has_persistent_gemms = is_hopper(machine.capability);
+  if (has_persistent_gemms && job.deterministic) return persistent_gemm_drag;
+  const int lost = has_persistent_gemms ? kernels::Sharing::room_for(channels) : channels;
+  return std::min(static_cast<double>(lost) / machine.multiprocessors, 1.0);
 }
 
 int channels_of(const Machine& machine, int rank, const Group& group, const Call& call) {
@@ -180,18 +198,13 @@ int channels_of(const Machine& machine, int rank, const Group& group, const Call
   int64_t channels = nvlink ? 24 : 4;
   int64_t bytes = call.bytes;
   if (call.operation == Operation::exchange) {
-    std::set<int> peers;
     int64_t received = 0;
-    for (const Transfer& send : call.sends) peers.insert(send.peer);
-    for (const Transfer& receive : call.receives) {
-      peers.insert(receive.peer);
-      received += receive.bytes;
-    }
+    for (const Transfer& receive : call.receives) received += receive.bytes;
     bytes = std::max(bytes, received);
     // Every peer gets as few channels as the slowest link of the group.
     channels = nvlink && local == std::ssize(group)
                    ? 32
-                   : std::clamp<int64_t>(2 * std::ssize(peers), 4, 32);
+                   : std::max(2 * count_peers(call, 16), 4);
   }
   channels = std::min<int64_t>(channels, most_channels(call.role));
   return narrow(std::clamp<int64_t>(bytes / least_channel_bytes, 1, channels));

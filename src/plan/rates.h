@@ -26,7 +26,7 @@ double launch_seconds(const Machine& machine);
 double offload_seconds(const Machine& machine, int64_t bytes);
 
 /// The fraction of the device that a call on `channels` takes from the kernels that overlap it.
-double drag_of(const Machine& machine, int channels);
+double drag_of(const Job& job, int channels);
 
 /// The bytes that one rank sends, by kind of link.
 struct LinkBytes {

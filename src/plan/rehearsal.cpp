@@ -179,6 +179,9 @@ class Rehearser {
         // The first step also loads the kernels, which warms nothing.
         if (step > 0) spent += step_seconds;
       }
+    } else if (job_.machine.gpu && layout_.ranks() > 1 && step_seconds < warm_up_seconds) {
+      // Two blocks do not meet every way in which a GEMM is cut beside a collective.
+      rehearsed.step();
     }
     const double share = timing_seconds / static_cast<double>(result_.ranks.size());
     rank.steps = result_.options.steps.value_or(

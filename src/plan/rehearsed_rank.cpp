@@ -4,8 +4,10 @@
 #include <random>
 
 #include "architecture/inventory.h"
+#include "engine/saved_state.h"
 #include "memory/fillers.h"
 #include "model/layers/shards.h"
+#include "plan/call_forecast.h"
 
 namespace weft {
 namespace {
@@ -113,7 +115,11 @@ RehearsedRank::RehearsedRank(Job job, int rank, Device& device, const RankCondit
   for (int replica = 0; replica < job_.options.layout.data; ++replica) counts_.add(batch_);
   engine_.store().fill(Field::master, random_filler(device.compute(), job_.options.seed,
                                                     tensor_specs(job_.options.config)));
+  // A rehearsed step begins with the update, which reads the moments and the gradients.
+  restore_moments(engine_, nullptr);
+  engine_.store().fill(Field::gradient, {});
   engine_.store().share_weights();
+  if (!conditions.free_links) forecast_calls(job_.machine, rank, device, network_);
   device.synchronize();
 }
 

@@ -11,6 +11,7 @@
 #include "kernels/node.h"
 #include "plan/advice.h"
 #include "plan/automatic.h"
+#include "plan/call_forecast.h"
 #include "plan/machine_file.h"
 #include "train/setup.h"
 
@@ -23,7 +24,7 @@ bool shapes_groups(const std::string& key) {
          key == "memory.shard-ranks";
 }
 
-Job job_of(const Launched& launched, const Settings& settings, const EngineOptions& options) {
+Machine machine_of(const Launched& launched, const Settings& settings) {
   std::optional<MachineFile> file;
   if (!settings.automatic.machine.empty()) file.emplace(settings.automatic.machine);
   const std::string own = gpu_name_of(launched.device);
@@ -36,10 +37,14 @@ Job job_of(const Launched& launched, const Settings& settings, const EngineOptio
       make_machine(file ? file->gpu() : own, network_names()[0], settings.train.precision,
                    launched.world.size(), launched.world.node_size());
   if (file) file->apply_to(machine);
+  return machine;
+}
+
+Job job_of(const Launched& launched, const Settings& settings, const EngineOptions& options) {
   return {.options = options,
           .duties = duties_of(settings),
           .deterministic = settings.train.deterministic,
-          .machine = machine};
+          .machine = machine_of(launched, settings)};
 }
 
 /// What a choice was made for. A record applies only where this is the same.
@@ -149,6 +154,11 @@ std::string StartPlanner::choose(const Launched& job, Settings& settings, Engine
     record[key->name] = value;
   }
   return record.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+void StartPlanner::watch_calls(const Launched& job, const Settings& settings) {
+  if (job.world.size() == 1 || !job.device.options().gpu) return;
+  forecast_calls(machine_of(job, settings), job.world.rank(), job.device, job.network);
 }
 
 Forecast StartPlanner::forecast(const Launched& job, const Settings& settings,

@@ -10,6 +10,7 @@ class StartPlanner final : public Planner {
  public:
   std::string choose(const Launched& job, Settings& settings, EngineOptions& options,
                      const std::string& earlier) override;
+  void watch_calls(const Launched& job, const Settings& settings) override;
   Forecast forecast(const Launched& job, const Settings& settings,
                     const EngineOptions& options) override;
 };

@@ -47,7 +47,7 @@ class Timeline final : public DryListener {
       last_purposes_[call.role] = purpose;
     }
     const int channels = channels_of(job_.machine, job_.rank_of_stage(stage_), group, call);
-    const double drag = drag_of(job_.machine, channels) * cost.seconds;
+    const double drag = drag_of(job_, channels) * cost.seconds;
     clock(Role::compute) += drag;
     owed_drag_ += drag;
   }

@@ -130,7 +130,9 @@ void evaluate(World& world, Planner& planner, const Settings& deck,
 
   const std::unique_ptr<Device> device = open_device(world, settings);
   const std::unique_ptr<Network> network = make_network(world, *device);
-  choose_as_training_would({world, *device, *network}, planner, deck, model, settings);
+  const Launched launched{world, *device, *network};
+  world.agree([&] { planner.watch_calls(launched, settings); });
+  choose_as_training_would(launched, planner, deck, model, settings);
   EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
   MemoryPlan plan = reserve_memory(world, *device, *network, options, {.validates = true});
   const DataOptions data = prepare_sources(world, settings.data, false);

@@ -35,6 +35,9 @@ class Planner {
   virtual std::string choose(const Launched& job, Settings& settings, EngineOptions& options,
                              const std::string& earlier) = 0;
 
+  /// Lets this rank's kernels make room for its collectives, by estimating how long each takes.
+  virtual void watch_calls(const Launched& job, const Settings& settings) = 0;
+
   /// Estimates the speed of the chosen layout, without communicating.
   virtual Forecast forecast(const Launched& job, const Settings& settings,
                             const EngineOptions& options) = 0;

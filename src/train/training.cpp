@@ -34,6 +34,7 @@ ExitCode train(World& world, Planner& planner, const Settings& deck) {
   const std::unique_ptr<Device> device = open_device(world, job);
   const std::unique_ptr<Network> network = make_network(world, *device);
   const Launched launched{world, *device, *network};
+  world.agree([&] { planner.watch_calls(launched, job); });
   std::string choice = planner.choose(launched, job, options, start.saved_record(choice_record));
   MemoryPlan plan = reserve_memory(world, *device, *network, options, duties_of(job));
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/sharing.h"
 #include "tests/kernels/support.h"
 
 using namespace weft;
@@ -157,4 +158,48 @@ TEST_CASE("gemm refuses shapes that do not multiply", "[gemm]") {
   const DeviceMatrix wide(DType::fp32, 2, 3);
   const DeviceMatrix square(DType::fp32, 2, 2);
   CHECK_THROWS_AS(kernels::gemm(stream(), {.a = wide, .b = wide, .out = square}), Error);
+}
+
+TEST_CASE("A GEMM leaves SMs to a collective for as long as that runs", "[gemm]") {
+  kernels::Sharing& sharing = kernels::sharing_of(device());
+  Stream& link = device().stream(Stream::Role::activations);
+  const auto next = [&](const GemmShape& shape) {
+    const auto [rows, multiprocessors] = sharing.next_piece("gemm", shape);
+    sharing.note_kernel("gemm", {.flops = 2 * rows * shape.cols * shape.depth});
+    return std::pair(rows, multiprocessors);
+  };
+  using Piece = std::pair<int64_t, int>;
+  const GemmShape longer{8192, 8192, 7168};   // 1.3 ms
+  const GemmShape shorter{8192, 8192, 1024};  // 0.2 ms
+  sharing.describe({132, 730e12, 2.8e12, true});
+  CHECK(next(longer) == Piece(8192, 0));
+
+  sharing.expect_call(link, 24, 340e-6);
+  CHECK(next(shorter) == Piece(8192, 100));
+  CHECK(next(longer) == Piece(768, 100));  // This is two waves of 100 tiles.
+  CHECK(next(longer) == Piece(8192, 0));
+
+  sharing.expect_call(link, 24, 340e-6);
+  stream().wait(link);
+  CHECK(next(shorter) == Piece(8192, 0));
+
+  // Once the short call has ended, the long one still needs room.
+  sharing.expect_call(link, 24, 340e-6);
+  sharing.expect_call(device().stream(Stream::Role::state), 4, 1);
+  CHECK(next(longer) == Piece(1920, 100));
+  CHECK(next(longer) == Piece(8192, 124));
+  sharing = {};
+}
+
+TEST_CASE("A GEMM that is cut beside a collective is the same", "[gemm]") {
+  kernels::Sharing& sharing = kernels::sharing_of(device());
+  for (const bool transpose_a : {false, true}) {
+    // On so slow and small a GPU, even this GEMM outlasts the call.
+    sharing.describe({32, 1e9, 1e12, true});
+    sharing.expect_call(device().stream(Stream::Role::state), 4, 12e-3);
+    CHECK(sharing.next_piece("gemm", {24'576, 64, 8}).rows == 3072);
+    check_gemm({24'576, 64, 8, DType::bf16, DType::bf16, transpose_a, false, true,
+                transpose_a ? Addend::in_place : Addend::apart});
+    sharing = {};
+  }
 }

@@ -241,9 +241,13 @@ TEST_CASE("A grouped product leaves SMs to a collective, and is the same", "[exp
   CHECK(sharing.blocks_for(tera, 132) == 132);
   sharing.expect_collectives(true);
   CHECK(sharing.blocks_for(tera, 132) == 4 * 132);
-  sharing.leave_room(32, 60'000'000);
-  CHECK(sharing.blocks_for(tera / 10, 132) == 100);
-  CHECK(sharing.blocks_for(tera / 10, 132) == 132);
+  const kernels::Sharing::Gpu h100{132, 730e12, 2.8e12};
+  sharing.describe(h100);
+  sharing.leave_room(32, 40'000'000);
+  for (const int blocks : {100, 132}) {
+    sharing.note_kernel("grouped_forward", {.flops = tera / 10});
+    CHECK(sharing.blocks_for(tera / 10, 132) == blocks);
+  }
 
   // Only a GPU multiplies enough here to launch several waves of blocks.
   const int64_t rows = built_for_gpu() ? 16384 : 16;
@@ -258,6 +262,7 @@ TEST_CASE("A grouped product leaves SMs to a collective, and is the same", "[exp
   for (const bool leaves_room : {false, true}) {
     kernels::fill(stream(), 0, out);
     kernels::sharing_of(device()).expect_collectives(true);
+    if (built_for_gpu()) kernels::start_sharing(device(), h100);
     kernels::sharing_of(device()).leave_room(32, leaves_room ? tera / 1000 : 0);
     kernels::grouped_forward(stream(), offsets, x, weights, out);
     kernels::sharing_of(device()) = {};

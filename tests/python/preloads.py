@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 
-from harness import REPOSITORY
+from harness import REPOSITORY, is_cuda_build
 
 
 @functools.cache
@@ -24,3 +24,8 @@ def preloading(name, *, compiler="cc", **variables):
         "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
         **{key: str(value) for key, value in variables.items() if value is not None},
     }
+
+
+def dirty_memory():
+    """The environment in which new memory is not zeroed. A GPU needs no help with that."""
+    return {} if is_cuda_build() else preloading("dirty_memory")

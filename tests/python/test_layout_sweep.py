@@ -29,6 +29,7 @@ from harness.sweep import (
     possible_expert_cases,
     ranks_of,
 )
+from preloads import dirty_memory
 
 # Layers, MLP width, vocabulary and sequence length divide by no number of ranks.
 MODELS = {
@@ -176,6 +177,20 @@ RING_SWEEP = [
         {"parallel.context": 4, "parallel.expert": 2, "memory.placement": "host", **RING},
     ),
 ]
+# Five and seven ranks divide neither the batch, the layers, the heads nor the sequence.
+SHORT_SWEEP += [
+    (
+        {"family": "llama", "data": 5, "train.micro-batch": 2, "memory.zero": 2},
+        {"parallel.pipeline": 5},
+    ),
+]
+UNEVEN_SWEEP = [
+    ({"family": "gpt2", "data": 7, "memory.zero": 3}, {"parallel.context": 5}),
+    (
+        {"family": "llama-moe", "data": 5, "memory.placement": "host"},
+        {"data": 7, "train.micro-batch": 2, "memory.zero": 0},
+    ),
+]
 
 
 def name_of(case):
@@ -201,7 +216,7 @@ def train(run, case, overrides):
     if layout.get("memory.placement") == "auto":
         # Just above the least that will do, so that only some chunks are offloaded.
         layout["memory.limit"] = int(1.03 * run.least_device_bytes(layout, ranks=ranks_of(case)))
-    run.train({**layout, **overrides}, ranks=ranks_of(case))
+    run.train({**layout, **overrides}, ranks=ranks_of(case), env=dirty_memory())
     assert run.column("device_bytes")[-1] <= layout.get("memory.limit", float("inf"))
     planned = plan(run, layout, ranks_of(case)).last_json()
     for key in ("device_bytes", "host_bytes"):
@@ -234,7 +249,7 @@ def baseline(train_under):
             for cases in (CASES, EXPERT_CASES)
             for pair in itertools.pairwise(cases + cases[:1])
         ),
-        *(pytest.param(*pair, id=name_of(pair[0])) for pair in HYBRID_SWEEP + RING_SWEEP),
+        *(pytest.param(*pair, id=name_of(pair[0])) for pair in HYBRID_SWEEP + RING_SWEEP + UNEVEN_SWEEP),
         *(pytest.param(*pair, id=name_of(pair[0]), marks=pytest.mark.nccl) for pair in SHORT_SWEEP),
     ],
 )

@@ -161,14 +161,11 @@ def test_a_checkpoint_is_as_large_as_planned(new_run, tiny_config):
 
 def test_own_figures_replace_the_data_sheets(bare_deck):
     figures = "--tflops=312", "--memory-bandwidth=2039GB", "--node-bandwidth=300GB"
-    figures += "--network-bandwidth=25GB", "--pcie-bandwidth=32GB"
-    # At this length, an H100 takes the same attention kernels as an A100.
-    alike = "--ranks-per-node=4", "--data.sequence-length=1000", "--train.micro-batch=1"
+    figures += "--network-bandwidth=25GB", "--pcie-bandwidth=32GB", "--multiprocessors=108"
+    alike = "--ranks-per-node=4", "--train.micro-batch=1"
     named = plan(bare_deck, 8, *alike, "--gpu=a100", "--network=ib-hdr")
-    # No option gives the number of SMs, which matters a little.
-    given = plan(bare_deck, 8, *alike, *figures)["estimated"]
-    assert given["other_kernels_s"] == named["estimated"]["other_kernels_s"]
-    assert given["step_s"] == pytest.approx(named["estimated"]["step_s"], rel=0.05)
+    # An L40S has other figures than an A100, but takes the same kernels.
+    assert plan(bare_deck, 8, *alike, "--gpu=l40s", *figures)["estimated"] == named["estimated"]
     assert plan(bare_deck, 8)["estimated"]["step_s"] < named["estimated"]["step_s"]
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import as_options, weft, write_deck
+from preloads import dirty_memory
 
 LENGTH, BATCH = 16, 16
 FOUR_LAYERS = {"num_hidden_layers": 4}
@@ -16,7 +17,7 @@ def rehearse(tmp_path):
         deck = {"model.path": config, "data.sequence-length": LENGTH, "train.global-batch": BATCH}
         write_deck(tmp_path / "deck.ini", {**deck, "train.micro-batch": 1})
         words = "deck.ini", f"--ranks={ranks}", *as_options(settings), *options
-        result = weft(command, *words, cwd=tmp_path, expect=expect)
+        result = weft(command, *words, cwd=tmp_path, expect=expect, env=dirty_memory())
         assert [path.name for path in tmp_path.iterdir()] == ["deck.ini"]
         return result.last_json() if "--json" in options else result.output
 
@@ -29,6 +30,7 @@ def rehearse(tmp_path):
     [
         ("llama", 16, {"parallel.tensor": 2, "parallel.context": 2, "parallel.pipeline": 2}, []),
         ("llama", 4, {"memory.zero": 3, "memory.placement": "host"}, ["--free-links"]),
+        ("llama", 4, {"parallel.pipeline": 2, "memory.zero": 2}, []),
         ("llama", 4, {"parallel.pipeline": 2, "parallel.virtual-stages": 2}, ["--rank=3"]),
         ("llama", 6, {"parallel.context": 3, "optimizer.name": "muon"}, []),
         ("qwen3_moe", 2, {"parallel.expert": 2, "data.document-mask": True}, []),

@@ -21,6 +21,8 @@ constexpr double launch_seconds = 5e-6;
 constexpr int64_t tile_rows = 128;
 constexpr double wave_elements = 132.0 * tile_rows * 256;
 constexpr double idle_waves = 0.35;
+/// A GEMM leaves this share of the SMs to a collective, so that share of the collective still shows.
+constexpr double shared_fraction = 32.0 / 132;
 
 /// Rows are cut only at eighths, and into at most four parts.
 constexpr int cut_places = 8;
@@ -119,16 +121,18 @@ double RowParts::estimate_seconds(const std::vector<RowPart>& parts) const {
     const auto communicated = static_cast<double>(product.communicated);
     double arrived = 0;
     double multiplied = 0;
+    double waited = 0;
     for (const RowPart& part : parts) {
       const auto rows = static_cast<double>(part.count * part.ranks);
       arrived += collective_seconds + rows * communicated * link_seconds_per_element(context_);
+      waited += std::max(arrived - multiplied, 0.0);
       multiplied = std::max(multiplied, arrived) + launch_seconds +
                    2 * inputs * (rows * outputs + idle_waves * wave_elements) / flop_rate(context_);
       if (parts.size() > 1 && keeps_token_order()) {
         multiplied += launch_seconds + rows * copied_bytes / memory_rate;
       }
     }
-    total += multiplied;
+    total += multiplied + shared_fraction * (arrived - waited);
   }
   return total;
 }

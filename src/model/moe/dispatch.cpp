@@ -118,7 +118,6 @@ PendingRows Dispatch::send_runs(const Round& round, const Tensor& sorted,
   context_.link.wait(ready);
   context_.dispatch_ranks.exchange(context_.link, messages(round.slot_runs, sorted),
                                    messages(round.expert_runs, received));
-  leave_room_for(round.rows());
   return {context_, {}, std::move(received)};
 }
 
@@ -149,7 +148,6 @@ PendingRows Dispatch::send_back(int64_t round, Buffer partial, const Tensor& ret
   context_.link.wait(context_.compute);
   context_.dispatch_ranks.exchange(context_.link, messages(plan.expert_runs, partial),
                                    messages(plan.slot_runs, returned, slots_.size()));
-  leave_room_for(plan.rows());
   return {context_, std::move(partial), {}};
 }
 

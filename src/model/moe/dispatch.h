@@ -42,7 +42,8 @@ class Dispatch {
   /// for each expert-tensor rank. It may be the buffer from which the slots were sent.
   PendingRows send_back(int64_t round, Buffer partial, const Tensor& returned) const;
 
-  /// Tells the next GEMMs that an all-to-all of this many rows runs beside them.
+  /// Tells the next GEMMs that an all-to-all of this many rows will run beside them, although it is
+  /// queued only after them.
   void leave_room_for(int64_t rows) const;
 
  private:
