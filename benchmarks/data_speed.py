@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -22,15 +23,25 @@ DOCUMENT_CHARACTERS = 2000
 TINY_MODEL = {"model_type": "gpt2", "n_embd": 16, "n_head": 2, "n_layer": 1, "vocab_size": 256}
 
 
-def measured(*command: object) -> tuple[float, float]:
-    """Returns the seconds, and the peak MiB of the largest process, be it weft or its reader."""
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float  # Those of weft and its reader together.
+    peak_mib: float  # That of the larger of the two.
+
+
+def measured(*command: object) -> Usage:
     started = time.perf_counter()
     # A child's peak starts from its parent's, so a small process stands between them.
     report = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); "
-    report += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    report += "u = r.getrusage(r.RUSAGE_CHILDREN); print(u.ru_utime + u.ru_stime, u.ru_maxrss)"
     words = [sys.executable, "-S", "-c", report, *map(str, command)]
     output = subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return time.perf_counter() - started, int(output.split()[-1]) / 1024
+    cpu_seconds, peak_kib = map(float, output.split()[-2:])
+    return Usage(time.perf_counter() - started, cpu_seconds, peak_kib / 1024)
+
+
+def judged(usage: Usage, arguments: argparse.Namespace) -> float:
+    return usage.cpu_seconds if arguments.cpu_time else usage.seconds
 
 
 def write_both(texts: list[str], prefix: Path) -> None:
@@ -53,7 +64,9 @@ def compare_containers(arguments: argparse.Namespace, folder: Path) -> bool:
         write_both([f"{n} {parts[n % len(parts)]}" for n in range(count)], folder / "rows")
         seconds = {}
         for suffix in ("jsonl", "parquet"):
-            seconds[suffix], peak = min(measured(*command, folder / f"rows.{suffix}") for _ in "12")
+            usages = [measured(*command, folder / f"rows.{suffix}") for _ in range(2)]
+            seconds[suffix] = min(judged(usage, arguments) for usage in usages)
+            peak = usages[0].peak_mib
             rate = megabytes / seconds[suffix]
             print(f"{megabytes:g} MB of {suffix}: {rate:.1f} MB/s, {peak:.0f} MiB")
         peaks.append(peak)
@@ -73,8 +86,9 @@ def time_resume(arguments: argparse.Namespace, folder: Path) -> bool:
         "sequence-length = 32\nvalid-fraction = 0.01\n[train]\nsteps = 2\nglobal-batch = 8\n"
     )
     command = [arguments.weft, "train", deck, f"--run.dir={folder / 'run'}"]
-    first, peak = measured(*command, "--run.stop-at=1")
-    resumed, _ = measured(*command)
+    start = measured(*command, "--run.stop-at=1")
+    first, peak = judged(start, arguments), start.peak_mib
+    resumed = judged(measured(*command), arguments)
     print(f"{arguments.rows:,} rows: the first start takes {first:.1f} s and {peak:.0f} MiB")
     print(f"a resume, with its step and its save, takes {resumed:.1f} s")
     return resumed < 5
@@ -87,6 +101,7 @@ def main() -> None:
     parser.add_argument("--megabytes", type=float, default=200)
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is shared")
     arguments = parse_arguments(parser)
     with tempfile.TemporaryDirectory() as folder:
         passed = [check(arguments, Path(folder)) for check in (compare_containers, time_resume)]

@@ -17,6 +17,7 @@ only to its longest row.
 
 import argparse
 import configparser
+import gc
 import json
 import tempfile
 import time
@@ -134,6 +135,7 @@ def rate_of_transformers(task: Task) -> float:
     import torch
     import transformers
 
+    gc.collect()  # The GPU has no room for an earlier model beside this one.
     device = "cuda" if torch.cuda.is_available() else "cpu"
     # cuDNN compiles its attention again for every new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)

@@ -7,6 +7,7 @@ endif()
 
 # A name without a folder is looked for on PATH when weft runs.
 set(WEFT_PYTHON "" CACHE STRING "The Python that runs chat templates; it needs Jinja2")
+set(WEFT_PYTHON_PATH "" CACHE STRING "Folders in which that Python finds Jinja2, as in PYTHONPATH")
 if(WEFT_PYTHON)
   set(weft_python ${WEFT_PYTHON})
 elseif(EXISTS ${weft_venv}/bin/python3)

@@ -245,9 +245,11 @@ class CudaAttender : public Attender, AttentionSteps {
                                   static_cast<cudaStream_t>(stream_.native())),
                   "send a seed");
       if (attention.segment_numbers) {
+        // The number replaces the seed's upper half, since the first head is only in the lower.
         cuda::check(
-            cudaMemcpyAsync(on_device, attention.segment_numbers.data, sizeof(int32_t),
-                            cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream_.native())),
+            cudaMemcpyAsync(static_cast<int32_t*>(seeds_.get()) + 1, attention.segment_numbers.data,
+                            sizeof(int32_t), cudaMemcpyDeviceToDevice,
+                            static_cast<cudaStream_t>(stream_.native())),
             "copy a sample's number into a seed");
       }
       addresses[AttentionShape::seed] = &on_device->seed;

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "checkpoint/folders.h"
 #include "checkpoint/open_model.h"
+#include "data/prepare.h"
 #include "deck/deck.h"
 #include "deck/deck_file.h"
 #include "hub/weight_files.h"
@@ -45,20 +47,25 @@ std::optional<int64_t> positive_size(const Arguments& arguments, const char* fla
   return bytes;
 }
 
-/// A plan must work without data, so train.epochs is converted to steps only if the data exists and
-/// is already tokenised. For train.tokens, all samples count as full.
-std::optional<int64_t> planned_steps(const Settings& settings) {
-  if (settings.train.tokens) {
-    const int64_t samples = divide_up(*settings.train.tokens, settings.data.sequence_length);
-    return settings.data.batch_ramp.step_after(0, samples, settings.train.global_batch);
+/// A plan must work without data, so it opens the sources only if they exist and are already
+/// tokenised. Otherwise train.epochs gives no steps, and all samples count as full.
+void count_data(const Settings& settings, Job& job) {
+  const TrainOptions& train = settings.train;
+  job.steps = train.steps;
+  if ((train.epochs || job.has_rows) && !settings.data.train.empty()) {
+    try {
+      TrainingStream stream(settings.data, {train.global_batch}, Fingerprints::skipped);
+      if (job.has_rows) job.mean_length = stream.mean_length();
+      if (train.epochs) job.steps = stream.end_after(*train.epochs);
+    } catch (const Error&) {
+      if (train.epochs) job.steps.reset();
+    }
   }
-  if (!settings.train.epochs || settings.data.train.empty()) return settings.train.steps;
-  try {
-    return TrainingStream(settings.data, {settings.train.global_batch}, Fingerprints::skipped)
-        .end_after(*settings.train.epochs);
-  } catch (const Error&) {
-    return std::nullopt;
-  }
+  if (!train.tokens) return;
+  const int64_t length =
+      job.mean_length ? std::llround(*job.mean_length) : settings.data.sequence_length;
+  job.steps =
+      settings.data.batch_ramp.step_after(0, divide_up(*train.tokens, length), train.global_batch);
 }
 
 /// --gpu asks for another machine than the deck's file describes.
@@ -177,11 +184,15 @@ ModelFiles open_config(const Settings& settings) {
 }
 
 Job make_job(const Settings& settings, const ModelConfig& config, Machine machine) {
-  return {.options = engine_options(settings, config),
+  Job job{.options = engine_options(settings, config),
           .duties = duties_of(settings),
           .deterministic = settings.train.deterministic,
-          .steps = planned_steps(settings),
           .machine = std::move(machine)};
+  const Packing packing = foresee_packing(settings.data, /*for_training=*/true);
+  adopt_packing(job.options, packing.training, packing.validation);
+  job.has_rows = packing.training || settings.data.pairs || config.task == ModelTask::classify;
+  count_data(settings, job);
+  return job;
 }
 
 void refuse_endless(int64_t micro_batches, const ModelConfig& config) {

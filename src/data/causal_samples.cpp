@@ -50,8 +50,13 @@ ChatRenderer::Fields chat_fields(const Row& row) {
   ChatRenderer::Fields fields;
   const auto add = [&](FieldRole role, const char* name) {
     if (!row[role]) return;
-    const bool is_json = row[role]->type == JsonValue::Type::object || row.has_messages_in(role);
-    fields[name] = is_json ? row[role]->text : json_string(row.text(role));
+    if (row[role]->type == JsonValue::Type::object || row[role]->type == JsonValue::Type::array) {
+      fields[name] = row[role]->text;
+    } else if (row.has_messages_in(role)) {
+      fields[name] = fmt::format(R"({{"cell":{}}})", json_string(row.text(role)));
+    } else {
+      fields[name] = json_string(row.text(role));
+    }
   };
   for (const FieldRole role : {system, tools, chat_template_kwargs}) add(role, name_of(role));
   if (row.shape == RowShape::messages || row.shape == RowShape::conversations) {

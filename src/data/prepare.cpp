@@ -1,5 +1,7 @@
 #include "data/prepare.h"
 
+#include <algorithm>
+
 #include "data/cache_builder.h"
 #include "data/source.h"
 
@@ -50,7 +52,27 @@ void refuse_unused_fields(const DataOptions& options, const RowCounts& counts) {
   }
 }
 
+bool holds_samples(const SourcePaths& source, const DataOptions& options) {
+  const SourceFile& file = source.files[0];
+  std::error_code ignored;
+  if (!file.has_rows() || !std::filesystem::is_regular_file(file.path, ignored)) return false;
+  const std::optional<Row> row = require_content(file, RowParser(options.fields));
+  return row && row->shape != RowShape::text;
+}
+
 }  // namespace
+
+Packing foresee_packing(const DataOptions& options, bool for_training) {
+  if (options.task != ModelTask::causal) return {};
+  try {
+    const auto found = parse_found_sources(describe_found_sources(options, for_training));
+    const auto packs = [&](const SourcePaths& source) { return holds_samples(source, options); };
+    return {for_training && std::ranges::any_of(found->train, packs),
+            std::ranges::any_of(found->valid, packs)};
+  } catch (const Error&) {
+    return {};
+  }
+}
 
 void prepare_data(const DataOptions& options, const PrepareOptions& how) {
   TextCache cache(options);

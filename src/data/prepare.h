@@ -29,4 +29,14 @@ struct PrepareOptions {
 /// the files and folders that it made.
 void prepare_data(const DataOptions& options, const PrepareOptions& how = {});
 
+/// Whether the batches of training, and those of validation, have rows to pack.
+struct Packing {
+  bool training = false;
+  bool validation = false;
+};
+
+/// Tells from each source's first row, without tokenising. Data that is missing or faulty counts
+/// as streams, since a plan must work without it and prepare_data() will refuse it.
+Packing foresee_packing(const DataOptions& options, bool for_training);
+
 }  // namespace weft

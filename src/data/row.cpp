@@ -89,7 +89,8 @@ std::optional<JsonValue> as_cell(JsonValue value, FieldRole role) {
   refuse(
       "{}: a row needs \"text\"; \"messages\"; \"prompt\" and \"completion\"; \"instruction\" and "
       "\"output\"; \"chosen\" and \"rejected\"; or \"prompt\", \"choices\" and \"label\". This one "
-      "has {}. Give a field its role with data.field (--field for weft tokenize), as in text=NAME.",
+      "has {}. Give each field its role with data.field (--field for weft tokenize), as in "
+      "text=NAME, or instruction=NAME and output=NAME for a question and its answer.",
       place.text(), names.empty() ? "no field" : names.substr(0, shown));
 }
 
@@ -103,17 +104,18 @@ const std::string& Row::text(FieldRole role) const {
   if (value->type == ValueType::invalid) {
     refuse("{}: not valid JSON: \"{}\" holds {}.", place.text(), name_of(role), value->text);
   }
-  refuse("{}: \"{}\" holds {}, and must be a string.", place.text(), name_of(role),
+  refuse("{}: \"{}\" holds {}, and must be a string.{}", place.text(), name_of(role),
          value->type == ValueType::number   ? "a JSON number"
          : value->type == ValueType::array  ? "a JSON array"
          : value->type == ValueType::object ? "a JSON object"
-                                            : value->text);
+                                            : value->text,
+         value->text.starts_with("{\"0\":") ? " In pandas, save with orient=\"records\"." : "");
 }
 
 bool Row::has_messages_in(FieldRole role) const {
   const std::optional<JsonValue>& value = (*this)[role];
   if (!value || value->type != ValueType::cell) return value && value->type == ValueType::array;
-  // Python's own notation counts too, so that it is refused and not taken for text.
+  // pandas writes a list in Python's own notation.
   const std::string_view cell = without_blanks(value->text);
   return cell.starts_with("[{") && cell.ends_with("}]") &&
          (cell.find("\"role\":") != cell.npos || cell.find("'role':") != cell.npos);

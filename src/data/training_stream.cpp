@@ -98,11 +98,8 @@ int64_t TrainingStream::step_after(int64_t further_samples) const {
   return options_.batch_ramp.step_after(mixture_.steps, further_samples, share_.global_batch);
 }
 
-int64_t TrainingStream::step_that_reaches(int64_t tokens, int64_t tokens_so_far) const {
-  if (std::ranges::all_of(sources_, &Source::is_stream)) {
-    return step_after(divide_up(tokens - tokens_so_far, options_.sequence_length));
-  }
-  double mean_length = 0;
+double TrainingStream::mean_length() const {
+  double mean = 0;
   const std::vector<SourceSummary> summaries = sources();
   for (size_t i = 0; i < sources_.size(); ++i) {
     // Evenly spaced rows stand for a large source.
@@ -112,11 +109,18 @@ int64_t TrainingStream::step_that_reaches(int64_t tokens, int64_t tokens_so_far)
     for (int64_t n = 0; n < count; ++n) {
       sum += static_cast<double>(sources_[i].length(start_of_part(n, count, summaries[i].samples)));
     }
-    mean_length += summaries[i].weight * sum / static_cast<double>(count);
+    mean += summaries[i].weight * sum / static_cast<double>(count);
+  }
+  return std::max(mean, 1.0);
+}
+
+int64_t TrainingStream::step_that_reaches(int64_t tokens, int64_t tokens_so_far) const {
+  if (std::ranges::all_of(sources_, &Source::is_stream)) {
+    return step_after(divide_up(tokens - tokens_so_far, options_.sequence_length));
   }
   // Reading a row's length takes microseconds, and every start would read all of them.
   constexpr double most_counted_samples = 2e6;
-  const double samples = static_cast<double>(tokens) / std::max(mean_length, 1.0);
+  const double samples = static_cast<double>(tokens) / mean_length();
   if (samples > most_counted_samples) return step_after(std::llround(samples) - mixture_.samples);
 
   Mixture mixture = mixture_;

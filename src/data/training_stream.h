@@ -56,6 +56,8 @@ class TrainingStream {
   /// rows of unequal length it is an estimate. Call it after restore() and before next().
   int64_t step_that_reaches(int64_t tokens, int64_t tokens_so_far) const;
 
+  /// An estimate of the tokens in an average sample of training.
+  double mean_length() const;
   /// The number of samples in all sources that are not paused.
   int64_t samples_per_epoch() const;
   /// The samples that have been handed out, in the epochs that train.epochs counts.

@@ -71,6 +71,14 @@ bool EngineOptions::pairs_expert_gradients(const DeviceOptions& device) const {
          memory.recompute == Recompute::none;
 }
 
+void require_fp8_rows(const RowLayout& rows) {
+  if (rows.all_rows % kernels::fp8_unit == 0) return;
+  refuse(
+      "train.precision = fp8 needs a rank's micro-batch to be a multiple of {} tokens, but it has "
+      "{}. Change data.sequence-length or train.micro-batch, or use bf16",
+      kernels::fp8_unit, rows.all_rows);
+}
+
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
                           ExpertPool* expert_pool) {
   const Mesh mesh(with_context_mode(options.config, options.layout), rank);
@@ -189,6 +197,7 @@ std::vector<MicroBatch> Engine::upload(const Batch& batch, const MicroBatch& com
                       ? RowLayout(mesh(), 1, deal.pack_length)
                       : RowLayout(mesh(), options_.micro_batch, options_.sequence_length);
   const RowLayout& rows = context_.rows;
+  if (options_.fp8) require_fp8_rows(rows);
   std::vector<MicroBatch> batches(deal.micro_batches(), common);
   for (int64_t index = 0; index < std::ssize(batches); ++index) {
     MicroBatch& micro = batches[index];

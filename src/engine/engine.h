@@ -96,6 +96,9 @@ struct EngineOptions {
   bool pairs_expert_gradients(const DeviceOptions& device) const;
 };
 
+/// Refuses a micro-batch whose size fp8 does not take. A pack is always rounded up to suit.
+void require_fp8_rows(const RowLayout& rows);
+
 /// Collective. `options` must outlive the result.
 ModelContext make_context(const EngineOptions& options, int rank, Device& device, Network& network,
                           ExpertPool* expert_pool = nullptr);

@@ -131,6 +131,8 @@ void drop_shapes_that_fp8_refuses(std::vector<Choice>& choices, const Job& job,
     try {
       const ModelContext context = make_context(options, 0, device, network);
       const Model model(context);
+      const bool packs_all = options.packs && (options.packs_validation || !job.duties.validates);
+      if (!packs_all) require_fp8_rows(context.rows);
     } catch (const Error& error) {
       if (error.code() != ExitCode::bad_input) throw;
       if (!first_refusal) first_refusal = std::current_exception();

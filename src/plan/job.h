@@ -15,6 +15,8 @@ struct Job {
   Duties duties;
   bool deterministic = false;
   std::optional<int64_t> steps;
+  bool has_rows = false;              ///< Whether samples may be shorter than the full length.
+  std::optional<double> mean_length;  ///< Their mean tokens, if they have been tokenised.
   Machine machine;
   /// The limit that a starting run has found, which replaces the machine's memory.
   std::optional<DeviceLimit> free_limit;

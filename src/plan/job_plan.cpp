@@ -1,6 +1,7 @@
 #include "plan/job_plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "architecture/inventory.h"
@@ -38,6 +39,20 @@ MemoryPlan memory_of_heaviest(const Job& job, int stage) {
   return heaviest == first ? plan : job.memory_of_rank(heaviest);
 }
 
+/// Returns a job whose samples all have the mean length, in as many packs as an average step has.
+Job with_mean_rows(Job job, double mean_length) {
+  EngineOptions& options = job.options;
+  const int64_t length = divide_up(std::llround(mean_length), options.sample_sequences);
+  const int64_t rows = divide_up(job.global_batch(), options.layout.data);
+  const PackLimits pack = options.pack_limits();
+  const int64_t packs = std::max(divide_up(rows * options.sample_sequences * length, pack.tokens),
+                                 divide_up(rows, pack.samples));
+  options.micro_batches = std::min(round_up(packs, options.layout.pipeline), options.micro_batches);
+  options.micro_batch = divide_up(rows, options.micro_batches) * options.sample_sequences;
+  options.sequence_length = length;
+  return job;
+}
+
 }  // namespace
 
 double JobPlan::waiting_seconds() const {
@@ -47,7 +62,7 @@ double JobPlan::waiting_seconds() const {
 
 std::optional<double> JobPlan::run_seconds() const {
   if (!job.steps) return std::nullopt;
-  return speed.step_seconds * static_cast<double>(*job.steps);
+  return rows_speed.value_or(speed).step_seconds * static_cast<double>(*job.steps);
 }
 
 JobPlan plan_job(const Job& job) {
@@ -74,6 +89,10 @@ JobPlan plan_job(const Job& job) {
   }
   plan.node_bytes = job.node_bytes(plan.memory);
   plan.speed = estimate_speed(job.within(plan.memory), device_chunks);
+  if (job.mean_length) {
+    plan.rows_speed =
+        estimate_speed(with_mean_rows(job.within(plan.memory), *job.mean_length), device_chunks);
+  }
   return plan;
 }
 

@@ -17,8 +17,9 @@ struct JobPlan {
   int64_t node_bytes = 0;
   std::vector<StepTraffic> traffic;
 
-  Speed speed;
-  KernelSeconds kernels{};  ///< This and `exposed` are means over the stages.
+  Speed speed;                      ///< With samples of the full length.
+  std::optional<Speed> rows_speed;  ///< With rows of the job's mean length, if it has one.
+  KernelSeconds kernels{};          ///< This and `exposed` are means over the stages.
   ByPurpose<double> exposed;
   /// The number of calls on all ranks, if check_collectives() has run.
   std::optional<int64_t> matched_calls;

@@ -91,6 +91,9 @@ Json estimates_of(const JobPlan& plan) {
     json["exposed_s"][std::string(name_of(purpose))] = plan.exposed[purpose];
   }
   if (plan.job.loops_over_experts()) json["loops_over_experts"] = true;
+  if (const auto& rows = plan.rows_speed) {
+    json["rows"] = {{"step_s", rows->step_seconds}, {"tokens_per_s", rows->tokens_per_s}};
+  }
   if (const auto seconds = plan.run_seconds()) json["run_s"] = *seconds;
   return json;
 }

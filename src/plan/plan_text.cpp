@@ -164,6 +164,16 @@ std::string describe_speed(const JobPlan& plan) {
       "\nSpeed (all ESTIMATES)\n  {} a step, {} tokens/s, {} TFLOP/s on each rank, MFU {}\n",
       format_duration(speed.step_seconds), format_count(speed.tokens_per_s),
       format_three_digits(speed.tflops), percent(speed.mfu));
+  if (const auto& rows = plan.rows_speed) {
+    text += fmt::format(
+        "  That is with full-length rows. At their mean of {}: {} a step, {} tokens/s{}\n",
+        format_count(std::llround(plan.job.mean_length.value_or(0)), "token"),
+        format_duration(rows->step_seconds), format_count(rows->tokens_per_s),
+        rows->bubble > 0 ? ", pipeline bubble " + percent(rows->bubble) : "");
+  } else if (plan.job.has_rows) {
+    text +=
+        "  That is with full-length rows. Run weft show-data first, to plan their real lengths.\n";
+  }
   if (const auto seconds = plan.run_seconds()) {
     text += fmt::format("  {} for {}, without validation and saves\n", format_duration(*seconds),
                         format_count(plan.job.steps.value_or(0), "step"));

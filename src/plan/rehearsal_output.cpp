@@ -35,6 +35,7 @@ std::string rehearsal_text(const Rehearsal& rehearsal) {
       describe_waiting(rehearsal.exposed, speed.step_seconds),
       format_duration(rehearsal.planned.step_seconds),
       conditions.free_links ? ", with real links" : "");
+  if (job.has_rows) text += "  All rows had the full length, so real steps will be shorter.\n";
   if (!rehearsal.is_finite) {
     text +=
         "  The gradients were NOT FINITE. Such values multiply faster, so expect a slower run.\n";

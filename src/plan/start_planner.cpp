@@ -142,10 +142,7 @@ std::string StartPlanner::choose(const Launched& job, Settings& settings, Engine
   }
   std::erase_if(open, shapes_groups);
   if (!open.empty()) {
-    // fp8 needs a multiple of 16 rows, and the groups are the same with any micro-batch.
-    EngineOptions connecting = options;
-    if (options.fp8 && open.contains(micro_batch_key)) connecting.fp8 = false;
-    connect_groups(job.world, job.network, connecting);
+    connect_groups(job.world, job.network, options);
     choose_now(job, settings, options, choose_for);
   }
 

@@ -35,12 +35,16 @@ std::vector<std::string> worker_command(const ChatSettings& settings) {
         "a conversation needs a chat template, and the tokenizer's files have none. Name a Jinja "
         "file in data.chat-template, or use an instruction-tuned model's tokenizer.");
   }
-  return {python_program(),     "-c",
-          chat_start_source,    "chat_sandbox",
-          chat_sandbox_source,  "chat_messages",
-          chat_messages_source, "chat_turns",
-          chat_turns_source,    "chat_worker",
-          chat_worker_source};
+  const std::string python = python_program();
+  std::vector<std::string> command{python, "-c", chat_start_source,
+                                   python == configured_python ? configured_python_path : ""};
+  for (const auto& [name, source] :
+       {std::pair{"chat_sandbox", chat_sandbox_source},
+        std::pair{"chat_messages", chat_messages_source},
+        std::pair{"chat_turns", chat_turns_source}, std::pair{"chat_worker", chat_worker_source}}) {
+    command.insert(command.end(), {name, source});
+  }
+  return command;
 }
 
 /// Returns the templates that transformers may choose, by name. Files win over the config.

@@ -134,6 +134,7 @@ void evaluate(World& world, Planner& planner, const Settings& deck,
   world.agree([&] { planner.watch_calls(launched, settings); });
   choose_as_training_would(launched, planner, deck, model, settings);
   EngineOptions options = engine_options(settings, model.config, /*trains=*/false);
+  foresee_fp8_packs(world, settings.data, options);
   MemoryPlan plan = reserve_memory(world, *device, *network, options, {.validates = true});
   const DataOptions data = prepare_sources(world, settings.data, false);
   const auto set = agreed(world, [&] { return std::make_unique<ValidationSet>(data); });

@@ -178,6 +178,14 @@ bool adopt_packing(EngineOptions& options, bool training, bool validation) {
   return changes;
 }
 
+void foresee_fp8_packs(World& world, const DataOptions& data, EngineOptions& options) {
+  if (!options.fp8) return;
+  const Packing packing = agreed(
+      world, [&] { return world.rank() == 0 ? foresee_packing(data, options.trains) : Packing{}; });
+  const bool training = world.any(packing.training);
+  adopt_packing(options, training, world.any(packing.validation));
+}
+
 std::unique_ptr<Device> open_device(World& world, const Settings& settings) {
   std::unique_ptr<Device> opened = agreed(world, [&] {
     auto device =

@@ -44,6 +44,9 @@ BatchShare batch_share(const EngineOptions& options, int rank);
 /// Makes room for the packs that the opened data needs. Returns whether that changed the options,
 /// in which case the memory must be reserved again.
 bool adopt_packing(EngineOptions& options, bool training, bool validation);
+/// Collective. fp8 may refuse a micro-batch of full-length samples whose pack it would take, so
+/// under fp8 this looks into the data before any memory is planned.
+void foresee_fp8_packs(World& world, const DataOptions& data, EngineOptions& options);
 
 /// Collective.
 std::unique_ptr<Device> open_device(World& world, const Settings& settings);

@@ -30,6 +30,7 @@ ExitCode train(World& world, Planner& planner, const Settings& deck) {
   RunStart start(world, deck);
   Settings job = agreed(world, [&] { return start.complete(); });
   EngineOptions options = engine_options(job, start.model().config);
+  foresee_fp8_packs(world, job.data, options);
 
   const std::unique_ptr<Device> device = open_device(world, job);
   const std::unique_ptr<Network> network = make_network(world, *device);

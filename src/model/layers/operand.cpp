@@ -16,12 +16,6 @@ void require_fp8_shapes(const ModelContext& context, const ParameterSpec& weight
         unit, weight.parts.empty() ? "a layer" : weight.parts.front().tensor.name, weight.rows,
         weight.cols, context.tensor_ranks.size() > 1 ? ", or a lower parallel.tensor" : "");
   }
-  if (context.rows.all_rows % unit != 0) {
-    refuse(
-        "train.precision = fp8 needs a rank's micro-batch to be a multiple of {} tokens, but it "
-        "has {}. Change data.sequence-length or train.micro-batch, or use bf16",
-        unit, context.rows.all_rows);
-  }
 }
 
 Arena& arena_for(Stream& stream, const ExpertRows& sorted) {

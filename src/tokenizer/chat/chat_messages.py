@@ -1,6 +1,9 @@
 """Brings the conversations of a row, in any of their published forms, into transformers' form."""
 
+import ast
+import contextlib
 import json
+import re
 from typing import Any
 
 from chat_sandbox import Message, RefusalError
@@ -15,16 +18,30 @@ ROLES = {
     "observation": "tool",
     "function_response": "tool",
 } | {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
+STRING_OR_GAP = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|(?<=\})\s+(?=\{)""")
+
+
+def from_python_notation(text: str) -> Any:
+    """pandas writes this into CSV. `datasets` does too, but without commas between the items."""
+    with_commas = STRING_OR_GAP.sub(lambda match: match[1] or ",", text)
+    return json.loads(json.dumps(ast.literal_eval(with_commas)))
 
 
 def decoded(value: Any, name: str) -> Any:
-    """Tables often hold a list or an object as JSON text."""
+    """Tables often hold a list or an object as text. weft sends {"cell": text} if it can tell."""
+    if isinstance(value, dict) and value.keys() == {"cell"}:
+        value = value["cell"]
     if not isinstance(value, str):
         return value
     try:
         return json.loads(value)
     except ValueError as error:
-        raise RefusalError(f'"{name}" holds text that is not JSON ({error}).') from None
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return from_python_notation(value)
+        raise RefusalError(
+            f'"{name}" holds text that is not JSON ({error}). '
+            "Save the rows as Parquet or JSON Lines, which keep lists as they are."
+        ) from None
 
 
 def text_of(content: Any, role: str) -> Any:
@@ -83,7 +100,9 @@ def message_of(given: Any, name: str) -> Message:
 def list_of(value: Any, name: str) -> list[Any]:
     items = decoded(value, name)
     if not isinstance(items, list):
-        raise RefusalError(f'"{name}" must be a list.')
+        is_column = isinstance(items, dict) and "0" in items
+        cure = ' In pandas, save with orient="records".' if is_column else ""
+        raise RefusalError(f'"{name}" must be a list.{cure}')
     return [decoded(item, name) for item in items]
 
 

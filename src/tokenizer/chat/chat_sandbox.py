@@ -23,6 +23,15 @@ CPU_SECONDS = 5
 MEMORY_BYTES = 1 << 30
 OUTPUT_CHARACTERS = 1 << 24
 GENERATION_BEGINS, GENERATION_ENDS = "Weft7f3aBegins", "Weft7f3aEnds"
+# Jinja and Python import these on first use, when no file can be opened any more.
+LATE_IMPORTS = (
+    "encodings.unicode_escape",
+    "html",
+    "jinja2.constants",
+    "jinja2.debug",
+    "pprint",
+    "unicodedata",
+)
 
 Message = dict[str, Any]
 
@@ -36,8 +45,7 @@ class TemplateError(RefusalError):
 
 
 def confine() -> None:
-    # Jinja imports these on first use, which will no longer be possible.
-    for module in ("jinja2.debug", "jinja2.constants", "encodings.unicode_escape", "pprint"):
+    for module in LATE_IMPORTS:
         importlib.import_module(module)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     os.closerange(3, 1 << 16)

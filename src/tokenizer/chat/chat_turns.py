@@ -66,17 +66,18 @@ class Style:
             return
         opening, middle, final = parts[2], parts[4], parts[8]
         self.header = opening[self.shared(asked, opening) : self.shared(prompted, opening)]
-        self.endings = self.endings_of(middle, final)
+        self.endings = self.endings_of(middle, final, always_prompts=asked == prompted)
         if self.endings:
             self.trailer = final.partition(self.endings[-1])[2]
 
-    def endings_of(self, middle: str, final: str) -> list[str]:
+    def endings_of(self, middle: str, final: str, always_prompts: bool) -> list[str]:
         """Takes what follows the assistant's words before a user's turn, and at the very end."""
         common = middle[: self.shared(middle, final)]
         tokens = self.token.findall(common)
         eos = str(self.template.variables.get("eos_token"))
         if tokens:
-            return [eos if eos in tokens else tokens[-1]]
+            # The first Llama 3 templates begin another turn even after the last.
+            return [eos if eos in tokens else tokens[0 if always_prompts else -1]]
         if common.strip():
             return [common.strip()]
         # gpt-oss ends the last turn with another token, and GLM ends a turn by starting the next.

@@ -20,6 +20,7 @@ class Weft(CMakePackage, CudaPackage):
     version("main", branch="main")
 
     variant("arrow", default=True, description="Read Parquet, Arrow and CSV files")
+    variant("chat", default=True, description="Render chat templates with Jinja2")
 
     depends_on("c", type="build")
     depends_on("cxx", type="build")
@@ -31,18 +32,18 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("boost+program_options")
     depends_on("fmt@9:")
     depends_on("hdf5@1.10.7:+mpi")
+    depends_on("hwloc@2.5:")
     depends_on("kokkos@3.4:+serial~cuda", when="~cuda")
     depends_on("libzip")
     depends_on("mpi")
     depends_on("nlohmann-json@3.11:", type="build")
     depends_on("pcre2+jit")
-    depends_on("py-jinja2@3.1.6:", type="run")
-    depends_on("python@3.10:", type=("build", "run"))
+    depends_on("py-jinja2@3.1.6:", type=("build", "run"), when="+chat")
+    depends_on("python@3.10:", type=("build", "run"), when="+chat")
     depends_on("random123", type="build")
     depends_on("rapidjson@1.1:", type="build")
     depends_on("simdjson@3:")
     depends_on("utf8proc")
-    depends_on("hwloc@2.5:")
     depends_on("xxhash@0.8:")
     depends_on("zlib-api")
     depends_on("zstd")
@@ -85,11 +86,16 @@ class Weft(CMakePackage, CudaPackage):
         args = [
             self.define_from_variant("WEFT_CUDA", "cuda"),
             self.define_from_variant("WEFT_ARROW", "arrow"),
-            self.define("WEFT_PYTHON", spec["python"].command.path),
             self.define("WEFT_TESTS", self.run_tests),
             self.define("WEFT_CCACHE", False),
             self.define("Kokkos_ROOT", spec["kokkos"].prefix),
         ]
+        if spec.satisfies("+chat"):
+            # With the build's search path compiled in, weft finds Jinja2 without `spack load`.
+            args += [
+                self.define("WEFT_PYTHON", spec["python"].command.path),
+                self.define("WEFT_PYTHON_PATH", os.environ.get("PYTHONPATH", "")),
+            ]
         if spec.satisfies("+arrow"):
             args.append(self.define("Arrow_ROOT", spec["arrow"].prefix))
         if spec.satisfies("+cuda"):
