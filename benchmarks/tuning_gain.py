@@ -3,17 +3,18 @@
 
     tuning_gain.py SmolLM2-135M-Instruct grade-school-math/grade_school_math/data OUT
 
-The conversations are GSM8K's questions with their published answers. In each pair, the published
-answer is chosen over a wrong solution from example_model_solutions.jsonl. The two also differ in
-how they give the result, so a short run can learn to tell them apart without learning arithmetic.
-The shortest rows are used, to save time on a CPU.
+The conversations are GSM8K's questions with their published answers. In each pair, a question's own
+answer is chosen over that of another question. Every answer is chosen once and rejected once, so a
+liking for any format, length or style wins as many pairs as it loses. The four sets of rows share
+no question, and are the shortest of the file, to save time on a CPU.
 
-Each run is repeated up to a third of its steps, killed with SIGKILL on the way and resumed. The
-script exits with 1 unless both runs gain, and both resumed runs have the unbroken runs' bytes.
+The first steps of each run are repeated, killed with SIGKILL on the way and resumed. The script
+exits with 1 unless both runs gain, and both resumed runs have the unbroken runs' bytes.
 """
 
 import argparse
 import json
+import math
 import random
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ from typing import Any
 from measure import launch_environment, observe, parse_arguments
 
 BATCH = 4
+REPEATED_STEPS = 3
 DECK = """
 [model]
 path = {model}
@@ -34,7 +36,7 @@ rank = 16
 [data]
 train = train.jsonl
 valid = valid.jsonl
-sequence-length = 256
+sequence-length = 128
 [train]
 steps = {steps}
 global-batch = {batch}
@@ -48,7 +50,7 @@ schedule = linear
 weight-decay = 0
 [checkpoint]
 every = 1
-keep-every = {third}
+keep-every = {repeated}
 """
 Row = dict[str, Any]
 
@@ -61,36 +63,39 @@ def turn(role: str, content: str) -> list[Row]:
     return [{"role": role, "content": content}]
 
 
-def conversations(folder: Path) -> list[Row]:
-    return [
-        {"messages": turn("user", row["question"]) + turn("assistant", row["answer"])}
-        for row in read_rows(folder / "train.jsonl")
-    ]
+def prompt_of(row: Row) -> list[Row]:
+    return turn("system", "Solve.") + turn("user", row["question"])
 
 
-def pairs(folder: Path) -> list[Row]:
-    answers = {row["question"]: row["answer"] for row in read_rows(folder / "test.jsonl")}
+def conversations(rows: list[Row]) -> list[Row]:
+    return [{"messages": prompt_of(row) + turn("assistant", row["answer"])} for row in rows]
+
+
+def pairs(rows: list[Row]) -> list[Row]:
+    """Neighbours swap their answers."""
     return [
         {
-            "prompt": turn("user", row["question"]),
-            "chosen": turn("assistant", answers[row["question"]]),
-            "rejected": turn("assistant", row["6b_finetuning"]["solution"]),
+            "prompt": prompt_of(row),
+            "chosen": turn("assistant", row["answer"]),
+            "rejected": turn("assistant", rows[index ^ 1]["answer"]),
         }
-        for row in read_rows(folder / "example_model_solutions.jsonl")
-        if row["question"] in answers and not row["6b_finetuning"]["is_correct"]
+        for index, row in enumerate(rows)
     ]
 
 
-def write_run(folder: Path, rows: list[Row], arguments: argparse.Namespace, **keys: object) -> Path:
-    held, steps = arguments.held_out, arguments.steps
-    rows = sorted(rows, key=lambda row: len(json.dumps(row)))[: held + steps * BATCH]
-    random.Random(0).shuffle(rows)
+def write_run(folder: Path, rows: list[Row], steps: int, **keys: object) -> Path:
     folder.mkdir(parents=True)
-    for name, part in {"valid": rows[:held], "train": rows[held:]}.items():
+    for name, part in {"train": rows[: steps * BATCH], "valid": rows[steps * BATCH :]}.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
     deck = folder / "deck.ini"
-    deck.write_text(DECK.format(steps=steps, batch=BATCH, third=steps // 3, **keys))
+    deck.write_text(DECK.format(steps=steps, batch=BATCH, repeated=REPEATED_STEPS, **keys))
     return deck
+
+
+def chance_of(accuracy: float, count: int) -> float:
+    """Returns the probability that tossing a coin for each pair does at least as well."""
+    wins = range(round(accuracy * count), count + 1)
+    return sum(math.comb(count, won) for won in wins) / 2.0**count
 
 
 def command(arguments: argparse.Namespace, name: str, deck: Path, run: str) -> list[str]:
@@ -103,7 +108,7 @@ def train_and_validate(arguments: argparse.Namespace, deck: Path) -> Row:
 
 
 def resumes_exactly(arguments: argparse.Namespace, deck: Path) -> bool:
-    last = arguments.steps // 3
+    last = REPEATED_STEPS
     whole, killed = deck.parent / "whole", deck.parent / "killed"
     # The scores of the reference are reused, as they would be after a kill before the first save.
     killed.mkdir()
@@ -125,26 +130,35 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="a chat model's folder")
     parser.add_argument("gsm8k", type=Path, help="the data folder of openai/grade-school-math")
     parser.add_argument("out", type=Path, help="a new folder for the runs")
-    parser.add_argument("--steps", type=int, default=12, help="of each run; at least 6")
-    parser.add_argument("--held-out", type=int, default=32, help="rows of each kind")
+    parser.add_argument("--steps", type=int, default=12, help="of each run; at least 4")
+    parser.add_argument("--held-out", type=int, default=40, help="rows of each kind; even")
     arguments = parse_arguments(parser)
     out, model = arguments.out.resolve(), arguments.model.resolve()
 
-    rows = conversations(arguments.gsm8k)
-    deck = write_run(out / "lora", rows, arguments, model=model, task="causal", lr=1e-3)
+    steps, count = arguments.steps, arguments.steps * BATCH + arguments.held_out
+    rows = sorted(read_rows(arguments.gsm8k / "train.jsonl"), key=lambda row: len(str(row)))
+    rows = random.Random(0).sample(rows[: 2 * count], 2 * count)
+
+    chats = conversations(rows[:count])
+    deck = write_run(out / "lora", chats, steps, model=model, task="causal", lr=1e-3)
     scored = observe(command(arguments, "eval", deck, "whole"), lambda _: True)
     before = json.loads(scored.output.splitlines()[-1])["loss"]
     after = train_and_validate(arguments, deck)["valid_loss"]
     checks = [after < before, resumes_exactly(arguments, deck)]
     print(f"LoRA  held-out loss {before:.3f} -> {after:.3f}; resumed bit for bit: {checks[-1]}")
 
-    rows, tuned = pairs(arguments.gsm8k), out / "lora/whole"
-    deck = write_run(out / "dpo", rows, arguments, model=tuned, task="preference", lr=1e-4)
+    tuned = out / "lora/whole"
+    deck = write_run(
+        out / "dpo", pairs(rows[count:]), steps, model=tuned, task="preference", lr=1e-4
+    )
     last = train_and_validate(arguments, deck)
-    checks += [last["valid_reward_accuracy"] > 0.5, resumes_exactly(arguments, deck)]
+    accuracy = last["valid_reward_accuracy"]
+    chance = chance_of(accuracy, arguments.held_out)
+    checks += [chance < 0.01, resumes_exactly(arguments, deck)]
     print(
-        f"DPO   held-out reward accuracy {last['valid_reward_accuracy']:.3f} (chance is 0.5), "
-        f"margin {last['valid_reward_margin']:.3f}; resumed bit for bit: {checks[-1]}"
+        f"DPO   held-out reward accuracy {accuracy:.3f} (a coin does as well with probability "
+        f"{chance:.1g}), margin {last['valid_reward_margin']:.3f}; "
+        f"resumed bit for bit: {checks[-1]}"
     )
     sys.exit(0 if all(checks) else 1)
 

@@ -25,6 +25,9 @@ struct AdapterConfig {
   /// The factors have PEFT's names and shapes, whichever way the adapted matrix is stored.
   static constexpr const char* a_suffix = ".lora_A.weight";
   static constexpr const char* b_suffix = ".lora_B.weight";
+  static bool is_factor(const std::string& name) {
+    return name.ends_with(a_suffix) || name.ends_with(b_suffix);
+  }
   NamedTensor a_of(const std::string& module) const {
     return {module + a_suffix, {rank, modules.at(module).inputs}};
   }

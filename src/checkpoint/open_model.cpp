@@ -3,6 +3,7 @@
 #include "checkpoint/reader.h"
 #include "hub/adapted_model.h"
 #include "hub/generation_config.h"
+#include "hub/peft_config.h"
 #include "hub/peft_folder.h"
 
 namespace weft {

@@ -16,6 +16,10 @@ namespace weft {
 struct AdapterSettings {
   int64_t rank = 0;
   double alpha = 0;
+  /// The rank of the experts' stacked gate and up factors, and their scale as a multiple of
+  /// alpha / rank. See hub/expert_factors.h.
+  int64_t gate_up_rank = 0;
+  double gate_up_gain = 1;
   double dropout = 0;
   bool classifies = false;
   std::string base;               ///< The path or the name of the model that it adapts.

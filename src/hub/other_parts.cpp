@@ -33,12 +33,6 @@ std::string multimodal_name(const std::string& name, const ModelConfig& config) 
                                   : names.multimodal_head + name;
 }
 
-std::string loaded_name(const std::string& name, const ModelConfig& config) {
-  const std::string prefix = top_prefix(config);
-  if (config.names.multimodal_trunk.empty() || !name.starts_with(prefix)) return name;
-  return prefix + "language_model." + name.substr(prefix.size());
-}
-
 std::string prediction_layer_of(const std::string& name, const ModelConfig& config) {
   if (is_in_module(name, config.names.prediction)) return config.names.prediction;
   for (int64_t extra = 0; extra < config.prediction_layers; ++extra) {

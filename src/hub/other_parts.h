@@ -12,8 +12,6 @@ bool is_of_other_modality(const std::string& name, const ModelConfig& config);
 /// They change nothing in any other model.
 std::string text_model_name(const std::string& name, const ModelConfig& config);
 std::string multimodal_name(const std::string& name, const ModelConfig& config);
-/// Returns the name by which transformers 5, and so PEFT, knows a module or a tensor once loaded.
-std::string loaded_name(const std::string& name, const ModelConfig& config);
 
 /// Returns the layer for multi-token prediction that a tensor belongs to, or an empty string.
 std::string prediction_layer_of(const std::string& name, const ModelConfig& config);

@@ -9,7 +9,8 @@
 #include "architecture/tuning.h"
 #include "hub/adapted_model.h"
 #include "hub/config_text.h"
-#include "hub/other_parts.h"
+#include "hub/expert_factors.h"
+#include "hub/peft_config.h"
 #include "hub/staging.h"
 #include "hub/stored_weights.h"
 #include "hub/strict_weights.h"
@@ -67,8 +68,10 @@ class RenamedTensors final : public TensorSource {
 std::string without_peft_wrappers(std::string name, const ModelConfig& config) {
   if (name.starts_with(peft_prefix)) name.erase(0, peft_prefix.size());
   constexpr std::string_view wrapper = ".base_layer";
-  if (const size_t at = name.find(wrapper); at != std::string::npos) name.erase(at, wrapper.size());
-  name = text_model_name(name, config);
+  // In a factor's name, the wrapper tells two stacks of the experts' factors apart.
+  const size_t at = AdapterConfig::is_factor(name) ? std::string::npos : name.find(wrapper);
+  if (at != std::string::npos) name.erase(at, wrapper.size());
+  name = name_from_peft(name, config);
   const std::string prefixed = top_prefix(config) + name;
   return prefixed.starts_with(config.names.block) ? prefixed : name;
 }
@@ -132,6 +135,25 @@ bool separates_tied_matrix(RenamedTensors& stored, const ModelConfig& config) {
   return false;
 }
 
+bool is_of_routed_expert(const std::string& name, const ModelConfig& config) {
+  return config.moe.experts > 0 && name.find("." + config.names.expert) != std::string::npos;
+}
+
+/// PEFT either replaces a module whole or adapts its matrices, and it has no module for one expert.
+void require_replaceable(const AdapterSettings& settings, const ModelConfig& config,
+                         const fs::path& origin) {
+  for (const std::string& module : settings.whole_modules) {
+    const auto inside = settings.modules.lower_bound(module + ".");
+    const bool is_adapted = settings.modules.contains(module) ||
+                            (inside != settings.modules.end() && is_in_module(*inside, module));
+    if (!is_adapted && !is_of_routed_expert(module, config)) continue;
+    refuse(
+        "{} has trained tensors of {}, which a PEFT folder cannot hold because that module is {}. "
+        "Leave out --adapter to export the merged model.",
+        origin.string(), hub::shown(module), is_adapted ? "adapted too" : "an expert's");
+  }
+}
+
 std::vector<std::string> clear_for_adapter(const fs::path& folder, const ModelFiles& model,
                                            bool force) {
   if (path_exists(folder / "index.h5") || !hub::list_weight_files(folder).empty()) {
@@ -180,9 +202,9 @@ ModelFiles open_peft_folder(const fs::path& folder, const std::string& variant,
   const TensorNames& names = base_config.names;
   const std::shared_ptr<TensorSource> base = checked_base(model, base_config);
 
-  RenamedTensors stored;
+  const auto stored = std::make_shared<RenamedTensors>();
   for (const NamedTensor& tensor : file->tensors()) {
-    stored.add(without_peft_wrappers(tensor.name, base_config), file, tensor);
+    stored->add(without_peft_wrappers(tensor.name, base_config), file, tensor);
     if (tensor.name.find(".lora_embedding_") == std::string::npos) continue;
     refuse(
         "{} adapts an embedding ({}), which weft lacks. Merge it with PEFT's merge_and_unload(), "
@@ -190,8 +212,8 @@ ModelFiles open_peft_folder(const fs::path& folder, const std::string& variant,
         folder.string(), hub::shown(tensor.name));
   }
   const bool unties = base_config.tied_embeddings && !settings.classifies &&
-                      separates_tied_matrix(stored, base_config);
-  model.config = config_with_modules(model.config, settings, stored, unties);
+                      separates_tied_matrix(*stored, base_config);
+  model.config = config_with_modules(model.config, settings, *stored, unties);
 
   auto all = std::make_unique<RenamedTensors>();
   for (const NamedTensor& tensor : base->tensors()) {
@@ -203,11 +225,13 @@ ModelFiles open_peft_folder(const fs::path& folder, const std::string& variant,
     all->copy(names.token_embedding + ".weight", names.head + ".weight");
   }
   settings.whole_modules.clear();
-  for (const NamedTensor& tensor : file->tensors()) {
-    const std::string name = without_peft_wrappers(tensor.name, base_config);
-    all->add(name, file, tensor);
-    if (name.find(".lora_") == std::string::npos) settings.whole_modules.insert(parent_of(name));
+  for (const NamedTensor& tensor : stored->tensors()) {
+    if (AdapterConfig::is_factor(tensor.name)) continue;
+    all->add(tensor.name, stored, tensor);
+    settings.whole_modules.insert(parent_of(tensor.name));
   }
+  const auto factors = unstack_factors(stored, base_config, settings, folder.string());
+  for (const NamedTensor& tensor : factors->tensors()) all->add(tensor.name, factors, tensor);
 
   model.origin = folder;
   model.weights = std::move(all);
@@ -227,21 +251,26 @@ ExportSummary export_adapter(const ModelFiles& model, const fs::path& folder,
   const ModelConfig config = parse_model_config(model.config);
   const TensorNames& names = config.names;
   AdapterSettings settings = model.adapter->settings;
+  require_replaceable(settings, config, model.origin);
+  const std::shared_ptr<TensorSource>& all = model.adapter->all;
   RenamedTensors exported;
-  const auto add = [&](const std::string& name, const NamedTensor& tensor) {
-    exported.add(std::string(peft_prefix) + loaded_name(name, config), model.adapter->all, tensor);
+  const auto add = [&](const std::string& name, const auto& source, const NamedTensor& tensor) {
+    exported.add(std::string(peft_prefix) + name_in_peft(name, config), source, tensor);
   };
-  for (const NamedTensor& tensor : model.adapter->all->tensors()) {
+  for (const NamedTensor& tensor : all->tensors()) {
+    if (is_of_routed_expert(tensor.name, config)) continue;
     const std::string module = parent_of(tensor.name);
     const bool is_whole = settings.whole_modules.contains(module);
-    if (is_whole || settings.modules.contains(parent_of(module))) add(tensor.name, tensor);
+    if (is_whole || settings.modules.contains(parent_of(module))) add(tensor.name, all, tensor);
     // PEFT replaces each use of a tied matrix on its own.
     if (is_whole && module == names.token_embedding && config.tied_embeddings &&
         config.task != ModelTask::classify) {
-      add(names.head + ".weight", tensor);
+      add(names.head + ".weight", all, tensor);
       settings.whole_modules.insert(names.head);
     }
   }
+  const auto experts = exported_expert_factors(all, config, settings);
+  for (const NamedTensor& tensor : experts->tensors()) add(tensor.name, experts, tensor);
 
   const DType dtype = options.dtype.value_or(DType::fp32);
   const hub::Shard shard{&exported, exported.tensors(), dtype};

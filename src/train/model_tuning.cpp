@@ -4,8 +4,8 @@
 
 #include "architecture/inventory.h"
 #include "architecture/tuning.h"
-#include "hub/adapted_model.h"
 #include "hub/config_text.h"
+#include "hub/peft_config.h"
 
 namespace weft {
 namespace {

@@ -1,4 +1,4 @@
-"""LoRA and frozen weights, against PEFT and transformers."""
+"""LoRA and frozen weights, against PEFT and transformers. See test_tuning_sweep.py too."""
 
 import json
 import shutil
@@ -8,20 +8,18 @@ import pytest
 
 from harness import (
     SMOOTH_EPS,
-    assert_identical,
     assert_same_training,
     assert_tensors_close,
     is_cuda_build,
     relative_errors,
     weft,
 )
-from harness.models import DROPOUT, write_model
+from harness.models import DROPOUT
 
 LORA = {"lora.rank": 3, "optimizer.clip-norm": 0}
 NO_BALANCE = {"moe.balance-loss": 0}
 UNEVEN = {"num_attention_heads": 8, "intermediate_size": 53, "num_hidden_layers": 4}
 MODELS = {
-    "gpt2": {"n_inner": 53, "n_layer": 4},
     "llama": UNEVEN,
     "qwen2": UNEVEN,
     "deepseek": {**UNEVEN, "moe_layer_freq": 2, "moe_intermediate_size": 11},
@@ -62,29 +60,6 @@ def assert_step_equals_peft(run, adapter, base):
     loss.backward()
     assert run.column("loss")[0] == pytest.approx(loss.item(), abs=1e-5)
     assert_tensors_close(run.gradients(), adapters.gradients(model))
-
-
-@pytest.mark.nccl
-@pytest.mark.parametrize(
-    ("family", "layout", "ranks"),
-    [
-        ("llama", {}, 1),
-        ("llama", {"parallel.tensor": 4, "memory.recompute": "full"}, 4),
-        ("qwen2", {"parallel.context": 2, "memory.zero": 3, "memory.placement": "host"}, 2),
-        (
-            "gpt2",
-            {"parallel.tensor": 2, "parallel.pipeline": 2, "memory.recompute": "selective"},
-            4,
-        ),
-        ("deepseek", {"memory.recompute": "full"}, 1),
-        ("deepseek", {"parallel.expert": 2, "parallel.expert-tensor": 2, "memory.zero": 2}, 4),
-    ],
-)
-def test_loss_and_gradients_equal_peft(new_run, adapted, family, layout, ranks):
-    adapter, base = adapted(family)
-    run = new_run(adapter, LORA | (NO_BALANCE if family == "deepseek" else {}))
-    run.train(layout, ranks=ranks)
-    assert_step_equals_peft(run, adapter, base)
 
 
 def test_some_matrices_of_a_fused_one_and_whole_modules_train_as_in_peft(new_run, adapted):
@@ -131,105 +106,6 @@ def test_freezing_leaves_the_other_gradients_and_keeps_the_weights(
     weft("export", run.dir, tmp_path / "out")
     before, after = (load_file(path / "model.safetensors") for path in (base, tmp_path / "out"))
     assert {name for name in before if np.array_equal(before[name], after[name])} == frozen
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "settings"),
-    [
-        ("gpt2", {}, {"lora.also-train": "wte"}),
-        ("llama", {}, {"lora.targets": ["q_proj", "down_proj"], "model.freeze": "*.layers.0.*"}),
-        ("mixtral", {}, {}),
-        ("qwen3_moe", {"tie_word_embeddings": True}, {}),
-    ],
-)
-def test_peft_and_transformers_load_the_exports(
-    new_run, tiny_model, tmp_path, family, changes, settings
-):
-    import torch
-
-    from harness import adapters, reference
-
-    base = tiny_model(family, **changes)
-    run = new_run(base, {**LORA, **settings, "train.steps": 3, "optimizer.lr": 0.02})
-    run.train()
-    weft("export", run.dir, tmp_path / "adapter", "--adapter")
-    weft("export", run.dir, tmp_path / "merged")
-    inputs, _ = first_batch(run)
-    models = adapters.load(tmp_path / "adapter", base), reference.load(tmp_path / "merged")
-    with torch.no_grad():
-        with_adapter, merged, untuned = (m(inputs).logits for m in (*models, reference.load(base)))
-    assert (with_adapter - untuned).abs().max() > 0.1
-    torch.testing.assert_close(with_adapter, merged, atol=2e-5, rtol=0)
-
-    valid = {"data.valid": run.settings["data.train"], "data.sequence-length": 128}
-    whole = next(reference.batches_in_order(run.settings["data.train"], 32, 128))
-    with torch.no_grad():
-        expected = reference.loss_of(models[0], whole).item()
-    for model in (run.dir, tmp_path / "adapter"):
-        assert run.evaluate(valid, "--model", model)["loss"] == pytest.approx(expected, abs=1e-5)
-
-
-def test_a_peft_folder_merges_as_peft_does(adapted, tmp_path):
-    from safetensors.numpy import load_file
-
-    from harness import adapters
-
-    adapter, base = adapted("llama", target_modules=["k_proj", "lm_head"])
-    beside = shutil.copytree(base, tmp_path / "beside")
-    shutil.copytree(adapter, beside, dirs_exist_ok=True)
-    config = json.loads((beside / "adapter_config.json").read_text())
-    config["base_model_name_or_path"] = "someone/some-model"
-    (beside / "adapter_config.json").write_text(json.dumps(config))
-    weft("export", beside, tmp_path / "merged")
-    expected = adapters.load(adapter, base).merge_and_unload().state_dict()
-    assert_tensors_close(
-        load_file(tmp_path / "merged/model.safetensors"),
-        {name: tensor.numpy() for name, tensor in expected.items()},
-        1e-6,
-    )
-
-    (beside / "model.safetensors").unlink()
-    assert "someone/some-model" in weft("inspect", beside, expect=2).stderr
-    for option, value in {"use_dora": True, "rank_pattern": {"k_proj": 2}, "bias": "all"}.items():
-        (beside / "adapter_config.json").write_text(json.dumps(config | {option: value}))
-        assert option in weft("inspect", beside, expect=2).stderr
-
-
-def test_checkpoints_share_the_frozen_weights_and_outlive_the_base(new_run, tmp_path):
-    from safetensors.torch import load_file, save_file
-
-    base = write_model(tmp_path / "base", "llama")
-    weights = {name: w.bfloat16() for name, w in load_file(base / "model.safetensors").items()}
-    save_file(weights, base / "model.safetensors", {"format": "pt"})
-    settings = {**LORA, "lora.dropout": 0.1, "train.steps": 5, "checkpoint.every": 1}
-    settings |= {"checkpoint.keep": 2, "optimizer.lr": 0.01}
-    whole, broken = new_run(base, settings), new_run(base, settings)
-    whole.train()
-    broken.train({"run.stop-at": 2})
-    assert all(".lora_" in name for name in broken.tensors())
-    (frozen,) = broken.checkpoint().glob("frozen-*")
-    stored = load_file(frozen)
-    assert all(
-        stored[name].dtype == w.dtype and stored[name].equal(w) for name, w in weights.items()
-    )
-    inode = frozen.stat().st_ino
-
-    copy = shutil.copytree(broken.checkpoint(), tmp_path / "copy")
-    shutil.rmtree(base)
-    broken.train()
-    assert_identical(broken.tensors(), whole.tensors())
-    assert sorted((broken.dir / "checkpoints").iterdir()) == broken.checkpoints()
-    assert [(folder / frozen.name).stat().st_ino for folder in broken.checkpoints()] == [inode] * 2
-    branch = new_run(base, {**settings, "run.from": copy})
-    branch.train()
-    assert_identical(branch.tensors(), whole.tensors())
-
-    assert set(weft("inspect", copy, "--check", "--json").last_json()["frozen"]) == set(weights)
-    damaged = bytearray((copy / frozen.name).read_bytes())
-    damaged[-1] ^= 1
-    (copy / frozen.name).unlink()
-    (copy / frozen.name).write_bytes(damaged)
-    assert "checksum" in weft("export", copy, tmp_path / "out", expect=2).stderr
 
 
 @pytest.mark.nccl
@@ -338,34 +214,6 @@ def test_dropout_does_not_depend_on_the_packing(new_run, one_rank, adapted, tmp_
     run = new_run(adapter, settings)
     run.train({"parallel.tensor": 2, "train.micro-batch": 3}, ranks=2)
     assert_same_training(run, one_rank(adapter, {**settings, "train.micro-batch": 1}))
-
-
-def test_a_classifier_trains_beside_the_adapters_and_peft_loads_both(new_run, tiny_model, tmp_path):
-    import peft
-    import torch
-    import transformers
-
-    rows = tmp_path / "rows.jsonl"
-    rows.write_text(
-        "".join(json.dumps({"text": "ab" * n, "label": n % 3}) + "\n" for n in range(1, 5))
-    )
-    base = tiny_model("llama", pad_token_id=258)
-    settings = {**LORA, "model.task": "classify", "model.set": "num_labels=3", "train.steps": 2}
-    settings |= {"data.train": rows, "data.valid": rows, "data.tokenizer": "bytes"}
-    run = new_run(base, {**settings, "optimizer.lr": 0.02})
-    run.train()
-    weft("export", run.dir, tmp_path / "adapter", "--adapter")
-    weft("export", tmp_path / "adapter", tmp_path / "merged")
-    load = transformers.AutoModelForSequenceClassification.from_pretrained
-    adapted_model = peft.PeftModel.from_pretrained(load(base, num_labels=3), tmp_path / "adapter")
-    inputs = torch.arange(12).view(2, 6)
-    torch.testing.assert_close(
-        adapted_model(inputs).logits, load(tmp_path / "merged")(inputs).logits
-    )
-    losses = [
-        run.evaluate({}, "--model", model)["loss"] for model in (run.dir, tmp_path / "merged")
-    ]
-    assert losses[0] == pytest.approx(losses[1], abs=1e-5)
 
 
 @pytest.mark.parametrize(

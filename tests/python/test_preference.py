@@ -1,135 +1,30 @@
-"""DPO against TRL, and the keeping of the reference's scores."""
+"""DPO keeps its reference's scores. test_tuning_sweep.py compares it with TRL."""
 
-import copy
-import json
 import math
-import random
 import shutil
 
 import pytest
 
-from harness import SMOOTH_EPS, assert_identical, assert_tensors_close, weft
+from checkpoint_format import read_reference_scores
+from harness import assert_identical, weft
 from harness.models import write_model
-
-BETA, RATE = 0.3, 0.002
-DPO = {
-    "model.task": "preference",
-    "preference.beta": BETA,
-    "data.sequence-length": 32,
-    "train.global-batch": 6,
-    "train.steps": 2,
-    "optimizer.lr": RATE,
-    "optimizer.beta1": 0,  # The first moment is then the last gradient.
-    "optimizer.eps": SMOOTH_EPS,
-    "optimizer.weight-decay": 0,
-    "optimizer.clip-norm": 0,
-}
-
-
-def write_pairs(path, count, seed=0):
-    rng = random.Random(seed)
-
-    def words(most):
-        return "".join(f" w{rng.randrange(5, 200)}" for _ in range(rng.randint(1, most)))
-
-    pairs = [
-        {"prompt": words(6).strip(), "chosen": words(14), "rejected": words(9)}
-        for _ in range(count)
-    ]
-    path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    return pairs
+from harness.preferences import DPO, write_pair_tokenizer, write_pairs
 
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    import tokenizers
-    import transformers
-
-    vocabulary = {"<unk>": 0, "<end>": 1, "<pad>": 2} | {f"w{i}": i for i in range(3, 200)}
-    model = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, unk_token="<unk>"))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    model.decoder = tokenizers.decoders.WordPiece()
-    folder = tmp_path_factory.mktemp("pair-words")
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=model, eos_token="<end>", pad_token="<pad>"
-    ).save_pretrained(folder)
-    return folder
+    return write_pair_tokenizer(tmp_path_factory.mktemp("pair-words"))
 
 
-def two_steps_of_trl(model, pairs, tokenizer, folder):
-    """Returns each step's metrics, and leaves the second step's gradients in the model."""
-    import datasets
-    import torch
-    import transformers
-    import trl
-
-    arguments = trl.DPOConfig(
-        output_dir=str(folder),
-        beta=BETA,
-        per_device_train_batch_size=len(pairs),
-        use_cpu=True,
-        bf16=False,
-        gradient_checkpointing=False,
-        report_to=[],
-    )
-    trainer = trl.DPOTrainer(
-        model,
-        # TRL keeps a copy of an adapter by itself.
-        ref_model=None if hasattr(model, "peft_config") else copy.deepcopy(model),
-        args=arguments,
-        train_dataset=datasets.Dataset.from_list(pairs),
-        processing_class=transformers.AutoTokenizer.from_pretrained(tokenizer),
-    )
-    batch = next(iter(trainer.get_train_dataloader()))
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, RATE, (0.0, 0.95), SMOOTH_EPS, weight_decay=0)
-    model.train()
-    losses = []
-    for _ in range(2):
-        optimizer.zero_grad()
-        loss = trainer.compute_loss(model, batch)
-        loss.backward()
-        optimizer.step()
-        losses.append(loss.item())
-    logged = trainer._metrics["train"]
-    return losses, logged["rewards/margins"], logged["rewards/accuracies"]
-
-
-@pytest.mark.parametrize(
-    ("family", "has_adapter", "layouts"),
-    [
-        (
-            "llama",
-            False,
-            [({}, 1), ({"parallel.context": 2, "parallel.pipeline": 2, "train.micro-batch": 4}, 4)],
-        ),
-        ("gpt2", True, [({"parallel.tensor": 2, "memory.zero": 3, "memory.recompute": "full"}, 4)]),
-        ("deepseek", True, [({"parallel.expert": 2, "moe.balance-loss": 0}, 2)]),
-    ],
-)
-def test_loss_rewards_and_gradients_equal_trl(
-    new_run, tiny_model, tokenizer, tmp_path, family, has_adapter, layouts
+@pytest.mark.nccl
+def test_dpo_with_adapters_and_dropout_does_not_depend_on_the_layout(
+    assert_as_one_rank, tiny_config, tokenizer, tmp_path
 ):
-    pytest.importorskip("trl")
-    from harness import adapters, experts
-
-    start = base = tiny_model(family, **({"resid_pdrop": 0.2} if family == "gpt2" else {}))
+    write_pairs(tmp_path / "pairs.jsonl", 18)
     settings = {**DPO, "data.train": tmp_path / "pairs.jsonl", "data.tokenizer": tokenizer}
-    if has_adapter:
-        start = adapters.write_adapter(tmp_path / "adapter", base)
-        settings["lora.rank"] = adapters.RANK
-    model = adapters.load(start, base) if has_adapter else experts.load(base)
-    pairs = write_pairs(tmp_path / "pairs.jsonl", 6)
-    losses, margins, accuracies = two_steps_of_trl(model, pairs, tokenizer, tmp_path / "trl")
-    assert abs(losses[1] - losses[0]) > 0.01
-
-    for layout, ranks in layouts:
-        run = new_run(start, settings)
-        run.train(layout, ranks=ranks)
-        assert run.column("loss") == pytest.approx(losses, abs=1e-5)
-        assert run.column("reward_margin") == pytest.approx(margins, abs=1e-5)
-        assert run.column("reward_accuracy") == pytest.approx(accuracies)
-        assert_tensors_close(run.tensors("optimizer/exp_avg"), adapters.gradients(model))
+    settings |= {"lora.rank": 3, "lora.dropout": 0.2, "train.steps": 3, "optimizer.lr": 0.02}
+    layout = {"parallel.context": 2, "parallel.tensor": 2, "parallel.expert": 2, "memory.zero": 3}
+    assert_as_one_rank(tiny_config("mixtral"), layout, 4, settings)
 
 
 @pytest.mark.nccl
@@ -182,5 +77,6 @@ def test_dpo_goes_on_with_the_adapter_of_a_tuned_run(new_run, tiny_model, tokeni
     assert_identical(run.tensors(), tuned.tensors())
     (frozen,) = tuned.checkpoint().glob("frozen-*")
     assert (run.checkpoint() / frozen.name).samefile(frozen)
+    assert len(read_reference_scores(run.checkpoint())) == 6
     branch = new_run(tuned.dir, {**settings, "lora.rank": 2, "run.from": tuned.dir})
     assert "model.path" in branch.train(expect=2).stderr

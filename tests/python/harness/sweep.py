@@ -74,6 +74,12 @@ def expert_pairs_in(case: Case) -> set[Pair]:
     return {(item, key) for item in case.items() for key in keys if item[0] != key[0]}
 
 
+def values_in(case: Case) -> set[Pair]:
+    """Each feature's value, with whether the model has experts."""
+    kind = ("experts", case["family"].endswith("-moe"))
+    return {(item, kind) for pair in pairs_in(case) for item in pair}
+
+
 def covering_cases(
     cases: list[Case], pairs_of: Callable[[Case], set[Pair]] = pairs_in, seed: int = 0
 ) -> list[Case]:
