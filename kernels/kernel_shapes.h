@@ -19,6 +19,7 @@ struct AttentionShape {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   bool suits_hopper = false;  ///< Whether weft's own kernels take the call on a Hopper GPU.
+  bool suits_cudnn = true;    ///< If neither takes it, attention runs in blocks of fp32 GEMMs.
 };
 
 using KernelShape = std::variant<std::monostate, GemmShape, AttentionShape>;

@@ -125,9 +125,9 @@ void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
                   : Buffer();
   if (DryListener* listener = listener_of(stream.device())) {
     const Attention& attention = call.attention;
-    listener->expect_shape(AttentionShape{attention.samples, attention.length, attention.heads,
-                                          attention.kv_heads, attention.head_size,
-                                          suits_hopper(call, options.deterministic)});
+    listener->expect_shape(AttentionShape{
+        attention.samples, attention.length, attention.heads, attention.kv_heads,
+        attention.head_size, suits_hopper(call, options.deterministic), suits_cudnn(call)});
   }
   stream.device().state().sharing.let_call_start(stream);
   const Launch launch(stream, name, cost_of(call));

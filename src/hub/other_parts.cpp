@@ -1,6 +1,7 @@
 #include "hub/other_parts.h"
 
 #include <algorithm>
+#include <string_view>
 
 #include "hub/tensor_matching.h"
 
@@ -15,14 +16,12 @@ bool is_of_other_modality(const std::string& name, const ModelConfig& config) {
 }
 
 std::string text_model_name(const std::string& name, const ModelConfig& config) {
-  if (config.names.multimodal_trunk.empty()) return name;
-  // transformers 5 nests the two the other way round than its predecessor.
-  for (const auto& [stored, own] :
-       {std::pair<std::string, std::string>("model.language_model.", "model."),
-        std::pair<std::string, std::string>("language_model.", "")}) {
-    if (name.starts_with(stored)) return own + name.substr(stored.size());
-  }
-  return name;
+  // transformers keeps this prefix even when it saves Qwen3.5's text model alone.
+  constexpr std::string_view inside = "model.language_model.";
+  if (name.starts_with(inside)) return "model." + name.substr(inside.size());
+  constexpr std::string_view outside = "language_model.";
+  const bool is_wrapped = !config.names.multimodal_trunk.empty() && name.starts_with(outside);
+  return is_wrapped ? name.substr(outside.size()) : name;
 }
 
 std::string multimodal_name(const std::string& name, const ModelConfig& config) {

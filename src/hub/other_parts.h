@@ -9,7 +9,6 @@ namespace weft {
 bool is_of_other_modality(const std::string& name, const ModelConfig& config);
 
 /// These two convert the text model's names from and to those that it has in a multimodal model.
-/// They change nothing in any other model.
 std::string text_model_name(const std::string& name, const ModelConfig& config);
 std::string multimodal_name(const std::string& name, const ModelConfig& config);
 

@@ -87,7 +87,7 @@ fs::path base_folder_of(const fs::path& folder, const std::string& named) {
       folder.string(), hub::shown(named), peft_config_name);
 }
 
-/// Returns the base's tensors under the names of architecture/inventory.h.
+/// Returns the base's tensors under the names of architecture/inventory.h, and any vision tower.
 std::shared_ptr<TensorSource> checked_base(ModelFiles& base, const ModelConfig& config) {
   struct Owner {
     Owner(std::unique_ptr<TensorSource> stored, const ModelConfig& shape, const std::string& origin)
@@ -96,7 +96,14 @@ std::shared_ptr<TensorSource> checked_base(ModelFiles& base, const ModelConfig& 
     StrictWeights strict;
   };
   const auto owner = std::make_shared<Owner>(std::move(base.weights), config, base.origin.string());
-  return {owner, &owner->strict};
+  auto tensors = std::make_shared<RenamedTensors>();
+  for (const NamedTensor& tensor : owner->strict.tensors()) {
+    tensors->add(tensor.name, {owner, &owner->strict}, tensor);
+  }
+  for (const NamedTensor& tensor : owner->strict.other_modalities()) {
+    tensors->add(tensor.name, {owner, owner->files.get()}, tensor);
+  }
+  return tensors;
 }
 
 /// The modules that an adapter holds in full may have another shape than the base's, and PEFT

@@ -12,9 +12,8 @@ namespace weft::hub {
 
 /// What a quantization_config says, if it names one of these two formats.
 ///
-///   fp8    NAME.weight is E4M3, and NAME.weight_scale_inv has a factor for each block of it, or
-///   one
-///          for all of it.
+///   fp8    NAME.weight is E4M3, and NAME.weight_scale_inv has a factor for each block of it,
+///          or one for all of it.
 ///   mxfp4  NAME_blocks is u8 [experts, out, in / 32, 16], with two E2M1 numbers in each byte, and
 ///          NAME_scales has a power of two for each 32. They stand for NAME, [experts, in, out].
 struct Quantization {

@@ -105,6 +105,7 @@ Machine make_machine(const std::string& gpu, const std::string& network, DType p
                   .multiprocessors = device.multiprocessors,
                   .ranks_per_node = on_a_node,
                   .flops = is_gpu ? peak_flops_of(device.title, precision) : cpu_core_flops,
+                  .fp32_flops = is_gpu ? peak_flops_of(device.title, DType::fp32) : cpu_core_flops,
                   .fp8_speedup = has_fp8(device.capability) ? 2.0 : 1.0,
                   .memory_bandwidth = 1e9 * device.memory_gb_s,
                   .node_bandwidth = 1e9 * device.node_gb_s,

@@ -27,6 +27,7 @@ struct Machine {
   std::optional<int64_t> host_bytes;    ///< One node's memory.
 
   double flops = 0;  ///< Dense FLOP/s in the run's precision, or in 16 bits for an fp8 run.
+  double fp32_flops = 0;
   double fp8_speedup = 1;
   double memory_bandwidth = 0;
   double node_bandwidth = 0;

@@ -29,6 +29,7 @@ constexpr double deterministic_backward_efficiency = 0.8;
 
 // The following figures are assumptions, not measurements.
 constexpr double blackwell_grouped_efficiency = 0.2;  // mma.sync has a quarter of the full rate.
+constexpr double blocked_attention_efficiency = 0.5;  // This is a fraction of the fp32 rate.
 constexpr double cpu_attention_efficiency = 0.3;
 constexpr double cpu_drag = 0.1;
 constexpr double persistent_gemm_drag = 0.5;  // Such a GEMM takes twice as long beside a call.
@@ -39,6 +40,10 @@ double attention_seconds(const Job& job, bool backward, Cost cost, const Attenti
   auto flops = static_cast<double>(cost.flops);
   if (!machine.gpu) return flops / (cpu_attention_efficiency * machine.flops);
   const bool on_hopper = shape.suits_hopper && is_hopper(machine.capability);
+  if (!on_hopper && !shape.suits_cudnn) {
+    // The backward pass makes the scores again, which adds a fifth product to its four.
+    return (backward ? 1.25 : 1) * flops / (blocked_attention_efficiency * machine.fp32_flops);
+  }
   const AttentionRate rate = on_hopper ? (backward ? hopper_backward : hopper_forward)
                                        : (backward ? cudnn_backward : cudnn_forward);
   // A query element and a key take four FLOPs, and twice as many in backward.

@@ -62,3 +62,14 @@ def test_the_flagship_plans_with_its_parameter_count(new_run, tmp_path, family):
     run = new_run(tmp_path / "config.json", {"train.micro-batch": 1, "train.global-batch": 1})
     plan = weft("plan", run.deck, "--ranks=1", "--gpu-memory=100TB", "--json").last_json()
     assert plan["parameters"] == expected
+
+
+def test_soft_capped_attention_is_planned_as_slow(new_run, tmp_path):
+    def attention_seconds(cap):
+        fields = {"model_type": "gemma2", "num_hidden_layers": 2, "attn_logit_softcapping": cap}
+        (tmp_path / "config.json").write_text(json.dumps(fields))
+        settings = {"train.precision": "bf16", "data.sequence-length": 4096}
+        run = new_run(tmp_path / "config.json", settings)
+        return weft("plan", run.deck, "--ranks=1", "--json").last_json()["estimated"]["attention_s"]
+
+    assert attention_seconds(50.0) > 8 * attention_seconds(None)

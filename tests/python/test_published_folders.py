@@ -88,6 +88,26 @@ def test_a_multimodal_model_trains_its_text_model_and_keeps_the_rest(
         assert torch.equal(tuned.get_parameter(name), before) != is_text, name
 
 
+def test_a_text_model_cut_out_of_a_multimodal_one_loads(new_run, tokens, tmp_path):
+    from safetensors.numpy import load_file
+
+    from harness import reference
+
+    write_multimodal(tmp_path / "published", "qwen3_5_moe")
+    model = reference.load(tmp_path / "published")
+    model.save_pretrained(tmp_path / "text")
+    assert config_in(tmp_path / "text")["model_type"] == "qwen3_5_moe_text"
+    assert "model.language_model.norm.weight" in load_file(tmp_path / "text/model.safetensors")
+    edit_config(tmp_path / "text", architectures=["Qwen3_5MoeForConditionalGeneration"])
+
+    run = new_run(tmp_path / "text")
+    run.train()
+    loss = reference.loss_of(model, next(reference.batches_in_order(tokens, 4, 16)))
+    assert run.column("loss") == [pytest.approx(loss.item(), abs=1e-5)]
+    weft("export", run.dir, tmp_path / "tuned")
+    assert type(load_strictly(tmp_path / "tuned")) is type(model)
+
+
 def test_block_scaled_fp8_is_widened_and_prediction_layers_are_named(new_run, tmp_path):
     import torch
     from safetensors.torch import load_file, save_file
@@ -176,10 +196,13 @@ def test_an_adapter_of_a_multimodal_model_loads_in_peft(new_run, tokens, tmp_pat
     run.train({"run.stop-at": 1})
     weft("export", run.dir, tmp_path / "adapter", "--adapter")
     weft("export", run.dir, tmp_path / "merged")
+    weft("export", tmp_path / "adapter", tmp_path / "reopened")
     run.train()
     batch = list(itertools.islice(reference.batches_in_order(tokens, 4, 16), 2))[1]
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
-    for model in (adapted, load_strictly(tmp_path / "merged")):
+    merged = [load_strictly(tmp_path / name) for name in ("merged", "reopened")]
+    assert {type(model) for model in merged} == {type(base)}
+    for model in (adapted, *merged):
         assert reference.loss_of(model, batch).item() == pytest.approx(
             run.column("loss")[1], abs=1e-5
         )

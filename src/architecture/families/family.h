@@ -68,6 +68,9 @@ inline constexpr const char* extended_type = "weft";
 
 /// The model types whose text_config weft reads.
 std::vector<std::string_view> multimodal_types();
+/// Whether `name` is the class of the multimodal model around this family. A text model that was
+/// cut out of such a model may still name it in `architectures`.
+bool is_wrapper_class(const std::string& name, const std::string& family);
 /// Fills in the prefixes of a text model that is part of a multimodal one.
 void read_wrapper(const nlohmann::json& values, ModelConfig& config);
 

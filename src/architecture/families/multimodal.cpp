@@ -13,7 +13,7 @@ using nlohmann::json;
 struct Wrapper {
   std::string_view model_type;
   std::string_view text_type;  ///< The default of text_config.model_type.
-  std::string_view class_prefix;
+  std::string_view class_name;
   bool ties_embeddings;  ///< The default of tie_word_embeddings.
   /// What the published files have in place of "model." and before "lm_head.".
   std::string_view trunk_prefix;
@@ -21,10 +21,14 @@ struct Wrapper {
 };
 
 constexpr Wrapper wrappers[] = {
-    {"gemma3", "gemma3_text", "Gemma3", true, "language_model.model.", "language_model."},
-    {"mistral3", "mistral", "Mistral3", true, "language_model.model.", "language_model."},
-    {"qwen3_5", "qwen3_5_text", "Qwen3_5", false, "model.language_model.", ""},
-    {"qwen3_5_moe", "qwen3_5_moe_text", "Qwen3_5Moe", false, "model.language_model.", ""},
+    {"gemma3", "gemma3_text", "Gemma3ForConditionalGeneration", true, "language_model.model.",
+     "language_model."},
+    {"mistral3", "mistral", "Mistral3ForConditionalGeneration", true, "language_model.model.",
+     "language_model."},
+    {"qwen3_5", "qwen3_5_text", "Qwen3_5ForConditionalGeneration", false, "model.language_model.",
+     ""},
+    {"qwen3_5_moe", "qwen3_5_moe_text", "Qwen3_5MoeForConditionalGeneration", false,
+     "model.language_model.", ""},
 };
 
 const Wrapper* wrapper_of(const json& config) {
@@ -41,6 +45,12 @@ std::vector<std::string_view> families::multimodal_types() {
   std::vector<std::string_view> types;
   for (const Wrapper& wrapper : wrappers) types.push_back(wrapper.model_type);
   return types;
+}
+
+bool families::is_wrapper_class(const std::string& name, const std::string& family) {
+  return std::ranges::any_of(wrappers, [&](const Wrapper& wrapper) {
+    return wrapper.class_name == name && wrapper.text_type == family;
+  });
 }
 
 void families::read_wrapper(const json& values, ModelConfig& config) {
@@ -77,8 +87,7 @@ json multimodal_config(json text) {
   json config = text.at(multimodal_key);
   text.erase(multimodal_key);
   text.erase("architectures");
-  config["architectures"] = {
-      fmt::format("{}ForConditionalGeneration", wrapper_of(config)->class_prefix)};
+  config["architectures"] = {std::string(wrapper_of(config)->class_name)};
   for (const char* key : {"tie_word_embeddings", "dtype", "torch_dtype"}) config[key] = text[key];
   if (config.contains("eos_token_id")) config["eos_token_id"] = text.value("eos_token_id", json());
   config["text_config"] = std::move(text);

@@ -31,6 +31,7 @@ bool fits_task(const std::string& name, const ModelConfig& model) {
   if (name == class_names(model).headless) return true;
   switch (model.task) {
     case ModelTask::causal:
+      if (families::is_wrapper_class(name, model.family)) return true;
       return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") ||
              name.ends_with("DoubleHeadsModel") || name.ends_with("WithValueHead");
     case ModelTask::masked:
