@@ -1,6 +1,7 @@
 #include "architecture/inventory.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "architecture/tuning.h"
 
@@ -64,6 +65,7 @@ class Inventory {
     bool ends_branch = false;  ///< Whether its output is added to the residual stream.
     bool stays_fp32 = false;
     bool skips_fp8 = false;
+    std::vector<int64_t> fuses;  ///< See FusedOutputs::widths.
   };
 
   AttentionModules attention() {
@@ -80,14 +82,19 @@ class Inventory {
   AttentionModules delta_net() {
     const DeltaNetConfig& net = config_.delta_net;
     const std::string& prefix = names_.delta_net;
+    // Qwen3-Next has only two matrices, which hold everything of one key head after another.
+    const bool by_head = names_.delta_in.size() == 2;
     const auto widths =
-        names_.delta_in.size() == 2
-            ? std::vector{net.channels() + net.values(), 2 * net.value_heads}
-            : std::vector{net.channels(), net.values(), net.value_heads, net.value_heads};
+        by_head ? std::vector{net.channels() + net.values(), 2 * net.value_heads}
+                : std::vector{net.channels(), net.values(), net.value_heads, net.value_heads};
+    const int64_t head_values = net.values() / net.key_heads;
+    const Options qkv{
+        .fuses = by_head ? std::vector{net.key_size, net.key_size, head_values, head_values}
+                         : std::vector{net.keys(), net.keys(), net.values()}};
     DeltaNetModules modules;
     for (size_t part = 0; part < widths.size(); ++part) {
-      modules.in.push_back(
-          linear(prefix + names_.delta_in[part], config_.hidden, widths[part], {}));
+      modules.in.push_back(linear(prefix + names_.delta_in[part], config_.hidden, widths[part],
+                                  part == 0 ? qkv : Options{}));
     }
     // The taps decay like a matrix but are none, so they have the role of the other tables.
     modules.conv = {declare({.tensor = {prefix + "conv1d.weight", {net.channels(), 1, net.taps}},
@@ -109,14 +116,18 @@ class Inventory {
   AttentionModules attention_inputs() {
     const int64_t queries = config_.heads * config_.head_size;
     const int64_t keys = config_.kv_heads * config_.head_size;
-    const bool transposed = config_.transposed_matrices;
     const auto widths = names_.qkv.size() == 1
                             ? std::vector{queries + 2 * keys}
                             : std::vector{(config_.gated_attention ? 2 : 1) * queries, keys, keys};
+    Options options{.bias = config_.qkv_bias, .transposed = config_.transposed_matrices};
+    if (config_.qkv_by_head) {
+      options.fuses.assign(3, config_.head_size);
+    } else if (widths.size() == 1) {
+      options.fuses = {queries, keys, keys};
+    }
     AttentionModules modules;
     for (size_t part = 0; part < widths.size(); ++part) {
-      modules.qkv.push_back(linear(names_.qkv.at(part), config_.hidden, widths[part],
-                                   {.bias = config_.qkv_bias, .transposed = transposed}));
+      modules.qkv.push_back(linear(names_.qkv.at(part), config_.hidden, widths[part], options));
     }
     const bool spans_heads = config_.qk_norm_spans_heads;
     modules.query_norm = norm(names_.query_norm, spans_heads ? queries : config_.head_size);
@@ -126,20 +137,21 @@ class Inventory {
 
   AttentionModules latent_inputs() {
     const auto latent = [&](const TensorNames::Latent& names, int64_t rank, int64_t beside,
-                            int64_t head_outputs) {
+                            const std::vector<int64_t>& head_widths) {
+      const int64_t head_outputs = std::reduce(head_widths.begin(), head_widths.end());
       LatentModules modules{.down = linear(names.down, config_.hidden, rank + beside,
                                            {.bias = config_.qkv_bias, .skips_fp8 = true}),
                             .norm = norm(names.norm, rank),
                             .up = linear(names.up, rank > 0 ? rank : config_.hidden,
-                                         config_.heads * head_outputs, {})};
+                                         config_.heads * head_outputs, {.fuses = head_widths})};
       modules.norm.epsilon = config_.latent.norm_epsilon;
       return modules;
     };
     const int64_t shared = config_.rotary_size();
     return {.latent_query =
-                latent(names_.latent_query, config_.latent.query_rank, 0, config_.head_size),
+                latent(names_.latent_query, config_.latent.query_rank, 0, {config_.head_size}),
             .latent_kv = latent(names_.latent_kv, config_.latent.kv_rank, shared,
-                                config_.head_size - shared + config_.value_size())};
+                                {config_.head_size - shared, config_.value_size()})};
   }
 
   FeedForwardModules feed_forward(int64_t layer) {
@@ -221,7 +233,8 @@ class Inventory {
              .role = prefix_.empty() ? ParameterRole::embedding : ParameterRole::hidden_matrix,
              .init = {.deviation = deviation},
              .stays_fp32 = options.stays_fp32,
-             .skips_fp8 = options.skips_fp8}),
+             .skips_fp8 = options.skips_fp8,
+             .fused = {options.fuses, options.transposed}}),
         .transposed = options.transposed};
     if (options.bias) module.bias = bias(name, out);
     if (!prefix_.empty() && !options.stays_fp32) block_matrices_.push_back(module);

@@ -21,19 +21,25 @@ namespace {
 constexpr int64_t largest_gpu_side = 4096;
 constexpr int64_t largest_cpu_side = 128;
 constexpr int64_t least_side = 8;
-// With 256 terms of whole numbers up to 127, every partial sum is exact in fp32.
+// With 256 terms of whole numbers up to 127, every partial sum is exact in fp32. The product then
+// has the same bits in any order of summation, which depends on the library and on the threads.
 constexpr int64_t deepest_probe = 256;
 constexpr int largest_factor = 127;
+// This power of two keeps the product within the range of fp16.
+constexpr float factor_unit = 1.0F / 64;
 
-bool multiplies_exactly(Stream& stream, DType dtype, int64_t side, uint64_t seed) {
+/// Fills `product` with x x^T for a random x, and returns whether its sum is the known one.
+bool multiply_exactly(Stream& stream, DType dtype, uint64_t seed, const Tensor& product) {
+  const int64_t side = product.rows;
   const int64_t depth = std::min(side, deepest_probe);
   std::minstd_rand random(static_cast<uint32_t>(seed));
   std::vector<float> values(side * depth);
   std::vector<double> column_sums(depth);
   for (int64_t row = 0; row < side; ++row) {
     for (int64_t col = 0; col < depth; ++col) {
-      const int value = static_cast<int>(random() % (2 * largest_factor + 1)) - largest_factor;
-      values[row * depth + col] = static_cast<float>(value);
+      const int whole = static_cast<int>(random() % (2 * largest_factor + 1)) - largest_factor;
+      const float value = static_cast<float>(whole) * factor_unit;
+      values[row * depth + col] = value;
       column_sums[col] += value;
     }
   }
@@ -43,7 +49,6 @@ bool multiplies_exactly(Stream& stream, DType dtype, int64_t side, uint64_t seed
 
   const Buffer wide = stream.allocate(DType::fp32, side, depth);
   const Buffer x = stream.allocate(dtype, side, depth);
-  const Buffer product = stream.allocate(DType::fp32, side, side);
   const Buffer total = stream.allocate(DType::fp64, 1, 1);
   stream.transfer(Tensor::over(values.data(), DType::fp32, side, depth), wide);
   kernels::copy(stream, wide, x);
@@ -56,30 +61,26 @@ bool multiplies_exactly(Stream& stream, DType dtype, int64_t side, uint64_t seed
   return actual == expected;
 }
 
-uint32_t checksum_of_layers(Stream& stream, DType dtype, int64_t side, uint64_t seed) {
-  const int64_t depth = std::min(side, deepest_probe);
-  const Buffer wide = stream.allocate(DType::fp32, side, side);
-  const Buffer first = stream.allocate(dtype, side, side);
-  const Buffer second = stream.allocate(dtype, side, side);
+/// Passes the fp32 `values` through a norm and an activation, and sums their bits before and after.
+uint32_t checksum_of_layers(Stream& stream, DType dtype, uint64_t seed, const Tensor& values) {
+  const int64_t side = values.rows;
+  const Buffer rounded = stream.allocate(dtype, side, side);
+  const Buffer normed = stream.allocate(dtype, side, side);
   const Buffer weight = stream.allocate(DType::fp32, 1, side);
   const Buffer statistics = stream.allocate(DType::fp32, side, 2);
   const Buffer sums = stream.allocate(DType::i32, kernels::checksum_rows, kernels::checksum_cols);
-  kernels::fill(stream, 0, sums);
-  const auto add_to_sums = [&](const Tensor& values) {
-    kernels::copy(stream, values, wide);
+  const auto add_to_sums = [&] {
     kernels::update(stream, {.rule = kernels::UpdateFormula::checksum},
-                    {.master = wide, .checksums = sums});
+                    {.master = values, .checksums = sums});
   };
-
-  kernels::fill_normal(stream, {.seed = seed, .index_stride = depth}, wide.col_range(0, depth));
-  kernels::fill_normal(stream, {.seed = seed, .purpose = 1}, weight);
-  const Tensor x = first.col_range(0, depth);
-  kernels::copy(stream, wide.col_range(0, depth), x);
-  kernels::gemm(stream, {.a = x, .b = x, .transpose_b = true, .out = second});
-  add_to_sums(second);
-  kernels::norm_forward(stream, {.epsilon = 1e-6F, .weight = weight}, second, first, statistics);
-  kernels::activation_forward(stream, {}, first, second);
-  add_to_sums(second);
+  kernels::fill(stream, 0, sums);
+  add_to_sums();
+  kernels::copy(stream, values, rounded);
+  kernels::fill_normal(stream, {.seed = seed}, weight);
+  kernels::norm_forward(stream, {.epsilon = 1e-6F, .weight = weight}, rounded, normed, statistics);
+  kernels::activation_forward(stream, {}, normed, rounded);
+  kernels::copy(stream, rounded, values);
+  add_to_sums();
 
   std::array<uint32_t, kernels::checksum_rows * kernels::checksum_cols> words{};
   stream.transfer(sums, Tensor::over(words.data(), DType::i32, sums.rows, sums.cols));
@@ -105,15 +106,17 @@ int64_t probe_side(Device& device) {
 
 ProbeResult run_probe(Device& device, DType dtype, int64_t side, uint64_t seed) {
   const DeterministicScope deterministic(device);
-  return {multiplies_exactly(device.compute(), dtype, side, seed),
-          checksum_of_layers(device.compute(), dtype, side, seed)};
+  Stream& compute = device.compute();
+  const Buffer product = compute.allocate(DType::fp32, side, side);
+  const bool is_exact = multiply_exactly(compute, dtype, seed, product);
+  return {is_exact, checksum_of_layers(compute, dtype, seed, product)};
 }
 
 std::string device_kind(const Device& device) {
   Digest kind;
   kind.add(device.name());
   if (device.options().gpu) return kind.text();
-  // The kernels and the BLAS library choose their instructions by the processor's model and flags.
+  // The kernels choose their instructions by the processor's model and flags.
   const std::set<std::string> fields{"model name", "flags", "Features", "CPU part"};
   std::ifstream processors("/proc/cpuinfo");
   for (std::string line; std::getline(processors, line) && !line.empty();) {

@@ -10,8 +10,8 @@ namespace weft {
 struct ProbeResult {
   /// Whether a product of whole numbers, which every sound device computes exactly, was right.
   bool is_exact = true;
-  /// A checksum of a rounded product, a norm and an activation. It is equal on sound devices of one
-  /// kind.
+  /// A checksum of that product, and of a norm and an activation of it. It is equal on sound
+  /// devices of one kind.
   uint32_t checksum = 0;
 };
 

@@ -1,5 +1,7 @@
 // The part of Chunk that runs an update rule on its shard.
 #include <algorithm>
+#include <map>
+#include <string_view>
 #include <utility>
 
 #include "base/hash.h"
@@ -10,15 +12,22 @@
 namespace weft {
 
 void Chunk::list_segments(uint64_t seed) {
+  std::map<std::string_view, const FusedOutputs*> fused;
+  for (const ChunkSlot& slot : spec_.slots) {
+    for (const ParameterPart& part : slot.parameter->spec.parts)
+      fused[part.tensor.name] = &part.fused;
+  }
   visit_segments(held_first_, master_, space_, [&](const ParameterSpec&, const Segment& segment) {
+    const MatrixBox matrix =
+        find_matrix(segment.tensor, *fused.at(segment.tensor.name), segment.box);
     Digest key;
     key.add(static_cast<int64_t>(seed));
     key.add(segment.tensor.name);
     segments_.push_back({.offset = segment.values.as<float>() - master_.as<float>(),
                          .stride = segment.values.stride,
                          .box = segment.box,
-                         .tensor_rows = segment.tensor.rows(),
                          .tensor_cols = segment.tensor.cols(),
+                         .longer_side = std::max(matrix.rows, matrix.cols),
                          .random_key = key.value()});
   });
 }

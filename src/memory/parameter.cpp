@@ -1,6 +1,7 @@
 #include "memory/parameter.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace weft {
 namespace {
@@ -26,6 +27,22 @@ Box overlap(const Box& a, const Box& b) {
 }
 
 }  // namespace
+
+MatrixBox find_matrix(const NamedTensor& tensor, const FusedOutputs& fused, const Box& box) {
+  MatrixBox found{.rows = tensor.rows(), .cols = tensor.cols(), .box = box};
+  const std::vector<int64_t>& widths = fused.widths;
+  if (widths.size() < 2) return found;
+  int64_t& outputs = fused.are_cols ? found.cols : found.rows;
+  int64_t& first = fused.are_cols ? found.box.col : found.box.row;
+  const int64_t period = std::accumulate(widths.begin(), widths.end(), int64_t{0});
+  int64_t offset = first % period;
+  while (offset >= widths[found.matrix]) offset -= widths[found.matrix++];
+  const int64_t width = widths[found.matrix];
+  expect(offset + (fused.are_cols ? box.cols : box.rows) <= width, "a box of one fused matrix");
+  outputs = outputs / period * width;
+  first = first / period * width + offset;
+  return found;
+}
 
 Parameter& ParameterTable::declare(ParameterSpec spec) {
   const ParameterPart first = spec.parts.at(0);

@@ -12,12 +12,31 @@
 
 namespace weft {
 
+/// How a named tensor fuses several matrices, as GPT-2's c_attn fuses Q, K and V. Its outputs go to
+/// the matrices in turn, `widths[i]` of them to matrix i, and round again until none is left.
+struct FusedOutputs {
+  std::vector<int64_t> widths;  ///< It may be empty if the tensor is one matrix.
+  bool are_cols = false;        ///< Whether the tensor is [in, out] instead of [out, in].
+};
+
+/// A box of one of the matrices of a named tensor.
+struct MatrixBox {
+  int64_t matrix = 0;  ///< Its number in the tensor.
+  int64_t rows = 0;    ///< This and `cols` are the whole matrix's.
+  int64_t cols = 0;
+  Box box;
+};
+
+/// Finds the matrix that holds a box of `tensor`. The box must lie within one turn of that matrix.
+MatrixBox find_matrix(const NamedTensor& tensor, const FusedOutputs& fused, const Box& box);
+
 /// A box of a named tensor, which is stored in a parameter's matrix starting at (row, col).
 struct ParameterPart {
   NamedTensor tensor;
   Box box;
   int64_t row = 0;
   int64_t col = 0;
+  FusedOutputs fused;
 };
 
 /// What a parameter is to the optimizer, which may choose an update rule by it.
@@ -46,6 +65,7 @@ struct TensorSpec {
   bool frozen = false;
   bool stays_fp32 = false;  ///< Whether it is used in fp32, whatever the working precision.
   bool skips_fp8 = false;   ///< Whether this matrix of a block stays in 16 bits in an fp8 run.
+  FusedOutputs fused;
 };
 
 /// This rank's shard of a parameter, which has the same shape on all ranks of a stage. Elements

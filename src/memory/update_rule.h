@@ -31,9 +31,9 @@ struct ShardSegment {
   int64_t offset = 0;
   int64_t stride = 0;
   Box box;
-  int64_t tensor_rows = 0;
   int64_t tensor_cols = 0;
-  int64_t random_key = 0;  ///< A hash of the run's seed and the tensor's name.
+  int64_t longer_side = 0;  ///< Of the segment's matrix, which may be one of several in the tensor.
+  int64_t random_key = 0;   ///< A hash of the run's seed and the tensor's name.
 
   Tensor in(const Tensor& shard) const {
     return shard ? Tensor{shard.col_range(offset, 1).data, shard.dtype, box.rows, box.cols, stride}

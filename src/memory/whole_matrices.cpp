@@ -87,17 +87,19 @@ WholeMatrices::Round WholeMatrices::plan_round(std::vector<Chunk*> chunks, const
     const Chunk* chunk;
     const ChunkSlot* slot;
     const ParameterPart* part;
+    Box box;  ///< In its matrix.
   };
   // The largest shapes come first, so that the ranks that get one more of them get fewer others.
   using Shape = std::pair<int64_t, int64_t>;
   const auto is_larger = [](const Shape& a, const Shape& b) {
     return std::pair(a.first * a.second, a.first) > std::pair(b.first * b.second, b.first);
   };
-  std::map<Shape, std::map<std::string, std::vector<Source>>, decltype(is_larger)> by_shape;
+  using Name = std::pair<std::string, int64_t>;
+  std::map<Shape, std::map<Name, std::vector<Source>>, decltype(is_larger)> by_shape;
   for (const Chunk* chunk : chunks) {
     visit_parts(*chunk, [&](const ChunkSlot& slot, const ParameterPart& part) {
-      const NamedTensor& tensor = part.tensor;
-      by_shape[{tensor.rows(), tensor.cols()}][tensor.name].push_back({chunk, &slot, &part});
+      const auto [matrix, rows, cols, box] = find_matrix(part.tensor, part.fused, part.box);
+      by_shape[{rows, cols}][{part.tensor.name, matrix}].push_back({chunk, &slot, &part, box});
     });
   }
 
@@ -126,12 +128,14 @@ WholeMatrices::Round WholeMatrices::plan_round(std::vector<Chunk*> chunks, const
         batch.own_count += owner == tensor_ranks_->rank() ? 1 : 0;
         for (const Source& source : *sources) {
           const int holders = source.slot->parameter->spec.replication.tensor_ranks;
+          Box in_stacks = source.box;
+          in_stacks.row += (owner * batch.depth + index / width) * batch.rows;
           batch.parts.push_back(round.parts.size());
           round.parts_of[source.chunk].push_back(round.parts.size());
           round.parts.push_back({.slot = source.slot,
                                  .source = source.part,
                                  .sends = mesh.rank() % holders == 0,
-                                 .stack_row = (owner * batch.depth + index / width) * batch.rows});
+                                 .in_stacks = in_stacks});
         }
       }
     }
@@ -176,9 +180,8 @@ void WholeMatrices::transform(Round& round, const Batch& batch) {
     for (const size_t number : batch.parts) {
       const Part& part = round.parts[number];
       if (!part.sends) continue;
-      const Box& box = part.source->box;
-      visitor(part.values,
-              stacks.row_range(part.stack_row + box.row, box.rows).col_range(box.col, box.cols));
+      const Box& box = part.in_stacks;
+      visitor(part.values, stacks.row_range(box.row, box.rows).col_range(box.col, box.cols));
     }
   };
   const auto communicate = [&](const auto& collective) {

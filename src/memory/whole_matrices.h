@@ -7,9 +7,9 @@
 
 namespace weft {
 
-/// Updates the chunks whose rule works on whole named matrices, as Muon does. ZeRO and tensor
-/// parallelism spread a matrix over many ranks, so it is assembled on one of them, its owner, which
-/// transforms it and hands the result back.
+/// Updates the chunks whose rule works on whole matrices, as Muon does. A matrix is a named tensor,
+/// or one of those that it fuses. ZeRO and tensor parallelism spread a matrix over many ranks, so
+/// it is assembled on one of them, its owner, which transforms it and hands the result back.
 ///
 /// The ranks that hold a set of matrices form a grid. Each tensor group in it holds every matrix
 /// once, and the groups are replicas of each other. The work is done in rounds of a few chunks,
@@ -40,7 +40,7 @@ class WholeMatrices {
     const ParameterPart* source = nullptr;
     /// Of several tensor ranks that hold the same box, only the first sends it.
     bool sends = false;
-    int64_t stack_row = 0;  ///< The matrix's first row among the stacks of the whole tensor group.
+    Box in_stacks;  ///< Its place among the stacks of the whole tensor group.
     Buffer values;
   };
 

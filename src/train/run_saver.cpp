@@ -1,17 +1,22 @@
 #include "train/run_saver.h"
 
+#include <utility>
+
 #include "base/clock.h"
 #include "base/units.h"
 #include "engine/saved_state.h"
 #include "optim/learning_rate.h"
 #include "train/output/metrics.h"
+#include "train/restore.h"
 
 namespace weft {
 
-RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress)
+RunSaver::RunSaver(const Run& run, CheckpointState& state, Progress& progress,
+                   std::function<void()> audit)
     : run_(run),
       state_(state),
       progress_(progress),
+      audit_(std::move(audit)),
       writer_(run.world, run.engine.device(), run.lock, run.settings.checkpoint,
               checkpoint_tensors(run.engine.options())),
       saved_step_(state.step) {
@@ -70,6 +75,7 @@ bool RunSaver::is_kept_for_good(int64_t step) const {
 void RunSaver::save() {
   finish();
   if (!may_save_ || state_.step == saved_step_) return;
+  audit_();
   try {
     start_save();
   } catch (const AgreedError& error) {
@@ -82,6 +88,8 @@ void RunSaver::start_save() {
   has_checkpoint_ = true;
   if (validation_ && validation_->step == saved_step_) add_validation_loss(validation_->loss);
   history_.record_in(state_);
+  state_.records[spike_window_record] = run_.optimizer.spike_window().text();
+  if (run_.settings.optimizer.spike_sigma == 0) state_.records.erase(spike_window_record);
   const std::optional<int64_t> rise = history_.step_before_rise();
   if (std::exchange(announced_rise_, rise) != rise && rise) {
     progress_.note(fmt::format(
@@ -108,6 +116,7 @@ void RunSaver::save_again(const AgreedError& error) {
     throw AgreedError(error);
   }
   progress_.note(fmt::format("warning: {}\n  Saving once more.", error.what()));
+  if (saved_step_ != state_.step) audit_();
   start_save();
   announce(writer_.finish());
   may_save_ = true;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 
 #include "checkpoint/retention.h"
 #include "checkpoint/writer.h"
@@ -14,8 +15,8 @@ namespace weft {
 class RunSaver {
  public:
   /// The constructor, save(), poll() and finish() are collective. The training loop keeps `state`
-  /// up to date.
-  RunSaver(const Run& run, CheckpointState& state, Progress& progress);
+  /// up to date. `audit` runs before a step is saved, and throws if it must not be.
+  RunSaver(const Run& run, CheckpointState& state, Progress& progress, std::function<void()> audit);
 
   /// These two record the losses of the current step, which decide what pruning keeps.
   void add_training_loss(double loss) { history_.add_training_loss(state_.step, loss); }
@@ -46,6 +47,7 @@ class RunSaver {
   const Run& run_;
   CheckpointState& state_;
   Progress& progress_;
+  std::function<void()> audit_;
   CheckpointWriter writer_;
   LossHistory history_;                                ///< Only rank 0's copy is saved.
   std::string validation_set_;                         ///< Its fingerprint, on rank 0.

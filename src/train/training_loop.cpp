@@ -20,7 +20,6 @@
 #include "train/output/speed_summary.h"
 #include "train/output/step_profile.h"
 #include "train/replay.h"
-#include "train/restore.h"
 #include "train/run_saver.h"
 #include "train/run_start.h"
 #include "train/setup.h"
@@ -91,7 +90,9 @@ class TrainingLoop {
         progress_(state_.step, last_step_, run.world.rank() == 0 ? stdout : nullptr),
         slow_ranks_(run.world, run.network, settings_.layout),
         speed_(device_, run.engine.mesh(), run.planned_tokens_per_s) {
-    if (!settings_.checkpoint.off()) saver_.emplace(run, state_, progress_);
+    if (!settings_.checkpoint.off()) {
+      saver_.emplace(run, state_, progress_, [this] { run_audit(AuditDepth::as_they_are); });
+    }
     if (settings_.run.profile) profile_.emplace(device_.profile());
   }
 
@@ -370,6 +371,7 @@ class TrainingLoop {
     line["valid"] = score->sources_as_json();
     const double loss = score->means.at("loss");
     if (!std::isfinite(loss)) {
+      run_audit(AuditDepth::as_they_are);  // A fault would be the likelier cause.
       throw NotFinite(
           fmt::format("the validation of step {} is not finite: its loss is {}. Lower "
                       "optimizer.lr, or try a wider train.precision",
@@ -383,13 +385,6 @@ class TrainingLoop {
     stall_seconds_ = between_steps([&] {
       // Otherwise a node's crash could leave the checkpoint ahead of the metrics.
       if (metrics_log_) keep_error([&] { metrics_log_->sync(); });
-      if (state_.step >= first_step_) {
-        // An earlier save is published first, since it has passed its own audit.
-        saver_->finish();
-        run_audit(AuditDepth::as_they_are);
-      }
-      state_.records[spike_window_record] = run_.optimizer.spike_window().text();
-      if (settings_.optimizer.spike_sigma == 0) state_.records.erase(spike_window_record);
       saver_->save();
     });
   }

@@ -1,12 +1,16 @@
 """Faulty hardware is caught before it reaches a checkpoint, and sound hardware is left alone."""
 
+import errno
 import re
 
+import h5py
 import pytest
 
+from endless_runs import step_of
 from faults import faulty_rank
-from harness import assert_identical, is_cuda_build, random_tokens, weft, write_megatron
+from harness import assert_identical, is_cuda_build, launch, random_tokens, weft, write_megatron
 from harness.models import edited_weights
+from preloads import preloading
 
 SETTINGS = {
     "train.steps": 8,
@@ -81,6 +85,47 @@ def test_a_healthy_run_is_not_accused(new_run, tiny_config):
     run.train({"run.stop-at": 8, "memory.zero": 3, "memory.placement": "host"}, ranks=2)
     run.train({"parallel.tensor": 2, "parallel.expert": 2}, ranks=2)
     assert set(run.column("skipped")[:8]) == {True, False}
+
+
+def test_ranks_may_sum_in_different_orders(new_run, tiny_config, tmp_path, monkeypatch):
+    """One rank's BLAS library has a kernel without FMA, and another rank has more threads."""
+    wrapper = tmp_path / "unlike.sh"
+    wrapper.write_text(
+        '[ "$OMPI_COMM_WORLD_RANK" != 1 ] || export OPENBLAS_CORETYPE=Nehalem\n'
+        '[ "$OMPI_COMM_WORLD_RANK" != 2 ] || export OMP_NUM_THREADS=3\n'
+        'exec "$@"\n'
+    )
+    monkeypatch.setattr(launch, "RANK_WRAPPER", ["sh", str(wrapper), *launch.RANK_WRAPPER])
+    # The probe is as large as the step's activations allow.
+    settings = {"train.steps": 2, "run.audit-every": 1, "data.sequence-length": 64}
+    settings |= {"train.global-batch": 12, "train.micro-batch": 4}
+    new_run(tiny_config("llama"), settings).train(ranks=3)
+
+
+def test_a_save_that_is_made_again_is_audited(new_run, tiny_config, unbroken):
+    """The background save of step 5 fails, and the next try holds whatever step the run is at."""
+
+    def train(fault_step, expect):
+        settings = {"checkpoint.every": 5, "checkpoint.async": True, "optimizer.spike-sigma": 6}
+        run = new_run(tiny_config("llama"), SETTINGS | settings)
+        fault = faulty_rank(run, "rounding", 1, [fault_step])
+        failure = preloading(
+            "failing_file",
+            FAILING_PATH="/index.h5",
+            FAILING_ERRNO=errno.EIO,
+            FAILING_AFTER=run.deck,
+            FAILING_MARK=run.folder / "failed",
+            FAILING_ONCE=1,
+        )
+        both = {"LD_PRELOAD": f"{fault['LD_PRELOAD']} {failure['LD_PRELOAD']}"}
+        assert "once more" in run.train(ranks=2, env=fault | failure | both, expect=expect).stdout
+        return run.checkpoints()
+
+    assert all(step_of(checkpoint) == 5 for checkpoint in train(6, expect=69))
+    for checkpoint in train(99, expect=0):
+        with h5py.File(checkpoint / "index.h5") as index:
+            window = index["records"].attrs["spike window"]
+        assert len(window.splitlines()) == step_of(checkpoint)
 
 
 def test_audits_change_no_bit(new_run, tiny_config, unbroken):

@@ -115,7 +115,10 @@ def test_every_other_file_has_one_writer(new_run, tiny_config, network_disk, tmp
     run.train(data, ranks=2, env=env)
     writes = [call for call in logged_calls(tmp_path) if call.name == "write"]
     others = [call for call in writes if "/shard-" not in call.path]
-    assert {call.rank for call in others} == {0}
+    # The ranks share the files to tokenise among them.
+    assert {call.rank for call in others if "/cache/" not in call.path} == {0}
+    writers = {(call.inode, call.rank) for call in others}
+    assert len(writers) == len({call.inode for call in others})
     files = [path for path in [*run.dir.rglob("*"), *run.folder.glob("cache/*")] if path.is_file()]
     assert any(path.suffix == ".tokens" for path in files)
     assert {path.stat().st_ino for path in files} <= {call.inode for call in writes}

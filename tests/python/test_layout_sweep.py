@@ -7,16 +7,20 @@ Every run's peak memory is also compared with what `weft plan` says.
 
 import functools
 import itertools
+import statistics
 
 import pytest
 
 from harness import (
     SMOOTH_EPS,
     assert_identical,
+    assert_same_metrics,
     assert_same_training,
     assert_tensors_close,
     is_cuda_build,
+    relative_errors,
 )
+from harness.compare import MUON_ROUNDING
 from harness.models import DROPOUT
 from harness.sweep import (
     EXPERTS,
@@ -28,6 +32,7 @@ from harness.sweep import (
     possible_cases,
     possible_expert_cases,
     ranks_of,
+    values_in,
 )
 from preloads import dirty_memory
 
@@ -68,6 +73,7 @@ FIRST_STEP = {"optimizer.lr": 0, "run.stop-at": 1}
 LATER_STEPS = {"run.allow-change": "optimizer.lr"}
 CASES = covering_cases(possible_cases())
 EXPERT_CASES = covering_cases(possible_expert_cases(), expert_pairs_in)
+MUON_CASES = covering_cases(possible_expert_cases(), values_in)
 
 # Every feature, in few launches of few ranks.
 SHORT_SWEEP = [
@@ -192,6 +198,20 @@ UNEVEN_SWEEP = [
     ),
 ]
 
+# Muon assembles matrices from hybrid shards, from replicated KV heads and from offloaded experts.
+SHORT_MUON_SWEEP = [
+    ({"family": "gpt2"}, {"data": 2, "parallel.context": 2, "memory.zero": 3, **HYBRID}),
+    (
+        {"family": "llama-moe"},
+        {
+            "parallel.tensor": 4,
+            "parallel.expert": 2,
+            "parallel.expert-tensor": 2,
+            "memory.placement": "host",
+        },
+    ),
+]
+
 
 def name_of(case):
     return ",".join(
@@ -225,9 +245,12 @@ def train(run, case, overrides):
 
 @pytest.fixture(scope="module")
 def train_under(new_run, tiny_config):
-    def trained(family, first, later):
+    def trained(family, first, later, optimizer="adamw"):
         dense = family.removesuffix("-moe")
         settings = SETTINGS if family == dense else SETTINGS | WITH_EXPERTS
+        if optimizer == "muon":
+            # A third step would begin with weights that a flipped rounding has already changed.
+            settings = settings | {"optimizer.name": "muon", "train.steps": 2, "optimizer.lr": 0.01}
         run = new_run(tiny_config(dense, **MODELS[family]), settings)
         train(run, first, FIRST_STEP)
         train(run, later, LATER_STEPS)
@@ -238,7 +261,7 @@ def train_under(new_run, tiny_config):
 
 @pytest.fixture(scope="module")
 def baseline(train_under):
-    return functools.cache(lambda family: train_under(family, {}, {}))
+    return functools.cache(lambda family, *optimizer: train_under(family, {}, {}, *optimizer))
 
 
 @pytest.mark.parametrize(
@@ -262,6 +285,35 @@ def test_as_one_rank(train_under, baseline, first, later):
     assert_same_training(run, expected)
 
 
+@pytest.mark.parametrize(
+    ("first", "later"),
+    [
+        *(
+            pytest.param(*pair, id=name_of(pair[1]))
+            for pair in itertools.pairwise(MUON_CASES + MUON_CASES[:1])
+        ),
+        *(
+            pytest.param(*pair, id=name_of(pair[1]), marks=pytest.mark.nccl)
+            for pair in SHORT_MUON_SWEEP
+        ),
+    ],
+)
+def test_muon_as_one_rank(train_under, baseline, first, later):
+    expected = baseline(first["family"], "muon")
+    run = train_under(first["family"], first, later, "muon")
+    assert_same_metrics(run, expected)
+    for state in ("momentum_buffer", "exp_avg", "exp_avg_sq"):
+        group = f"optimizer/{state}"
+        assert_tensors_close(run.tensors(group), expected.tensors(group))
+    start = expected.tensors(step=1)
+    moves = ({name: x - start[name] for name, x in r.tensors().items()} for r in (run, expected))
+    errors = relative_errors(*moves)
+    assert max(errors.values()) < MUON_ROUNDING
+    # Most matrices see no flipped rounding, and those agree as closely as under AdamW.
+    matrices = expected.tensors("optimizer/momentum_buffer")
+    assert statistics.median(errors[name] for name in matrices) < 1e-5
+
+
 def test_every_pair_of_features_meets():
     met = set().union(*map(pairs_in, CASES))
     assert met == set().union(*map(pairs_in, possible_cases()))
@@ -275,3 +327,8 @@ def test_each_expert_key_meets_every_value_of_every_feature():
         for feature, values in (MESH | OTHERS | EXPERTS).items():
             met = {case[feature] for case in EXPERT_CASES if case[key] > 1}
             assert feature == key or len(met) == len(values), (key, feature)
+
+
+def test_muon_meets_every_value_of_every_feature():
+    for feature, values in (MESH | OTHERS | EXPERTS).items():
+        assert len({case[feature] for case in MUON_CASES}) == len(values), feature

@@ -1,19 +1,17 @@
-"""Muon against torch.optim.Muon, and against itself under other layouts."""
+"""Muon against torch.optim.Muon. test_layout_sweep.py compares its layouts with one rank."""
 
-import functools
+import json
 
+import h5py
 import numpy as np
 import pytest
 
 from harness import SMOOTH_EPS, assert_identical, assert_tensors_close
-from harness.compare import relative_errors
+from harness.compare import MUON_ROUNDING, relative_errors
 
 MUON = {"optimizer.name": "muon", "optimizer.eps": SMOOTH_EPS, "checkpoint.every": 1}
 MUON |= {"checkpoint.keep": 9, "optimizer.lr": 0.01, "optimizer.clip-norm": 0.5}
 GROUPS = ["model", "optimizer/momentum_buffer", "optimizer/exp_avg", "optimizer/exp_avg_sq"]
-# One flipped bf16 rounding in the iteration's input changes most roundings after it, and the
-# iteration then amplifies them.
-ROUNDING = 0.05
 
 
 def moves(run, step):
@@ -25,19 +23,18 @@ def torch_moves(run, step):
     """What torch.optim.Muon does at this step, given the run's own weights and gradients."""
     import torch
 
+    from harness.muon import muon_step
+
+    with h5py.File(run.checkpoint(step) / "index.h5") as index:
+        config = json.loads(index["config.json"][()].tobytes())
     weights = run.tensors(step=step - 1)
     before, after = (run.tensors("optimizer/momentum_buffer", at) for at in (step - 1, step))
     expected = {}
     for name, momentum in before.items():
-        parameter = torch.nn.Parameter(torch.tensor(weights[name]))
         gradient = (after[name].astype("float64") - 0.95 * momentum.astype("float64")) / 0.05
-        parameter.grad = torch.tensor(gradient, dtype=torch.float32)
-        optimizer = torch.optim.Muon(
-            [parameter], run.settings["optimizer.lr"], adjust_lr_fn="match_rms_adamw"
-        )
-        optimizer.state[parameter]["momentum_buffer"] = torch.tensor(momentum)
-        optimizer.step()
-        expected[name] = parameter.detach().numpy() - weights[name]
+        weight, *rest = (torch.tensor(x).float() for x in (weights[name], gradient, momentum))
+        muon_step(name, config, weight, *rest, lr=run.settings["optimizer.lr"])
+        expected[name] = weight.numpy() - weights[name]
     return expected
 
 
@@ -45,7 +42,7 @@ def assert_follows_torch(run, step):
     expected = torch_moves(run, step)
     actual = {name: move for name, move in moves(run, step).items() if name in expected}
     errors = relative_errors(actual, expected)
-    assert max(errors.values()) < ROUNDING
+    assert max(errors.values()) < MUON_ROUNDING
     assert min(errors.values()) < 1e-4
     return errors
 
@@ -68,64 +65,32 @@ def test_training_follows_torch(new_run, tiny_model, family):
         {name: weights[name] - start[name] for name in start}
         for weights in (run.tensors(), expected.groups["model"])
     )
-    assert_tensors_close(actual, wanted, ROUNDING)
+    assert_tensors_close(actual, wanted, MUON_ROUNDING)
     assert_follows_torch(run, 6)
 
 
-# The widths divide by no number of ranks, and four tensor ranks replicate the KV heads.
-MODELS = {
-    "gpt2": {"n_layer": 4, "n_head": 8, "n_inner": 53},
-    "llama": {
-        "num_hidden_layers": 4,
-        "num_attention_heads": 8,
-        "intermediate_size": 53,
-        "model_type": "deepseek",
-        "architectures": ("DeepseekForCausalLM",),
-        "moe_layer_freq": 2,
-        "n_routed_experts": 6,
-        "n_shared_experts": 1,
-        "num_experts_per_tok": 3,
-        "moe_intermediate_size": 11,
-    },
+WITH_EXPERTS = {
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "intermediate_size": 53,
+    "model_type": "deepseek",
+    "architectures": ("DeepseekForCausalLM",),
+    "moe_layer_freq": 2,
+    "n_routed_experts": 6,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 11,
 }
-LAYOUTS = [
-    ("gpt2", 3, {"memory.zero": 1, "memory.chunk-size": "off"}),
-    ("gpt2", 4, {"parallel.tensor": 2, "parallel.pipeline": 2, "memory.placement": "host"}),
-    ("gpt2", 4, {"parallel.context": 2, "memory.zero": 3, "memory.shard-ranks": 2}),
-    ("llama", 4, {"parallel.tensor": 4, "parallel.expert-tensor": 2, "memory.zero": 0}),
-    (
-        "llama",
-        4,
-        {"parallel.tensor": 2, "parallel.expert": 2, "memory.zero": 3, "memory.placement": "host"},
-    ),
-]
-SWEPT = {**MUON, "train.steps": 2, "train.global-batch": 12}
+TWO_STEPS = {**MUON, "train.steps": 2, "train.global-batch": 12}
 
 
 @pytest.fixture(scope="module")
-def alone(one_rank, tiny_config):
-    return functools.cache(lambda family: one_rank(tiny_config(family, **MODELS[family]), SWEPT))
+def with_experts(one_rank, tiny_config):
+    return one_rank(tiny_config("llama", **WITH_EXPERTS), TWO_STEPS)
 
 
-@pytest.mark.nccl
-@pytest.mark.parametrize(("family", "ranks", "layout"), LAYOUTS, ids=str)
-def test_a_layout_takes_the_step_of_one_rank(new_run, alone, family, ranks, layout):
-    expected = alone(family)
-    run = new_run(expected.settings["model.path"], {**SWEPT, "run.from": expected.checkpoint(1)})
-    run.train(layout, ranks=ranks)
-    for group in GROUPS[1:]:
-        assert_tensors_close(run.tensors(group), expected.tensors(group))
-    start = expected.tensors(step=1)
-    moved = {name: weights - start[name] for name, weights in run.tensors().items()}
-    errors = relative_errors(moved, moves(expected, 2))
-    assert max(errors.values()) < ROUNDING
-    # Most matrices see no flipped rounding, and those agree as closely as under AdamW.
-    matrices = [errors[name] for name in expected.tensors("optimizer/momentum_buffer")]
-    assert min(matrices) < 1e-5
-
-
-def test_routers_and_each_expert_follow_torch(alone):
-    errors = assert_follows_torch(alone("llama"), 2)
+def test_routers_and_each_expert_follow_torch(with_experts):
+    errors = assert_follows_torch(with_experts, 2)
     assert {"model.layers.0.mlp.gate.weight", "model.layers.0.mlp.experts.5.up_proj.weight"} < set(
         errors
     )
@@ -136,7 +101,7 @@ def test_routers_and_each_expert_follow_torch(alone):
 def test_a_resume_is_exact(new_run, tiny_config, placement):
     settings = {**MUON, "train.steps": 4, "train.precision": "bf16", "optimizer.moments": "bf16"}
     settings |= {"train.deterministic": True, "memory.placement": placement}
-    run = new_run(tiny_config("llama", **MODELS["llama"]), settings)
+    run = new_run(tiny_config("llama", **WITH_EXPERTS), settings)
     run.train(ranks=2)
     resumed = new_run(None, {**settings, "run.from": run.checkpoint(2)})
     resumed.train({"model.path": run.settings["model.path"]}, ranks=2)
@@ -154,10 +119,9 @@ def test_a_branch_may_change_to_muon(new_run, one_rank, tiny_config):
 
 
 @pytest.mark.nccl
-def test_adapters_follow_torch_and_frozen_weights_stay(new_run, alone):
-    base = alone("llama")
-    settings = {**SWEPT, "train.steps": 3, "lora.rank": 4, "run.audit-every": 1}
-    run = new_run(base.dir, settings)
+def test_adapters_follow_torch_and_frozen_weights_stay(new_run, with_experts):
+    settings = {**TWO_STEPS, "train.steps": 3, "lora.rank": 4, "run.audit-every": 1}
+    run = new_run(with_experts.dir, settings)
     run.train({"parallel.tensor": 2, "parallel.expert-tensor": 2, "memory.zero": 3}, ranks=4)
     errors = assert_follows_torch(run, 3)
     assert all("lora" in name for name in errors)
@@ -166,11 +130,13 @@ def test_adapters_follow_torch_and_frozen_weights_stay(new_run, alone):
 
 
 @pytest.mark.nccl
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_5_text", "phi3"])
+@pytest.mark.parametrize(
+    "family", ["deepseek_v3", "qwen3_5_text", "qwen3_next", "phi3", "gpt_neox"]
+)
 def test_the_matrices_of_recent_families_follow_torch(new_run, tiny_config, family):
-    """These have fused and replicated matrices, convolutions, and a balancing bias."""
-    run = new_run(tiny_config(family), {**SWEPT, "run.audit-every": 1})
-    run.train({"parallel.tensor": 2, "memory.zero": 2}, ranks=4)
+    """Each fuses Q, K and V in its own way. Some have convolutions, or a balancing bias."""
+    run = new_run(tiny_config(family), {**TWO_STEPS, "run.audit-every": 1})
+    run.train({"parallel.tensor": 4 if family == "phi3" else 2, "memory.zero": 2}, ranks=4)
     errors = assert_follows_torch(run, 2)
     weights = run.tensors()
     assert set(errors) == {n for n, w in weights.items() if w.ndim == 2 and ".layers." in n}

@@ -16,7 +16,7 @@ ParameterSpec spec_of_box(const TensorSpec& declared, const Box& box, int64_t ro
           .skips_fp8 = declared.skips_fp8,
           .rows = rows,
           .cols = cols,
-          .parts = {{.tensor = declared.tensor, .box = box}}};
+          .parts = {{.tensor = declared.tensor, .box = box, .fused = declared.fused}}};
 }
 
 }  // namespace

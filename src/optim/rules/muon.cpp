@@ -1,6 +1,5 @@
 // torch.optim.Muon for the blocks' matrices, with Nesterov's momentum and with
 // adjust_lr_fn="match_rms_adamw", and AdamW for everything else.
-#include <algorithm>
 #include <cmath>
 
 #include "kernels/orthogonalise.h"
@@ -22,12 +21,11 @@ UpdateRules muon_rules(const OptimizerOptions& options) {
     const std::span<const ShardSegment> segments = shard.segments;
     for (const ShardSegment& segment : segments) {
       // This gives the update about the root mean square of AdamW's, so that the rate carries over.
-      const auto longer = static_cast<double>(std::max(segment.tensor_rows, segment.tensor_cols));
+      const double stretch = 0.2 * std::sqrt(static_cast<double>(segment.longer_side));
       shard.segments = {&segment, 1};
-      run_update_kernel({.rule = kernels::UpdateFormula::muon_step,
-                         .weight_decay = decay,
-                         .stretch = 0.2 * std::sqrt(longer)},
-                        step, shard);
+      run_update_kernel(
+          {.rule = kernels::UpdateFormula::muon_step, .weight_decay = decay, .stretch = stretch},
+          step, shard);
     }
   };
   UpdateRules rules = adamw_rules(options);

@@ -11,6 +11,9 @@ GRADIENT_TOLERANCE = 1e-4
 # For runs whose weights are compared. With the default, Adam blows the rounding error of a zero
 # gradient (a key bias has one) up to a whole step, and hides a wrong factor on any other.
 SMOOTH_EPS = 1e-3
+# For the change that Muon makes to a matrix. One flipped bf16 rounding in the iteration's input
+# changes most roundings after it, and the iteration then amplifies them.
+MUON_ROUNDING = 0.05
 
 
 def _norm(values: np.typing.ArrayLike) -> float:

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from harness.launch import is_cuda_build
+from harness.muon import muon_step
 from harness.runs import Run, Settings, Tensors
 from harness.token_files import read_megatron
 
@@ -80,27 +81,32 @@ def loss_of(model: Any, batch: Batch, precision: str = "fp32") -> torch.Tensor:
 
 class _MuonAndAdamW(torch.optim.Optimizer):
     def __init__(self, model: Any, settings: Settings) -> None:
-        super().__init__(model.parameters(), {})
-        blocks = [
-            m for m in model.modules() if isinstance(m, transformers.GradientCheckpointingLayer)
-        ]
-        matrices = [p for block in blocks for p in block.parameters() if p.dim() == 2]
-        muon = torch.optim.Muon(
-            matrices,
-            weight_decay=settings["optimizer.weight-decay"],
-            momentum=settings["optimizer.momentum"] or 0.95,
-            adjust_lr_fn="match_rms_adamw",
-        )
-        adamw = _make_optimizer(model, {**settings, "optimizer.name": "adamw"})
-        for group in adamw.param_groups:
-            group["params"] = [p for p in group["params"] if all(p is not m for m in matrices)]
-        self.parts = muon, adamw
-        self.param_groups = muon.param_groups + adamw.param_groups
-        muon.state = adamw.state = self.state
+        self.config = model.config.to_dict()
+        self.matrices = {
+            name: parameter
+            for prefix, block in model.named_modules()
+            if isinstance(block, transformers.GradientCheckpointingLayer)
+            for name, parameter in block.named_parameters(prefix)
+            if parameter.dim() == 2
+        }
+        self.options = {
+            "weight_decay": settings["optimizer.weight-decay"],
+            "momentum": settings["optimizer.momentum"] or 0.95,
+        }
+        super().__init__(self.matrices.values(), {})
+        self.adamw = _make_optimizer(model, {**settings, "optimizer.name": "adamw"})
+        taken = set(self.matrices.values())
+        for group in self.adamw.param_groups:
+            group["params"] = [p for p in group["params"] if p not in taken]
+        self.param_groups += self.adamw.param_groups
+        self.adamw.state = self.state
 
     def step(self, closure: Any = None) -> Any:
-        for part in self.parts:
-            part.step(closure)
+        self.adamw.step(closure)
+        options = {"lr": self.param_groups[0]["lr"], **self.options}
+        for name, matrix in self.matrices.items():
+            buffer = self.state[matrix].setdefault("momentum_buffer", torch.zeros_like(matrix))
+            muon_step(name, self.config, matrix, matrix.grad, buffer, **options)
 
 
 def _make_optimizer(model: Any, settings: Settings) -> Any:
