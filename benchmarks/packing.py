@@ -76,7 +76,7 @@ def write_rows(path: Path, task: Task) -> Path:
     random = np.random.default_rng(1)
     with path.open("w") as file:
         for length in np.ravel(task.lengths):
-            first, *rest = (f"w{number}" for number in random.integers(2, WORDS, length))
+            first, *rest = (f"w{number}" for number in random.integers(2, WORDS, (length,)))
             labelled = {"text": " ".join([first, *rest]), "label": int(random.integers(2))}
             completion = {"prompt": first, "completion": " ".join(rest)}
             print(json.dumps(labelled if task.classifies else completion), file=file)

@@ -69,7 +69,7 @@ def main() -> None:
         train_tokenizer(texts[:TOKENIZER_FILES], folder)
         rows = folder / "rows.jsonl"
         rows.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-        options = ["--tokenizer", folder, "--append-eos", "--output", arguments.output]
+        options = ["--tokenizer", str(folder), "--append-eos", "--output", arguments.output]
         subprocess.run([arguments.weft, "tokenize", *options, rows], check=True)
     print(f"{len(texts):,} files, {read_corpus(arguments.output).size:,} tokens")
 

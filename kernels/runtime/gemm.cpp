@@ -112,9 +112,9 @@ void gemm(Stream& stream, const Gemm& product) {
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
   if (product.out.size() == 0) return;
   if (depth_of(product) == 0) return write_empty_product(stream, product);
-  launch_in_pieces(stream, "gemm", product, 0, [](Multiplier& multiplier, const Gemm& piece, int64_t) {
-    multiplier.multiply(piece, {});
-  });
+  launch_in_pieces(
+      stream, "gemm", product, 0,
+      [](Multiplier& multiplier, const Gemm& piece, int64_t) { multiplier.multiply(piece, {}); });
 }
 
 void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,

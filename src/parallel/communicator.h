@@ -66,7 +66,8 @@ class Communicator {
                             std::span<const Message> /*receives*/) {}
 
   bool is_observed() const { return observer_ != nullptr && *observer_; }
-  void start_collective(Stream& stream, Operation operation, const Tensor& whole, const Tensor& part);
+  void start_collective(Stream& stream, Operation operation, const Tensor& whole,
+                        const Tensor& part);
   void collective_over_parts(Stream& stream, Operation operation, const Tensor& whole,
                              const Tensor& part);
 

@@ -207,9 +207,7 @@ int channels_of(const Machine& machine, int rank, const Group& group, const Call
     for (const Transfer& receive : call.receives) received += receive.bytes;
     bytes = std::max(bytes, received);
     // Every peer gets as few channels as the slowest link of the group.
-    channels = nvlink && local == std::ssize(group)
-                   ? 32
-                   : std::max(2 * count_peers(call, 16), 4);
+    channels = nvlink && local == std::ssize(group) ? 32 : std::max(2 * count_peers(call, 16), 4);
   }
   channels = std::min<int64_t>(channels, most_channels(call.role));
   return narrow(std::clamp<int64_t>(bytes / least_channel_bytes, 1, channels));

@@ -179,8 +179,8 @@ double Screening::simulate_step(const Job& job) {
     const double sending =
         ((sums ? state.sum_seconds : 0) + (zero == 3 ? state.gather_seconds : 0)) /
         blocks_on_a_stage;
-    const double block = std::max(
-        units.block_seconds[way] + drag_of(job, fewest_channels) * sending, sending);
+    const double block =
+        std::max(units.block_seconds[way] + drag_of(job, fewest_channels) * sending, sending);
     const bool has_head = task.virtual_stage + 1 == layout.total_virtual_stages();
     return blocks[task.virtual_stage] * block + (has_head ? units.head_seconds[way] : 0);
   }};
