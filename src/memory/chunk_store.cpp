@@ -172,6 +172,8 @@ std::vector<ParameterSquares> ChunkStore::measured_squares() {
 void ChunkStore::settle_checksums(bool rereads) {
   if (!checksums_) return;
   if (rereads) {
+    // The host reads offloaded shards at once, and a GPU may still be delivering those of a fill().
+    device_.compute().synchronize();
     checksums_->begin_pass();
     for (Chunk* chunk : trained_) chunk->add_checksums();
     checksums_->end_pass();

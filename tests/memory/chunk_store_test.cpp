@@ -3,8 +3,10 @@
 
 #include <array>
 #include <map>
+#include <memory>
 
 #include "kernels/convert.h"
+#include "kernels/dry_listener.h"
 #include "parallel/counting_network.h"
 #include "tests/support/catch.h"
 #include "tests/support/four_ranks.h"
@@ -147,6 +149,39 @@ TEST_CASE("a store holds what the rules declare, and only the weights of what is
   CHECK(store.summary().device.gradients == held * 2 * 4);
   CHECK(store.summary().device.optimizer == held * ((4 + 2) + (4 + 4)));
   if (shard_ranks == 2) CHECK(counting.traffic().groups == std::vector<Group>{{2, 3}, {1, 3}});
+}
+
+/// Counts the work of the host that a GPU could overtake with a transfer. A CPU never does.
+struct HostRaces final : DryListener {
+  void launch(Stream::Role /*role*/, std::string_view kernel, Cost /*cost*/) override {
+    is_transferring = is_transferring || kernel == "transfer";
+  }
+  void work_on_host(Cost /*cost*/) override { ++(is_transferring ? racing : safe); }
+  Event record(Stream::Role /*role*/) override { return {std::make_shared<int>()}; }
+  void wait(Stream::Role /*role*/, const Event& /*event*/) override {}
+  void synchronize(const Event& /*event*/) override { is_transferring = false; }
+  void open_region(std::string_view /*name*/) override {}
+  void close_region() override {}
+
+  bool is_transferring = false;
+  int racing = 0;
+  int safe = 0;
+};
+
+TEST_CASE("the checksums of offloaded shards wait until a fill has arrived") {
+  HostRaces races;
+  Device dry({.dry = true});
+  listen_to(dry, races);
+  CountingNetwork counting(0);
+  ChunkOptions options = options_with({});
+  options.device_chunks = 0;
+  options.audits = true;
+  const Rows rows;
+  ChunkStore store(rows.table.units(), options, dry, counting, Mesh({.data = 4}, 0));
+  store.fill(Field::master, {});
+  store.settle_checksums(true);
+  CHECK(races.racing == 0);
+  CHECK(races.safe > 0);
 }
 
 }  // namespace
