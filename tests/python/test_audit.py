@@ -87,6 +87,19 @@ def test_a_healthy_run_is_not_accused(new_run, tiny_config):
     assert set(run.column("skipped")[:8]) == {True, False}
 
 
+@pytest.mark.gpu
+@pytest.mark.nccl
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "fp32"])
+def test_a_sound_gpu_passes_the_largest_probe(new_run, tiny_config, precision):
+    """That probe runs only if a step leaves 384 MiB unused, and libraries pick kernels by size."""
+    settings = {"data.sequence-length": 128, "train.global-batch": 64, "train.micro-batch": 64}
+    settings |= {"train.precision": precision, "memory.recompute": "none"}
+    run = new_run(tiny_config("llama", intermediate_size=8192), settings)
+    run.train()
+    assert run.column("device_bytes")[0] > 2**29
+    assert run.checkpoints()
+
+
 def test_ranks_may_sum_in_different_orders(new_run, tiny_config, tmp_path, monkeypatch):
     """One rank's BLAS library has a kernel without FMA, and another rank has more threads."""
     wrapper = tmp_path / "unlike.sh"
@@ -144,6 +157,17 @@ def test_a_step_that_fails_once_is_replayed(new_run, tiny_config, unbroken):
     run.train(ranks=2)
     assert run.column("loss") == unbroken.column("loss")
     assert_identical(run.tensors(), unbroken.tensors())
+
+
+@pytest.mark.usefixtures("unbroken")
+def test_a_replay_leaves_no_trace_in_a_pipeline_of_offloaded_experts(new_run, tiny_config):
+    settings = {"train.steps": 3, "train.precision": "bf16", "optimizer.name": "muon"}
+    settings |= {"parallel.pipeline": 2, "parallel.expert": 2}
+    settings |= {"memory.zero": 3, "memory.placement": "host"}
+    expected, run = (new_run(tiny_config("deepseek_v3"), settings) for _ in range(2))
+    expected.train(ranks=4)
+    assert "replay was" in run.train(ranks=4, env=faulty_rank(run, "nan", 1, [2])).stdout
+    assert_identical(run.tensors(), expected.tensors())
 
 
 @pytest.mark.nccl

@@ -99,7 +99,11 @@ def test_routers_and_each_expert_follow_torch(with_experts):
 @pytest.mark.nccl
 @pytest.mark.parametrize("placement", ["device", "host"])
 def test_a_resume_is_exact(new_run, tiny_config, placement):
-    settings = {**MUON, "train.steps": 4, "train.precision": "bf16", "optimizer.moments": "bf16"}
+    """The run has the whole recipe, and resumes in the middle of its ramp and its warm-up."""
+    settings = {**MUON, "train.precision": "bf16", "optimizer.moments": "bf16"}
+    settings |= {"train.steps": None, "train.tokens": 200, "train.batch-ramp": "1:3"}
+    settings |= {"optimizer.schedule": "wsd", "optimizer.warmup-steps": "50%"}
+    settings |= {"optimizer.decay-steps": "40%", "train.z-loss": 0.01, "optimizer.spike-sigma": 6}
     settings |= {"train.deterministic": True, "memory.placement": placement}
     run = new_run(tiny_config("llama", **WITH_EXPERTS), settings)
     run.train(ranks=2)
