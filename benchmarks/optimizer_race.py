@@ -41,6 +41,7 @@ class Curve:
     conditions: str  # All that the runs of a race must have in common, but for the device.
     device: str
     seconds_per_step: float  # With the start and the validations, to forecast the next run.
+    first_step_seconds: float  # It tunes the kernels, however short the run is.
     points: list[tuple[float, float]]  # The seconds of training and the loss at each validation.
 
     @property
@@ -123,14 +124,15 @@ class Race:
         run_dir = self.folder / f"run-{len(self.curves)}"
         training = train(self.arguments, self.arguments.workload, run_dir, settings)
         lines = training.metrics
-        times = itertools.accumulate(lines[0]["tokens"] / line["tokens_per_s"] for line in lines)
+        times = list(itertools.accumulate(lines[0]["tokens"] / x["tokens_per_s"] for x in lines))
         points = [
             (seconds, line["valid_loss"])
             for seconds, line in zip(times, lines, strict=True)
             if "valid_loss" in line
         ]
         device = "".join(re.findall(r"^layout .*?\((.*)\):", training.process.output, re.MULTILINE))
-        return Curve(label, self.conditions, device, (time.monotonic() - started) / steps, points)
+        per_step = (time.monotonic() - started) / steps
+        return Curve(label, self.conditions, device, per_step, times[0], points)
 
     def best_of(self, name: str, rates: list[float]) -> tuple[float, Curve]:
         best = min(((rate, self.run(name, rate)) for rate in rates), key=lambda run: run[1].loss)
@@ -145,7 +147,8 @@ class Race:
         seconds = muon.seconds_to_reach(adamw.loss)
         if seconds > LARGEST_TIME_RATIO * adamw.seconds and muon.loss < adamw.loss:
             # Much of the loss falls during the decay, so a shorter run needs its own schedule.
-            share = min(0.98 * LARGEST_TIME_RATIO * adamw.seconds / muon.seconds, 1)
+            allowed = 0.98 * LARGEST_TIME_RATIO * adamw.seconds - muon.first_step_seconds
+            share = min(allowed / (muon.seconds - muon.first_step_seconds), 1)
             seconds = min(seconds, self.run("muon", rate, share).seconds_to_reach(adamw.loss))
         print(f"Muon reaches {adamw.loss:.4f} in {seconds / adamw.seconds:.2f} of AdamW's time")
         return seconds <= LARGEST_TIME_RATIO * adamw.seconds
