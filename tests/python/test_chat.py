@@ -61,6 +61,8 @@ def test_marks_cover_the_words_and_the_end_token_wherever_they_stand(model, rows
     for source in (
         MARKED,
         chat_template(marked(SAID) + "<|im_end|>"),
+        # Gemma 4 marks the calls of every speaker, and so leaves empty marks before their endings.
+        MARKED.replace("{{ m.role + '\n' }}", "{{ m.role + '\n' }}" + marked("")),
         loose.replace("<|im_end|>{% endif %}{{ '\n' }}", "<|im_end|>{{ '\n' }}{% endif %}"),
     ):
         assert samples(model, rows, with_template(tmp_path, source)) == expected
@@ -81,6 +83,18 @@ def test_a_template_that_rewrites_earlier_turns(model, tmp_path):
     assert "rows.jsonl:1: the chat template re" in refusal(
         model, rows, with_template(tmp_path, backwards)
     )
+
+
+def test_what_the_model_never_writes_is_not_scored(model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": says("a", "b", "c", "d")}])
+    # The first Llama 3 templates always end with a generation prompt.
+    always_prompts = PLAIN.replace("if add_generation_prompt", "if true")
+    # DeepSeek opens the thinking in the prompt, and only closes it in earlier turns.
+    closes = chat_template("{{ '<think>' if loop.last else '</think>' }}" + SAID + "<|im_end|>")
+    closes = closes.replace("assistant\n{% endif %}", "assistant\n<think>{% endif %}")
+    for source in (always_prompts, closes):
+        [sample] = samples(model, rows, with_template(tmp_path, source), count=1)
+        assert scored_texts(model, sample) == ["b<|im_end|>", "d<|im_end|>"]
 
 
 def test_data_score_and_every_form_of_a_conversation(model, tmp_path):
@@ -126,6 +140,12 @@ def test_a_template_is_confined(source, cause, model, rows, tmp_path):
     assert "rows.jsonl:1: " in message
     assert cause in message
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_confined_template_has_the_filters_that_import_late(model, rows, tmp_path):
+    source = "{{ '<b>&amp;</b>' | striptags }}{{ '\\N{EM DASH}' }}{{ [1] | pprint }}" + MARKED
+    shown = samples(model, rows, with_template(tmp_path, source), count=1)
+    assert shown == [reference(model, source, ROWS[0])]
 
 
 def test_what_a_conversation_lacks_is_named(model, rows, tmp_path):

@@ -73,6 +73,27 @@ def test_every_container_gives_the_same_run(model, new_run, tmp_path):
     assert_same_metrics(changing, unbroken)
 
 
+def test_conversations_as_datasets_and_pandas_save_them(model, tmp_path):
+    """Both write a list into CSV in Python's notation, and `datasets` leaves out its commas."""
+    import datasets
+    import pandas as pd
+
+    turns = [says("it's", 'a "b"\n} {', system="\\"), says("} {", "é")]
+    rows = [{"prompt": messages[:-1], "completion": messages[-1:]} for messages in turns]
+    expected = samples(model, write_rows(tmp_path / "rows.jsonl", rows), count=2)
+    dataset, frame = datasets.Dataset.from_list(rows), pd.DataFrame(rows)
+    for name, save in {
+        "folder": dataset.save_to_disk,
+        "a.parquet": dataset.to_parquet,
+        "a.csv": dataset.to_csv,
+        "b.csv": frame.to_csv,
+    }.items():
+        save(tmp_path / name)
+        assert samples(model, tmp_path / name, count=2) == expected
+    frame.to_json(tmp_path / "columns.json")
+    assert 'orient="records"' in refusal(model, tmp_path / "columns.json")
+
+
 def test_tokenize_reads_a_field_of_every_container_in_parts(tmp_path):
     rows = [{"id": n, "content": text} for n, text in enumerate(TEXTS)]
     files = write_containers(tmp_path / "texts", rows)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import re
 
 import numpy as np
@@ -179,6 +180,29 @@ def test_trimmed_packs_fit_the_reserved_memory(
     number, unit = re.search(r"^device +(\S+) ([KM])iB", summary, re.MULTILINE).groups()
     reserved = float(number) * {"K": 2**10, "M": 2**20}[unit]
     assert max(run.column("device_bytes")) <= 1.005 * reserved  # It is printed to three digits.
+
+
+def test_fp8_takes_rows_of_any_full_length(new_run, tiny_config, row_settings):
+    """As a stream, 45 tokens would be refused. A pack is rounded up."""
+    settings = {**row_settings, "train.precision": "fp8", "data.valid": row_settings["data.train"]}
+    run = new_run(tiny_config("llama", intermediate_size=64), settings)
+    run.train({"train.eval-every": 1})
+    assert run.evaluate()["loss"] == pytest.approx(run.column("valid_loss")[0], abs=0.01)
+
+
+def test_a_plan_takes_the_lengths_of_tokenised_rows(new_run, tiny_config, row_settings):
+    settings = {**row_settings, "data.sequence-length": 128, "train.steps": 10}
+    run = new_run(tiny_config("llama"), settings)
+    unread = run.command("plan", {}, "--ranks=1").stdout
+    assert "packs of up to" in unread
+    assert "weft show-data" in unread
+    shown = run.command("show-data", {}, "--json", f"--samples={3 * BATCH}").stdout
+    mean = np.mean([len(json.loads(line)["ids"]) - 1 for line in shown.splitlines()])
+    estimated = run.command("plan", {}, "--ranks=1", "--json").last_json()["estimated"]
+    rows = estimated["rows"]
+    assert rows["step_s"] < estimated["step_s"]
+    assert rows["step_s"] * rows["tokens_per_s"] == pytest.approx(BATCH * round(mean))
+    assert estimated["run_s"] == pytest.approx(10 * rows["step_s"])
 
 
 def test_streams_on_ranks_that_divide_nothing(assert_as_one_rank, tiny_config):

@@ -139,8 +139,11 @@ class Conversation:
         ):
             return []
         turns: list[list[Span]] = []
-        is_open = False
+        is_open, covered = False, 0
         for (_, start), (_, bound) in zip(marks[::2], marks[1::2], strict=True):
+            # An empty mark takes the ending after it, which must be the assistant's, and only once.
+            if start < covered or (start == bound and not self.follows_header(start)):
+                continue
             if text.startswith(self.style.header, start, bound):
                 start += len(self.style.header)
             end = self.last_ending(start, bound, self.style.endings)
@@ -148,9 +151,16 @@ class Conversation:
                 end = self.next_ending(bound)
             if not is_open:
                 turns.append([])
-            turns[-1].append((start, end or bound))
+            covered = end or bound
+            turns[-1].append((start, covered))
             is_open = end is None and bool(self.style.endings)
         return turns
+
+    def follows_header(self, at: int) -> bool:
+        """Whether no turn has ended since the assistant's latest header."""
+        header = self.text.rfind(self.style.header, 0, at)
+        opened = header + len(self.style.header)
+        return header >= 0 and self.last_ending(opened, at, self.style.endings) is None
 
     def span_of(self, index: int) -> Span:
         start, endings = self.start_of(index), self.style.endings
@@ -185,7 +195,9 @@ class Conversation:
         rest = lead[size:].lstrip()
         if not probe or (rest and not self.style.token.match(rest)):
             self.refuse(index)
-        return anchor + size
+        # DeepSeek leaves a bare </think> in its place, which the model never writes there.
+        closing = rest.rstrip().replace("<", "</", 1)
+        return anchor + size + (len(closing) if self.text.startswith(closing, anchor + size) else 0)
 
     def last_ending(self, start: int, bound: int, endings: list[str]) -> int | None:
         found = [(self.text.rfind(ending, start, bound), ending) for ending in endings]
