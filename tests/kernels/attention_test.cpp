@@ -53,6 +53,7 @@ struct Problem {
   DType dtype;
   std::vector<double> lengths;
   std::vector<double> starts;
+  std::vector<double> numbers;
   HostMatrix qkv;
   HostMatrix d_out;
 };
@@ -135,6 +136,10 @@ Result run(const Problem& problem, Spacing spacing = Spacing::dense) {
   const std::vector<int32_t> host_starts(problem.starts.begin(), problem.starts.end());
   if (!problem.starts.empty()) attention.segment_starts = starts;
   attention.host_segment_starts = host_starts;
+  HostMatrix samples(1, std::max<int64_t>(std::ssize(problem.numbers), 1));
+  std::ranges::copy(problem.numbers, samples.values.begin());
+  const DeviceMatrix numbers(DType::i32, samples);
+  if (!problem.numbers.empty()) attention.segment_numbers = numbers;
   const auto split = [&](const Tensor& fused) {
     const int64_t kv_cols = problem.q_col(attention.kv_heads);
     return kernels::Qkv{fused.col_range(0, problem.k_col(0)),
@@ -355,6 +360,21 @@ TEST_CASE("both passes drop the same probabilities of a 16-bit pack", "[attentio
     return keeps ? 1 / (1.0 - dropout.rate) : 0;
   });
   CHECK(1 - kept / pairs == Approx(dropout.rate).margin(0.01));
+}
+
+TEST_CASE("a pack's dropout differs between samples, steps and ranks' heads", "[attention]") {
+  const int64_t head_size = GENERATE(64, 128);
+  Problem problem({1, 128, 2, 2, head_size, 1, /*causal=*/false, 0, dropout}, DType::bf16);
+  problem.starts = {0, 64, 128};
+  problem.numbers = {3, 8};
+  const HostMatrix first = run(problem).out;
+  CHECK(run(problem).out == first);
+  const int change = GENERATE(0, 1, 2);
+  CAPTURE(head_size, change);
+  if (change == 0) problem.numbers = {4, 9};
+  if (change == 1) ++problem.attention.dropout.step;
+  if (change == 2) problem.attention.first_head = 2;
+  CHECK_FALSE(run(problem).out == first);
 }
 
 TEST_CASE("the planned workspace holds every batch of a pack's segments", "[attention]") {
