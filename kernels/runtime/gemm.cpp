@@ -5,6 +5,7 @@
 #include "kernels/dry_listener.h"
 #include "kernels/elementwise.h"
 #include "kernels/runtime/state.h"
+#include "kernels/scaled_gemm.h"
 
 namespace weft::kernels {
 namespace {
@@ -115,6 +116,17 @@ void gemm(Stream& stream, const Gemm& product) {
   launch_in_pieces(
       stream, "gemm", product, 0,
       [](Multiplier& multiplier, const Gemm& piece, int64_t) { multiplier.multiply(piece, {}); });
+}
+
+void scaled_gemm(Stream& stream, const Gemm& product, float scale) {
+  check_shapes(product);
+  check_types(product);
+  expect(!product.bias && !product.addend, "a scaled product with nothing to add");
+  if (product.out.size() == 0 || depth_of(product) == 0) return gemm(stream, product);
+  launch_in_pieces(stream, "gemm", product, 0,
+                   [&](Multiplier& multiplier, const Gemm& piece, int64_t) {
+                     multiplier.multiply(piece, {.product_scale = scale});
+                   });
 }
 
 void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,

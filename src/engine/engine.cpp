@@ -94,6 +94,7 @@ ModelContext make_context(const EngineOptions& options, int rank, Device& device
           .fp8 = options.fp8,
           .keeps_fp8_weights = options.keeps_fp8_weights(),
           .keeps_frozen_fp8_weights = options.keeps_frozen_fp8_weights(),
+          .weights_are_resident = options.memory.zero < 3,
           .postpones_expert_gradients = options.postpones_expert_gradients(),
           .pairs_expert_gradients = options.pairs_expert_gradients(device.options()),
           .recompute = options.memory.recompute,

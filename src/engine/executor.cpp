@@ -6,6 +6,8 @@
 #include <optional>
 #include <utility>
 
+#include "model/layers/margin.h"
+
 namespace weft {
 namespace {
 
@@ -94,7 +96,7 @@ class Executor {
     }
     if (!flowing) return;  // The head's forward pass and the embedding's backward pass end here.
     inputs_[{task.direction, task.virtual_stage + (backward ? -1 : 1), task.micro_batch}] =
-        std::move(flowing);
+        change_margin(stage_.context, std::move(flowing), 0);
   }
 
   /// One direction of the pipeline.

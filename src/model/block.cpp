@@ -8,6 +8,7 @@
 #include "model/attention/latent_attention.h"
 #include "model/attention/self_attention.h"
 #include "model/keep_policy.h"
+#include "model/layers/margin.h"
 #include "model/layers/mlp.h"
 #include "model/moe/mixture_of_experts.h"
 
@@ -87,7 +88,8 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
     const Region region(context_.compute.device(), forward_regions[first_half_ + index]);
     kept.input = std::move(x);
     const Tensor& input = saved.sublayers[context_.config.parallel_branches ? 0 : index].input;
-    kept.branch = sublayer.branch->forward(batch, branch_input(sublayer, input, kept),
+    const int64_t margin = sublayer.branch->takes_margin() ? margin_width(context_) : 0;
+    kept.branch = sublayer.branch->forward(batch, branch_input(sublayer, input, kept, margin),
                                            std::move(kept.branch));
     // Only a norm's backward pass needs the block's output, so a recomputation can often stop here.
     const bool is_last = index + 1 == sublayers_.size();
@@ -121,7 +123,7 @@ Buffer Block::run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const {
 /// Returns the branch's input. It runs the input norm, unless the norm's output was saved or the
 /// branch fuses the norm into its fp8 cast.
 kernels::Values Block::branch_input(const Sublayer& sublayer, const Tensor& input,
-                                    SavedSublayer& kept) const {
+                                    SavedSublayer& kept, int64_t margin) const {
   if (!sublayer.input_norm) {
     // An fp32 stream has to be rounded, and the copy is saved as a norm's output would be.
     Buffer& rounded = kept.input_norm.out;
@@ -131,7 +133,7 @@ kernels::Values Block::branch_input(const Sublayer& sublayer, const Tensor& inpu
   if (sublayer.branch->fuses(kernels::Normalized{})) {
     return sublayer.input_norm->fused(input, kept.input_norm);
   }
-  if (!kept.input_norm.out) kept.input_norm = sublayer.input_norm->forward(input);
+  if (!kept.input_norm.out) kept.input_norm = sublayer.input_norm->forward_with_margin(input, margin);
   return kept.input_norm.out;
 }
 
@@ -169,7 +171,12 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
   }
 
   const float scale = context_.config.branch_scale;
-  Buffer d_x = std::move(d_output);
+  // The gradient keeps its margin from block to block. The experts' kernels need rows without gaps.
+  const int64_t margin = context_.config.moe.experts == 0 ? margin_width(context_) : 0;
+  Buffer d_x = change_margin(context_, std::move(d_output), context_.residual_dtype == context_.dtype ? margin : 0);
+  const auto allocate_gradient = [&] {
+    return allocate_with_margin(context_, d_x.rows, d_x.cols, margin);
+  };
   // A parallel MLP's input gradient waits here, because attention needs `d_x` without it.
   Buffer d_parallel;
   NormLayer::Saved parallel_norm;
@@ -186,17 +193,18 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
     Operand d_branch = d_x;
     const Dropout mask = sublayer.dropout.mask(context_, batch);
     if (mask.rate != 0) {
-      d_branch = context_.allocate(d_x.rows, d_x.cols);
+      d_branch = allocate_gradient();
       kernels::add_branch(compute, {.branch = d_x,
                                     .dropout = mask,
                                     .rows = own_token_rows(context_, batch),
                                     .out = d_branch.rows});
-    } else if (Buffer rounded = context_.copy_as(context_.dtype, d_x)) {
-      d_branch = std::move(rounded);
+    } else if (d_x.dtype != context_.dtype) {
+      d_branch = allocate_gradient();
+      kernels::copy(compute, d_x, d_branch.rows);
     }
     const auto take_for_writing = [&] {
       const Tensor before = d_branch.rows;
-      if (before.data == d_x.data) d_branch = context_.allocate(d_x.rows, d_x.cols);
+      if (before.data == d_x.data) d_branch = allocate_gradient();
       return before;
     };
     if (scale != 1) {
@@ -221,9 +229,9 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
     }
     const Tensor& input = is_parallel ? block.sublayers[0].input : kept.input;
     const kernels::Values branch_in =
-        sublayer.branch->needs_input_again() ? branch_input(sublayer, input, kept) : Tensor{};
+        sublayer.branch->needs_input_again() ? branch_input(sublayer, input, kept, 0) : Tensor{};
     Buffer d_input =
-        sublayer.branch->backward(batch, std::move(kept.branch), branch_in, std::move(d_branch));
+        sublayer.branch->backward(batch, std::move(kept.branch), branch_in, offer_margin(std::move(d_branch)));
     if (is_parallel) {
       d_parallel = std::move(d_input);
       parallel_norm = {.statistics = std::move(kept.input_norm.statistics)};

@@ -51,7 +51,7 @@ class Block final : public Unit {
 
   Buffer run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const;
   kernels::Values branch_input(const Sublayer& sublayer, const Tensor& input,
-                               SavedSublayer& kept) const;
+                               SavedSublayer& kept, int64_t margin) const;
 
   const ModelContext& context_;
   size_t first_half_;  ///< 1 if the attention branch is on another stage.

@@ -82,6 +82,8 @@ struct ModelContext {
   /// Whether weights are cast to fp8 once per step, not once per GEMM.
   bool keeps_fp8_weights = false;
   bool keeps_frozen_fp8_weights = false;  ///< Whether frozen ones are cast only once in all.
+  /// Whether a parameter's `value` stays in memory, untouched, until its version rises.
+  bool weights_are_resident = false;
   /// Whether an expert's weight gradient may be postponed to a later micro-batch, to cover an
   /// all-to-all there.
   bool postpones_expert_gradients = false;

@@ -5,6 +5,7 @@
 #include "kernels/embedding.h"
 #include "kernels/pointwise.h"
 #include "model/layers/branch.h"
+#include "model/layers/margin.h"
 #include "model/layers/sequence_parallel.h"
 
 namespace weft {
@@ -61,6 +62,7 @@ Buffer Embedding::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved
                            Buffer d_output) const {
   Stream& compute = context_.compute;
   const Region region(compute.device(), "embedding backward");
+  d_output = change_margin(context_, std::move(d_output), 0);
   drop_out(batch, d_output);
   if (norm_) {
     const auto& kept = static_cast<SavedForNorm&>(*saved);

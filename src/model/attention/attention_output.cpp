@@ -5,6 +5,7 @@
 #include "kernels/elementwise.h"
 #include "kernels/gates.h"
 #include "model/keep_policy.h"
+#include "model/layers/margin.h"
 
 namespace weft {
 namespace {
@@ -19,7 +20,7 @@ Parameter* declare_sinks(ParameterTable& table, const Module& sinks, const HeadS
 Buffer KeptProjection::forward(const MicroBatch& batch, const Tensor& input, Operand& cast,
                                const Epilogue& epilogue) const {
   const bool is_kept = keep_policy(context_, batch).attention_cast && out_.linear().trains();
-  cast = out_.linear().input_source().make(input, along_for_input(is_kept));
+  cast = offer_margin(out_.linear().input_source().make(input, along_for_input(is_kept)));
   out_.linear().prepare_input(cast);
   Buffer sum = out_.forward(cast, epilogue);
   cast.keep_if(is_kept);
@@ -34,7 +35,7 @@ Buffer KeptProjection::backward(const Tensor& input, Operand cast, Operand d_out
   Operand d_out = out_.gradient(std::move(d_output));
   last.prepare_gradient(d_out);
   add_weight_gradient_soon(context_, last, std::move(cast), d_out);
-  Buffer d_input = context_.allocate(input.rows, input.cols);
+  Buffer d_input = allocate_with_margin(context_, input.rows, input.cols, margin_of(input));
   last.input_gradient(d_out, d_input);
   return d_input;
 }
@@ -50,10 +51,11 @@ AttentionOutput::Saved AttentionOutput::attend(const MicroBatch& batch, const ke
                                                const Tensor& gates) const {
   const ModelConfig& config = context_.config;
   const int64_t width = in.q.cols / config.head_size * config.value_size();
-  Saved saved{.attended = allocate_with_zero_padding(context_, width)};
+  const int64_t margin = margin_width(context_);
+  Saved saved{.attended = allocate_with_zero_padding(context_, width, margin)};
   saved.attention = attention_.forward(batch, in, token_rows(context_, saved.attended));
   if (gates) {
-    saved.gated = allocate_with_zero_padding(context_, width);
+    saved.gated = allocate_with_zero_padding(context_, width, margin);
     kernels::gate_elements(context_.compute, kernels::Gate::sigmoid, gates,
                            token_rows(context_, saved.attended), token_rows(context_, saved.gated));
   }
@@ -84,9 +86,9 @@ void AttentionOutput::attend_backward(const MicroBatch& batch, const Saved& save
   d_attended = {};
 }
 
-Buffer allocate_with_zero_padding(const ModelContext& context, int64_t cols) {
+Buffer allocate_with_zero_padding(const ModelContext& context, int64_t cols, int64_t margin) {
   const RowLayout& rows = context.rows;
-  Buffer buffer = context.allocate(rows.all_rows, cols);
+  Buffer buffer = allocate_with_margin(context, rows.all_rows, cols, margin);
   kernels::fill(context.compute, 0,
                 buffer.row_range(rows.token_rows, rows.all_rows - rows.token_rows));
   return buffer;

@@ -5,7 +5,8 @@
 
 namespace weft {
 
-/// An output projection whose input the branch saves anyway.
+/// An output projection whose input the branch saves anyway. Any spare columns of that input are its
+/// margin, and its gradient gets the same stride.
 class KeptProjection {
  public:
   KeptProjection(const ModelContext& context, ParameterTable& table, const Module& module,
@@ -60,6 +61,6 @@ inline Tensor token_rows(const ModelContext& context, const Tensor& all) {
 
 /// Allocates `all_rows`. Attention does not write the padding rows, but the GEMMs on either side of
 /// it read them.
-Buffer allocate_with_zero_padding(const ModelContext& context, int64_t cols);
+Buffer allocate_with_zero_padding(const ModelContext& context, int64_t cols, int64_t margin = 0);
 
 }  // namespace weft

@@ -17,6 +17,7 @@ class SelfAttention final : public Branch {
 
   bool fuses(const kernels::Values& input) const override { return in_.fuses(input); }
   bool needs_input_again() const override { return in_.trains(); }
+  bool takes_margin() const override { return true; }
   std::unique_ptr<Saved> forward(const MicroBatch& batch, const kernels::Values& input,
                                  std::unique_ptr<Saved> replayed) const override;
   Buffer finish(const MicroBatch& batch, Saved& saved, const Epilogue& epilogue) const override;

@@ -7,6 +7,8 @@
 #include "kernels/adapter.h"
 #include "kernels/elementwise.h"
 #include "kernels/pointwise.h"
+#include "kernels/scaled_gemm.h"
+#include "model/layers/margin.h"
 
 namespace weft {
 namespace {
@@ -68,6 +70,28 @@ uint32_t dropout_site_of(const ModelContext& context, const std::string& module)
   return static_cast<uint32_t>(digest.value()) | 1U << 31;
 }
 
+AdaptedOutputs adapted_outputs(const ModelContext& context, const FusedMatrix& matrix) {
+  AdaptedOutputs adapted = matrix.outputs();
+  std::erase_if(adapted, [&](const FusedMatrix::Outputs& outputs) {
+    return !context.config.adapters.modules.contains(parent_of(outputs.tensor));
+  });
+  return adapted;
+}
+
+int64_t padded_rank(const ModelContext& context) {
+  return round_up(context.config.adapters.rank, operand_alignment(context));
+}
+
+/// Whether the operand's GEMMs can apply a scale themselves.
+bool is_plain(const Operand& operand) { return !operand.scale && !operand.sorted.offsets; }
+
+/// Returns the operand with the first `count` columns of its margin.
+Tensor widened(const Operand& operand, int64_t count) {
+  Tensor wide = operand.rows;
+  wide.cols += count;
+  return wide;
+}
+
 /// The scale is applied to the products of low rank, because they are by far the smallest.
 void apply_scale(const ModelContext& context, const Tensor& product) {
   const float scale = context.config.adapters.scale();
@@ -92,21 +116,31 @@ bool has_low_rank(const Operand& operand) {
 
 }  // namespace
 
+std::optional<ParameterSpec> Adapter::bordered(const ModelContext& context, const FusedMatrix& matrix,
+                                               ParameterSpec weight) {
+  const int64_t ranks = std::ssize(adapted_outputs(context, matrix)) * padded_rank(context);
+  if (ranks == 0 || ranks > margin_width(context) || weight.transposed ||
+      weight.replication.of_experts) {
+    return std::nullopt;
+  }
+  weight.rows += ranks;
+  weight.cols += aligned_margin(context, ranks);
+  return weight;
+}
+
 std::optional<Adapter> Adapter::of(const ModelContext& context, ParameterTable& table,
-                                   const FusedMatrix& matrix) {
-  AdaptedOutputs adapted = matrix.outputs();
-  std::erase_if(adapted, [&](const FusedMatrix::Outputs& outputs) {
-    return !context.config.adapters.modules.contains(parent_of(outputs.tensor));
-  });
+                                   const FusedMatrix& matrix, const Parameter* bordered) {
+  const AdaptedOutputs adapted = adapted_outputs(context, matrix);
   if (adapted.empty()) return std::nullopt;
-  return Adapter(context, table, matrix, adapted);
+  return Adapter(context, table, matrix, adapted, bordered);
 }
 
 Adapter::Adapter(const ModelContext& context, ParameterTable& table, const FusedMatrix& matrix,
-                 const std::vector<FusedMatrix::Outputs>& adapted)
+                 const std::vector<FusedMatrix::Outputs>& adapted, const Parameter* bordered)
     : context_(context),
-      rank_(round_up(context.config.adapters.rank, operand_alignment(context))),
+      rank_(padded_rank(context)),
       a_(context, table.declare(stacked_a(context, matrix, adapted, rank_))),
+      bordered_(bordered),
       covers_all_outputs_(adapted.size() == matrix.outputs().size()),
       dropout_site_(dropout_site_of(context, parent_of(adapted.front().tensor))),
       low_rank_inputs_(context.compute, cast_format(context, a_.parameter().spec, DType::fp8)),
@@ -151,32 +185,108 @@ Operand Adapter::dropped(const Operand& x) const {
   return result;
 }
 
-Operand Adapter::multiply_by_a(const Operand& dropped_x) const {
-  Operand product = allocate_like(context_, dropped_x, std::ssize(factors_) * rank_);
-  a_.forward(dropped_x, product.rows);
-  apply_scale(context_, product.used_rows());
+bool Adapter::fits_margin(const Operand& operand) const {
+  return bordered_ != nullptr && operand.margin >= all_ranks();
+}
+
+Operand Adapter::allocate_low_rank(const Operand& operand) const {
+  if (!fits_margin(operand)) return allocate_like(context_, operand, all_ranks());
+  Operand product = widened(operand, all_ranks()).col_range(operand.rows.cols, all_ranks());
+  product.row_storage = operand.row_storage;
   return product;
 }
 
+// Versions only rise, so their sum changes whenever the factor or the border's memory has changed.
+bool Adapter::needs_copy(const Parameter& factor, std::optional<int64_t>& copied_version) const {
+  const int64_t version = factor.version + bordered_->version;
+  return std::exchange(copied_version, version) != version || !context_.weights_are_resident;
+}
+
+Tensor Adapter::base_beside_b() const {
+  const Tensor& all = bordered_->value;
+  const int64_t inputs = a_.parameter().spec.cols;
+  for (const Factor& factor : factors_) {
+    if (!needs_copy(factor.b.parameter(), factor.copied_version)) continue;
+    kernels::copy(context_.compute, factor.b.parameter().value,
+                  all.row_range(factor.first_output, factor.outputs)
+                      .col_range(inputs + factor.first_rank, rank_));
+  }
+  return all.row_range(0, all.rows - all_ranks()).col_range(0, inputs + all_ranks());
+}
+
+Tensor Adapter::base_above_a() const {
+  const Parameter& a = a_.parameter();
+  const Tensor both = bordered_->value.col_range(0, a.spec.cols);
+  if (needs_copy(a, a_copied_version_)) {
+    kernels::copy(context_.compute, a.value, both.row_range(both.rows - all_ranks(), all_ranks()));
+  }
+  return both;
+}
+
+void Adapter::project(const Operand& dropped_x, Operand& x) const {
+  Operand product = allocate_low_rank(x);
+  if (is_plain(dropped_x)) {
+    kernels::scaled_gemm(
+        context_.compute,
+        {.a = dropped_x.rows, .b = a_.parameter().value, .transpose_b = true, .out = product.rows},
+        context_.config.adapters.scale());
+  } else {
+    a_.forward(dropped_x, product.rows);
+    apply_scale(context_, product.used_rows());
+  }
+  keep_low_rank(std::move(product), x);
+}
+
 void Adapter::project_input(Operand& x) const {
-  if (!has_low_rank(x)) keep_low_rank(multiply_by_a(dropped(x)), x);
+  if (!has_low_rank(x)) project(dropped(x), x);
+}
+
+void Adapter::recall_input(Operand& x) const {
+  if (fits_margin(x)) keep_low_rank(allocate_low_rank(x), x);
 }
 
 void Adapter::project_gradient(Operand& d_out) const {
   if (has_low_rank(d_out)) return;
-  Operand product = allocate_like(context_, d_out, std::ssize(factors_) * rank_);
-  for (const auto& [b, first_output, outputs, first_rank] : factors_) {
-    b.input_gradient(d_out.col_range(first_output, outputs),
-                     product.rows.col_range(first_rank, rank_));
+  Operand product = allocate_low_rank(d_out);
+  const float scale = context_.config.adapters.scale();
+  if (bordered_ != nullptr) {
+    const Tensor all_b = base_beside_b().col_range(a_.parameter().spec.cols, all_ranks());
+    kernels::scaled_gemm(context_.compute, {.a = d_out.rows, .b = all_b, .out = product.rows}, scale);
+    return keep_low_rank(std::move(product), d_out);
   }
-  apply_scale(context_, product.used_rows());
+  for (const Factor& factor : factors_) {
+    const Operand part = d_out.col_range(factor.first_output, factor.outputs);
+    const Tensor out = product.rows.col_range(factor.first_rank, rank_);
+    if (is_plain(d_out)) {
+      kernels::scaled_gemm(context_.compute, {.a = part.rows, .b = factor.b.parameter().value, .out = out}, scale);
+    } else {
+      factor.b.input_gradient(part, out);
+    }
+  }
+  if (!is_plain(d_out)) apply_scale(context_, product.used_rows());
   keep_low_rank(std::move(product), d_out);
+}
+
+bool Adapter::forward_with_base(Operand x, const Tensor& out, const Tensor& bias,
+                                const Tensor& addend) const {
+  if (!fits_margin(x)) return false;
+  project_input(x);
+  kernels::gemm(context_.compute, {.a = widened(x, all_ranks()), .b = base_beside_b(), .transpose_b = true,
+                                   .bias = bias, .addend = addend, .out = out});
+  return true;
+}
+
+bool Adapter::input_gradient_with_base(Operand d_out, const Tensor& d_x, const Tensor& addend) const {
+  if (!fits_margin(d_out) || drops_inputs()) return false;
+  project_gradient(d_out);
+  kernels::gemm(context_.compute, {.a = widened(d_out, all_ranks()), .b = base_above_a(), .addend = addend, .out = d_x});
+  return true;
 }
 
 void Adapter::forward(Operand x, const Tensor& out, const Tensor& addend) const {
   project_input(x);
   const Operand product = low_rank_of(x);
-  for (const auto& [b, first_output, outputs, first_rank] : factors_) {
+  for (const auto& [b, first_output, outputs, first_rank, copied_version] : factors_) {
     b.forward(product.col_range(first_rank, rank_), out.col_range(first_output, outputs), {},
               addend ? addend.col_range(first_output, outputs) : Tensor{});
   }
@@ -194,7 +304,7 @@ void Adapter::input_gradient(Operand d_out, const Tensor& d_x, const Tensor& add
 
 void Adapter::add_weight_gradients(Operand x, Operand d_out) const {
   Operand input = dropped(x);
-  if (!has_low_rank(x)) keep_low_rank(multiply_by_a(input), x);
+  if (!has_low_rank(x)) project(input, x);
   project_gradient(d_out);
   // The operands of a GEMM are both casts or both plain, and the input after dropout is plain.
   Operand d_product = low_rank_of(d_out);
@@ -202,7 +312,7 @@ void Adapter::add_weight_gradients(Operand x, Operand d_out) const {
   a_.add_weight_gradient(std::move(input), std::move(d_product));
   Operand product = low_rank_of(x);
   if (d_out.scale) product = low_rank_inputs_.take(std::move(product), Along::columns);
-  for (const auto& [b, first_output, outputs, first_rank] : factors_) {
+  for (const auto& [b, first_output, outputs, first_rank, copied_version] : factors_) {
     b.add_weight_gradient(product.col_range(first_rank, rank_),
                           d_out.col_range(first_output, outputs));
   }

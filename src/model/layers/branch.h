@@ -55,6 +55,8 @@ class Branch {
   virtual bool fuses(const kernels::Values& input) const = 0;
   /// If this is false, `backward` gets an empty input, so the block need not keep it.
   virtual bool needs_input_again() const { return true; }
+  /// Whether the input may have a margin, as InputProjection describes.
+  virtual bool takes_margin() const { return false; }
 
   /// Runs the forward pass only as far as the backward pass needs it. A recomputation passes in
   /// what `take_for_replay` returned.

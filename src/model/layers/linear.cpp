@@ -20,6 +20,7 @@ Linear::Linear(const ModelContext& context, ParameterTable& table, const Paramet
     return context.config.frozen.contains(outputs.tensor);
   };
   const std::vector<FusedMatrix::Outputs>& named = fused.outputs();
+  const Parameter* bordered = nullptr;
   for (size_t begin = 0, end = 0; begin < named.size(); begin = end) {
     int64_t count = 0;
     for (; end < named.size() && is_frozen(named[end]) == is_frozen(named[begin]); ++end) {
@@ -28,9 +29,13 @@ Linear::Linear(const ModelContext& context, ParameterTable& table, const Paramet
     ParameterSpec spec = transposed_if(weight.transposed, fused.select(named[begin].first, count));
     spec.frozen = is_frozen(named[begin]);
     trains_ |= spec.trains();
-    parts_.push_back({{context, table.declare(std::move(spec))}, named[begin].first, count});
+    std::optional<ParameterSpec> larger;
+    if (count == outputs_) larger = Adapter::bordered(context, fused, spec);
+    Parameter& parameter = table.declare(larger.value_or(spec));
+    if (larger) bordered = &parameter;
+    parts_.push_back({{context, parameter, spec.rows, spec.cols}, named[begin].first, count});
   }
-  if (std::optional<Adapter> adapter = Adapter::of(context, table, fused)) {
+  if (std::optional<Adapter> adapter = Adapter::of(context, table, fused, bordered)) {
     adapter_.emplace(std::move(*adapter));
     trains_ = true;
   }
@@ -44,10 +49,15 @@ void Linear::prepare_gradient(Operand& d_out) const {
   if (adapter_) adapter_->project_gradient(d_out);
 }
 
+void Linear::recall_input(Operand& x) const {
+  if (adapter_) adapter_->recall_input(x);
+}
+
 // An adapter's product is bound by memory, and adding to a result would double its traffic. So
-// where it can, it writes first, and the large GEMM adds to that while it computes.
+// where it needs a GEMM of its own, it writes first if it can, and the large GEMM adds to that while it computes.
 void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {
+  if (adapter_ && adapter_->forward_with_base(x, out, bias, addend)) return;
   const bool adapter_leads = adapter_ && adapter_->covers_all_outputs() && !x.sorted.offsets;
   if (adapter_leads) adapter_->forward(x, out, addend);
   for (const Part& part : parts_) {
@@ -75,6 +85,7 @@ void Linear::forward_then_activate(const Operand& x, const Tensor& out, const Te
 }
 
 void Linear::input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend) const {
+  if (adapter_ && adapter_->input_gradient_with_base(d_out, d_x, addend)) return;
   if (adapter_) adapter_->input_gradient(d_out, d_x, addend);
   Tensor so_far = adapter_ ? d_x : addend;
   for (const Part& part : parts_) {

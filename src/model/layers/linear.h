@@ -29,6 +29,8 @@ class Linear {
   /// that serves two of the calls below, which saves a pass over it and changes no result.
   void prepare_input(Operand& x) const;
   void prepare_gradient(Operand& d_out) const;
+  /// Like `prepare_input`, for an input whose margin is still as `forward` left it.
+  void recall_input(Operand& x) const;
 
   /// The experts' matrices accept neither a bias nor an addend.
   void forward(const Operand& x, const Tensor& out, const Tensor& bias = {},

@@ -4,6 +4,7 @@
 
 #include "model/keep_policy.h"
 #include "model/layers/activation_layer.h"
+#include "model/layers/margin.h"
 
 namespace weft {
 namespace {
@@ -28,7 +29,7 @@ Mlp::Mlp(const ModelContext& context, ParameterTable& table, const MlpModules& m
     : context_(context),
       shard_(shard_range(modules.out.inputs(), context.mesh)),
       in_(context, table, {{.shards = gate_and_up(modules, shard_)}},
-          RowParts::for_mlp(context, shard_.padded)),
+          RowParts::for_mlp(context, shard_.padded), margin_width(context)),
       out_(context, table, modules.out, shard_, RowParts::for_mlp(context, shard_.padded)) {}
 
 std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels::Values& input,
@@ -42,8 +43,8 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
     const bool is_kept = keep_policy(context_, batch).activations && last.trains();
     activated = activate(context_, expanded, last, along_for_input(is_kept));
   } else {
-    activated = context_.allocate(context_.rows.all_rows, last.inputs());
-    expanded = in_.forward(input, activated.rows);
+    activated = offer_margin(allocate_with_margin(context_, context_.rows.all_rows, last.inputs(), margin_width(context_)));
+    expanded = offer_margin(in_.forward(input, activated.rows));
   }
   return kept;
 }

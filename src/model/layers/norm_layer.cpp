@@ -28,9 +28,10 @@ Buffer NormLayer::allocate_statistics(const Tensor& x) const {
   return context_.compute.allocate(DType::fp32, x.size() / weight_.spec.cols, 2);
 }
 
-NormLayer::Saved NormLayer::forward(const Tensor& x, DType output) const {
-  Saved saved{.out = context_.compute.allocate(output, x.rows, x.cols),
+NormLayer::Saved NormLayer::forward(const Tensor& x, DType output, int64_t margin) const {
+  Saved saved{.out = context_.compute.allocate(output, x.rows, x.cols + margin),
               .statistics = allocate_statistics(x)};
+  saved.out.cols = x.cols;
   kernels::norm_forward(context_.compute, norm(), x, saved.out, saved.statistics);
   return saved;
 }

@@ -22,6 +22,10 @@ class NormLayer {
 
   /// The output is in the working precision, even if `x` is an fp32 residual stream.
   Saved forward(const Tensor& x) const { return forward(x, context_.dtype); }
+  /// The same, with that many spare columns in the output. See margin.h.
+  Saved forward_with_margin(const Tensor& x, int64_t margin) const {
+    return forward(x, context_.dtype, margin);
+  }
   /// For a norm whose output is the residual stream again.
   Saved forward_in_stream(const Tensor& x) const { return forward(x, context_.residual_dtype); }
   /// Returns the output as a recipe, which an fp8 cast computes as it goes. The first such cast
@@ -36,7 +40,7 @@ class NormLayer {
   void backward_into(const Tensor& x, const Saved& saved, kernels::NormBackward gradients) const;
 
  private:
-  Saved forward(const Tensor& x, DType output) const;
+  Saved forward(const Tensor& x, DType output, int64_t margin = 0) const;
   kernels::Norm norm() const;
   Buffer allocate_statistics(const Tensor& x) const;
 

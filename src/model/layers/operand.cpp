@@ -45,7 +45,10 @@ Operand allocate_cast(Stream& stream, DType format, const Tensor& shape, Along a
 Operand Operand::col_range(int64_t first, int64_t count) const {
   Operand part = *this;
   static_cast<Factor&>(part) = Factor::col_range(first, count);
-  if (count != std::max(rows.cols, columns.rows)) part.low_rank = {};
+  if (count != std::max(rows.cols, columns.rows)) {
+    part.low_rank = {};
+    part.margin = 0;
+  }
   return part;
 }
 

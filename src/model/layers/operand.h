@@ -40,6 +40,7 @@ struct Operand : kernels::Factor {
 
   ExpertRows sorted;
   bool keeps_rows = false;  ///< Whether `keep_if` must keep both copies. See OperandSource.
+  int64_t margin = 0;  ///< The spare columns after `rows` that an adapter may use. See margin.h.
   /// Optional. Its product with an adapter's factor. See Linear::prepare_input.
   Tensor low_rank;
   std::shared_ptr<Buffer> low_rank_storage;

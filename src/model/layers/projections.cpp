@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
+#include "model/layers/margin.h"
 #include "model/layers/shared_weight_casts.h"
 
 namespace weft {
@@ -115,8 +116,8 @@ void add_weight_gradient_soon(const ModelContext& context, const Linear& linear,
 
 InputProjection::InputProjection(const ModelContext& context, ParameterTable& table,
                                  const std::vector<Outputs>& outputs,
-                                 const std::optional<RowParts>& parts)
-    : context_(context) {
+                                 const std::optional<RowParts>& parts, int64_t margin)
+    : context_(context), margin_(margin) {
   for (const auto& [shards, replication] : split_by_frozen_biases(outputs)) {
     const bool has_bias = shards[0].module->bias.has_value();
     matrices_.push_back({
@@ -131,7 +132,7 @@ InputProjection::InputProjection(const ModelContext& context, ParameterTable& ta
 }
 
 Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& activated) const {
-  Buffer out = context_.allocate(context_.rows.all_rows, width_);
+  Buffer out = allocate_with_margin(context_, context_.rows.all_rows, width_, margin_);
   const std::vector<RowPart>& parts = parts_->get();
   if (parts.size() == 1) {
     const Operand x =
@@ -193,8 +194,8 @@ Buffer InputProjection::backward(const kernels::Values& own_input, Pending<Opera
   PendingRows d_input = parts_->keeps_token_order()
                             ? reduce_scatter_rows(context_, std::move(partial))
                             : reduce_scatter_parts(context_, std::move(partial), parts_->get());
-  const Operand x =
-      trains() ? input_operand(own_input, std::move(gathered), Along::columns) : Operand();
+  Operand x = trains() ? input_operand(own_input, std::move(gathered), Along::columns) : Operand();
+  linear().recall_input(x);
   for (size_t index = 0; index < matrices_.size(); ++index) {
     const Linear& matrix = matrices_[index].linear;
     if (context_.tensor_ranks.size() > 1) {
@@ -210,7 +211,10 @@ Buffer InputProjection::backward(const kernels::Values& own_input, Pending<Opera
 Operand InputProjection::input_operand(const kernels::Values& own, Operand gathered,
                                        Along along) const {
   const OperandSource& source = linear().input_source();
-  return gathered ? source.take(std::move(gathered), along) : source.make(own, along);
+  Operand x = gathered ? source.take(std::move(gathered), along) : source.make(own, along);
+  // Several matrices would overwrite each other's products in the margin.
+  if (margin_ > 0 && matrices_.size() == 1) x = offer_margin(std::move(x));
+  return x;
 }
 
 void InputProjection::add_bias_gradient(const Tensor& d_out) const {

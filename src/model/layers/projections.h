@@ -33,9 +33,12 @@ class InputProjection {
     Replication replication;
   };
 
-  /// The result is in token order, unless `parts` says otherwise.
+  /// The result is in token order, unless `parts` says otherwise, and has that `margin` (margin.h).
+  /// With a margin, any spare columns of the input are one too. They are filled by `forward`, so an
+  /// input that was computed again for `backward` must have none.
   InputProjection(const ModelContext& context, ParameterTable& table,
-                  const std::vector<Outputs>& outputs, const std::optional<RowParts>& parts = {});
+                  const std::vector<Outputs>& outputs, const std::optional<RowParts>& parts = {},
+                  int64_t margin = 0);
 
   /// Whether this kind of recipe is accepted as the input. Under tensor parallelism none is,
   /// because the rows must exist in memory to be gathered.
@@ -81,6 +84,7 @@ class InputProjection {
 
   const ModelContext& context_;
   std::vector<Matrix> matrices_;
+  int64_t margin_;
   int64_t width_ = 0;
   std::optional<RowParts> parts_;  ///< Always set, once the width is known.
 };

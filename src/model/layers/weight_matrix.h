@@ -12,7 +12,10 @@ std::optional<DType> cast_format(const ModelContext& context, const ParameterSpe
 /// if its operand is a cast. The experts' matrices are stacked, and take rows sorted by expert.
 class WeightMatrix {
  public:
-  WeightMatrix(const ModelContext& context, Parameter& weight);
+  WeightMatrix(const ModelContext& context, Parameter& weight)
+      : WeightMatrix(context, weight, weight.spec.rows, weight.spec.cols) {}
+  /// For a frozen matrix in 16 or 32 bits that fills only the first rows and columns of `weight`.
+  WeightMatrix(const ModelContext& context, Parameter& weight, int64_t rows, int64_t cols);
 
   const Parameter& parameter() const { return weight_; }
 
@@ -28,6 +31,8 @@ class WeightMatrix {
 
   const ModelContext& context_;
   Parameter& weight_;
+  int64_t rows_;
+  int64_t cols_;
   WeightSource weights_;
 };
 
