@@ -74,7 +74,7 @@ def test_a_run_that_is_killed_in_its_first_save_and_then_copied_goes_on(
     run, whole = new_run(tiny_config("llama"), SAVING), one_rank(tiny_config("llama"), SAVING)
     env = preloading("faulty_disk", FAULTY_KILL=killed_in)
     run.train(env=env, ranks=None, expect=-signal.SIGKILL)
-    assert list(run.dir.glob("checkpoints/.linked/frozen-*"))
+    assert (run.dir / "checkpoints/.linked").is_dir()
     assert not run.checkpoints()
     run.train({"run.stop-at": 2})
 

@@ -12,11 +12,15 @@
 namespace weft {
 namespace {
 
-/// A dry run has no real routing to count, so it assumes that every rank routes evenly.
+/// A dry run has no real routing to count, so it assumes that every rank routes evenly. Each
+/// sends its odd rows to other experts, so that all ranks receive alike and need the same memory.
 void write_even_offsets(int64_t slots, const Tensor& all_offsets) {
   const int64_t experts = all_offsets.cols - 1;
+  const int64_t members = all_offsets.rows;
   for (int64_t index = 0; index < all_offsets.size(); ++index) {
-    all_offsets.as<int32_t>()[index] = narrow<int32_t>(index % all_offsets.cols * slots / experts);
+    const int64_t all_before = index % all_offsets.cols * slots * members / experts;
+    all_offsets.as<int32_t>()[index] =
+        narrow<int32_t>((all_before + index / all_offsets.cols) / members);
   }
 }
 

@@ -10,11 +10,11 @@ from harness.compare import SMOOTH_EPS
 
 Pairs = list[dict[str, str]]
 
-BETA, RATE = 0.3, 0.002
+BETA, RATE, LENGTH = 0.3, 0.002, 32
 DPO = {
     "model.task": "preference",
     "preference.beta": BETA,
-    "data.sequence-length": 32,
+    "data.sequence-length": LENGTH,
     "train.global-batch": 6,
     "train.steps": 2,
     "optimizer.lr": RATE,
@@ -28,13 +28,16 @@ DPO = {
 def write_pairs(path: Path, count: int, seed: int = 0) -> Pairs:
     rng = random.Random(seed)
 
-    def words(most: int) -> str:
-        return "".join(f" w{rng.randrange(5, 200)}" for _ in range(rng.randint(1, most)))
+    def words(most: int, least: int = 1) -> str:
+        return "".join(f" w{rng.randrange(5, 200)}" for _ in range(rng.randint(least, most)))
 
     pairs = [
         {"prompt": words(6).strip(), "chosen": words(14), "rejected": words(9)}
         for _ in range(count)
     ]
+    # One pair fills a pack, for which a plan gives the memory. Each side ends with one more token.
+    longest = LENGTH - 2
+    pairs[0] = {"prompt": "w5", "chosen": words(longest, longest), "rejected": words(longest, longest)}
     path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     return pairs
 
