@@ -133,6 +133,27 @@ def test_dropout_and_random_frozen_weights_do_not_depend_on_the_layout(
     assert abs(run.column("loss")[2] - one_rank(model, settings).column("loss")[2]) > 1e-4
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "settings"),
+    [
+        ("llama", {"hidden_size": 1024, "head_dim": 8}, {"memory.zero": 3, "memory.placement": "host"}),
+        ("qwen2", {}, {"lora.also-train": ["*.bias", "embed_tokens"], "lora.targets": "v_proj"}),
+        ("olmo2", {}, {}),
+        ("gemma2", {}, {"memory.recompute": "selective"}),
+        ("gpt_neox", {}, {"memory.recompute": "full"}),
+        ("qwen3_5_text", {}, {}),
+        ("deepseek_v3", {}, {}),
+        ("gpt_oss", {}, {}),
+    ],
+)
+def test_an_adapter_inside_the_frozen_gemm_trains_as_one_beside_it(
+    assert_as_one_rank, tiny_config, family, changes, settings
+):
+    # One rank adds the adapters' terms inside the frozen GEMMs, and tensor-parallel ranks do not.
+    settings = {**LORA, "optimizer.lr": 0.01, **settings}
+    assert_as_one_rank(tiny_config(family, **changes), {"parallel.tensor": 2}, 2, settings)
+
+
 def test_the_gradient_with_dropout_is_that_of_the_loss(new_run, adapted, tmp_path):
     from safetensors.numpy import load_file, save_file
 
@@ -158,7 +179,7 @@ def test_the_gradient_with_dropout_is_that_of_the_loss(new_run, adapted, tmp_pat
     ("family", "settings"),
     [
         ("llama", {}),
-        ("llama", {"lora.dropout": 0.2, "memory.recompute": "selective"}),
+        ("llama", {"lora.dropout": 0.2, "train.residual": "fp32", "memory.recompute": "selective"}),
         ("deepseek", {"memory.recompute": "full", "lora.dropout": 0.2, **NO_BALANCE}),
     ],
 )

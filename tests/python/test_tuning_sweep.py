@@ -82,14 +82,16 @@ def trl_steps(start, tmp_path_factory):
     from harness import adapters
 
     data = tmp_path_factory.mktemp("pairs")
-    pairs, tokenizer = write_pairs(data / "pairs.jsonl", 6), write_pair_tokenizer(data / "words")
+    tokenizer = write_pair_tokenizer(data / "words")
 
     @functools.cache
-    def steps(family, has_adapter):
+    def steps(family, has_adapter, fill_packs):
+        rows = data / f"pairs-{fill_packs}.jsonl"
+        pairs = write_pairs(rows, 6, fill_packs=fill_packs)
         # Both programs must turn the model's own dropout off.
         changes = {"resid_pdrop": 0.2} if family == "gpt2" else {}
         folder, model, settings = start(family, has_adapter, **changes)
-        settings |= {**DPO, "data.train": data / "pairs.jsonl", "data.tokenizer": tokenizer}
+        settings |= {**DPO, "data.train": rows, "data.tokenizer": tokenizer}
         metrics = two_steps_of_trl(model, pairs, tokenizer, data / "trl")
         assert abs(metrics["loss"][1] - metrics["loss"][0]) > 0.01
         return folder, settings, metrics, adapters.gradients(model)
@@ -114,6 +116,12 @@ def test_lora_equals_peft(new_run, peft_step, case):
     assert_tensors_close(run.gradients(), gradients)
 
 
+def assert_equals_trl(run, metrics, gradients):
+    for name, expected in metrics.items():
+        assert run.column(name) == pytest.approx(expected, abs=1e-5), name
+    assert_tensors_close(run.tensors("optimizer/exp_avg"), gradients)
+
+
 @pytest.mark.parametrize(
     ("case", "has_adapter"),
     [
@@ -122,9 +130,21 @@ def test_lora_equals_peft(new_run, peft_step, case):
     ],
 )
 def test_dpo_equals_trl(new_run, trl_steps, case, has_adapter):
-    folder, settings, metrics, gradients = trl_steps(case["family"], has_adapter)
+    # `train` also checks the planned memory, which is that of full packs.
+    folder, settings, metrics, gradients = trl_steps(case["family"], has_adapter, fill_packs=True)
     run = new_run(folder, settings)
     train(run, case, {})
-    for name, expected in metrics.items():
-        assert run.column(name) == pytest.approx(expected, abs=1e-5), name
-    assert_tensors_close(run.tensors("optimizer/exp_avg"), gradients)
+    assert_equals_trl(run, metrics, gradients)
+
+
+@pytest.mark.parametrize(
+    ("family", "has_adapter", "layout", "ranks"),
+    [("llama", True, {}, 1), ("llama-moe", False, {"parallel.context": 2}, 4)],
+)
+def test_dpo_on_short_pairs_that_share_packs_equals_trl(
+    new_run, trl_steps, family, has_adapter, layout, ranks
+):
+    folder, settings, metrics, gradients = trl_steps(family, has_adapter, fill_packs=False)
+    run = new_run(folder, settings)
+    run.train({**layout, "train.micro-batch": 2}, ranks=ranks)
+    assert_equals_trl(run, metrics, gradients)

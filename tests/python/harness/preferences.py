@@ -25,7 +25,8 @@ DPO = {
 }
 
 
-def write_pairs(path: Path, count: int, seed: int = 0) -> Pairs:
+def write_pairs(path: Path, count: int, seed: int = 0, fill_packs: bool = False) -> Pairs:
+    """With `fill_packs`, the first pair has the full length, and the others nearly."""
     rng = random.Random(seed)
 
     def words(most: int, least: int = 1) -> str:
@@ -35,9 +36,9 @@ def write_pairs(path: Path, count: int, seed: int = 0) -> Pairs:
         {"prompt": words(6).strip(), "chosen": words(14), "rejected": words(9)}
         for _ in range(count)
     ]
-    # One pair fills a pack, for which a plan gives the memory. Each side ends with one more token.
-    longest = LENGTH - 2
-    pairs[0] = {"prompt": "w5", "chosen": words(longest, longest), "rejected": words(longest, longest)}
+    for index, pair in enumerate(pairs if fill_packs else []):
+        room = LENGTH - len(pair["prompt"].split()) - 1  # Each completion gets an end token.
+        pair |= {side: words(room, room - min(index, 5)) for side in ("chosen", "rejected")}
     path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     return pairs
 
