@@ -6,14 +6,15 @@ Every block is compiled, and so is the head with its loss. The model itself must
 under autocast transformers would multiply fp32 experts one at a time.
 
     transformers_baseline.py gemma3-4b-cut
-    throughput.py gemma3-4b-cut --weft-only
 
-Prints one JSON line.
+Prints one JSON line. family_speed.py compares it with weft.
 """
 
 import argparse
 import configparser
+import contextlib
 import functools
+import gc
 import json
 import statistics
 import sys
@@ -24,6 +25,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers.integrations.flex_attention import flex_attention_forward
@@ -31,18 +33,43 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from measure import GIB, WORKLOADS
 
-BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+
+def choose_sdpa(config: Any, length: int, arguments: argparse.Namespace) -> SDPBackend:
+    if arguments.no_cudnn or arguments.device != "cuda":
+        return SDPBackend.FLASH_ATTENTION
+
+    def operand(heads: int, size_field: str) -> Tensor:
+        shape = 1, heads, length, getattr(config, size_field, config.head_dim)
+        return torch.empty(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+
+    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    query, key = operand(heads, "qk_head_dim"), operand(kv_heads, "qk_head_dim")
+    value = operand(kv_heads, "v_head_dim")
+    cuda: Any = torch.backends.cuda
+    call = cuda.SDPAParams(query, key, value, None, 0.0, True, heads != kv_heads)
+    fits = cuda.can_use_cudnn_attention(call)
+    return SDPBackend.CUDNN_ATTENTION if fits else SDPBackend.FLASH_ATTENTION
 
 
-def attend_by_layer(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
-) -> Any:
-    attend = flex_attention_forward if isinstance(mask, BlockMask) else sdpa_attention_forward
-    return attend(module, query, key, value, mask, **options)
+def register_attention(sdpa: SDPBackend) -> None:
+    """SDPA is faster than FlexAttention, but it skips nothing outside a window and has no sinks."""
+    pads_values = sdpa == SDPBackend.FLASH_ATTENTION  # It takes only one head size.
+
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
+    ) -> Any:
+        if isinstance(mask, BlockMask):
+            return flex_attention_forward(module, query, key, value, mask, **options)
+        size = value.shape[-1]
+        if pads_values and size < key.shape[-1]:
+            value = functional.pad(value, (0, key.shape[-1] - size))
+        output, _ = sdpa_attention_forward(module, query, key, value, mask, **options)
+        return output[..., :size], None
+
+    transformers.AttentionInterface.register("by_layer", attend)
 
 
 def masks_by_layer(config: Any, length: int, device: str) -> dict[str, Any] | None:
-    """SDPA is the faster, but it skips nothing outside a window and has no sinks."""
     if "sliding_attention" not in (getattr(config, "layer_types", None) or []):
         return None
     window = config.sliding_window
@@ -62,31 +89,26 @@ def masks_by_layer(config: Any, length: int, device: str) -> dict[str, Any] | No
     }
 
 
-def make_model(arguments: argparse.Namespace) -> Any:
-    fields = json.loads((WORKLOADS / arguments.workload / "config.json").read_text())
-    transformers.AttentionInterface.register("by_layer", attend_by_layer)
-    with torch.device(arguments.device):
-        model: Any = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**fields | arguments.config),
-            dtype=torch.bfloat16,
-            attn_implementation=arguments.attention,
-        )
-    for block in model.model.layers:
-        block.compile(dynamic=False, disable=arguments.eager)
-    return model.train()
+class DeltaRule:
+    """Keeps transformers' delta rule from the compiler, which would unroll its loop over chunks.
 
+    The rule is that of flash-linear-attention, if it is installed. Skipping the rule gives a speed
+    that no kernel could exceed.
+    """
 
-def choose_delta_rule(model: Any, choice: str) -> None:
-    """transformers calls flash-linear-attention if it is there, or else loops over the chunks."""
-    module: Any = sys.modules[type(model).__module__]
-    if choice == "compiled" or not hasattr(module, "torch_chunk_gated_delta_rule"):
-        return
+    def __init__(self, config: Any) -> None:
+        model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        module: Any = sys.modules[model_class.__module__]
+        self.rule: Any = getattr(module, "torch_chunk_gated_delta_rule", None)
+        self.is_skipped = False
 
-    def skip(_query: Tensor, _key: Tensor, value: Tensor, **_options: Any) -> Any:
-        return value.contiguous(), None
+        def apply(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+            if self.is_skipped:
+                return value.contiguous(), None
+            return self.rule(query, key, value, **options)
 
-    rule = skip if choice == "skipped" else module.torch_chunk_gated_delta_rule
-    module.torch_chunk_gated_delta_rule = torch.compiler.disable(rule)
+        if self.rule:
+            module.torch_chunk_gated_delta_rule = torch.compiler.disable(apply)
 
 
 class MasterWeights:
@@ -113,60 +135,102 @@ class MasterWeights:
             weight.copy_(master)
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, object]:
-    deck = configparser.ConfigParser()
-    deck.read(WORKLOADS / arguments.workload / "deck.ini")
-    length = arguments.length or deck.getint("data", "sequence-length")
-    batch, micro_batch = (deck.getint("train", key) for key in ("global-batch", "micro-batch"))
-    torch.manual_seed(0)
-    model = make_model(arguments)
-    choose_delta_rule(model, arguments.delta_rule)
-    is_by_layer = arguments.attention == "by_layer"
-    masks = masks_by_layer(model.config, length, arguments.device) if is_by_layer else None
+def head_loss(hidden: Tensor, head: Tensor, labels: Tensor) -> Tensor:
+    logits = functional.linear(hidden, head).flatten(0, 1).float()
+    return functional.cross_entropy(logits, labels.flatten())
 
-    def loss_of(hidden: Tensor, labels: Tensor) -> Tensor:
-        logits = model.lm_head(hidden).flatten(0, 1).float()
-        return torch.nn.functional.cross_entropy(logits, labels.flatten())
 
-    score = torch.compile(loss_of, dynamic=False, disable=arguments.eager)
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
-    def run_micro_batch() -> Any:
-        shape = micro_batch, length + 1
-        tokens = torch.randint(model.config.vocab_size, shape, device=arguments.device)
-        with sdpa_kernel(BACKENDS, set_priority=True):
-            outputs = model.model(tokens[:, :-1], attention_mask=masks, use_cache=False)
-            loss = score(outputs.last_hidden_state, tokens[:, 1:])
-            (loss * micro_batch / batch).backward()
-        return loss
 
-    if arguments.compile_only:
-        return {"workload": arguments.workload, "loss": run_micro_batch().item()}
-    optimizer = MasterWeights(model)
+class Baseline:
+    def __init__(self, config: Any, delta_rule: DeltaRule, arguments: argparse.Namespace) -> None:
+        self.config, self.delta_rule, self.arguments = config, delta_rule, arguments
+        deck = configparser.ConfigParser()
+        deck.read(WORKLOADS / arguments.workload / "deck.ini")
+        self.length = deck.getint("data", "sequence-length")
+        self.batch = deck.getint("train", "global-batch")
+        self.micro_batch = deck.getint("train", "micro-batch")
+        self.sdpa = choose_sdpa(config, self.length, arguments)
+        register_attention(self.sdpa)
+        self.masks = masks_by_layer(config, self.length, arguments.device)
+        self.score = torch.compile(head_loss, dynamic=False)
 
-    def step() -> float:
-        losses = [run_micro_batch() for _ in range(batch // micro_batch)]
+    def make_model(self) -> Any:
+        """Blocks of one kind share their compiled code, even with those of an earlier model."""
+        with torch.device(self.arguments.device):
+            model: Any = transformers.AutoModelForCausalLM.from_config(
+                self.config, dtype=torch.bfloat16, attn_implementation="by_layer"
+            )
+        for name, module in model.named_modules():
+            if self.arguments.eager_experts and name.endswith(".experts"):
+                module.forward = torch.compiler.disable(module.forward)
+        if not self.arguments.eager:
+            for module in (*model.model.layers, model.model.norm):
+                module.compile(dynamic=False)
+        return model.train()
+
+    def run_trunk(self, model: Any) -> tuple[Any, Tensor]:
+        """Returns the hidden states of a random micro-batch, and its labels."""
+        shape = self.micro_batch, self.length + 1
+        tokens = torch.randint(self.config.vocab_size, shape, device=self.arguments.device)
+        with sdpa_kernel(self.sdpa):
+            outputs = model.model(tokens[:, :-1], attention_mask=self.masks, use_cache=False)
+        return outputs.last_hidden_state, tokens[:, 1:]
+
+    def compile(self) -> None:
+        """Takes little memory, so that several baselines can do this on one GPU at once."""
+        model = self.make_model()
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
+        self.delta_rule.is_skipped = True
+        hidden, labels = self.run_trunk(model)
+        hidden.backward(torch.randn_like(hidden))
+        release_memory()
+        loss: Any = self.score(hidden.detach().requires_grad_(), model.lm_head.weight, labels)
+        loss.backward()
+
+    def step(self, model: Any, optimizer: MasterWeights) -> float:
+        for _ in range(self.batch // self.micro_batch):
+            hidden, labels = self.run_trunk(model)
+            loss: Any = self.score(hidden, model.lm_head.weight, labels)
+            (loss * self.micro_batch / self.batch).backward()
         optimizer.step()
-        return float(losses[-1].item())  # This waits for the device.
+        return float(loss.item())  # This waits for the device.
 
-    seconds = []
-    for _ in range(arguments.warmup + arguments.steps):
-        start = time.perf_counter()
-        last_loss = step()
-        seconds.append(time.perf_counter() - start)
-    if arguments.profile:
-        with torch.profiler.profile() as profile:
-            step()
-        kernels = profile.key_averages().table("self_device_time_total", row_limit=40)
-        print(kernels, file=sys.stderr)
-    on_gpu = arguments.device == "cuda"
-    return {
-        "workload": arguments.workload,
-        "parameters": model.num_parameters(),
-        "tokens_per_s": round(batch * length / statistics.median(seconds[arguments.warmup :])),
-        "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 1) if on_gpu else None,
-        "step_s": [round(step_s, 3) for step_s in seconds],
-        "loss": round(last_loss, 3),
-    }
+    def time_steps(self, model: Any, optimizer: MasterWeights, warmup: int) -> dict[str, object]:
+        seconds, losses = [], []
+        for _ in range(warmup + self.arguments.steps):
+            start = time.perf_counter()
+            losses.append(round(self.step(model, optimizer), 3))
+            seconds.append(round(time.perf_counter() - start, 4))
+        speed = self.batch * self.length / statistics.median(seconds[warmup:])
+        return {"tokens_per_s": round(speed), "step_s": seconds, "loss": losses}
+
+    def measure(self) -> None:
+        model = self.make_model()
+        optimizer = MasterWeights(model)
+        self.delta_rule.is_skipped = False
+        kernels = ["flex"] if self.masks else []
+        if not self.masks or self.masks["full_attention"] is None:
+            kernels.append(self.sdpa.name.split("_")[0].lower())
+        if any(name.endswith(".experts") for name, _ in model.named_modules()):
+            kernels.append(model.config._experts_implementation)
+        report = {"workload": self.arguments.workload, "kernels": kernels}
+        report |= self.time_steps(model, optimizer, self.arguments.warmup)
+        if self.arguments.device == "cuda":
+            report["peak_gib"] = round(torch.cuda.max_memory_allocated() / GIB, 1)
+        if self.delta_rule.rule:
+            self.delta_rule.is_skipped = True
+            report["without_delta_rule"] = self.time_steps(model, optimizer, 1)
+        print(json.dumps(report), flush=True)
+
+
+def wait_for_turn(state: str) -> None:
+    print(json.dumps({"state": state}), flush=True)
+    input()
 
 
 def main() -> None:
@@ -174,26 +238,35 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("workload", choices=sorted(path.name for path in WORKLOADS.iterdir()))
+    parser.add_argument("--no-cudnn", action="store_true", help="give SDPA FlashAttention")
+    parser.add_argument("--eager-experts", action="store_true", help="do not compile the experts")
+    parser.add_argument("--eager", action="store_true", help="do not compile the blocks")
     parser.add_argument(
-        "--attention",
-        default="by_layer",
-        help="an attn_implementation; by default, FlexAttention for windows and sinks, else SDPA",
+        "--paced", action="store_true", help="wait for a line before compiling and before timing"
     )
-    parser.add_argument(
-        "--delta-rule",
-        default="uncompiled",
-        choices=["uncompiled", "compiled", "skipped"],
-        help="compiling unrolls the loop over chunks; skipping bounds the gain from any kernel",
-    )
-    parser.add_argument("--eager", action="store_true", help="skip torch.compile")
-    parser.add_argument("--compile-only", action="store_true", help="fill the compiler's cache")
-    parser.add_argument("--profile", action="store_true", help="list one more step's kernels")
-    parser.add_argument("--config", type=json.loads, default={}, help="other fields, as JSON")
-    parser.add_argument("--length", type=int, help="another sequence length")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
     parser.add_argument("--steps", type=int, default=8, help="steps that are timed")
-    print(json.dumps(measure(parser.parse_args())), flush=True)
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")  # Routers and the delta rule multiply in fp32.
+    config = transformers.AutoConfig.from_pretrained(WORKLOADS / arguments.workload)
+    delta_rule = DeltaRule(config)
+    if arguments.paced:
+        wait_for_turn("imported")
+    baseline = Baseline(config, delta_rule, arguments)
+    if arguments.paced:
+        # The other baselines may have filled the GPU. Whatever is left compiles in the warm-up.
+        for _ in range(5):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                baseline.compile()
+                break
+            release_memory()
+            time.sleep(3)
+        release_memory()
+        wait_for_turn("compiled")
+    baseline.measure()
 
 
 if __name__ == "__main__":
