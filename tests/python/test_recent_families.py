@@ -13,11 +13,12 @@ from harness import (
     assert_same_training,
     assert_tensors_close,
     random_tokens,
+    tasks,
     weft,
     write_megatron,
 )
 from harness.models import load_strictly, write_config, write_model
-from harness.recent_models import RECENT, RECENT_EXPERTS
+from harness.recent_models import RECENT, RECENT_DENSE, RECENT_EXPERTS
 
 NCCL = {"gemma3_text", "olmo2", "deepseek_v3", "gpt_oss", "qwen3_5_text"}
 VARIANTS = {
@@ -137,7 +138,7 @@ def test_the_bias_rate_defaults_by_the_start(new_run, tiny_config):
     assert "no balancing bias" in refused.stderr
 
 
-@pytest.mark.parametrize("family", ["phi3", "gemma3_text", "gpt_neox", "granite", "qwen3_5_text"])
+@pytest.mark.parametrize("family", RECENT_DENSE)
 def test_an_upcycled_model_has_the_dense_loss(new_run, tiny_model, tmp_path, family):
     folder = tiny_model(family)
     weft("upcycle", folder, tmp_path / "moe", "--experts=6", "--top-k=3", "--granularity=3")
@@ -155,27 +156,37 @@ FP8_SIZES = {
     "initializer_range": 0.02,
 }
 FP8_CHANGES = {
-    "qwen3_5_text": {"linear_key_head_dim": 16, "linear_value_head_dim": 16},
-    "gemma3_text": {"head_dim": 16},
+    "phi3": {"partial_rotary_factor": 0.375},
     "gpt_neox": {"rotary_pct": 0.5},
-    "gpt_oss": {"head_dim": 16},
-    "qwen2_moe": {"shared_expert_intermediate_size": 32},
     "deepseek_v3": {
         "q_lora_rank": 32,
         "kv_lora_rank": 16,
         "qk_nope_head_dim": 16,
         "qk_rope_head_dim": 32,
         "v_head_dim": 16,
-        "moe_intermediate_size": 16,
     },
 }
+FP8_WIDTHS = (
+    "head_dim",
+    "linear_key_head_dim",
+    "linear_value_head_dim",
+    "moe_intermediate_size",
+    "shared_expert_intermediate_size",
+)
 
 
-@pytest.mark.parametrize("family", FP8_CHANGES)
+def fp8_sizes(family):
+    widths = {field: 16 for field in FP8_WIDTHS if field in RECENT[family]}
+    return FP8_SIZES | widths | FP8_CHANGES.get(family, {})
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5_text", "gemma3_text", "gpt_neox", "gpt_oss", "qwen2_moe", "deepseek_v3"]
+)
 def test_fp8_gradients_point_where_those_of_transformers_do(new_run, tiny_model, family):
     from harness import experts, reference
 
-    folder = tiny_model(family, **FP8_SIZES, **FP8_CHANGES[family])
+    folder = tiny_model(family, **fp8_sizes(family))
     run = new_run(
         folder, {"optimizer.clip-norm": 0, "train.precision": "fp8", "train.residual": "fp32"}
     )
@@ -192,6 +203,35 @@ def test_fp8_gradients_point_where_those_of_transformers_do(new_run, tiny_model,
         np.concatenate([t[name].ravel() for name in expected]) for t in (actual, expected)
     )
     assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("family", RECENT)
+def test_adapters_from_fp8_packs_load_in_peft(new_run, tiny_model, tmp_path, family):
+    import peft
+    import torch
+
+    from harness import reference
+
+    rows = [{"prompt": "why " * count, "completion": "so " * count} for count in range(1, 5)]
+    settings = {
+        "data.train": tasks.write_rows(tmp_path / "rows.jsonl", rows),
+        "data.tokenizer": "bytes",
+        "data.sequence-length": 48,
+        "train.precision": "fp8",
+        "lora.rank": 4,
+        "optimizer.lr": 0.01,
+    }
+    folder = tiny_model(family, **fp8_sizes(family))
+    run = new_run(folder, settings)
+    assert "packs of up to" in run.train().stdout
+    weft("export", run.dir, tmp_path / "adapter", "--adapter")
+    weft("export", run.dir, tmp_path / "merged")
+
+    inputs, base = torch.tensor([PROMPT]), reference.load(folder)
+    merged = load_strictly(tmp_path / "merged", attn_implementation="eager")(inputs).logits
+    assert (merged - base(inputs).logits).abs().max() > 1e-3
+    adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
+    torch.testing.assert_close(adapted(inputs).logits, merged, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3", "qwen3_5_text"])
