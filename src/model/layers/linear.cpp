@@ -54,7 +54,7 @@ void Linear::recall_input(Operand& x) const {
 }
 
 // An adapter's product is bound by memory, and adding to a result would double its traffic. So
-// where it needs a GEMM of its own, it writes first if it can, and the large GEMM adds to that while it computes.
+// where it needs a GEMM of its own, it writes first if it can, and the large GEMM adds to that.
 void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                      const Tensor& addend) const {
   if (adapter_ && adapter_->forward_with_base(x, out, bias, addend)) return;
