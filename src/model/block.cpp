@@ -133,7 +133,8 @@ kernels::Values Block::branch_input(const Sublayer& sublayer, const Tensor& inpu
   if (sublayer.branch->fuses(kernels::Normalized{})) {
     return sublayer.input_norm->fused(input, kept.input_norm);
   }
-  if (!kept.input_norm.out) kept.input_norm = sublayer.input_norm->forward_with_margin(input, margin);
+  if (!kept.input_norm.out)
+    kept.input_norm = sublayer.input_norm->forward_with_margin(input, margin);
   return kept.input_norm.out;
 }
 
@@ -173,7 +174,8 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
   const float scale = context_.config.branch_scale;
   // The gradient keeps its margin from block to block. The experts' kernels need rows without gaps.
   const int64_t margin = context_.config.moe.experts == 0 ? margin_width(context_) : 0;
-  Buffer d_x = change_margin(context_, std::move(d_output), context_.residual_dtype == context_.dtype ? margin : 0);
+  Buffer d_x = change_margin(context_, std::move(d_output),
+                             context_.residual_dtype == context_.dtype ? margin : 0);
   const auto allocate_gradient = [&] {
     return allocate_with_margin(context_, d_x.rows, d_x.cols, margin);
   };
@@ -230,8 +232,8 @@ Buffer Block::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
     const Tensor& input = is_parallel ? block.sublayers[0].input : kept.input;
     const kernels::Values branch_in =
         sublayer.branch->needs_input_again() ? branch_input(sublayer, input, kept, 0) : Tensor{};
-    Buffer d_input =
-        sublayer.branch->backward(batch, std::move(kept.branch), branch_in, offer_margin(std::move(d_branch)));
+    Buffer d_input = sublayer.branch->backward(batch, std::move(kept.branch), branch_in,
+                                               offer_margin(std::move(d_branch)));
     if (is_parallel) {
       d_parallel = std::move(d_input);
       parallel_norm = {.statistics = std::move(kept.input_norm.statistics)};

@@ -50,8 +50,8 @@ class Block final : public Unit {
                          DropoutSite dropout, const MakeBranch& make_branch) const;
 
   Buffer run(const MicroBatch& batch, Buffer x, SavedBlock& saved) const;
-  kernels::Values branch_input(const Sublayer& sublayer, const Tensor& input,
-                               SavedSublayer& kept, int64_t margin) const;
+  kernels::Values branch_input(const Sublayer& sublayer, const Tensor& input, SavedSublayer& kept,
+                               int64_t margin) const;
 
   const ModelContext& context_;
   size_t first_half_;  ///< 1 if the attention branch is on another stage.

@@ -136,7 +136,11 @@ def test_dropout_and_random_frozen_weights_do_not_depend_on_the_layout(
 @pytest.mark.parametrize(
     ("family", "changes", "settings"),
     [
-        ("llama", {"hidden_size": 1024, "head_dim": 8}, {"memory.zero": 3, "memory.placement": "host"}),
+        (
+            "llama",
+            {"hidden_size": 1024, "head_dim": 8},
+            {"memory.zero": 3, "memory.placement": "host"},
+        ),
         ("qwen2", {}, {"lora.also-train": ["*.bias", "embed_tokens"], "lora.targets": "v_proj"}),
         ("olmo2", {}, {}),
         ("gemma2", {}, {"memory.recompute": "selective"}),

@@ -5,8 +5,8 @@
 
 namespace weft {
 
-/// An output projection whose input the branch saves anyway. Any spare columns of that input are its
-/// margin, and its gradient gets the same stride.
+/// An output projection whose input the branch saves anyway. Any spare columns of that input are
+/// its margin, and its gradient gets the same stride.
 class KeptProjection {
  public:
   KeptProjection(const ModelContext& context, ParameterTable& table, const Module& module,

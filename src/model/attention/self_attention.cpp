@@ -69,7 +69,8 @@ SelfAttention::SelfAttention(const ModelContext& context, ParameterTable& table,
       heads_(context.config.heads, context.config.kv_heads, context.mesh.layout().tensor,
              context.mesh.tensor_rank()),
       rope_(context, rope_tables, layer),
-      in_(context, table, qkv_outputs(context.config, modules.qkv, heads_), {}, margin_width(context)),
+      in_(context, table, qkv_outputs(context.config, modules.qkv, heads_), {},
+          margin_width(context)),
       norm_(optional_qk_norm(context, table, modules, heads_)),
       out_(context, table, layer, modules, heads_) {}
 
@@ -100,7 +101,8 @@ Buffer SelfAttention::finish(const MicroBatch& batch, Saved& saved,
 Buffer SelfAttention::backward(const MicroBatch& batch, std::unique_ptr<Saved> saved,
                                const kernels::Values& input, Operand d_output) const {
   auto& kept = static_cast<SavedAttention&>(*saved);
-  Operand d_qkv = offer_margin(allocate_with_zero_padding(context_, kept.qkv.cols, margin_of(kept.qkv)));
+  Operand d_qkv =
+      offer_margin(allocate_with_zero_padding(context_, kept.qkv.cols, margin_of(kept.qkv)));
   Buffer d_attended =
       out_.project_backward(kept.out, std::move(d_output), gates(kept.qkv), gates(d_qkv.rows));
   Pending<Operand> gathered = in_.gather_again(input);

@@ -116,8 +116,8 @@ bool has_low_rank(const Operand& operand) {
 
 }  // namespace
 
-std::optional<ParameterSpec> Adapter::bordered(const ModelContext& context, const FusedMatrix& matrix,
-                                               ParameterSpec weight) {
+std::optional<ParameterSpec> Adapter::bordered(const ModelContext& context,
+                                               const FusedMatrix& matrix, ParameterSpec weight) {
   const int64_t ranks = std::ssize(adapted_outputs(context, matrix)) * padded_rank(context);
   if (ranks == 0 || ranks > margin_width(context) || weight.transposed ||
       weight.replication.of_experts) {
@@ -251,14 +251,16 @@ void Adapter::project_gradient(Operand& d_out) const {
   const float scale = context_.config.adapters.scale();
   if (bordered_ != nullptr) {
     const Tensor all_b = base_beside_b().col_range(a_.parameter().spec.cols, all_ranks());
-    kernels::scaled_gemm(context_.compute, {.a = d_out.rows, .b = all_b, .out = product.rows}, scale);
+    kernels::scaled_gemm(context_.compute, {.a = d_out.rows, .b = all_b, .out = product.rows},
+                         scale);
     return keep_low_rank(std::move(product), d_out);
   }
   for (const Factor& factor : factors_) {
     const Operand part = d_out.col_range(factor.first_output, factor.outputs);
     const Tensor out = product.rows.col_range(factor.first_rank, rank_);
     if (is_plain(d_out)) {
-      kernels::scaled_gemm(context_.compute, {.a = part.rows, .b = factor.b.parameter().value, .out = out}, scale);
+      kernels::scaled_gemm(context_.compute,
+                           {.a = part.rows, .b = factor.b.parameter().value, .out = out}, scale);
     } else {
       factor.b.input_gradient(part, out);
     }
@@ -271,15 +273,22 @@ bool Adapter::forward_with_base(Operand x, const Tensor& out, const Tensor& bias
                                 const Tensor& addend) const {
   if (!fits_margin(x)) return false;
   project_input(x);
-  kernels::gemm(context_.compute, {.a = widened(x, all_ranks()), .b = base_beside_b(), .transpose_b = true,
-                                   .bias = bias, .addend = addend, .out = out});
+  kernels::gemm(context_.compute, {.a = widened(x, all_ranks()),
+                                   .b = base_beside_b(),
+                                   .transpose_b = true,
+                                   .bias = bias,
+                                   .addend = addend,
+                                   .out = out});
   return true;
 }
 
-bool Adapter::input_gradient_with_base(Operand d_out, const Tensor& d_x, const Tensor& addend) const {
+bool Adapter::input_gradient_with_base(Operand d_out, const Tensor& d_x,
+                                       const Tensor& addend) const {
   if (!fits_margin(d_out) || drops_inputs()) return false;
   project_gradient(d_out);
-  kernels::gemm(context_.compute, {.a = widened(d_out, all_ranks()), .b = base_above_a(), .addend = addend, .out = d_x});
+  kernels::gemm(
+      context_.compute,
+      {.a = widened(d_out, all_ranks()), .b = base_above_a(), .addend = addend, .out = d_x});
   return true;
 }
 

@@ -43,7 +43,8 @@ std::unique_ptr<Mlp::Saved> Mlp::forward(const MicroBatch& batch, const kernels:
     const bool is_kept = keep_policy(context_, batch).activations && last.trains();
     activated = activate(context_, expanded, last, along_for_input(is_kept));
   } else {
-    activated = offer_margin(allocate_with_margin(context_, context_.rows.all_rows, last.inputs(), margin_width(context_)));
+    activated = offer_margin(allocate_with_margin(context_, context_.rows.all_rows, last.inputs(),
+                                                  margin_width(context_)));
     expanded = offer_margin(in_.forward(input, activated.rows));
   }
   return kept;

@@ -16,7 +16,8 @@ std::optional<DType> cast_format(const ModelContext& context, const ParameterSpe
   return is_cast ? std::optional(format) : std::nullopt;
 }
 
-WeightMatrix::WeightMatrix(const ModelContext& context, Parameter& weight, int64_t rows, int64_t cols)
+WeightMatrix::WeightMatrix(const ModelContext& context, Parameter& weight, int64_t rows,
+                           int64_t cols)
     : context_(context),
       weight_(weight),
       rows_(rows),
@@ -44,8 +45,8 @@ void WeightMatrix::multiply(const Operand& x, bool transpose_weight, const Tenso
                             const Tensor& addend, const Tensor& out) const {
   Stream& compute = context_.compute;
   const Along along = transpose_weight ? Along::rows : Along::columns;
-  const Operand w =
-      x.scale ? SharedWeightCasts::make(context_, weights_, along) : Operand(weight_.value.row_range(0, rows_).col_range(0, cols_));
+  const Operand w = x.scale ? SharedWeightCasts::make(context_, weights_, along)
+                            : Operand(weight_.value.row_range(0, rows_).col_range(0, cols_));
   if (x.sorted.offsets) {
     expect(!bias && (!addend || addend.data == out.data), "experts' products to add in place");
     const auto product =
