@@ -5,8 +5,10 @@ from pathlib import Path
 try:
     from spack_repo.builtin.build_systems.cmake import CMakePackage
     from spack_repo.builtin.build_systems.cuda import CudaPackage
+
+    IS_SPACK_1 = True
 except ImportError:
-    pass  # Before Spack 1.0, they come from spack.package.
+    IS_SPACK_1 = False  # They then come from spack.package.
 
 from spack.package import *
 
@@ -19,7 +21,7 @@ class Weft(CMakePackage, CudaPackage):
 
     version("main", branch="main")
 
-    variant("arrow", default=True, description="Read Parquet, Arrow and CSV files")
+    variant("arrow", default=IS_SPACK_1, description="Read Parquet, Arrow and CSV files")
     variant("chat", default=True, description="Render chat templates with Jinja2")
 
     depends_on("c", type="build")
@@ -27,7 +29,10 @@ class Weft(CMakePackage, CudaPackage):
     depends_on("cmake@3.25:", type="build")
     depends_on("catch2", type="test")
 
-    depends_on("arrow@21:+csv+ipc+parquet+lz4+snappy+zlib+zstd", when="+arrow")
+    if IS_SPACK_1:
+        depends_on("arrow@21:+csv+ipc+parquet+lz4+snappy+zlib+zstd", when="+arrow")
+    else:
+        conflicts("+arrow", msg="the Arrow of Spack 0.23 is too old, and has no CSV reader")
     depends_on("blas", when="~cuda")
     depends_on("boost+program_options")
     depends_on("fmt@9:")
