@@ -100,7 +100,9 @@ def measure_weft(workload: str, arguments: argparse.Namespace) -> float:
     run = train_on_random_tokens(arguments, workload, steps)
     with Path(arguments.logs, "weft.log").open("a") as log:
         log.write(run.process.output)
-    speed = statistics.median(float(line["tokens_per_s"]) for line in run.metrics[arguments.warmup :])
+    speed = statistics.median(
+        float(line["tokens_per_s"]) for line in run.metrics[arguments.warmup :]
+    )
     peak = f"{run.peak('device_bytes') / GIB:.1f}"
     print(ROW.format(workload, "weft", f"{speed:,.0f}", peak, "", "").rstrip(), flush=True)
     return speed

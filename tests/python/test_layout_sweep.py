@@ -272,7 +272,10 @@ def baseline(train_under):
             for cases in (CASES, EXPERT_CASES)
             for pair in itertools.pairwise(cases + cases[:1])
         ),
-        *(pytest.param(*pair, id=name_of(pair[0])) for pair in HYBRID_SWEEP + RING_SWEEP + UNEVEN_SWEEP),
+        *(
+            pytest.param(*pair, id=name_of(pair[0]))
+            for pair in HYBRID_SWEEP + RING_SWEEP + UNEVEN_SWEEP
+        ),
         *(pytest.param(*pair, id=name_of(pair[0]), marks=pytest.mark.nccl) for pair in SHORT_SWEEP),
     ],
 )

@@ -1,4 +1,4 @@
-# ruff: noqa: F403, F405
+# ruff: noqa: F403, F405, SIM105
 try:
     from spack_repo.builtin.build_systems.cmake import CMakePackage
 except ImportError:
