@@ -15,19 +15,12 @@ Chunk::Chunk(ChunkSpec spec, const ChunkOptions& options, Space space, Device& d
       space_(space),
       device_(device),
       dtype_(spec_.traits().stays_fp32 ? DType::fp32 : options.dtype) {
-  const Group replicas = mesh.replica_group(spec_.traits().replication);
-  const int count = narrow(std::ssize(replicas));
-  const int position = position_in(replicas, mesh.rank());
+  const auto groups = split_replicas(options.memory, mesh, spec_.traits().replication);
+  shard_ranks_ = &network.connect(groups.shards);
+  copy_ranks_ = &network.connect(groups.copies);
+  const int shards = shard_ranks_->size();
+  const int count = shards * copy_ranks_->size();
   const int zero = options.memory.zero;
-  const int shards =
-      count_shard_ranks(options.memory, mesh.layout(), spec_.traits().replication, count);
-  const auto first_shard_rank = replicas.begin() + (position - position % shards);
-  Group copies;
-  for (int index = position % shards; index < count; index += shards) {
-    copies.push_back(replicas[index]);
-  }
-  shard_ranks_ = &network.connect(Group(first_shard_rank, first_shard_rank + shards));
-  copy_ranks_ = &network.connect(copies);
   held_size_ = spec_.size / shards;
   held_first_ = held_size_ * shard_ranks_->rank();
   owned_size_ = spec_.size / count;

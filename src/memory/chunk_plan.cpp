@@ -113,8 +113,8 @@ int64_t waste(const ChunkPlan& plan, const std::vector<int64_t>& unit_sizes) {
   return plan.padding + *std::max_element(excess.begin(), excess.end());
 }
 
-}  // namespace
-
+/// With memory.shard-ranks, every parameter is sharded within the same block of neighbouring ranks,
+/// so an expert has fewer shards than a dense matrix.
 int count_shard_ranks(const MemoryOptions& memory, const Layout& layout,
                       const Replication& replication, int replicas) {
   if (memory.zero == 0) return 1;
@@ -125,6 +125,22 @@ int count_shard_ranks(const MemoryOptions& memory, const Layout& layout,
   const int groups = replication.of_experts ? block / std::gcd(block, layout.dispatch_ranks())
                                             : memory.shard_ranks;
   return std::gcd(groups * replication.tensor_ranks, replicas);
+}
+
+}  // namespace
+
+ReplicaGroups split_replicas(const MemoryOptions& memory, const Mesh& mesh,
+                             const Replication& replication) {
+  const Group replicas = mesh.replica_group(replication);
+  const int count = narrow(std::ssize(replicas));
+  const int position = position_in(replicas, mesh.rank());
+  const int shards = count_shard_ranks(memory, mesh.layout(), replication, count);
+  const auto first = replicas.begin() + (position - position % shards);
+  ReplicaGroups groups{.shards = Group(first, first + shards)};
+  for (int index = position % shards; index < count; index += shards) {
+    groups.copies.push_back(replicas[index]);
+  }
+  return groups;
 }
 
 void check_shard_ranks(const MemoryOptions& memory, const Layout& layout) {

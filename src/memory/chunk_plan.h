@@ -36,11 +36,14 @@ struct ChunkPlan {
   int64_t padding = 0;            ///< Elements that belong to no parameter.
 };
 
-/// Returns how many of a parameter's `replicas` hold its state once between them. With
-/// memory.shard-ranks, every parameter is sharded within the same block of neighbouring ranks, so
-/// an expert has fewer shards than a dense matrix.
-int count_shard_ranks(const MemoryOptions& memory, const Layout& layout,
-                      const Replication& replication, int replicas);
+/// A rank's two groups among the replicas of a parameter.
+struct ReplicaGroups {
+  Group shards;  ///< The ranks that hold the parameter's state once between them.
+  Group copies;  ///< The ranks that hold the same shard as this one.
+};
+
+ReplicaGroups split_replicas(const MemoryOptions& memory, const Mesh& mesh,
+                             const Replication& replication);
 
 /// Refuses a memory.shard-ranks that does not split the layout's replicas into equal groups.
 void check_shard_ranks(const MemoryOptions& memory, const Layout& layout);

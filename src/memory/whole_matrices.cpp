@@ -39,18 +39,22 @@ Tensor part_in(const Tensor& whole, const ChunkSlot& slot, const ParameterPart& 
 
 }  // namespace
 
+Group WholeMatrices::tensor_group(const Mesh& mesh, bool of_experts) {
+  const int width = of_experts ? mesh.layout().expert_tensor : mesh.layout().tensor;
+  Group members(width);
+  std::iota(members.begin(), members.end(), mesh.rank() - mesh.rank() % width);
+  return members;
+}
+
 WholeMatrices::WholeMatrices(const std::vector<Chunk*>& chunks, Device& device, Network& network,
                              const Mesh& mesh)
     : device_(device) {
   const Layout& layout = mesh.layout();
   const bool of_experts = chunks.at(0)->spec().traits().replication.of_experts;
-  const int width = of_experts ? layout.expert_tensor : layout.tensor;
   const int spacing = of_experts ? layout.dispatch_ranks() : layout.tensor;
   groups_ = layout.stage_ranks() / spacing;
   group_ = mesh.rank() % layout.stage_ranks() / spacing;
-  Group members(width);
-  std::iota(members.begin(), members.end(), mesh.rank() - mesh.rank() % width);
-  tensor_ranks_ = &network.connect(members);
+  tensor_ranks_ = &network.connect(tensor_group(mesh, of_experts));
 
   int64_t largest_matrix = 0;
   int64_t largest_chunk = 0;

@@ -30,6 +30,9 @@ class WholeMatrices {
   WholeMatrices(const std::vector<Chunk*>& chunks, Device& device, Network& network,
                 const Mesh& mesh);
 
+  /// The ranks among which this rank's dense matrices, or its experts' matrices, are cut.
+  static Group tensor_group(const Mesh& mesh, bool of_experts);
+
   /// Collective.
   void update(const UpdateStep& step);
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 
 #include "kernels/node.h"
+#include "memory/whole_matrices.h"
 
 namespace weft {
 namespace {
@@ -40,20 +40,23 @@ std::vector<Network::Connection> Job::connections() const {
   CountingNetwork network(0);
   make_context(options, 0, device, network);
   connect_pipeline(network, mesh);
-  const int tensor = options.layout.tensor;
-  for (const int holders : {1, narrow(divide_up(tensor, config.kv_heads)), tensor}) {
-    network.connect(mesh.replica_group({.tensor_ranks = holders}));
+  const Layout& layout = options.layout;
+  const bool has_experts = config.moe.experts > 0;
+  const int kv_holders = narrow(divide_up(layout.tensor, config.kv_heads));
+  const int adapter_holders = has_experts && config.adapters.rank > 0 ? layout.expert_tensor : 1;
+  for (const Replication& replication :
+       {Replication{}, Replication{.tensor_ranks = kv_holders},
+        Replication{.tensor_ranks = layout.tensor},
+        Replication{.both_ends = config.tied_embeddings}, Replication{.of_experts = has_experts},
+        Replication{.tensor_ranks = adapter_holders, .of_experts = has_experts}}) {
+    const ReplicaGroups groups = split_replicas(options.memory, mesh, replication);
+    network.connect(groups.shards);
+    network.connect(groups.copies);
   }
-  if (const Group replicas = mesh.replica_group({}); options.memory.shard_ranks > 0) {
-    const int shards = std::gcd(options.memory.shard_ranks, narrow(std::ssize(replicas)));
-    Group copies;
-    for (size_t index = 0; index < replicas.size(); index += shards)
-      copies.push_back(replicas[index]);
-    network.connect(Group(replicas.begin(), replicas.begin() + shards));
-    network.connect(copies);
+  if (const auto& rule = options.rules.hidden_matrix; options.trains && rule && rule->transform) {
+    network.connect(WholeMatrices::tensor_group(mesh, false));
+    network.connect(WholeMatrices::tensor_group(mesh, has_experts));
   }
-  network.connect(mesh.replica_group({.both_ends = config.tied_embeddings}));
-  network.connect(mesh.replica_group({.of_experts = config.moe.experts > 0}));
   return network.connections();
 }
 

@@ -28,12 +28,9 @@ struct Screening::State {
   void add(const Job& job, double parameters, double trained, const Replication& replication) {
     const EngineOptions& options = job.options;
     const MemoryOptions& memory = options.memory;
-    Group replicas = Mesh(options.layout, 0).replica_group(replication);
+    const auto [shards, copies] = split_replicas(memory, Mesh(options.layout, 0), replication);
     // With hybrid sharding, only the shard ranks count. The sum over their copies is taken to hide.
-    if (memory.zero > 0) {
-      replicas.resize(
-          count_shard_ranks(memory, options.layout, replication, narrow(std::ssize(replicas))));
-    }
+    const Group& replicas = memory.zero > 0 ? shards : copies;
     const double shard =
         memory.placement == Placement::device ? 1 / static_cast<double>(replicas.size()) : 0;
     const auto weight = static_cast<double>(size_of(options.precision));
