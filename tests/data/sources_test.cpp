@@ -322,9 +322,12 @@ TEST_CASE_METHOD(Corpus, "tokenising stops inside a file, and keeps only whole c
   options.train = {folder.write("a.txt", "short text"),
                    folder.write("b.txt", std::string(3 << 20, 'b'))};
   int started = 0;
-  int asked_inside = 0;
   const auto log = [&](const std::string&) { ++started; };
-  const auto stop = [&] { return started == 2 && ++asked_inside == 2; };
+  const auto is_whole = [](const fs::path& file) { return file.extension() == ".tokens"; };
+  const auto stop = [&] {
+    return fs::exists(options.cache_folder) &&
+           std::ranges::any_of(fs::directory_iterator(options.cache_folder), is_whole);
+  };
   CHECK_THROWS_WITH(prepare_data(options, {.log = log, .should_stop = stop}),
                     ContainsSubstring("stopped"));
   CHECK(std::distance(fs::directory_iterator(options.cache_folder), {}) == 1);

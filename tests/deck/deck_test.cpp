@@ -111,8 +111,6 @@ moments = bf16
 spike-sigma = 6
 
 [parallel]
-auto = true
-machine = machine.json
 tensor = 2
 tensor-parts = 3
 pipeline = 3
@@ -122,6 +120,8 @@ head-groups = 2
 virtual-stages = 5
 expert = 6
 expert-tensor = 7
+auto = true
+machine = machine.json
 reduce-dtype = bf16
 
 [memory]
@@ -134,8 +134,8 @@ limit = 70GB
 
 [moe]
 balance-loss = 0.01
-bias-rate = 0.002
 z-loss = 0.002
+bias-rate = 0.002
 
 [checkpoint]
 every = 50
@@ -158,7 +158,7 @@ profile = true
 
 TEST_CASE_METHOD(Decks, "every key reaches its field, and deck.ini spells it back") {
   const Settings settings = read(every_key);
-  CHECK(deck_text(settings).ends_with(every_key));
+  CHECK_THAT(deck_text(settings), Catch::Matchers::EndsWith(every_key));
   for (const Key& key : deck_keys()) {
     CAPTURE(key.name);
     CHECK((key.name == "train.epochs" || key.name == "train.tokens") ==

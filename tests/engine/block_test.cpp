@@ -93,13 +93,21 @@ Pass run_pass(const EngineOptions& options, const Variation& variation = {}) {
   const Buffer samples = ids_of({0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1});
   const Buffer starts = ids_of({0, 8, 16, 16});
   const std::vector<int32_t> host_starts{0, 8, 16};
+  const Buffer numbers = ids_of({0, 1});
+  const RowPlaces pack{.positions = positions,
+                       .samples = samples,
+                       .starts = starts,
+                       .all_numbers = samples,
+                       .segment_starts = starts,
+                       .host_segment_starts = host_starts,
+                       .segment_numbers = numbers,
+                       .segments = samples,
+                       .numbers = samples};
   Sums sums(stream());
   sums.clear(stream());
   MicroBatch batch{.tokens = tokens,
                    .labels = labels,
-                   .places = variation.packs
-                                 ? RowPlaces{positions, samples, starts, starts, host_starts}
-                                 : RowPlaces(even),
+                   .places = variation.packs ? pack : RowPlaces(even),
                    .scales = {.task = 1, .balance = 1},
                    .objective = options.objective.get(),
                    .sums = &sums};

@@ -93,12 +93,14 @@ def test_a_killed_rank_is_named(new_run, tiny_config):
 
 
 @pytest.mark.nccl
-def test_a_file_that_one_rank_cannot_read_is_named(new_run, tiny_config, tmp_path):
-    run = new_run(tiny_config("llama"))
+def test_a_file_that_one_rank_cannot_read_is_named(new_run, tiny_config, tokens, tmp_path):
+    # This path leads to an empty folder on the last rank, as on a node that lacks a mount.
+    path = f"/proc/self/cwd/{tokens.name}"
+    run = new_run(tiny_config("llama"), {"data.train": path})
     rank = [*RANK_WRAPPER, EXECUTABLE, "train", run.deck]
-    absent = tmp_path / "not-mounted-here"
+    mounted = ["-n", "3", "-wdir", tokens.parent, *rank]
     result = subprocess.run(
-        ["mpirun", "-n", "3", *rank, ":", "-n", "1", *rank, f"--data.train={absent}"],
+        ["mpirun", *mounted, ":", "-n", "1", "-wdir", tmp_path, *rank],
         env=environment(),
         capture_output=True,
         text=True,
@@ -108,7 +110,7 @@ def test_a_file_that_one_rank_cannot_read_is_named(new_run, tiny_config, tmp_pat
     assert result.returncode == 2, result.stderr
     [message] = re.findall("weft: .*", result.stderr)
     assert f"rank 3 on host {HOST}" in message
-    assert absent.name in message
+    assert path in message, message
 
 
 def test_a_launch_that_hangs_ends_as_a_lost_rank(new_run, tiny_config):
