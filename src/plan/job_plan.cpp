@@ -14,7 +14,7 @@ namespace {
 
 /// A stage's ranks differ only in their checkpoint buffers, which omit padding. The sizes repeat
 /// across many ranks, so only the first few are compared.
-MemoryPlan memory_of_heaviest(const Job& job, int stage) {
+MemoryPlan memory_of_heaviest(const Job& job, int stage, int64_t saved_bytes) {
   constexpr int most_compared = 24;
   const int first = job.rank_of_stage(stage);
   const MemoryPlan plan = job.memory_of_rank(first);
@@ -29,9 +29,8 @@ MemoryPlan memory_of_heaviest(const Job& job, int stage) {
     Device device(job.dry_device());
     CountingNetwork network(rank);
     Engine engine(options, rank, device, network);
-    const int64_t bytes =
-        CheckpointWriter::host_bytes(*job.duties.checkpoints, checkpoint_segments(engine),
-                                     checkpoint_bytes(options), options.layout.ranks());
+    const int64_t bytes = CheckpointWriter::host_bytes(
+        *job.duties.checkpoints, checkpoint_segments(engine), saved_bytes, options.layout.ranks());
     if (bytes <= most) continue;
     most = bytes;
     heaviest = rank;
@@ -73,7 +72,8 @@ JobPlan plan_job(const Job& job) {
   const int stages = job.options.layout.pipeline;
   std::vector<int64_t> device_chunks;
   for (int stage = 0; stage < stages; ++stage) {
-    const MemoryPlan& memory = plan.memory.emplace_back(memory_of_heaviest(job, stage));
+    const MemoryPlan& memory =
+        plan.memory.emplace_back(memory_of_heaviest(job, stage, plan.checkpoint_bytes));
     plan.device_bytes = std::max(plan.device_bytes, memory.device_bytes);
     plan.host_bytes = std::max(plan.host_bytes, memory.host_bytes);
     device_chunks.push_back(memory.device_chunks);

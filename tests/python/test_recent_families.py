@@ -94,6 +94,26 @@ def test_training_export_and_generation(new_run, words, tmp_path, case):
     torch.testing.assert_close(exported(inputs).logits, logits, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("family", RECENT)
+def test_a_pipeline_with_a_ring_gives_the_gradients_of_transformers(new_run, tiny_model, family):
+    settings = {"data.sequence-length": 15, "optimizer.clip-norm": 0}
+    layout = {"parallel.pipeline": 2, "memory.zero": 2, "memory.recompute": "selective"}
+    if "linear_num_key_heads" in RECENT[family]:  # A hybrid cannot have the ring.
+        layout |= {"parallel.tensor": 2, "parallel.tensor-parts": 2}
+    else:
+        layout |= {"parallel.context": 2, "parallel.context-mode": "ring"}
+    if family in RECENT_EXPERTS:
+        settings |= {"moe.balance-loss": 0.1, "moe.z-loss": 0.01}
+        layout |= {"parallel.expert": 2}
+    run = new_run(tiny_model(family), settings)
+    run.train(layout, ranks=4)
+    expected = first_step(run, family)
+    assert run.column("loss") == [pytest.approx(expected.loss, abs=1e-5)]
+    assert_tensors_close(run.gradients(), expected.gradients)
+    weft("export", run.dir, run.dir.parent / "trained")
+    load_strictly(run.dir.parent / "trained", attn_implementation="eager")
+
+
 @pytest.mark.nccl
 def test_the_balancing_bias_follows_the_global_batch(new_run, tiny_model, tokens, tmp_path):
     import torch
