@@ -161,7 +161,7 @@ TEST_CASE("sums hide behind the passes, until the link is what sets the pace") {
   job.options.memory.zero = 2;
   const JobPlan fast = plan_job(job);
   const double sending = fast.traffic[0].total().node / job.machine.node_bandwidth;
-  CHECK(fast.exposed[Purpose::data] < sending / 100);
+  CHECK(fast.exposed[Purpose::state] < sending / 100);
   // All that remains is that GEMMs do without 32 of the 132 SMs while a sum is under way.
   CHECK(fast.waiting_seconds() == Approx(sending / node_link_efficiency * 32 / 132).epsilon(0.05));
 
