@@ -121,7 +121,7 @@ virtual-stages = 5
 expert = 6
 expert-tensor = 7
 auto = true
-machine = machine.json
+machine = /site/machine.json
 reduce-dtype = bf16
 
 [memory]
