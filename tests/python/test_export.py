@@ -166,8 +166,8 @@ def test_refusals_write_nothing(tiny_model, tiny_config, tmp_path):
     assert "no weights" in weft("export", tiny_config("llama").parent, out, expect=2).stderr
     source = tmp_path / "source"
     shutil.copytree(tiny_model("llama"), source)
-    write_config(source, "llama", rope_scaling={"rope_type": "longrope"})
-    assert "longrope" in weft("export", source, out, expect=2).stderr
+    write_config(source, "llama", rope_scaling={"rope_type": "spiral"})
+    assert "spiral" in weft("export", source, out, expect=2).stderr
     write_config(source, "llama", attention_bias=True)
     assert "q_proj.bias" in weft("export", source, out, expect=2).stderr
     assert not out.exists()
