@@ -17,6 +17,19 @@ def plan(deck, ranks, *options, **launch):
     return weft("plan", deck, f"--ranks={ranks}", "--json", *options, **launch).last_json()
 
 
+SMOLLM2 = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+
+
 def promised_gpus(deck):
     """The least and the most GPUs of 80 GB that the deck's opening comment names."""
     opening = deck.read_text().split("\n\n")[0]
@@ -24,6 +37,8 @@ def promised_gpus(deck):
         return []
     if "ONE GPU" in opening:
         return [1]
+    if "on one node with 8 GPUs" in opening:
+        return [8]
     found = re.search(r"([\d,]+) to ([\d,]+) GPUs", opening)
     assert found, f"{deck.name} does not say what it runs on"
     return [int(count.replace(",", "")) for count in found.groups()]
@@ -40,6 +55,13 @@ def test_each_example_deck_fits_what_it_names(deck, tokens, tmp_path):
     if deck.stem.startswith("bert"):
         (tmp_path / "config.json").write_text('{"model_type": "bert"}')
         options = [f"--model.path={tmp_path}"]
+    if tuned := re.fullmatch(r"(.*)-(lora|dpo)", deck.stem):
+        options = [f"--model.path={INPUT}/models/{tuned[1]}/config.json"]
+    if deck.stem == "chat":
+        (tmp_path / "config.json").write_text(json.dumps(SMOLLM2))
+        options = [f"--model.path={tmp_path}"]
+    if least := re.search(r"GPU of (\d+) GB or more", deck.read_text()):
+        options.append(f"--gpu-memory={least[1]}GiB")
     if host := re.search(r"(\d+) GB of host memory", deck.read_text()):
         options.append(f"--host-memory={host[1]}GB")
     for ranks in promised_gpus(deck):

@@ -166,7 +166,10 @@ def test_numerals_name_classes_if_labels_are_strings(new_run, tiny_model, classi
     result = new_run(model, {**classify, **settings}).command("eval")
     assert "classes LABEL_0, LABEL_1, LABEL_2 are renamed 1, 2, 3" in result.stdout
     in_place = {**classify, "model.set": 'id2label=["0", "1", "2"]'}
-    assert result.last_json() == new_run(model, in_place).evaluate()
+    scores = result.last_json(), new_run(model, in_place).evaluate()
+    for score in scores:
+        score["sources"] = list(score["sources"].values())  # The two files have different names.
+    assert scores[0] == scores[1]
 
 
 def test_a_trained_class_keeps_its_row_in_another_order(
