@@ -65,7 +65,8 @@ Sample choices_sample(const RowFormat& format, const Row& row, RowTools& tools, 
   Sample sample{.label = right_choice(row, choices)};
   bool is_truncated = false;
   for (const std::string& choice : choices.texts) {
-    const std::vector<int32_t> whole = tools.encoder.encode_prompt(prompt + ' ' + choice);
+    const std::vector<int32_t> whole =
+        tools.encoder.encode_prompt(fmt::format("{} {}", prompt, choice));
     const int64_t targets = std::ssize(whole) - static_cast<int64_t>(prompt_tokens);
     if (targets <= 0) refuse("{}: a choice has no token. Remove the row.", row.place.text());
     if (targets > format.sequence_length) {

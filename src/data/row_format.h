@@ -53,7 +53,7 @@ struct RowFormat {
   std::optional<int32_t> end_token;  ///< Follows each document or completion.
   int64_t sequence_length = 0;       ///< Samples are truncated to this length.
   std::vector<std::string> class_names;
-  RowParser parser{};
+  RowParser parser;
   std::optional<ChatSettings> chat;    ///< It is set if the rows are conversations.
   std::optional<int32_t> start_token;  ///< Stands for the empty prompt of a multiple-choice row.
 

@@ -60,7 +60,7 @@ RankCores own_cores(const Topology& topology, const Device& device) {
 
 std::optional<Cores> choose_cores(std::span<const RankCores> node, int node_rank) {
   const RankCores& own = node[node_rank];
-  const Cores cores = usable_cores(own);
+  Cores cores = usable_cores(own);
   int64_t threads = 0;
   for (const RankCores& other : node) {
     if (other.allowed != own.allowed) return std::nullopt;

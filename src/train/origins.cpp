@@ -188,7 +188,7 @@ bool Origins::is_unchanged(const std::string& key, const fs::path& path) {
 
 fs::path Origins::locate(const std::string& key) {
   const fs::path path = path_in(deck_, key);
-  const fs::path step = world_.broadcast(checkpoint_folder(path, origins_[key].step));
+  fs::path step = world_.broadcast(checkpoint_folder(path, origins_[key].step));
   if (!path.empty() && is_unchanged(key, step)) return step;
   return is_unchanged(key, path) ? fs::path(chosen_.emplace_back(choose_model(world_, path)).path)
                                  : "";
