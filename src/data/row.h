@@ -65,8 +65,9 @@ std::string check_field_entry(std::string_view entry);
 
 class RowParser {
  public:
+  RowParser() : RowParser(std::vector<std::string>{}) {}
   /// `entries` are data.field's. With `prefers_pairs`, a row that can be a pair is one.
-  explicit RowParser(const std::vector<std::string>& entries = {}, bool prefers_pairs = false);
+  explicit RowParser(const std::vector<std::string>& entries, bool prefers_pairs = false);
 
   /// The folded names of the fields that may be used. Any other field may hold anything.
   const std::vector<std::string>& wanted() const { return wanted_; }
