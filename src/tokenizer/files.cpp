@@ -54,6 +54,20 @@ void copy_end_token(TokenizerFiles& files, const fs::path& model_config,
   files[config_name] = config.dump(2);
 }
 
+/// Qwen's vocabulary files look like GPT-2's, so only the model can tell them apart.
+void infer_qwen_class(TokenizerFiles& files, const fs::path& model_config,
+                      const std::string& origin) {
+  if (files.contains("tokenizer.json") || !path_exists(model_config)) return;
+  Json config = tokenizing::parse_file(files, config_name, origin);
+  if (config["tokenizer_class"].is_string()) return;
+  const TokenizerFiles model = {{"config.json", read_text_file(model_config)}};
+  const Json type = tokenizing::parse_file(model, "config.json", origin)["model_type"];
+  const std::string family = type.is_string() ? type.get<std::string>() : "";
+  if (!family.starts_with("qwen")) return;
+  config["tokenizer_class"] = family.starts_with("qwen3_5") ? "Qwen3_5Tokenizer" : "Qwen2Tokenizer";
+  files[config_name] = config.dump(2);
+}
+
 }  // namespace
 
 std::map<int64_t, tokenizing::ListedToken> tokenizing::listed_tokens(const TokenizerFiles& files) {
@@ -137,6 +151,7 @@ TokenizerFiles read_tokenizer_files(const std::string& location) {
     if (!files.contains(name) && path_exists(file))
       files[name] = read_file_bytes(file, max_file_bytes);
   }
+  infer_qwen_class(files, main.parent_path() / "config.json", location);
   copy_end_token(files, main.parent_path() / "config.json", location);
   return files;
 }

@@ -63,13 +63,20 @@ Json word_piece_spec(const TokenizerFiles& files, const Json& settings, const st
   return spec;
 }
 
-Json byte_pair_spec(const TokenizerFiles& files, const Json& settings, bool is_qwen,
+constexpr std::string_view qwen2_words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
+    R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view qwen3_5_words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|)"
+    R"( ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+/// An empty `pattern` stands for GPT-2's split into words.
+Json byte_pair_spec(const TokenizerFiles& files, const Json& settings, std::string_view pattern,
                     const std::string& origin) {
+  const bool is_qwen = !pattern.empty();
   const Json bytes = {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"use_regex", !is_qwen}};
   Json spec = {{"added_tokens", Json::array()}, {"pre_tokenizer", bytes}, {"decoder", bytes}};
   if (is_qwen) {
-    const char* pattern = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}|)"
-                          R"( ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
     const Json split = {{"type", "Split"},
                         {"pattern", {{"Regex", pattern}}},
                         {"behavior", "Isolated"},
@@ -102,12 +109,12 @@ Json tokenizer_spec(const TokenizerFiles& files, const std::string& origin) {
     const bool is_gpt2 =
         name == "GPT2Tokenizer" ||
         (name.empty() && files.at("vocab.json").find("<|endoftext|>") != name.npos);
-    if (is_gpt2 || name == "Qwen2Tokenizer")
-      return byte_pair_spec(files, settings, !is_gpt2, origin);
+    if (is_gpt2) return byte_pair_spec(files, settings, "", origin);
+    if (name == "Qwen2Tokenizer") return byte_pair_spec(files, settings, qwen2_words, origin);
+    if (name == "Qwen3_5Tokenizer") return byte_pair_spec(files, settings, qwen3_5_words, origin);
   }
   refuse(
-      "{} has no tokenizer.json, and weft reads only the vocabulary files of GPT-2, Qwen2 and "
-      "BERT. "
+      "{} has no tokenizer.json, and weft reads only the vocabulary files of GPT-2, Qwen and BERT. "
       "transformers writes one with AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER).",
       origin);
 }

@@ -47,7 +47,6 @@ def write_multimodal(folder, wrapper):
 
     family, options = WRAPPERS[wrapper]
     text = {**RECENT[family], "model_type": family, "vocab_size": 259, "architectures": None}
-    text |= {"final_logit_softcapping": None} if wrapper == "gemma3" else {}
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, **options)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
@@ -170,17 +169,27 @@ def test_mxfp4_is_widened_as_transformers_does(tmp_path):
     assert_equal(through_weft(folder, tmp_path / "wide"), weights)
 
 
-@pytest.mark.parametrize(("kind", "name"), [("gpt2", "GPT2"), ("gpt2", "Qwen2"), ("bert", "Bert")])
-def test_vocabulary_files_give_the_ids_of_transformers(tmp_path, kind, name):
+@pytest.mark.parametrize(
+    ("kind", "file", "settings"),
+    [
+        ("gpt2", "tokenizer_config.json", {"tokenizer_class": "GPT2Tokenizer"}),
+        ("gpt2", "tokenizer_config.json", {"tokenizer_class": "Qwen2Tokenizer"}),
+        ("qwen3.5", "tokenizer_config.json", {"tokenizer_class": "Qwen3_5Tokenizer"}),
+        ("bert", "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"}),
+        ("gpt2", "config.json", {"model_type": "qwen3"}),
+        ("qwen3.5", "config.json", {"model_type": "qwen3_5_text"}),
+    ],
+)
+def test_vocabulary_files_give_the_ids_of_transformers(tmp_path, kind, file, settings):
     import transformers
 
     folder = tmp_path / "old"
     folder.mkdir()
     kinds.make(kind).model.save(str(folder))
-    (folder / "tokenizer_config.json").write_text(
-        json.dumps({"tokenizer_class": f"{name}Tokenizer"})
-    )
-    theirs = getattr(transformers, f"{name}Tokenizer").from_pretrained(folder)
+    (folder / file).write_text(json.dumps(settings))
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    if kind == "qwen3.5":  # This class does not look for the files by itself.
+        theirs = type(theirs)(vocab=str(folder / "vocab.json"), merges=str(folder / "merges.txt"))
     texts = [text for text in hard_texts()[:100] if "<|endoftext|>" not in text]
     ours = tokenize(folder, write_rows(tmp_path / "rows.jsonl", texts), folder=tmp_path)
     assert ours == theirs(texts)["input_ids"]

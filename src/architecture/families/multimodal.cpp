@@ -58,6 +58,7 @@ void families::read_wrapper(const json& values, ModelConfig& config) {
   if (wrapper == nullptr) return;
   config.names.multimodal_trunk = wrapper->trunk_prefix;
   config.names.multimodal_head = wrapper->head_prefix;
+  config.logit_cap = 0;  // The multimodal classes of transformers never cap their logits.
 }
 
 json text_model_config(json config) {
