@@ -204,6 +204,7 @@ TEST_CASE("attention matches double precision at cuDNN's sizes", "[attention]") 
   check_attention({{2, 300, 4, 1, 16, 1, /*causal=*/true, /*window=*/70}, DType::fp16},
                   Spacing::dense);
   check_attention({{3, 17, 2, 1, 8}, DType::bf16}, Spacing::dense);
+  check_attention({{1, 140, 2, 1, 256}, DType::bf16}, Spacing::strided);
 }
 
 TEST_CASE("attention matches double precision at the sizes of the kernels for Hopper",

@@ -1,6 +1,7 @@
 """The families of harness/recent_models.py against transformers."""
 
 import itertools
+import re
 import shutil
 
 import numpy as np
@@ -10,14 +11,16 @@ from safetensors import safe_open
 from generating import NO_END, PROMPT, generate, new_ids
 from harness import (
     SMOOTH_EPS,
+    assert_identical,
     assert_same_training,
     assert_tensors_close,
     random_tokens,
+    relative_errors,
     tasks,
     weft,
     write_megatron,
 )
-from harness.models import load_strictly, write_config, write_model
+from harness.models import edited_weights, load_strictly, write_config, write_model
 from harness.recent_models import RECENT, RECENT_DENSE, RECENT_EXPERTS
 
 NCCL = {"gemma3_text", "olmo2", "deepseek_v3", "gpt_oss", "qwen3_5_text"}
@@ -30,6 +33,8 @@ VARIANTS = {
     },
     "gpt_neox-sequential": {"use_parallel_residual": False, "attention_bias": False},
     "qwen3_5_text-whole-packs": {"linear_key_head_dim": 32, "linear_value_head_dim": 16},
+    "phi3-yarn": {"rope_scaling": RECENT["phi3"]["rope_scaling"] | {"type": "yarn"}},
+    "gemma3_text-256": {"head_dim": 256, "query_pre_attn_scalar": 256},
     "phi3-short": {"original_max_position_embeddings": 64},
 }
 SPLIT_SAMPLES = {"parallel.tensor": 2, "parallel.context": 2, "memory.recompute": "full"}
@@ -225,6 +230,78 @@ def test_fp8_gradients_point_where_those_of_transformers_do(new_run, tiny_model,
     assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
 
 
+# Heads of the published sizes, so that a GPU takes its fused kernels. Every token takes every
+# expert, because a choice that rounding flips would outweigh all other errors.
+WIDE_HEADS = {
+    "gemma3_text": {"head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 70},
+    "gpt_oss": {
+        "head_dim": 64,
+        "sliding_window": 70,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 32,
+    },
+    "deepseek_v3": {
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "topk_group": 4,
+        "num_experts_per_tok": 12,
+    },
+    "qwen3_5_text": {"head_dim": 256, "linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
+
+
+def pooled(tensors):
+    """Joins a tensor's copies in all layers and experts. A small tensor's error is mostly luck."""
+    parts = {}
+    for name in sorted(tensors):
+        parts.setdefault(re.sub(r"\.\d+\.", ".", name), []).append(tensors[name].ravel())
+    return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+
+@pytest.mark.nccl
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("family", WIDE_HEADS)
+def test_16_bits_are_as_accurate_as_autocast_and_resume(new_run, tmp_path, family, precision):
+    from harness import experts, reference
+
+    folder = write_model(tmp_path, family, **fp8_sizes(family) | WIDE_HEADS[family])
+    with edited_weights(folder) as weights:
+        for name in weights:
+            if name.endswith("gate_up_proj_bias"):
+                weights[name] /= 40  # Rounding would also flip the gates at gpt-oss's clamps.
+    scale = 1024
+    settings = {
+        "data.sequence-length": 139,  # A delta rule hands its state on twice.
+        "train.global-batch": 2,
+        "train.precision": precision,
+        "train.residual": "fp32",
+        "train.deterministic": True,
+        "train.steps": 2,
+        "optimizer.clip-norm": 0,
+        "optimizer.loss-scale": scale if precision == "fp16" else None,
+        "moe.balance-loss": 0 if family in RECENT_EXPERTS else None,
+    }
+    run, unbroken = new_run(folder, settings), new_run(folder, settings)
+    run.train({"run.stop-at": 1})
+
+    def gradients_in(precision):
+        model = reference.load(folder)
+        batch = next(reference.batches_in_order(run.settings["data.train"], 2, 139))
+        (scale * reference.loss_of(model, batch, precision)).backward()
+        return experts.as_on_disk(model, {n: p.grad / scale for n, p in model.named_parameters()})
+
+    exact = pooled(gradients_in("fp32"))
+    ours = relative_errors(pooled(run.gradients()), exact)
+    theirs = relative_errors(pooled(gradients_in(precision)), exact)
+    ratios = {name: ours[name] / theirs[name] for name in exact}
+    assert {name: ratio for name, ratio in ratios.items() if not ratio <= 1.5} == {}
+
+    run.train()
+    unbroken.train()
+    assert_identical(run.tensors(), unbroken.tensors())
+
+
 @pytest.mark.parametrize("family", RECENT)
 def test_adapters_from_fp8_packs_load_in_peft(new_run, tiny_model, tmp_path, family):
     import peft
@@ -344,6 +421,7 @@ def test_verify_accepts_a_layout(new_run, tiny_model, family, layout):
         ("gemma3_text", "rope_local_base_freq=50", {"rope_local_base_freq": 50.0}),
         ("gemma3_text", "sliding_window_pattern=2", {"sliding_window_pattern": 2}),
         ("gpt_neox", "rotary_pct=0.2", {"rotary_pct": 0.2}),
+        ("smollm3", "no_rope_layer_interval=3", {"no_rope_layer_interval": 3}),
     ],
 )
 def test_an_override_wins_over_what_saving_spelt_out(
@@ -356,6 +434,34 @@ def test_an_override_wins_over_what_saving_spelt_out(
     assert run.column("loss")[0] == pytest.approx(
         first_step(new_run(folder), family).loss, abs=1e-5
     )
+
+
+def test_a_new_period_replaces_the_list_of_layer_types(new_run, tiny_config):
+    run = new_run(tiny_config("qwen3_5_text"), {"model.set": "full_attention_interval=3"})
+    run.train()
+    assert {name.split(".")[2] for name in run.tensors() if ".self_attn." in name} == {"2"}
+
+
+@pytest.mark.parametrize(
+    ("family", "integers"),
+    [
+        ("gemma2", {"final_logit_softcapping": 30, "attn_logit_softcapping": 50}),
+        ("deepseek_v3", {"routed_scaling_factor": 1, "initializer_range": 0}),
+        ("olmoe", {"router_aux_loss_coef": 0, "clip_qkv": 8}),
+    ],
+)
+def test_an_export_has_floats_where_the_config_had_integers(tmp_path, family, integers):
+    folder = write_model(tmp_path / "model", family)
+    write_config(folder, family, **integers)
+    weft("export", folder, tmp_path / "copy")
+    config = load_strictly(tmp_path / "copy").config
+    assert {key: getattr(config, key) for key in integers} == integers
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "olmo3", "gpt_oss"])
+def test_a_null_window_is_refused_where_transformers_needs_one(new_run, tiny_config, family):
+    message = new_run(tiny_config(family, sliding_window=None)).train(expect=2).stderr
+    assert "sliding_window is null, but this family needs one" in message
 
 
 def test_an_unknown_family_is_refused_with_the_known_ones(new_run, tiny_config):

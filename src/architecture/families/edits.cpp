@@ -114,6 +114,14 @@ bool decides_layer_types(const Override& change) {
          change.key.find("window") != std::string::npos;
 }
 
+/// A list of the layers' kinds would take precedence over a new period of them.
+void drop_list_of_period(json& config, const std::string& key) {
+  if (key == "no_rope_layer_interval") config.erase("no_rope_layers");
+  if (key == "full_attention_interval" || key == "sliding_window_pattern") {
+    config.erase("layer_types");
+  }
+}
+
 /// Setting either num_labels or id2label removes the other, so the two must agree.
 void refuse_two_class_counts(const std::vector<Override>& changes) {
   const auto count = std::ranges::find(changes, "num_labels", &Override::key);
@@ -135,12 +143,16 @@ void apply_overrides(json& config, const std::vector<std::string>& overrides) {
   }
   refuse_two_class_counts(changes);
   const Family family = families::family_of(config);
-  json known = families::defaults_of(family);
+  const json defaults = families::defaults_of(family);
+  json known = defaults;
   known.update(config);
   for (const families::Alias& names : family.aliases) known[std::string(names.alias)] = nullptr;
 
   if (std::any_of(changes.begin(), changes.end(), decides_layer_types)) {
     drop_implied_layer_types(config);
+  }
+  for (const Override& change : changes) {
+    if (defaults.contains(change.key)) drop_list_of_period(config, change.key);
   }
   config = families::without_aliases(config, family);
   for (const Override& change : changes) {

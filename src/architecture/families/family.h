@@ -29,6 +29,7 @@ struct Family {
   bool has_classifier = true;   ///< Whether transformers has a class for that task too.
   /// Whether rope_parameters holds one object for full_attention and one for sliding_attention.
   bool rope_by_layer = false;
+  bool yarn_is_longrope = false;  ///< Whether "yarn" is an old name of that type of RoPE.
 };
 
 Family bert();

@@ -23,7 +23,7 @@ ModelConfig read_gemma(const Fields& fields, int64_t period) {
     fields.reject("use_bidirectional_attention", "weft's decoders are always causal");
   }
   ModelConfig config = read_llama(fields);
-  add_windows(fields, config, [=](int64_t layer) { return (layer + 1) % period != 0; });
+  add_required_windows(fields, config, [=](int64_t layer) { return (layer + 1) % period != 0; });
   set_attention_scale(config, 1 / std::sqrt(fields.positive("query_pre_attn_scalar")));
   config.zero_centred_norms = true;
   config.embedding_scale = static_cast<float>(std::sqrt(config.hidden));

@@ -11,7 +11,7 @@ ModelConfig read_gpt_oss(const Fields& fields) {
     fields.reject("swiglu_limit", "transformers always clamps at 7, and so does weft");
   }
   ModelConfig config = read_llama(fields);
-  add_windows(fields, config, [](int64_t layer) { return layer % 2 == 0; });
+  add_required_windows(fields, config, [](int64_t layer) { return layer % 2 == 0; });
   fields.count("num_local_experts", max_experts);  // A gpt-oss has no dense layers.
   read_experts(fields, "num_local_experts", "intermediate_size", every_layer, config);
   config.activation.kind = ActivationKind::clamped_swiglu;

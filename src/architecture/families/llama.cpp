@@ -167,6 +167,13 @@ void add_windows(const Fields& fields, ModelConfig& config, const LayerFilter& s
   }
 }
 
+void add_required_windows(const Fields& fields, ModelConfig& config, const LayerFilter& slides) {
+  if (!fields.has("sliding_window")) {
+    fields.reject("sliding_window", "this family needs one. Give it the length of a sequence");
+  }
+  add_windows(fields, config, slides);
+}
+
 void add_qk_norms(ModelConfig& config) {
   config.names.query_norm = "self_attn.q_norm";
   config.names.key_norm = "self_attn.k_norm";

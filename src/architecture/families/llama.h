@@ -29,6 +29,9 @@ std::vector<bool> layers_of_type(const Fields& fields, const std::string& type, 
 /// to those that `slides` accepts. A null window, or the family's switch for it, turns it off.
 void add_windows(const Fields& fields, ModelConfig& config, const LayerFilter& slides);
 
+/// The same, for a family that transformers cannot run with a null window.
+void add_required_windows(const Fields& fields, ModelConfig& config, const LayerFilter& slides);
+
 void add_qk_norms(ModelConfig& config);
 
 /// Reads RoPE's settings from rope_theta and rope_scaling, as transformers 4 writes them, or from

@@ -48,7 +48,8 @@ Family phi3() {
             "original_max_position_embeddings": 4096, "partial_rotary_factor": 1.0,
             "rms_norm_eps": 1e-5, "pad_token_id": 32000, "sliding_window": null,
             "resid_pdrop": 0.0)"),
-          .read = read_phi3};
+          .read = read_phi3,
+          .yarn_is_longrope = true};
 }
 
 Family smollm3() {

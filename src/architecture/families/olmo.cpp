@@ -30,7 +30,7 @@ ModelConfig read_olmo2(const Fields& fields) {
 
 ModelConfig read_olmo3(const Fields& fields) {
   ModelConfig config = read_olmo2(fields);
-  add_windows(fields, config, [](int64_t layer) { return layer % 4 != 3; });
+  add_required_windows(fields, config, [](int64_t layer) { return layer % 4 != 3; });
   add_local_rotary(fields, config);
   return config;
 }

@@ -39,6 +39,15 @@ void refuse_near_miss(const std::string& key, const json& defaults, const Family
   }
 }
 
+void rename_yarn(json& config) {
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    if (!is_filled_object(config, key)) continue;
+    for (const char* type : {"rope_type", "type"}) {
+      if (config[key].value(type, json()) == "yarn") config[key][type] = "longrope";
+    }
+  }
+}
+
 }  // namespace
 
 void respell(json& value) {
@@ -60,10 +69,9 @@ json respelt(const json& config, const Family& family) {
   for (auto& [key, value] : values.get_ref<json::object_t&>()) {
     if (!defaults.contains(key)) {
       refuse_near_miss(key, defaults, family);
-    } else if (defaults[key].is_number_float()) {
-      unquote(value);
-    } else if (key == "clip_qkv" || key == "final_logit_softcapping") {
-      // These may be null by default, but transformers takes no integer for them.
+    } else if (defaults[key].is_number_float() || key == "clip_qkv" ||
+               key == "final_logit_softcapping") {
+      // transformers takes no integer for a float. The two named keys may default to null.
       unquote(value);
       if (value.is_number()) value = value.get<double>();
     } else if (!defaults[key].is_string() && key != "id2label") {  // A class may be named "1".
@@ -74,6 +82,7 @@ json respelt(const json& config, const Family& family) {
   if (values.contains("rope_parameters") && values["rope_parameters"].is_null()) {
     values.erase("rope_parameters");
   }
+  if (family.yarn_is_longrope) rename_yarn(values);
   return values;
 }
 
