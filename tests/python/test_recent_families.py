@@ -265,7 +265,9 @@ def pooled(tensors):
 def test_16_bits_are_as_accurate_as_autocast_and_resume(new_run, tmp_path, family, precision):
     from harness import experts, reference
 
-    folder = write_model(tmp_path, family, **fp8_sizes(family) | WIDE_HEADS[family])
+    # Fused attention rounds its output, which costs accuracy if a bias dominates the values.
+    changes = fp8_sizes(family) | WIDE_HEADS[family] | {"attention_bias": False}
+    folder = write_model(tmp_path, family, **changes)
     with edited_weights(folder) as weights:
         for name in weights:
             if name.endswith("gate_up_proj_bias"):
