@@ -139,7 +139,7 @@ Sharing& sharing_of(Device& device) { return device.state().sharing; }
 void start_sharing(Device& device, Sharing::Gpu rates) {
   const Backend& backend = *device.state().backend;
   rates.multiprocessors = backend.multiprocessors();
-  rates.limits_gemms = rates.limits_gemms && is_hopper(backend.capability());
+  rates.limits_gemms = is_hopper(backend.capability());
   sharing_of(device).describe(rates);
 }
 

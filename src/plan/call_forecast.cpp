@@ -1,30 +1,15 @@
 #include "plan/call_forecast.h"
 
-#include <cstdlib>
-#include <string_view>
-
 #include "kernels/sharing.h"
 #include "plan/rates.h"
 
 namespace weft {
-namespace {
-
-bool gemms_may_leave_room() {
-  const char* const variable = std::getenv("WEFT_GEMM_ROOM");
-  const std::string_view setting = variable != nullptr ? variable : "";
-  if (!setting.empty() && setting != "on" && setting != "off") {
-    refuse("WEFT_GEMM_ROOM must be on or off. Correct or unset it");
-  }
-  return setting != "off";
-}
-
-}  // namespace
 
 void forecast_calls(const Machine& machine, int rank, Device& device, Network& network) {
   if (!device.options().gpu || !machine.gpu) return;
-  kernels::start_sharing(device, {.flops = gemm_efficiency * machine.compute_share * machine.flops,
-                                  .memory_bandwidth = memory_efficiency * machine.memory_bandwidth,
-                                  .limits_gemms = gemms_may_leave_room()});
+  kernels::start_sharing(device,
+                         {.flops = gemm_efficiency * machine.compute_share * machine.flops,
+                          .memory_bandwidth = memory_efficiency * machine.memory_bandwidth});
   kernels::Sharing& sharing = kernels::sharing_of(device);
   network.observe_calls(
       [&sharing, machine, rank](Stream& stream, const Group& group, const Call& call) {
