@@ -26,9 +26,15 @@ TokenizerFiles bytes_files() {
 
 using tokenizing::ordinary_end_key;
 
+Json model_field(const fs::path& model_config, const char* key, const std::string& origin) {
+  const TokenizerFiles model = {{"config.json", read_text_file(model_config)}};
+  return tokenizing::parse_file(model, "config.json", origin)[key];
+}
+
 /// The token of config.json's first eos_token_id.
-tokenizing::ListedToken model_end_token(const TokenizerFiles& files, const std::string& origin) {
-  Json id = tokenizing::parse_file(files, "config.json", origin)["eos_token_id"];
+tokenizing::ListedToken model_end_token(const TokenizerFiles& files, const fs::path& model_config,
+                                        const std::string& origin) {
+  Json id = model_field(model_config, "eos_token_id", origin);
   if (id.is_array() && !id.empty()) id = Json(id.front());
   if (id.is_string()) {
     std::string digits = id;
@@ -45,9 +51,7 @@ tokenizing::ListedToken model_end_token(const TokenizerFiles& files, const std::
 void copy_end_token(TokenizerFiles& files, const fs::path& model_config,
                     const std::string& origin) {
   if (!path_exists(model_config) || !tokenizing::named_end_token(files, origin).empty()) return;
-  files["config.json"] = read_text_file(model_config);
-  const tokenizing::ListedToken token = model_end_token(files, origin);
-  files.erase("config.json");
+  const tokenizing::ListedToken token = model_end_token(files, model_config, origin);
   if (token.text.empty()) return;
   Json config = tokenizing::parse_file(files, config_name, origin);
   config[token.special ? "eos_token" : ordinary_end_key] = token.text;
@@ -60,8 +64,7 @@ void infer_qwen_class(TokenizerFiles& files, const fs::path& model_config,
   if (files.contains("tokenizer.json") || !path_exists(model_config)) return;
   Json config = tokenizing::parse_file(files, config_name, origin);
   if (config["tokenizer_class"].is_string()) return;
-  const TokenizerFiles model = {{"config.json", read_text_file(model_config)}};
-  const Json type = tokenizing::parse_file(model, "config.json", origin)["model_type"];
+  const Json type = model_field(model_config, "model_type", origin);
   const std::string family = type.is_string() ? type.get<std::string>() : "";
   if (!family.starts_with("qwen")) return;
   config["tokenizer_class"] = family.starts_with("qwen3_5") ? "Qwen3_5Tokenizer" : "Qwen2Tokenizer";
