@@ -140,7 +140,9 @@ def test_eval_with_experts_on_several_ranks(new_run, tiny_config, tmp_path):
         pytest.param(64, {"parallel.expert": 2, "parallel.pipeline": 2}, id="wide-pipelined"),
     ],
 )
-def test_the_worst_routing_runs_in_the_least_memory(new_run, one_rank, tmp_path, width, layout):
+def test_the_worst_routing_runs_in_the_least_memory(
+    new_run, assert_as_one_rank, tmp_path, width, layout
+):
     """In step 1 all tokens go to one rank, in several rounds of which it can keep few or none."""
     model = with_tied_routers(tmp_path, hidden_size=32, moe_intermediate_size=width)
     settings = {**TWO_SGD_STEPS, "data.sequence-length": 64, "train.global-batch": 12}
@@ -149,10 +151,7 @@ def test_the_worst_routing_runs_in_the_least_memory(new_run, one_rank, tmp_path,
     roomy.train(layout, ranks=4)
     assert roomy.column("expert_load_max")[0] == 8
     # The seven idle experts are still tied in step 2, where the order of a sum decides among them.
-    one_step = {**settings, "train.steps": 1}
-    first = new_run(model, one_step)
-    first.train(layout, ranks=4)
-    assert_same_training(first, one_rank(model, one_step))
+    assert_as_one_rank(model, layout, 4, {**settings, "train.steps": 1})
 
     limit = int(1.005 * tight.least_device_bytes(layout, ranks=4))
     result = tight.train({**layout, "memory.limit": limit}, ranks=4)

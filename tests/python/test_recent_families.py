@@ -41,22 +41,29 @@ SPLIT_SAMPLES = {"parallel.tensor": 2, "parallel.context": 2, "memory.recompute"
 BIAS = "model.layers.{}.mlp.gate.e_score_correction_bias"
 
 
-def first_step(run, family):
+def first_batch(run):
+    from harness import reference
+
+    shape = run.settings["train.global-batch"], run.settings["data.sequence-length"]
+    return next(reference.batches_in_order(run.settings["data.train"], *shape))
+
+
+def step_without_router_losses(run, precision="fp32", loss_scale=1):
     from harness import experts, reference
 
-    folder = run.settings["model.path"]
-    batch = next(
-        reference.batches_in_order(
-            run.settings["data.train"], 4, run.settings["data.sequence-length"]
-        )
-    )
-    if family in RECENT_EXPERTS:
-        return experts.first_step(folder, batch, balance=0.1, z=0.01)
-    model = reference.load(folder)
-    loss = reference.loss_of(model, batch)
-    loss.backward()
-    gradients = {name: p.grad for name, p in model.named_parameters()}
+    model = reference.load(run.settings["model.path"])
+    loss = reference.loss_of(model, first_batch(run), precision)
+    (loss_scale * loss).backward()
+    gradients = {name: p.grad / loss_scale for name, p in model.named_parameters()}
     return experts.Expected(loss.item(), 0, experts.as_on_disk(model, gradients))
+
+
+def first_step(run, family):
+    from harness import experts
+
+    if family in RECENT_EXPERTS:
+        return experts.first_step(run.settings["model.path"], first_batch(run), balance=0.1, z=0.01)
+    return step_without_router_losses(run)
 
 
 @pytest.mark.parametrize(
@@ -209,23 +216,16 @@ def fp8_sizes(family):
     "family", ["qwen3_5_text", "gemma3_text", "gpt_neox", "gpt_oss", "qwen2_moe", "deepseek_v3"]
 )
 def test_fp8_gradients_point_where_those_of_transformers_do(new_run, tiny_model, family):
-    from harness import experts, reference
-
     folder = tiny_model(family, **fp8_sizes(family))
     run = new_run(
         folder, {"optimizer.clip-norm": 0, "train.precision": "fp8", "train.residual": "fp32"}
     )
     run.train()
-    model = reference.load(folder)
-    loss = reference.loss_of(
-        model, next(reference.batches_in_order(run.settings["data.train"], 4, 16))
-    )
-    loss.backward()
-    expected = experts.as_on_disk(model, {name: p.grad for name, p in model.named_parameters()})
-    assert run.column("loss")[0] == pytest.approx(loss.item(), abs=0.02)
-    actual = run.gradients()
+    expected = step_without_router_losses(run)
+    assert run.column("loss")[0] == pytest.approx(expected.loss, abs=0.02)
     ours, theirs = (
-        np.concatenate([t[name].ravel() for name in expected]) for t in (actual, expected)
+        np.concatenate([t[name].ravel() for name in expected.gradients])
+        for t in (run.gradients(), expected.gradients)
     )
     assert np.linalg.norm(ours - theirs) < 0.2 * np.linalg.norm(theirs)
 
@@ -263,8 +263,6 @@ def pooled(tensors):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", WIDE_HEADS)
 def test_16_bits_are_as_accurate_as_autocast_and_resume(new_run, tmp_path, family, precision):
-    from harness import experts, reference
-
     # Fused attention rounds its output, which costs accuracy if a bias dominates the values.
     changes = fp8_sizes(family) | WIDE_HEADS[family] | {"attention_bias": False}
     folder = write_model(tmp_path, family, **changes)
@@ -287,15 +285,9 @@ def test_16_bits_are_as_accurate_as_autocast_and_resume(new_run, tmp_path, famil
     run, unbroken = new_run(folder, settings), new_run(folder, settings)
     run.train({"run.stop-at": 1})
 
-    def gradients_in(precision):
-        model = reference.load(folder)
-        batch = next(reference.batches_in_order(run.settings["data.train"], 2, 139))
-        (scale * reference.loss_of(model, batch, precision)).backward()
-        return experts.as_on_disk(model, {n: p.grad / scale for n, p in model.named_parameters()})
-
-    exact = pooled(gradients_in("fp32"))
-    ours = relative_errors(pooled(run.gradients()), exact)
-    theirs = relative_errors(pooled(gradients_in(precision)), exact)
+    exact = pooled(step_without_router_losses(run).gradients)
+    autocast = pooled(step_without_router_losses(run, precision, scale).gradients)
+    ours, theirs = relative_errors(pooled(run.gradients()), exact), relative_errors(autocast, exact)
     ratios = {name: ours[name] / theirs[name] for name in exact}
     assert {name: ratio for name, ratio in ratios.items() if not ratio <= 1.5} == {}
 
