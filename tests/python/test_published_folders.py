@@ -5,10 +5,11 @@ import json
 import shutil
 
 import pytest
+from safetensors import safe_open
 
 import tokenizer_kinds as kinds
 from harness import weft
-from harness.models import config_in, load_strictly, write_model
+from harness.models import config_in, edited_weights, load_strictly, write_model
 from harness.recent_models import RECENT
 from test_tokenizer import hard_texts, tokenize, write_rows
 
@@ -105,6 +106,52 @@ def test_a_text_model_cut_out_of_a_multimodal_one_loads(new_run, tokens, tmp_pat
     assert run.column("loss") == [pytest.approx(loss.item(), abs=1e-5)]
     weft("export", run.dir, tmp_path / "tuned")
     assert type(load_strictly(tmp_path / "tuned")) is type(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "modules"),
+    [
+        ("qwen3_next", None, ["mtp"]),
+        ("qwen3_5", "mtp_num_hidden_layers", ["mtp"]),
+        ("deepseek_v3", "num_nextn_predict_layers", ["model.layers.3"]),
+        ("glm4_moe", "num_nextn_predict_layers", ["model.layers.3", "model.layers.4"]),
+    ],
+)
+def test_prediction_layers_are_left_out_and_named(new_run, tokens, tmp_path, kind, field, modules):
+    from harness import reference
+
+    folder = tmp_path / "published"
+    if kind in WRAPPERS:
+        model = write_multimodal(folder, kind)
+        edit_config(folder, text_config=config_in(folder)["text_config"] | {field: 1})
+    else:
+        model = reference.load(write_model(folder, kind))
+        edit_config(folder, **{field: len(modules)} if field else {})
+    with edited_weights(folder) as weights:
+        block = {
+            name.split("layers.1.")[1]: weights[name] for name in weights if "layers.1." in name
+        }
+        for module in modules:
+            inner = "mtp.layers.0" if module == "mtp" else module
+            weights |= {f"{inner}.{name}": tensor for name, tensor in block.items()}
+            weights[f"{module}.norm.weight"] = block["input_layernorm.weight"]
+
+    run = new_run(folder)
+    assert f"leaves out {', '.join(modules)}, which" in run.train().stdout
+    loss = reference.loss_of(model, next(reference.batches_in_order(tokens, 4, 16)))
+    assert run.column("loss") == [pytest.approx(loss.item(), abs=1e-5)]
+    assert ", ".join(modules) in weft("export", folder, tmp_path / "copy").stderr
+    weft("export", run.dir, tmp_path / "tuned")
+    for export in (tmp_path / "copy", tmp_path / "tuned"):
+        # transformers would pass over these tensors, so the file itself must show them gone.
+        with safe_open(export / "model.safetensors", "np") as file:
+            assert set(file.keys()) == {n for n in weights if not n.startswith(tuple(modules))}
+        text = load_strictly(export).config.get_text_config()
+        assert not field or getattr(text, field) == 0
+
+    with edited_weights(folder) as weights:
+        weights["model.layers.5.input_layernorm.weight"] = block["input_layernorm.weight"]
+    assert "Unexpected: model.layers.5." in new_run(folder).train(expect=2).stderr
 
 
 def test_block_scaled_fp8_is_widened_and_prediction_layers_are_named(new_run, tmp_path):
