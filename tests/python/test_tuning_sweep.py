@@ -1,7 +1,8 @@
 """LoRA equals PEFT, and DPO equals TRL, in the layouts of test_layout_sweep.py.
 
 Each of the two meets every value of every feature, in a dense model and in one with experts. With
-WEFT_FULL_SWEEP=1, each runs in all cases of that sweep instead.
+WEFT_FULL_SWEEP=1, each runs in all layouts of that sweep instead, and DPO does so both with all
+weights and with an adapter.
 """
 
 import functools
@@ -9,10 +10,11 @@ import os
 
 import pytest
 
+import test_layout_sweep as sweep
 from harness import assert_tensors_close
 from harness.preferences import DPO, two_steps_of_trl, write_pair_tokenizer, write_pairs
 from harness.sweep import covering_cases, possible_cases, possible_expert_cases, values_in
-from test_layout_sweep import CASES, EXPERT_CASES, HYBRID, MODELS, RING, name_of, train
+from test_layout_sweep import HYBRID, MODELS, RING, name_of, train
 
 # transformers has no GPT-2 with experts, so there is no reference for it.
 BASES = {
@@ -21,6 +23,7 @@ BASES = {
     "llama-moe": ("deepseek", MODELS["llama-moe"]),
 }
 LORA = {"data.sequence-length": 13, "train.global-batch": 12, "optimizer.clip-norm": 0}
+IS_FULL = bool(os.environ.get("WEFT_FULL_SWEEP"))
 
 
 def with_reference(cases):
@@ -28,8 +31,11 @@ def with_reference(cases):
 
 
 def chosen_cases(seed):
-    if os.environ.get("WEFT_FULL_SWEEP"):
-        return with_reference(CASES + EXPERT_CASES)
+    if IS_FULL:
+        pairs = sweep.SHORT_SWEEP + sweep.HYBRID_SWEEP + sweep.RING_SWEEP + sweep.UNEVEN_SWEEP
+        listed = [{"family": pair[0]["family"]} | case for pair in pairs for case in pair]
+        others = [case for case in listed if case not in SHORT]
+        return with_reference(sweep.CASES + sweep.EXPERT_CASES + others)
     dense, sparse = possible_cases(), with_reference(possible_expert_cases())
     return covering_cases(dense, values_in, seed) + covering_cases(sparse, values_in, seed)
 
@@ -125,8 +131,10 @@ def assert_equals_trl(run, metrics, gradients):
 @pytest.mark.parametrize(
     ("case", "has_adapter"),
     [
-        pytest.param(case, index % 2 == 1, id=("full,", "lora,")[index % 2] + name_of(case))
+        pytest.param(case, has_adapter, id=("full,", "lora,")[has_adapter] + name_of(case))
         for index, case in enumerate([{"family": "llama"}, *chosen_cases(seed=1), *SHORT])
+        for has_adapter in (False, True)
+        if IS_FULL or has_adapter == index % 2
     ],
 )
 def test_dpo_equals_trl(new_run, trl_steps, case, has_adapter):
