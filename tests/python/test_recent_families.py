@@ -126,6 +126,26 @@ def test_a_pipeline_with_a_ring_gives_the_gradients_of_transformers(new_run, tin
     load_strictly(run.dir.parent / "trained", attn_implementation="eager")
 
 
+# What differs between these families' layers must follow a layer's number in the whole model.
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3_text", {}),
+        ("deepseek_v3", {"first_k_dense_replace": 2}),
+        ("qwen3_next", {"layer_types": None, "full_attention_interval": 3}),
+    ],
+)
+def test_virtual_stages_give_the_gradients_of_transformers(new_run, tiny_model, family, changes):
+    settings = {"data.sequence-length": 15, "optimizer.clip-norm": 0}
+    if family in RECENT_EXPERTS:
+        settings |= {"moe.balance-loss": 0.1, "moe.z-loss": 0.01}
+    run = new_run(tiny_model(family, num_hidden_layers=5, **changes), settings)
+    run.train({"parallel.pipeline": 2, "parallel.virtual-stages": 2}, ranks=2)
+    expected = first_step(run, family)
+    assert run.column("loss") == [pytest.approx(expected.loss, abs=1e-5)]
+    assert_tensors_close(run.gradients(), expected.gradients)
+
+
 @pytest.mark.nccl
 def test_the_balancing_bias_follows_the_global_batch(new_run, tiny_model, tokens, tmp_path):
     import torch

@@ -9,6 +9,7 @@ from harness import (
     assert_tensors_close,
     relative_errors,
     tasks,
+    weft,
 )
 from task_data import BATCH, BERT_DROPOUT, CLASSIFIER, LENGTH, RATE
 
@@ -97,6 +98,35 @@ def test_a_decoder_classifies_by_its_last_token(
     run.train(layout, ranks=ranks)
     batch = tasks.classified_batch(words, rows[:BATCH], LENGTH)
     assert_first_step(run, *tasks.loss_and_gradients(model, batch))
+
+
+@pytest.mark.parametrize(
+    ("family", "prefix", "layout"),
+    [
+        # Gemma's soft cap, which is on, must spare the classes' logits.
+        ("gemma3_text", "Gemma3Text", {"parallel.context": 2}),
+        ("qwen3_5_text", "Qwen3_5Text", {"parallel.tensor": 2}),
+        ("deepseek_v3", "DeepseekV3", {"parallel.expert": 2, "moe.balance-loss": 0}),
+    ],
+)
+def test_a_recent_family_classifies_and_exports(
+    new_run, tiny_model, classify, words, rows, tmp_path, family, prefix, layout
+):
+    from harness import experts
+
+    name = f"{prefix}ForSequenceClassification"
+    folder = tiny_model(family, architectures=(name,), num_labels=3, pad_token_id=0)
+    run = new_run(folder, {**classify, "train.micro-batch": 3, "train.eval-every": 1})
+    run.train(layout, ranks=2)
+    model = tasks.load(folder)
+    loss = tasks.forward(model, tasks.classified_batch(words, rows[:BATCH], LENGTH)).loss
+    loss.backward()
+    gradients = {name: tensor.grad for name, tensor in model.named_parameters()}
+    assert_first_step(run, loss.item(), experts.as_on_disk(model, gradients))
+
+    weft("export", run.dir, tmp_path)
+    scored = tasks.forward(tasks.load(tmp_path), tasks.classified_batch(words, rows, LENGTH))
+    assert run.column("valid_loss") == [pytest.approx(scored.loss.item(), abs=1e-5)]
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

@@ -156,3 +156,32 @@ def test_dpo_on_short_pairs_that_share_packs_equals_trl(
     run = new_run(folder, settings)
     run.train({**layout, "train.micro-batch": 2}, ranks=ranks)
     assert_equals_trl(run, metrics, gradients)
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "layout"),
+    [
+        ("gemma2", None, {"parallel.tensor": 2}),  # Both passes of the head cap the logits.
+        ("qwen3_5_text", ["in_proj_qkv", "out_proj", "q_proj"], {"parallel.pipeline": 2}),
+        ("gpt_oss", None, {"parallel.expert": 2, "moe.balance-loss": 0}),
+    ],
+)
+def test_dpo_of_a_recent_family_equals_trl(new_run, tiny_model, tmp_path, family, targets, layout):
+    pytest.importorskip("trl")
+    import torch
+
+    from harness import adapters, experts
+
+    folder = base = tiny_model(family)
+    rows, tokenizer = tmp_path / "pairs.jsonl", write_pair_tokenizer(tmp_path / "words")
+    settings = {**DPO, "data.train": rows, "data.tokenizer": tokenizer, "train.micro-batch": 2}
+    if targets:
+        folder = adapters.write_adapter(tmp_path / "peft", base, target_modules=targets)
+        settings["lora.rank"] = adapters.RANK
+    model = adapters.load(folder, base) if targets else experts.load(base)
+    metrics = two_steps_of_trl(model, write_pairs(rows, 6), tokenizer, tmp_path / "trl")
+    assert abs(metrics["loss"][1] - metrics["loss"][0]) > 0.01
+    gradients = {name: torch.from_numpy(x) for name, x in adapters.gradients(model).items()}
+    run = new_run(folder, settings)
+    run.train(layout, ranks=2)
+    assert_equals_trl(run, metrics, experts.as_on_disk(model, gradients))

@@ -73,6 +73,7 @@ def two_steps_of_trl(
         use_cpu=True,
         bf16=False,
         gradient_checkpointing=False,
+        router_aux_loss_coef=0.0,  # TRL would add transformers' balance loss, which is not weft's.
         report_to=[],
     )
     trainer = trl.DPOTrainer(
