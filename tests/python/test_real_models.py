@@ -1,12 +1,16 @@
-"""Published weights give the loss that transformers gives, and can be fine-tuned."""
+"""Published weights give the loss that transformers gives, and can be fine-tuned.
+
+WEFT_LARGE_MODELS=1 adds two models that download 11 GB together, and need 20 GB of memory.
+"""
 
 import itertools
+import os
 from pydoc_data.topics import topics
 
 import pytest
 
 from harness import tasks, write_megatron
-from harness.hub import download
+from harness.hub import download, download_shards
 
 pytestmark = pytest.mark.hub
 
@@ -25,7 +29,8 @@ def model(request):
     return download(request.param)
 
 
-def test_loss_equals_transformers_and_fine_tuning_lowers_it(new_run, model, tmp_path):
+def run_with_the_loss_of_transformers(new_run, model, tmp_path):
+    """Returns the run, which is scored but not trained, and that loss."""
     from tokenizers import Tokenizer
 
     from harness import reference
@@ -51,8 +56,21 @@ def test_loss_equals_transformers_and_fine_tuning_lowers_it(new_run, model, tmp_
     score = run.evaluate()
     assert score["tokens"] == SAMPLES * LENGTH
     assert score["loss"] == pytest.approx(expected, abs=1e-4)
+    return run, expected
+
+
+def test_loss_equals_transformers_and_fine_tuning_lowers_it(new_run, model, tmp_path):
+    run, loss = run_with_the_loss_of_transformers(new_run, model, tmp_path)
     run.train()
-    assert run.metrics()[-1]["valid_loss"] < expected - 0.1
+    assert run.metrics()[-1]["valid_loss"] < loss - 0.1
+
+
+@pytest.mark.skipif(not os.environ.get("WEFT_LARGE_MODELS"), reason="needs WEFT_LARGE_MODELS=1")
+@pytest.mark.parametrize(
+    "name", ["ibm-granite/granite-3.3-2b-instruct", "HuggingFaceTB/SmolLM3-3B"]
+)
+def test_a_larger_model_has_the_loss_of_transformers(new_run, tmp_path, name):
+    run_with_the_loss_of_transformers(new_run, download_shards(name), tmp_path)
 
 
 def test_bert_base_gives_the_masked_loss_of_transformers(new_run, tmp_path):

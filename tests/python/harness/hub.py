@@ -1,5 +1,6 @@
 """Published models, for the tests that are marked `hub`."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -21,3 +22,12 @@ def download(model: str, *more_files: str) -> Path:
     for name in ("config.json", "tokenizer.json", "model.safetensors", *more_files):
         path = download_file(model, name)
     return path.parent
+
+
+def download_shards(model: str) -> Path:
+    """The same for a model whose weights are in several files."""
+    index = download_file(model, "model.safetensors.index.json")
+    shards = set(json.loads(index.read_text())["weight_map"].values())
+    for name in ("config.json", "tokenizer.json", *sorted(shards)):
+        download_file(model, name)
+    return index.parent
