@@ -1,6 +1,7 @@
 // Describes a collective or an exchange without its data, for whatever counts, checks or times it.
 #pragma once
 
+#include <compare>
 #include <vector>
 
 #include "parallel/communicator.h"
@@ -12,6 +13,8 @@ struct Transfer {
   int peer = 0;  ///< A world rank.
   DType dtype = DType::fp32;
   int64_t bytes = 0;
+
+  auto operator<=>(const Transfer&) const = default;
 };
 
 struct Call {
@@ -22,6 +25,8 @@ struct Call {
   int64_t bytes = 0;  ///< The size of a collective's whole tensor, or of all an exchange's sends.
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
+
+  auto operator<=>(const Call&) const = default;
 };
 
 /// These two leave `group` at 0.

@@ -36,9 +36,7 @@ class CountingCommunicator final : public Communicator {
 }  // namespace
 
 CountingNetwork::CountingNetwork(int world_rank)
-    : CountingNetwork(world_rank, [this](const Group&, Call call) {
-        traffic_.calls.push_back(std::move(call));
-      }) {}
+    : CountingNetwork(world_rank, [this](const Group&, Call call) { record(std::move(call)); }) {}
 
 CountingNetwork::CountingNetwork(int world_rank, Listener listener)
     : world_rank_(world_rank), listener_(std::move(listener)) {}
@@ -47,9 +45,16 @@ std::unique_ptr<Communicator> CountingNetwork::create(const Group& group, Stream
   const int index = narrow(std::ssize(traffic_.groups));
   traffic_.groups.push_back(group);
   traffic_.roles.push_back(role);
-  traffic_.calls.push_back({.group = index, .role = role, .operation = Operation::connect});
+  record({.group = index, .role = role, .operation = Operation::connect});
   return std::make_unique<CountingCommunicator>(traffic_, listener_, index,
                                                 position_in(group, world_rank_));
+}
+
+void CountingNetwork::record(Call call) {
+  const auto [entry, is_new] =
+      index_of_.try_emplace(std::move(call), narrow(std::ssize(index_of_)));
+  if (is_new) traffic_.distinct_calls.push_back(entry->first);
+  traffic_.order.push_back(entry->second);
 }
 
 }  // namespace weft

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "parallel/call.h"
@@ -10,11 +11,14 @@
 namespace weft {
 
 /// One rank's calls, in order. Groups of one and messages to itself are local copies and are
-/// omitted.
+/// omitted. A step repeats a few calls thousands of times, so each is stored only once.
 struct Traffic {
   std::vector<Group> groups;        ///< One for each communicator.
   std::vector<Stream::Role> roles;  ///< The stream that each communicator is for.
-  std::vector<Call> calls;
+  std::vector<Call> distinct_calls;
+  std::vector<int> order;  ///< For each call, its index into `distinct_calls`.
+
+  const Call& call(size_t number) const { return distinct_calls[order[number]]; }
 };
 
 class CountingNetwork : public Network {
@@ -30,9 +34,11 @@ class CountingNetwork : public Network {
 
  private:
   std::unique_ptr<Communicator> create(const Group& group, Stream::Role role) override;
+  void record(Call call);
 
   int world_rank_;
   Traffic traffic_;
+  std::map<Call, int> index_of_;  ///< The inverse of Traffic::distinct_calls.
   Listener listener_;
 };
 

@@ -45,8 +45,8 @@ class Replay {
  private:
   void enter_next_call(int rank) {
     RankState& state = states_[rank];
-    if (state.next == ranks_[rank].calls.size()) return;
-    state.open = &ranks_[rank].calls[state.next++];
+    if (state.next == ranks_[rank].order.size()) return;
+    state.open = &ranks_[rank].call(state.next++);
     const Call& call = *state.open;
     if (call.operation != Operation::exchange) return join_collective(rank);
     state.sends.assign(call.sends.begin(), call.sends.end());

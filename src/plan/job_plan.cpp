@@ -107,7 +107,7 @@ void check_collectives(JobPlan& plan) {
     CountingNetwork network(rank);
     dry_run(options, duties, rank, device, network);
     ranks.push_back(network.traffic());
-    calls += std::ssize(ranks.back().calls);
+    calls += std::ssize(ranks.back().order);
   }
   check_traffic(ranks);
   plan.matched_calls = calls;

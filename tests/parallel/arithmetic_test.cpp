@@ -46,14 +46,14 @@ TEST_CASE("a counting network records calls, with world ranks as peers") {
     pair.all_to_all(self.stream, self.tensor.reshaped(2, 32), self.tensor.reshaped(2, 32));
   })[3];
   CHECK(traffic.groups == std::vector<Group>{{1, 3}});
-  REQUIRE(traffic.calls.size() == 3);
-  CHECK(traffic.calls[0].operation == Operation::connect);
-  CHECK(traffic.calls[1].operation == Operation::all_gather);
-  CHECK(traffic.calls[1].role == Stream::Role::state);
-  CHECK(traffic.calls[1].bytes == 128);
-  CHECK(traffic.calls[2].bytes == 64);
-  REQUIRE(traffic.calls[2].receives.size() == 1);
-  CHECK(traffic.calls[2].receives[0].peer == 1);
+  REQUIRE(traffic.order.size() == 3);
+  CHECK(traffic.call(0).operation == Operation::connect);
+  CHECK(traffic.call(1).operation == Operation::all_gather);
+  CHECK(traffic.call(1).role == Stream::Role::state);
+  CHECK(traffic.call(1).bytes == 128);
+  CHECK(traffic.call(2).bytes == 64);
+  REQUIRE(traffic.call(2).receives.size() == 1);
+  CHECK(traffic.call(2).receives[0].peer == 1);
 }
 
 TEST_CASE("the traffic of 1,024 ranks is shown to match") {

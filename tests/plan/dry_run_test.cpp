@@ -123,7 +123,7 @@ TEST_CASE("in any layout, all ranks' collectives match, wherever each places its
   }
   INFO("seed " << seed);
   // A communicator that served two streams would make one of them queue behind the other.
-  CHECK(std::ranges::all_of(traffic[0].calls, [&](const Call& call) {
+  CHECK(std::ranges::all_of(traffic[0].distinct_calls, [&](const Call& call) {
     return call.role == traffic[0].roles[call.group];
   }));
   CHECK_NOTHROW(check_traffic(traffic));
@@ -250,7 +250,10 @@ TEST_CASE("rows make one exchange each way, and none when the experts are local"
     Device device({.dry = true});
     CountingNetwork network(0);
     dry_run(options_for(mixtral, layout), {}, 0, device, network);
-    return std::ranges::count(network.traffic().calls, Operation::exchange, &Call::operation);
+    const Traffic& traffic = network.traffic();
+    return std::ranges::count_if(traffic.order, [&](int index) {
+      return traffic.distinct_calls[index].operation == Operation::exchange;
+    });
   };
   CHECK(exchanges({.data = 4}) == 0);
   // Three micro-batches through four layers, forward and backward.

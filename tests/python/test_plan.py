@@ -3,10 +3,13 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from harness import REPOSITORY, is_cuda_build, weft
+from harness.launch import EXECUTABLE, environment
 
 INPUT = REPOSITORY / "input"
 WORKLOADS = REPOSITORY / "benchmarks/workloads"
@@ -97,6 +100,23 @@ def test_all_1024_ranks_of_the_70b_layout_match():
     assert planned["layout"].items() >= {"data": 16, "tensor": 8, "pipeline": 8}.items()
     # Each block makes ten calls for each micro-batch, on each of its 128 ranks.
     assert planned["matched_calls"] > 80 * 10 * 2 * 128
+
+
+def test_a_check_keeps_only_a_few_bytes_for_each_call():
+    # A child's peak starts at its parent's size, so a small process starts weft.
+    print_peak = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"""
+
+    def plan_and_peak(*options):
+        command = [sys.executable, "-c", print_peak, EXECUTABLE, "plan", INPUT / "llama-3-70b.ini"]
+        command += ["--ranks=64", "--train.global-batch=32", "--json", *options]
+        planned, peak = subprocess.check_output(command, env=environment()).splitlines()
+        return json.loads(planned), int(peak)
+
+    _, unchecked_peak = plan_and_peak()
+    checked, peak = plan_and_peak("--check")
+    assert peak - unchecked_peak < 20 * checked["matched_calls"]
 
 
 def test_all_1024_ranks_match_when_experts_get_their_rows_in_rounds():
