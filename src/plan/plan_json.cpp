@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include "plan/advice.h"
+#include "plan/automatic.h"
 #include "plan/plan_output.h"
 
 namespace weft {
@@ -115,6 +116,7 @@ Json json_of(const JobPlan& plan) {
       {"zero", job.options.memory.zero},
       {"micro_batch", job.options.micro_batch},
       {"micro_batches", job.options.micro_batches},
+      {"overrides", overrides_of(choice_of(job.options), job.options.config)},
       {"machine", json_of(job.machine)},
       {"estimated", estimates_of(plan)},
       {"advice", advice_on(plan)}};

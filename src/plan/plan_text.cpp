@@ -9,6 +9,7 @@
 #include "base/units.h"
 #include "engine/saved_state.h"
 #include "plan/advice.h"
+#include "plan/automatic.h"
 #include "plan/plan_output.h"
 #include "train/output/summary.h"
 
@@ -234,6 +235,16 @@ std::string describe_ranking(const SearchResult& search) {
       search.gave_up ? ", which is the limit; fix some keys to look further" : "", table(rows));
 }
 
+/// Names the recomputation and the placement where they are not the defaults.
+std::string describe_savings(const EngineOptions& options) {
+  std::string text;
+  for (const auto& [key, value] : keys_of(choice_of(options), options.config)) {
+    if (key->name != "memory.recompute" && key->name != "memory.placement") continue;
+    if (value != key->write(Settings{}).front()) text += fmt::format(", {} {}", key->leaf(), value);
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string describe_job(const Job& job) {
@@ -244,12 +255,12 @@ std::string describe_job(const Job& job) {
   std::string text = fmt::format(
       "model    {}, {} parameters, {}; a checkpoint takes {}\n"
       "machine  {} ({}) on {}{}\n"
-      "layout   {}; ZeRO {}\n",
+      "layout   {}; {}{}\n",
       options.config.family, format_count(parameter_count(options.config)),
       format_count(std::ssize(options.config.layers), "layer"),
       format_bytes(checkpoint_bytes(options)), format_count(layout.ranks(), "rank"), machine.device,
       format_count(nodes, "node"), nodes > 1 ? "; " + machine.network : "", describe_mesh(options),
-      options.memory.zero);
+      describe_zero(options), describe_savings(options));
   if (layout.total_virtual_stages() > 1) {
     text += fmt::format("         layers by virtual stage {}\n",
                         fmt::join(blocks_per_virtual_stage(options.config, layout,

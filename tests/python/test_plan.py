@@ -383,6 +383,22 @@ def test_the_search_shards_within_nodes_on_a_slow_network():
     assert "--memory.shard-ranks=8" in found["search"]["overrides"]
 
 
+def test_the_plan_names_the_keys_that_save_memory(bare_deck):
+    def layout(*options):
+        text = weft("plan", bare_deck, "--ranks=4", "--train.micro-batch=1", *options).stdout
+        return re.search(r"^layout .*?; (.*)", text, re.MULTILINE)[1]
+
+    keys = "--memory.shard-ranks=2", "--memory.recompute=full", "--memory.placement=host"
+    assert layout(*keys) == "ZeRO 1 in groups of 2, recompute full, placement host"
+    assert layout("--memory.shard-ranks=8") == "ZeRO 1"
+
+
+def test_the_plan_gives_the_automatic_choice_as_overrides(bare_deck):
+    tight = "--model.set=n_layer=2", "--memory.limit=800MiB"
+    found = plan(bare_deck, 2, "--parallel.auto=true", *tight)
+    assert found == plan(bare_deck, 2, *tight, *found["overrides"])
+
+
 def test_json_is_all_that_is_printed(bare_deck):
     planned = json.loads(weft("plan", bare_deck, "--ranks=1", "--json").stdout)
     assert sum(planned["stages"][0]["device"].values()) == planned["device_bytes"]

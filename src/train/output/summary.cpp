@@ -98,15 +98,13 @@ std::string describe_routing(const MemoryPlan& plan) {
       room ? fmt::format("; beyond {:.1f} times their even load, experts recompute", *room) : "");
 }
 
-std::string describe_memory(const MemoryPlan& plan, const MemoryOptions& memory) {
+std::string describe_memory(const MemoryPlan& plan, const EngineOptions& options) {
   const ChunkStore::Summary& store = plan.store;
   return fmt::format(
-      "chunks  ZeRO {}{}, {} {}, {:.2f}% waste, {} on the host\n"
+      "chunks  {}, {} {}, {:.2f}% waste, {} on the host\n"
       "device  {}: {}, activations and scratch {}\n{}"
       "host    {}: {}, checkpoint buffer {}",
-      memory.zero,
-      memory.shard_ranks > 0 ? fmt::format(" in groups of {}", memory.shard_ranks) : "",
-      format_count(store.chunks, "chunk"),
+      describe_zero(options), format_count(store.chunks, "chunk"),
       store.chunk_bytes > 0 ? "packed to a size of " + format_bytes(store.chunk_bytes)
                             : "of one parameter",
       100 * store.waste, store.host_chunks, format_bytes(plan.device_bytes),
@@ -128,6 +126,14 @@ std::string describe_mesh(const EngineOptions& options) {
                             layout.expert_tensor);
 }
 
+std::string describe_zero(const EngineOptions& options) {
+  const MemoryOptions& memory = options.memory;
+  const bool is_hybrid = memory.zero > 0 && memory.shard_ranks > 0 &&
+                         memory.shard_ranks < options.layout.data * options.layout.context;
+  return fmt::format("ZeRO {}{}", memory.zero,
+                     is_hybrid ? fmt::format(" in groups of {}", memory.shard_ranks) : "");
+}
+
 std::string describe_batch(const EngineOptions& options) {
   const std::string share =
       options.packs
@@ -142,7 +148,7 @@ std::string describe_batch(const EngineOptions& options) {
 void print_summary(World& world, const OpenModel& model, const Engine& engine,
                    const MemoryPlan& plan) {
   const std::string memory =
-      world.broadcast(describe_memory(plan, engine.options().memory), heaviest_rank(world, plan));
+      world.broadcast(describe_memory(plan, engine.options()), heaviest_rank(world, plan));
   say(world, describe_model(model));
   std::istringstream lines(describe_layout(engine) + '\n' + memory);
   for (std::string line; std::getline(lines, line);) say(world, line);

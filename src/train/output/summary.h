@@ -8,8 +8,9 @@
 
 namespace weft {
 
-/// `weft plan` prints these two descriptions as well.
+/// `weft plan` prints these descriptions as well.
 std::string describe_mesh(const EngineOptions& options);
+std::string describe_zero(const EngineOptions& options);
 std::string describe_batch(const EngineOptions& options);
 
 /// Collective. Prints the model, the layout, and the memory of the rank that needs the most.
