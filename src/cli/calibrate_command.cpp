@@ -20,7 +20,7 @@ ExitCode run_calibrate(World& world, const Arguments& arguments) {
              folder->string());
     }
     if (world.rank() != 0) return;
-    check_output_file(output, "--output", "machine file", is_machine_file(output));
+    check_output_file(output, "--output", "a machine file", is_machine_file(output));
     created.emplace(output.parent_path(), "Give another --output");
   });
   const Calibration calibration = calibrate(world, folder);

@@ -98,5 +98,5 @@ def test_plans_and_runs_use_what_calibrate_measured(new_run, tiny_config):
     )
     assert not (run.folder / "other").exists()
     before = run.deck.read_text()
-    weft("calibrate", f"--output={run.deck}", expect=2)
+    assert "is not a machine file" in weft("calibrate", f"--output={run.deck}", expect=2).stderr
     assert run.deck.read_text() == before
