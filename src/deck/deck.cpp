@@ -190,6 +190,12 @@ std::vector<std::string> idle_key_notes(const Settings& settings) {
           "on a constant schedule");
   idle_if(schedule != LrSchedule::wsd, {"optimizer.decay-steps"}, "unless the schedule is wsd");
   idle_if(settings.train.precision != DType::fp16, {"optimizer.loss-scale"}, "outside fp16");
+  const Layout& layout = settings.layout;
+  const std::set<std::string>& open = settings.automatic.open_keys;
+  idle_if(layout.tensor == 1 && !open.contains("parallel.tensor"), {"parallel.tensor-parts"},
+          "with parallel.tensor = 1");
+  idle_if(layout.context == 1 && !open.contains("parallel.context"),
+          {"parallel.context-mode", "parallel.head-groups"}, "with parallel.context = 1");
   idle_if(settings.memory.zero == 0, {"memory.shard-ranks"}, "with memory.zero = 0");
   idle_if(!settings.data.validates(), {"train.eval-every", "train.eval-samples"},
           "without data.valid");

@@ -62,6 +62,14 @@ def test_each_start_plans_its_own_layout(new_run, one_rank, tiny_config):
     assert "chose " in run.command("verify", ranks=2).stdout
 
 
+def test_a_key_of_an_unused_parallelism_gets_a_note_unless_a_start_may_use_it(new_run, tiny_config):
+    keys = {"parallel.context-mode": "ring", "parallel.head-groups": 2, "parallel.tensor-parts": 2}
+    run = new_run(tiny_config("llama"), keys)
+    output = run.train({"run.stop-at": 1}).output
+    assert set(re.findall(r"note: (parallel\.\S+) has no effect", output)) == set(keys)
+    assert "note: parallel." not in run.train({"run.stop-at": 2, "parallel.auto": True}).output
+
+
 @pytest.mark.nccl
 def test_plans_and_runs_use_what_calibrate_measured(new_run, tiny_config):
     run = new_run(tiny_config("llama"))
