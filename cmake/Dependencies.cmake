@@ -80,6 +80,11 @@ if(WEFT_CUDA)
   # version of Kokkos or CUTLASS calls a function that is not there, or if Kokkos is shared.
   target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart
     -Wl,--push-state,--as-needed,${CUDA_cuda_driver_LIBRARY},--pop-state)
+  # CMake links libcuda beside NVRTC, which does not need it. That would put the toolkit's stubs on
+  # the run path, and make libcuda a dependency unless the linker defaults to --as-needed.
+  get_property(nvrtc_needs TARGET CUDA::nvrtc PROPERTY INTERFACE_LINK_LIBRARIES)
+  list(REMOVE_ITEM nvrtc_needs CUDA::cuda_driver)
+  set_property(TARGET CUDA::nvrtc PROPERTY INTERFACE_LINK_LIBRARIES ${nvrtc_needs})
   if(NOT Kokkos_LIBRARY MATCHES "\\.a$")
     message(WARNING "${Kokkos_LIBRARY} is a shared library, so weft will start only where the "
                     "NVIDIA driver is installed. To use weft on a login node too, build Kokkos "

@@ -11,6 +11,10 @@ from harness import REPOSITORY
 from harness.launch import EXECUTABLE, environment
 
 BUILD = EXECUTABLE.parents[1]
+needs_build_folder = pytest.mark.skipif(
+    not (BUILD / "CPackConfig.cmake").exists() or not shutil.which("cpack"),
+    reason="needs weft's build folder, and cpack",
+)
 
 
 def run(*command, cwd):
@@ -18,6 +22,7 @@ def run(*command, cwd):
         command, cwd=cwd, env=environment(), capture_output=True, text=True, timeout=180
     )
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 def install(prefix):
@@ -30,10 +35,7 @@ def unpack_archive(prefix):
     run("tar", "--extract", "--strip-components=1", "--file", archive, cwd=prefix)
 
 
-@pytest.mark.skipif(
-    not (BUILD / "CPackConfig.cmake").exists() or not shutil.which("cpack"),
-    reason="needs weft's build folder, and cpack",
-)
+@needs_build_folder
 @pytest.mark.parametrize("fill", [install, unpack_archive])
 def test_the_installed_program_trains_and_reports_outside_the_checkout(fill, tmp_path):
     prefix = tmp_path / "my prefix"
@@ -54,6 +56,15 @@ def test_the_installed_program_trains_and_reports_outside_the_checkout(fill, tmp
     assert losses[-1] < losses[0] - 0.3
     assert (tmp_path / "runs/quickstart/checkpoints/step-00000008/index.h5").exists()
     run(weft, "report", "runs/quickstart", cwd=tmp_path)
+
+
+@needs_build_folder
+def test_the_installed_program_names_neither_the_driver_nor_its_stub(tmp_path):
+    """Login nodes lack the first, and the second would hide the real one."""
+    install(tmp_path)
+    dynamic_section = run("readelf", "--dynamic", "bin/weft", cwd=tmp_path)
+    assert "libcuda.so" not in dynamic_section
+    assert "/stubs" not in dynamic_section
 
 
 def test_fmt_join_is_used_with_its_header():
