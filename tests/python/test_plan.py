@@ -3,10 +3,13 @@
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from harness import REPOSITORY, is_cuda_build, weft
+from harness.launch import EXECUTABLE, environment
 
 INPUT = REPOSITORY / "input"
 WORKLOADS = REPOSITORY / "benchmarks/workloads"
@@ -97,6 +100,23 @@ def test_all_1024_ranks_of_the_70b_layout_match():
     assert planned["layout"].items() >= {"data": 16, "tensor": 8, "pipeline": 8}.items()
     # Each block makes ten calls for each micro-batch, on each of its 128 ranks.
     assert planned["matched_calls"] > 80 * 10 * 2 * 128
+
+
+def test_a_check_keeps_only_a_few_bytes_for_each_call():
+    # A child's peak starts at its parent's size, so a small process starts weft.
+    print_peak = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)"""
+
+    def plan_and_peak(*options):
+        command = [sys.executable, "-c", print_peak, EXECUTABLE, "plan", INPUT / "llama-3-70b.ini"]
+        command += ["--ranks=64", "--train.global-batch=32", "--json", *options]
+        planned, peak = subprocess.check_output(command, env=environment()).splitlines()
+        return json.loads(planned), int(peak)
+
+    _, unchecked_peak = plan_and_peak()
+    checked, peak = plan_and_peak("--check")
+    assert peak - unchecked_peak < 20 * checked["matched_calls"]
 
 
 def test_all_1024_ranks_match_when_experts_get_their_rows_in_rounds():
@@ -361,6 +381,22 @@ def test_the_search_shards_within_nodes_on_a_slow_network():
     options += "--model.set=num_hidden_layers=4", "--memory.zero=3"
     found = plan(INPUT / "llama-3-8b.ini", 16, "--search", *options)
     assert "--memory.shard-ranks=8" in found["search"]["overrides"]
+
+
+def test_the_plan_names_the_keys_that_save_memory(bare_deck):
+    def layout(*options):
+        text = weft("plan", bare_deck, "--ranks=4", "--train.micro-batch=1", *options).stdout
+        return re.search(r"^layout .*?; (.*)", text, re.MULTILINE)[1]
+
+    keys = "--memory.shard-ranks=2", "--memory.recompute=full", "--memory.placement=host"
+    assert layout(*keys) == "ZeRO 1 in groups of 2, recompute full, placement host"
+    assert layout("--memory.shard-ranks=8") == "ZeRO 1"
+
+
+def test_the_plan_gives_the_automatic_choice_as_overrides(bare_deck):
+    tight = "--model.set=n_layer=2", "--memory.limit=800MiB"
+    found = plan(bare_deck, 2, "--parallel.auto=true", *tight)
+    assert found == plan(bare_deck, 2, *tight, *found["overrides"])
 
 
 def test_json_is_all_that_is_printed(bare_deck):
