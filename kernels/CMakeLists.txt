@@ -6,6 +6,9 @@ weft_library(kernels EXCEPT cuda/ host/ portable/
 target_sources(weft_kernels PRIVATE host/convert.cpp)
 set_source_files_properties(host/convert.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
+# fmt 9 takes constexpr away under nvcc, and then does not compile as C++20.
+add_compile_definitions("$<$<COMPILE_LANGUAGE:CUDA>:FMT_USE_CONSTEXPR=1>")
+
 add_subdirectory(portable)
 target_sources(weft_kernels PRIVATE $<TARGET_OBJECTS:weft_portable>)
 
@@ -20,8 +23,9 @@ if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   set_source_files_properties(cuda/fused_attention.cpp PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
-set_source_files_properties(runtime/grouped_kernels.cpp PROPERTIES COMPILE_DEFINITIONS
-  "WEFT_HAS_CUTLASS=$<TARGET_EXISTS:weft::CUTLASS>;WEFT_HAS_MMA=$<BOOL:${WEFT_CUDA}>")
+set_source_files_properties(runtime/grouped_kernels.cpp runtime/own_gemm.cpp
+  PROPERTIES COMPILE_DEFINITIONS
+  "WEFT_HAS_CUTLASS=$<TARGET_EXISTS:weft::CUTLASS>;WEFT_HAS_CUDA=$<BOOL:${WEFT_CUDA}>")
 if(TARGET weft::CUTLASS)
   add_subdirectory(cuda/grouped)
 endif()

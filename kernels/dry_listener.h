@@ -14,6 +14,8 @@ class DryListener {
   DryListener& operator=(const DryListener&) = delete;
   virtual ~DryListener() = default;
 
+  /// Hopper runs some kernels as one that other GPUs run separately.
+  virtual bool simulates_hopper() const { return false; }
   /// Some kernels report their shape just before their launch.
   virtual void expect_shape(const KernelShape& /*shape*/) {}
   virtual void launch(Stream::Role role, std::string_view kernel, Cost cost) = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/activation.h"
+#include "kernels/activation_pass.h"
 
 namespace weft::kernels {
 
@@ -15,11 +15,7 @@ struct Gemm {
   Tensor addend;  ///< Optional. Pass `out` itself to accumulate into it.
   Tensor out;
 };
-void gemm(Stream& stream, const Gemm& product);
-
-/// Runs gemm and then activation_forward from `product.out` to `activated`, fused into one kernel
-/// where the back end has one.
-void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,
-                        const Tensor& activated);
+/// The optional pass runs on `product.out`.
+void gemm(Stream& stream, const Gemm& product, const ActivationPass& pass = {});
 
 }  // namespace weft::kernels

@@ -32,7 +32,7 @@ constexpr double peak_flops_of(std::string_view gpu, DType dtype) {
 
 /// `capability` is the CUDA compute capability times 10, such as 89 for 8.9.
 constexpr bool has_fp8(int capability) { return capability >= 89; }
-/// The CUTLASS grouped GEMM and weft's own attention kernels run only on Hopper.
+/// CUTLASS's grouped GEMM and the kernels in cuda/hopper run only on Hopper.
 constexpr bool is_hopper(int capability) { return capability / 10 == 9; }
 
 [[noreturn]] inline void refuse_fp8_on(std::string_view gpu, std::string_view cure) {

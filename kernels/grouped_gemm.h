@@ -12,17 +12,19 @@
 #include <initializer_list>
 #include <string>
 
+#include "kernels/activation_pass.h"
 #include "kernels/fp8.h"
 
 namespace weft::kernels {
 
 /// out[rows of e] = x[rows of e] weights[e]^T
 void grouped_forward(Stream& stream, const Tensor& offsets, const Factor& x, const Factor& weights,
-                     const Tensor& out);
+                     const Tensor& out, const ActivationPass& pass = {});
 
 /// d_x[rows of e] = d_out[rows of e] weights[e]
 void grouped_input_gradient(Stream& stream, const Tensor& offsets, const Factor& d_out,
-                            const Factor& weights, const Tensor& d_x);
+                            const Factor& weights, const Tensor& d_x,
+                            const ActivationPass& pass = {});
 
 /// d_weights[e] += d_out[rows of e]^T x[rows of e], in fp32. The gradient of an expert without rows
 /// is not touched.
@@ -41,8 +43,9 @@ struct GradientTerm {
 void add_grouped_weight_gradients(Stream& stream, std::initializer_list<GradientTerm> terms,
                                   const Tensor& d_weights, bool overwrites = false);
 
-/// Hopper has CUTLASS's kernels and, for weight gradients, weft's own with wgmma. `fastest` times
-/// those two. Other GPUs have weft's kernels with mma.sync.
+/// Hopper has weft's own kernels with wgmma. In fp8 it has those only for weight gradients, and
+/// CUTLASS's for all three, and `fastest` times the two. Other GPUs have weft's kernels with
+/// mma.sync.
 enum class GroupedKernel { fastest, cutlass, wgmma, mma };
 
 /// Takes that kernel wherever it can run. The default is the one that the environment variable

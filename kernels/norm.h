@@ -29,7 +29,7 @@ struct NormBackward {
   Tensor d_out;
   Tensor d_residual;  ///< Optional, added to `d_x`.
   Tensor d_x;         ///< May be `d_out`.
-  Tensor d_weight;    ///< fp32. The gradient is accumulated into it.
+  Tensor d_weight;    ///< Optional, fp32. The gradient is accumulated into it.
   Tensor d_bias;      ///< Optional, fp32. The gradient is accumulated into it.
   /// Optional. Accumulates the column sums of `d_residual`, which saves a call to add_column_sums
   /// because this kernel reads `d_residual` anyway.

@@ -31,9 +31,8 @@ class Sharing {
     int multiprocessors = 0;
   };
 
-  /// A GEMM's blocks start in pairs on neighbouring SMs, so it cannot use all that a collective
-  /// leaves. This returns the SMs that it does without.
-  static constexpr int room_for(int taken) { return taken == 0 ? 0 : (taken / 8 + 1) * 8; }
+  /// Returns the SMs that a GEMM does without. Its blocks start in pairs, as those of NCCL do.
+  static constexpr int room_for(int taken) { return (taken + 1) / 2 * 2; }
 
   /// Nothing is predicted before this call.
   void describe(const Gpu& gpu) { gpu_ = gpu; }

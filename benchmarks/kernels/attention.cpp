@@ -7,12 +7,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <random>
 
-#include "kernels/device.h"
-#include "kernels/elementwise.h"
+#include "benchmarks/kernels/timing.h"
 
 namespace {
 
@@ -29,30 +27,6 @@ std::vector<int32_t> segment_starts(int64_t capacity, double median, double sigm
     starts.push_back(narrow(std::min<int64_t>(starts.back() + std::llround(length), capacity)));
   }
   return starts;
-}
-
-Buffer random_rows(Stream& stream, int64_t rows, int64_t cols) {
-  Buffer out = stream.allocate(DType::bf16, rows, cols);
-  const Buffer draws = stream.allocate(DType::fp32, rows, cols);
-  kernels::fill_normal(stream, {.seed = 1, .index_stride = cols}, draws);
-  kernels::copy(stream, draws, out);
-  return out;
-}
-
-/// Returns the median seconds of five trials, after one that is not counted.
-template <class Pass>
-double seconds_of(Stream& stream, const Pass& pass) {
-  constexpr int repeats = 10;
-  std::vector<double> times;
-  for (int trial = 0; trial < 6; ++trial) {
-    const auto start = std::chrono::steady_clock::now();
-    for (int i = 0; i < repeats; ++i) pass(stream);
-    stream.device().synchronize();
-    times.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  std::sort(times.begin() + 1, times.end());
-  return times[3] / repeats;
 }
 
 void report(Device& device, std::string_view name, Attention attention,
@@ -83,14 +57,14 @@ void report(Device& device, std::string_view name, Attention attention,
   const auto forward = [&](Stream& on) {
     kernels::attention_forward(on, attention, split(qkv), out, log_sums);
   };
-  const auto backward = [&](Stream& on) {
-    kernels::attention_backward(on, attention, split(qkv), out, log_sums, d_out, split(d_qkv));
+  const auto backward = [&] {
+    kernels::attention_backward(stream, attention, split(qkv), out, log_sums, d_out, split(d_qkv));
   };
 
   Device dry({.dry = true});
   forward(dry.compute());
   const double teraflops = 1e-12 * static_cast<double>(dry.profile().take().front().cost.flops);
-  const double forward_seconds = seconds_of(stream, forward);
+  const double forward_seconds = seconds_of(stream, [&] { forward(stream); });
   const double backward_seconds = seconds_of(stream, backward);
   fmt::print("{:<36}{:>8.0f} us{:>5.0f}{:>8.0f} us{:>5.0f}\n", name, 1e6 * forward_seconds,
              teraflops / forward_seconds, 1e6 * backward_seconds, 2 * teraflops / backward_seconds);
@@ -100,7 +74,8 @@ void run(Device& device) {
   device.arena(Space::device).reserve(int64_t{16} << 30);
   const Attention small{1, 16384, 32, 8, 64};
   report(device, "heads of 64, 8 x 2,048", {8, 2048, 32, 8, 64});
-  report(device, "  as a pack", small, segment_starts(small.length, 2048, 0, 2048));
+  report(device, "  64 x 1,024, 12 / 12 heads", {64, 1024, 12, 12, 64});
+  report(device, "  8 x 2,048 as a pack", small, segment_starts(small.length, 2048, 0, 2048));
   report(device, "  rows of median 250", small, segment_starts(small.length, 250, 0.8, 2048));
   report(device, "  those in padded batches", {1, 16376, 32, 8, 64},
          segment_starts(16376, 250, 0.8, 2048));
@@ -110,6 +85,10 @@ void run(Device& device) {
   report(device, "  rows of median 250", large, segment_starts(large.length, 250, 0.8, 2048));
   report(device, "  full block", {1, 8192, 32, 8, 128, 1, /*causal=*/false});
   report(device, "  window of 1,024", {1, 8192, 32, 8, 128, 1, /*causal=*/true, /*window=*/1024});
+  report(device, "  1 x 4,096", {1, 4096, 32, 8, 128});
+  report(device, "  2 x 4,096, 16 / 4 heads", {2, 4096, 16, 4, 128});
+  report(device, "  4 x 4,096, 16 / 16 heads", {4, 4096, 16, 16, 128});
+  report(device, "  two KV heads", {1, 8192, 16, 2, 128});
   report(device, "  one KV head", {1, 8192, 8, 1, 128});
   report(device, "  one KV head, as a pack", {1, 8192, 8, 1, 128}, {0, 8192});
   for (const int64_t length : {20480, 20472}) {

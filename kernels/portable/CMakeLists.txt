@@ -8,7 +8,8 @@ set(sources
   normalise_matrices.cpp stand_in.cpp sums.cpp update.cpp)
 list(APPEND sources
   causal_conv.cpp delta_backward.cpp delta_forward.cpp
-  gates.cpp head_parts.cpp pointwise.cpp runs.cpp sharded_norm.cpp sigmoid_router.cpp)
+  gates.cpp head_parts.cpp mixed_gemm.cpp pointwise.cpp runs.cpp sharded_norm.cpp
+  sigmoid_router.cpp)
 if(WEFT_CUDA)
   set_source_files_properties(${sources} PROPERTIES LANGUAGE CUDA)
 endif()
@@ -22,5 +23,3 @@ target_compile_options(weft_portable PRIVATE
 # A Kokkos with OpenMP demands it of every compiler, and CMake's target passes no flag to nvcc.
 target_compile_options(weft_portable PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${OpenMP_CXX_FLAGS}>")
-# fmt 9 takes constexpr away under nvcc, and then does not compile as C++20.
-target_compile_definitions(weft_portable PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:FMT_USE_CONSTEXPR=1>")

@@ -1,6 +1,7 @@
 #include "kernels/activation.h"
 
 #include "kernels/portable/activation_math.h"
+#include "kernels/portable/launch.h"
 #include "kernels/portable/partial_sums.h"
 
 namespace weft::kernels {

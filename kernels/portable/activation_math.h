@@ -3,7 +3,8 @@
 #pragma once
 
 #include "kernels/activation.h"
-#include "kernels/portable/launch.h"
+#include "kernels/portable/math.h"
+#include "kernels/portable/pack.h"
 
 namespace weft::portable {
 

@@ -73,14 +73,27 @@ struct CountInRuns {
   }
 };
 
+/// A thread takes a batch of runs, so that it reads the counts of all earlier ones only once.
 struct SumEarlierRuns {
   Matrix<int32_t> counts;
   Matrix<int32_t> earlier;
+  int64_t runs;
 
-  WEFT_INLINE void operator()(Width<1>, int64_t run, int64_t expert) const {
+  WEFT_INLINE void operator()(Width<1>, int64_t batch, int64_t expert) const {
     int32_t sum = 0;
-    for (int64_t other = 0; other < run; ++other) sum += *counts.at(other, expert);
-    *earlier.at(run, expert) = sum;
+    const int64_t own = batch * Runs::batch;
+    int32_t terms[Runs::batch];
+    for (int64_t first = 0; first < own; first += Runs::batch) {
+      each_element<Runs::batch>([&](int i) { terms[i] = *counts.at(first + i, expert); });
+      for (const int32_t term : terms) sum += term;
+    }
+    each_element<Runs::batch>(
+        [&](int i) { terms[i] = *counts.at(clamped(own + i, runs - 1), expert); });
+    WEFT_UNROLL
+    for (int i = 0; i < Runs::batch; ++i) {
+      if (own + i <= runs) *earlier.at(own + i, expert) = sum;
+      sum += terms[i];
+    }
   }
 };
 
@@ -143,8 +156,8 @@ void sort_by_expert(Stream& stream, const Tensor& choices, const Tensor& slots,
   const Launch launch(stream, "sort_by_expert", {bytes_of({choices, slots, offsets})});
   if (launch.dry()) return;
   launch_packs<1>(stream, "count_in_runs", {count, experts}, CountInRuns{runs, counts});
-  launch_packs<1>(stream, "sum_earlier_runs", {count + 1, experts},
-                  SumEarlierRuns{counts, earlier});
+  launch_packs<1>(stream, "sum_earlier_runs", {count / Runs::batch + 1, experts},
+                  SumEarlierRuns{counts, earlier, count});
   launch_packs<1>(stream, "give_slots", {count, experts},
                   GiveSlots{runs, earlier, earlier.row_range(count, 1).as<int32_t>(),
                             slots.as<int32_t>(), offsets.as<int32_t>()});

@@ -1,6 +1,7 @@
 #include "kernels/gate_gradients.h"
 
 #include "kernels/portable/activation_math.h"
+#include "kernels/portable/launch.h"
 #include "kernels/portable/routing_shapes.h"
 
 namespace weft::kernels {

@@ -30,13 +30,6 @@ struct TeamWork {
   int lanes;  ///< The threads per team, from lanes_for().
 };
 
-/// The result of `write` in sum_over_rows: one pack for each of N matrices that lie side by side.
-template <int W, int N>
-struct Summands {
-  static constexpr int count = N;
-  Floats<W> packs[N];
-};
-
 template <class Kernel>
 concept SplitKernel = requires {
   typename Kernel::template Input<1>;

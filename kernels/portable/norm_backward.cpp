@@ -127,14 +127,15 @@ void norm_backward(Stream& stream, const Norm& norm, const NormBackward& tensors
   const int64_t size = norm.weight.cols;
   const int64_t runs = checked_runs(norm, t.x, t.statistics);
   expect(same_shape(t.d_out, t.x) && absent_or_like(t.d_residual, t.x) &&
-             absent_or_like(t.d_x, t.x) && t.d_weight &&
-             absent_or_vector(t.d_weight, DType::fp32, size) &&
+             absent_or_like(t.d_x, t.x) && absent_or_vector(t.d_weight, DType::fp32, size) &&
              absent_or_vector(t.d_bias, DType::fp32, size),
          "a norm's gradients like their tensors");
   expect(!t.residual_sums || (t.d_residual && size == t.x.cols &&
                               absent_or_vector(t.residual_sums, DType::fp32, size)),
          "an fp32 sum for each column of a residual");
-  const ColumnSums sums{t.d_weight, t.d_bias, t.residual_sums};
+  // The kernel always sums the weight's gradient, so a frozen weight gets a scratch buffer for it.
+  const Buffer dropped = t.d_weight ? Buffer() : stream.allocate(DType::fp32, 1, size);
+  const ColumnSums sums{dropped ? Tensor(dropped) : t.d_weight, t.d_bias, t.residual_sums};
   const Buffer partials = allocate_partial_sums(stream, runs, sums.cols());
   const Launch launch(stream, "norm_backward",
                       {bytes_of({t.x, t.statistics, t.d_out, t.d_residual, t.d_x, norm.weight,
@@ -158,6 +159,7 @@ void norm_backward(Stream& stream, const Norm& norm, const NormBackward& tensors
                                                     static_cast<bool>(t.d_bias)});
         };
         t.residual_sums ? run(std::true_type{}) : run(std::false_type{});
+        if (dropped && !t.d_bias && !t.residual_sums) return;
         add_partial_sums(stream, partials.row_range(0, teams), sums);
       });
 }

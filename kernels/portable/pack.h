@@ -19,6 +19,13 @@ struct Floats {
   WEFT_INLINE float operator[](int i) const { return values[i]; }
 };
 
+/// One pack for each of N matrices that lie side by side.
+template <int W, int N>
+struct Summands {
+  static constexpr int count = N;
+  Floats<W> packs[N];
+};
+
 /// Calls `body(i)` for each element of a pack. The calls must be independent, since they may be
 /// vectorised.
 template <int W, class Body>

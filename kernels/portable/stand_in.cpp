@@ -2,6 +2,7 @@
 #include "kernels/stand_in.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <thread>
@@ -111,13 +112,17 @@ __global__ void __launch_bounds__(stand_in_threads)
   while (threadIdx.x == 0 && global_nanoseconds() - start < list.nanoseconds) __nanosleep(200);
 }
 
+int attribute_of_gpu(cudaDeviceAttr name) {
+  int gpu = 0;
+  int value = 0;
+  cuda::check(cudaGetDevice(&gpu), "name the GPU");
+  cuda::check(cudaDeviceGetAttribute(&value, name, gpu), "describe the GPU");
+  return value;
+}
+
 /// A block that takes all of an SM's shared memory shares the SM with no other block.
 int allow_all_shared_memory() {
-  int gpu = 0;
-  int bytes = 0;
-  cuda::check(cudaGetDevice(&gpu), "name the GPU");
-  cuda::check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, gpu),
-              "describe the GPU");
+  const int bytes = attribute_of_gpu(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   cuda::check(
       cudaFuncSetAttribute(move_and_wait, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
       "give a kernel its shared memory");
@@ -129,8 +134,20 @@ void start(Stream& stream, const std::vector<ByteMove>& moves, const StandIn& ca
   static const int all_shared_bytes = allow_all_shared_memory();
   const bool holds = call.multiprocessors > 0;
   const int blocks = holds ? call.multiprocessors : spread_blocks;
-  const size_t shared_bytes = holds ? all_shared_bytes : 0;
-  const auto native = static_cast<cudaStream_t>(stream.native());
+  // weft has NCCL start its blocks in pairs, where the GPU has clusters.
+  static const bool has_clusters = attribute_of_gpu(cudaDevAttrClusterLaunch) != 0;
+  std::array<cudaLaunchAttribute, 2> in_pairs{};
+  in_pairs[0].id = cudaLaunchAttributeClusterDimension;
+  in_pairs[0].val.clusterDim = {2, 1, 1};
+  in_pairs[1].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
+  in_pairs[1].val.clusterSchedulingPolicyPreference = cudaClusterSchedulingPolicySpread;
+  cudaLaunchConfig_t config{};
+  config.gridDim = blocks;
+  config.blockDim = stand_in_threads;
+  config.dynamicSmemBytes = holds ? all_shared_bytes : 0;
+  config.stream = static_cast<cudaStream_t>(stream.native());
+  config.attrs = in_pairs.data();
+  config.numAttrs = holds && has_clusters && blocks % 2 == 0 ? in_pairs.size() : 0;
   const auto total = static_cast<int64_t>(moves.size());
   for (int64_t first = 0; first < total; first += most_moves) {
     MoveList list{};
@@ -138,8 +155,7 @@ void start(Stream& stream, const std::vector<ByteMove>& moves, const StandIn& ca
     list.nanoseconds =
         static_cast<uint64_t>(1e9 * call.seconds * list.count / static_cast<double>(total));
     std::copy_n(moves.begin() + first, list.count, list.moves);
-    move_and_wait<<<blocks, stand_in_threads, shared_bytes, native>>>(list);
-    cuda::check(cudaGetLastError(), "launch a collective's stand-in");
+    cuda::check(cudaLaunchKernelEx(&config, move_and_wait, list), "launch a collective's stand-in");
   }
 }
 

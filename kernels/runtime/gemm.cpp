@@ -4,6 +4,7 @@
 
 #include "kernels/dry_listener.h"
 #include "kernels/elementwise.h"
+#include "kernels/runtime/own_gemm.h"
 #include "kernels/runtime/state.h"
 #include "kernels/scaled_gemm.h"
 
@@ -63,13 +64,15 @@ void report_shape(Stream& stream, const Gemm& product) {
 
 /// Whether cuBLASLt's GELU epilogue applies. Tanh GELU is the only activation that cuBLASLt can
 /// fuse while also keeping the pre-activation.
-bool suits_gelu_epilogue(const Gemm& product, Activation activation, const Tensor& activated) {
+bool suits_gelu_epilogue(const Gemm& product, const ActivationPass& pass) {
   const Tensor& out = product.out;
-  return activation.kind == ActivationKind::gelu_tanh && !activation.gated && product.bias &&
-         !product.addend && cost_of(product).flops > 0 && out.dtype != DType::fp32 &&
-         activated.dtype == out.dtype && activated.rows == out.rows && activated.cols == out.cols &&
-         out.cols % 8 == 0 && on_16_bytes(out) && on_16_bytes(activated) &&
-         on_16_bytes(product.bias);
+  const Tensor& activated = pass.activated;
+  const Activation activation = pass.activation;
+  return activated && activation.kind == ActivationKind::gelu_tanh && !activation.gated &&
+         product.bias && !product.addend && cost_of(product).flops > 0 &&
+         out.dtype != DType::fp32 && activated.dtype == out.dtype && activated.rows == out.rows &&
+         activated.cols == out.cols && out.cols % 8 == 0 && on_16_bytes(out) &&
+         on_16_bytes(activated) && on_16_bytes(product.bias);
 }
 
 Gemm rows_of(Gemm product, int64_t first, int64_t count) {
@@ -80,11 +83,21 @@ Gemm rows_of(Gemm product, int64_t first, int64_t count) {
   return product;
 }
 
-/// Calls `multiply(multiplier, piece, first_row)` for each range of rows that kernels/sharing.h
-/// cuts the GEMM into. The GEMM also writes `more_row_bytes` for each row.
+hopper::RowProduct row_product(const Gemm& product, const ActivationPass& pass) {
+  return {product.a, product.b, product.transpose_b, {}, product.bias, product.out, pass};
+}
+
+/// A range of a GEMM's rows, and the SMs that it may take, where 0 means all.
+struct GemmPiece {
+  Gemm product;
+  ActivationPass pass;
+  int multiprocessors;
+};
+
+/// Calls `multiply(multiplier, piece)` for each piece that kernels/sharing.h cuts the GEMM into.
 template <class Multiply>
 void launch_in_pieces(Stream& stream, std::string_view kernel, const Gemm& product,
-                      int64_t more_row_bytes, const Multiply& multiply) {
+                      const ActivationPass& pass, const Multiply& multiply) {
   Device::State& state = stream.device().state();
   // On a GPU, the number of SMs can change the order of a sum.
   const bool may_share = !(state.options.gpu && state.options.deterministic);
@@ -92,30 +105,62 @@ void launch_in_pieces(Stream& stream, std::string_view kernel, const Gemm& produ
     const GemmShape rest{product.out.rows - first, product.out.cols, depth_of(product)};
     const Sharing::Piece next =
         may_share ? state.sharing.next_piece(kernel, rest) : Sharing::Piece{rest.rows};
-    const Gemm piece = rows_of(product, first, next.rows);
-    Cost cost = cost_of(piece);
-    cost.bytes += next.rows * more_row_bytes;
-    report_shape(stream, piece);
+    const GemmPiece piece{rows_of(product, first, next.rows), pass.row_range(first, next.rows),
+                          next.multiprocessors};
+    Cost cost = cost_of(piece.product);
+    cost.bytes += piece.pass.fused_bytes();
+    report_shape(stream, piece.product);
     if (const Launch launch(stream, kernel, cost); !launch.dry()) {
       state.multiplier->limit_to(next.multiprocessors);
-      multiply(*state.multiplier, piece, first);
+      multiply(*state.multiplier, piece);
       state.multiplier->limit_to(0);
     }
     first += next.rows;
   }
 }
 
+/// Runs the GEMM and its pass as one kernel, or else does nothing and returns false.
+bool fuse(Stream& stream, const Gemm& product, const ActivationPass& pass) {
+  Device& device = stream.device();
+  if (!product.transpose_a && !product.addend &&
+      suits_own_gemm(device, row_product(product, pass))) {
+    launch_in_pieces(stream, "gemm_activation", product, pass,
+                     [&](Multiplier&, const GemmPiece& piece) {
+                       const int all = device.state().backend->multiprocessors();
+                       run_own_gemm(stream, row_product(piece.product, piece.pass),
+                                    piece.multiprocessors > 0 ? piece.multiprocessors : all);
+                     });
+    return true;
+  }
+  if (!device.options().gpu || !suits_gelu_epilogue(product, pass)) return false;
+  launch_in_pieces(stream, "gemm_activation", product, pass,
+                   [&](Multiplier& multiplier, const GemmPiece& piece) {
+                     if (multiplier.multiply_with_gelu(piece.product, piece.pass.activated)) return;
+                     multiplier.multiply(piece.product, {});
+                     run_pass(stream, piece.pass, piece.product.out);
+                   });
+  return true;
+}
+
 }  // namespace
 
-void gemm(Stream& stream, const Gemm& product) {
+void gemm(Stream& stream, const Gemm& product, const ActivationPass& pass) {
   check_shapes(product);
   check_types(product);
   expect(stream.role() == Stream::Role::compute, "kernels on the compute stream");
   if (product.out.size() == 0) return;
-  if (depth_of(product) == 0) return write_empty_product(stream, product);
-  launch_in_pieces(
-      stream, "gemm", product, 0,
-      [](Multiplier& multiplier, const Gemm& piece, int64_t) { multiplier.multiply(piece, {}); });
+  expect(!pass || (pass.rows() == product.out.rows && pass.fits(product.out)),
+         "an activation of the product's shape");
+  if (pass && fuse(stream, product, pass)) return;
+  if (depth_of(product) == 0) {
+    write_empty_product(stream, product);
+  } else {
+    launch_in_pieces(stream, "gemm", product, {},
+                     [](Multiplier& multiplier, const GemmPiece& piece) {
+                       multiplier.multiply(piece.product, {});
+                     });
+  }
+  run_pass(stream, pass, product.out);
 }
 
 void scaled_gemm(Stream& stream, const Gemm& product, float scale) {
@@ -123,26 +168,9 @@ void scaled_gemm(Stream& stream, const Gemm& product, float scale) {
   check_types(product);
   expect(!product.bias && !product.addend, "a scaled product with nothing to add");
   if (product.out.size() == 0 || depth_of(product) == 0) return gemm(stream, product);
-  launch_in_pieces(stream, "gemm", product, 0,
-                   [&](Multiplier& multiplier, const Gemm& piece, int64_t) {
-                     multiplier.multiply(piece, {.product_scale = scale});
-                   });
-}
-
-void gemm_then_activate(Stream& stream, const Gemm& product, Activation activation,
-                        const Tensor& activated) {
-  check_shapes(product);
-  check_types(product);
-  if (!stream.device().options().gpu || !suits_gelu_epilogue(product, activation, activated)) {
-    gemm(stream, product);
-    return activation_forward(stream, activation, product.out, activated);
-  }
-  launch_in_pieces(stream, "gemm", product, activated.bytes() / activated.rows,
-                   [&](Multiplier& multiplier, const Gemm& piece, int64_t first) {
-                     const Tensor rows = activated.row_range(first, piece.out.rows);
-                     if (multiplier.multiply_with_gelu(piece, rows)) return;
-                     multiplier.multiply(piece, {});
-                     activation_forward(stream, activation, piece.out, rows);
+  launch_in_pieces(stream, "gemm", product, {},
+                   [&](Multiplier& multiplier, const GemmPiece& piece) {
+                     multiplier.multiply(piece.product, {.product_scale = scale});
                    });
 }
 
@@ -153,10 +181,11 @@ bool can_multiply_fp8(Device& device) {
 void gemm_fp8(Stream& stream, const Fp8Gemm& product) {
   check_shapes(without_scales(product));
   check_types(product);
-  launch_in_pieces(stream, "gemm_fp8", without_scales(product), 0,
-                   [&](Multiplier& multiplier, const Gemm& piece, int64_t) {
-                     multiplier.multiply_fp8({piece.a, product.a_scale, piece.b, product.b_scale,
-                                              piece.bias, piece.addend, piece.out});
+  launch_in_pieces(stream, "gemm_fp8", without_scales(product), {},
+                   [&](Multiplier& multiplier, const GemmPiece& piece) {
+                     const Gemm& rows = piece.product;
+                     multiplier.multiply_fp8({rows.a, product.a_scale, rows.b, product.b_scale,
+                                              rows.bias, rows.addend, rows.out});
                    });
 }
 

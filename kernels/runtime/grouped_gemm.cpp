@@ -99,7 +99,9 @@ void multiply_grouped(Stream& stream, std::string label, std::vector<GroupedCall
   const Buffer scratch =
       gpu ? stream.allocate(DType::u8, 1, grouped::scratch_bytes(first.experts())) : Buffer{};
   if (first.fp8()) label += "_fp8";
-  Cost cost{.bytes = out.bytes() * (first.accumulates() && !overwrites ? 2 : 1)};
+  if (first.pass) label += "_activation";
+  Cost cost{.bytes = out.bytes() * (first.accumulates() && !overwrites ? 2 : 1) +
+                     first.pass.fused_bytes()};
   for (const GroupedCall& call : calls) {
     cost.bytes += call.a.bytes() + call.b.bytes();
     cost.flops += call.flops();
@@ -110,18 +112,27 @@ void multiply_grouped(Stream& stream, std::string label, std::vector<GroupedCall
   for (const GroupedCall& call : calls) loop_over_experts(stream, call);
 }
 
+void multiply_rows(Stream& stream, std::string label, GroupedCall call,
+                   const ActivationPass& pass) {
+  expect(!pass || pass.fits(call.d), "an activation of the product's shape");
+  call.pass = pass;
+  if (pass && !fuses_pass(stream.device(), call)) call.pass = {};
+  multiply_grouped(stream, std::move(label), {call});
+  if (!call.pass) run_pass(stream, pass, call.d);
+}
+
 }  // namespace
 
 void grouped_forward(Stream& stream, const Tensor& offsets, const Factor& x, const Factor& weights,
-                     const Tensor& out) {
-  multiply_grouped(stream, "grouped_forward",
-                   {checked_call(Product::forward, offsets, x, weights, out)});
+                     const Tensor& out, const ActivationPass& pass) {
+  multiply_rows(stream, "grouped_forward", checked_call(Product::forward, offsets, x, weights, out),
+                pass);
 }
 
 void grouped_input_gradient(Stream& stream, const Tensor& offsets, const Factor& d_out,
-                            const Factor& weights, const Tensor& d_x) {
-  multiply_grouped(stream, "grouped_input_gradient",
-                   {checked_call(Product::input_gradient, offsets, d_out, weights, d_x)});
+                            const Factor& weights, const Tensor& d_x, const ActivationPass& pass) {
+  multiply_rows(stream, "grouped_input_gradient",
+                checked_call(Product::input_gradient, offsets, d_out, weights, d_x), pass);
 }
 
 void add_grouped_weight_gradient(Stream& stream, const Tensor& offsets, const Factor& x,

@@ -8,6 +8,7 @@
 #include "kernels/cuda/mma/grouped.h"
 #include "kernels/elementwise.h"
 #include "kernels/gpu_sheets.h"
+#include "kernels/runtime/own_gemm.h"
 #include "kernels/runtime/state.h"
 
 namespace weft::kernels {
@@ -46,9 +47,9 @@ struct Available {
     if (dtype == DType::fp32) return;
     const bool hopper =
         is_hopper(device.state().backend->capability()) && preferred != GroupedKernel::mma;
-    cutlass = hopper && WEFT_HAS_CUTLASS;
-    wgmma = hopper && WEFT_HAS_MMA;
-    if constexpr (WEFT_HAS_MMA) mma = mma::supports(format_of(dtype));
+    cutlass = hopper && format_of(dtype) == Format::fp8 && WEFT_HAS_CUTLASS;
+    wgmma = hopper && WEFT_HAS_CUDA;
+    if constexpr (WEFT_HAS_CUDA) mma = mma::supports(format_of(dtype));
   }
 };
 
@@ -64,20 +65,36 @@ grouped::Operand operand_of(const Tensor& matrix, const Tensor& scale = {}) {
 }
 
 template <Product product>
-const char* launch_cutlass([[maybe_unused]] Format format,
-                           [[maybe_unused]] const grouped::Problem& problem) {
-  if constexpr (WEFT_HAS_CUTLASS) {
-    if (format == Format::bf16) return grouped::launch<product, Format::bf16>(problem);
-    if (format == Format::fp16) return grouped::launch<product, Format::fp16>(problem);
-    return grouped::launch<product, Format::fp8>(problem);
-  }
+const char* launch_cutlass([[maybe_unused]] const grouped::Problem& problem) {
+  if constexpr (WEFT_HAS_CUTLASS) return grouped::launch<product>(problem);
   return "this build lacks it";
+}
+
+int blocks_for(Device& device, int64_t flops) {
+  Device::State& state = device.state();
+  return state.sharing.blocks_for(flops, state.backend->multiprocessors());
+}
+
+hopper::RowProduct row_product(const GroupedCall& call) {
+  return {call.a, call.b, call.product == Product::forward, call.offsets, {}, call.d, call.pass};
+}
+
+void run_in_16_bits(Stream& stream, std::span<const GroupedCall> calls, bool overwrites) {
+  int64_t flops = 0;
+  std::vector<hopper::SortedTerm> terms;
+  for (const GroupedCall& call : calls) {
+    flops += call.flops();
+    terms.push_back({call.offsets, call.a, call.b});
+  }
+  const int blocks = blocks_for(stream.device(), flops);
+  const GroupedCall& call = calls.front();
+  if (call.accumulates()) return run_own_gemm(stream, terms, call.d, overwrites, blocks);
+  run_own_gemm(stream, row_product(call), blocks);
 }
 
 void run_cutlass(Stream& stream, const GroupedCall& call, const Tensor& scratch) {
   Device::State& state = stream.device().state();
-  const int blocks = state.sharing.blocks_for(call.flops() / (call.fp8() ? 2 : 1),
-                                              state.backend->multiprocessors());
+  const int blocks = blocks_for(stream.device(), call.flops() / 2);
   const grouped::Problem problem{.offsets = call.offsets.as<int32_t>(),
                                  .experts = narrow(call.experts()),
                                  .out = narrow(call.out()),
@@ -93,7 +110,7 @@ void run_cutlass(Stream& stream, const GroupedCall& call, const Tensor& scratch)
   const auto launch = call.accumulates()                 ? launch_cutlass<Product::weight_gradient>
                       : call.product == Product::forward ? launch_cutlass<Product::forward>
                                                          : launch_cutlass<Product::input_gradient>;
-  if (const char* fault = launch(format_of(call.a.dtype), problem)) {
+  if (const char* fault = launch(problem)) {
     fail("CUTLASS could not multiply the experts' rows: {}", fault);
   }
 }
@@ -118,7 +135,7 @@ void run_own(Stream& stream, std::span<const GroupedCall> calls, bool overwrites
       .overwrites = overwrites,
       .spacing = expert_spacing,
       .stream = stream.native()};
-  if constexpr (WEFT_HAS_MMA) {
+  if constexpr (WEFT_HAS_CUDA) {
     if (const char* fault = wgmma ? mma::multiply_on_hopper(problem) : mma::multiply(problem)) {
       fail("CUDA could not multiply the experts' rows: {}", fault);
     }
@@ -129,23 +146,28 @@ void run_own(Stream& stream, std::span<const GroupedCall> calls, bool overwrites
 Tuner& tuner_for(Device& device, std::span<const GroupedCall> calls, bool overwrites) {
   const GroupedCall& call = calls.front();
   const auto magnitude = std::bit_width(static_cast<uint64_t>(call.rows() * 2 / 3));
-  const std::array<int64_t, 7> key{static_cast<int64_t>(call.a.dtype),
-                                   call.experts(),
-                                   call.out(),
-                                   call.in(),
-                                   std::ssize(calls),
-                                   static_cast<int64_t>(magnitude),
-                                   overwrites ? 1 : 0};
+  const std::array<int64_t, 6> key{
+      call.experts(),    call.out(), call.in(), std::ssize(calls), static_cast<int64_t>(magnitude),
+      overwrites ? 1 : 0};
   return device.state().grouped.tuners.try_emplace(key, 2).first->second;
 }
 
 }  // namespace
+
+bool fuses_pass(Device& device, const GroupedCall& call) {
+  return suits_own_gemm(device, row_product(call)) &&
+         (device.dry() || Available(device, call.a.dtype).wgmma);
+}
 
 bool launch_grouped(Stream& stream, std::span<const GroupedCall> calls, const Tensor& scratch,
                     bool overwrites) {
   Device& device = stream.device();
   const Available available(device, calls.front().a.dtype);
   if (!std::ranges::all_of(calls, suits_a_kernel)) return false;
+  if (available.wgmma && !calls.front().fp8()) {
+    run_in_16_bits(stream, calls, overwrites);
+    return true;
+  }
   const bool wgmma = available.wgmma && calls.front().accumulates();
   if (!available.cutlass && !wgmma && !available.mma) return false;
 
@@ -176,7 +198,7 @@ std::string slow_grouped_path(Device& device, DType dtype, int64_t hidden) {
   const std::string looped = "the experts are multiplied one by one. The grouped GEMM needs ";
   if (dtype == DType::fp32) return looped + "a precision of at most 16 bits";
   if (hidden % 8 != 0) return looped + "a hidden size that is a multiple of 8";
-  if (available.cutlass) return {};
+  if (available.cutlass || (available.wgmma && format_of(dtype) != Format::fp8)) return {};
   if (!available.mma) return looped + "a GPU from Ampere on, named in CMAKE_CUDA_ARCHITECTURES";
   const int capability = device.state().backend->capability();
   if (capability < 90) return {};

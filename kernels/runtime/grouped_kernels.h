@@ -24,6 +24,7 @@ struct GroupedCall {
   Tensor b;
   Tensor b_scale;
   Tensor d;
+  ActivationPass pass;  ///< Present only if `fuses_pass` accepts it.
 
   int64_t experts() const { return portable::experts_of(offsets); }
   bool fp8() const { return static_cast<bool>(a_scale); }
@@ -42,10 +43,12 @@ struct GroupedCall {
 
 struct GroupedChoice {
   std::optional<GroupedKernel> kernel;  ///< Read from the environment when it is first needed.
-  std::map<std::array<int64_t, 7>, Tuner> tuners;
+  std::map<std::array<int64_t, 6>, Tuner> tuners;
   /// Set during the loop over experts, whose GEMMs have shapes that depend on the routing.
   bool is_looping = false;
 };
+
+bool fuses_pass(Device& device, const GroupedCall& call);
 
 /// Runs one product or two weight gradients of one matrix, and returns true, if this GPU has a
 /// kernel for them. `scratch` has grouped::scratch_bytes. `overwrites` makes a weight gradient

@@ -71,11 +71,11 @@ struct EngineOptions {
   }
   BatchShare share(int data_rank) const;
 
-  /// Caching the fp8 casts takes 2 bytes per weight, so it is off whenever the deck trades speed
+  /// Caching the fp8 casts takes 2 bytes per weight, so it is off if the deck trades much speed
   /// for memory.
   bool keeps_fp8_weights() const {
     return fp8 && trains && micro_batches > 1 && has_room_for_fp8_weights && memory.zero < 3 &&
-           memory.placement == Placement::device && memory.recompute == Recompute::none;
+           memory.placement == Placement::device && memory.recompute != Recompute::full;
   }
   /// The casts of frozen weights last for the whole run, so they are kept wherever those stay
   /// whole.

@@ -139,9 +139,9 @@ class Chunk {
   void bind(Tensor Parameter::*member, const Tensor& whole) const;
   /// Starts copying an offloaded gradient's shard back to the device, on the upload stream.
   Buffer upload_earlier_sum();
-  /// The experts' weight gradients are bound by memory, so after an update their first GEMM
-  /// overwrites them, and `reset_gradient` does not zero them.
-  bool is_set_by_experts() const;
+  /// If so, the first GEMMs after an update overwrite the gradient, and `reset_gradient` need not
+  /// zero it.
+  bool is_set_by_gemms() const;
   void reset_gradient();
   void stage_weights();
   /// Call this after the shard has changed.

@@ -42,20 +42,19 @@ UpdateShard Chunk::update_shard() const {
       .state = state_,
       .rounded = dtype_ == DType::fp32 ? Tensor{} : weights_,
       .clear_gradient = gradient_is_resident_ && space_ == Space::device &&
-                        held_size_ == spec_.size && !is_set_by_experts(),
+                        held_size_ == spec_.size && !is_set_by_gemms(),
       .checksums = checksums_,
       .segments = segments_,
   };
 }
 
-bool Chunk::is_set_by_experts() const {
-  return spec_.traits().replication.of_experts &&
-         std::ranges::all_of(
-             spec_.slots, [](const ChunkSlot& slot) { return slot.parameter->gemm_sets_gradient; });
+bool Chunk::is_set_by_gemms() const {
+  return std::ranges::all_of(
+      spec_.slots, [](const ChunkSlot& slot) { return slot.parameter->gemm_sets_gradient; });
 }
 
 void Chunk::reset_gradient() {
-  if (!gradient_is_resident_ || !is_set_by_experts()) return clear_gradient();
+  if (!gradient_is_resident_ || !is_set_by_gemms()) return clear_gradient();
   device_.compute().wait(downloaded_);
   for (const ChunkSlot& slot : spec_.slots) slot.parameter->gradient_is_unset = true;
 }

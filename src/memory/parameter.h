@@ -93,8 +93,8 @@ struct Parameter {
   Tensor value;
   Tensor gradient;      ///< fp32, and accumulated into. Empty unless `spec.trains()`.
   int64_t version = 0;  ///< Incremented whenever the values change.
-  /// Whether only WeightGradients writes the gradient, and all of it at once. ZeRO 2 and 3 then do
-  /// not zero each micro-batch's new buffer, but mark it as unset for the first GEMM to overwrite.
+  /// Whether only WeightGradients writes the gradient, and all of it at once. The store then does
+  /// not zero it, but marks it as unset for the first GEMM to overwrite.
   bool gemm_sets_gradient = false;
   mutable bool gradient_is_unset = false;
 };

@@ -13,8 +13,12 @@ namespace {
 // The fractions of the data sheet's rates that large kernels reach, measured on an H100.
 constexpr double fp8_gemm_efficiency = 0.645;
 constexpr double grouped_gemm_efficiency = 0.62;
+constexpr double hopper_grouped_efficiency = 0.68;
+constexpr double fused_activation_rate = 0.92;  // This is a fraction of the GEMM's own rate.
 constexpr double grouped_fp8_efficiency = 0.5;
 constexpr double gpu_launch_seconds = 5e-6;
+// A GEMM that leaves SMs to a call does so until it ends itself, which is this many times as long.
+constexpr double room_overrun = 1.5;
 
 struct AttentionRate {
   double efficiency;     ///< The fraction of peak with heads of 128 and long sequences.
@@ -24,7 +28,7 @@ struct AttentionRate {
 constexpr AttentionRate cudnn_forward{0.59, 0.2, 512};
 constexpr AttentionRate cudnn_backward{0.375, 0.25, 512};
 constexpr AttentionRate hopper_forward{0.70, 0.53, 256};
-constexpr AttentionRate hopper_backward{0.485, 0.08, 620};
+constexpr AttentionRate hopper_backward{0.5, 0.08, 620};
 constexpr double deterministic_backward_efficiency = 0.8;
 
 // The following figures are assumptions, not measurements.
@@ -63,10 +67,12 @@ double attention_seconds(const Job& job, bool backward, Cost cost, const Attenti
 
 double matrix_efficiency(const Machine& machine, std::string_view kernel) {
   if (kernel.starts_with("gemm_fp8")) return fp8_gemm_efficiency * machine.fp8_speedup;
-  if (!kernel.starts_with("grouped")) return gemm_efficiency;
+  const bool hopper = is_hopper(machine.capability);
+  const double share = hopper && kernel.ends_with("activation") ? fused_activation_rate : 1;
+  if (!kernel.starts_with("grouped")) return share * gemm_efficiency;
   if (machine.capability >= 100) return blackwell_grouped_efficiency;
-  return kernel.ends_with("fp8") ? grouped_fp8_efficiency * machine.fp8_speedup
-                                 : grouped_gemm_efficiency;
+  if (kernel.ends_with("fp8")) return grouped_fp8_efficiency * machine.fp8_speedup;
+  return share * (hopper ? hopper_grouped_efficiency : grouped_gemm_efficiency);
 }
 
 double link_seconds(const Machine& machine, const LinkBytes& bytes) {
@@ -192,8 +198,9 @@ double drag_of(const Job& job, int channels) {
   if (!machine.gpu) return cpu_drag;
   const bool has_persistent_gemms = is_hopper(machine.capability);
   if (has_persistent_gemms && job.deterministic) return persistent_gemm_drag;
-  const int lost = has_persistent_gemms ? kernels::Sharing::room_for(channels) : channels;
-  return std::min(static_cast<double>(lost) / machine.multiprocessors, 1.0);
+  const double lost =
+      has_persistent_gemms ? room_overrun * kernels::Sharing::room_for(channels) : channels;
+  return std::min(lost / machine.multiprocessors, 1.0);
 }
 
 int channels_of(const Machine& machine, int rank, const Group& group, const Call& call) {

@@ -59,6 +59,7 @@ class Timeline final : public DryListener {
     Purpose purpose;
   };
 
+  bool simulates_hopper() const override { return is_hopper(job_.machine.capability); }
   void expect_shape(const KernelShape& shape) override { next_shape_ = shape; }
 
   void launch(Role role, std::string_view kernel, Cost cost) override {

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/mixed_gemm.h"
 #include "kernels/sharing.h"
 #include "tests/kernels/support.h"
 
@@ -125,7 +126,7 @@ TEST_CASE("every kernel that tuning tries gives the product", "[gemm][.tuning]")
   check_gemm({2048, 768, 768, DType::bf16, DType::bf16, false, true, true, Addend::apart}, 10);
 }
 
-TEST_CASE("gemm_then_activate writes the product and its GELU", "[gemm]") {
+TEST_CASE("A GEMM with a pass writes the product and its GELU", "[gemm]") {
   const DType dtype = GENERATE(DType::fp32, DType::bf16, DType::fp16);
   const int64_t cols = GENERATE(136, 19);
   const bool transpose_b = GENERATE(false, true);
@@ -145,13 +146,30 @@ TEST_CASE("gemm_then_activate writes the product and its GELU", "[gemm]") {
   const DeviceMatrix device_bias(dtype, bias);
   const DeviceMatrix out(dtype, a.rows, cols, Spacing::strided);
   const DeviceMatrix activated(dtype, a.rows, cols);
-  kernels::gemm_then_activate(
+  kernels::gemm(
       stream(),
       {.a = device_a, .b = device_b, .transpose_b = transpose_b, .bias = device_bias, .out = out},
-      {ActivationKind::gelu_tanh}, activated);
+      {.activation = {ActivationKind::gelu_tanh}, .activated = activated});
   CHECK(worst_error(out.download(), sums) <= tolerance(dtype));
   // The tolerance is doubled because values are rounded both before and after the GELU.
   CHECK(worst_error(activated.download(), gelu) <= 2 * tolerance(dtype));
+}
+
+TEST_CASE("mixed_gemm keeps every bit of its fp32 weights", "[gemm]") {
+  const DType dtype = GENERATE(DType::fp32, DType::bf16, DType::fp16);
+  const int64_t cols = GENERATE(1, 7, 64);
+  const int64_t depth = GENERATE(13, 128);
+  CAPTURE(dtype, cols, depth);
+  const HostMatrix x = random_matrix(dtype, 33, depth, 1);
+  const HostMatrix weights = random_matrix(DType::fp32, depth, cols, 2, 0.25);
+  const HostMatrix bias = random_matrix(DType::fp32, 1, cols, 3);
+  HostMatrix sums = matrix_of(x.rows, cols, [&](int64_t, int64_t col) { return bias(0, col); });
+  add_product(x, weights, sums);
+  const DeviceMatrix out(DType::fp32, x.rows, cols);
+  kernels::mixed_gemm(stream(), DeviceMatrix(dtype, x),
+                      DeviceMatrix(DType::fp32, stored(weights, true)),
+                      DeviceMatrix(DType::fp32, bias), out);
+  CHECK(worst_error(out.download(), sums) <= tolerance(DType::fp32));
 }
 
 TEST_CASE("gemm refuses shapes that do not multiply", "[gemm]") {
@@ -175,8 +193,8 @@ TEST_CASE("A GEMM leaves SMs to a collective for as long as that runs", "[gemm]"
   CHECK(next(longer) == Piece(8192, 0));
 
   sharing.expect_call(link, 24, 340e-6);
-  CHECK(next(shorter) == Piece(8192, 100));
-  CHECK(next(longer) == Piece(768, 100));  // This is two waves of 100 tiles.
+  CHECK(next(shorter) == Piece(8192, 108));
+  CHECK(next(longer) == Piece(768, 108));  // This is two waves of 108 tiles.
   CHECK(next(longer) == Piece(8192, 0));
 
   sharing.expect_call(link, 24, 340e-6);
@@ -186,8 +204,8 @@ TEST_CASE("A GEMM leaves SMs to a collective for as long as that runs", "[gemm]"
   // Once the short call has ended, the long one still needs room.
   sharing.expect_call(link, 24, 340e-6);
   sharing.expect_call(device().stream(Stream::Role::state), 4, 1);
-  CHECK(next(longer) == Piece(1920, 100));
-  CHECK(next(longer) == Piece(8192, 124));
+  CHECK(next(longer) == Piece(2048, 104));
+  CHECK(next(longer) == Piece(8192, 128));
   sharing = {};
 }
 
@@ -196,10 +214,13 @@ TEST_CASE("A GEMM that is cut beside a collective is the same", "[gemm]") {
   for (const bool transpose_a : {false, true}) {
     // On so slow and small a GPU, even this GEMM outlasts the call.
     sharing.describe({32, 1e9, 1e12, true});
-    sharing.expect_call(device().stream(Stream::Role::state), 4, 12e-3);
+    sharing.expect_call(device().stream(Stream::Role::state), 8, 12e-3);
     CHECK(sharing.next_piece("gemm", {24'576, 64, 8}).rows == 3072);
-    check_gemm({24'576, 64, 8, DType::bf16, DType::bf16, transpose_a, false, true,
-                transpose_a ? Addend::in_place : Addend::apart});
+    // These are the forms of a weight gradient and of a layer's output.
+    transpose_a
+        ? check_gemm(
+              {24'576, 64, 8, DType::bf16, DType::fp32, true, false, false, Addend::in_place})
+        : check_gemm({24'576, 64, 8, DType::bf16, DType::bf16, false, false, true, Addend::apart});
     sharing = {};
   }
 }

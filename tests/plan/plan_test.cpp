@@ -162,8 +162,10 @@ TEST_CASE("sums hide behind the passes, until the link is what sets the pace") {
   const JobPlan fast = plan_job(job);
   const double sending = fast.traffic[0].total().node / job.machine.node_bandwidth;
   CHECK(fast.exposed[Purpose::state] < sending / 100);
-  // All that remains is that GEMMs do without 32 of the 132 SMs while a sum is under way.
-  CHECK(fast.waiting_seconds() == Approx(sending / node_link_efficiency * 32 / 132).epsilon(0.05));
+  // All that remains is that GEMMs do without 24 of the 132 SMs, for half as long again as the
+  // sums.
+  CHECK(fast.waiting_seconds() ==
+        Approx(sending / node_link_efficiency * 1.5 * 24 / 132).epsilon(0.05));
 
   job.machine.node_bandwidth /= 1000;
   const double seconds = plan_job(job).speed.step_seconds;

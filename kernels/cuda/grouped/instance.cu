@@ -1,8 +1,8 @@
-// CMake compiles this file once for each combination of Product and Format.
+// CMake compiles this file once for each Product.
 #include "kernels/cuda/grouped/kernel.cuh"
 
 namespace weft::grouped {
 
-template const char* launch<Product::WEFT_PRODUCT, Format::WEFT_FORMAT>(const Problem&);
+template const char* launch<Product::WEFT_PRODUCT>(const Problem&);
 
 }  // namespace weft::grouped

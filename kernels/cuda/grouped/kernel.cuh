@@ -1,5 +1,5 @@
-// CUTLASS's grouped GEMM for Hopper. A small kernel writes each expert's shape and pointers on the
-// device, so the host never waits for the offsets.
+// CUTLASS's grouped GEMM for Hopper, in fp8. A small kernel writes each expert's shape and pointers
+// on the device, so the host never waits for the offsets.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -19,38 +19,6 @@ namespace weft::grouped {
 
 using Extents = cute::Shape<int, int, int>;
 
-/// The tile shape and kernel schedule. Two warp groups cooperate on each tile or, with `pingpong`,
-/// alternate tiles so that one multiplies while the other stores.
-template <int rows, int cols, int depth, bool pingpong, bool fast_sums = false>
-struct Tiling {
-  using Tile = cute::Shape<cute::Int<rows>, cute::Int<cols>, cute::Int<depth>>;
-  using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
-  using Schedule = std::conditional_t<
-      pingpong, cutlass::gemm::KernelPtrArrayTmaWarpSpecializedPingpong,
-      std::conditional_t<fast_sums,
-                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8FastAccum,
-                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>>;
-  using EpilogueSchedule =
-      std::conditional_t<pingpong, cutlass::epilogue::PtrArrayTmaWarpSpecializedPingpong,
-                         cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>;
-};
-
-template <Product product, Format format>
-constexpr auto tiling_for() {
-  if constexpr (format == Format::fp8 && product == Product::forward) {
-    return Tiling<128, 256, 128, false, true>{};
-  } else if constexpr (format == Format::fp8) {
-    // The tile is smaller because accumulating at full fp32 precision takes twice the registers.
-    return Tiling<128, 128, 128, false>{};
-  } else if constexpr (product == Product::weight_gradient) {
-    // The weight gradient has a short K dimension and fp32 output tiles, so the ping-pong schedule
-    // is used to overlap the stores with the main loop.
-    return Tiling<128, 128, 64, true>{};
-  } else {
-    return Tiling<128, 256, 64, false>{};
-  }
-}
-
 namespace fusion = cutlass::epilogue::fusion;
 
 template <template <class> class Operation, class Result, class... Inputs>
@@ -59,38 +27,38 @@ using Step = fusion::Sm90EVT<
     Inputs...>;
 using TwoScales = fusion::Sm90ScalarBroadcast<float, cute::Stride<cute::_0, cute::_0, cute::_0>, 2>;
 
-template <Product product, Format format>
+template <Product product>
 struct Types {
   static constexpr bool accumulates = product == Product::weight_gradient;
-  static constexpr bool fp8 = format == Format::fp8;
-  using Tiles = decltype(tiling_for<product, format>());
-  using Wide = std::conditional_t<format == Format::fp16, cutlass::half_t, cutlass::bfloat16_t>;
-  using FactorB = std::conditional_t<fp8, cutlass::float_e4m3_t, Wide>;
-  using FactorA =
-      std::conditional_t<fp8 && product != Product::forward, cutlass::float_e5m2_t, FactorB>;
-  using Result = std::conditional_t<accumulates, float, Wide>;
+  // The gradients are summed at full fp32 precision, which takes twice the registers.
+  static constexpr bool fast_sums = product == Product::forward;
+  using Tile = cute::Shape<cute::_128, cute::Int<fast_sums ? 256 : 128>, cute::_128>;
+  using Cluster = cute::Shape<cute::_2, cute::_1, cute::_1>;
+  using Schedule =
+      std::conditional_t<fast_sums,
+                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8FastAccum,
+                         cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative>;
+  using FactorB = cutlass::float_e4m3_t;
+  using FactorA = std::conditional_t<product == Product::forward, FactorB, cutlass::float_e5m2_t>;
+  using Result = std::conditional_t<accumulates, float, cutlass::bfloat16_t>;
   using ByRow = cutlass::layout::RowMajor;
   using ByColumn = cutlass::layout::ColumnMajor;
-  using LayoutA = std::conditional_t<accumulates && !fp8, ByColumn, ByRow>;
-  using LayoutB = std::conditional_t<product == Product::forward || fp8, ByColumn, ByRow>;
   static constexpr int factor_pack = 16 / sizeof(FactorB);
   static constexpr int result_pack = 16 / sizeof(Result);
 
-  using Finish =
-      std::conditional_t<fp8, Step<cutlass::multiplies, Result, TwoScales, fusion::Sm90AccFetch>,
-                         Step<cutlass::epilogue::thread::Identity, Result, fusion::Sm90AccFetch>>;
+  using Finish = Step<cutlass::multiplies, Result, TwoScales, fusion::Sm90AccFetch>;
   using Storing = typename cutlass::epilogue::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, typename Tiles::Tile,
-      typename Tiles::Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float, float, void,
-      ByRow*, result_pack, Result, ByRow*, result_pack, typename Tiles::EpilogueSchedule,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, Tile, Cluster,
+      cutlass::epilogue::collective::EpilogueTileAuto, float, float, void, ByRow*, result_pack,
+      Result, ByRow*, result_pack, cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative,
       Finish>::CollectiveOp;
   using Epilogue =
       std::conditional_t<accumulates, typename WithAddingStore<Storing>::Type, Storing>;
   using MainLoop = typename cutlass::gemm::collective::CollectiveBuilder<
-      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, FactorA, LayoutA*, factor_pack, FactorB,
-      LayoutB*, factor_pack, float, typename Tiles::Tile, typename Tiles::Cluster,
+      cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, FactorA, ByRow*, factor_pack, FactorB,
+      ByColumn*, factor_pack, float, Tile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
-      typename Tiles::Schedule>::CollectiveOp;
+      Schedule>::CollectiveOp;
   using Kernel = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Extents>,
                                                       MainLoop, Epilogue>;
 };
@@ -130,21 +98,20 @@ struct Table {
         extents(reinterpret_cast<Extents*>(d.strides + experts)) {}
 };
 
-template <Product product, bool fp8, class Kernel>
+template <Product product, class Kernel>
 __global__ void describe_experts(Problem problem, Table<Kernel> table) {
   for (int expert = threadIdx.x; expert < problem.experts; expert += blockDim.x) {
     const int first = problem.offsets[expert];
     const int rows = problem.offsets[expert + 1] - first;
     const std::int64_t stacked = std::int64_t{expert} * problem.out;
     if constexpr (product == Product::weight_gradient) {
-      const std::int64_t start =
-          fp8 ? (std::int64_t{first} / problem.spacing + expert) * problem.spacing : first;
-      table.a.set(expert, problem.a, start, fp8);
-      table.b.set(expert, problem.b, start, fp8);
+      const std::int64_t start = (std::int64_t{first} / problem.spacing + expert) * problem.spacing;
+      table.a.set(expert, problem.a, start, /*transposed=*/true);
+      table.b.set(expert, problem.b, start, /*transposed=*/true);
       table.d.set(expert, problem.d, stacked);
     } else {
       table.a.set(expert, problem.a, first);
-      table.b.set(expert, problem.b, stacked, fp8 && product == Product::input_gradient);
+      table.b.set(expert, problem.b, stacked, product == Product::input_gradient);
       table.d.set(expert, problem.d, first);
     }
     if constexpr (product == Product::forward) {
@@ -159,9 +126,9 @@ __global__ void describe_experts(Problem problem, Table<Kernel> table) {
   }
 }
 
-template <Product product, Format format>
+template <Product product>
 const char* launch(const Problem& problem) {
-  using Kernel = typename Types<product, format>::Kernel;
+  using Kernel = typename Types<product>::Kernel;
   using Gemm = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
   using Order = typename Kernel::TileScheduler::RasterOrderOptions;
   const auto stream = static_cast<cudaStream_t>(problem.stream);
@@ -173,15 +140,13 @@ const char* launch(const Problem& problem) {
       {table.a.addresses, table.a.strides, table.b.addresses, table.b.strides},
       {{}, nullptr, nullptr, table.d.addresses, table.d.strides},
       {problem.gpu, problem.blocks}};
-  if constexpr (format == Format::fp8) {
-    arguments.epilogue.thread.op_0.scalar_ptrs[0] = problem.a.scale;
-    arguments.epilogue.thread.op_0.scalar_ptrs[1] = problem.b.scale;
-  }
+  arguments.epilogue.thread.op_0.scalar_ptrs[0] = problem.a.scale;
+  arguments.epilogue.thread.op_0.scalar_ptrs[1] = problem.b.scale;
   // Rasterising along N keeps an expert's weights in the cache, however many rows the expert has.
   arguments.scheduler.raster_order = Order::AlongN;
   if (Gemm::get_workspace_size(arguments) > tensor_map_bytes) return "too many thread blocks";
 
-  describe_experts<product, format == Format::fp8><<<1, 256, 0, stream>>>(problem, table);
+  describe_experts<product><<<1, 256, 0, stream>>>(problem, table);
   void* tensor_maps = static_cast<char*>(problem.scratch) + table_bytes(problem.experts);
   const cutlass::Status status = Gemm().run(arguments, tensor_maps, stream);
   return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);

@@ -52,8 +52,8 @@ constexpr std::int64_t scratch_bytes(std::int64_t experts) {
   return table_bytes(experts) + tensor_map_bytes;
 }
 
-/// Launches the GEMM. Returns null on success, and otherwise an error message.
-template <Product product, Format format>
+/// Launches the GEMM in fp8. Returns null on success, and otherwise an error message.
+template <Product product>
 const char* launch(const Problem& problem);
 
 }  // namespace weft::grouped

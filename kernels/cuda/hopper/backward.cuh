@@ -114,6 +114,7 @@ struct KeyJob : Job {
   int query_tiles;
   int shared_tiles;  ///< How many of those, from the first, the job of the keys before also has.
   int rotation;      ///< The order of the turns is rotated by this many.
+  int mirror = -1;   ///< If the order is reversed, the sum of the first and the last turn's index.
 };
 
 struct Backward {
@@ -136,8 +137,12 @@ struct Backward {
   template <Masking M>
   WEFT_DEVICE KeyJob take_job(bool is_first, Span& inner) const {
     const Job job = jobs.take(is_first);
-    if (M == Masking::causal || job.sample < 0)
-      return {job, first_tile(job), tiles - first_tile(job), 0, 0};
+    if (M == Masking::causal || job.sample < 0) {
+      const int count = tiles - first_tile(job);
+      const int highest = count * sharing - 1 - job.rank % splits;
+      return {
+          job, first_tile(job), count, 0, 0, job.is_in_odd_wave ? highest + highest % splits : -1};
+    }
     const int key = first_tile(job) * tile_edge;
     Span outer;
     band.bound(key, length_unit, outer, inner);
@@ -151,15 +156,24 @@ struct Backward {
   }
 
   /// Calls `body(index)` for each of a job's turns. The turn's queries are tile `index / sharing`,
-  /// counted from first_query_tile, of the KV head's query head `index % sharing`. The last queries
-  /// come first, so that jobs that start together read the same queries at the same time.
+  /// counted from first_query_tile, of the KV head's query head `index % sharing`.
+  ///
+  /// Jobs should read the same queries at the same time, while those are in the L2 cache. So jobs
+  /// that start together begin with the last queries. Under a causal mask they end one after
+  /// another, and the jobs of the next wave, which begin with their first queries, fall into step
+  /// again and end together.
   template <Masking M, class Body>
   WEFT_DEVICE void each_turn(const KeyJob& job, const Body& body) const {
     const int last = job.query_tiles * sharing - 1;
+    const int highest = last - job.rank % splits;
 #pragma unroll 1
-    for (int index = last - job.rank % splits; index >= 0; index -= splits) {
-      const int rotated = index - job.rotation;
-      body(M == Masking::causal ? index : rotated + (rotated < 0 ? last + 1 : 0));
+    for (int index = highest; index >= 0; index -= splits) {
+      if constexpr (M == Masking::causal) {
+        body(job.mirror >= 0 ? job.mirror - index : index);
+      } else {
+        const int rotated = index - job.rotation;
+        body(rotated + (rotated < 0 ? last + 1 : 0));
+      }
     }
   }
 

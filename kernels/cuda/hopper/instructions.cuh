@@ -81,8 +81,8 @@ class Barrier {
 /// The barriers of a producer-consumer pipeline with `Count` slots, which are used round-robin.
 /// Each side counts its own turns, and the waits return the index of that turn's slot.
 ///
-/// Every thread that uses a slot arrives itself. One arrival for each warp is about 1% faster, but
-/// compute-sanitizer's racecheck then reports hazards for the other lanes.
+/// In attention, every thread that uses a slot arrives itself. One arrival for each warp is about
+/// 1% faster, but compute-sanitizer's racecheck then reports hazards for the other lanes.
 template <int Count>
 struct Ring {
   Barrier filled[Count];
@@ -208,6 +208,13 @@ WEFT_DEVICE float power_of_two(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
+}
+
+constexpr const char* refused_matrix = "the driver cannot make a TMA descriptor for a matrix";
+
+inline const char* last_fault() {
+  const cudaError_t status = cudaGetLastError();
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
 }  // namespace weft::hopper

@@ -16,6 +16,7 @@ struct Job {
   int sample;  ///< This is -1 when no jobs are left.
   int kv_head;
   int rank;  ///< The job's index among those of its KV head and sample. The longest job is 0.
+  bool is_in_odd_wave;  ///< A wave has one job of the section for each block.
 };
 
 /// Hands out jobs. The KV heads of all samples are divided into sections, which are small enough
@@ -41,16 +42,16 @@ class Jobs {
   /// Even a block's first job comes from the counter, because NCCL may hold the multiprocessor that
   /// the block waits for until the others have done all the work.
   WEFT_DEVICE Job take(bool is_first) const {
-    if (!is_first && !uses_counter()) return {-1, 0, 0};
+    if (!is_first && !uses_counter()) return {.sample = -1};
     int index = uses_counter() ? atomicAdd(counter_, 1) : blockIdx.x;
-    if (index >= all_heads_ * per_head_) return {-1, 0, 0};
+    if (index >= all_heads_ * per_head_) return {.sample = -1};
     // If the heads do not divide evenly, the first section is the smaller one.
     const int end = all_heads_ - (all_heads_ - 1 - index / per_head_) / section_ * section_;
     const int first = max(end - section_, 0);
     const int count = end - first;
     index -= first * per_head_;
     const int head = first + index % count;
-    return {head / kv_heads_, head % kv_heads_, index / count};
+    return {head / kv_heads_, head % kv_heads_, index / count, index / blocks_ % 2 == 1};
   }
 
  private:
@@ -131,13 +132,6 @@ void launch_blocks(void (*kernel)(Problem), const Attention& attention, const Pr
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   kernel<<<problem.jobs.blocks(), threads, shared_bytes,
            static_cast<cudaStream_t>(attention.stream)>>>(problem);
-}
-
-constexpr const char* refused_matrix = "the driver cannot make a TMA descriptor for a matrix";
-
-inline const char* last_fault() {
-  const cudaError_t status = cudaGetLastError();
-  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
 }
 
 }  // namespace weft::hopper

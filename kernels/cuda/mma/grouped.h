@@ -37,7 +37,7 @@ struct Problem {
 bool supports(Format format);
 /// Any product, with mma.sync. Returns null on success, and otherwise an error message.
 const char* multiply(const Problem& problem);
-/// The same for a weight gradient, with Hopper's wgmma.
+/// The same for a weight gradient in fp8, with Hopper's wgmma.
 const char* multiply_on_hopper(const Problem& problem);
 
 }  // namespace weft::mma

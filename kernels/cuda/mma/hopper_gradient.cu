@@ -1,7 +1,7 @@
-// The experts' weight gradient with wgmma, for experts with few rows. Such a product is bound by
-// reading and writing its fp32 sums, so this kernel takes two micro-batches at once, and fetches
-// the sums into L2 while it still multiplies. Each of a block's two warpgroups computes 64 x 128
-// results, and two blocks share an SM.
+// The experts' weight gradient in fp8 with wgmma, for experts with few rows. Such a product is
+// bound by reading and writing its fp32 sums, so this kernel takes two micro-batches at once, and
+// fetches the sums into L2 while it still multiplies. Each of a block's two warpgroups computes 64
+// x 128 results, and two blocks share an SM.
 #include "kernels/cuda/hopper/products.cuh"
 #include "kernels/cuda/mma/tiles.cuh"
 
@@ -10,6 +10,7 @@ namespace {
 
 using hopper::Accumulator;
 using hopper::Tile;
+using K = Kind<Product::weight_gradient, Format::fp8>;
 
 constexpr int threads = 2 * hopper::group_size;
 constexpr int stages = 3;
@@ -37,9 +38,7 @@ WEFT_DEVICE void multiply_fp8(Accumulator& sums, const Tile& a, const Tile& b) {
 
 #undef WEFT_EIGHT
 
-template <Format format>
 __global__ __launch_bounds__(threads, 2) void add_tile(const __grid_constant__ Problem problem) {
-  using K = Kind<Product::weight_gradient, format>;
   extern __shared__ char unaligned[];
   const Place place = find_place<K>(problem);
   if (place.rows <= 0) return;
@@ -70,29 +69,20 @@ __global__ __launch_bounds__(threads, 2) void add_tile(const __grid_constant__ P
 
     const Tile& a = tiles[4 * full + group];
     const Tile* b = tiles + 4 * full + 2;
-    if constexpr (K::fp8) {
-      // fp8 instructions accumulate in fewer bits than fp32 has, so each step is added separately.
-      copy(step + stages - 1, empty);
-      const float scale = feed.scale(step);
+    // fp8 instructions accumulate in fewer bits than fp32 has, so each step is added separately.
+    copy(step + stages - 1, empty);
+    const float scale = feed.scale(step);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Accumulator product = {};
-        hopper::begin_products(product);
-        multiply_fp8(product, a, b[half]);
-        hopper::close_products();
-        hopper::wait_for_products<0>(product);
-#pragma unroll
-        for (int i = 0; i < Accumulator::count; ++i) {
-          sums[half].values[i] += scale * product.values[i];
-        }
-      }
-    } else {
-      using T = std::conditional_t<format == Format::fp16, __half, __nv_bfloat16>;
-      hopper::begin_products(sums);
-      hopper::multiply<T>(sums, hopper::Transposed{a}, hopper::Plain{b[0]});
+    for (int half = 0; half < 2; ++half) {
+      Accumulator product = {};
+      hopper::begin_products(product);
+      multiply_fp8(product, a, b[half]);
       hopper::close_products();
-      copy(step + stages - 1, empty);
-      hopper::wait_for_products<0>(sums);
+      hopper::wait_for_products<0>(product);
+#pragma unroll
+      for (int i = 0; i < Accumulator::count; ++i) {
+        sums[half].values[i] += scale * product.values[i];
+      }
     }
     empty = full;
     full = full + 1 == stages ? 0 : full + 1;
@@ -105,23 +95,11 @@ __global__ __launch_bounds__(threads, 2) void add_tile(const __grid_constant__ P
   }
 }
 
-template <Format format>
-const char* launch_format(const Problem& problem) {
-  return launch(add_tile<format>, Kind<Product::weight_gradient, format>::blocks(problem), threads,
-                stages * stage_bytes + alignof(Tile), problem);
-}
-
 }  // namespace
 
 const char* multiply_on_hopper(const Problem& problem) {
-  switch (problem.format) {
-    case Format::bf16:
-      return launch_format<Format::bf16>(problem);
-    case Format::fp16:
-      return launch_format<Format::fp16>(problem);
-    default:
-      return launch_format<Format::fp8>(problem);
-  }
+  return launch(add_tile, K::blocks(problem), threads, stages * stage_bytes + alignof(Tile),
+                problem);
 }
 
 }  // namespace weft::mma

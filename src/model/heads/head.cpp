@@ -15,7 +15,8 @@ namespace weft {
 namespace {
 
 // Each block of logits adds to the whole weight gradient, so it needs thousands of rows to pay off.
-constexpr int64_t logit_block_bytes = int64_t{1} << 30;
+// The extra sixteenth keeps a vocabulary that is just above a power of two from halving the rows.
+constexpr int64_t logit_block_bytes = int64_t{17} << 26;
 
 /// to[i] = from[indices[i]], or 0 where the index is -1. Both are vectors.
 void pick_terms(Stream& stream, const Tensor& indices, const Tensor& from, const Tensor& to) {

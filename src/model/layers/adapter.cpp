@@ -270,25 +270,27 @@ void Adapter::project_gradient(Operand& d_out) const {
 }
 
 bool Adapter::forward_with_base(Operand x, const Tensor& out, const Tensor& bias,
-                                const Tensor& addend) const {
+                                const Tensor& addend, const kernels::ActivationPass& pass) const {
   if (!fits_margin(x)) return false;
   project_input(x);
-  kernels::gemm(context_.compute, {.a = widened(x, all_ranks()),
-                                   .b = base_beside_b(),
-                                   .transpose_b = true,
-                                   .bias = bias,
-                                   .addend = addend,
-                                   .out = out});
+  kernels::gemm(context_.compute,
+                {.a = widened(x, all_ranks()),
+                 .b = base_beside_b(),
+                 .transpose_b = true,
+                 .bias = bias,
+                 .addend = addend,
+                 .out = out},
+                pass);
   return true;
 }
 
-bool Adapter::input_gradient_with_base(Operand d_out, const Tensor& d_x,
-                                       const Tensor& addend) const {
+bool Adapter::input_gradient_with_base(Operand d_out, const Tensor& d_x, const Tensor& addend,
+                                       const kernels::ActivationPass& pass) const {
   if (!fits_margin(d_out) || drops_inputs()) return false;
   project_gradient(d_out);
   kernels::gemm(
       context_.compute,
-      {.a = widened(d_out, all_ranks()), .b = base_above_a(), .addend = addend, .out = d_x});
+      {.a = widened(d_out, all_ranks()), .b = base_above_a(), .addend = addend, .out = d_x}, pass);
   return true;
 }
 

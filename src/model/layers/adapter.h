@@ -46,9 +46,10 @@ class Adapter {
   void recall_input(Operand& x) const;
 
   /// These two compute W's term and the adapter's in one GEMM, or else do nothing and return false.
-  bool forward_with_base(Operand x, const Tensor& out, const Tensor& bias,
-                         const Tensor& addend) const;
-  bool input_gradient_with_base(Operand d_out, const Tensor& d_x, const Tensor& addend) const;
+  bool forward_with_base(Operand x, const Tensor& out, const Tensor& bias, const Tensor& addend,
+                         const kernels::ActivationPass& pass) const;
+  bool input_gradient_with_base(Operand d_out, const Tensor& d_x, const Tensor& addend,
+                                const kernels::ActivationPass& pass) const;
 
   /// Each of these writes the adapter's term plus the optional addend, which may be the output.
   void forward(Operand x, const Tensor& out, const Tensor& addend) const;

@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "kernels/elementwise.h"
-#include "kernels/gemm.h"
 #include "model/layers/shards.h"
 
 namespace weft {
@@ -55,9 +54,10 @@ void Linear::recall_input(Operand& x) const {
 
 // An adapter's product is bound by memory, and adding to a result would double its traffic. So
 // where it needs a GEMM of its own, it writes first if it can, and the large GEMM adds to that.
-void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
-                     const Tensor& addend) const {
-  if (adapter_ && adapter_->forward_with_base(x, out, bias, addend)) return;
+void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias, const Tensor& addend,
+                     const kernels::ActivationPass& pass) const {
+  if (!adapter_ && parts_.size() == 1) return parts_[0].matrix.forward(x, out, bias, addend, pass);
+  if (adapter_ && adapter_->forward_with_base(x, out, bias, addend, pass)) return;
   const bool adapter_leads = adapter_ && adapter_->covers_all_outputs() && !x.sorted.offsets;
   if (adapter_leads) adapter_->forward(x, out, addend);
   for (const Part& part : parts_) {
@@ -65,31 +65,17 @@ void Linear::forward(const Operand& x, const Tensor& out, const Tensor& bias,
                         columns(part, adapter_leads ? out : addend));
   }
   if (adapter_ && !adapter_leads) adapter_->forward(x, out, out);
+  kernels::run_pass(context_.compute, pass, out);
 }
 
-void Linear::forward_then_activate(const Operand& x, const Tensor& out, const Tensor& bias,
-                                   const Tensor& activated) const {
-  const Activation activation = context_.config.activation;
-  if (adapter_ || parts_.size() > 1) {
-    forward(x, out, bias);
-    return kernels::activation_forward(context_.compute, activation, out, activated);
-  }
-  const Parameter& weight = parts_.front().matrix.parameter();
-  kernels::gemm_then_activate(context_.compute,
-                              {.a = x.rows,
-                               .b = weight.value,
-                               .transpose_b = !weight.spec.transposed,
-                               .bias = bias,
-                               .out = out},
-                              activation, activated);
-}
-
-void Linear::input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend) const {
-  if (adapter_ && adapter_->input_gradient_with_base(d_out, d_x, addend)) return;
+void Linear::input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend,
+                            const kernels::ActivationPass& pass) const {
+  if (adapter_ && adapter_->input_gradient_with_base(d_out, d_x, addend, pass)) return;
   if (adapter_) adapter_->input_gradient(d_out, d_x, addend);
   Tensor so_far = adapter_ ? d_x : addend;
   for (const Part& part : parts_) {
-    part.matrix.input_gradient(columns(part, d_out), d_x, std::exchange(so_far, d_x));
+    part.matrix.input_gradient(columns(part, d_out), d_x, std::exchange(so_far, d_x),
+                               &part == &parts_.back() ? pass : kernels::ActivationPass{});
   }
 }
 

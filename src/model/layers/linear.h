@@ -32,13 +32,11 @@ class Linear {
   /// Like `prepare_input`, for an input whose margin is still as `forward` left it.
   void recall_input(Operand& x) const;
 
-  /// The experts' matrices accept neither a bias nor an addend.
+  /// The experts' matrices accept neither a bias nor an addend. The pass runs on the result.
   void forward(const Operand& x, const Tensor& out, const Tensor& bias = {},
-               const Tensor& addend = {}) const;
-  /// Also writes the activation of `out`, fused into the GEMM where possible. `x` must not be fp8.
-  void forward_then_activate(const Operand& x, const Tensor& out, const Tensor& bias,
-                             const Tensor& activated) const;
-  void input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend = {}) const;
+               const Tensor& addend = {}, const kernels::ActivationPass& pass = {}) const;
+  void input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend = {},
+                      const kernels::ActivationPass& pass = {}) const;
   void add_weight_gradient(Operand x, Operand d_out) const;
 
  private:

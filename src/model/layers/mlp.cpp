@@ -60,11 +60,11 @@ Buffer Mlp::finish(const MicroBatch& batch, Saved& saved, const Epilogue& epilog
 
 Buffer Mlp::backward(const MicroBatch& /*batch*/, std::unique_ptr<Saved> saved,
                      const kernels::Values& input, Operand d_output) const {
-  auto [d_out, d_activated] = out_.gradients(std::move(d_output));
-  const Operand d_expanded =
-      backward_through_activation(context_, in_.linear(), in_.bias_gradient(),
-                                  std::move(static_cast<SavedMlp&>(*saved).activation),
-                                  out_.linear(), std::move(d_out), std::move(d_activated));
+  ActivationBackward activation(context_, in_.linear(), in_.bias_gradient(),
+                                std::move(static_cast<SavedMlp&>(*saved).activation),
+                                out_.linear());
+  auto [d_out, d_activated] = out_.gradients(std::move(d_output), activation.fused_pass());
+  const Operand d_expanded = activation.run(std::move(d_out), std::move(d_activated));
   return in_.backward(input, d_expanded);
 }
 

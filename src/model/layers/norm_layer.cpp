@@ -54,12 +54,9 @@ Buffer NormLayer::backward(const Tensor& x, const Saved& saved, Buffer gradient)
 
 void NormLayer::backward_into(const Tensor& x, const Saved& saved,
                               kernels::NormBackward gradients) const {
-  // The kernel always sums the weight's gradient, so a frozen weight gets a scratch buffer for it.
-  const Buffer dropped =
-      weight_.gradient ? Buffer() : context_.compute.allocate(DType::fp32, 1, weight_.spec.cols);
   gradients.x = x;
   gradients.statistics = saved.statistics;
-  gradients.d_weight = dropped ? Tensor(dropped) : weight_.gradient;
+  gradients.d_weight = weight_.gradient;
   gradients.d_bias = gradient_of(bias_);
   kernels::norm_backward(context_.compute, norm(), gradients);
 }

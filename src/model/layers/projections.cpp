@@ -162,11 +162,8 @@ Buffer InputProjection::forward(const kernels::Values& own_input, const Tensor& 
 
 void InputProjection::multiply(const Operand& x, const Tensor& out, const Tensor& activated) const {
   for (const Matrix& matrix : matrices_) {
-    if (activated) {
-      matrix.linear.forward_then_activate(x, out, value_of(matrix.bias), activated);
-    } else {
-      matrix.linear.forward(x, matrix.columns(out), value_of(matrix.bias));
-    }
+    matrix.linear.forward(x, matrix.columns(out), value_of(matrix.bias), {},
+                          {.activation = context_.config.activation, .activated = activated});
   }
 }
 
@@ -265,7 +262,8 @@ Operand OutputProjection::gradient(Operand d_own_output) const {
   return linear_.gradient_source().take(d_output.take(), along_for_input(linear_.trains()));
 }
 
-OutputProjection::Gradients OutputProjection::gradients(Operand d_own_output) const {
+OutputProjection::Gradients OutputProjection::gradients(Operand d_own_output,
+                                                        const kernels::ActivationPass& pass) const {
   const std::vector<RowPart>& parts = parts_.get();
   if (parts_.keeps_token_order() || parts.size() == 1) return {gradient(std::move(d_own_output))};
   GatherInParts d_output(context_, std::move(d_own_output), parts);
@@ -274,8 +272,10 @@ OutputProjection::Gradients OutputProjection::gradients(Operand d_own_output) co
   Buffer d_input = context_.allocate(context_.rows.all_rows, linear_.inputs());
   SharedWeightCasts casts(context_);
   for (size_t index = 0; index < parts.size(); ++index) {
+    kernels::ActivationPass own_pass = pass;
+    if (pass) own_pass.input = parts[index].block_of(pass.input);
     linear_.input_gradient(source.make(d_output.block(index), Along::rows),
-                           parts[index].block_of(d_input));
+                           parts[index].block_of(d_input), {}, own_pass);
   }
   return {source.take(d_output.whole().take(), Along::both), std::move(d_input)};
 }

@@ -105,7 +105,8 @@ class OutputProjection {
     Operand d_output;  ///< As from `gradient`.
     Operand d_input;   ///< Present only if computing it could hide the gather.
   };
-  Gradients gradients(Operand d_own_output) const;
+  /// The pass runs on `d_input`, if that is present.
+  Gradients gradients(Operand d_own_output, const kernels::ActivationPass& pass) const;
 
  private:
   const ModelContext& context_;

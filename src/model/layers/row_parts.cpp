@@ -21,8 +21,7 @@ constexpr double launch_seconds = 5e-6;
 constexpr int64_t tile_rows = 128;
 constexpr double wave_elements = 132.0 * tile_rows * 256;
 constexpr double idle_waves = 0.35;
-/// A GEMM leaves this share of the SMs to a collective, so that share of the collective still
-/// shows.
+/// A GEMM that leaves SMs to a collective is slower, so this share of the collective still shows.
 constexpr double shared_fraction = 32.0 / 132;
 
 /// Rows are cut only at eighths, and into at most four parts.

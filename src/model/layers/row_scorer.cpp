@@ -2,6 +2,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
+#include "kernels/mixed_gemm.h"
 #include "model/layers/shards.h"
 
 namespace weft {
@@ -13,12 +14,7 @@ RowScorer::RowScorer(const ModelContext& context, ParameterTable& table, const M
 
 Buffer RowScorer::forward(const Tensor& input) const {
   Buffer out = context_.compute.allocate(DType::fp32, input.rows, outputs());
-  const Buffer widened = context_.copy_as(DType::fp32, input);
-  kernels::gemm(context_.compute, {.a = widened ? widened : input,
-                                   .b = weight_.value,
-                                   .transpose_b = true,
-                                   .bias = value_of(bias_),
-                                   .out = out});
+  kernels::mixed_gemm(context_.compute, input, weight_.value, value_of(bias_), out);
   return out;
 }
 

@@ -27,13 +27,13 @@ WeightMatrix::WeightMatrix(const ModelContext& context, Parameter& weight, int64
 }
 
 void WeightMatrix::forward(const Operand& x, const Tensor& out, const Tensor& bias,
-                           const Tensor& addend) const {
-  multiply(x, !weight_.spec.transposed, bias, addend, out);
+                           const Tensor& addend, const kernels::ActivationPass& pass) const {
+  multiply(x, !weight_.spec.transposed, bias, addend, out, pass);
 }
 
-void WeightMatrix::input_gradient(const Operand& d_out, const Tensor& d_x,
-                                  const Tensor& addend) const {
-  multiply(d_out, weight_.spec.transposed, {}, addend, d_x);
+void WeightMatrix::input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend,
+                                  const kernels::ActivationPass& pass) const {
+  multiply(d_out, weight_.spec.transposed, {}, addend, d_x, pass);
 }
 
 void WeightMatrix::add_weight_gradient(Operand x, Operand d_out) const {
@@ -42,7 +42,8 @@ void WeightMatrix::add_weight_gradient(Operand x, Operand d_out) const {
 }
 
 void WeightMatrix::multiply(const Operand& x, bool transpose_weight, const Tensor& bias,
-                            const Tensor& addend, const Tensor& out) const {
+                            const Tensor& addend, const Tensor& out,
+                            const kernels::ActivationPass& pass) const {
   Stream& compute = context_.compute;
   const Along along = transpose_weight ? Along::rows : Along::columns;
   const Operand w = x.scale ? SharedWeightCasts::make(context_, weights_, along)
@@ -51,16 +52,18 @@ void WeightMatrix::multiply(const Operand& x, bool transpose_weight, const Tenso
     expect(!bias && (!addend || addend.data == out.data), "experts' products to add in place");
     const auto product =
         transpose_weight ? kernels::grouped_forward : kernels::grouped_input_gradient;
-    if (!addend) return product(compute, x.sorted.offsets, x, w, out);
+    if (!addend) return product(compute, x.sorted.offsets, x, w, out, pass);
     const Operand term = allocate_like(context_, x, out.cols);
-    product(compute, x.sorted.offsets, x, w, term.rows);
+    product(compute, x.sorted.offsets, x, w, term.rows, {});
     kernels::add(compute, term.used_rows(), out.row_range(0, x.sorted.used));
   } else if (x.scale) {
     kernels::gemm_fp8(compute, {x.rows, x.scale, transpose_weight ? w.rows : w.columns, w.scale,
                                 bias, addend, out});
   } else {
-    kernels::gemm(compute, {x.rows, false, w.rows, transpose_weight, bias, addend, out});
+    return kernels::gemm(compute, {x.rows, false, w.rows, transpose_weight, bias, addend, out},
+                         pass);
   }
+  kernels::run_pass(compute, pass, out);
 }
 
 }  // namespace weft

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/activation_pass.h"
 #include "model/context.h"
 
 namespace weft {
@@ -21,13 +22,14 @@ class WeightMatrix {
 
   /// The experts' matrices accept no bias, and no addend but the output itself.
   void forward(const Operand& x, const Tensor& out, const Tensor& bias = {},
-               const Tensor& addend = {}) const;
-  void input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend = {}) const;
+               const Tensor& addend = {}, const kernels::ActivationPass& pass = {}) const;
+  void input_gradient(const Operand& d_out, const Tensor& d_x, const Tensor& addend = {},
+                      const kernels::ActivationPass& pass = {}) const;
   void add_weight_gradient(Operand x, Operand d_out) const;
 
  private:
   void multiply(const Operand& x, bool transpose_weight, const Tensor& bias, const Tensor& addend,
-                const Tensor& out) const;
+                const Tensor& out, const kernels::ActivationPass& pass) const;
 
   const ModelContext& context_;
   Parameter& weight_;

@@ -69,8 +69,8 @@ class DispatchedPass final : public ExpertPass {
       const bool is_kept = keeps && dispatch_.rounds()[round].is_kept;
       Buffer places;
       const ExpertRows rows = expert_rows(round, places);
-      Experts::Saved saved = experts_.expand({arriving.take(), rows}, is_kept);
-      Buffer partial = experts_.contract(saved.expanded);
+      Experts::Saved saved = experts_.expand({arriving.take(), rows}, is_kept, /*contracts=*/true);
+      Buffer partial = experts_.contract(saved);
       if (is_kept) saved_[round] = std::move(saved);
       return_round(round, std::move(partial), results_);
       arriving = std::move(next);
@@ -181,8 +181,9 @@ class DispatchedPass final : public ExpertPass {
     const ExpertRows rows = expert_rows(round, places);
     const bool is_kept = dispatch_.rounds()[round].is_kept;
     Buffer input = arriving.input.take();
-    Experts::Saved saved =
-        is_kept ? std::move(saved_[round]) : experts_.expand({std::move(input), rows}, true);
+    Experts::Saved saved = is_kept ? std::move(saved_[round])
+                                   : experts_.expand({std::move(input), rows}, /*keeps_input=*/true,
+                                                     /*contracts=*/false);
     saved.input.sorted.places = saved.expanded.sorted.places = places;
 
     Buffer d_input = rows.arena->allocate(returned.dtype, rows.used, returned.cols);

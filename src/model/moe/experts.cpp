@@ -57,13 +57,18 @@ Buffer Experts::place_slots(const MicroBatch& batch, const Tensor& slots) const 
   return places;
 }
 
-Experts::Saved Experts::expand(Operand input, bool keeps_input) const {
+Experts::Saved Experts::expand(Operand input, bool keeps_input, bool contracts) const {
   const ExpertRows sorted = input.sorted;
   const int64_t rows = input.rows.rows;
   keeps_input = keeps_input && in_.trains();
   Saved saved{.input = in_.input_source().take(std::move(input), along_for_input(keeps_input))};
   saved.expanded = {sorted.arena->allocate(context_.dtype, rows, expanded_width()), sorted};
-  in_.forward(saved.input, saved.expanded.rows);
+  if (contracts && in_bias_ == nullptr && !out_.input_source().fuses(kernels::Activated{})) {
+    saved.activated = allocate_like(context_, saved.expanded, width());
+  }
+  in_.forward(saved.input, saved.expanded.rows, {}, {},
+              {.activation = context_.config.activation,
+               .activated = saved.activated ? saved.activated.used_rows() : Tensor{}});
   saved.input.keep_if(keeps_input);
   if (in_bias_ != nullptr) {
     kernels::add_expert_bias(context_.compute, sorted.offsets, in_bias_->value,
@@ -72,9 +77,11 @@ Experts::Saved Experts::expand(Operand input, bool keeps_input) const {
   return saved;
 }
 
-Buffer Experts::contract(const Operand& expanded) const {
+Buffer Experts::contract(Saved& saved) const {
+  const Operand& expanded = saved.expanded;
   const ExpertRows& sorted = expanded.sorted;
-  const Operand activated = activate(context_, expanded, out_, Along::rows);
+  const Operand activated = saved.activated ? std::exchange(saved.activated, {})
+                                            : activate(context_, expanded, out_, Along::rows);
   Buffer output =
       sorted.arena->allocate(context_.dtype, expanded.rows.rows, context_.config.hidden);
   out_.forward(activated, output);
@@ -101,9 +108,9 @@ Operand Experts::backward_to_expanded(Operand expanded, Buffer d_output, const T
                                     d_bias.col_range(0, bias_columns_.count));
   }
   Operand d_out = out_.gradient_source().take({std::move(d_output), sorted}, Along::both);
-  return backward_through_activation(context_, in_, gradient_of(in_bias_),
-                                     {.expanded = std::move(expanded)}, out_, std::move(d_out), {},
-                                     dots);
+  return ActivationBackward(context_, in_, gradient_of(in_bias_), {.expanded = std::move(expanded)},
+                            out_, dots)
+      .run(std::move(d_out));
 }
 
 }  // namespace weft

@@ -15,15 +15,16 @@ class Experts {
   struct Saved {
     Operand input;  ///< Empty if the policy does not keep it.
     Operand expanded;
+    Operand activated;  ///< Present only between the two halves, and only if the first computes it.
   };
 
   int64_t width() const { return width_.padded; }
   int64_t expanded_width() const { return (context_.config.activation.gated ? 2 : 1) * width(); }
 
   /// The two halves of the forward pass, on rows that are sorted by expert. Their buffers come from
-  /// the arena that those rows name.
-  Saved expand(Operand input, bool keeps_input) const;
-  Buffer contract(const Operand& expanded) const;
+  /// the arena that those rows name. `contracts` says whether the second half will follow.
+  Saved expand(Operand input, bool keeps_input, bool contracts) const;
+  Buffer contract(Saved& saved) const;
 
   /// Whether the gates' gradients come from dot products that the backward pass writes, so that the
   /// experts' results need not be kept. See kernels/gate_gradients.h.

@@ -25,8 +25,9 @@ class LocalPass final : public ExpertPass {
     places_ = experts_.place_slots(batch, slots_);
     Operand sorted = permute(input);
     meanwhile();
-    saved_ = experts_.expand(std::move(sorted), keep_policy(context_, batch).expert_inputs);
-    results_ = experts_.contract(saved_.expanded);
+    saved_ = experts_.expand(std::move(sorted), keep_policy(context_, batch).expert_inputs,
+                             /*contracts=*/true);
+    results_ = experts_.contract(saved_);
   }
 
   Buffer& results() override { return results_; }
