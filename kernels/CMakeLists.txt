@@ -2,9 +2,15 @@
 weft_library(kernels EXCEPT cuda/ host/ portable/
   PRIVATE weft::Kokkos OpenMP::OpenMP_CXX Threads::Threads)
 
+# GCC otherwise copies a pack 16 bytes at a time under AVX2, which stalls each wider load of it.
+include(CheckCXXCompilerFlag)
+check_cxx_compiler_flag(-mmove-max=512 WEFT_HAS_MOVE_MAX)
+set(wide_copies "$<$<BOOL:${WEFT_HAS_MOVE_MAX}>:-mmove-max=512;-mstore-max=512>")
+
 # Files are converted on the host in either build. Conversions to fp16 vectorise only with this flag.
 target_sources(weft_kernels PRIVATE host/convert.cpp)
-set_source_files_properties(host/convert.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+set_source_files_properties(host/convert.cpp
+  PROPERTIES COMPILE_OPTIONS "-fno-trapping-math;${wide_copies}")
 
 # fmt 9 takes constexpr away under nvcc, and then does not compile as C++20.
 add_compile_definitions("$<$<COMPILE_LANGUAGE:CUDA>:FMT_USE_CONSTEXPR=1>")
@@ -40,8 +46,9 @@ if(WEFT_CUDA)
   add_subdirectory(cuda/mma)
 else()
   target_sources(weft_kernels PRIVATE
-    host/attender.cpp host/backend.cpp host/multiplier.cpp host/sgemm.cpp host/wide_sgemm.cpp
-    host/worker.cpp)
-  set_source_files_properties(host/wide_sgemm.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    host/attender.cpp host/backend.cpp host/multiplier.cpp host/sgemm.cpp host/sgemm_avx2.cpp
+    host/sgemm_avx512.cpp host/worker.cpp)
+  set_source_files_properties(host/sgemm_avx2.cpp host/sgemm_avx512.cpp
+    PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_link_libraries(weft_kernels PRIVATE weft::CBLAS)
 endif()

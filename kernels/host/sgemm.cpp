@@ -28,7 +28,10 @@ void prepare_blas() {
 }
 
 void Sgemm::operator()(const kernels::Gemm& product) {
-  if (method_ == Method::avx512) return wide_(product);
+#ifdef __x86_64__
+  if (vectors_ == CpuVectors::avx512) return sgemm_avx512(product, scratch_);
+  if (vectors_ == CpuVectors::avx2) return sgemm_avx2(product, scratch_);
+#endif
   const auto& [a, transpose_a, b, transpose_b, bias, addend, out] = product;
   cblas_sgemm(CblasRowMajor, transpose_a ? CblasTrans : CblasNoTrans,
               transpose_b ? CblasTrans : CblasNoTrans, narrow(out.rows), narrow(out.cols),

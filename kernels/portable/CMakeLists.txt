@@ -17,9 +17,9 @@ endif()
 add_library(weft_portable OBJECT ${sources} ../host/update.cpp)
 target_link_libraries(weft_portable
   PRIVATE weft_options fmt::fmt weft::Kokkos weft::Random123 OpenMP::OpenMP_CXX)
-# Loops with a comparison or a square root vectorise only so. Neither flag changes a result.
+# Loops with a comparison or a square root vectorise only so. No flag changes a result.
 target_compile_options(weft_portable PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math;-fno-math-errno>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math;-fno-math-errno;${wide_copies}>")
 # A Kokkos with OpenMP demands it of every compiler, and CMake's target passes no flag to nvcc.
 target_compile_options(weft_portable PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=${OpenMP_CXX_FLAGS}>")

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "kernels/cpu_vectors.h"
 #include "kernels/portable/target.h"
 
 namespace weft::portable {
@@ -47,17 +48,13 @@ template <class Loop>
 }
 #endif
 
-/// Returns the version of `loop` that uses the widest vectors of this processor. `loop` must
-/// outlive the result.
+/// Returns the version of `loop` that uses cpu_vectors(). `loop` must outlive the result.
 template <class Loop>
 TaskRange vectorised(const Loop& loop) {
   auto* run = &run_baseline<Loop>;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) run = &run_avx2<Loop>;
-  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq")) {
-    run = &run_avx512<Loop>;
-  }
+  if (cpu_vectors() == CpuVectors::avx2) run = &run_avx2<Loop>;
+  if (cpu_vectors() == CpuVectors::avx512) run = &run_avx512<Loop>;
 #endif
   return [run, &loop](int64_t first, int64_t last) { run(loop, first, last); };
 }

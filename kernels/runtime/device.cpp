@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "kernels/cpu_vectors.h"
 #include "kernels/determinism.h"
 #include "kernels/dry_listener.h"
 #include "kernels/node.h"
@@ -29,6 +30,7 @@ Device::State::State(const DeviceOptions& device_options)
       device_arena(slabs_from(backend.get(), Space::device)),
       host_arena(slabs_from(backend.get(), Space::host)) {
   if (!backend) return;
+  cpu_vectors();  // A bad setting is refused here, and not in the middle of a step.
   kokkos.emplace(backend->gpu_number(), backend->native_stream(Stream::Role::compute),
                  host_threads);
 }
