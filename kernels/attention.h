@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 
 #include "kernels/random.h"
 
@@ -59,6 +60,10 @@ struct Qkv {
   Tensor k;
   Tensor v;
 };
+
+/// Says why no fused kernel takes attention of this type, head sizes and soft cap on a GPU. It is
+/// empty if one may.
+std::string_view why_never_fused(const Attention& attention, DType dtype);
 
 /// Writes `out`, and saves each query's log-sum-exp for the backward pass in `log_sums`, which is
 /// fp32 [samples * heads, length].

@@ -161,11 +161,11 @@ class CudaAttender : public Attender, AttentionSteps {
     if (!suits_cudnn(call)) {
       expect(!drops || !suits_cudnn(forward),
              "attention's gradients to be aligned as its inputs are");
-      if (call.attention.length == 1) return nullptr;
-      if (call.attention.soft_cap != 0) return warn_of_slow_path("its scores are soft-capped");
-      return warn_of_slow_path(
-          "cuDNN needs a precision of at most 16 bits, a head size that is a multiple of 8 and at "
-          "most 256, and no offsets between queries and keys");
+      // The start-up summary names the reasons that hold for the whole run.
+      if (call.attention.length == 1 || !why_never_fused(call.attention, call.out.dtype).empty()) {
+        return nullptr;
+      }
+      return warn_of_slow_path("cuDNN needs aligned rows, and no offsets between queries and keys");
     }
     // Requesting both passes now lets them compile in parallel.
     const AttentionCall backward = backward_of(call);

@@ -81,9 +81,7 @@ bool is_fusable(const AttentionCall& call) {
   const Attention& attention = call.attention;
   const Tensor tensors[] = {call.in.q,   call.in.k,   call.in.v,   call.out,
                             call.d_in.q, call.d_in.k, call.d_in.v, call.d_out};
-  const auto fits = [](int64_t head_size) { return head_size % 8 == 0 && head_size <= 256; };
-  return call.out.dtype != DType::fp32 && attention.length > 1 && attention.soft_cap == 0 &&
-         fits(attention.head_size) && fits(attention.value_size()) &&
+  return attention.length > 1 && why_never_fused(attention, call.out.dtype).empty() &&
          std::ranges::all_of(tensors, on_16_bytes);
 }
 
@@ -135,6 +133,14 @@ void attend(Stream& stream, std::string_view name, const AttentionCall& call) {
 }
 
 }  // namespace
+
+std::string_view why_never_fused(const Attention& attention, DType dtype) {
+  const auto fits = [](int64_t head_size) { return head_size % 8 == 0 && head_size <= 256; };
+  if (dtype == DType::fp32) return "it runs in fp32";
+  if (attention.soft_cap != 0) return "its scores are soft-capped";
+  if (fits(attention.head_size) && fits(attention.value_size())) return {};
+  return "its head size is not a multiple of 8 up to 256";
+}
 
 bool suits_cudnn(const AttentionCall& call) {
   const Attention& attention = call.attention;

@@ -478,6 +478,16 @@ TEST_CASE("the planned workspace holds the accumulators of the kernels for Hoppe
                                          shape.head_size));
 }
 
+TEST_CASE("attention that no fused kernel takes has a reason", "[attention]") {
+  using kernels::why_never_fused;
+  CHECK(why_never_fused({.head_size = 256}, DType::bf16).empty());
+  CHECK(why_never_fused({.head_size = 192, .value_head_size = 128}, DType::fp16).empty());
+  CHECK(why_never_fused({.head_size = 64}, DType::fp32).ends_with("fp32"));
+  CHECK(why_never_fused({.head_size = 64, .soft_cap = 50}, DType::bf16).ends_with("soft-capped"));
+  CHECK_FALSE(why_never_fused({.head_size = 264}, DType::bf16).empty());
+  CHECK_FALSE(why_never_fused({.head_size = 64, .value_head_size = 20}, DType::bf16).empty());
+}
+
 TEST_CASE("a slow path is reported once", "[attention]") {
   Device dry({.dry = true});
   std::vector<std::string> lines;

@@ -116,3 +116,13 @@ def test_commands_that_need_no_gpu_run_without_the_driver(tmp_path):
             "train", deck, "--data.train=tokens", "--data.valid=", "--run.dir=run", expect=2
         )
         assert "no NVIDIA driver" in train.stderr
+
+
+@pytest.mark.gpu
+def test_the_summary_names_each_slow_path(new_run, tiny_config):
+    model = tiny_config("mixtral", hidden_size=64, head_dim=16)
+    slow = re.findall(r"^slow +(.*)", new_run(model).train().stdout, re.MULTILINE)
+    assert len(slow) == 2
+    assert slow[0] == "attention is not fused, because it runs in fp32"
+    assert slow[1].startswith("the experts are multiplied one by one")
+    assert "\nslow " not in new_run(model, {"train.precision": "bf16"}).train().stdout

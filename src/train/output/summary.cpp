@@ -11,6 +11,7 @@
 #include "architecture/partition.h"
 #include "base/units.h"
 #include "hub/config_text.h"
+#include "kernels/attention.h"
 #include "kernels/grouped_gemm.h"
 
 namespace weft {
@@ -62,11 +63,20 @@ std::string describe_fp8(const Engine& engine) {
 }
 
 std::string describe_slow_paths(const Engine& engine) {
+  if (!engine.device().options().gpu) return {};
   const EngineOptions& options = engine.options();
-  if (options.config.moe.experts == 0) return {};
-  const std::string reason = kernels::slow_grouped_path(
-      engine.device(), options.fp8 ? DType::fp8 : options.precision, options.config.hidden);
-  return reason.empty() ? reason : "\nslow    " + reason;
+  const ModelConfig& config = options.config;
+  std::string text;
+  const std::string_view unfused = kernels::why_never_fused({.head_size = config.head_size,
+                                                             .value_head_size = config.value_size(),
+                                                             .soft_cap = config.attention_cap},
+                                                            options.precision);
+  if (!unfused.empty())
+    text += fmt::format("\nslow    attention is not fused, because {}", unfused);
+  if (config.moe.experts == 0) return text;
+  const std::string experts = kernels::slow_grouped_path(
+      engine.device(), options.fp8 ? DType::fp8 : options.precision, config.hidden);
+  return experts.empty() ? text : text + "\nslow    " + experts;
 }
 
 std::string describe_layout(const Engine& engine) {
