@@ -76,6 +76,18 @@ if(WEFT_CUDA OR WEFT_CHECK_BINDINGS)
   weft_find(CUDNN_FRONTEND HEADER cudnn_frontend.h)
 endif()
 if(WEFT_CUDA)
+  # Kokkos aborts on a GPU that is older than the one for which it was built.
+  file(STRINGS ${Kokkos_INCLUDE_DIR}/KokkosCore_config.h kokkos_gpu
+       REGEX "^#define KOKKOS_ARCH_(VOLTA|TURING|AMPERE|ADA|HOPPER|BLACKWELL)[0-9]+$")
+  string(REGEX MATCH "[0-9]+$" kokkos_gpu "${kokkos_gpu}")
+  string(REGEX MATCHALL "[0-9]+" gpus "${CMAKE_CUDA_ARCHITECTURES}")
+  foreach(gpu IN LISTS gpus)
+    if(gpu LESS kokkos_gpu)
+      message(FATAL_ERROR "The Kokkos in ${Kokkos_INCLUDE_DIR} is built for sm_${kokkos_gpu}, and "
+                          "cannot run on sm_${gpu}. Build Kokkos for the oldest GPU in "
+                          "CMAKE_CUDA_ARCHITECTURES.")
+    endif()
+  endforeach()
   # kernels/cuda/driver.cpp stands in for libcuda. The real one becomes a dependency only if another
   # version of Kokkos or CUTLASS calls a function that is not there, or if Kokkos is shared.
   target_link_libraries(weft::Kokkos INTERFACE CUDA::cudart

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <thread>
 
+#include "kernels/cuda/architecture.h"
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda_check.h"
 #include "kernels/gpu_sheets.h"
@@ -79,6 +80,12 @@ class CudaBackend : public Backend {
   explicit CudaBackend(int node_rank) : gpu_(choose_gpu(node_rank)) {
     check(cudaSetDevice(gpu_), "open this rank's GPU");
     check(cudaGetDeviceProperties(&properties_, gpu_), "describe the GPU");
+    if (cuda::compiled_architecture() == 0) {
+      refuse(
+          "this weft was not built for the {}. Build it with {} in CMAKE_CUDA_ARCHITECTURES, or in "
+          "Spack's cuda_arch.",
+          properties_.name, CudaBackend::capability());
+    }
     int low = 0;
     int high = 0;
     check(cudaDeviceGetStreamPriorityRange(&low, &high), "list stream priorities");

@@ -199,7 +199,10 @@ std::string slow_grouped_path(Device& device, DType dtype, int64_t hidden) {
   if (dtype == DType::fp32) return looped + "a precision of at most 16 bits";
   if (hidden % 8 != 0) return looped + "a hidden size that is a multiple of 8";
   if (available.cutlass || (available.wgmma && format_of(dtype) != Format::fp8)) return {};
-  if (!available.mma) return looped + "a GPU from Ampere on, named in CMAKE_CUDA_ARCHITECTURES";
+  if (!available.mma) {
+    return looped + "a GPU from Ampere on, named in CMAKE_CUDA_ARCHITECTURES" +
+           (format_of(dtype) == Format::fp8 ? ", and CUDA 12.4" : "");
+  }
   const int capability = device.state().backend->capability();
   if (capability < 90) return {};
   const std::string older = "the experts use mma.sync, which reaches only part of this GPU's rate";

@@ -126,3 +126,11 @@ def test_the_summary_names_each_slow_path(new_run, tiny_config):
     assert slow[0] == "attention is not fused, because it runs in fp32"
     assert slow[1].startswith("the experts are multiplied one by one")
     assert "\nslow " not in new_run(model, {"train.precision": "bf16"}).train().stdout
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_code_in_the_build_is_refused(new_run, tiny_config):
+    # The driver then ignores machine code, and may not compile PTX in its place.
+    no_code = {"CUDA_FORCE_PTX_JIT": "1", "CUDA_DISABLE_PTX_JIT": "1"}
+    result = new_run(tiny_config("llama")).train(env=no_code, expect=2)
+    assert "in CMAKE_CUDA_ARCHITECTURES" in result.stderr

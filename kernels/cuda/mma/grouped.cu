@@ -1,6 +1,10 @@
 // The grouped GEMM for every GPU from Ampere on. Each of a block's four warps computes 64 x 64
 // results with mma.sync. Where two blocks fit an SM, one multiplies while the other stores.
+#include "kernels/cuda/architecture.h"
 #include "kernels/cuda/mma/tiles.cuh"
+
+// mma.sync has taken fp8 since CUDA 12.4.
+#define WEFT_HAS_FP8_MMA (CUDART_VERSION >= 12040)
 
 namespace weft::mma {
 namespace {
@@ -44,7 +48,7 @@ WEFT_MMA_DEVICE void multiply_add([[maybe_unused]] float* sums, [[maybe_unused]]
   } else if constexpr (K::format == Format::fp16) {
     WEFT_MMA("m16n8k16.row.col.f32.f16.f16", sums);
   } else {
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 890 && WEFT_HAS_FP8_MMA
     float product[4] = {};
     if constexpr (K::product == Product::forward) {
       WEFT_MMA("m16n8k32.row.col.f32.e4m3.e4m3", product);
@@ -203,20 +207,11 @@ const char* launch_format(const Problem& problem) {
   }
 }
 
-/// The architecture for which the code that this GPU runs was compiled, or 0 if there is none.
-int compiled_architecture() {
-  cudaFuncAttributes attributes{};
-  const auto kernel = multiply_tile<Kind<Product::forward, Format::bf16>>;
-  if (cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess) return attributes.ptxVersion;
-  cudaGetLastError();
-  return 0;
-}
-
 }  // namespace
 
 bool supports(Format format) {
-  static const int architecture = compiled_architecture();
-  return architecture >= (format == Format::fp8 ? 89 : 80);
+  static const int architecture = cuda::compiled_architecture();
+  return format == Format::fp8 ? WEFT_HAS_FP8_MMA && architecture >= 89 : architecture >= 80;
 }
 
 const char* multiply(const Problem& problem) {

@@ -33,7 +33,8 @@ struct Problem {
   void* stream;
 };
 
-/// Whether this build has code for the current GPU and this format. fp8 needs sm_89 or later.
+/// Whether this build has code for the current GPU and this format. fp8 needs sm_89 or later,
+/// and CUDA 12.4.
 bool supports(Format format);
 /// Any product, with mma.sync. Returns null on success, and otherwise an error message.
 const char* multiply(const Problem& problem);
