@@ -80,7 +80,8 @@ Command eval_command() {
       .summary = "Score a model on all of data.valid.",
       .details =
           "Scores MODEL, else the newest checkpoint in run.dir, else model.path. The last line "
-          "of output is JSON with model, loss, perplexity (for a classifier, accuracy) and tokens.",
+          "of output is JSON with model, loss, perplexity (for a classifier, accuracy), tokens and "
+          "sources. For DPO it has pairs, reward_margin and reward_accuracy.",
       .flags = {{"model", "MODEL", "A Hugging Face folder, a checkpoint or a run folder."}},
       .takes_overrides = true,
       .run_on_ranks = run_eval};

@@ -158,7 +158,8 @@ void add_data_keys(std::vector<Key>& keys) {
            shapes_result, "The fraction of tokens that model.task=masked picks to predict.");
   // The default is left out of deck.ini, so that the cache follows an override of run.dir.
   data.add("data.cache", &O::cache_folder, path(), free_to_change,
-           "Where tokenised text is kept. All ranks must see it.", "cache, in run.dir")
+           "Where tokenised text is kept. All ranks must be able to write to it.",
+           "cache, in run.dir")
       .write = [](const Settings& settings) {
     const fs::path& cache = settings.data.cache_folder;
     return unless_empty(cache == default_cache_folder(settings.run) ? "" : cache.string());
@@ -224,7 +225,8 @@ void add_optimizer_keys(std::vector<Key>& keys) {
       "The optimizer, which computes what torch.optim does.");
   optimizer.add("optimizer.lr", &O::lr, optional(non_negative()), shapes_result,
                 "The peak learning rate. A run in progress keeps its own if this is not set.",
-                "3e-4 from random weights; from trained ones 2e-5, or min-lr if that is higher");
+                "3e-4 from random weights; from trained ones 2e-5, with LoRA 2e-4, for DPO 1e-6, "
+                "with both 1e-5, or min-lr if that is higher");
   add("optimizer.min-lr", &O::min_lr, non_negative(), "The rate that the decay falls towards.");
   add("optimizer.warmup-steps", &O::warmup_steps, step_span(0),
       "The length of the linear warm-up, in steps or as a share of the run, such as 3%. Its step s "
