@@ -1,4 +1,4 @@
-// Tests what the layers can do beyond what a deck can ask for yet, on a whole model and one rank.
+// Tests the layers on a whole model and one rank, without a deck or an engine.
 #include <cmath>
 #include <map>
 #include <numeric>
@@ -31,7 +31,6 @@ struct Pass {
 
 struct Variation {
   Tensors shifts;         ///< These are added to the initial weights.
-  bool defers = false;    ///< Whether weight gradients wait for the end of their unit.
   bool packs = false;     ///< Whether the one sample is a pack of two.
   int micro_batches = 1;  ///< They have the same tokens, and each its own dropout.
   bool pairs = false;     ///< Whether experts add two micro-batches' weight gradients at once.
@@ -111,7 +110,6 @@ Pass run_pass(const EngineOptions& options, const Variation& variation = {}) {
                    .scales = {.task = 1, .balance = 1},
                    .objective = options.objective.get(),
                    .sums = &sums};
-  if (variation.defers) context.weight_gradients.defer([](const Parameter&) { return true; });
 
   for (int later = variation.micro_batches - 1; later >= 0; --later) {
     batch.step = batch.later_micro_batches = later;
@@ -128,7 +126,6 @@ Pass run_pass(const EngineOptions& options, const Variation& variation = {}) {
       const Visit visit{.unit = unit, .backward = true, .last_micro_batch = later == 0};
       store.acquire(visit);
       flowing = model.unit(unit).backward(batch, std::move(saved[unit]), std::move(flowing));
-      context.weight_gradients.run_deferred();
       store.release(visit);
     }
   }
@@ -195,14 +192,6 @@ TEST_CASE("freezing some tensors changes no other gradient") {
   CAPTURE(pattern);
   CHECK(actual.loss == expected.loss);
   CHECK(actual.gradients == expected.gradients);
-}
-
-TEST_CASE("deferring weight gradients changes no bit") {
-  EngineOptions options = options_of(GENERATE(gpt2, deepseek));
-  options.precision = DType::bf16;
-  options.fp8 = GENERATE(false, true) && kernels::can_multiply_fp8(stream().device());
-  options.memory.recompute = GENERATE(Recompute::none, Recompute::selective, Recompute::full);
-  CHECK(run_pass(options, {.defers = true}).gradients == run_pass(options).gradients);
 }
 
 TEST_CASE("pairing experts' weight gradients changes only the order of their sums") {

@@ -22,12 +22,10 @@ void WeightGradients::add(const Parameter& weight, Operand x, Operand d_out) {
   if (!weight.spec.trains()) return;
   const ExpertRows sorted = x.sorted;
   Product product{&weight, std::move(x), std::move(d_out), sorted.offsets};
-  if (collected_ == nullptr && !(defers_ && defers_(weight))) return run(product);
+  if (collected_ == nullptr) return run(product);
   own(product.x, sorted);
   own(product.d_out, sorted);
-  if (collected_ != nullptr) return collected_->push_back(std::move(product));
-  pack(product);
-  deferred_.push_back(std::move(product));
+  collected_->push_back(std::move(product));
 }
 
 void WeightGradients::own(Operand& operand, const ExpertRows& sorted) const {
@@ -42,11 +40,6 @@ void WeightGradients::pack(Product& product) const {
   own(product.offsets, product.x.sorted);
   product.x.keep_if(true);
   product.d_out.keep_if(true);
-}
-
-void WeightGradients::run_deferred() {
-  for (Product& product : deferred_) run(std::exchange(product, {}));
-  deferred_.clear();
 }
 
 void WeightGradients::collect(Products& products, const std::function<void()>& work) {

@@ -29,12 +29,6 @@ class WeightGradients {
   /// expert, each expert's rows add to its own matrix.
   void add(const Parameter& weight, Operand x, Operand d_out);
 
-  /// From now on, the GEMMs of the weights that `filter` accepts wait for `run_deferred`.
-  void defer(std::function<bool(const Parameter&)> filter) { defers_ = std::move(filter); }
-  /// Runs the waiting GEMMs in their original order, so deferring does not change any bit of a
-  /// gradient.
-  void run_deferred();
-
   /// Calls `work`, and appends the GEMMs that it adds to `products` instead of running them. Each
   /// of the three functions below can take those.
   void collect(Products& products, const std::function<void()>& work);
@@ -59,8 +53,6 @@ class WeightGradients {
   void pack(Product& product) const;
 
   Stream& compute_;
-  std::function<bool(const Parameter&)> defers_;
-  Products deferred_;
   Products* collected_ = nullptr;
   std::map<const Parameter*, Product> unpaired_;
   std::deque<Products> postponed_;
