@@ -2,6 +2,7 @@
 
 #include "kernels/runs.h"
 #include "kernels/sharded_norm.h"
+#include "model/layers/sequence_parallel.h"
 
 namespace weft {
 namespace {
@@ -43,7 +44,7 @@ QkNorm::Saved QkNorm::forward(const kernels::Qkv& in) const {
   const Tensor& sums = saved.sharded_statistics;
   kernels::dot_runs(compute, in.q, in.q, {}, as_column(sums, 0));
   kernels::dot_runs(compute, in.k, in.k, {}, as_column(sums, 1));
-  sum_over_tensor_ranks(sums);
+  all_reduce_now(context_, context_.tensor_ranks, sums);
   kernels::sharded_norm_forward(compute, sharded_norm(context_, *query_shard_), in.q,
                                 as_column(sums, 0), saved.query.out);
   kernels::sharded_norm_forward(compute, sharded_norm(context_, *key_shard_), in.k,
@@ -62,19 +63,13 @@ void QkNorm::backward(const kernels::Qkv& in, const Saved& saved,
   const Buffer dots = compute.allocate(DType::fp32, 2, in.q.rows);
   kernels::dot_runs(compute, in.q, gradients.q, query_shard_->value, as_column(dots, 0));
   kernels::dot_runs(compute, in.k, gradients.k, key_shard_->value, as_column(dots, 1));
-  sum_over_tensor_ranks(dots);
+  all_reduce_now(context_, context_.tensor_ranks, dots);
   kernels::sharded_norm_backward(compute, sharded_norm(context_, *query_shard_), in.q,
                                  as_column(saved.sharded_statistics, 0), as_column(dots, 0),
                                  gradients.q, query_shard_->gradient);
   kernels::sharded_norm_backward(compute, sharded_norm(context_, *key_shard_), in.k,
                                  as_column(saved.sharded_statistics, 1), as_column(dots, 1),
                                  gradients.k, key_shard_->gradient);
-}
-
-void QkNorm::sum_over_tensor_ranks(const Tensor& sums) const {
-  context_.link.wait(context_.compute);
-  context_.tensor_ranks.all_reduce(context_.link, sums);
-  context_.compute.wait(context_.link);
 }
 
 }  // namespace weft

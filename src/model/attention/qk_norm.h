@@ -27,8 +27,6 @@ class QkNorm {
   void backward(const kernels::Qkv& in, const Saved& saved, const kernels::Qkv& gradients) const;
 
  private:
-  void sum_over_tensor_ranks(const Tensor& sums) const;
-
   const ModelContext& context_;
   // Either the two layers exist, or the two shards.
   std::optional<NormLayer> query_;

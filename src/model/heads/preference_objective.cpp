@@ -2,6 +2,7 @@
 
 #include "kernels/embedding.h"
 #include "kernels/preference.h"
+#include "model/layers/sequence_parallel.h"
 
 namespace weft {
 
@@ -18,11 +19,7 @@ void PreferenceObjective::apply(const ModelContext& context, const MicroBatch& b
   kernels::fill(compute, 0, by_segment);
   kernels::embed_backward(compute, segments, -1, losses.reshaped(losses.size(), 1),
                           sums.reshaped(most, 1));
-  if (context.context_ranks.size() > 1) {
-    context.link.wait(compute);
-    context.context_ranks.all_reduce(context.link, sums);
-    compute.wait(context.link);
-  }
+  all_reduce_now(context, context.context_ranks, sums);
 
   const int64_t pairs = batch.references.size();
   const Tensor terms = all_terms.col_range(0, pairs);

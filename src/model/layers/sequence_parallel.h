@@ -51,6 +51,14 @@ inline Pending<Operand> gather_rows(const ModelContext& context, Operand own) {
   return {context, std::move(own), std::move(all)};
 }
 
+/// Sums `values` over `ranks` in place. The compute stream waits, so this suits only small tensors.
+inline void all_reduce_now(const ModelContext& context, Communicator& ranks, const Tensor& values) {
+  if (ranks.size() == 1) return;
+  context.link.wait(context.compute);
+  ranks.all_reduce(context.link, values);
+  context.compute.wait(context.link);
+}
+
 /// Reduce-scatters `partial` among the tensor ranks, leaving each with its own rows of the sum.
 inline PendingRows reduce_scatter_rows(const ModelContext& context, Buffer partial) {
   if (context.tensor_ranks.size() == 1) return PendingRows(std::move(partial));

@@ -4,6 +4,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/routing.h"
+#include "model/layers/sequence_parallel.h"
 #include "model/layers/shards.h"
 
 namespace weft {
@@ -54,11 +55,7 @@ Buffer Router::count_by_sample(const MicroBatch& batch, const Tensor& choices) c
   Buffer counts = compute.allocate(DType::i32, batch.places.starts.size() - 1, scorer_.outputs());
   kernels::fill(compute, 0, counts);
   kernels::add_choice_counts(compute, choices, own_sample_rows(context_, batch), counts);
-  if (context_.sample_ranks.size() > 1) {
-    context_.link.wait(compute);
-    context_.sample_ranks.all_reduce(context_.link, counts);
-    compute.wait(context_.link);
-  }
+  all_reduce_now(context_, context_.sample_ranks, counts);
   return counts;
 }
 
