@@ -210,7 +210,7 @@ std::string adapter_settings_text(const AdapterSettings& settings, const ModelCo
   for (const std::string& module : settings.whole_modules) {
     config["modules_to_save"].push_back(name_in_peft(module, model));
   }
-  return config.dump(2, ' ', false, json::error_handler_t::replace) + "\n";
+  return json_file_text(config);
 }
 
 std::string name_in_peft(const std::string& name, const ModelConfig& config) {

@@ -5,7 +5,6 @@
 #include <rapidjson/reader.h>
 
 #include <algorithm>
-#include <charconv>
 #include <nlohmann/json.hpp>
 #include <vector>
 
@@ -16,12 +15,6 @@ namespace weft {
 namespace {
 
 using nlohmann::json;
-
-template <class Number>
-bool reads_as(std::string_view text, Number& number) {
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size();
-}
 
 /// Builds nlohmann's tree from RapidJSON's events, and checks the depth and repeated keys.
 class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeBuilder> {
@@ -34,9 +27,9 @@ class TreeBuilder : public rapidjson::BaseReaderHandler<rapidjson::UTF8<>, TreeB
   bool Bool(bool value) { return add(value); }
   /// Numbers come as text, because RapidJSON 1.1 does not round every one correctly.
   bool RawNumber(const char* text, unsigned size, bool /*copy*/) {
-    if (uint64_t count = 0; reads_as({text, size}, count)) return add(count);
-    if (int64_t integer = 0; reads_as({text, size}, integer)) return add(integer);
-    if (double real = 0; reads_as({text, size}, real)) return add(real);
+    if (const auto count = as_number<uint64_t>({text, size})) return add(*count);
+    if (const auto integer = as_number<int64_t>({text, size})) return add(*integer);
+    if (const auto real = as_number<double>({text, size})) return add(*real);
     fault = "the number is out of range";
     return false;
   }

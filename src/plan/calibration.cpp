@@ -1,7 +1,5 @@
 #include "plan/calibration.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -10,6 +8,7 @@
 
 #include "base/clock.h"
 #include "io/file.h"
+#include "io/shared_storage.h"
 #include "kernels/elementwise.h"
 #include "kernels/gemm.h"
 #include "kernels/node.h"
@@ -140,7 +139,7 @@ class Calibrator {
       }
       file.sync();
     });
-    posix_fadvise(file.descriptor(), 0, 0, POSIX_FADV_DONTNEED);
+    drop_cached_pages(file);
     rates.read_bandwidth = job_rate([&](auto /*start*/) {
       for (int64_t offset = 0; offset < written; offset += std::ssize(bytes)) {
         file.read_at(offset, block.data(), std::ssize(bytes));

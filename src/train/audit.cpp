@@ -95,9 +95,7 @@ std::string node_name(const World& world) {
 std::string list_faulty_nodes(const std::set<std::string>& nodes,
                               const std::filesystem::path& path) {
   try {
-    AtomicFile file(path);
-    file.append(fmt::format("{}\n", fmt::join(nodes, "\n")));
-    file.publish();
+    write_atomically(path, fmt::format("{}\n", fmt::join(nodes, "\n")));
     return fmt::format("The nodes are listed in {}", path.string());
   } catch (const Error& error) {
     return fmt::format("The nodes are not listed: {}", error.what());
