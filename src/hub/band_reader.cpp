@@ -35,4 +35,14 @@ std::string_view BandReader::bytes(DType dtype) {
   return {encoded_.data(), encoded_.size()};
 }
 
+bool same_values(TensorSource& source, const NamedTensor& a, const NamedTensor& b) {
+  if (a.shape != b.shape) return false;
+  BandReader first(source, a);
+  BandReader second(source, b);
+  while (first.next() && second.next()) {
+    if (first.bytes() != second.bytes()) return false;
+  }
+  return true;
+}
+
 }  // namespace weft::hub

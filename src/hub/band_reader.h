@@ -30,4 +30,7 @@ class BandReader {
   std::vector<char> encoded_;
 };
 
+/// Whether two tensors of a source have the same shape and the same bits.
+bool same_values(TensorSource& source, const NamedTensor& a, const NamedTensor& b);
+
 }  // namespace weft::hub

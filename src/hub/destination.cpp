@@ -5,6 +5,7 @@
 
 #include "architecture/families/families.h"
 #include "architecture/inventory.h"
+#include "hub/stored_tensor.h"
 #include "io/file.h"
 #include "io/json_file.h"
 
@@ -46,12 +47,20 @@ void refuse_overwriting(const fs::path& folder, Likeness likeness, const SideFil
   };
   if (likeness > Likeness::same_model) refuse_file("config.json");
   for (const auto& [name, bytes] : side_files) {
-    if (!path_exists(folder / name)) continue;
-    if (File(folder / name).read_up_to(std::ssize(bytes) + 1) != bytes) refuse_file(name);
+    if (holds_other_bytes(folder / name, bytes)) refuse_file(name);
   }
 }
 
 }  // namespace
+
+void check_side_file_name(const ModelFiles& model, const std::string& name) {
+  if (is_side_file_name(name)) return;
+  refuse("{} carries {}, which is no file of a model.", model.origin.string(), shown(name));
+}
+
+bool holds_other_bytes(const fs::path& file, const std::string& bytes) {
+  return path_exists(file) && File(file).read_up_to(std::ssize(bytes) + 1) != bytes;
+}
 
 Clearance clear_for_export(const fs::path& folder, const json& config, const SideFiles& side_files,
                            const ExportOptions& options) {

@@ -7,6 +7,12 @@
 
 namespace weft::hub {
 
+/// Refuses a name that an export may not write, since a checkpoint can carry any.
+void check_side_file_name(const ModelFiles& model, const std::string& name);
+
+/// Whether writing `bytes` to `file` would lose what it holds.
+bool holds_other_bytes(const std::filesystem::path& file, const std::string& bytes);
+
 struct Clearance {
   /// The files to remove, starting with those that make the old model loadable.
   std::vector<std::string> replaced;

@@ -187,12 +187,7 @@ void check_request(const ModelFiles& model, const ExportOptions& options) {
     refuse("{} cannot name a variant. Use up to 100 letters, digits, '.', '_' and '-'.",
            hub::shown(options.variant));
   }
-  for (const auto& [name, bytes] : model.side_files) {
-    if (!is_side_file_name(name)) {
-      refuse("{} carries {}, which is no file of a model.", model.origin.string(),
-             hub::shown(name));
-    }
-  }
+  for (const auto& [name, bytes] : model.side_files) hub::check_side_file_name(model, name);
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "architecture/tuning.h"
 #include "hub/adapted_model.h"
 #include "hub/config_text.h"
+#include "hub/destination.h"
 #include "hub/expert_factors.h"
 #include "hub/peft_config.h"
 #include "hub/staging.h"
@@ -22,9 +23,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* peft_config_name = "adapter_config.json";
-constexpr const char* peft_safetensors_name = "adapter_model.safetensors";
-constexpr const char* peft_torch_name = "adapter_model.bin";
 constexpr std::string_view peft_prefix = "base_model.model.";
 
 /// Tensors of several sources under new names. A later one replaces an earlier one of its name.
@@ -133,13 +131,8 @@ bool separates_tied_matrix(RenamedTensors& stored, const ModelConfig& config) {
   const std::string head = config.names.head + ".weight";
   if (stored.has(config.names.head + AdapterConfig::a_suffix)) return true;
   if (!stored.has(embedding) || !stored.has(head)) return stored.has(embedding) || stored.has(head);
-  if (stored.at(embedding).shape != stored.at(head).shape) return true;
-  hub::BandReader first(stored, {embedding, stored.at(embedding).shape});
-  hub::BandReader second(stored, {head, stored.at(head).shape});
-  while (first.next() && second.next()) {
-    if (first.bytes() != second.bytes()) return true;
-  }
-  return false;
+  return !hub::same_values(stored, {embedding, stored.at(embedding).shape},
+                           {head, stored.at(head).shape});
 }
 
 bool is_of_routed_expert(const std::string& name, const ModelConfig& config) {
@@ -175,12 +168,8 @@ std::vector<std::string> clear_for_adapter(const fs::path& folder, const ModelFi
     refuse("{} is the adapter that is being read. Choose another folder.", folder.string());
   }
   for (const auto& [name, bytes] : model.side_files) {
-    if (!is_side_file_name(name)) {
-      refuse("{} carries {}, which is no file of a model.", model.origin.string(),
-             hub::shown(name));
-    }
-    if (!path_exists(folder / name)) continue;
-    if (File(folder / name).read_up_to(std::ssize(bytes) + 1) != bytes) replaced.push_back(name);
+    hub::check_side_file_name(model, name);
+    if (hub::holds_other_bytes(folder / name, bytes)) replaced.push_back(name);
   }
   if (!replaced.empty() && !force) {
     refuse("{} already holds {}. Choose another folder, or replace it with --force.",

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "architecture/inventory.h"
+#include "architecture/tuning.h"
 #include "base/units.h"
 #include "hub/band_reader.h"
 #include "hub/other_parts.h"
@@ -18,16 +19,6 @@ std::optional<StoredPart> take(StoredParts& stored, const std::string& name) {
   auto node = stored.extract(name);
   if (node.empty()) return std::nullopt;
   return std::move(node.mapped());
-}
-
-bool same_values(TensorSource& files, const NamedTensor& a, const NamedTensor& b) {
-  if (a.shape != b.shape) return false;
-  hub::BandReader first(files, a);
-  hub::BandReader second(files, b);
-  while (first.next() && second.next()) {
-    if (first.bytes() != second.bytes()) return false;
-  }
-  return true;
 }
 
 std::string first_few(std::vector<std::string> names, size_t most = 4) {
@@ -49,7 +40,7 @@ void refuse_differences(const std::vector<std::string>& missing, const StoredPar
 
 /// The first BERT files have TensorFlow's names for a norm's tensors.
 std::string modern_name(const std::string& name) {
-  const std::string module = name.substr(0, name.rfind('.'));
+  const std::string module = parent_of(name);
   if (name.ends_with("LayerNorm.gamma")) return module + ".weight";
   return name.ends_with("LayerNorm.beta") ? module + ".bias" : name;
 }
@@ -186,7 +177,7 @@ StrictWeights::StrictWeights(TensorSource& files, const ModelConfig& config,
     const std::optional<StoredPart> second = take(stored, second_name);
     if (!second) return;
     const auto [first, is_only_copy] = stored.emplace(name, *second);
-    if (is_only_copy || same_values(files, first->second, *second)) return;
+    if (is_only_copy || hub::same_values(files, first->second, *second)) return;
     refuse("{} holds a {} that differs from {}, though the config ties them. {}.", origin,
            second_name, name, cure);
   };

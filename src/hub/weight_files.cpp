@@ -79,8 +79,7 @@ bool is_variant_name(const std::string& variant) {
 }
 
 std::optional<std::string> adapter_file_in(const std::filesystem::path& folder) {
-  for (const char* name :
-       {"adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"}) {
+  for (const char* name : {peft_config_name, peft_safetensors_name, peft_torch_name}) {
     if (name_is_taken(folder / name)) return name;
   }
   return std::nullopt;

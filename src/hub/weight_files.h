@@ -1,4 +1,4 @@
-// The names that transformers gives to weight files.
+// The names that transformers and PEFT give to weight files.
 #pragma once
 
 #include <filesystem>
@@ -11,6 +11,10 @@
 namespace weft {
 
 enum class WeightFormat { safetensors, torch };
+
+inline constexpr const char* peft_config_name = "adapter_config.json";
+inline constexpr const char* peft_safetensors_name = "adapter_model.safetensors";
+inline constexpr const char* peft_torch_name = "adapter_model.bin";
 
 namespace hub {
 
