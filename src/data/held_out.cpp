@@ -1,18 +1,17 @@
 #include "data/held_out.h"
 
-#include <algorithm>
-
+#include "data/deal.h"
 #include "data/draws.h"
 
 namespace weft {
 
-int64_t HeldOut::held(int64_t n) const {
-  const int64_t larger = among % count;  // The first ranges have one sample more.
-  const int64_t size = among / count + (n < larger ? 1 : 0);
-  const int64_t first = among / count * n + std::min(n, larger);
-  // A fixed stride could alias with the data, for example with classes that alternate.
-  return first + static_cast<int64_t>(draw(0, DrawPurpose::order, {n, size, 1, 0})[0] % size);
+int64_t sample_in_part(int64_t n, int64_t parts, int64_t samples, int64_t stream) {
+  const int64_t first = start_of_part(n, parts, samples);
+  const int64_t size = start_of_part(n + 1, parts, samples) - first;
+  return first + static_cast<int64_t>(draw(0, DrawPurpose::order, {n, size, stream, 0})[0] % size);
 }
+
+int64_t HeldOut::held(int64_t n) const { return sample_in_part(n, count, among, /*stream=*/1); }
 
 int64_t HeldOut::kept(int64_t n) const {
   if (count == 0 || n >= among - count) return n + count;

@@ -5,6 +5,10 @@
 
 namespace weft {
 
+/// Picks one sample at random from the nth of `parts` nearly equal ranges. A fixed stride could
+/// alias with the data, for example with classes that alternate. Each `stream` picks independently.
+int64_t sample_in_part(int64_t n, int64_t parts, int64_t samples, int64_t stream);
+
 /// Divides `among` samples into `count` nearly equal ranges, and holds out one sample of each. The
 /// choice depends on nothing else, and takes no memory.
 struct HeldOut {

@@ -27,11 +27,9 @@ struct Sample {
   std::vector<Sequence> sequences;
 };
 
-using ChoiceTokens = Sequence;
-
 struct Choices {
   int64_t label = 0;
-  std::vector<ChoiceTokens> choices;
+  std::vector<Sequence> choices;
 };
 
 /// A cache file stores a sample as its label, and then each sequence's tokens and labels. If the

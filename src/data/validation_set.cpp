@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/hash.h"
+#include "data/held_out.h"
 
 namespace weft {
 namespace {
@@ -28,14 +29,6 @@ std::vector<int64_t> scored_counts(const std::vector<Source>& sources, int64_t m
   return counts;
 }
 
-/// Picks one sample from the nth of `scored` equal ranges. A fixed stride could alias with the
-/// data, for example with classes that alternate.
-int64_t scored_sample(int64_t n, int64_t scored, int64_t samples) {
-  const int64_t first = start_of_part(n, scored, samples);
-  const int64_t size = start_of_part(n + 1, scored, samples) - first;
-  return first + static_cast<int64_t>(draw(0, DrawPurpose::order, {n, size, 0, 0})[0] % size);
-}
-
 }  // namespace
 
 ValidationSet::ValidationSet(DataOptions options, std::optional<int64_t> most_samples)
@@ -52,7 +45,8 @@ ValidationSet::ValidationSet(DataOptions options, std::optional<int64_t> most_sa
 int64_t ValidationSet::count() const { return std::reduce(scored_.begin(), scored_.end()); }
 
 SampleAddress ValidationSet::address_of(size_t source, int64_t n) const {
-  const int64_t sample = scored_sample(n, scored_[source], sources_[source].samples());
+  const int64_t sample =
+      sample_in_part(n, scored_[source], sources_[source].samples(), /*stream=*/0);
   return {&sources_[source], sample, sample};
 }
 
