@@ -70,12 +70,6 @@ std::optional<std::vector<MemoryPlan>> fitting_memory(const Job& job) {
   return memory;
 }
 
-Choice choice_of(const EngineOptions& options) {
-  const MemoryOptions& memory = options.memory;
-  return {options.layout,   options.micro_batch, memory.zero,
-          memory.recompute, memory.placement,    memory.shard_ranks};
-}
-
 Choice choose_open_keys(const Job& job, const std::set<std::string>& open_keys) {
   if (open_keys.empty()) return choice_of(job.options);
   if (open_keys == std::set<std::string>{micro_batch_key}) return choose_micro_batch(job);

@@ -9,9 +9,6 @@ namespace weft {
 /// Returns each stage's memory, unless a stage does not fit or leaves its experts too little room.
 std::optional<std::vector<MemoryPlan>> fitting_memory(const Job& job);
 
-/// Returns the job's own values of the keys that a search sets.
-Choice choice_of(const EngineOptions& options);
-
 /// Returns the fastest choice that fits, changing only `open_keys`. If only the micro-batch is
 /// open and none fits, it returns the smallest, so that the caller can say what a rank lacks.
 Choice choose_open_keys(const Job& job, const std::set<std::string>& open_keys);

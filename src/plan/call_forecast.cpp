@@ -13,9 +13,7 @@ void forecast_calls(const Machine& machine, int rank, Device& device, Network& n
   kernels::Sharing& sharing = kernels::sharing_of(device);
   network.observe_calls(
       [&sharing, machine, rank](Stream& stream, const Group& group, const Call& call) {
-        const CallCost cost = call.operation == Operation::exchange
-                                  ? cost_of_exchange(machine, rank, call)
-                                  : cost_of_collective(machine, Ring(machine, group), call);
+        const CallCost cost = cost_of_call(machine, rank, Ring(machine, group), call);
         sharing.expect_call(stream, channels_of(machine, rank, group, call), cost.seconds);
       });
 }

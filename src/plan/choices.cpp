@@ -145,6 +145,12 @@ void drop_shapes_that_fp8_refuses(std::vector<Choice>& choices, const Job& job,
 
 }  // namespace
 
+Choice choice_of(const EngineOptions& options) {
+  const MemoryOptions& memory = options.memory;
+  return {options.layout,   options.micro_batch, memory.zero,
+          memory.recompute, memory.placement,    memory.shard_ranks};
+}
+
 void apply(const Choice& choice, int64_t global_batch, EngineOptions& options) {
   options.layout = choice.layout;
   options.micro_batch = std::min(
@@ -209,9 +215,7 @@ bool is_searched(const std::string& key) {
 std::vector<Choice> list_choices(const Job& job, const SearchSpace& space) {
   const int64_t layers = std::ssize(job.options.config.layers);
   const MemoryOptions& memory = job.options.memory;
-  Lister lister{space,
-                {{job.options.layout, job.options.micro_batch, memory.zero, memory.recompute,
-                  memory.placement, memory.shard_ranks}}};
+  Lister lister{space, {choice_of(job.options)}};
   vary_dense_mesh(lister, job, space);
   vary_experts(lister, job);
   const auto leaves_ranks_idle = [&](const Choice& choice) {

@@ -21,6 +21,8 @@ struct Choice {
 /// Whether both connect the same process groups.
 bool same_groups(const Choice& a, const Choice& b);
 
+/// Returns the job's own values of the keys that a search sets.
+Choice choice_of(const EngineOptions& options);
 void apply(const Choice& choice, int64_t global_batch, EngineOptions& options);
 
 struct KeyValue {

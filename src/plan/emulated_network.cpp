@@ -71,10 +71,7 @@ class EmulatedNetwork::Peers final : public Communicator {
 
   CallCost cost_of(const Call& call) const {
     if (worst_) return worst_->cost_of(call);
-    const Machine& machine = network_.job_.machine;
-    return call.operation == Operation::exchange
-               ? cost_of_exchange(machine, network_.mesh_.rank(), call)
-               : cost_of_collective(machine, ring_, call);
+    return cost_of_call(network_.job_.machine, network_.mesh_.rank(), ring_, call);
   }
 
   EmulatedNetwork& network_;

@@ -2,7 +2,6 @@
 #include <nlohmann/json.hpp>
 
 #include "plan/advice.h"
-#include "plan/automatic.h"
 #include "plan/plan_output.h"
 
 namespace weft {

@@ -9,7 +9,6 @@
 #include "base/units.h"
 #include "engine/saved_state.h"
 #include "plan/advice.h"
-#include "plan/automatic.h"
 #include "plan/plan_output.h"
 #include "train/output/summary.h"
 

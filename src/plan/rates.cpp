@@ -193,6 +193,11 @@ CallCost cost_of_exchange(const Machine& machine, int rank, const Call& call) {
   return {sent, call_seconds + hop + link_seconds(machine, most)};
 }
 
+CallCost cost_of_call(const Machine& machine, int rank, const Ring& ring, const Call& call) {
+  return call.operation == Operation::exchange ? cost_of_exchange(machine, rank, call)
+                                               : cost_of_collective(machine, ring, call);
+}
+
 double drag_of(const Job& job, int channels) {
   const Machine& machine = job.machine;
   if (!machine.gpu) return cpu_drag;

@@ -49,6 +49,8 @@ struct Ring {
 
 CallCost cost_of_collective(const Machine& machine, const Ring& ring, const Call& call);
 CallCost cost_of_exchange(const Machine& machine, int rank, const Call& call);
+/// Takes either kind of call. `ring` is that of the call's group.
+CallCost cost_of_call(const Machine& machine, int rank, const Ring& ring, const Call& call);
 
 /// The channels that NCCL would use for one of `rank`'s calls. Each takes an SM to itself.
 int channels_of(const Machine& machine, int rank, const Group& group, const Call& call);

@@ -18,7 +18,7 @@ struct Speed {
 /// gradients, and all the others are alike.
 constexpr int64_t sampled_micro_batches = 3;
 
-/// Returns the job with a global batch that gives each rank `count` micro-batches.
+/// Returns the job with `count` micro-batches on each rank. The global batch keeps its value.
 Job with_micro_batches(Job job, int64_t count);
 
 /// These take timelines of the job with any fewer micro-batches, but at least two if it has more.

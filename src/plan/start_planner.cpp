@@ -21,7 +21,7 @@ namespace {
 /// These decide which groups are connected, so they cannot change once that is done.
 bool shapes_groups(const std::string& key) {
   return (key.starts_with("parallel.") && key != "parallel.virtual-stages") ||
-         key == "memory.shard-ranks";
+         key == shard_ranks_key;
 }
 
 Machine machine_of(const Launched& launched, const Settings& settings) {
