@@ -5,7 +5,6 @@
 
 #include "checkpoint/changes.h"
 #include "checkpoint/checksum.h"
-#include "checkpoint/damaged.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/format_1_json.h"
 #include "checkpoint/open_model.h"
@@ -23,7 +22,7 @@
 #include "optim/learning_rate.h"
 #include "train/format_1_run.h"
 #include "train/model_tuning.h"
-#include "train/output/metrics.h"
+#include "train/output/run_folder.h"
 #include "train/reference_scores.h"
 #include "train/run_tokenizer.h"
 
@@ -33,7 +32,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* config_key = "model.path config.json";
-constexpr const char* run_folder_record = "run folder";
 
 std::string fingerprint_of_config(const std::string& text, const std::string& name) {
   return fmt::format("{:08x}", checkpoint::checksum(parse_json(text, name).dump()));
@@ -74,35 +72,6 @@ void check_tensors_fit(const OpenModel& model, const CheckpointState& saved) {
   refuse_if(
       classes != model.config.classes && std::ranges::is_permutation(classes, model.config.classes),
       "reorder the classes");
-}
-
-/// A run's `checkpoints` may be a link to another disk. A copy of the run then has the same link,
-/// and would prune the original's checkpoints. They belong to the folder that really holds them, or
-/// else to the one that saved the newest.
-void refuse_shared_checkpoints(const fs::path& run_dir) {
-  const fs::path link = run_dir / "checkpoints";
-  std::error_code ignored;
-  if (!fs::is_symlink(link, ignored)) return;
-  std::vector<fs::path> owners = {fs::canonical(link, ignored).parent_path()};
-  for (const auto& [step, folder] : list_checkpoints(run_dir)) {
-    try {
-      CheckpointState saved = Checkpoint(folder).state();
-      owners.emplace_back(saved.format_version == 1 ? former_value(saved, "run.dir")
-                                                    : saved.records[run_folder_record]);
-      break;
-    } catch (const DamagedCheckpoint&) {
-      continue;
-    }
-  }
-  for (const fs::path& owner : owners) {
-    if (owner.empty() || !path_exists(owner / metrics_file_name)) continue;
-    if (!fs::equivalent(owner / "checkpoints", link, ignored)) continue;
-    if (fs::equivalent(owner, run_dir, ignored)) continue;
-    refuse(
-        "{} is a link to the checkpoints of the run in {}, which this one would prune. Copy the "
-        "run with `cp -rL`, or branch from it with run.from and a new run.dir",
-        link.string(), owner.string());
-  }
 }
 
 struct DefaultRate {

@@ -2,9 +2,12 @@
 
 #include <vector>
 
+#include "checkpoint/damaged.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/reader.h"
 #include "io/atomic_file.h"
 #include "io/output_path.h"
+#include "train/format_1_run.h"
 #include "train/output/metrics.h"
 
 namespace weft {
@@ -85,6 +88,32 @@ fs::path claim_run_folder(const fs::path& run_dir, const std::string& deck,
   }
   write_atomically(path, deck);
   return earlier;
+}
+
+void refuse_shared_checkpoints(const fs::path& run_dir) {
+  const fs::path link = run_dir / "checkpoints";
+  std::error_code ignored;
+  if (!fs::is_symlink(link, ignored)) return;
+  std::vector<fs::path> owners = {fs::canonical(link, ignored).parent_path()};
+  for (const auto& [step, folder] : list_checkpoints(run_dir)) {
+    try {
+      CheckpointState saved = Checkpoint(folder).state();
+      owners.emplace_back(saved.format_version == 1 ? former_value(saved, "run.dir")
+                                                    : saved.records[run_folder_record]);
+      break;
+    } catch (const DamagedCheckpoint&) {
+      continue;
+    }
+  }
+  for (const fs::path& owner : owners) {
+    if (owner.empty() || !path_exists(owner / metrics_file_name)) continue;
+    if (!fs::equivalent(owner / "checkpoints", link, ignored)) continue;
+    if (fs::equivalent(owner, run_dir, ignored)) continue;
+    refuse(
+        "{} is a link to the checkpoints of the run in {}, which this one would prune. Copy the "
+        "run with `cp -rL`, or branch from it with run.from and a new run.dir",
+        link.string(), owner.string());
+  }
 }
 
 }  // namespace weft
