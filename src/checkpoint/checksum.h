@@ -2,6 +2,7 @@
 
 #include <zlib.h>
 
+#include <string>
 #include <string_view>
 
 #include "base/counts.h"
@@ -10,6 +11,11 @@ namespace weft::checkpoint {
 
 inline uint32_t checksum(std::string_view bytes) {
   return crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
+}
+
+/// The checksum as eight hexadecimal digits, which is how checkpoints store it in text.
+inline std::string checksum_text(std::string_view bytes) {
+  return fmt::format("{:08x}", checksum(bytes));
 }
 
 /// Returns what one part of a block contributes to the block's checksum. CRC-32 is linear, so the

@@ -17,8 +17,6 @@ constexpr size_t checksum_digits = 8;
 constexpr size_t checked_from = magic.size() + checksum_digits;
 constexpr std::string_view version_label = " version=";
 
-std::string checksum_text(uint32_t value) { return fmt::format("{:08x}", value); }
-
 }  // namespace
 
 std::string seal(std::string_view image, int64_t version) {
@@ -28,8 +26,8 @@ std::string seal(std::string_view image, int64_t version) {
   if (std::ssize(file) > most_bytes) {
     fail("the tokenizer and other side files pass the limit of {}", format_bytes(most_bytes));
   }
-  const uint32_t sum = checksum(std::string_view(file).substr(checked_from));
-  file.replace(magic.size(), checksum_digits, checksum_text(sum));
+  file.replace(magic.size(), checksum_digits,
+               checksum_text(std::string_view(file).substr(checked_from)));
   return file;
 }
 
@@ -42,9 +40,9 @@ SealedImage read_sealed(const File& file) {
   if (!bytes.starts_with(magic)) {
     throw DamagedCheckpoint(path.string() + " is not the index of a weft checkpoint");
   }
-  const uint32_t found = checksum(std::string_view(bytes).substr(checked_from));
-  if (bytes.compare(magic.size(), checksum_digits, checksum_text(found)) != 0) {
-    throw_mismatch(path.string(), "", found);
+  const std::string_view checked = std::string_view(bytes).substr(checked_from);
+  if (bytes.compare(magic.size(), checksum_digits, checksum_text(checked)) != 0) {
+    throw_mismatch(path.string(), "", checksum(checked));
   }
   int64_t version = 0;
   std::from_chars(&bytes[checked_from + version_label.size()], &bytes[user_block_bytes], version);

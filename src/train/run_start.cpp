@@ -34,7 +34,7 @@ namespace fs = std::filesystem;
 constexpr const char* config_key = "model.path config.json";
 
 std::string fingerprint_of_config(const std::string& text, const std::string& name) {
-  return fmt::format("{:08x}", checkpoint::checksum(parse_json(text, name).dump()));
+  return checkpoint::checksum_text(parse_json(text, name).dump());
 }
 
 /// Replaces the entries of data.train with each source's weight, last name and fingerprint.
@@ -52,7 +52,7 @@ void describe_sources(const std::vector<MixedSource>& sources, ResultSettings& v
 
 void describe_tokenizer(const SideFiles& files, ResultSettings& values) {
   for (const auto& [name, bytes] : tokenizer_among(files)) {
-    values["data.tokenizer " + name] = fmt::format("{:08x}", checkpoint::checksum(bytes));
+    values["data.tokenizer " + name] = checkpoint::checksum_text(bytes);
   }
 }
 

@@ -112,7 +112,7 @@ void record_chat(const DataOptions& data, const TrainingStream& stream, Checkpoi
   state.records[chat_date_record] = data.chat_date;
   if (!data.chat_template.empty()) {
     state.settings[chat_template_key] =
-        fmt::format("{:08x}", checkpoint::checksum(state.side_files.at(chat_template_name)));
+        checkpoint::checksum_text(state.side_files.at(chat_template_name));
   }
   for (const int64_t token : stream.turn_ends()) {
     add_end_token(state.side_files, std::to_string(token), state.config);
