@@ -190,18 +190,17 @@ Settings RunStart::complete() const {
     check_min_lr(optimizer);
     say(world_, fmt::format("note: optimizer.lr is not set, so it is {}, {}.", rate, reason));
   }
+  const auto keep_recorded = [&](const char* key, std::optional<double>& value) {
+    const auto recorded = saved_.settings.find(key);
+    if (value || recorded == saved_.settings.end() || recorded->second.empty()) return;
+    value = parse_number(recorded->second);
+  };
   // Format 1 took another default from the config, so a run in progress keeps what it recorded.
-  const std::string balance_key = "moe.balance-loss";
-  if (const auto balance = saved_.settings.find(balance_key);
-      balance != saved_.settings.end() && !balance->second.empty() && !settings.moe.balance_loss &&
-      std::ranges::count(deck_.run.allow_change, balance_key) == 0) {
-    settings.moe.balance_loss = parse_number(balance->second);
+  if (std::ranges::count(deck_.run.allow_change, "moe.balance-loss") == 0) {
+    keep_recorded("moe.balance-loss", settings.moe.balance_loss);
   }
   // The default depends on whether the run began at random, which only its record tells.
-  if (const auto rate = saved_.settings.find("moe.bias-rate");
-      rate != saved_.settings.end() && !rate->second.empty() && !settings.moe.bias_rate) {
-    settings.moe.bias_rate = parse_number(rate->second);
-  }
+  keep_recorded("moe.bias-rate", settings.moe.bias_rate);
   if (keeps_tokenizer_) settings.data.saved_tokenizer = tokenizer_among(saved_.side_files);
   settings = complete_settings(std::move(settings), *model_, world_.size());
   settings.data.chat_date = today_;
