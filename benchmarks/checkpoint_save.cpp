@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "base/clock.h"
 #include "base/units.h"
 #include "checkpoint/writer.h"
 #include "io/file.h"
@@ -24,7 +25,7 @@ double seconds_of(World& world, const std::function<void()>& work) {
   const auto start = std::chrono::steady_clock::now();
   work();
   world.barrier();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return seconds_since(start);
 }
 
 double best(const std::vector<double>& times) {

@@ -12,13 +12,20 @@ import asyncio
 import contextlib
 import json
 import re
-import statistics
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from measure import BENCHMARKS, GIB, WORKLOADS, parse_arguments, train_on_random_tokens
+from measure import (
+    BENCHMARKS,
+    GIB,
+    WORKLOADS,
+    add_step_counts,
+    median_speed,
+    parse_arguments,
+    train_on_random_tokens,
+)
 
 ROW = "{:<18}{:<14}{:>10}{:>10}{:>7}  {}"
 EAGER = ("--eager", "--no-cudnn")
@@ -100,9 +107,7 @@ def measure_weft(workload: str, arguments: argparse.Namespace) -> float:
     run = train_on_random_tokens(arguments, workload, steps)
     with Path(arguments.logs, "weft.log").open("a") as log:
         log.write(run.process.output)
-    speed = statistics.median(
-        float(line["tokens_per_s"]) for line in run.metrics[arguments.warmup :]
-    )
+    speed = median_speed(run.metrics[arguments.warmup :])
     peak = f"{run.peak('device_bytes') / GIB:.1f}"
     print(ROW.format(workload, "weft", f"{speed:,.0f}", peak, "", "").rstrip(), flush=True)
     return speed
@@ -148,8 +153,7 @@ async def compare(arguments: argparse.Namespace) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=sorted(p.name for p in WORKLOADS.iterdir()))
-    parser.add_argument("--warmup", type=int, default=2, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=4, help="steps that are timed")
+    add_step_counts(parser, warmup=2, steps=4)
     parser.add_argument("--limit", type=float, default=900, help="seconds for the whole comparison")
     parser.add_argument("--logs", default="build/family-speed", help="a folder for the logs")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])

@@ -7,12 +7,11 @@ Exits 1 unless fp8's is within 1% of bf16's, or within the spread between bf16's
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from measure import parse_arguments, read_corpus, train, write_tokens
+from measure import median_speed, parse_arguments, read_corpus, train, write_tokens
 
 SEQUENCE = 1024
 BATCH = 8
@@ -40,7 +39,7 @@ def validation_loss(
         "optimizer.beta2": 0.95,
     }
     lines = train(arguments, arguments.workload, folder / f"{precision}-{seed}", settings).metrics
-    speed = statistics.median(line["tokens_per_s"] for line in lines)
+    speed = median_speed(lines)
     print(
         f"{precision:<5} seed {seed}: first loss {lines[0]['loss']:.4f}, validation loss "
         f"{lines[-1]['valid_loss']:.4f}, {speed:,.0f} tokens/s",

@@ -13,7 +13,6 @@ Speed is the median over the steps after the warm-up. Memory is the peak that ea
 
 import argparse
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -24,6 +23,8 @@ from measure import (
     BENCHMARKS,
     GIB,
     WORKLOADS,
+    add_step_counts,
+    median_speed,
     observe,
     parse_arguments,
     train,
@@ -46,14 +47,10 @@ def measure_weft(case: str, arguments: argparse.Namespace) -> float:
     run = train_on_random_tokens(arguments, WORKLOAD, settings)
     if arguments.verbose:
         print(run.process.output, file=sys.stderr)
-    speed = float(
-        statistics.median(line["tokens_per_s"] for line in run.metrics[arguments.warmup :])
-    )
+    speed = median_speed(run.metrics[arguments.warmup :])
     command = [arguments.weft, "plan", WORKLOADS / WORKLOAD / "deck.ini", "--ranks=1", "--json"]
     command += [f"--gpu={arguments.gpu}", *(f"--{key}={value}" for key, value in settings.items())]
-    plan = json.loads(
-        observe([*command, *arguments.overrides], lambda _: True).output.splitlines()[-1]
-    )
+    plan = json.loads(observe([*command, *arguments.overrides]).output.splitlines()[-1])
     speeds = f"{speed:,.0f}", f"{plan['estimated']['tokens_per_s']:,.0f}"
     sizes = (f"{size / GIB:.2f}" for size in (run.peak("device_bytes"), plan["device_bytes"]))
     print(ROW.format(case, *speeds, *sizes, f"{run.process.ready_s:.1f}", "").rstrip(), flush=True)
@@ -63,7 +60,7 @@ def measure_weft(case: str, arguments: argparse.Namespace) -> float:
 def measure_peft(arguments: argparse.Namespace, weft_speed: float | None) -> None:
     command = [sys.executable, BENCHMARKS / "peft_baseline.py", WORKLOAD]
     command += [f"--warmup={arguments.warmup}", f"--steps={arguments.steps}"]
-    lines = observe(command, lambda _: True).output.splitlines()
+    lines = observe(command).output.splitlines()
     report = json.loads(next(line for line in lines if line.startswith('{"workload"')))
     speed = report["tokens_per_s"]
     figures = f"{speed:,.0f}", "", f"{report['peak_gib']:.2f}", "", f"{report['first_step_s']:.1f}"
@@ -90,8 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=[*CASES, "checkpoint", "peft"])
     parser.add_argument("--gpu", default="h100", help="the GPU to plan for (default: %(default)s)")
-    parser.add_argument("--warmup", type=int, default=2, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=4, help="steps that are timed")
+    add_step_counts(parser, warmup=2, steps=4)
     parser.add_argument("--verbose", action="store_true", help="show weft's log")
     arguments = parse_arguments(parser)
 

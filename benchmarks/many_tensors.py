@@ -9,7 +9,6 @@ Exits 1 if any of them takes 3 s or more.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from measure import WORKLOADS, parse_arguments, write_tokens
+from measure import WORKLOADS, parse_arguments, read_json_lines, write_tokens
 
 LIMIT_S = 3
 TINY = {
@@ -57,7 +56,7 @@ def measure(arguments: argparse.Namespace, folder: Path) -> dict[str, float]:
         "inspect the export": seconds_of(arguments.weft, "inspect", folder / "hub", "--json"),
     }
     seconds_of(*train, f"--run.dir={run}", "--run.stop-at=3", "--checkpoint.every=1")
-    last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+    last = read_json_lines(run / "metrics.jsonl")[-1]
     print(f"{'one step, no save':<20}{plain:6.2f} s")
     return {**times, "checkpoint_stall_s": last["checkpoint_stall_s"]}
 

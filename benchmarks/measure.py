@@ -1,8 +1,10 @@
 """Runs weft and measures it from outside. Shared by the benchmark scripts."""
 
 import argparse
+import configparser
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -36,6 +38,25 @@ class Training:
         return int(max(line[key] for line in self.metrics))
 
 
+def median_speed(metrics: Sequence[Mapping[str, Any]]) -> float:
+    return float(statistics.median(line["tokens_per_s"] for line in metrics))
+
+
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def read_deck(workload: str) -> configparser.ConfigParser:
+    deck = configparser.ConfigParser()
+    deck.read(WORKLOADS / workload / "deck.ini")
+    return deck
+
+
+def add_step_counts(parser: argparse.ArgumentParser, warmup: int, steps: int) -> None:
+    parser.add_argument("--warmup", type=int, default=warmup, help="steps that are not timed")
+    parser.add_argument("--steps", type=int, default=steps, help="steps that are timed")
+
+
 def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """Adds --weft, and gathers each --section.key=value in `overrides`."""
     default = os.environ.get("WEFT", BENCHMARKS.parent / "build/cpu/bin/weft")
@@ -52,7 +73,9 @@ def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     return arguments
 
 
-def observe(command: Sequence[object], is_ready: Callable[[Path], bool]) -> Observation:
+def observe(
+    command: Sequence[object], is_ready: Callable[[Path], bool] = lambda _: True
+) -> Observation:
     """Runs a command to completion, polling `is_ready` with the path of its output file."""
     words = [str(word) for word in command]
     with tempfile.NamedTemporaryFile() as log:
@@ -109,7 +132,7 @@ def train(
         [*command, *options, *arguments.overrides],
         lambda _: metrics.exists() and metrics.stat().st_size > 0,
     )
-    return Training(process, [json.loads(line) for line in metrics.read_text().splitlines()])
+    return Training(process, read_json_lines(metrics))
 
 
 def train_on_random_tokens(

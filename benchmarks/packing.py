@@ -16,7 +16,6 @@ only to its longest row.
 """
 
 import argparse
-import configparser
 import gc
 import json
 import tempfile
@@ -28,7 +27,7 @@ from typing import Any
 
 import numpy as np
 
-from measure import WORKLOADS, parse_arguments, train, write_tokens
+from measure import WORKLOADS, add_step_counts, parse_arguments, read_deck, train, write_tokens
 
 ROW = "{:<12}{:<26}{:<14}{:>14}{:>14}"
 SIGMA = 0.8
@@ -48,8 +47,7 @@ class Task:
 
 
 def batch_shape(workload: str) -> tuple[int, int]:
-    deck = configparser.ConfigParser()
-    deck.read(WORKLOADS / workload / "deck.ini")
+    deck = read_deck(workload)
     return deck.getint("train", "global-batch"), deck.getint("data", "sequence-length")
 
 
@@ -200,8 +198,7 @@ def main() -> None:
     parser.add_argument("parts", nargs="+", choices=["rows", "bert", "documents"])
     parser.add_argument("--program", choices=["weft", "transformers"], help="only this one")
     parser.add_argument("--decoder", default="llama-1b", help="a workload (default: %(default)s)")
-    parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=8, help="steps that are timed")
+    add_step_counts(parser, warmup=3, steps=8)
     parser.add_argument("--verbose", action="store_true", help="show weft's log")
     arguments = parse_arguments(parser)
 

@@ -10,7 +10,6 @@ Attention is cuDNN's, as in torch_baseline.py, and nothing is recomputed.
 """
 
 import argparse
-import configparser
 import json
 import statistics
 import time
@@ -21,7 +20,7 @@ import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from measure import GIB, WORKLOADS
+from measure import GIB, WORKLOADS, add_step_counts, read_deck
 
 
 def build(arguments: argparse.Namespace, rank: int) -> Any:
@@ -39,15 +38,13 @@ def build(arguments: argparse.Namespace, rank: int) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload")
-    parser.add_argument("--warmup", type=int, default=2, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=4, help="steps that are timed")
+    add_step_counts(parser, warmup=2, steps=4)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--eager", action="store_true", help="do not compile")
     parser.add_argument("--set", action="append", default=[], help="KEY=VALUE of config.json")
     parser.add_argument("--length", type=int, help="in place of the deck's sequence length")
     arguments = parser.parse_args()
-    deck = configparser.ConfigParser()
-    deck.read(WORKLOADS / arguments.workload / "deck.ini")
+    deck = read_deck(arguments.workload)
     length = arguments.length or deck.getint("data", "sequence-length")
     samples, micro = deck.getint("train", "global-batch"), deck.getint("train", "micro-batch")
 

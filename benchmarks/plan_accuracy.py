@@ -16,7 +16,6 @@ what the libraries may take, or if the planned speed on one GPU is over 10% out.
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import threading
@@ -25,7 +24,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from measure import GIB, WORKLOADS, parse_arguments, train_on_random_tokens
+from measure import (
+    GIB,
+    WORKLOADS,
+    add_step_counts,
+    median_speed,
+    parse_arguments,
+    read_json_lines,
+    train_on_random_tokens,
+)
 
 MEMORY_TOLERANCE, SPEED_TOLERANCE = 0.03, 0.1
 # The allowance for memory that weft does not count. On a GPU that is the CUDA context and
@@ -65,8 +72,7 @@ def watching_gpus() -> Iterator[list[int]]:
 def measure(name: str, arguments: argparse.Namespace) -> tuple[Path, Metrics, int | None]:
     """Returns a run's deck, its metrics, and its peak memory as the system measured it."""
     if not (WORKLOADS / name / "deck.ini").is_file() or Path(name, "metrics.jsonl").is_file():
-        lines = Path(name, "metrics.jsonl").read_text().splitlines()
-        return Path(name, "deck.ini"), [json.loads(line) for line in lines], None
+        return Path(name, "deck.ini"), read_json_lines(Path(name, "metrics.jsonl")), None
     deck = WORKLOADS / name / "deck.ini"
     steps = {"train.steps": arguments.warmup + arguments.steps}
     if arguments.gpu == "none":
@@ -100,7 +106,7 @@ def compare(name: str, arguments: argparse.Namespace) -> list[str]:
         if not -slack <= system - count <= slack + LIBRARY_BYTES["cpu" if on_cpu else "gpu"]:
             faults.append(f"{name}: weft counts {count} bytes, and the system {system}")
 
-    speed = statistics.median(line["tokens_per_s"] for line in metrics[arguments.warmup :])
+    speed = median_speed(metrics[arguments.warmup :])
     planned = plan["estimated"]["tokens_per_s"]
     error = planned / speed - 1
     print(ROW.format(name, *cells, f"{speed:,.0f}", f"{planned:,.0f}", f"{error:+.1%}"), flush=True)
@@ -115,8 +121,7 @@ def main() -> None:
     parser.add_argument("--planner", help="the executable that plans (default: --weft)")
     parser.add_argument("--gpu", default="h100", help="as for weft plan (default: %(default)s)")
     parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=3, help="steps that are timed")
+    add_step_counts(parser, warmup=3, steps=3)
     arguments = parse_arguments(parser)
 
     print(ROW.format(*HEADINGS, *SPEED_HEADINGS), flush=True)

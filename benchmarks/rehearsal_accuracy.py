@@ -8,11 +8,10 @@ Exits 1 if a rehearsed speed is over 1% from the median of the trained steps aft
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 
-from measure import WORKLOADS, parse_arguments, train_on_random_tokens
+from measure import WORKLOADS, median_speed, parse_arguments, train_on_random_tokens
 
 TOLERANCE = 0.01
 STARTING_STEPS = 5
@@ -30,7 +29,7 @@ def main() -> int:
     for workload in arguments.workloads:
         settings = {"train.steps": arguments.steps, "checkpoint.every": "off"}
         metrics = train_on_random_tokens(arguments, workload, settings).metrics
-        trained = statistics.median(line["tokens_per_s"] for line in metrics[STARTING_STEPS:])
+        trained = median_speed(metrics[STARTING_STEPS:])
         command = [arguments.weft, "rehearse", WORKLOADS / workload / "deck.ini", "--ranks=1"]
         output = subprocess.check_output([*command, "--json", *arguments.overrides], text=True)
         rehearsed = json.loads(output.splitlines()[-1])["tokens_per_s"]

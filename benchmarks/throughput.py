@@ -12,13 +12,22 @@ launch, so it includes start-up and compilation.
 """
 
 import argparse
-import configparser
 import json
 import statistics
 import sys
 from dataclasses import dataclass
 
-from measure import BENCHMARKS, GIB, WORKLOADS, observe, parse_arguments, train_on_random_tokens
+from measure import (
+    BENCHMARKS,
+    GIB,
+    WORKLOADS,
+    add_step_counts,
+    median_speed,
+    observe,
+    parse_arguments,
+    read_deck,
+    train_on_random_tokens,
+)
 
 ROW = "{:<16}{:<9}{:>10}{:>10}{:>10}{:>14}{:>11}"
 HEADINGS = ("workload", "program", "tokens/s", "TFLOP/s", "peak GiB", "first step s", "weft/torch")
@@ -37,8 +46,7 @@ def runs_on_cpu(workload: str) -> bool:
 
 
 def tokens_per_step(workload: str) -> int:
-    deck = configparser.ConfigParser()
-    deck.read(WORKLOADS / workload / "deck.ini")
+    deck = read_deck(workload)
     return deck.getint("train", "global-batch") * deck.getint("data", "sequence-length")
 
 
@@ -50,7 +58,7 @@ def measure_weft(workload: str, arguments: argparse.Namespace) -> Figures:
     timed = run.metrics[arguments.warmup :]
     peak = run.process.resident_bytes if runs_on_cpu(workload) else run.peak("device_bytes")
     return Figures(
-        statistics.median(line["tokens_per_s"] for line in timed),
+        median_speed(timed),
         statistics.median(line["tflops"] for line in timed),
         peak / GIB,
         run.process.ready_s,
@@ -83,8 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=sorted(p.name for p in WORKLOADS.iterdir()))
     parser.add_argument("--weft-only", "--no-peer", action="store_true", help="skip PyTorch")
-    parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=8, help="steps that are timed")
+    add_step_counts(parser, warmup=3, steps=8)
     parser.add_argument("--rounds", type=int, default=1, help="how often the programs alternate")
     parser.add_argument("--verbose", action="store_true", help="show weft's log")
     arguments = parse_arguments(parser)

@@ -11,7 +11,6 @@ Prints one JSON line. family_speed.py compares it with weft.
 """
 
 import argparse
-import configparser
 import contextlib
 import functools
 import gc
@@ -31,7 +30,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from measure import GIB, WORKLOADS
+from measure import GIB, WORKLOADS, add_step_counts, read_deck
 
 
 def choose_sdpa(config: Any, length: int, arguments: argparse.Namespace) -> SDPBackend:
@@ -148,8 +147,7 @@ def release_memory() -> None:
 class Baseline:
     def __init__(self, config: Any, delta_rule: DeltaRule, arguments: argparse.Namespace) -> None:
         self.config, self.delta_rule, self.arguments = config, delta_rule, arguments
-        deck = configparser.ConfigParser()
-        deck.read(WORKLOADS / arguments.workload / "deck.ini")
+        deck = read_deck(arguments.workload)
         self.length = deck.getint("data", "sequence-length")
         self.batch = deck.getint("train", "global-batch")
         self.micro_batch = deck.getint("train", "micro-batch")
@@ -245,8 +243,7 @@ def main() -> None:
         "--paced", action="store_true", help="wait for a line before compiling and before timing"
     )
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--warmup", type=int, default=3, help="steps that are not timed")
-    parser.add_argument("--steps", type=int, default=8, help="steps that are timed")
+    add_step_counts(parser, warmup=3, steps=8)
     arguments = parser.parse_args()
 
     torch.manual_seed(0)

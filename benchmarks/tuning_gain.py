@@ -23,7 +23,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from measure import launch_environment, observe, parse_arguments
+from measure import launch_environment, observe, parse_arguments, read_json_lines
 
 BATCH = 4
 REPEATED_STEPS = 3
@@ -53,10 +53,6 @@ every = 1
 keep-every = {repeated}
 """
 Row = dict[str, Any]
-
-
-def read_rows(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 def turn(role: str, content: str) -> list[Row]:
@@ -103,8 +99,8 @@ def command(arguments: argparse.Namespace, name: str, deck: Path, run: str) -> l
 
 
 def train_and_validate(arguments: argparse.Namespace, deck: Path) -> Row:
-    observe(command(arguments, "train", deck, "whole"), lambda _: True)
-    return read_rows(deck.parent / "whole/metrics.jsonl")[-1]
+    observe(command(arguments, "train", deck, "whole"))
+    return read_json_lines(deck.parent / "whole/metrics.jsonl")[-1]
 
 
 def resumes_exactly(arguments: argparse.Namespace, deck: Path) -> bool:
@@ -119,7 +115,7 @@ def resumes_exactly(arguments: argparse.Namespace, deck: Path) -> bool:
         while process.poll() is None and not any(killed.glob("checkpoints/step-*")):
             time.sleep(0.005)
         process.kill()
-    observe(words, lambda _: True)
+    observe(words)
     shards = sorted((whole / f"checkpoints/step-{last:08}").glob("shard-*"))
     is_same = all(s.read_bytes() == (killed / s.relative_to(whole)).read_bytes() for s in shards)
     return process.returncode < 0 and bool(shards) and is_same
@@ -136,12 +132,12 @@ def main() -> None:
     out, model = arguments.out.resolve(), arguments.model.resolve()
 
     steps, count = arguments.steps, arguments.steps * BATCH + arguments.held_out
-    rows = sorted(read_rows(arguments.gsm8k / "train.jsonl"), key=lambda row: len(str(row)))
+    rows = sorted(read_json_lines(arguments.gsm8k / "train.jsonl"), key=lambda row: len(str(row)))
     rows = random.Random(0).sample(rows[: 2 * count], 2 * count)
 
     chats = conversations(rows[:count])
     deck = write_run(out / "lora", chats, steps, model=model, task="causal", lr=1e-3)
-    scored = observe(command(arguments, "eval", deck, "whole"), lambda _: True)
+    scored = observe(command(arguments, "eval", deck, "whole"))
     before = json.loads(scored.output.splitlines()[-1])["loss"]
     after = train_and_validate(arguments, deck)["valid_loss"]
     checks = [after < before, resumes_exactly(arguments, deck)]

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <vector>
 
+#include "base/clock.h"
 #include "kernels/device.h"
 #include "kernels/elementwise.h"
 #include "kernels/random.h"
@@ -28,8 +29,7 @@ double seconds_of(Stream& stream, const Work& work) {
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < repeats; ++i) work();
     stream.device().synchronize();
-    times.push_back(
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    times.push_back(seconds_since(start));
   }
   std::sort(times.begin() + 3, times.end());
   return times[5] / repeats;
