@@ -1,6 +1,5 @@
 """What a published folder may hold besides the plain model, and what an export keeps of it."""
 
-import json
 import shutil
 
 import numpy as np
@@ -8,14 +7,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from harness import assert_identical, weft
-from harness.models import VOCABULARY, config_in, edited_weights, load_strictly
+from harness.models import VOCABULARY, config_in, edit_config, edited_weights, load_strictly
 
 UNTRAINED = {"optimizer.lr": 0}
 GROWN = VOCABULARY + 200  # The second tensor-parallel shard has old and new rows.
-
-
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps({**config_in(folder), **changes}))
 
 
 @pytest.fixture

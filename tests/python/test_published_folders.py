@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 import tokenizer_kinds as kinds
 from harness import weft
-from harness.models import config_in, edited_weights, load_strictly, write_model
+from harness.models import config_in, edit_config, edited_weights, load_strictly, write_model
 from harness.recent_models import RECENT
 from test_tokenizer import hard_texts, tokenize, write_rows
 
@@ -36,10 +36,6 @@ WRAPPERS = {
     "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_TOWER}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_TOWER}),
 }
-
-
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
 
 
 def write_multimodal(folder, wrapper):

@@ -78,6 +78,10 @@ def config_in(folder: Path) -> Any:
     return json.loads((folder / "config.json").read_text())
 
 
+def edit_config(folder: Path, **changes: Any) -> None:
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | changes))
+
+
 def write_model(folder: Path, family: str, max_shard_size: str = "5GB", **changes: Any) -> Path:
     """Has transformers save a seeded model. Its biases are not 0, nor its norm weights 1."""
     import torch
