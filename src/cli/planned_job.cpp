@@ -62,8 +62,8 @@ void count_data(const Settings& settings, Job& job) {
     }
   }
   if (!train.tokens) return;
-  const int64_t length =
-      job.mean_length ? std::llround(*job.mean_length) : settings.data.sequence_length;
+  const int64_t full_length = job.options.sample_sequences * settings.data.sequence_length;
+  const int64_t length = job.mean_length ? std::llround(*job.mean_length) : full_length;
   job.steps =
       settings.data.batch_ramp.step_after(0, divide_up(*train.tokens, length), train.global_batch);
 }

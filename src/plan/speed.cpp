@@ -102,8 +102,8 @@ Speed play_schedule(const Job& job, std::span<const StageTimeline> stages) {
         std::max(speed.step_seconds, lead + played.ends[stage] + stages[stage].after);
   }
   if (layout.pipeline > 1) speed.bubble = 1 - work / layout.pipeline / speed.step_seconds;
-  speed.tokens_per_s =
-      static_cast<double>(job.global_batch() * options.sequence_length) / speed.step_seconds;
+  const int64_t tokens = job.global_batch() * options.sample_sequences * options.sequence_length;
+  speed.tokens_per_s = static_cast<double>(tokens) / speed.step_seconds;
   const double flops = speed.tokens_per_s *
                        flops_per_token(options.config, options.sequence_length) / layout.ranks();
   speed.tflops = flops / 1e12;

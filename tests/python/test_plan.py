@@ -211,6 +211,15 @@ def test_own_figures_replace_the_data_sheets(bare_deck):
     assert plan(bare_deck, 8)["estimated"]["step_s"] < named["estimated"]["step_s"]
 
 
+def test_both_sequences_of_a_pair_count_as_tokens():
+    step_tokens = 4 * 2 * 2048
+    options = f"--model.path={INPUT}/models/llama-3-8b/config.json", "--train.global-batch=4"
+    options += "--train.epochs=", f"--train.tokens={100 * step_tokens}"
+    speed = plan(INPUT / "llama-3-8b-dpo.ini", 1, *options)["estimated"]
+    assert speed["tokens_per_s"] * speed["step_s"] == pytest.approx(step_tokens)
+    assert speed["run_s"] / speed["step_s"] == pytest.approx(100)
+
+
 def test_nccls_buffers_lower_the_limit():
     deck = REPOSITORY / "input/deepseek-moe-16b.ini"
     small = "--model.set=num_hidden_layers=2", "--train.global-batch=8"
