@@ -73,7 +73,9 @@ std::optional<SourceFile> identify(const fs::path& path) {
 /// What the run itself writes is never its data.
 bool is_run_output(const fs::path& path, const DataOptions& options) {
   const bool is_data = identify(path).has_value();
-  const bool may_be_output = !is_data || path.filename().string().starts_with("metrics");
+  const std::string name = path.filename();
+  const bool may_be_output =
+      !is_data || name.starts_with("metrics") || name == "reference-scores.bin";
   return (may_be_output && belongs_to_run(path, options.run_dir)) ||
          (!is_data && lies_in(path, options.cache_folder));
 }

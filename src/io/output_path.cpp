@@ -16,10 +16,11 @@ namespace {
 namespace fs = std::filesystem;
 
 /// How the paths that a run writes begin, relative to its folder.
-constexpr std::array run_prefixes = {
-    "checkpoints/step-",     "checkpoints/damaged-", "metrics.jsonl",
-    "metrics-dropped.jsonl", "events.out.tfevents.", "deck.ini",
-    "deck-in-effect.ini",    "earlier-runs/",        "faulty-nodes"};
+constexpr std::array run_prefixes = {"checkpoints/step-",    "checkpoints/damaged-",
+                                     "metrics.jsonl",        "metrics-dropped.jsonl",
+                                     "events.out.tfevents.", "deck.ini",
+                                     "deck-in-effect.ini",   "earlier-runs/",
+                                     "faulty-nodes",         "reference-scores.bin"};
 
 /// The path with every link followed, as far as it exists.
 fs::path real_path(const fs::path& path) {

@@ -163,7 +163,8 @@ TEST_CASE_METHOD(Tree, "** and folders recurse") {
   options.run_dir = path("t/run");
   options.cache_folder = path("t/run/cache");
   for (const char* name :
-       {"metrics.jsonl", "metrics-dropped.jsonl", "deck.ini", "cache/a.tokens"}) {
+       {"metrics.jsonl", "metrics-dropped.jsonl", "deck.ini", "cache/a.tokens",
+        "reference-scores.bin", "checkpoints/step-00000001/reference-scores.bin"}) {
     folder.write(std::string("t/run/") + name, "the run's own");
   }
   CHECK(letters("t") == "abc");
