@@ -124,7 +124,7 @@ RehearsedRank::RehearsedRank(Job job, int rank, Device& device, const RankCondit
 }
 
 int64_t RehearsedRank::extra_bytes(const EngineOptions& options) {
-  const RowLayout rows(Mesh(options.layout, 0), options.micro_batch, options.sequence_length);
+  const RowLayout rows = options.full_rows(Mesh(options.layout, 0));
   return round_up(rows.own_rows * options.config.moe.experts * size_of(DType::fp32),
                   Arena::alignment);
 }
