@@ -26,11 +26,6 @@ void grouped_input_gradient(Stream& stream, const Tensor& offsets, const Factor&
                             const Factor& weights, const Tensor& d_x,
                             const ActivationPass& pass = {});
 
-/// d_weights[e] += d_out[rows of e]^T x[rows of e], in fp32. The gradient of an expert without rows
-/// is not touched.
-void add_grouped_weight_gradient(Stream& stream, const Tensor& offsets, const Factor& x,
-                                 const Factor& d_out, const Tensor& d_weights);
-
 /// The operands of one weight gradient.
 struct GradientTerm {
   Tensor offsets;
@@ -38,8 +33,9 @@ struct GradientTerm {
   Factor d_out;
 };
 
-/// Adds one or two weight gradients. Where it can, it reads and writes `d_weights` only once. With
-/// `overwrites`, the sum starts from zero, for every expert.
+/// d_weights[e] += d_out[rows of e]^T x[rows of e], in fp32, for one or two terms. Where it can, it
+/// reads and writes `d_weights` only once. The gradient of an expert without rows is not touched,
+/// but with `overwrites` the sum starts from zero for every expert.
 void add_grouped_weight_gradients(Stream& stream, std::initializer_list<GradientTerm> terms,
                                   const Tensor& d_weights, bool overwrites = false);
 

@@ -135,11 +135,6 @@ void grouped_input_gradient(Stream& stream, const Tensor& offsets, const Factor&
                 checked_call(Product::input_gradient, offsets, d_out, weights, d_x), pass);
 }
 
-void add_grouped_weight_gradient(Stream& stream, const Tensor& offsets, const Factor& x,
-                                 const Factor& d_out, const Tensor& d_weights) {
-  add_grouped_weight_gradients(stream, {GradientTerm{offsets, x, d_out}}, d_weights);
-}
-
 void add_grouped_weight_gradients(Stream& stream, std::initializer_list<GradientTerm> terms,
                                   const Tensor& d_weights, bool overwrites) {
   std::vector<GroupedCall> calls;

@@ -82,7 +82,7 @@ Products on_device(const Layer& layer, Spacing spacing) {
   const DeviceMatrix d_weights(DType::fp32, layer.weights, spacing);
   kernels::grouped_forward(stream(), offsets, x, weights, out);
   kernels::grouped_input_gradient(stream(), offsets, d_out, weights, d_x);
-  kernels::add_grouped_weight_gradient(stream(), offsets, x, d_out, d_weights);
+  kernels::add_grouped_weight_gradients(stream(), {{offsets, x, d_out}}, d_weights);
   return {out.download(), d_x.download(), d_weights.download()};
 }
 
@@ -124,7 +124,7 @@ Products in_fp8(Layer layer) {
   const DeviceMatrix d_weights(DType::fp32, layer.weights);
   kernels::grouped_forward(stream(), offsets, x, weights, out);
   kernels::grouped_input_gradient(stream(), offsets, d_out, weights, d_x);
-  kernels::add_grouped_weight_gradient(stream(), offsets, x, d_out, d_weights);
+  kernels::add_grouped_weight_gradients(stream(), {{offsets, x, d_out}}, d_weights);
   return {out.download(), d_x.download(), d_weights.download()};
 }
 
