@@ -18,8 +18,7 @@ namespace weft::host {
 ///   lanes          The floats in a vector.
 ///   panel_vectors  The width of a panel of B, whose product with a strip of A fills the registers.
 ///   block_cols     The width of a block of B, which stays in the L2 cache while every strip of A
-///   is
-///                  multiplied by it.
+///                  is multiplied by it.
 template <class Isa>
 class PackedSgemm {
  public:
