@@ -210,6 +210,13 @@ WEFT_DEVICE float power_of_two(float x) {
   return result;
 }
 
+// These list consecutive sums, from s[i] on, as operands that an asm statement updates.
+#define WEFT_EIGHT(s, i)                                                                      \
+  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), \
+      "+f"(s[i + 6]), "+f"(s[i + 7])
+#define WEFT_THIRTY_TWO(s, i) \
+  WEFT_EIGHT(s, i), WEFT_EIGHT(s, i + 8), WEFT_EIGHT(s, i + 16), WEFT_EIGHT(s, i + 24)
+
 constexpr const char* refused_matrix = "the driver cannot make a TMA descriptor for a matrix";
 
 inline const char* last_fault() {

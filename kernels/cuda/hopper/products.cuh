@@ -140,17 +140,13 @@ struct InTile {
 using Plain = InTile<false>;
 using Transposed = InTile<true>;
 
-#define WEFT_EIGHT(s, i)                                                                      \
-  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), \
-      "+f"(s[i + 6]), "+f"(s[i + 7])
-#define WEFT_SUMS(s) WEFT_EIGHT(s, 0), WEFT_EIGHT(s, 8), WEFT_EIGHT(s, 16), WEFT_EIGHT(s, 24)
 #define WEFT_WGMMA_OF(type, rest, ...)                                                           \
   asm volatile(                                                                                  \
       "{\n.reg .pred adds;\nsetp.ne.b32 adds, %32, 0;\n"                                         \
       "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                                \
       " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "            \
       "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " rest ";\n}" \
-      : WEFT_SUMS(sums.values)                                                                   \
+      : WEFT_THIRTY_TWO(sums.values, 0)                                                          \
       : "r"(int{adds}), "l"(right.descriptor(slice, !B)), "n"(int{!B}), __VA_ARGS__)
 #define WEFT_WGMMA(...)                      \
   if constexpr (std::is_same_v<T, __half>) { \
@@ -190,7 +186,7 @@ WEFT_DEVICE void multiply_slice(Accumulator (&sums)[1], const Left& left, Right 
       "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "   \
       "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "   \
       "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, " rest ";\n}"                    \
-      : WEFT_SUMS(sums[0].values), WEFT_SUMS(sums[1].values)                                    \
+      : WEFT_THIRTY_TWO(sums[0].values, 0), WEFT_THIRTY_TWO(sums[1].values, 0)                  \
       : "r"(int{adds}), "l"(right.descriptor(slice, !B)), "n"(int{!B}), __VA_ARGS__)
 
 template <class T, bool B>
@@ -209,8 +205,6 @@ WEFT_DEVICE void multiply_slice(Accumulator (&sums)[2], InTile<A> left, InTile<B
 
 #undef WEFT_WGMMA
 #undef WEFT_WGMMA_OF
-#undef WEFT_SUMS
-#undef WEFT_EIGHT
 
 /// Pins an Accumulator, a Fragment or an array of either.
 template <class Registers>

@@ -54,17 +54,13 @@ struct WideOperand {
 #define WEFT_SUMS_160 WEFT_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
 #define WEFT_SUMS_176 WEFT_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define WEFT_SUMS_192 WEFT_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define WEFT_EIGHT(s, i)                                                                      \
-  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), \
-      "+f"(s[i + 6]), "+f"(s[i + 7])
-#define WEFT_THIRD(s, i) \
-  WEFT_EIGHT(s, i), WEFT_EIGHT(s, i + 8), WEFT_EIGHT(s, i + 16), WEFT_EIGHT(s, i + 24)
-#define WEFT_WGMMA_OF(type, width)                                                               \
-  asm volatile(                                                                                  \
-      "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" WEFT_SUMS_##width \
-      "}, %96, %97, 1, 1, 1, %98, %99;"                                                          \
-      : WEFT_THIRD(sums.values, 0), WEFT_THIRD(sums.values, 32), WEFT_THIRD(sums.values, 64)     \
-      : "l"(left.descriptor(slice)), "l"(right.descriptor(slice)), "n"(int{A}), "n"(int{B}))
+#define WEFT_WGMMA_OF(type, width)                                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type       \
+               " {" WEFT_SUMS_##width "}, %96, %97, 1, 1, 1, %98, %99;"                  \
+               : WEFT_THIRTY_TWO(sums.values, 0), WEFT_THIRTY_TWO(sums.values, 32),      \
+                 WEFT_THIRTY_TWO(sums.values, 64)                                        \
+               : "l"(left.descriptor(slice)), "l"(right.descriptor(slice)), "n"(int{A}), \
+                 "n"(int{B}))
 #define WEFT_WGMMA(width)                                              \
   if constexpr (Width == width && std::is_same_v<T, portable::Fp16>) { \
     WEFT_WGMMA_OF("f16", width);                                       \
@@ -92,8 +88,6 @@ WEFT_DEVICE void multiply_slice(WideSums<Width>& sums, WideOperand<A> left, Wide
 
 #undef WEFT_WGMMA
 #undef WEFT_WGMMA_OF
-#undef WEFT_THIRD
-#undef WEFT_EIGHT
 
 /// Calls `body` with the least width that holds `cols` columns as its template argument. That width
 /// is a multiple of `Unit`.

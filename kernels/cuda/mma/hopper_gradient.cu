@@ -16,10 +16,6 @@ constexpr int threads = 2 * hopper::group_size;
 constexpr int stages = 3;
 static_assert(sizeof(Tile) == panel_bytes);
 
-#define WEFT_EIGHT(s, i)                                                                      \
-  "+f"(s[i]), "+f"(s[i + 1]), "+f"(s[i + 2]), "+f"(s[i + 3]), "+f"(s[i + 4]), "+f"(s[i + 5]), \
-      "+f"(s[i + 6]), "+f"(s[i + 7])
-
 /// Starts sums = a b^T, for one step's E5M2 and E4M3 panels.
 WEFT_DEVICE void multiply_fp8(Accumulator& sums, const Tile& a, const Tile& b) {
 #pragma unroll
@@ -29,14 +25,11 @@ WEFT_DEVICE void multiply_fp8(Accumulator& sums, const Tile& a, const Tile& b) {
         "wgmma.mma_async.sync.aligned.m64n64k32.f32.e5m2.e4m3"
         " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "
         "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, %32, %33, adds, 1, 1;\n}"
-        : WEFT_EIGHT(sums.values, 0), WEFT_EIGHT(sums.values, 8), WEFT_EIGHT(sums.values, 16),
-          WEFT_EIGHT(sums.values, 24)
+        : WEFT_THIRTY_TWO(sums.values, 0)
         : "l"(hopper::Plain{a}.descriptor(slice, /*down=*/false)),
           "l"(hopper::Transposed{b}.descriptor(slice, /*down=*/false)), "r"(slice));
   }
 }
-
-#undef WEFT_EIGHT
 
 __global__ __launch_bounds__(threads, 2) void add_tile(const __grid_constant__ Problem problem) {
   extern __shared__ char unaligned[];
