@@ -5,11 +5,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <deque>
 #include <random>
 
+#include "benchmarks/kernels/timing.h"
 #include "kernels/activation.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/elementwise.h"
@@ -81,17 +81,10 @@ class Bench {
   /// Returns the median GB/s of five trials, after one warm-up trial.
   double rate(int64_t bytes, const Work& work) {
     const int repeats = built_for_gpu() ? 20 : 2;
-    std::vector<double> rates;
-    for (int trial = 0; trial < 6; ++trial) {
-      const auto start = std::chrono::steady_clock::now();
-      for (int i = 0; i < repeats; ++i) work(device_.compute());
-      device_.synchronize();
-      const std::chrono::duration<double, std::nano> time =
-          std::chrono::steady_clock::now() - start;
-      rates.push_back(static_cast<double>(bytes * repeats) / time.count());
-    }
-    std::sort(rates.begin() + 1, rates.end());
-    return rates[3];
+    Stream& stream = device_.compute();
+    const double seconds = seconds_of(
+        stream, [&] { work(stream); }, repeats, /*warm_ups=*/1);
+    return 1e-9 * static_cast<double>(bytes) / seconds;
   }
 
   std::string word_;

@@ -1,4 +1,4 @@
-// What the benchmarks of compute-bound kernels share.
+// What the benchmarks of kernels share.
 #pragma once
 
 #include <algorithm>
@@ -20,19 +20,19 @@ inline Buffer random_rows(Stream& stream, int64_t rows, int64_t cols, float devi
   return out;
 }
 
-/// Returns the median seconds of five trials, after three in which GEMMs are tuned.
+/// Returns the median seconds of a call in five trials of `repeats` calls. By default, enough
+/// trials come before those for GEMMs to be tuned.
 template <class Work>
-double seconds_of(Stream& stream, const Work& work) {
-  constexpr int repeats = 10;
+double seconds_of(Stream& stream, const Work& work, int repeats = 10, int warm_ups = 3) {
   std::vector<double> times;
-  for (int trial = 0; trial < 8; ++trial) {
+  for (int trial = 0; trial < warm_ups + 5; ++trial) {
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < repeats; ++i) work();
     stream.device().synchronize();
     times.push_back(seconds_since(start));
   }
-  std::sort(times.begin() + 3, times.end());
-  return times[5] / repeats;
+  std::sort(times.begin() + warm_ups, times.end());
+  return times[warm_ups + 2] / repeats;
 }
 
 }  // namespace weft
