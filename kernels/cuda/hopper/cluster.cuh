@@ -55,18 +55,10 @@ WEFT_DEVICE void start_sharing(void* to, const CUtensorMap& stack, Corner corner
       : "memory");
 }
 
-/// These two write a box of floats, as far as it lies in its matrix. See wait_for_additions.
+/// Writes a box of floats, as far as it lies in its matrix. See wait_for_additions.
 WEFT_DEVICE void start_storing(const CUtensorMap& stack, Corner corner, const void* from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
-      "cp.async.bulk.commit_group;" ::"l"(&stack),
-      "r"(corner.col), "r"(corner.row), "r"(corner.matrix), "r"(address_of(from))
-      : "memory");
-}
-
-WEFT_DEVICE void start_adding(const CUtensorMap& stack, Corner corner, const void* from) {
-  asm volatile(
-      "cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3}], [%4];\n"
       "cp.async.bulk.commit_group;" ::"l"(&stack),
       "r"(corner.col), "r"(corner.row), "r"(corner.matrix), "r"(address_of(from))
       : "memory");

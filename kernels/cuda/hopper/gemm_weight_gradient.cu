@@ -1,6 +1,7 @@
 // The experts' weight gradient. With few rows for each expert, it is bound by reading and writing
-// its fp32 sums. This kernel therefore takes two micro-batches at once, and adds to the sums with
-// reductions that it does not wait for. Each sum gets one reduction, so results repeat bit for bit.
+// its fp32 sums. This kernel therefore takes two micro-batches at once, and one warpgroup stores
+// its piece and loads the next one's sums while the other multiplies. TMA's reductions would be
+// slower, because the L2 cache adds less than 1 TB/s of floats.
 #include "kernels/cuda/hopper/gemm.cuh"
 
 namespace weft::hopper {
@@ -19,6 +20,15 @@ Stack windows_of(Tensor matrix) {
   return {matrix, count, 1};
 }
 
+/// A predicate in place of a branch keeps all of a thread's loads in flight together.
+WEFT_DEVICE void load_pair_or_zeros(float* to, const float* from, int col, int cols) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.lt.s32 p, %3, %4;\nmov.f32 %0, 0f00000000;\nmov.f32 %1, 0f00000000;\n"
+      "@p ld.global.cs.L2::128B.v2.f32 {%0, %1}, [%2];\n}"
+      : "=&f"(to[0]), "=&f"(to[1])
+      : "l"(from), "r"(col), "r"(cols));
+}
+
 template <class T>
 struct GradientProblem {
   using Type = T;
@@ -33,9 +43,15 @@ struct GradientProblem {
   int out;
   int in;
   bool overwrites;
+  const float* earlier;  ///< The sums again, for plain loads.
+  int64_t stride;
 
   __host__ __device__ int pairs() const { return parts_of(out, cluster_blocks * work_rows); }
   __host__ __device__ int parts() const { return parts_of(in, widest_product); }
+
+  WEFT_DEVICE const float* row_of(const Work& work, int row) const {
+    return earlier + (int64_t{work.expert} * out + work.row + row) * stride + work.col;
+  }
 
   template <class Post>
   WEFT_DEVICE void list(const Post& post) const {
@@ -90,9 +106,19 @@ struct GradientProblem {
   }
 
   template <int Width>
-  WEFT_DEVICE void start(const Work& /*work*/, WideSums<Width> (&terms)[2]) const {
+  WEFT_DEVICE void start(const Work& work, WideSums<Width> (&terms)[2]) const {
+    const int thread = threadIdx.x % group_size;
 #pragma unroll
-    for (int i = 0; i < Width; ++i) terms[i % 2].values[i / 2] = 0;
+    for (int part = 0; part < 4; ++part) {
+      const int row = part / 2 * tile_edge + Accumulator::row(thread, part % 2 * 2);
+      const int cols = !overwrites && work.row + row < out ? work.cols : 0;
+      const float* from = row_of(work, row) + Accumulator::col(thread, 0);
+#pragma unroll
+      for (int col = 0; col < Width; col += 8) {
+        float* to = terms[part / 2].values + col / 2 + part % 2 * 2;
+        load_pair_or_zeros(to, from + col, col, cols);
+      }
+    }
   }
 
   /// Each warp passes its own rows through shared memory, in boxes of 16 x 32.
@@ -120,8 +146,7 @@ struct GradientProblem {
       __syncwarp();
       if (!is_elected()) continue;
       const Corner corner{first.col + col, first.row + half * tile_edge, first.matrix};
-      overwrites ? start_storing(sums, corner, staging.bytes + first_row * row_bytes)
-                 : start_adding(sums, corner, staging.bytes + first_row * row_bytes);
+      start_storing(sums, corner, staging.bytes + first_row * row_bytes);
     }
     return {};
   }
@@ -136,7 +161,9 @@ const char* launch(std::span<const SortedTerm> terms, const Tensor& d_weights, b
   GradientProblem<T> problem{.experts = experts,
                              .out = narrow(d_weights.rows / experts),
                              .in = narrow(d_weights.cols),
-                             .overwrites = overwrites};
+                             .overwrites = overwrites,
+                             .earlier = d_weights.as<float>(),
+                             .stride = d_weights.stride};
   for (size_t term = 0; term < terms.size(); ++term) {
     problem.offsets[term] = terms[term].offsets.as<int32_t>();
     if (!describe(problem.d_out[term], windows_of(terms[term].d_out), tile_edge) ||
