@@ -1,10 +1,11 @@
-// weft's own 16-bit GEMMs for Hopper GPUs: those that run an activation function on their results,
-// and those of the experts. All rows are 16-byte aligned and a multiple of 8 elements wide.
+// weft's own 16-bit GEMMs for Hopper GPUs: those that run a function on their results, and those of
+// the experts. All rows are 16-byte aligned and a multiple of 8 elements wide.
 #pragma once
 
 #include <span>
 
 #include "kernels/activation_pass.h"
+#include "kernels/exponentials.h"
 
 namespace weft::hopper {
 
@@ -20,6 +21,7 @@ struct RowProduct {
   /// Its dot products must start at zero. They and a bias's gradient are summed in no fixed order.
   /// A gated activation cannot have the latter.
   kernels::ActivationPass pass;
+  kernels::Exponentials exponentials;  ///< Optional, in bf16 and in place of a pass.
 };
 
 /// The operands of one weight gradient of the experts.

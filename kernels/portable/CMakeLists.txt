@@ -7,7 +7,7 @@ set(sources
   norm_backward.cpp norm_forward.cpp random.cpp rotary.cpp router.cpp row_weights.cpp runtime.cpp
   normalise_matrices.cpp stand_in.cpp sums.cpp update.cpp)
 list(APPEND sources
-  causal_conv.cpp delta_backward.cpp delta_forward.cpp
+  causal_conv.cpp delta_backward.cpp delta_forward.cpp exponentials.cpp
   gates.cpp head_parts.cpp mixed_gemm.cpp pointwise.cpp runs.cpp sharded_norm.cpp
   sigmoid_router.cpp)
 if(WEFT_CUDA)

@@ -12,9 +12,11 @@ struct WeighRows {
   const float* weights;
   Matrix<T> values;
 
-  WEFT_INLINE void operator()(Width<1>, int64_t row, int64_t col) const {
-    T& value = *values.at(row, col);
-    value = round_to<T>(to_float(value) * weights[row]);
+  template <int W>
+  WEFT_INLINE void operator()(Width<W>, int64_t row, int64_t col) const {
+    const Floats<W> pack = load<W>(values.at(row, col));
+    const float weight = weights[row];
+    store(values.at(row, col), generate<W>([&](int i) { return pack[i] * weight; }));
   }
 };
 
@@ -27,8 +29,9 @@ void weigh_rows(Stream& stream, const Tensor& weights, const Tensor& in_place) {
   const Launch launch(stream, "weigh_rows", {2 * in_place.bytes(), in_place.size()});
   if (launch.dry()) return;
   with_float_type(in_place.dtype, [&]<class T>(T) {
-    launch_packs<1>(stream, "weigh_rows", {in_place.rows, in_place.cols},
-                    WeighRows<T>{weights.as<float>(), in_place});
+    for_each_pack<wide<T>>(stream, "weigh_rows", {in_place.rows, in_place.cols},
+                           aligned<wide<T>>({in_place}),
+                           WeighRows<T>{weights.as<float>(), in_place});
   });
 }
 

@@ -1,6 +1,7 @@
 #include "kernels/gemm.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/dry_listener.h"
 #include "kernels/elementwise.h"
@@ -91,6 +92,7 @@ hopper::RowProduct row_product(const Gemm& product, const ActivationPass& pass) 
 struct GemmPiece {
   Gemm product;
   ActivationPass pass;
+  int64_t first_row;
   int multiprocessors;
 };
 
@@ -106,7 +108,7 @@ void launch_in_pieces(Stream& stream, std::string_view kernel, const Gemm& produ
     const Sharing::Piece next =
         may_share ? state.sharing.next_piece(kernel, rest) : Sharing::Piece{rest.rows};
     const GemmPiece piece{rows_of(product, first, next.rows), pass.row_range(first, next.rows),
-                          next.multiprocessors};
+                          first, next.multiprocessors};
     Cost cost = cost_of(piece.product);
     cost.bytes += piece.pass.fused_bytes();
     report_shape(stream, piece.product);
@@ -119,6 +121,10 @@ void launch_in_pieces(Stream& stream, std::string_view kernel, const Gemm& produ
   }
 }
 
+int blocks_for(Device& device, int multiprocessors) {
+  return multiprocessors > 0 ? multiprocessors : device.state().backend->multiprocessors();
+}
+
 /// Runs the GEMM and its pass as one kernel, or else does nothing and returns false.
 bool fuse(Stream& stream, const Gemm& product, const ActivationPass& pass) {
   Device& device = stream.device();
@@ -126,9 +132,8 @@ bool fuse(Stream& stream, const Gemm& product, const ActivationPass& pass) {
       suits_own_gemm(device, row_product(product, pass))) {
     launch_in_pieces(stream, "gemm_activation", product, pass,
                      [&](Multiplier&, const GemmPiece& piece) {
-                       const int all = device.state().backend->multiprocessors();
                        run_own_gemm(stream, row_product(piece.product, piece.pass),
-                                    piece.multiprocessors > 0 ? piece.multiprocessors : all);
+                                    blocks_for(device, piece.multiprocessors));
                      });
     return true;
   }
@@ -161,6 +166,27 @@ void gemm(Stream& stream, const Gemm& product, const ActivationPass& pass) {
                      });
   }
   run_pass(stream, pass, product.out);
+}
+
+void multiply_to_exponentials(Stream& stream, const Tensor& x, const Tensor& weights,
+                              const Tensor& out, const Exponentials& exponentials) {
+  const Gemm product{.a = x, .b = weights, .transpose_b = true, .out = out};
+  check_shapes(product);
+  int blocks = 0;
+  launch_in_pieces(stream, "gemm_exponentials", product, {},
+                   [&](Multiplier&, const GemmPiece& piece) {
+                     hopper::RowProduct first = row_product(piece.product, {});
+                     first.exponentials = exponentials.row_range(piece.first_row, first.out.rows);
+                     blocks = blocks_for(stream.device(), piece.multiprocessors);
+                     run_own_gemm(stream, first, blocks);
+                   });
+  // This run almost never has a row to multiply.
+  const Launch launch(stream, "redo_exponentials", {});
+  if (launch.dry()) return;
+  hopper::RowProduct second = row_product(product, {});
+  second.exponentials = exponentials;
+  second.offsets = std::exchange(second.exponentials.redone, {});
+  run_own_gemm(stream, second, blocks);
 }
 
 void scaled_gemm(Stream& stream, const Gemm& product, float scale) {

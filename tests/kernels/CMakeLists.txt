@@ -1,7 +1,7 @@
 weft_tests(kernels OWN_MAIN
   SOURCES main.cpp support.cpp attention_test.cpp elementwise_test.cpp gemm_test.cpp layer_test.cpp
           runtime_test.cpp training_test.cpp grouped_gemm_test.cpp routing_test.cpp fp8_test.cpp
-          activation_pass_test.cpp
+          activation_pass_test.cpp fused_cross_entropy_test.cpp
   LIBRARIES weft_kernels)
 
 if(WEFT_CUDA)

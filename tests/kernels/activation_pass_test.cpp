@@ -2,7 +2,6 @@
 // tests compare with double precision.
 #include "kernels/activation_pass.h"
 
-#include <cmath>
 #include <numeric>
 
 #include "kernels/gemm.h"
@@ -25,13 +24,6 @@ struct Case {
   int64_t depth;
   bool transpose_weights;
 };
-
-/// Returns multiples of 1/16, whose products sum exactly in fp32 in any order.
-HostMatrix coarse(int64_t rows, int64_t cols, uint64_t seed, double most) {
-  HostMatrix matrix = random_matrix(DType::fp32, rows, cols, seed, 16 * most);
-  for (double& value : matrix.values) value = std::round(value) / 16;
-  return matrix;
-}
 
 struct Results {
   std::vector<HostMatrix> rounded;

@@ -111,6 +111,12 @@ void for_each_layout(const std::vector<Shape>& shapes,
   }
 }
 
+HostMatrix coarse(int64_t rows, int64_t cols, uint64_t seed, double most) {
+  HostMatrix matrix = random_matrix(DType::fp32, rows, cols, seed, 16 * most);
+  for (double& value : matrix.values) value = std::round(value) / 16;
+  return matrix;
+}
+
 HostMatrix random_matrix(DType dtype, int64_t rows, int64_t cols, uint64_t seed, double scale) {
   std::mt19937_64 bits(seed);
   return matrix_of(rows, cols, [&](int64_t, int64_t) {

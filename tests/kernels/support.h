@@ -36,6 +36,9 @@ HostMatrix column_sums(const HostMatrix& x);
 /// Returns seeded random values in [-scale, scale] that `dtype` represents exactly.
 HostMatrix random_matrix(DType dtype, int64_t rows, int64_t cols, uint64_t seed, double scale = 1);
 
+/// Returns seeded multiples of 1/16 up to `most`, whose products sum exactly in fp32 in any order.
+HostMatrix coarse(int64_t rows, int64_t cols, uint64_t seed, double most);
+
 /// Rounds `value` to the nearest value of `dtype`.
 double rounded(DType dtype, double value);
 

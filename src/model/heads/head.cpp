@@ -6,6 +6,7 @@
 
 #include "kernels/elementwise.h"
 #include "kernels/embedding.h"
+#include "kernels/fused_cross_entropy.h"
 #include "kernels/pointwise.h"
 #include "kernels/row_weights.h"
 #include "model/heads/objective.h"
@@ -97,6 +98,9 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   const float cap = context_.config.logit_cap;
   const Buffer uncapped = cap != 0 ? context_.allocate(block.rows, block.cols) : Buffer();
 
+  std::optional<kernels::FusedCrossEntropy> fused;
+  if (may_fuse(batch)) fused.emplace(compute, block);
+
   // To pick the scored rows out takes no more memory, because the two buffers swap their roles.
   const bool picks = scored.rows && scored.rows.size() < rows.all_rows;
   const Tensor labels = picks ? scored.labels : batch.labels;
@@ -112,20 +116,35 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     kernels::embed(compute, {scored.rows}, d_x, {}, hidden.row_range(0, end));
   }
 
-  // Unless `scale` is 0, this leaves the gradient of the logits in their place.
+  // Unless `scale` is 0, this leaves the gradient of the logits in their place. If it sets
+  // `factors`, the rows have yet to be multiplied by those.
+  Tensor factors;
   const auto score_block = [&](int64_t first, float scale) {
     const int64_t count = std::min(block_rows, end - first);
     const Tensor logits = block.row_range(0, count);
-    const Tensor products = uncapped ? uncapped.row_range(0, count) : logits;
-    linear_.forward(hidden.row_range(first, count), products, value_of(bias_));
-    if (uncapped) kernels::soft_cap(context_.compute, products, cap, logits);
-    if (batch.logits) {
-      kernels::copy(compute, logits.col_range(0, classes_.count),
-                    batch.logits.row_range(first, count));
+    const Tensor x = hidden.row_range(first, count);
+    const kernels::Logits labelled{logits, classes_.first, classes_.count,
+                                   labels.col_range(first, count)};
+    // All tensor ranks see the same rows, so the first counts their z-loss.
+    const bool counts_z = batch.scales.logit_z != 0 && context_.tensor_ranks.rank() == 0;
+    const Buffer z_terms = counts_z ? compute.allocate(DType::fp32, 1, count) : Buffer();
+    const kernels::CrossEntropy result{
+        {}, losses.col_range(first, count), scale, batch.scales.logit_z, z_terms};
+    factors = {};
+    if (fused && fused->suits(x, linear_.plain_weights(), logits)) {
+      factors = fused->run(x, linear_.plain_weights(), labelled, result);
+    } else {
+      const Tensor products = uncapped ? uncapped.row_range(0, count) : logits;
+      linear_.forward(x, products, value_of(bias_));
+      if (uncapped) kernels::soft_cap(compute, products, cap, logits);
+      if (batch.logits) {
+        kernels::copy(compute, logits.col_range(0, classes_.count),
+                      batch.logits.row_range(first, count));
+      }
+      cross_entropy(labelled, result);
+      if (uncapped && scale != 0) kernels::soft_cap_backward(compute, products, cap, logits);
     }
-    cross_entropy(batch, {logits, classes_.first, classes_.count, labels.col_range(first, count)},
-                  losses.col_range(first, count), scale);
-    if (uncapped && scale != 0) kernels::soft_cap_backward(context_.compute, products, cap, logits);
+    if (counts_z) kernels::add_sum(compute, z_terms, batch.sum("z_loss"));
     return logits;
   };
   const auto apply_objective = [&](const Tensor& weights) {
@@ -151,6 +170,10 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     const int64_t count = logits.rows;
     if (weights) kernels::weigh_rows(compute, picked(weights).col_range(first, count), logits);
     linear_.input_gradient(logits, d_x.row_range(first, count));
+    if (factors) {
+      kernels::weigh_rows(compute, factors, d_x.row_range(first, count));
+      if (linear_.trains()) kernels::weigh_rows(compute, factors, hidden.row_range(first, count));
+    }
     if (first + count == end && !picks) send_gradient();
     linear_.add_weight_gradient(hidden.row_range(first, count), logits);
     kernels::add_column_sums(compute, logits, gradient_of(bias_));
@@ -163,24 +186,20 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   return d_own.take();
 }
 
-void Head::cross_entropy(const MicroBatch& batch, const kernels::Logits& logits,
-                         const Tensor& losses, float scale) const {
+bool Head::may_fuse(const MicroBatch& batch) const {
+  return batch.training && !batch.objective->weighs_rows() && !batch.logits && bias_ == nullptr &&
+         context_.config.logit_cap == 0 && context_.tensor_ranks.size() == 1;
+}
+
+void Head::cross_entropy(const kernels::Logits& logits, kernels::CrossEntropy result) const {
   Stream& compute = context_.compute;
-  const int64_t rows = logits.values.rows;
-  // All tensor ranks see the same rows, so the first counts their z-loss.
-  const bool counts_z = batch.scales.logit_z != 0 && context_.tensor_ranks.rank() == 0;
-  const Buffer z_terms = counts_z ? compute.allocate(DType::fp32, 1, rows) : Buffer();
-  kernels::CrossEntropy result{{}, losses, scale, batch.scales.logit_z, z_terms};
-  if (context_.tensor_ranks.size() == 1) {
-    kernels::cross_entropy(compute, logits, result);
-  } else {
-    const Buffer summary = compute.allocate(DType::fp32, rows, kernels::logit_summary_size);
-    kernels::summarize_logits(compute, logits, summary);
-    Pending<Operand> summaries = gather_rows(context_, summary);
-    result.summaries = summaries.get().rows;
-    kernels::cross_entropy(compute, logits, result);
-  }
-  if (counts_z) kernels::add_sum(compute, z_terms, batch.sum("z_loss"));
+  if (context_.tensor_ranks.size() == 1) return kernels::cross_entropy(compute, logits, result);
+  const Buffer summary =
+      compute.allocate(DType::fp32, logits.values.rows, kernels::logit_summary_size);
+  kernels::summarize_logits(compute, logits, summary);
+  Pending<Operand> summaries = gather_rows(context_, summary);
+  result.summaries = summaries.get().rows;
+  kernels::cross_entropy(compute, logits, result);
 }
 
 }  // namespace weft

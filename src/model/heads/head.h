@@ -31,8 +31,9 @@ class Head final : public Unit {
   Buffer normalise_and_score(const MicroBatch& batch, const Tensor& own_hidden) const;
   /// This one may overwrite `own_hidden`.
   Buffer score(const MicroBatch& batch, const Tensor& own_hidden) const;
-  void cross_entropy(const MicroBatch& batch, const kernels::Logits& logits, const Tensor& losses,
-                     float scale) const;
+  /// Whether nothing but cross-entropy needs the logits, and this rank has all of them.
+  bool may_fuse(const MicroBatch& batch) const;
+  void cross_entropy(const kernels::Logits& logits, kernels::CrossEntropy result) const;
 
   const ModelContext& context_;
   std::optional<DenseLayer> dense_;

@@ -40,6 +40,11 @@ Linear::Linear(const ModelContext& context, ParameterTable& table, const Paramet
   }
 }
 
+Tensor Linear::plain_weights() const {
+  const Parameter& weight = parts_[0].matrix.parameter();
+  return adapter_ || parts_.size() > 1 || weight.spec.transposed ? Tensor{} : weight.value;
+}
+
 void Linear::prepare_input(Operand& x) const {
   if (adapter_) adapter_->project_input(x);
 }

@@ -20,6 +20,9 @@ class Linear {
   /// If this is false, add_weight_gradient() does nothing, so the backward pass needs no input.
   bool trains() const { return trains_; }
 
+  /// Returns the weights, as [outputs, inputs], if the layer is one such matrix without an adapter.
+  Tensor plain_weights() const;
+
   /// Whether `forward` can add this optional bias to an output of this type.
   static bool fuses_bias(const Operand& x, const Tensor& bias, DType output) {
     return !bias || (bias.dtype == output && !(x.scale && output == DType::fp32));
