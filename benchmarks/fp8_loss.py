@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Trains a workload's model on real text in bf16 and in fp8, and compares the validation losses.
 
-Exits 1 unless fp8's is within 1% of bf16's, or within the spread between bf16's seeds.
+Exits 1 unless fp8's differs from bf16's by no more than bf16's seeds differ from each other.
 
-    fp8_loss.py llama-1b corpus --weft build/cuda/bin/weft   # corpus.bin, from `weft tokenize`
+    fp8_loss.py gpt2-124m corpus --weft build/cuda/bin/weft   # corpus.bin, from `weft tokenize`
 """
 
 import argparse
@@ -16,7 +16,6 @@ from measure import median_speed, parse_arguments, read_corpus, train, write_tok
 SEQUENCE = 1024
 BATCH = 8
 HELD_OUT = 128 * SEQUENCE + 1  # Tokens, from the end of the corpus.
-LARGEST_GAP = 0.01
 
 
 def validation_loss(
@@ -52,8 +51,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", help="a folder in workloads/")
     parser.add_argument("corpus", type=Path, help="a Megatron prefix with 16-bit ids")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--seeds", type=int, default=2, help="how many bf16 runs")
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--seeds", type=int, default=3, help="how many bf16 runs")
     arguments = parse_arguments(parser)
 
     corpus = read_corpus(arguments.corpus)
@@ -67,7 +66,7 @@ def main() -> None:
         fp8 = validation_loss(arguments, folder, "fp8", 0)
     gap, spread = fp8 / bf16[0] - 1, (max(bf16) - min(bf16)) / bf16[0]
     print(f"fp8 against bf16: {gap:+.2%}; between seeds: {spread:.2%}")
-    if not abs(gap) <= max(LARGEST_GAP, spread):
+    if not abs(gap) <= spread:
         sys.exit("fp8 is too far from bf16")
 
 
