@@ -14,7 +14,8 @@ struct alignas(16) ExponentialRow {
 };
 
 /// The first shift lies this far above the label's logit, and is too low if a logit lies this far
-/// above it. That admits losses of up to 80, and keeps a row's factor within the range of bf16.
+/// above it. Only a loss of about 80 then needs a second run, and a row's factor stays within the
+/// range of bf16.
 constexpr float exponent_room = 40;
 /// The GEMM sums a row's exponentials in strips of this many classes.
 constexpr int64_t exponential_strip = 128;

@@ -29,7 +29,9 @@ struct GuessShifts {
     });
     const float logit = team.sum(dot.sum());
     if (row < 0 || team.lane != 0) return;
-    states[row] = {label < 0 ? HUGE_VALF : logit + exponent_room, label, 0, 0};
+    // Only a shift that is too low gets corrected, so this allows for the GEMM's rounding down.
+    const float least = logit - fabsf(logit) * 0x1p-7F;
+    states[row] = {label < 0 ? HUGE_VALF : least + exponent_room, label, 0, 0};
     if (row == 0) redone[0] = redone[1] = 0;
   }
 };

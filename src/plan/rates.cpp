@@ -68,7 +68,8 @@ double attention_seconds(const Job& job, bool backward, Cost cost, const Attenti
 double matrix_efficiency(const Machine& machine, std::string_view kernel) {
   if (kernel.starts_with("gemm_fp8")) return fp8_gemm_efficiency * machine.fp8_speedup;
   const bool hopper = is_hopper(machine.capability);
-  const double share = hopper && kernel.ends_with("activation") ? fused_activation_rate : 1;
+  const bool is_fused = kernel.ends_with("activation") || kernel.ends_with("exponentials");
+  const double share = hopper && is_fused ? fused_activation_rate : 1;
   if (!kernel.starts_with("grouped")) return share * gemm_efficiency;
   if (machine.capability >= 100) return blackwell_grouped_efficiency;
   if (kernel.ends_with("fp8")) return grouped_fp8_efficiency * machine.fp8_speedup;

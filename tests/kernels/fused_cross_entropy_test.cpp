@@ -60,14 +60,15 @@ Outputs in_double_precision(const Case& test, const Inputs& in) {
       for (int64_t k = 0; k < depth; ++k) dot += in.x(row, k) * in.weights(col, k);
       return rounded(DType::bf16, dot);
     });
+    const double largest = std::ranges::max(logits.values);
     double sum = 0;
-    for (const double logit : logits.values) sum += std::exp(logit);
-    const double log_sum = std::log(sum);
+    for (const double logit : logits.values) sum += std::exp(logit - largest);
+    const double log_sum = largest + std::log(sum);
     out.losses(0, row) = log_sum - logits(0, label);
     out.z_terms(0, row) = log_sum * log_sum;
     for (int64_t col = 0; col < test.classes; ++col) {
       out.gradient(row, col) =
-          std::exp(logits(0, col)) / sum * (1 + 2 * test.z_coefficient * log_sum);
+          std::exp(logits(0, col) - log_sum) * (1 + 2 * test.z_coefficient * log_sum);
     }
     out.gradient(row, label) -= 1;
   }
@@ -82,6 +83,7 @@ TEST_CASE("Fused cross-entropy matches double precision, wherever the logits lie
       Case{.rows = 50, .classes = 300, .level = -200},
       Case{.rows = 50, .classes = 300, .level = 200}, Case{.rows = 401, .classes = 20, .peak = 70},
       Case{.rows = 401, .classes = 300, .peak = 300},
+      Case{.rows = 50, .classes = 4, .level = 16'384, .peak = 56},
       Case{.rows = 50, .classes = 300, .level = -100, .z_coefficient = 0.01F});
   CAPTURE(test.rows, test.classes, test.level, test.peak, test.z_coefficient);
   const Inputs in = inputs_for(test);
@@ -91,7 +93,8 @@ TEST_CASE("Fused cross-entropy matches double precision, wherever the logits lie
   const DeviceMatrix logits(DType::bf16, test.rows, weights.rows, Spacing::strided);
   const DeviceMatrix losses(DType::fp32, 1, test.rows);
   const DeviceMatrix z_terms(DType::fp32, 1, test.rows);
-  const kernels::FusedCrossEntropy fused(stream(), logits);
+  const DeviceMatrix larger_block(DType::bf16, test.rows + 3, weights.rows);
+  const kernels::FusedCrossEntropy fused(stream(), larger_block);
   if (!fused.suits(x, weights, logits)) {
     WARN("skipped: this needs a Hopper GPU");
     return;

@@ -161,7 +161,8 @@ WEFT_DEVICE void start_adding(Floats& to, const Floats& from) {
       : "memory");
 }
 
-/// Waits until all but the last `Pending` of this thread's TMA reductions have read their source.
+/// Waits until all but the last `Pending` of this thread's TMA reductions and stores have read
+/// their source.
 template <int Pending>
 WEFT_DEVICE void wait_for_additions() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");

@@ -171,6 +171,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     if (weights) kernels::weigh_rows(compute, picked(weights).col_range(first, count), logits);
     linear_.input_gradient(logits, d_x.row_range(first, count));
     if (factors) {
+      // Scaling these two scales both gradients. Only the weight gradient still reads `hidden`.
       kernels::weigh_rows(compute, factors, d_x.row_range(first, count));
       if (linear_.trains()) kernels::weigh_rows(compute, factors, hidden.row_range(first, count));
     }

@@ -14,7 +14,7 @@ namespace weft {
 /// the losses to the micro-batch's Objective. For the masked task, a dense layer comes first and
 /// the logits have a bias.
 ///
-/// Logits are computed, scored and overwritten with their gradient one block of rows at a time, and
+/// Logits are computed, scored and differentiated in place, one block of rows at a time, and
 /// are never saved or gathered. In training, all the work is therefore done in `backward`. Rows
 /// without a label are left out of the product.
 class Head final : public Unit {
