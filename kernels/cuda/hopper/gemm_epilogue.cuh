@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/hopper/gemm_exponentials.cuh"
+#include "kernels/cuda/hopper/piece_reader.cuh"
 
 namespace weft::hopper {
 

@@ -1,8 +1,9 @@
 // The experts' weight gradient. With few rows for each expert, it is bound by reading and writing
 // its fp32 sums. This kernel therefore takes two micro-batches at once, and one warpgroup stores
-// its piece and loads the next one's sums while the other multiplies. TMA's reductions would be
-// slower, because the L2 cache adds less than 1 TB/s of floats.
+// its piece and loads the next one's sums while the other multiplies. TMA's reductions are slower:
+// on an H100 they add to under 1 TB/s of sums.
 #include "kernels/cuda/hopper/gemm.cuh"
+#include "kernels/portable/pack.h"
 
 namespace weft::hopper {
 namespace {
@@ -43,15 +44,10 @@ struct GradientProblem {
   int out;
   int in;
   bool overwrites;
-  const float* earlier;  ///< The sums again, for plain loads.
-  int64_t stride;
+  portable::Matrix<float> earlier;  ///< The sums again, for plain loads.
 
   __host__ __device__ int pairs() const { return parts_of(out, cluster_blocks * work_rows); }
   __host__ __device__ int parts() const { return parts_of(in, widest_product); }
-
-  WEFT_DEVICE const float* row_of(const Work& work, int row) const {
-    return earlier + (int64_t{work.expert} * out + work.row + row) * stride + work.col;
-  }
 
   template <class Post>
   WEFT_DEVICE void list(const Post& post) const {
@@ -112,7 +108,8 @@ struct GradientProblem {
     for (int part = 0; part < 4; ++part) {
       const int row = part / 2 * tile_edge + Accumulator::row(thread, part % 2 * 2);
       const int cols = !overwrites && work.row + row < out ? work.cols : 0;
-      const float* from = row_of(work, row) + Accumulator::col(thread, 0);
+      const float* from = earlier.at(int64_t{work.expert} * out + work.row + row, work.col) +
+                          Accumulator::col(thread, 0);
 #pragma unroll
       for (int col = 0; col < Width; col += 8) {
         float* to = terms[part / 2].values + col / 2 + part % 2 * 2;
@@ -162,8 +159,7 @@ const char* launch(std::span<const SortedTerm> terms, const Tensor& d_weights, b
                              .out = narrow(d_weights.rows / experts),
                              .in = narrow(d_weights.cols),
                              .overwrites = overwrites,
-                             .earlier = d_weights.as<float>(),
-                             .stride = d_weights.stride};
+                             .earlier = d_weights};
   for (size_t term = 0; term < terms.size(); ++term) {
     problem.offsets[term] = terms[term].offsets.as<int32_t>();
     if (!describe(problem.d_out[term], windows_of(terms[term].d_out), tile_edge) ||
