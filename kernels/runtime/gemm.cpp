@@ -121,20 +121,15 @@ void launch_in_pieces(Stream& stream, std::string_view kernel, const Gemm& produ
   }
 }
 
-int blocks_for(Device& device, int multiprocessors) {
-  return multiprocessors > 0 ? multiprocessors : device.state().backend->multiprocessors();
-}
-
 /// Runs the GEMM and its pass as one kernel, or else does nothing and returns false.
 bool fuse(Stream& stream, const Gemm& product, const ActivationPass& pass) {
   Device& device = stream.device();
   if (!product.transpose_a && !product.addend &&
       suits_own_gemm(device, row_product(product, pass))) {
-    launch_in_pieces(stream, "gemm_activation", product, pass,
-                     [&](Multiplier&, const GemmPiece& piece) {
-                       run_own_gemm(stream, row_product(piece.product, piece.pass),
-                                    blocks_for(device, piece.multiprocessors));
-                     });
+    launch_in_pieces(
+        stream, "gemm_activation", product, pass, [&](Multiplier&, const GemmPiece& piece) {
+          run_own_gemm(stream, row_product(piece.product, piece.pass), piece.multiprocessors);
+        });
     return true;
   }
   if (!device.options().gpu || !suits_gelu_epilogue(product, pass)) return false;
@@ -177,7 +172,7 @@ void multiply_to_exponentials(Stream& stream, const Tensor& x, const Tensor& wei
                    [&](Multiplier&, const GemmPiece& piece) {
                      hopper::RowProduct first = row_product(piece.product, {});
                      first.exponentials = exponentials.row_range(piece.first_row, first.out.rows);
-                     blocks = blocks_for(stream.device(), piece.multiprocessors);
+                     blocks = piece.multiprocessors;
                      run_own_gemm(stream, first, blocks);
                    });
   // This run almost never has a row to multiply.

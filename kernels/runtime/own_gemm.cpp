@@ -17,6 +17,11 @@ bool runs_on_hopper(Device& device) {
   return listener != nullptr && listener->simulates_hopper();
 }
 
+[[maybe_unused]] hopper::Grid grid_of(Stream& stream, int blocks) {
+  return {blocks > 0 ? blocks : stream.device().state().backend->multiprocessors(),
+          stream.native()};
+}
+
 [[maybe_unused]] void check_launch(const char* fault) {
   if (fault != nullptr) fail("CUDA could not multiply two matrices: {}", fault);
 }
@@ -42,7 +47,7 @@ bool suits_own_gemm(Device& device, const hopper::RowProduct& product) {
 void run_own_gemm(Stream& stream, const hopper::RowProduct& product, [[maybe_unused]] int blocks) {
   fill(stream, 0, product.pass.dots);
   if constexpr (WEFT_HAS_CUDA) {
-    check_launch(hopper::multiply_rows(product, {blocks, stream.native()}));
+    check_launch(hopper::multiply_rows(product, grid_of(stream, blocks)));
   }
 }
 
@@ -52,7 +57,7 @@ void run_own_gemm([[maybe_unused]] Stream& stream,
                   [[maybe_unused]] int blocks) {
   if constexpr (WEFT_HAS_CUDA) {
     check_launch(
-        hopper::add_weight_gradients(terms, d_weights, overwrites, {blocks, stream.native()}));
+        hopper::add_weight_gradients(terms, d_weights, overwrites, grid_of(stream, blocks)));
   }
 }
 
