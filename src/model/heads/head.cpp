@@ -19,6 +19,12 @@ namespace {
 // The extra sixteenth keeps a vocabulary that is just above a power of two from halving the rows.
 constexpr int64_t logit_block_bytes = int64_t{17} << 26;
 
+/// A block of logits, or of their gradient.
+struct ScoredBlock {
+  Tensor values;
+  Tensor factors;  ///< If present, each row has yet to be multiplied by its own.
+};
+
 /// to[i] = from[indices[i]], or 0 where the index is -1. Both are vectors.
 void pick_terms(Stream& stream, const Tensor& indices, const Tensor& from, const Tensor& to) {
   kernels::embed(stream, {indices}, from.reshaped(from.size(), 1), {}, to.reshaped(to.size(), 1));
@@ -116,9 +122,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     kernels::embed(compute, {scored.rows}, d_x, {}, hidden.row_range(0, end));
   }
 
-  // Unless `scale` is 0, this leaves the gradient of the logits in their place. If it sets
-  // `factors`, the rows have yet to be multiplied by those.
-  Tensor factors;
+  // Unless `scale` is 0, this leaves the gradient of the logits in their place.
   const auto score_block = [&](int64_t first, float scale) {
     const int64_t count = std::min(block_rows, end - first);
     const Tensor logits = block.row_range(0, count);
@@ -130,7 +134,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     const Buffer z_terms = counts_z ? compute.allocate(DType::fp32, 1, count) : Buffer();
     const kernels::CrossEntropy result{
         {}, losses.col_range(first, count), scale, batch.scales.logit_z, z_terms};
-    factors = {};
+    Tensor factors;
     if (fused && fused->suits(x, linear_.plain_weights(), logits)) {
       factors = fused->run(x, linear_.plain_weights(), labelled, result);
     } else {
@@ -145,7 +149,7 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
       if (uncapped && scale != 0) kernels::soft_cap_backward(compute, products, cap, logits);
     }
     if (counts_z) kernels::add_sum(compute, z_terms, batch.sum("z_loss"));
-    return logits;
+    return ScoredBlock{logits, factors};
   };
   const auto apply_objective = [&](const Tensor& weights) {
     if (picks) pick_terms(compute, scored.slots, losses, all_losses.row_range(0, 1));
@@ -153,10 +157,11 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
   };
 
   Buffer weights;
-  Tensor only_block;  // If the logits are one block, they need not be computed twice.
+  ScoredBlock only_block;  // If the logits are one block, they need not be computed twice.
   if (batch.training && batch.objective->weighs_rows()) {
     if (end <= block_rows) only_block = score_block(0, batch.scales.task);
-    for (int64_t first = 0; first < end && !only_block; first += block_rows) score_block(first, 0);
+    for (int64_t first = 0; first < end && !only_block.values; first += block_rows)
+      score_block(first, 0);
     weights = allocate_terms();
     apply_objective(weights.row_range(0, 1));
     if (picks) pick_terms(compute, scored.rows, weights.row_range(0, 1), picked(weights));
@@ -165,7 +170,8 @@ Buffer Head::score(const MicroBatch& batch, const Tensor& own_hidden) const {
     d_own = reduce_scatter_rows(context_, std::exchange(d_hidden, {}));
   };
   for (int64_t first = 0; first < end; first += block_rows) {
-    const Tensor logits = only_block ? only_block : score_block(first, batch.scales.task);
+    const auto [logits, factors] =
+        only_block.values ? only_block : score_block(first, batch.scales.task);
     if (!batch.training) continue;
     const int64_t count = logits.rows;
     if (weights) kernels::weigh_rows(compute, picked(weights).col_range(first, count), logits);
