@@ -27,7 +27,7 @@ class Epilogue {
   /// The columns of the product from a piece's first strip to its second.
   WEFT_DEVICE int strip_distance() const { return pairs_strips_ ? features_ : tile_edge; }
 
-  WEFT_DEVICE void run(const Work& work, RoundedPiece& piece, Tile& staging) const {
+  WEFT_DEVICE void run(const Work& work, const RoundedPiece& piece, Tile& staging) const {
     if constexpr (std::is_same_v<T, portable::Bf16>) {
       if (exponentials_) return exponentials_.run(work, piece, staging, out_, features_);
     }
@@ -57,81 +57,81 @@ class Epilogue {
  private:
   static constexpr int width = portable::wide<T>;
 
-  WEFT_DEVICE void store(const Work& work, RoundedPiece& piece, Tile& staging) const {
+  WEFT_DEVICE void store(const Work& work, const RoundedPiece& piece, Tile& staging) const {
     const PieceReader<T, 1> reader(work, features_);
+    Cursor<T> out = reader.packs_in(out_);
     reader.each_chunk(piece, staging, [&](int start, const auto& packs) {
 #pragma unroll
       for (int i = 0; i < reader.tokens; ++i) {
         const int token = start + i * reader.step;
-        reader.store_if(reader.has(token), out_.at(reader.row(token), reader.feature()),
-                        packs[i].parts[0].accesses[0]);
+        reader.store_if(reader.has(token), out.next(), packs[i].parts[0].accesses[0]);
       }
     });
   }
 
   template <ActivationKind Kind, int Parts>
-  WEFT_DEVICE void activate(const Work& work, RoundedPiece& piece, Tile& staging) const {
+  WEFT_DEVICE void activate(const Work& work, const RoundedPiece& piece, Tile& staging) const {
     const PieceReader<T, Parts> reader(work, features_);
+    Cursor<T> out[] = {reader.packs_in(out_), reader.packs_in(out_, features_)};
+    Cursor<T> activated = reader.packs_in(activated_);
     reader.each_chunk(piece, staging, [&](int start, const auto& packs) {
 #pragma unroll
       for (int i = 0; i < reader.tokens; ++i) {
         const int token = start + i * reader.step;
-        const int64_t row = reader.row(token);
 #pragma unroll
         for (int part = 0; part < Parts; ++part) {
-          reader.store_if(reader.has(token), out_.at(row, part * features_ + reader.feature()),
-                          packs[i].parts[part].accesses[0]);
+          reader.store_if(reader.has(token), out[part].next(), packs[i].parts[part].accesses[0]);
         }
-        reader.store_if(reader.has(token), activated_.at(row, reader.feature()),
-                        packs[i].activated(Kind));
+        reader.store_if(reader.has(token), activated.next(), packs[i].activated(Kind));
       }
     });
   }
 
   template <ActivationKind Kind, int Parts>
-  WEFT_DEVICE void differentiate(const Work& work, RoundedPiece& piece, Tile& staging) const {
+  WEFT_DEVICE void differentiate(const Work& work, const RoundedPiece& piece, Tile& staging) const {
     using Reader = PieceReader<T, 1>;
-    using Input = portable::Preactivation<T, width, Parts>;
     const Reader reader(work, features_);
-    const auto input_at = [&](int token, int part) {
-      return input_.at(reader.row(token), part * features_ + reader.feature());
-    };
-    Input next[Reader::tokens]{};
-    const auto read_ahead = [&](int start) {
+    Cursor<T> out = reader.packs_in(out_);
+    Cursor<T> input[] = {reader.packs_in(input_), reader.packs_in(input_, features_)};
+    Cursor<T> ahead[] = {input[0], input[1]};
+    portable::Preactivation<T, width, Parts> inputs[Reader::tokens]{};
+    const auto read_ahead = [&](int start, int i) {
+      const int token = start + i * Reader::step;
 #pragma unroll
-      for (int i = 0; i < Reader::tokens * Parts; ++i) {
-        const int token = start + i / Parts * Reader::step;
-        if (!reader.has(token)) continue;
-        next[i / Parts].parts[i % Parts].accesses[0] =
-            __ldcs(reinterpret_cast<const uint4*>(input_at(token, i % Parts)));
+      for (int part = 0; part < Parts; ++part) {
+        reader.load_if(reader.has(token), inputs[i].parts[part].accesses[0], ahead[part].next());
       }
     };
-    read_ahead(0);
+#pragma unroll
+    for (int i = 0; i < Reader::tokens; ++i) read_ahead(0, i);
     portable::Floats<width> bias_sums{};
     reader.each_chunk(piece, staging, [&](int start, const auto& packs) {
-      Input inputs[Reader::tokens];
-#pragma unroll
-      for (int i = 0; i < Reader::tokens; ++i) inputs[i] = next[i];
-      read_ahead(start + chunk_tokens);
+      portable::Floats<width> activated[Reader::tokens];
       float dots[Reader::tokens] = {};
 #pragma unroll
       for (int i = 0; i < Reader::tokens; ++i) {
         const int token = start + i * Reader::step;
         const bool is_inside = reader.has(token);
         const portable::Floats<width> d_out = packs[i].parts[0].unpack();
-        const auto [d_x, activated] = inputs[i].differentiate(Kind, d_out);
+        const auto result = inputs[i].differentiate(Kind, d_out);
+        read_ahead(start + chunk_tokens, i);
 #pragma unroll
         for (int part = 0; part < Parts; ++part) {
-          reader.store_if(is_inside, input_at(token, part), d_x.packs[part]);
+          reader.store_if(is_inside, input[part].next(), result.d_x.packs[part]);
         }
-        reader.store_if(is_inside && recomputes_, out_.at(reader.row(token), reader.feature()),
-                        activated);
+        activated[i] = result.activated;
 #pragma unroll
         for (int j = 0; j < width; ++j) {
-          dots[i] += d_out[j] * activated[j];
-          if (Parts == 1 && is_inside) bias_sums[j] += d_x.packs[0][j];
+          dots[i] += d_out[j] * activated[i][j];
+          if (Parts == 1 && is_inside) bias_sums[j] += result.d_x.packs[0][j];
         }
         if (!is_inside) dots[i] = 0;
+      }
+      if (!recomputes_) return;
+#pragma unroll
+      for (int i = 0; i < Reader::tokens; ++i) {
+        const int token = start + i * Reader::step;
+        reader.store_if(reader.has(token), out.next(), activated[i]);
       }
       if (!dots_) return;
       reader.each_total(start, dots,

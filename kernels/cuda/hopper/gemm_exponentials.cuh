@@ -16,49 +16,51 @@ class ExponentialEpilogue {
 
   WEFT_DEVICE explicit operator bool() const { return states_ != nullptr; }
 
-  WEFT_DEVICE void run(const Work& work, RoundedPiece& piece, Tile& staging,
-                       const portable::Matrix<portable::Bf16>& out, int features) const {
+  WEFT_DEVICE void run(const Work& work, const RoundedPiece& piece, Tile& staging,
+                       const portable::Matrix<portable::Bf16>& matrix, int features) const {
     const Reader reader(work, features);
-    Row next[Reader::tokens]{};
-    const auto read_ahead = [&](int start) {
-#pragma unroll
-      for (int i = 0; i < Reader::tokens; ++i) {
-        const int token = start + i * Reader::step;
-        if (reader.has(token)) next[i] = states_[reader.row(token)];
-      }
+    Cursor<T> out = reader.packs_in(matrix);
+    Cursor<Row> states(states_ + reader.row(0), Reader::step);
+    uint4 next[Reader::tokens]{};
+    const auto read_ahead = [&](int start, int i) {
+      const int token = start + i * Reader::step;
+      reader.load_if(reader.has(token), next[i], states.next());
     };
-    read_ahead(0);
-    const int classes = classes_ - reader.feature();
-    reader.each_chunk(piece, staging, [&](int start, const auto& packs) {
-      Row rows[Reader::tokens];
 #pragma unroll
-      for (int i = 0; i < Reader::tokens; ++i) rows[i] = next[i];
-      read_ahead(start + chunk_tokens);
-      float sums[Reader::tokens] = {};
+    for (int i = 0; i < Reader::tokens; ++i) read_ahead(0, i);
+    const Pack masks = portable::generate<Reader::width>(
+        [&](int j) { return reader.feature() + j < classes_ ? 0 : -INFINITY; });
+    const float is_second_run = redone_ == nullptr;
+    float* strip_sums = sums_.at(0, work.row / work_rows);
+    reader.each_chunk(piece, staging, [&](int start, const auto& packs) {
+      float sums[Reader::tokens];
       bool is_special = false;
 #pragma unroll
       for (int i = 0; i < Reader::tokens; ++i) {
         const int token = start + i * Reader::step;
-        const float shift = rows[i].shift + (redone_ == nullptr ? rows[i].excess : 0);
+        Row row;
+        memcpy(&row, next + i, sizeof row);
+        const float shift = row.shift + is_second_run * row.excess;
+        is_special |= label_in(reader, row) < Reader::width;
+        read_ahead(start + chunk_tokens, i);
         Pack values = packs[i].parts[0].unpack();
 #pragma unroll
         for (int j = 0; j < Reader::width; ++j) {
-          values[j] = j < classes ? portable::exponential<T>(values[j] - shift) : 0;
-          sums[i] += values[j];
+          values[j] = power_of_two((values[j] - shift) * portable::log2_e + masks[j]);
+          sums[i] = j == 0 ? values[j] : sums[i] + values[j];
         }
-        reader.store_if(reader.has(token), out.at(reader.row(token), reader.feature()), values);
-        is_special |= sums[i] > largest_sum || label_in(reader, rows[i]) < Reader::width;
+        reader.store_if(reader.has(token), out.next(), values);
+        is_special |= sums[i] > largest_sum;
       }
       if (is_special) {
 #pragma unroll
         for (int i = 0; i < Reader::tokens; ++i) {
           const int token = start + i * Reader::step;
-          if (reader.has(token))
-            report(reader, token, rows[i], packs[i].parts[0].unpack(), sums[i]);
+          if (reader.has(token)) report(reader, token, packs[i].parts[0].unpack(), sums[i]);
         }
       }
-      reader.each_total(
-          start, sums, [&](int64_t row, float sum) { *sums_.at(row, work.row / work_rows) = sum; });
+      reader.each_total(start, sums,
+                        [&](int64_t row, float sum) { strip_sums[row * sums_.stride] = sum; });
     });
   }
 
@@ -78,9 +80,9 @@ class ExponentialEpilogue {
 
   /// Notes the label's logit if this pack has it, and asks for a second run if its sum is too
   /// large.
-  WEFT_DEVICE void report(const Reader& reader, int token, const Row& row, const Pack& logits,
-                          float sum) const {
+  WEFT_DEVICE void report(const Reader& reader, int token, const Pack& logits, float sum) const {
     Row& state = states_[reader.row(token)];
+    const Row row = state;
     float largest = logits[0];
 #pragma unroll
     for (int j = 0; j < Reader::width; ++j) {

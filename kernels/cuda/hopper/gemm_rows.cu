@@ -97,24 +97,30 @@ struct RowProblem {
         terms[i] = portable::to_float(bias[feature + half * epilogue.strip_distance()]);
       }
 #pragma unroll
-      for (int i = 0; i < sums[half].count; ++i) sums[half].values[i] = terms[i / 2 % 2];
+      for (int i = 0; i < sums[half].count; ++i) {
+        sums[half].values[i] = terms[i / 2 % 2];
+      }
     }
   }
 
   template <int Width>
   WEFT_DEVICE Kept finish(const Work& /*work*/, const WideSums<Width> (&sums)[2],
-                          Tile& /*staging*/) const {
-    constexpr int chunk_pairs = chunk_tokens / 4;
+                          Tile& staging) const {
+    const auto rounded = [&](int chunk) {
+      constexpr int pairs = chunk_tokens / 4;
+      Fragment fragment;
+#pragma unroll
+      for (int i = 0; i < 2 * pairs; ++i) {
+        const int first = 2 * (chunk * pairs + i % pairs);
+        const float* from = sums[i / pairs].values + first;
+        fragment.pairs[i] = first < sums[0].count ? rounded_pair<CudaType<T>>(from[0], from[1]) : 0;
+      }
+      return fragment;
+    };
+    rounded(0).store_transposed(staging);
     Kept piece;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < piece.count * chunk_pairs; ++i) {
-        const float* from = sums[half].values + 2 * i;
-        piece.chunks[i / chunk_pairs].pairs[half * chunk_pairs + i % chunk_pairs] =
-            2 * i < sums[half].count ? rounded_pair<CudaType<T>>(from[0], from[1]) : 0;
-      }
-    }
+    for (int chunk = 1; chunk < piece.count; ++chunk) piece.later[chunk - 1] = rounded(chunk);
     return piece;
   }
 
