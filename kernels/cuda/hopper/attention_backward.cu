@@ -1,6 +1,7 @@
 // Launches the backward pass. A kernel before the main one computes the softmax statistics and
 // clears the fp32 accumulators, and a kernel after it converts the accumulators to 16 bits. These
-// two use one thread block for each 64 tokens of a head.
+// two use one thread block for each 64 tokens of a head. They start with the last queries, whose
+// data the kernel before has left in the L2 cache.
 #include "kernels/cuda/hopper/backward.cuh"
 
 namespace weft::hopper {
@@ -46,7 +47,7 @@ WEFT_DEVICE float dot(uint4 first, uint4 second) {
 template <class T, int Strips>
 __global__ void __launch_bounds__(preparing_threads)
     prepare(Attention attention, Workspace workspace, int split_tiles) {
-  const HeadTile tile(blockIdx.x, attention.length, attention.heads);
+  const HeadTile tile(gridDim.x - 1 - blockIdx.x, attention.length, attention.heads);
   constexpr int turns = tile_edge * row_threads / preparing_threads;
   const auto row_of = [](int turn) {
     return (turn * preparing_threads + threadIdx.x) / row_threads;
@@ -121,7 +122,7 @@ __global__ void __launch_bounds__(Strips* group_size)
   __shared__ Tile staging[Strips];
   const int block = blockIdx.x;
   if (block >= 2 * split_tiles) {
-    const HeadTile tile(block - 2 * split_tiles, attention.length, attention.heads);
+    const HeadTile tile(gridDim.x - 1 - block, attention.length, attention.heads);
     write_gradient<T, Strips, true>(tile, workspace.d_q, attention.scale, attention.d_q, staging);
   } else if (block >= split_tiles) {
     const HeadTile tile(block - split_tiles, attention.length, attention.kv_heads);

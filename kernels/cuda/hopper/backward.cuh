@@ -125,7 +125,8 @@ struct Backward {
   int tiles;  ///< The tiles in one sample.
   int kv_heads;
   int sharing;  ///< The query heads for each KV head.
-  int splits;   ///< The jobs that have the same keys.
+  uint32_t inverse_sharing = (1U << 31) / sharing + 1;
+  int splits;  ///< The jobs that have the same keys.
   float scale;
   Band band;
   bool slides;  ///< Whether the mask is a window, and the turns may come in any order.
@@ -183,10 +184,17 @@ struct Backward {
     return (group - (index >= sharing) - (index >= 2 * sharing)) * tile_edge;
   }
 
+  /// Returns index / sharing. A real division in every turn would hold up the softmax.
+  WEFT_DEVICE int tile_of(int index) const { return __umulhi(2 * index, inverse_sharing); }
+
+  WEFT_DEVICE int head_of(const Job& job, int index) const {
+    return (job.kv_head - tile_of(index)) * sharing + index;
+  }
+
   /// Returns the position of a turn's query tile in the workspace's arrays.
   WEFT_DEVICE int place(const KeyJob& job, int index) const {
-    const int head = (job.sample * kv_heads + job.kv_head) * sharing + index % sharing;
-    return head * tiles + job.first_query_tile + index / sharing;
+    const int head = job.sample * kv_heads * sharing + head_of(job, index);
+    return head * tiles + job.first_query_tile + tile_of(index);
   }
 
   /// Calls `body(index)` for each turn, in which it must add to dQ with `Additions` reductions. A
@@ -317,9 +325,9 @@ struct BackwardMemory {
         load_head(v[group], problem.v, first_row + group * tile_edge, taken.kv_head, keys_loaded);
       }
       problem.each_turn<M>(taken, [&](int index) {
-        const int tile = taken.first_query_tile + index / problem.sharing;
+        const int tile = taken.first_query_tile + problem.tile_of(index);
         const int row = problem.row(taken, tile);
-        const int head = taken.kv_head * problem.sharing + index % problem.sharing;
+        const int head = problem.head_of(taken, index);
         const int place = problem.place(taken, index);
         const uint32_t slot = query_ring.wait_until_empty(turn);
         Barrier& loaded = query_ring.full(turn++);
