@@ -55,10 +55,14 @@ std::span<int32_t> ids_in(const Tensor& staged) {
 class BatchIds::Writer {
  public:
   Writer(const ModelContext& context, const Batch& batch)
-      : context_(context), rows_(context.rows), batch_(batch), places_(rows_.all_rows) {
-    for (int64_t row = 0; row < rows_.all_rows; ++row) {
-      const int64_t position = rows_.position(row);
-      places_[row] = position < 0 ? -1 : row / rows_.sample_rows * rows_.length + position;
+      : context_(context), rows_(context.rows), batch_(batch), places_(rows_.all_rows, -1) {
+    // The GPU waits for this, so later samples follow the first without any division.
+    for (int64_t row = 0; row < rows_.token_rows; ++row) {
+      if (row < rows_.sample_rows) {
+        places_[row] = rows_.position(row);
+      } else if (const int64_t earlier = places_[row - rows_.sample_rows]; earlier >= 0) {
+        places_[row] = earlier + rows_.length;
+      }
     }
   }
 
