@@ -154,13 +154,13 @@ def test_1024_ranks_match_under_each_overlap(bare_deck, model, layout):
     ("workload", "options", "tokens_per_s", "gib"),
     # Measured on an H100; see docs/performance.md.
     [
-        ("gpt2-124m", [], 614_323, 21.2),
-        ("llama-1b", [], 75_564, 40.4),
-        ("deepseek-moe-2b", [], 147_927, 45.2),
-        ("llama-2b", [], 43_037, 48.1),
-        ("llama-1b-16k", [], 51_062, 40.4),
-        ("llama-1b", ["--train.precision=fp8"], 99_372, 38.8),
-        ("deepseek-moe-2b", ["--train.precision=fp8"], 175_784, 49.1),
+        ("gpt2-124m", [], 640_562, 21.2),
+        ("llama-1b", [], 77_841, 40.4),
+        ("deepseek-moe-2b", [], 153_987, 44.9),
+        ("llama-2b", [], 45_056, 48.1),
+        ("llama-1b-16k", [], 53_274, 40.4),
+        ("llama-1b", ["--train.precision=fp8"], 100_515, 38.8),
+        ("deepseek-moe-2b", ["--train.precision=fp8"], 180_004, 49.1),
         ("llama-6b", [], 12_268, 76.5),
     ],
 )
