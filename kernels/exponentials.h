@@ -20,7 +20,8 @@ constexpr float exponent_room = 40;
 /// The GEMM sums a row's exponentials in strips of this many classes.
 constexpr int64_t exponential_strip = 128;
 
-/// Makes a GEMM store the exponentials of its rounded results, or 0 beyond the classes.
+/// Makes a GEMM store the exponentials of its rounded results. Beyond the classes, it stores 0 in
+/// place of any finite result.
 struct Exponentials {
   Tensor states;  ///< An ExponentialRow for each row, as four fp32.
   Tensor sums;    ///< fp32 [rows, strips]

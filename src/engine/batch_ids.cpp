@@ -56,7 +56,7 @@ class BatchIds::Writer {
  public:
   Writer(const ModelContext& context, const Batch& batch)
       : context_(context), rows_(context.rows), batch_(batch), places_(rows_.all_rows, -1) {
-    // The GPU waits for this, so later samples follow the first without any division.
+    // The GPU waits for this, so later samples reuse the first's positions, which take divisions.
     for (int64_t row = 0; row < rows_.token_rows; ++row) {
       if (row < rows_.sample_rows) {
         places_[row] = rows_.position(row);

@@ -1,7 +1,7 @@
 // Launches the backward pass. A kernel before the main one computes the softmax statistics and
 // clears the fp32 accumulators, and a kernel after it converts the accumulators to 16 bits. These
 // two use one thread block for each 64 tokens of a head. They start with the last queries, whose
-// data the kernel before has left in the L2 cache.
+// data is the most recent in the L2 cache.
 #include "kernels/cuda/hopper/backward.cuh"
 
 namespace weft::hopper {

@@ -184,7 +184,8 @@ struct Backward {
     return (group - (index >= sharing) - (index >= 2 * sharing)) * tile_edge;
   }
 
-  /// Returns index / sharing. A real division in every turn would hold up the softmax.
+  /// Returns index / sharing, exactly while their product is below 2^31. A real division in every
+  /// turn would hold up the softmax.
   WEFT_DEVICE int tile_of(int index) const { return __umulhi(2 * index, inverse_sharing); }
 
   WEFT_DEVICE int head_of(const Job& job, int index) const {

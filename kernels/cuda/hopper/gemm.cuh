@@ -14,7 +14,8 @@
 //   load(work, next_stage)       Calls next_stage(bytes) for each step, and fills what it returns.
 //   start(work, sums)            Sets the sums to their first values.
 //   finish(work, sums, staging)  Is compiled for each width, and returns a Kept.
-//   follow(work, kept, staging)  Is compiled once. Each warpgroup has a tile for staging.
+//   follow(work, kept, staging)  Is compiled once. `staging` is the warpgroup's own tile, which
+//                                still holds what finish left there.
 #pragma once
 
 #include <algorithm>

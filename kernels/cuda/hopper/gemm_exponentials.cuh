@@ -69,7 +69,7 @@ class ExponentialEpilogue {
   using Row = kernels::ExponentialRow;
   using Reader = PieceReader<T, 1>;
   using Pack = portable::Floats<Reader::width>;
-  static_assert(kernels::exponential_strip == work_rows);
+  static_assert(kernels::exponential_strip == work_rows && sizeof(Row) == sizeof(uint4));
 
   static constexpr float largest_sum = 2.4e17F;
   static_assert(kernels::exponent_room == 40, "largest_sum is exp(exponent_room)");

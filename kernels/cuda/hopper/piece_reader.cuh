@@ -21,7 +21,8 @@ struct RoundedPiece {
   static constexpr int count = widest_product / chunk_tokens;
   Fragment later[count - 1];
 
-  /// Registers cannot be indexed by a loop's counter, so this branches.
+  /// Stages the chunk that follows `chunk`. Registers cannot be indexed by a loop's counter, so
+  /// this branches.
   template <int First = 0>
   WEFT_DEVICE void stage_after(int chunk, Tile& staging) const {
     if constexpr (First < count - 1) {
@@ -83,6 +84,7 @@ class PieceReader {
   /// Calls `body(start, packs)` for each chunk, where packs[i] is for the token `start + i * step`.
   template <class Body>
   WEFT_DEVICE void each_chunk(const RoundedPiece& piece, Tile& staging, const Body& body) const {
+    static_assert(step % 8 == 0, "all of a thread's rows have the same swizzle");
     const unsigned char* own =
         staging.bytes +
         chunk_offset(thread_ % lanes / 8 * chunk_tokens + first_token(), thread_ % 8);
@@ -148,8 +150,8 @@ class PieceReader {
   }
 
  private:
-  /// The compiler cannot move this out of the loop over pieces, where it has no registers for what
-  /// follows from it.
+  /// This keeps the compiler from working out addresses before the loop over pieces, which has no
+  /// registers to spare for them.
   WEFT_DEVICE static uint32_t thread_index() {
     uint32_t index;
     asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
