@@ -185,9 +185,10 @@ struct Backward {
   }
 
   /// Returns index / sharing, exactly while their product is below 2^31. A real division in every
-  /// turn would hold up the softmax.
+  /// turn would hold up the softmax, and portable::Divider multiplies in 64 bits.
   WEFT_DEVICE int tile_of(int index) const { return __umulhi(2 * index, inverse_sharing); }
 
+  /// Returns a turn's query head, which is kv_head * sharing + index % sharing.
   WEFT_DEVICE int head_of(const Job& job, int index) const {
     return (job.kv_head - tile_of(index)) * sharing + index;
   }

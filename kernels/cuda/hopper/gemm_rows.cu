@@ -97,9 +97,7 @@ struct RowProblem {
         terms[i] = portable::to_float(bias[feature + half * epilogue.strip_distance()]);
       }
 #pragma unroll
-      for (int i = 0; i < sums[half].count; ++i) {
-        sums[half].values[i] = terms[i / 2 % 2];
-      }
+      for (int i = 0; i < sums[half].count; ++i) sums[half].values[i] = terms[i / 2 % 2];
     }
   }
 
